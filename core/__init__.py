@@ -1,0 +1,1 @@
+"""The engine. It imports torch and knows no host."""

@@ -1,0 +1,1 @@
+"""When to skip blocks, and what stands in for them."""

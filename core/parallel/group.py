@@ -1,0 +1,83 @@
+"""Collectives among some ranks: NCCL between distinct CUDA cards, and otherwise gloo through host memory.
+
+Groups stand alone, with no default process group, so any ranks of a pool can form one and the pool can grow.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_PATIENCE = timedelta(hours=1)  # the host notices a lost rank; a slow one must not trip this
+
+
+class ExchangeError(RuntimeError):
+    """A collective failed, usually because another rank did."""
+
+
+def transport(devices: Sequence[str]) -> str:
+    distinct_cards = len(set(devices)) == len(devices) and all(device.startswith("cuda") for device in devices)
+    return "NCCL" if distinct_cards and dist.is_nccl_available() else "gloo"
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ExchangeError(str(error)) from error
+
+
+class Group:
+    def __init__(self, store: Any, devices: Sequence[str], rank: int) -> None:
+        self.rank, self.size, self.device = rank, len(devices), torch.device(devices[rank])
+        nccl = transport(devices) == "NCCL"
+        self._staged = not nccl and self.device.type != "cpu"
+        kind: Any = dist.ProcessGroupNCCL if nccl else dist.ProcessGroupGloo
+        options = kind.Options() if nccl else kind._Options()
+        options._timeout = _PATIENCE
+        with _talking():
+            if not nccl:
+                options._devices = [kind.create_device(hostname="127.0.0.1")]
+            self._backend = kind(store, rank, self.size, options)
+        heard = self.gather(torch.tensor([rank], device=self.device), [1] * self.size).tolist()
+        if heard != list(range(self.size)):
+            raise ExchangeError(f"the self-test of {transport(devices)} gave {heard}")
+
+    def exchange(self, sent: Tensor, sizes: Sequence[int], expected: Sequence[int]) -> Callable[[], Tensor]:
+        """Starts an all-to-all of a flat tensor, and returns the function that waits for the result.
+
+        Rank `i` gets the next `sizes[i]` elements and gives `expected[i]`. They travel as bytes, so any dtype works.
+        """
+        width, dtype = sent.element_size(), sent.dtype
+        source = sent.view(torch.uint8)
+        if self._staged:
+            source = torch.empty_like(source, device="cpu", pin_memory=True).copy_(source)
+        target = torch.empty(sum(expected) * width, dtype=torch.uint8, device=source.device, pin_memory=self._staged)
+        with _talking():
+            work = self._backend.alltoall_base(
+                target, source, [n * width for n in expected], [n * width for n in sizes], dist.AllToAllOptions()
+            )
+
+        def wait() -> Tensor:
+            with _talking():
+                work.wait()  # under NCCL only the stream waits
+            return target.to(self.device, non_blocking=True).view(dtype)
+
+        return wait
+
+    def gather(self, own: Tensor, counts: Sequence[int], axis: int = 0) -> Tensor:
+        """Every rank's tensor, joined on an axis where rank `i` has `counts[i]` entries."""
+        own = own.movedim(axis, 0)
+        row = own.shape[1:]
+        copies = own.expand(self.size, *own.shape).contiguous().view(-1)
+        joined = self.exchange(copies, [own.numel()] * self.size, [count * row.numel() for count in counts])()
+        return joined.view(sum(counts), *row).movedim(0, axis)
+
+    def sum(self, own: Tensor) -> Tensor:
+        """The sum of a small tensor, added in one order so that every rank gets the same bits."""
+        return self.gather(own[None], [1] * self.size).sum(0)

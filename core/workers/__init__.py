@@ -1,0 +1,1 @@
+"""Worker processes, and how jobs and tensors reach them."""

@@ -1,0 +1,57 @@
+"""The script that a rank starts as. It uses only the standard library until the host's set-up has run."""
+
+import importlib
+import importlib.util
+import os
+import pickle
+import queue
+import shutil
+import sys
+import threading
+import traceback
+from typing import Any, BinaryIO
+
+
+def listen(pipe: BinaryIO, messages: "queue.SimpleQueue[Any]", folders: list[str]) -> None:
+    """Ends the rank when the host goes away, even in the middle of an import or a collective."""
+    try:
+        while True:
+            messages.put(pickle.load(pipe))
+    finally:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def main() -> None:
+    # The pipes move off the standard streams, where a stray print would corrupt them.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    start = pickle.load(requests)
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=listen, args=(requests, messages, start["folders"]), daemon=True).start()
+
+    # ComfyUI names the pack after its folder. Under the same name here, the pack's objects unpickle.
+    sys.path[:] = start["path"]
+    package = start["package"]
+    spec = importlib.util.spec_from_file_location(package, os.path.join(start["root"], "__init__.py"))
+    assert spec and spec.loader
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[package])
+
+    def reply(*message: Any) -> None:
+        pickle.dump(message, replies)
+        replies.flush()
+
+    try:
+        module, settings = start["set_up"]
+        importlib.import_module(module).set_up(start["device"], settings)
+        importlib.import_module(f"{package}.core.workers.rank").serve(start, messages.get, reply)
+    except BaseException as error:
+        reply("failed", type(error).__name__, str(error), traceback.format_exc())
+        threading.Event().wait()  # leaving now would make the peers fail too, and hide the cause
+
+
+if __name__ == "__main__":
+    main()

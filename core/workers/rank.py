@@ -1,0 +1,48 @@
+"""A rank: it runs the jobs that it is sent, in order."""
+
+import os
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..parallel.group import Group
+from .wire import Outbox, pack, unpack
+
+Members = tuple[tuple[int, str], ...]
+"""The number and device of each rank in a group."""
+
+
+class Rank:
+    """The first argument of every job."""
+
+    def __init__(self, number: int, device: str, folders: list[str]) -> None:
+        self.number, self.device = number, torch.device(device)
+        self.outbox = Outbox(folders)
+        self.kept: dict[Hashable, Any] = {}
+        """What jobs leave for later ones."""
+        self._folder = folders[-1]
+        self._groups: dict[Members, Group] = {}
+
+    def group(self, members: Members) -> Group:
+        """Forms the group on first use, which every member must then do."""
+        if members not in self._groups:
+            numbers, devices = zip(*members, strict=True)
+            store = dist.PrefixStore(str(numbers), dist.FileStore(os.path.join(self._folder, "store"), -1))
+            self._groups[members] = Group(store, devices, numbers.index(self.number))
+        return self._groups[members]
+
+
+def serve(start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
+    rank = Rank(start["number"], start["device"], start["folders"])
+
+    def run(wants_reply: bool, letter: Any) -> None:
+        function, *args = unpack(letter, rank.device)
+        result = function(rank, *args)
+        if wants_reply:
+            reply("done", *rank.outbox.post([pack(result)]))
+
+    with torch.inference_mode():
+        while True:
+            run(*receive())
