@@ -111,7 +111,12 @@ class Pool:
         self.call(jobs, poll, seconds=_JOIN_SECONDS)
 
     def call(
-        self, jobs: Mapping[Worker, Job], poll: Poll, device: torch.device | None = None, seconds: float | None = None
+        self,
+        jobs: Mapping[Worker, Job],
+        poll: Poll,
+        device: torch.device | None = None,
+        seconds: float | None = None,
+        refused: tuple[type, ...] = (),
     ) -> list[Any]:
         """Runs the jobs at once and returns their results, with tensors from a card on `device`.
 
@@ -121,7 +126,8 @@ class Pool:
             raise RankError("Blockstride's ranks were stopped. Run the workflow again.")
         self._wait(poll, None)
         distinct = {id(job): job for job in jobs.values()}
-        letters = dict(zip(distinct, self._outbox.post([pack(job) for job in distinct.values()]), strict=True))
+        parcels = [pack(job, refused) for job in distinct.values()]
+        letters = dict(zip(distinct, self._outbox.post(parcels), strict=True))
         for worker, job in jobs.items():
             self._busy.add(worker)
             worker.letters.put((True, letters[id(job)]))

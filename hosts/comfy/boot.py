@@ -1,0 +1,40 @@
+"""Sets a rank up as ComfyUI's `main.py` sets up its own process. The order of the imports is the point."""
+
+import logging
+import os
+import pickle
+from typing import Any
+
+
+def set_up(device: str, settings: dict[str, Any]) -> None:
+    logging.basicConfig(level=logging.WARNING, format=f"Blockstride rank on {device}: %(message)s")
+    from comfy.cli_args import args
+
+    vars(args).update(pickle.loads(settings["args"]))
+    args.cpu = device == "cpu"
+    args.fast_disk = True  # ranks share the file's pages, and keep no copies of their own
+    args.cuda_malloc = False
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # Ulysses is known to run out of memory under it
+        if "cudaMallocAsync" in os.environ.get(name, ""):
+            os.environ[name] = ",".join(part for part in os.environ[name].split(",") if "cudaMallocAsync" not in part)
+
+    dynamic = settings["dynamic_vram"] and not args.cpu
+    if dynamic:
+        from comfy_aimdo import control
+
+        reserved = None if args.reserve_vram is None else int(args.reserve_vram * 2**30)
+        control.init(simple_vram_headroom=reserved, nvml_pressure=not args.disable_nvml_pressure)
+
+    import torch
+
+    if not args.cpu:
+        torch.cuda.set_device(device)
+
+    from comfy import memory_management, model_patcher
+
+    if dynamic and control.init_devices([(torch.device(device).index, int(args.vram_headroom * 2**30))]):
+        control.set_log_warning()
+        model_patcher.CoreModelPatcher = model_patcher.ModelPatcherDynamic
+        memory_management.aimdo_enabled = True
+
+    import comfy.sd  # noqa: F401  (slow, so better now than when the first job waits)

@@ -1,0 +1,45 @@
+"""One sampling run with DBCache, from the host's side."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...core.blocks.family import Family
+from ...core.blocks.seam import Layer, seam
+from ...core.cache.dbcache import DBCache
+from ...core.cache.ledger import Ledger
+from ...core.cache.settings import DBCacheSettings
+from . import patches
+
+TICKET = "blockstride_ticket"
+
+
+class CacheRun:
+    def __init__(self, settings: DBCacheSettings, sigmas: Tensor, family: Family, transformer: nn.Module) -> None:
+        self.ledger = Ledger(settings, sigmas.tolist())
+        self._family, self._transformer = family, transformer
+        self._cache = DBCache(settings, family, transformer)
+
+    def predict(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """The PREDICT_NOISE wrapper."""
+        self.ledger.next_turn()
+        return executor(*args, **kwargs)
+
+    def apply(self, model: nn.Module, remote: bool, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The APPLY_MODEL wrapper. When the model is `remote`, the ticket travels on and the ranks keep the tensors."""
+        if executor.class_obj is not model:
+            return executor(*args, **kwargs)
+        x, sigma, concat, context, control, options = args
+        window = tuple(getattr(options.get("context_window"), "index_list", ()))
+        view = tuple(x.shape), window, control is not None, patches.signature(options)
+        conditioning = tuple(options.get("cond_or_uncond", ())), tuple(options.get("uuids", ()))
+        ticket = self.ledger.issue(conditioning, view, float(sigma.flatten()[0]))
+        if remote:
+            return executor(x, sigma, concat, context, control, {**options, TICKET: ticket}, **kwargs)
+
+        def forward(layers: Sequence[Layer]) -> Any:
+            with seam(self._transformer, self._family, layers):
+                return executor(*args, **kwargs)
+
+        return self._cache.evaluate(ticket, forward)

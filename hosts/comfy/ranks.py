@@ -1,0 +1,31 @@
+"""The one pool that all nodes share."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from comfy import memory_management, model_management
+from comfy.cli_args import args
+
+from ...core.parallel.layout import ParallelConfig
+from ...core.workers.pool import Pool
+from . import boot
+
+
+def _set_up() -> tuple[str, dict[str, Any]]:
+    return boot.__name__, {"args": pickle.dumps(vars(args)), "dynamic_vram": memory_management.aimdo_enabled}
+
+
+POOL = Pool(_set_up)
+poll = model_management.throw_exception_if_processing_interrupted
+
+
+def gpus() -> Sequence[str]:
+    return [str(device) for device in model_management.get_all_torch_devices() if device.type == "cuda"]
+
+
+def start_early(config: ParallelConfig) -> None:
+    """Lets the ranks import torch while the rest of the workflow loads and encodes."""
+    layout, _ = config.fit(gpus())
+    if len(layout.devices) > 1:
+        POOL.start(layout.devices)

@@ -1,0 +1,45 @@
+"""Says what a node did: on the node, in the log and in the API's history."""
+
+import inspect
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from server import PromptServer
+
+
+@dataclass(frozen=True)
+class Reporter:
+    title: str
+    node: str
+
+    def say(
+        self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None
+    ) -> None:
+        summary = line if seconds is None else f"{line}, {seconds:.1f} s"
+        text = " ".join([f"{summary}.", *notices])
+        logging.log(logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split()))
+        if server := getattr(PromptServer, "instance", None):
+            server.send_progress_text(text[0].upper() + text[1:], self.node, server.client_id)
+        self._record({"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})})
+
+    def _record(self, entry: dict[str, Any]) -> None:
+        """A node that patches a model has returned, perhaps many prompts ago, by the time its work is done.
+
+        ComfyUI has no call that adds to the history later, so this finds the running prompt's outputs on the stack.
+        """
+        frame = inspect.currentframe()
+        while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != ("execution", "execute"):
+            frame = frame.f_back
+        if frame is None or "ui_outputs" not in frame.f_locals:
+            return
+        outputs, prompt, node = frame.f_locals["ui_outputs"], frame.f_locals["dynprompt"], self.node
+        meta = {
+            "node_id": node,
+            "display_node": prompt.get_display_node_id(node),
+            "parent_node": prompt.get_parent_node_id(node),
+            "real_node_id": prompt.get_real_node_id(node),
+        }
+        earlier = outputs.get(node, {}).get("output", {}).get("blockstride", [])
+        outputs[node] = {"meta": meta, "output": {"blockstride": [*earlier, entry]}}

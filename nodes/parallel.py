@@ -1,0 +1,79 @@
+"""The nodes that use ranks."""
+
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.graph_utils import ExecutionBlocker
+
+from ..core.parallel.devices import MAX_RANKS, parse_devices
+from ..core.parallel.layout import ParallelConfig
+from ..hosts.comfy import ranks
+from ..hosts.comfy.report import Reporter
+from ..hosts.comfy.sampling import with_ranks
+from ..hosts.comfy.vae import MODES, decode
+
+Config = io.Custom("PARALLEL_CONFIG")
+
+
+class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="BlockstrideParallelConfig",
+            display_name="Parallel Config",
+            category="Blockstride",
+            description="Spreads the model over worker ranks, one for each GPU. The result is the plain run's.",
+            inputs=[
+                io.Model.Input("model", optional=True),
+                io.String.Input(
+                    "devices", default="auto", optional=True,
+                    tooltip="auto for every GPU, or one entry for each rank: 0,1 or cuda:0, cuda:1 or cpu,cpu.",
+                ),
+                io.Int.Input(
+                    "ulysses", default=1, min=1, max=MAX_RANKS, optional=True,
+                    tooltip="Ranks that share each model call's tokens. With all degrees at 1, every device does.",
+                ),
+                io.Int.Input(
+                    "cfg", default=1, min=1, max=MAX_RANKS, optional=True,
+                    tooltip="Conditionings that run at once: 2 for positive and negative. No gain at a cfg of 1.",
+                ),
+            ],
+            outputs=[io.Model.Output(), Config.Output(display_name="config")],
+            hidden=[io.Hidden.unique_id],
+        )  # fmt: skip
+
+    @classmethod
+    def execute(cls, model: Any = None, devices: str = "auto", **degrees: int) -> io.NodeOutput:
+        config = ParallelConfig(parse_devices(devices), **degrees)
+        if model is None:
+            ranks.start_early(config)
+            return io.NodeOutput(ExecutionBlocker("Connect a model to Parallel Config's model input."), config)
+        return io.NodeOutput(with_ranks(model, config, Reporter("Parallel Config", cls.hidden.unique_id)), config)
+
+
+class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="BlockstrideVAEDecode",
+            display_name="Parallel VAE Decode",
+            category="Blockstride",
+            description="Decodes one band of rows on each rank. The result is the untiled decode's, with no seams.",
+            inputs=[
+                io.Latent.Input("samples"),
+                io.Vae.Input("vae"),
+                io.Combo.Input(
+                    "mode", options=list(MODES), default="auto", optional=True,
+                    tooltip="If a rank runs out of memory, auto hands over to ComfyUI's own decode and exact fails.",
+                ),
+                Config.Input("config", optional=True, tooltip="Without one, every GPU is used."),
+            ],
+            outputs=[io.Image.Output()],
+            hidden=[io.Hidden.unique_id],
+        )  # fmt: skip
+
+    @classmethod
+    def execute(cls, samples: Any, vae: Any, mode: str = "auto", config: ParallelConfig | None = None) -> io.NodeOutput:
+        latent = samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
+        reporter = Reporter("Parallel VAE Decode", cls.hidden.unique_id)
+        return io.NodeOutput(decode(vae, latent, mode, config or ParallelConfig(), reporter).flatten(0, -4))
