@@ -19,7 +19,7 @@ import torch
 
 from . import shared
 from .rank import Members, Rank
-from .wire import PACKAGE, Outbox, pack, unpack
+from .wire import PACKAGE, CannotSend, Outbox, pack, unpack
 
 Job = tuple[Any, ...]
 """A function and its arguments. The rank passes itself first."""
@@ -174,13 +174,15 @@ class Pool:
             (replies[worker],) = rest
         return replies
 
-    def _failure(self, worker: Worker, kind: str, cause: str, trace: str) -> RankError:
+    def _failure(self, worker: Worker, kind: str, cause: str, trace: str) -> Exception:
         with suppress(queue.Empty):
             while kind == "ExchangeError":  # the rank that broke the exchange may be a moment later to say so
                 other, status, *rest = self._events.get(timeout=1)
                 if status == "failed" and other is not worker:
                     worker, (kind, cause, trace) = other, rest
         self.close()
+        if kind == CannotSend.__name__:
+            return CannotSend(cause)
         if trace:
             logging.error("Blockstride rank %d: %s", worker.number, trace)
         cause = f"{kind}: {cause}" if kind else cause

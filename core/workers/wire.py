@@ -131,4 +131,7 @@ def unpack(letter: Letter, device: torch.device) -> Any:
         _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=True)
         for offset, shape, dtype, on_card in places
     ]
-    return _Unpacker(data, tensors).load()
+    try:
+        return _Unpacker(data, tensors).load()
+    except Exception as error:
+        raise CannotSend(f"a rank could not rebuild what it was sent ({type(error).__name__}: {error})") from error

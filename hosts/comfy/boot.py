@@ -3,11 +3,13 @@
 import logging
 import os
 import pickle
+import sys
 from typing import Any
 
 
 def set_up(device: str, settings: dict[str, Any]) -> None:
     logging.basicConfig(level=logging.WARNING, format=f"Blockstride rank on {device}: %(message)s")
+    sys.path.insert(0, settings["root"])  # by now the host's path starts with folders that hide its top-level modules
     from comfy.cli_args import args
 
     vars(args).update(pickle.loads(settings["args"]))

@@ -1,18 +1,20 @@
-"""The job that is one model call on a rank."""
+"""The jobs that call a model on a rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
 from torch import Tensor
 
-from ...core.blocks.seam import Layer, seam
+from ...core.blocks.seam import Layer, seam, wrapped
 from ...core.cache.dbcache import DBCache, relative
 from ...core.cache.ledger import Outcome, Ticket
 from ...core.cache.settings import DBCacheSettings
+from ...core.parallel.bands import Bands
 from ...core.parallel.sequence import Sharding
 from ...core.workers.rank import Members, Rank
 from . import patches
@@ -67,3 +69,18 @@ def _vote(rank: Rank, caching: Caching, sums: Tensor | None) -> float:
     own = torch.zeros(2, device=rank.device) if sums is None else sums
     ballots = rank.group(caching.voters).gather(own[None], [1] * len(caching.voters)).cpu()
     return relative(ballots[[voter in caching.deciders for voter in caching.voters]].sum(0))
+
+
+def decode_band(rank: Rank, key: int, band: Tensor, counts: list[int], group: Members) -> Any:
+    model, bands = rank.kept[key].patcher.model, Bands(rank.group(group), counts)
+
+    def attend(_: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Any:
+        keys, values = bands.gather(torch.stack([k, v])).contiguous()
+        return pytorch_attention(q.contiguous(), keys, values)  # the kind that allows fewer queries than keys
+
+    with ExitStack() as stack:
+        for module in model.decoder.modules():
+            if "optimized_attention" in vars(module):
+                stack.enter_context(wrapped(module, attend, "optimized_attention"))
+        with bands:
+            return model.decode(band.to(rank.device))

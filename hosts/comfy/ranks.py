@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from comfy import memory_management, model_management
@@ -13,7 +14,11 @@ from . import boot
 
 
 def _set_up() -> tuple[str, dict[str, Any]]:
-    return boot.__name__, {"args": pickle.dumps(vars(args)), "dynamic_vram": memory_management.aimdo_enabled}
+    return boot.__name__, {
+        "root": str(Path(model_management.__file__).parents[1]),
+        "args": pickle.dumps(vars(args)),  # its enums can't be read before the rank has a path
+        "dynamic_vram": memory_management.aimdo_enabled,
+    }
 
 
 POOL = Pool(_set_up)

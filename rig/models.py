@@ -1,0 +1,83 @@
+"""Writes model files with seeded random weights, which ComfyUI's stock loaders accept."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from comfy.cli_args import args
+from safetensors.torch import save_file
+
+args.cpu = args.use_pytorch_cross_attention = True  # before ComfyUI looks for a card
+
+from comfy.ldm.flux.controlnet import ControlNetFlux  # noqa: E402
+from comfy.ldm.flux.model import Flux  # noqa: E402
+from comfy.ldm.modules.diffusionmodules.model import Decoder  # noqa: E402
+from comfy.ldm.wan.model import VaceWanModel, WanModel  # noqa: E402
+from comfy.ldm.wan.vae import WanVAE  # noqa: E402
+from comfy.ops import disable_weight_init  # noqa: E402
+
+Weights = dict[str, torch.Tensor]
+_BUILD = {"operations": disable_weight_init, "dtype": torch.float32}
+
+
+def randomised(model: Any, prefix: str = "") -> Weights:
+    """No gate is zero, so every block changes its input."""
+    generator, weights = torch.Generator().manual_seed(0), {}
+    for name, old in model.state_dict().items():
+        new = torch.randn(old.shape, generator=generator)
+        if name.endswith("modulation"):
+            new *= 0.3
+        elif name.endswith("bias"):
+            new *= 0.1
+        elif old.ndim == 1 or name.endswith("gamma"):
+            new = 1 + 0.1 * new
+        else:
+            new *= old[0].numel() ** -0.5
+        weights[prefix + name] = new
+    return weights
+
+
+def save(path: Path, weights: Weights, config: dict[str, Any] | None = None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(weights, path, {"config": json.dumps({"transformer": config})} if config else None)
+
+
+def _flux_config(heads: int, double: int, single: int, text: int) -> dict[str, Any]:
+    sizes = {"hidden_size": 128 * heads, "num_heads": heads, "depth": double, "depth_single_blocks": single}
+    ends = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": text, "patch_size": 2}
+    rest = {"mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "txt_ids_dims": []}
+    return sizes | ends | rest | {"guidance_embed": True} | _BUILD  # type: ignore[operator,no-any-return]
+
+
+def flux(path: Path, heads: int, double: int, single: int, text: int) -> None:
+    save(path, randomised(Flux(**_flux_config(heads, double, single, text))))
+
+
+def flux_controlnet(path: Path, heads: int, text: int) -> None:
+    weights = randomised(ControlNetFlux(**_flux_config(heads, 1, 1, text)))
+    save(path, {name.replace("_norm.weight", "_norm.scale"): value for name, value in weights.items()})
+
+
+def wan(path: Path, vace_layers: int = 0, **config: Any) -> None:
+    vace = {"vace_layers": vace_layers, "vace_in_dim": 96}
+    save(path, randomised(VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD)), config)
+
+
+def wan_vae(path: Path, width: int) -> None:
+    """The real one's width is 96."""
+    save(path, randomised(WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True])))
+
+
+def flux_vae(path: Path, width: int) -> None:
+    """The decoder alone. The real one's width is 128."""
+    shape = {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
+    weights = randomised(Decoder(ch=width, z_channels=16, in_channels=3, out_ch=3, **shape), "decoder.")
+    weights["decoder.conv_out.weight"] *= 0.5  # so that few pixels clip
+    save(path, weights)
+
+
+def lora(path: Path, layer: str, outputs: int, inputs: int) -> None:
+    generator = torch.Generator().manual_seed(outputs + inputs)
+    up, down = (0.1 * torch.randn(shape, generator=generator) for shape in ((outputs, 4), (4, inputs)))
+    save(path, {f"diffusion_model.{layer}.lora_up.weight": up, f"diffusion_model.{layer}.lora_down.weight": down})

@@ -1,0 +1,51 @@
+"""A node pack that supplies seeded inputs and keeps outputs at full precision."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+
+
+def _noise(seed: int, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+class RigText:
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": dict.fromkeys(("seed", "tokens", "width"), ("INT", {}))}
+
+    def run(self, seed: int, tokens: int, width: int) -> tuple[Any]:
+        return ([[_noise(seed, 1, tokens, width), {"pooled_output": _noise(seed, 1, 768)}]],)
+
+
+class RigLatent:
+    RETURN_TYPES, FUNCTION = ("LATENT",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"shape": ("STRING", {}), "scale": ("FLOAT", {}), "nonce": ("STRING", {})}}
+
+    def run(self, shape: str, scale: float, nonce: str) -> tuple[Any]:
+        return ({"samples": scale * _noise(0, *map(int, shape.split()))},)
+
+
+class RigSave:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": ("*", {})}}
+
+    def run(self, value: Any) -> dict[str, Any]:
+        path = Path(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.pt")
+        path.parent.mkdir(exist_ok=True)
+        torch.save(value["samples"] if isinstance(value, dict) else value, path)
+        return {"ui": {"saved": [str(path)]}}
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RigText, RigLatent, RigSave)}

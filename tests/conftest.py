@@ -1,0 +1,160 @@
+"""One real ComfyUI serves most tests, with miniatures that load through its stock loaders."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from blockstride.demo.server import Server
+from blockstride.dev import ROOT
+from blockstride.rig import models
+from blockstride.rig.graph import Graph
+
+TEXT = 16
+PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack", "probes": ROOT / "tests" / "pack"}
+# --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
+FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
+DEMO = "blockstride_demo_transformer"
+
+
+@dataclass
+class Run:
+    value: torch.Tensor
+    outputs: dict
+
+    def report(self, node):
+        return self.outputs[f"Blockstride{node}"]["blockstride"][-1]
+
+    def notices(self, node):
+        return " ".join(self.report(node)["notices"])
+
+    def differs_by(self, other):
+        assert self.value.shape == other.value.shape
+        return (self.value - other.value).abs().max().item()
+
+
+class Comfy:
+    """A step is `(kind, inputs)`: a node that takes a model and gives one. `Blockstride` may be left off its kind."""
+
+    def __init__(self, server):
+        self.server = server
+
+    def chain(self, graph, model, steps):
+        for kind, inputs in steps:
+            kind = f"Blockstride{kind}" if kind in ("DBCache", "ParallelConfig") else kind
+            model = graph.add(kind, model=model, **inputs)
+        return model
+
+    def workflow(self, name, *steps, tokens=(7, 7), shape=None, conditioning=None, **sampler):
+        """The miniatures have three heads, and by default 35 or 45 tokens of picture and 7 of text."""
+        graph = Graph()
+        model = self.chain(graph, graph.add(name) if name == "SmallUNet" else graph.model(name), steps)
+        if name == DEMO:
+            texts = [graph.add("BlockstrideDemoPrompt", text=text) for text in ("a red house on grass at noon", "")]
+        else:
+            texts = [graph.text(seed, count, TEXT) for seed, count in enumerate(tokens)]
+        shapes = {"flux": (1, 16, 10, 14), "SmallUNet": (1, 4, 8, 8), DEMO: (1, 16, 1, 16, 16)}
+        latent = graph.latent(*(shape or shapes.get(name, (1, 16, 3, 6, 10))))
+        texts = conditioning(graph, *texts) if conditioning else texts
+        graph.add("RigSave", value=graph.sample(model, *texts, latent, **sampler))
+        return graph
+
+    def run(self, graph):
+        outputs = self.server.run(graph.nodes, patience=300).outputs
+        return Run(torch.load(outputs["RigSave"]["saved"][0]), outputs)
+
+    def sample(self, *args, **kwargs):
+        return self.run(self.workflow(*args, **kwargs))
+
+    def ranks(self):
+        return psutil.Process(self.server.process.pid).children(recursive=True)
+
+    @staticmethod
+    def patch(name, **options):
+        return "Patch", {"name": name, "options": json.dumps(options)}
+
+    @staticmethod
+    def parallel(ranks, **degrees):
+        return "ParallelConfig", {"devices": ",".join(["cpu"] * ranks), **degrees}
+
+    @staticmethod
+    def controlnet(graph, positive, negative, start=0.0, end=1.0):
+        net = graph.add("ControlNetLoader", control_net_name="flux.safetensors")
+        image = graph.add("EmptyImage", width=112, height=80, batch_size=1, color=0x40A0F0)
+        span = {"strength": 1.0, "start_percent": start, "end_percent": end}
+        node, _ = graph.add(
+            "ControlNetApplyAdvanced", positive=positive, negative=negative, control_net=net, image=image, **span
+        )
+        return [node, 0], [node, 1]
+
+    @staticmethod
+    def vace(graph, positive, negative):
+        """Two contexts, so that the side blocks make two passes."""
+        vae = graph.vae("wan")
+        for colour, strength in ((0x40A0F0, 1.0), (0xF02010, 0.5)):
+            video = graph.add("EmptyImage", width=80, height=48, batch_size=9, color=colour)
+            size = {"width": 80, "height": 48, "length": 9, "batch_size": 1, "strength": strength}
+            node, _ = graph.add("WanVaceToVideo", positive=positive, negative=negative, vae=vae, control_video=video, **size)
+            positive, negative = [node, 0], [node, 1]
+        return positive, negative
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    wan = {"dim": 96, "num_heads": 3, "ffn_dim": 128, "num_layers": 6, "text_dim": TEXT}
+    models.flux(folder / "diffusion_models/flux.safetensors", heads=3, double=2, single=2, text=TEXT)
+    models.flux_controlnet(folder / "controlnet/flux.safetensors", heads=3, text=TEXT)
+    models.wan(folder / "diffusion_models/wan.safetensors", **wan)
+    models.wan(folder / "diffusion_models/vace.safetensors", vace_layers=3, **wan)
+    models.wan(folder / "diffusion_models/one_head.safetensors", **wan | {"num_heads": 1})
+    models.flux_vae(folder / "vae/flux.safetensors", 32)
+    models.wan_vae(folder / "vae/wan.safetensors", 8)
+    models.lora(folder / "loras/flux_a.safetensors", "double_blocks.0.img_attn.qkv", 1152, 384)
+    models.lora(folder / "loras/flux_b.safetensors", "single_blocks.1.linear2", 384, 1920)
+    models.lora(folder / "loras/wan_a.safetensors", "blocks.0.self_attn.v", 96, 96)
+    models.lora(folder / "loras/wan_b.safetensors", "blocks.4.ffn.0", 128, 96)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def start_comfyui(tmp_path_factory, model_folder):
+    def start(*flags, pack="blockstride", env=None):
+        base = tmp_path_factory.mktemp("comfyui")
+        (base / "models").symlink_to(model_folder)
+        packs = {pack if name == "blockstride" else name: folder for name, folder in PACKS.items()}
+        return Server(base, [*FLAGS, *flags], packs, {"OMP_NUM_THREADS": "1", **(env or {})})
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def driver():
+    return Comfy
+
+
+@pytest.fixture(scope="session")
+def comfy(start_comfyui):
+    with start_comfyui("--cpu", "--preview-method", "latent2rgb") as server:
+        yield Comfy(server)
+
+
+@pytest.fixture
+def watch(tmp_path):
+    """An attention override of another pack's kind, which logs who attends to what."""
+
+    class Watch:
+        def __init__(self):
+            self.path = Path(tmp_path, f"calls{len(list(tmp_path.iterdir()))}")
+            self.path.touch()
+
+        def step(self, together=1):
+            return Comfy.patch("watch", path=str(self.path), together=together)
+
+        def calls(self):
+            return [json.loads(line) for line in self.path.read_text().splitlines()]
+
+    return Watch
