@@ -43,7 +43,9 @@ def cache_folder() -> Path:
     if sys.platform == "win32":
         base = os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local"
     else:
-        base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+        base = os.environ.get("XDG_CACHE_HOME") or Path.home() / (
+            "Library/Caches" if sys.platform == "darwin" else ".cache"
+        )
     return Path(base) / "blockstride"
 
 
@@ -62,7 +64,9 @@ def own_comfyui() -> "Path | None":
     if given := os.environ.get("COMFYUI_PATH", "").strip().strip('"'):
         folder = Path(given).expanduser().resolve()
         if not is_comfyui(folder):
-            raise SystemExit(f"COMFYUI_PATH is {given}, which is not ComfyUI. Give the folder with main.py, or unset it.")
+            raise SystemExit(
+                f"COMFYUI_PATH is {given}, which is not ComfyUI. Give the folder with main.py, or unset it."
+            )
         return folder
     places = (Path(__file__).absolute().parent, ROOT)  # the pack may be linked into custom_nodes
     return next((place.parent.parent for place in places if is_comfyui(place.parent.parent)), None)

@@ -64,7 +64,7 @@ class Server:
                     self.get("/queue")
                     return self
                 except OSError:
-                    self._pause()
+                    self._pause(0.2)
         except BaseException:
             self.__exit__()
             raise
@@ -84,18 +84,18 @@ class Server:
             raise Failed(error.read().decode(errors="replace")) from None
 
     def submit(self, workflow: Workflow, client: str | None = None) -> str:
-        body = {"prompt": workflow} | ({"client_id": client} if client else {})  # type: ignore[operator]
+        body = {"prompt": workflow} | ({"client_id": client} if client else {})
         answer = json.loads(self.get("/prompt", body))
         if answer["node_errors"]:
             raise Failed(json.dumps(answer["node_errors"]))
         return str(answer["prompt_id"])
 
     def wait(self, prompt: str, patience: float = 3600) -> Result:
-        deadline = time.monotonic() + patience
+        asked = time.monotonic()
         while not (entry := json.loads(self.get(f"/history/{prompt}")).get(prompt)):
-            if time.monotonic() > deadline:
+            if time.monotonic() - asked > patience:
                 raise TimeoutError(f"ComfyUI gave no result in {patience:g} s")
-            self._pause()
+            self._pause(min(1, 0.02 + (time.monotonic() - asked) / 10))  # frequent asking would slow a long run
         events = dict(entry["status"]["messages"])
         if error := events.get("execution_error"):
             raise Failed(f"{error['node_type']}: {error['exception_message'].strip()}")
@@ -107,7 +107,7 @@ class Server:
     def run(self, workflow: Workflow, patience: float = 3600) -> Result:
         return self.wait(self.submit(workflow), patience)
 
-    def _pause(self) -> None:
+    def _pause(self, seconds: float) -> None:
         if self.process.poll() is not None:
             raise Failed(f"ComfyUI stopped. Its log ends:\n{self.log.read_text('utf-8', 'replace')[-4000:]}")
-        time.sleep(0.2)
+        time.sleep(seconds)

@@ -47,7 +47,7 @@ class PatchCode:
     def __call__(self, pictures: torch.Tensor) -> torch.Tensor:
         """`[n, 3, h, w]` to the transformer's latents, `[n, 16, 1, h/8, w/8]`."""
         mean, detail = self._split(pictures)
-        return ((mean - self.bias) @ self.colour + detail @ self.detail).movedim(-1, 1)[:, :, None]
+        return torch.movedim((mean - self.bias) @ self.colour + detail @ self.detail, -1, 1)[:, :, None]
 
 
 def vae_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
@@ -121,7 +121,7 @@ def _orthogonal(matrices: torch.Tensor) -> torch.Tensor:
     """Muon's Newton-Schulz iteration on a stack, in fp32: `torch.optim.Muon` uses bf16, which most CPUs emulate."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonal(matrices.mT).mT
-    x = F.normalize(matrices, dim=(1, 2))
+    x = F.normalize(matrices.flatten(1)).view(matrices.shape)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
@@ -131,7 +131,7 @@ def _orthogonal(matrices: torch.Tensor) -> torch.Tensor:
 def fit(model: torch.nn.Module, loss: Loss, steps: int) -> None:
     """Muon on the blocks' matrices and AdamW on the rest, with a warm-up and a linear decay."""
     alike: dict[torch.Size, list[Any]] = {}
-    rest = []
+    rest: list[Any] = []
     for name, weight in model.named_parameters():
         (alike.setdefault(weight.shape, []) if name.startswith("blocks.") and weight.ndim == 2 else rest).append(weight)
     momenta = {shape: torch.zeros(len(weights), *shape) for shape, weights in alike.items()}

@@ -3,7 +3,6 @@
 from typing import Any
 
 from comfy_api.latest import io
-from comfy_execution.graph_utils import ExecutionBlocker
 
 from ..core.parallel.devices import MAX_RANKS, parse_devices
 from ..core.parallel.layout import ParallelConfig
@@ -13,6 +12,13 @@ from ..hosts.comfy.sampling import with_ranks
 from ..hosts.comfy.vae import MODES, decode
 
 Config = io.Custom("PARALLEL_CONFIG")
+
+
+class _NoModel:
+    """The model output when there is no model input. An ExecutionBlocker's message would not reach the history."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError("Parallel Config has no model to pass on. Connect a model to its model input.")
 
 
 class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
@@ -47,7 +53,7 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
         config = ParallelConfig(parse_devices(devices), **degrees)
         if model is None:
             ranks.start_early(config)
-            return io.NodeOutput(ExecutionBlocker("Connect a model to Parallel Config's model input."), config)
+            return io.NodeOutput(_NoModel(), config)
         return io.NodeOutput(with_ranks(model, config, Reporter("Parallel Config", cls.hidden.unique_id)), config)
 
 

@@ -47,11 +47,22 @@ def _flux_config(heads: int, double: int, single: int, text: int) -> dict[str, A
     sizes = {"hidden_size": 128 * heads, "num_heads": heads, "depth": double, "depth_single_blocks": single}
     ends = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": text, "patch_size": 2}
     rest = {"mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "txt_ids_dims": []}
-    return sizes | ends | rest | {"guidance_embed": True} | _BUILD  # type: ignore[operator,no-any-return]
+    return sizes | ends | rest | {"guidance_embed": True} | _BUILD
 
 
 def flux(path: Path, heads: int, double: int, single: int, text: int) -> None:
     save(path, randomised(Flux(**_flux_config(heads, double, single, text))))
+
+
+def flux2(path: Path, heads: int, double: int, single: int, text: int) -> None:
+    changes = {"in_channels": 128, "out_channels": 128, "patch_size": 1, "axes_dim": [32] * 4, "mlp_ratio": 3.0}
+    changes |= {"global_modulation": True, "mlp_silu_act": True, "qkv_bias": False, "ops_bias": False}
+    save(
+        path,
+        randomised(
+            Flux(**_flux_config(heads, double, single, text) | changes | {"vec_in_dim": None, "guidance_embed": False})
+        ),
+    )
 
 
 def flux_controlnet(path: Path, heads: int, text: int) -> None:
@@ -61,7 +72,11 @@ def flux_controlnet(path: Path, heads: int, text: int) -> None:
 
 def wan(path: Path, vace_layers: int = 0, **config: Any) -> None:
     vace = {"vace_layers": vace_layers, "vace_in_dim": 96}
-    save(path, randomised(VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD)), config)
+    save(
+        path,
+        randomised(VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD)),
+        config,
+    )
 
 
 def wan_vae(path: Path, width: int) -> None:

@@ -97,7 +97,9 @@ class Comfy:
         for colour, strength in ((0x40A0F0, 1.0), (0xF02010, 0.5)):
             video = graph.add("EmptyImage", width=80, height=48, batch_size=9, color=colour)
             size = {"width": 80, "height": 48, "length": 9, "batch_size": 1, "strength": strength}
-            node, _ = graph.add("WanVaceToVideo", positive=positive, negative=negative, vae=vae, control_video=video, **size)
+            node, _ = graph.add(
+                "WanVaceToVideo", positive=positive, negative=negative, vae=vae, control_video=video, **size
+            )
             positive, negative = [node, 0], [node, 1]
         return positive, negative
 
@@ -107,6 +109,8 @@ def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     wan = {"dim": 96, "num_heads": 3, "ffn_dim": 128, "num_layers": 6, "text_dim": TEXT}
     models.flux(folder / "diffusion_models/flux.safetensors", heads=3, double=2, single=2, text=TEXT)
+    models.flux2(folder / "diffusion_models/flux2.safetensors", heads=2, double=1, single=1, text=TEXT)
+    models.wan(folder / "diffusion_models/wan_5b.safetensors", in_dim=48, out_dim=48, **wan)
     models.flux_controlnet(folder / "controlnet/flux.safetensors", heads=3, text=TEXT)
     models.wan(folder / "diffusion_models/wan.safetensors", **wan)
     models.wan(folder / "diffusion_models/vace.safetensors", vace_layers=3, **wan)

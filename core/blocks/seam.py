@@ -77,8 +77,8 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any], method: str = "forwa
 
 
 @cache
-def _parameters(block_type: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(block_type.forward).parameters)[1:]
+def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def _through(layers: Sequence[Layer], last: Run, call: Call) -> Outputs:
@@ -95,7 +95,7 @@ def seam(model: nn.Module, family: Family, layers: Sequence[Layer]) -> Iterator[
         nonlocal latest
         if not stage.side:
             latest = index
-        positional = _parameters(type(block))[: len(args)]
+        positional = _parameters(type(block).forward)[: len(args)]
         named = dict(zip(positional, args, strict=True), **kw)
         for name, (*earlier, last) in stage.streams.items():
             totals[last] = named[name].shape[TOKEN_AXIS] - sum(totals[kind] for kind in earlier)

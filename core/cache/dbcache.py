@@ -30,7 +30,7 @@ _IDLE_TURNS = 2  # context windows move, and the state of one that has gone must
 
 
 def relative(sums: Tensor | None) -> float:
-    """The vote of a single process. This is the cache's one wait for the device in a model call."""
+    """The vote of a single process. It waits for the device."""
     difference, size = (0.0, 0.0) if sums is None else sums.tolist()
     return difference / size if 0 < size < math.inf else math.nan
 

@@ -83,4 +83,5 @@ class Ledger:
             notices.append(f"No step after the warm-up of {self._warmup} had an earlier one to compare with.")
         line = f"skipped {len(steps)} of {len(self._sigmas)} steps and {skipped} of {blocks} blocks"
         figures = {"steps": len(self._sigmas), "skipped_steps": steps, "blocks": blocks, "skipped_blocks": skipped}
-        return line, notices, figures
+        measured = {ticket.step: outcome.change for ticket, outcome in reversed(done) if math.isfinite(outcome.change)}
+        return line, notices, figures | {"changes": [measured.get(step) for step in range(len(self._sigmas))]}

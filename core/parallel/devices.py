@@ -23,7 +23,9 @@ def parse_devices(text: str) -> tuple[str, ...] | None:
         raise ValueError(f"devices lists {len(devices)} ranks, and the limit is {MAX_RANKS}. Remove some.")
     ((device, count),) = Counter(devices).most_common(1)
     if count > MAX_RANKS_ON_A_DEVICE:
-        raise ValueError(f"devices lists {device} {count} times, and the limit is {MAX_RANKS_ON_A_DEVICE}. Remove some.")
+        raise ValueError(
+            f"devices lists {device} {count} times, and the limit is {MAX_RANKS_ON_A_DEVICE}. Remove some."
+        )
     return devices
 
 

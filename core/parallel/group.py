@@ -3,10 +3,10 @@
 Groups stand alone, with no default process group, so any ranks of a pool can form one and the pool can grow.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -33,15 +33,21 @@ def _talking() -> Iterator[None]:
 
 
 class Group:
-    def __init__(self, store: Any, devices: Sequence[str], rank: int) -> None:
+    def __init__(self, meeting_file: str, members: Mapping[int, str], number: int) -> None:
+        """`members` gives each one's number in the pool and its device."""
+        numbers, devices = list(members), list(members.values())
+        rank, c10d = numbers.index(number), cast(Any, dist)
         self.rank, self.size, self.device = rank, len(devices), torch.device(devices[rank])
         nccl = transport(devices) == "NCCL"
         self._staged = not nccl and self.device.type != "cpu"
-        kind: Any = dist.ProcessGroupNCCL if nccl else dist.ProcessGroupGloo
+        kind = c10d.ProcessGroupNCCL if nccl else c10d.ProcessGroupGloo
         options = kind.Options() if nccl else kind._Options()
         options._timeout = _PATIENCE
         with _talking():
-            if not nccl:
+            store = c10d.PrefixStore(str(numbers), c10d.FileStore(meeting_file, -1))
+            if nccl:
+                options.global_ranks_in_group, options.group_name = numbers, str(numbers)
+            else:
                 options._devices = [kind.create_device(hostname="127.0.0.1")]
             self._backend = kind(store, rank, self.size, options)
         heard = self.gather(torch.tensor([rank], device=self.device), [1] * self.size).tolist()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ..parallel.group import Group
 from .wire import Outbox, pack, unpack
@@ -28,9 +27,7 @@ class Rank:
     def group(self, members: Members) -> Group:
         """Forms the group on first use, which every member must then do."""
         if members not in self._groups:
-            numbers, devices = zip(*members, strict=True)
-            store = dist.PrefixStore(str(numbers), dist.FileStore(os.path.join(self._folder, "store"), -1))
-            self._groups[members] = Group(store, devices, numbers.index(self.number))
+            self._groups[members] = Group(os.path.join(self._folder, "store"), dict(members), self.number)
         return self._groups[members]
 
 

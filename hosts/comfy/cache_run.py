@@ -17,13 +17,19 @@ TICKET = "blockstride_ticket"
 
 class CacheRun:
     def __init__(self, settings: DBCacheSettings, sigmas: Tensor, family: Family, transformer: nn.Module) -> None:
-        self.ledger = Ledger(settings, sigmas.tolist())
+        self._ledger = Ledger(settings, sigmas.tolist())
         self._family, self._transformer = family, transformer
         self._cache = DBCache(settings, family, transformer)
 
+    def summary(self) -> tuple[str, list[str], dict[str, Any]]:
+        line, notices, figures = self._ledger.summary()
+        if not self._cache.middle:
+            notices = ["first_blocks and last_blocks leave no block between them. Lower one to skip."]
+        return line, notices, figures
+
     def predict(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """The PREDICT_NOISE wrapper."""
-        self.ledger.next_turn()
+        self._ledger.next_turn()
         return executor(*args, **kwargs)
 
     def apply(self, model: nn.Module, remote: bool, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +40,7 @@ class CacheRun:
         window = tuple(getattr(options.get("context_window"), "index_list", ()))
         view = tuple(x.shape), window, control is not None, patches.signature(options)
         conditioning = tuple(options.get("cond_or_uncond", ())), tuple(options.get("uuids", ()))
-        ticket = self.ledger.issue(conditioning, view, float(sigma.flatten()[0]))
+        ticket = self._ledger.issue(conditioning, view, float(sigma.flatten()[0]))
         if remote:
             return executor(x, sigma, concat, context, control, {**options, TICKET: ticket}, **kwargs)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from comfy import model_management, sampler_helpers
+from comfy import sampler_helpers
+from comfy.model_management import cuda_device_context
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
@@ -55,7 +56,9 @@ class ParallelRun:
         prepared = executor(self.stand_in, shape, conds, *args, **kwargs)
         self.stand_in.pre_run()
         memory, least = sampler_helpers.estimate_memory(self.stand_in, shape, conds)
-        self.stand_in.free_on_ranks = self._resident.load(self._workers, memory if len(self._teams) == 1 else least, least)
+        self.stand_in.free_on_ranks = self._resident.load(
+            self._workers, memory if len(self._teams) == 1 else least, least
+        )
         return prepared
 
     def together(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -65,9 +68,8 @@ class ParallelRun:
 
         def as_here(task: Callable[[], Any]) -> Callable[[], Any]:
             def in_lane() -> Any:  # these modes belong to a thread
-                with torch.inference_mode(inference), torch.set_grad_enabled(grad):
-                    with model_management.cuda_device_context(device):
-                        return task()
+                with torch.inference_mode(inference), torch.set_grad_enabled(grad), cuda_device_context(device):
+                    return task()
 
             return in_lane
 
@@ -109,7 +111,9 @@ class ParallelRun:
             job = evaluate, self._resident.key, call | {"transformer_options": sent}, members(teams[lane]), caching
             jobs |= dict.fromkeys(teams[lane], job)
         try:
-            replies = dict(zip(jobs, POOL.call(jobs, poll, self._patcher.load_device, refused=(ModelPatcher,)), strict=True))
+            replies = dict(
+                zip(jobs, POOL.call(jobs, poll, self._patcher.load_device, refused=(ModelPatcher,)), strict=True)
+            )
         except CannotSend:
             for sent in options.values():
                 patches.check_options(sent)  # names the patch

@@ -19,7 +19,9 @@ class Reporter:
     ) -> None:
         summary = line if seconds is None else f"{line}, {seconds:.1f} s"
         text = " ".join([f"{summary}.", *notices])
-        logging.log(logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split()))
+        logging.log(
+            logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split())
+        )
         if server := getattr(PromptServer, "instance", None):
             server.send_progress_text(text[0].upper() + text[1:], self.node, server.client_id)
         self._record({"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})})

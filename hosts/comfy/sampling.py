@@ -61,6 +61,7 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     transformer = patcher.get_model_object("diffusion_model")
     family = family_of(transformer)
     caching = cache.settings if cache and family else None
+    notices: list[str]
     layout, notices = parallel.settings.fit(ranks.gpus()) if parallel and family else (None, [])
 
     def attempt(spread: ParallelRun | None) -> tuple[Any, CacheRun | None]:
@@ -101,7 +102,7 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     if family is None:
         notices.append(unknown(transformer))
     if cache:
-        line, remarks, figures = cached.ledger.summary() if cached else ("skipped nothing", notices, {})
+        line, remarks, figures = cached.summary() if cached else ("skipped nothing", notices, {})
         _report(cache, line, remarks, figures, seconds)
     if parallel:
         line, remarks, figures = spread.summary() if spread else ("one process", [], {"devices": []})

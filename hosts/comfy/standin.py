@@ -47,7 +47,7 @@ class StandIn(ModelPatcher):  # type: ignore[misc]
         for name in _LOAD_STATE:
             vars(model).pop(name, None)
         transformer = real.get_model_object("diffusion_model")
-        model.diffusion_model = _weightless(type(transformer))(transformer, remote)
+        model.diffusion_model = _weightless(transformer.__class__)(transformer, remote)
 
         stand_in = cls(model, real.load_device, real.offload_device)
         stand_in.object_patches = dict(real.object_patches)

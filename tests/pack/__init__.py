@@ -1,10 +1,13 @@
 """Nodes that patch a model the way other packs do, and that look inside ComfyUI's process."""
 
+import copy
 import json
 import os
 import signal
+import sys
 import threading
 import time
+import types
 from pathlib import Path
 
 import comfy.model_management
@@ -43,9 +46,11 @@ def fault(model, kind, path=None):
                 raise ValueError("the planted fault")
             if kind == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if not os.path.exists(path):
+            if not os.path.exists(f"{path}.before"):
                 Path(path).touch()
-                time.sleep(6)
+                while os.path.exists(path):
+                    time.sleep(0.05)
+                Path(f"{path}.before").touch()
         return attention(q, k, v, heads, **kwargs)
 
     model.model_options["transformer_options"]["optimized_attention_override"] = override
@@ -92,7 +97,9 @@ def hold_the_patcher_from_step_two(model):
         conditions = call["c"]
         if call["timestep"][0] < 0.99:
             skip = {"dit": {("double_block", 1): lambda args, extra: model and args}}
-            conditions = conditions | {"transformer_options": conditions["transformer_options"] | {"patches_replace": skip}}
+            conditions = conditions | {
+                "transformer_options": conditions["transformer_options"] | {"patches_replace": skip}
+            }
         return apply(call["input"], call["timestep"], **conditions)
 
     model.set_model_unet_function_wrapper(wrapper)
@@ -108,8 +115,29 @@ def hook_during_calls(model):
     model.set_model_unet_function_wrapper(wrapper)
 
 
+def predict_twice(model):
+    def twice(executor, *args, **kwargs):
+        executor(*args, **kwargs)
+        return executor(*args, **kwargs)
+
+    model.add_wrapper("predict_noise", twice)
+
+
+def import_what_only_the_host_has(model):
+    module = sys.modules["only_here"] = types.ModuleType("only_here")
+    module.skip = lambda args, extra: args
+    module.skip.__module__, module.skip.__qualname__ = "only_here", "skip"
+    model.set_model_patch_replace(module.skip, "dit", "double_block", 1)
+
+
 def replace_a_forward(model):
     model.add_object_patch("diffusion_model.blocks.1.forward", lambda x, **kwargs: x)
+
+
+def become_unknown(model):
+    stranger = copy.copy(model.get_model_object("diffusion_model"))
+    stranger.__class__ = type("Stranger", (type(stranger),), {})
+    model.add_object_patch("diffusion_model", stranger)
 
 
 def forget_the_recipe(model):
@@ -169,6 +197,15 @@ class Inspect:
         return {"ui": {"seen": [seen | {"wrapped": [name for name, module in modules if "forward" in vars(module)]}]}}
 
 
+class AskRanks(Inspect):
+    """The bytes that each of a rank's models has loaded, by the rank's own count."""
+
+    def run(self, nonce, after=None):
+        pool = next(module.POOL for name, module in sys.modules.items() if name.endswith(".hosts.comfy.ranks"))
+        job = (lambda rank: [model.patcher.loaded_size() for model in rank.kept.values()],)
+        return {"ui": {"bytes": pool.call(dict.fromkeys(pool.workers, job), lambda: None)}}
+
+
 class SmallUNet:
     RETURN_TYPES, FUNCTION = ("MODEL",), "run"
 
@@ -181,11 +218,11 @@ class SmallUNet:
 
         sizes = {"in_channels": 4, "out_channels": 4, "model_channels": 32, "channel_mult": [1], "num_res_blocks": [1]}
         sizes |= {"transformer_depth": [0], "transformer_depth_output": [0, 0], "transformer_depth_middle": -1}
-        model = SD15(sizes | {"image_size": 32, "dtype": torch.float32, "context_dim": 16}).get_model({})
+        model = SD15(sizes | {"image_size": 32, "dtype": torch.float32}).get_model({})
         generator = torch.Generator().manual_seed(0)
         for weight in model.parameters():
             weight.data.normal_(std=0.1, generator=generator)
         return (comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu")),)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Patch, Inspect, SmallUNet)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Patch, Inspect, AskRanks, SmallUNet)}
