@@ -69,6 +69,13 @@ class Comfy:
     def sample(self, *args, **kwargs):
         return self.run(self.workflow(*args, **kwargs))
 
+    def decode(self, name, shape, devices=None, kind="BlockstrideVAEDecode"):
+        graph = Graph()
+        vae = graph.add("VAELoader", vae_name=name) if name == "pixel_space" else graph.vae(name)
+        config = {"config": [graph.add("BlockstrideParallelConfig", devices=devices)[0], 1]} if devices else {}
+        graph.add("RigSave", value=graph.add(kind, samples=graph.latent(*shape, scale=1.0), vae=vae, **config))
+        return self.run(graph)
+
     def ranks(self):
         return psutil.Process(self.server.process.pid).children(recursive=True)
 

@@ -1,0 +1,31 @@
+"""The CUDA path. Two ranks share the card if there is only one, and use NCCL if there are two."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+DEVICES = "0,1" if torch.cuda.device_count() > 1 else "0,0"
+
+
+@pytest.fixture(scope="module", params=[(), ("--disable-dynamic-vram",), ("--highvram",)], ids=str)
+def gpu(request, start_comfyui, driver):
+    with start_comfyui(*request.param, env={"NVIDIA_TF32_OVERRIDE": "0"}) as server:
+        yield driver(server)
+
+
+@pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"cfg": 2}])
+@pytest.mark.parametrize("threshold", [0.0, 9.0])
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_ranks_on_cards_match_one_process(gpu, name, threshold, degrees):
+    lora = "LoraLoaderModelOnly", {"lora_name": f"{name}_a.safetensors", "strength_model": 1.0}
+    steps = lora, ("DBCache", {"threshold": threshold})
+    spread = gpu.sample(name, *steps, ("ParallelConfig", {"devices": DEVICES, **degrees}))
+    assert len(spread.report("ParallelConfig")["devices"]) == 2
+    assert spread.differs_by(gpu.sample(name, *steps)) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "shape"), [("flux", (1, 16, 12, 9)), ("wan", (1, 16, 4, 7, 5))])
+def test_bands_on_cards_match_the_untiled_decode(gpu, name, shape):
+    spread = gpu.decode(name, shape, DEVICES)
+    assert len(spread.report("VAEDecode")["devices"]) == 2
+    assert spread.differs_by(gpu.decode(name, shape, kind="VAEDecode")) < 1e-4
