@@ -34,8 +34,10 @@ def read(rank: Rank, key: int, recipe: tuple[Any, ...], dtype_flag: str) -> None
     rank.kept[key] = Model(patcher, patcher)
 
 
-def patch(rank: Rank, key: int, patches: dict[str, Any], version: Any, cast: bool) -> None:
+def patch(rank: Rank, key: int, patches: dict[str, Any], version: Any, cast: bool, may_cast: bool) -> None:
     model = rank.kept[key]
+    # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself is told to.
+    cast = cast or (may_cast and model.original.model.manual_cast_dtype is None)
     model.patcher = patcher = model.original.clone()
     patcher.patches, patcher.patches_uuid, patcher.force_cast_weights = patches, version, cast
 

@@ -50,8 +50,7 @@ class ParallelRun:
             return executor(patcher, shape, conds, *args, **kwargs)
         # The vote needs a group of all; CFG parallel alone needs none.
         POOL.join(self._workers, [*self._teams, self._workers if self._cache else []], poll)
-        cast = patcher.force_cast_weights or patcher.get_model_object("manual_cast_dtype") is not None
-        self._resident.send(patcher, self._workers, patcher.model_dtype(), "unet", cast)
+        self._resident.send(patcher, self._workers, patcher.model_dtype(), "unet")
         self.stand_in.set_additional_models("blockstride", self._resident.proxies(patcher, self._workers))
         prepared = executor(self.stand_in, shape, conds, *args, **kwargs)
         self.stand_in.pre_run()

@@ -91,12 +91,13 @@ class Resident:
             proxy.size = max(count * patcher.model_size(), proxy.loaded_size())
         return [self._proxies[device] for device in counts]
 
-    def send(self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any, part: str, cast: bool) -> None:
+    def send(self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any, part: str) -> None:
         """Reads the file on ranks that lack the model, and sends the weight patches to those that lack them.
 
-        `part` is `unet` or `vae`, as in ComfyUI's precision flags. With `cast`, weights follow their input's dtype.
+        `part` is `unet` or `vae`, as in ComfyUI's precision flags.
         """
-        version = patcher.patches_uuid, cast
+        may_cast = part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None
+        version = patcher.patches_uuid, patcher.force_cast_weights, may_cast
         flag = f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}"
         read = loading.read, self.key, patcher.cached_patcher_init, flag
         patch = loading.patch, self.key, patcher.patches, *version

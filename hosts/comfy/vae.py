@@ -69,7 +69,7 @@ def _in_bands(vae: VAE, latent: Tensor, devices: Sequence[str]) -> Tensor:
     try:
         POOL.join(workers, [workers], poll)
         leave_device(vae.patcher)
-        resident.send(vae.patcher, workers, vae.vae_dtype, "vae", vae.patcher.force_cast_weights)
+        resident.send(vae.patcher, workers, vae.vae_dtype, "vae")
         model_management.load_models_gpu(resident.proxies(vae.patcher, workers), memory_required=memory)
         at_once = max(1, int(resident.load(workers, memory, memory) / memory))
         images, group = None, members(workers)
