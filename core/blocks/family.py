@@ -1,57 +1,142 @@
 """A family of models, described as data."""
 
-from collections.abc import Callable, Mapping
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..parallel.rows import Rows
 
 Select = Callable[[Any, Rows], Any]
 """Cuts a per-token argument down to a rank's rows."""
+ROLES = "main", "side", "prelude"
+EXCHANGES = "heads", "keys"
+
+
+class Misfit(ValueError):
+    """A model does not do what its record says."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One list of like blocks."""
+    """One list of like blocks. `x.0` names the first item of the argument `x`, and `0` the first of `*args`."""
 
     blocks: str
-    """The model's attribute that holds the list."""
-    streams: Mapping[str, tuple[str, ...]]
+    """The path of the list in the model."""
+    streams: Mapping[str, Sequence[str]]
     """Each argument that a block carries forward, with the kinds of token in it, in order."""
-    returns: tuple[str, ...]
-    """What a block returns, in order. A name that is no stream has the tokens of the first stream."""
+    returns: str | Sequence[str]
+    """What a block returns: one tensor or a tuple. A name that is no stream has the tokens of the first stream."""
     per_token: Mapping[str, Select] = field(default_factory=dict)
-    attention: str | None = None
-    """The block's self-attention submodule. None means that all its attention is self-attention."""
-    side: bool = False
-    """A branch whose blocks run between the main ones and add to their stream."""
+    shared: Sequence[str] = ()
+    """The other arguments. They are listed so that a new one, which might be per token, is noticed."""
+    attention: Mapping[str, str] = field(default_factory=lambda: {"": "heads"})
+    """The submodules whose attention spans the split tokens, "" being the block, and what ranks exchange for each:
+    `heads` for self-attention, or `keys` where only keys and values are split."""
+    role: str = "main"
+    """`side` blocks run between the main ones and add to their stream. A `prelude` runs before, and is not cached."""
+
+    def __post_init__(self) -> None:
+        if self.role not in ROLES or not set(self.attention.values()) <= set(EXCHANGES):
+            raise ValueError(f"the role of {self.blocks} must be one of {ROLES}, and its attention one of {EXCHANGES}")
+        if any(isinstance(kinds, str) for kinds in self.streams.values()) or set(self.streams) - set(self.outputs):
+            raise ValueError(f"each stream of {self.blocks} needs a list of kinds, and must be among its returns")
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return (self.returns,) if isinstance(self.returns, str) else self.returns
+
+    @property
+    def kinds(self) -> set[str]:
+        return {kind for kinds in self.streams.values() for kind in kinds}
+
+    def of(self, model: nn.Module) -> list[nn.Module]:
+        return list(model.get_submodule(self.blocks).children())
+
+    def check(self, block: nn.Module) -> None:
+        parameters = list(inspect.signature(type(block).forward).parameters.values())[1:]
+        named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        streams = {name.partition(".")[0] for name in self.streams}
+        if new := named - streams - {*self.per_token, *self.shared, "transformer_options"}:
+            raise Misfit(f"{type(block).__name__} has the new argument {min(new)}")
+        if lost := streams - named if len(named) == len(parameters) else None:
+            raise Misfit(f"{type(block).__name__} no longer has the argument {min(lost)}")
+        for name in self.attention:
+            block.get_submodule(name)
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
-    tokens: tuple[str, ...]
-    """The kinds of token, in the order that self-attention sees them. The last kind is the picture."""
-    stages: tuple[Stage, ...]
-    head: str
-    """The submodule that turns the picture's tokens into output, row by row."""
+    tokens: Sequence[str]
+    """The kinds of token that ranks split, in the order that self-attention sees them. Every rank has all of others."""
+    stages: Sequence[Stage]
+    watched: str = ""
+    """The kind that a cache measures. By default the last of `tokens`."""
 
-    def depth(self, model: nn.Module) -> int:
-        return sum(len(getattr(model, stage.blocks)) for stage in self.stages if not stage.side)
+    @staticmethod
+    def from_data(record: Mapping[str, Any]) -> "Family":
+        """From plain dicts and lists, in which a number under `per_token` is an axis."""
+
+        def stage(fields: Mapping[str, Any]) -> Stage:
+            selects = {name: how if callable(how) else along(how) for name, how in fields.get("per_token", {}).items()}
+            return Stage(**{**fields, "per_token": selects})
+
+        return Family(**{**record, "stages": [stage(fields) for fields in record["stages"]]})
+
+    def blocks(self, model: nn.Module) -> list[tuple[Stage, nn.Module]]:
+        """The main blocks, in order."""
+        return [(stage, block) for stage in self.stages if stage.role == "main" for block in stage.of(model)]
+
+    def breaks(self, model: nn.Module) -> set[int]:
+        """The blocks after which the kinds of token change."""
+        pairs = enumerate(pairwise(stage.kinds for stage, _ in self.blocks(model)))
+        return {index for index, (before, after) in pairs if before != after}
+
+    def check(self, model: nn.Module) -> None:
+        """Raises `Misfit` if the model's code has moved away from this record."""
+        try:
+            for stage in self.stages:
+                for block in {type(block): block for block in stage.of(model)}.values():
+                    stage.check(block)
+        except AttributeError as error:
+            raise Misfit(str(error)) from error
 
 
-def along(axis: int) -> Select:
-    """A tensor with one entry for each token on this axis."""
-    return lambda value, rows: rows.take(value, axis)
+def along(axis: int, *tokens: str) -> Select:
+    """A tensor with one entry for each token on this axis, or one for all. `tokens` narrows it to some kinds."""
+
+    def select(value: Tensor, rows: Rows) -> Tensor:
+        rows = rows.only(*tokens) if tokens else rows
+        if value.shape[axis] not in (1, rows.total):
+            raise Misfit(f"an argument has {value.shape[axis]} entries for {rows.total} tokens")
+        return value if value.shape[axis] == 1 else rows.take(value, axis)
+
+    return select
+
+
+def position(*tokens: str) -> Select:
+    """An index among these kinds of token."""
+    return lambda value, rows: rows.only(*tokens).position(value)
 
 
 def ranges(*tokens: str) -> Select:
-    """A list of `(start, stop, ...)` positions among these kinds of token."""
+    """A list of `(start, stop, ...)` among these kinds of token. A stop of None is the end."""
 
     def select(value: Any, rows: Rows) -> Any:
-        position = rows.only(*tokens).position
-        return [(position(start), position(stop), *rest) for start, stop, *rest in value]
+        own = rows.only(*tokens).position
+        return [(own(start), None if stop is None else own(stop), *rest) for start, stop, *rest in value]
 
     return select
+
+
+def by_frame(value: Tensor, tokens: int, rows: Rows) -> tuple[Tensor, int]:
+    """`[batch, frames, ...]` for frames of so many tokens, to the same for the longest runs that tile a rank's rows."""
+    ((start, stop),) = rows.mine
+    run = math.gcd(start, stop, tokens)
+    return value[:, torch.arange(start, stop, run, device=value.device) // tokens], run

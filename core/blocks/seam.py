@@ -14,10 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .family import Family, Stage
+from .family import Family, Misfit, Stage
 
-Outputs = dict[str, Tensor]
+Outputs = dict[str, Any]
+"""Tensors by name. A model's last block may give None for a stream that ends there."""
 TOKEN_AXIS = -2  # streams are [..., tokens, width]
+
+
+class Unchanged(dict[str, Any]):
+    """The outputs of a block that did nothing."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,10 @@ class Call:
     stage: Stage
     block: nn.Module
     index: int
-    """Its place among the main blocks. A side block has that of the main block before it."""
+    """Its place among the main blocks. Another block has that of the main block before it."""
     args: Mapping[str, Any]
     totals: Mapping[str, int]
-    """How many tokens of each kind the whole sequence has."""
+    """How many tokens the whole sequence has, of each kind in this block."""
     lengths: Mapping[str, int]
     """How many of them are in `args`."""
 
@@ -38,15 +43,15 @@ class Call:
         return replace(self, args={**self.args, **changes})
 
     def unchanged(self) -> Outputs:
-        """What the block would return if it did nothing."""
         streams = {name: self.args[name] for name in self.stage.streams}
-        return {name: streams.get(name, next(iter(streams.values()))) for name in self.stage.returns}
+        return Unchanged({name: streams.get(name, next(iter(streams.values()))) for name in self.stage.outputs})
 
     def split(self, streams: Mapping[str, Any]) -> dict[str, Tensor]:
         """Views of this block's arguments or outputs, by kind of token."""
         views: dict[str, Tensor] = {}
         for name, kinds in self.stage.streams.items():
-            views.update(zip(kinds, streams[name].split([self.lengths[k] for k in kinds], TOKEN_AXIS), strict=True))
+            if streams[name] is not None:
+                views.update(zip(kinds, streams[name].split([self.lengths[k] for k in kinds], TOKEN_AXIS), strict=True))
         return views
 
     def join(self, tokens: Mapping[str, Tensor]) -> Outputs:
@@ -62,11 +67,11 @@ Layer = Callable[[Call, Run], Outputs]
 
 
 @contextmanager
-def wrapped(module: nn.Module, wrapper: Callable[..., Any], method: str = "forward") -> Iterator[None]:
-    """Turns `module.method(...)` into `wrapper(original, ...)`, then restores whatever was there."""
-    own = vars(module)
+def wrapped(owner: object, wrapper: Callable[..., Any], method: str = "forward") -> Iterator[None]:
+    """Turns `owner.method(...)` into `wrapper(original, ...)`, then restores whatever was there."""
+    own = vars(owner)
     before = own.get(method)
-    own[method] = partial(wrapper, getattr(module, method))
+    own[method] = partial(wrapper, getattr(owner, method))
     try:
         yield
     finally:
@@ -78,7 +83,13 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any], method: str = "forwa
 
 @cache
 def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(forward).parameters)[1:]
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def positional_names(block: nn.Module, count: int) -> tuple[str, ...]:
+    names = _parameters(type(block).forward)[:count]
+    return (*names, *map(str, range(count - len(names))))
 
 
 def _through(layers: Sequence[Layer], last: Run, call: Call) -> Outputs:
@@ -88,31 +99,42 @@ def _through(layers: Sequence[Layer], last: Run, call: Call) -> Outputs:
 @contextmanager
 def seam(model: nn.Module, family: Family, layers: Sequence[Layer]) -> Iterator[None]:
     """Passes every block call through `layers`, outermost first."""
-    totals = dict.fromkeys(family.tokens, 0)
+    seen = dict.fromkeys(family.tokens, 0)
     latest = -1
 
     def enter(stage: Stage, block: nn.Module, index: int, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
         nonlocal latest
-        if not stage.side:
+        if stage.role == "main":
             latest = index
-        positional = _parameters(type(block).forward)[: len(args)]
+        positional = positional_names(block, len(args))
         named = dict(zip(positional, args, strict=True), **kw)
+        tuples = {name.partition(".")[0] for name in stage.streams if "." in name}
+        named |= {f"{name}.{place}": item for name in tuples for place, item in enumerate(named.get(name, ()))}
         for name, (*earlier, last) in stage.streams.items():
-            totals[last] = named[name].shape[TOKEN_AXIS] - sum(totals[kind] for kind in earlier)
+            if not isinstance(named.get(name), Tensor):
+                raise Misfit(f"{type(block).__name__} was called without the tensor {name}")
+            seen[last] = named[name].shape[TOKEN_AXIS] - sum(seen[kind] for kind in earlier)
 
         def stock(call: Call) -> Outputs:
             rest = dict(call.args)
+            for name in tuples:
+                rest[name] = tuple(rest.pop(f"{name}.{place}") for place in range(len(rest[name])))
             result = forward(*[rest.pop(name) for name in positional], **rest)
-            return dict(zip(stage.returns, result if len(stage.returns) > 1 else [result], strict=True))
+            results = result if isinstance(result, tuple | list) else [result]
+            if len(results) != len(stage.outputs) or (results is result) == isinstance(stage.returns, str):
+                raise Misfit(f"{type(block).__name__} no longer returns {stage.returns}")
+            return dict(zip(stage.outputs, results, strict=True))
 
-        outputs = _through(layers, stock, Call(stage, block, latest, named, dict(totals), dict(totals)))
-        return tuple(outputs[name] for name in stage.returns) if len(stage.returns) > 1 else outputs[stage.returns[0]]
+        kinds = stage.kinds
+        totals = {kind: count for kind, count in seen.items() if kind in kinds}
+        outputs = _through(layers, stock, Call(stage, block, latest, named, totals, totals))
+        return outputs[stage.returns] if isinstance(stage.returns, str) else tuple(map(outputs.get, stage.returns))
 
     with ExitStack() as stack:
         start = 0
         for stage in family.stages:
-            blocks = getattr(model, stage.blocks)
+            blocks = stage.of(model)
             for index, block in enumerate(blocks, start):
                 stack.enter_context(wrapped(block, partial(enter, stage, block, index)))
-            start += 0 if stage.side else len(blocks)
+            start += len(blocks) if stage.role == "main" else 0
         yield

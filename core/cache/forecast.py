@@ -37,8 +37,10 @@ class Forecast:
         self._points.append((sigma, residuals))
 
     def advance(self, name: str, start: Tensor, sigma: float) -> Tensor:
-        """`start` plus the residual expected at `sigma`, as a new tensor."""
+        """`start` plus the residual expected at `sigma`. It is not changed."""
         (old_sigma, old), (new_sigma, new) = self._points[0], self._points[-1]
+        if name not in new:  # a stream that ends in the middle
+            return start
         if old is new or name not in old:
             return _finite(start + new[name])
         beyond = min(max((sigma - new_sigma) / (new_sigma - old_sigma), -1.0), _REACH)

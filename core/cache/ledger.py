@@ -15,6 +15,7 @@ class Outcome:
     """The measure that was held against the threshold, or NaN if there was none."""
     blocks_run: int = 0
     blocks_skipped: int = 0
+    notice: str = ""
 
 
 @dataclass
@@ -73,13 +74,13 @@ class Ledger:
         skipped = sum(outcome.blocks_skipped for _, outcome in done)
         blocks = skipped + sum(outcome.blocks_run for _, outcome in done)
         changes = [outcome.change for ticket, outcome in done if ticket.may_skip and math.isfinite(outcome.change)]
-        notices = []
-        if not skipped and changes:
+        notices = sorted({outcome.notice for _, outcome in done} - {""})
+        if not (skipped or notices) and changes:
             notices.append(
                 f"The smallest change was {min(changes):.3f}, and threshold is {self._settings.threshold:g}. "
                 "Raise it above that to skip."
             )
-        elif not skipped:
+        elif not (skipped or notices):
             notices.append(f"No step after the warm-up of {self._warmup} had an earlier one to compare with.")
         line = f"skipped {len(steps)} of {len(self._sigmas)} steps and {skipped} of {blocks} blocks"
         figures = {"steps": len(self._sigmas), "skipped_steps": steps, "blocks": blocks, "skipped_blocks": skipped}

@@ -13,6 +13,11 @@ class Layout:
     ulysses: int = 1
     cfg: int = 1
 
+    def without_ulysses(self) -> "Layout":
+        """For a model whose tokens can't be split."""
+        cfg = min(max(self.cfg, 2), len(self.devices))
+        return Layout(self.devices[:cfg], cfg=cfg)
+
     def __str__(self) -> str:
         axes = [f"{name} {degree}" for name, degree in (("CFG", self.cfg), ("Ulysses", self.ulysses)) if degree > 1]
         return f"{' x '.join(axes)} on {', '.join(self.devices)}" if axes else "one process"

@@ -19,7 +19,7 @@ import torch
 
 from . import shared
 from .rank import Members, Rank
-from .wire import PACKAGE, CannotSend, Outbox, pack, unpack
+from .wire import PACKAGE, CannotSend, Known, Outbox, pack, unpack
 
 Job = tuple[Any, ...]
 """A function and its arguments. The rank passes itself first."""
@@ -88,6 +88,7 @@ class Pool:
         self._outbox = Outbox(self._folders)
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy: set[Worker] = set()
+        self._lent = False
         atexit.register(self.close)
 
     def start(self, devices: Sequence[str]) -> list[Worker]:
@@ -117,27 +118,33 @@ class Pool:
         device: torch.device | None = None,
         seconds: float | None = None,
         refused: tuple[type, ...] = (),
+        known: Known | None = None,
+        lend: bool = False,
     ) -> list[Any]:
         """Runs the jobs at once and returns their results, with tensors from a card on `device`.
 
         If `poll` raises, the ranks finish these jobs unobserved, and the next call waits for that first.
+        With `lend`, the ranks keep the jobs' tensors where they are, so that weights take their room once.
         """
         if not set(jobs) <= set(self.workers):
             raise RankError("Blockstride's ranks were stopped. Run the workflow again.")
         self._wait(poll, None)
         distinct = {id(job): job for job in jobs.values()}
-        parcels = [pack(job, refused) for job in distinct.values()]
+        parcels = [pack(job, refused, known) for job in distinct.values()]
+        if lend or self._lent:
+            self._outbox.release()
+        self._lent = lend
         letters = dict(zip(distinct, self._outbox.post(parcels), strict=True))
         for worker, job in jobs.items():
             self._busy.add(worker)
-            worker.letters.put((True, letters[id(job)]))
+            worker.letters.put((True, lend, letters[id(job)]))
         replies = self._wait(poll, seconds)
         return [unpack(replies[worker], device or torch.device("cpu")) for worker in jobs]
 
     def tell(self, workers: Iterable[Worker], *job: Any) -> None:
         """Queues a job that has no tensors, and does not wait for it."""
         for worker in workers:
-            worker.letters.put((False, (pack(job).data, "", 0, [])))
+            worker.letters.put((False, False, (pack(job).data, "", 0, [])))
 
     def rest(self) -> None:
         """Gives back the shared memory."""
@@ -181,7 +188,7 @@ class Pool:
                 if status == "failed" and other is not worker:
                     worker, (kind, cause, trace) = other, rest
         self.close()
-        if kind == CannotSend.__name__:
+        if kind in ("CannotSend", "Misfit"):
             return CannotSend(cause)
         if trace:
             logging.error("Blockstride rank %d: %s", worker.number, trace)

@@ -34,8 +34,8 @@ class Rank:
 def serve(start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
     rank = Rank(start["number"], start["device"], start["folders"])
 
-    def run(wants_reply: bool, letter: Any) -> None:
-        function, *args = unpack(letter, rank.device)
+    def run(wants_reply: bool, lent: bool, letter: Any) -> None:
+        function, *args = unpack(letter, rank.device, rank, lent)
         result = function(rank, *args)
         if wants_reply:
             reply("done", *rank.outbox.post([pack(result)]))

@@ -17,11 +17,12 @@ def private_folders() -> list[str]:
     return [*folders, tempfile.mkdtemp(prefix="blockstride-")]
 
 
-def attach(name: str, size: int) -> mmap.mmap:
+def attach(name: str, size: int, private: bool = False) -> mmap.mmap:
+    access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
     if sys.platform == "win32":
-        return mmap.mmap(-1, size, tagname=name)
+        return mmap.mmap(-1, size, tagname=name, access=access)
     with open(name, "r+b") as file:
-        return mmap.mmap(file.fileno(), size)
+        return mmap.mmap(file.fileno(), size, access=access)
 
 
 def create(folders: Sequence[str], size: int) -> tuple[str, mmap.mmap]:

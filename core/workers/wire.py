@@ -5,7 +5,7 @@ import math
 import mmap
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -25,6 +25,8 @@ Letter = tuple[bytes, str, int, list[tuple[int, tuple[int, ...], str, bool]]]
 
 It holds only built-in types, because a rank reads its pipe before it imports torch.
 """
+Known = Mapping[int, tuple[Any, ...]]
+"""For the id of each object that a rank has its own of, a job that returns it there."""
 
 
 class CannotSend(ValueError):
@@ -37,21 +39,31 @@ class Parcel:
     tensors: list[Tensor]
 
 
+def _retyped(kind: Any, plain: Tensor, attributes: dict[str, Any]) -> Any:
+    tensor = Tensor._make_subclass(kind, plain)
+    vars(tensor).update(attributes)
+    return tensor
+
+
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, refused: tuple[type, ...]) -> None:
+    def __init__(self, file: io.BytesIO, refused: tuple[type, ...], known: Known) -> None:
         super().__init__(file)
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.by_value: list[ModuleType] = []
-        self._refused = refused
+        self._refused, self._known = refused, known
 
-    def persistent_id(self, value: Any) -> int | None:
-        if type(value) in (Tensor, torch.nn.Parameter):
+    def persistent_id(self, value: Any) -> Any:
+        if id(value) in self._known:
+            return self._known[id(value)]
+        if type(value) is Tensor:
             return self.tensors.setdefault(id(value), (len(self.tensors), value))[0]
-        return None
+        return "device" if type(value) is torch.device and value.type != "cpu" else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, self._refused):
             raise CannotSend(f"it holds a {type(value).__name__}")
+        if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):  # a wrapper holds plain ones
+            return _retyped, (type(value), Tensor._make_subclass(Tensor, value), vars(value))
         if isinstance(value, type | FunctionType | ModuleType):
             # A module named after its path, as node files are, can't be imported on a rank.
             top = str(value.__name__ if isinstance(value, ModuleType) else value.__module__).partition(".")[0]
@@ -63,18 +75,20 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: list[Tensor]) -> None:
+    def __init__(self, data: bytes, tensors: list[Tensor], device: torch.device, rank: Any) -> None:
         super().__init__(io.BytesIO(data))
-        self._tensors = tensors
+        self._tensors, self._device, self._rank = tensors, device, rank
 
-    def persistent_load(self, index: int) -> Tensor:
-        return self._tensors[index]
+    def persistent_load(self, name: Any) -> Any:
+        if isinstance(name, tuple):
+            return name[0](self._rank, *name[1:])
+        return self._device if name == "device" else self._tensors[name]
 
 
-def pack(value: Any, refused: tuple[type, ...] = ()) -> Parcel:
+def pack(value: Any, refused: tuple[type, ...] = (), known: Known | None = None) -> Parcel:
     """Copies no tensor. Raises `CannotSend` if `value` can't be pickled or holds one of the `refused` types."""
     file = io.BytesIO()
-    packer = _Packer(file, refused)
+    packer = _Packer(file, refused, known or {})
     try:
         packer.dump(value)
     except Exception as error:
@@ -123,15 +137,18 @@ class Outbox:
             self._memory = None
 
 
-def unpack(letter: Letter, device: torch.device) -> Any:
-    """Tensors that left from a card arrive on `device`, and the others on the CPU. All are copies."""
+def unpack(letter: Letter, device: torch.device, rank: Any = None, lent: bool = False) -> Any:
+    """Tensors that left from a card arrive on `device`, and the others on the CPU.
+
+    They are copies, unless the block is `lent`: then all who unpack it share its pages until they write to them.
+    """
     data, name, size, places = letter
-    memory = shared.attach(name, size) if places and size else None
+    memory = shared.attach(name, size, private=lent) if places and size else None
     tensors = [
-        _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=True)
+        _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=not lent)
         for offset, shape, dtype, on_card in places
     ]
     try:
-        return _Unpacker(data, tensors).load()
+        return _Unpacker(data, tensors, device, rank).load()
     except Exception as error:
         raise CannotSend(f"a rank could not rebuild what it was sent ({type(error).__name__}: {error})") from error

@@ -1,4 +1,4 @@
-"""One sampling run with DBCache, from the host's side."""
+"""One sampling run with DBCache."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,22 +8,30 @@ from torch import Tensor, nn
 from ...core.blocks.family import Family
 from ...core.blocks.seam import Layer, seam
 from ...core.cache.dbcache import DBCache
+from ...core.cache.inspected import InspectedCache
 from ...core.cache.ledger import Ledger
 from ...core.cache.settings import DBCacheSettings
 from . import patches
+from .weights import unfetched
 
 TICKET = "blockstride_ticket"
+Cache = DBCache | InspectedCache
+
+
+def new_cache(settings: DBCacheSettings, family: Family | None, transformer: nn.Module) -> Cache:
+    return DBCache(settings, family, transformer) if family else InspectedCache(settings, transformer)
 
 
 class CacheRun:
-    def __init__(self, settings: DBCacheSettings, sigmas: Tensor, family: Family, transformer: nn.Module) -> None:
-        self._ledger = Ledger(settings, sigmas.tolist())
-        self._family, self._transformer = family, transformer
-        self._cache = DBCache(settings, family, transformer)
+    def __init__(
+        self, settings: DBCacheSettings, sigmas: Tensor, family: Family | None, transformer: nn.Module
+    ) -> None:
+        self._ledger, self._transformer = Ledger(settings, sigmas.tolist()), transformer
+        self._cache = new_cache(settings, family, transformer)
 
     def summary(self) -> tuple[str, list[str], dict[str, Any]]:
         line, notices, figures = self._ledger.summary()
-        if not self._cache.middle:
+        if isinstance(self._cache, DBCache) and not self._cache.middle:
             notices = ["first_blocks and last_blocks leave no block between them. Lower one to skip."]
         return line, notices, figures
 
@@ -45,7 +53,8 @@ class CacheRun:
             return executor(x, sigma, concat, context, control, {**options, TICKET: ticket}, **kwargs)
 
         def forward(layers: Sequence[Layer]) -> Any:
-            with seam(self._transformer, self._family, layers):
+            transformer, family = self._transformer, self._cache.family
+            with seam(transformer, family, layers), unfetched(transformer, family, self._cache.skips):
                 return executor(*args, **kwargs)
 
         return self._cache.evaluate(ticket, forward)

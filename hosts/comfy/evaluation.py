@@ -2,29 +2,42 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...core.blocks.family import Family, Misfit
 from ...core.blocks.seam import Layer, seam, wrapped
-from ...core.cache.dbcache import DBCache, relative
+from ...core.cache.dbcache import relative
 from ...core.cache.ledger import Outcome, Ticket
 from ...core.cache.settings import DBCacheSettings
 from ...core.parallel.bands import Bands
 from ...core.parallel.sequence import Sharding
 from ...core.workers.rank import Members, Rank
-from . import patches
+from . import loading, patches
 from .attention import exchanging
-from .families import family_of
+from .cache_run import Cache, new_cache
+from .standin import Invocation
+from .weights import scaled_together, self_scaling, unfetched
+
+
+class Hook(NamedTuple):
+    """As much of a hook LoRA as a patcher reads. `hook_ref` is its place in the patcher's `hook_patches`."""
+
+    hook_ref: int
+    strength: float
+
+
+class Hooks(NamedTuple):
+    hooks: tuple[Hook, ...]
 
 
 @dataclass(frozen=True)
-class Caching:
-    settings: DBCacheSettings
+class Voting:
     ticket: Ticket
     voters: Members
     """Every rank that works in this round, on this conditioning or another."""
@@ -32,43 +45,78 @@ class Caching:
     """Those whose probes decide for this call."""
 
 
-def evaluate(
-    rank: Rank, key: int, arguments: dict[str, Any], sharers: Members, caching: Caching | None
-) -> tuple[Tensor | None, Outcome | None]:
-    """`sharers` split the tokens among them, and the first of them returns the result."""
+@dataclass(frozen=True)
+class Reply:
+    output: Any
+    outcome: Outcome | None
+    stateful_patch: str | None
+
+
+@dataclass
+class _Run:
+    """What a rank keeps for one sampling run."""
+
+    patcher: Any
+    family: Family | None
+    cache: Cache | None
+    guests: list[Any]
+    self_scaling: dict[Members, list[nn.Module]] = field(default_factory=dict)
+
+
+def begin(rank: Rank, key: int, family: Family | None, cache: DBCacheSettings | None, guests: list[Any]) -> None:
     patcher = rank.kept[key].patcher
-    model, options = patcher.model.diffusion_model, arguments["transformer_options"]
-    family = family_of(model)
-    assert family
-    options["prefetch_dynamic_vbars"] = patcher.is_dynamic()
+    rank.kept["run"] = _Run(patcher, family, cache and new_cache(cache, family, patcher.model.diffusion_model), guests)
+    for patch in guests:
+        patch.to(rank.device)
+
+
+def guest(rank: Rank, index: int) -> Any:
+    return rank.kept["run"].guests[index]
+
+
+def evaluate(rank: Rank, call: Invocation, hooks: Hooks | None, sharers: Members, voting: Voting | None) -> Reply:
+    """`sharers` split the tokens among them, and the first of them returns the output."""
+    run: _Run = rank.kept["run"]
+    loading.reload_if_evicted(rank)
+    if hooks != run.patcher.current_hooks:
+        run.patcher.patch_hooks(hooks)
+    model, options = run.patcher.model.diffusion_model, call.kwargs.get("transformer_options", {})
+    options["prefetch_dynamic_vbars"] = run.patcher.is_dynamic()
+    states = patches.States(options, {id(patch): () for patch in run.guests})
 
     def forward(layers: Sequence[Layer]) -> Any:
+        family, sharding = run.cache.family if run.cache else run.family, None
         with ExitStack() as stack:
-            if len(sharers) > 1:
+            if family and len(sharers) > 1:
                 group = rank.group(sharers)
-                sharding = Sharding(family, group, whole=patches.between_blocks(options))
-                stack.enter_context(sharding.gathering(model))
-                layers = [sharding, *layers, partial(exchanging, group)]
-            stack.enter_context(seam(model, family, layers))
-            return model._forward(**arguments)
+                if sharers not in run.self_scaling:
+                    run.self_scaling[sharers] = self_scaling(model, family, group)
+                stack.enter_context(scaled_together(run.self_scaling[sharers], group))
+                sharding = Sharding(family, len(family.blocks(model)), group, whole=patches.between_blocks(options))
+                layers = [sharding, *layers, partial(exchanging, sharding)]
+            if family and layers:
+                stack.enter_context(seam(model, family, layers))
+            if family and run.cache:
+                stack.enter_context(unfetched(model, family, run.cache.skips))
+            output = getattr(model, call.method)(*call.args, **call.kwargs)
+        if sharding and not sharding.gathered:
+            raise Misfit("it left out its last block, where ranks join their tokens")
+        return output
 
-    if caching is None:
-        output, outcome = forward([]), None
+    if run.cache and voting:
+        output = run.cache.evaluate(voting.ticket, forward, partial(_vote, rank, voting))
     else:
-        if "cache" not in rank.kept:
-            rank.kept["cache"] = DBCache(caching.settings, family, model)
-        output = rank.kept["cache"].evaluate(caching.ticket, forward, partial(_vote, rank, caching))
-        outcome = caching.ticket.outcome
-    return output if sharers[0][0] == rank.number else None, outcome
+        output = forward([])
+    return Reply(output if sharers[0][0] == rank.number else None, voting and voting.ticket.outcome, states.changed())
 
 
-def _vote(rank: Rank, caching: Caching, sums: Tensor | None) -> float:
+def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:
     """Every rank adds the same numbers in the same order, so all decide alike."""
-    if len(caching.voters) == 1:
+    if len(voting.voters) == 1:
         return relative(sums)
     own = torch.zeros(2, device=rank.device) if sums is None else sums
-    ballots = rank.group(caching.voters).gather(own[None], [1] * len(caching.voters)).cpu()
-    return relative(ballots[[voter in caching.deciders for voter in caching.voters]].sum(0))
+    ballots = rank.group(voting.voters).gather(own[None], [1] * len(voting.voters)).cpu()
+    return relative(ballots[[voter in voting.deciders for voter in voting.voters]].sum(0))
 
 
 def decode_band(rank: Rank, key: int, band: Tensor, counts: list[int], group: Members) -> Any:

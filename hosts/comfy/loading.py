@@ -1,10 +1,12 @@
 """Jobs that keep models on a rank. The rank's own copy of ComfyUI manages their memory."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from comfy import memory_management, model_management, model_prefetch
+import torch
+from comfy import memory_management, model_management, model_patcher, model_prefetch
 from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 from comfy_aimdo import model_vbar
@@ -21,34 +23,60 @@ class Model:
     patcher: ModelPatcher
 
 
-def read(rank: Rank, key: int, recipe: tuple[Any, ...], dtype_flag: str) -> None:
+def read(rank: Rank, key: int, recipe: tuple[Any, ...], dtype_flag: str | None, dynamic: bool) -> None:
     """Loads a model from its file, in the host's dtype and not the one that this card would choose."""
     before = dict(vars(args))
-    setattr(args, dtype_flag, True)
+    vars(args).update({dtype_flag: True} if dtype_flag else {})
     try:
         loader, arguments, *place = recipe
-        loaded = loader(*arguments)
+        loaded = loader(
+            *arguments, **({"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {})
+        )
     finally:
         vars(args).update(before)
     patcher = loaded[place[0]] if place else loaded
     rank.kept[key] = Model(patcher, patcher)
 
 
-def patch(rank: Rank, key: int, patches: dict[str, Any], version: Any, cast: bool, may_cast: bool) -> None:
-    model = rank.kept[key]
-    # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself is told to.
-    cast = cast or (may_cast and model.original.model.manual_cast_dtype is None)
-    model.patcher = patcher = model.original.clone()
-    patcher.patches, patcher.patches_uuid, patcher.force_cast_weights = patches, version, cast
+def adopt(rank: Rank, key: int, model: Any, kind: Any, settings: dict[str, Any]) -> None:
+    """Keeps a model that was sent whole. `kind` is its patcher's class, or None for ComfyUI's choice."""
+    model.device = cpu = torch.device("cpu")
+    patcher = (kind or model_patcher.CoreModelPatcher)(model, rank.device, cpu)
+    vars(patcher).update(settings)
+    rank.kept[key] = Model(patcher, patcher)
 
 
-def load(rank: Rank, key: int, memory: float, least_memory: float, pinned_bytes: float) -> tuple[Usage, int]:
-    """Puts a model on the device, leaving `memory` for its work. Also returns what is then free."""
-    if model_management.MAX_PINNED_MEMORY > 0:
-        model_management.MAX_PINNED_MEMORY = pinned_bytes
+def part(rank: Rank, key: int, path: str | None) -> Any:
+    """A submodule of a model, or for None its patcher."""
     patcher = rank.kept[key].patcher
-    model_management.load_models_gpu([patcher], memory_required=memory, minimum_memory_required=least_memory)
-    return _usage(rank), patcher.get_free_memory(rank.device)
+    return patcher if path is None else patcher.model.get_submodule(path)
+
+
+def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None:
+    """`changes` are attributes of the host's patcher."""
+    model = rank.kept[key]
+    model.patcher.eject_model()
+    model.patcher = patcher = model.original.clone()
+    vars(patcher).update(changes)
+    # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself is told to.
+    patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
+
+
+def load(rank: Rank, keys: Sequence[int], memory: float, least: float, pinned_bytes: float) -> tuple[Usage, int]:
+    """Puts models on the device, leaving `memory` for their work. Also returns what is then free."""
+    if getattr(model_management, "MAX_PINNED_MEMORY", 0) > 0:
+        model_management.MAX_PINNED_MEMORY = pinned_bytes
+    patchers = [rank.kept[key].patcher for key in keys]
+    rank.kept["loaded"] = patchers, {"memory_required": memory, "minimum_memory_required": least}
+    model_management.load_models_gpu(patchers, **rank.kept["loaded"][1])
+    return _usage(rank), patchers[0].get_free_memory(rank.device)
+
+
+def reload_if_evicted(rank: Rank) -> None:
+    """The host may have needed the room in the middle of a run. An unloaded model has lost its LoRAs."""
+    (patchers, memory), loaded = rank.kept["loaded"], model_management.loaded_models()
+    if any(patcher not in loaded for patcher in patchers):
+        model_management.load_models_gpu(patchers, **memory)
 
 
 def unload(rank: Rank, key: int, size: float | None) -> Usage:
@@ -71,7 +99,9 @@ def drop(rank: Rank, key: int) -> None:
 
 def tidy(rank: Rank) -> None:
     """What ComfyUI does after each node. The allocator's spare blocks go too, since the host can't reclaim them."""
-    rank.kept.pop("cache", None)
+    rank.kept.pop("run", None)
+    for patcher in rank.kept.pop("loaded", [()])[0]:
+        patcher.clean_hooks()
     if memory_management.aimdo_enabled:
         model_management.reset_cast_buffers()
         model_prefetch.cleanup_prefetch_queues()

@@ -1,46 +1,56 @@
 """One sampling run on ranks, from the host's side."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from comfy import sampler_helpers
 from comfy.model_management import cuda_device_context
 from comfy.model_patcher import ModelPatcher
+from comfy.sd import VAE
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from ...core.blocks.family import Family
 from ...core.cache.settings import DBCacheSettings
 from ...core.parallel.group import transport
 from ...core.parallel.layout import Layout
 from ...core.workers.lanes import Lanes
 from ...core.workers.pool import Job, Worker, members
-from ...core.workers.wire import CannotSend
+from ...core.workers.wire import CannotSend, Known
 from . import patches
 from .cache_run import TICKET
-from .evaluation import Caching, evaluate
+from .evaluation import Hook, Hooks, Reply, Voting, begin, evaluate, guest
 from .ranks import POOL, poll
-from .resident import Resident, finish, leave_device
-from .standin import StandIn
+from .resident import Resident, finish, leave_device, load
+from .standin import Invocation, StandIn
 
 
 class ParallelRun:
     """Raises `CannotSend`, at the start or in any model call, on meeting something that would not reach the ranks."""
 
-    def __init__(self, patcher: ModelPatcher, layout: Layout, cache: DBCacheSettings | None) -> None:
-        patches.check_patcher(patcher)
-        patches.check_options(patcher.model_options["transformer_options"])
+    def __init__(
+        self, patcher: ModelPatcher, layout: Layout, family: Family | None, cache: DBCacheSettings | None
+    ) -> None:
+        self._patcher, self._layout, self._family, self._cache = patcher, layout, family, cache
+        self._guests = patches.guests(patcher.model_options["transformer_options"])
+        self._known = {id(patch): (guest, index) for index, patch in enumerate(self._guests)}
+        held = [getattr(value, "patcher", value) for patch in self._guests for value in vars(patch).values()]
+        self._others = list(dict.fromkeys(value for value in held if isinstance(value, ModelPatcher)))
+        patches.check_options(patcher.model_options["transformer_options"], self._known)
         if patcher.load_device.type == "cpu" and set(layout.devices) != {"cpu"}:
             raise CannotSend("it is assigned to the CPU")
-        leave_device(patcher)
+        for model in (patcher, *self._others):
+            patches.check_patcher(model)
+            leave_device(model)
         self._modules = list(patcher.model.modules())
         patches.check_modules(self._modules)
 
-        self._patcher, self._layout, self._cache = patcher, layout, cache
-        self._resident = Resident.of(patcher)
         self._workers = POOL.start(layout.devices)
         self._teams = [self._workers[at : at + layout.ulysses] for at in range(0, len(self._workers), layout.ulysses)]
         self._lanes = Lanes(layout.cfg, self._round)
-        self.stand_in = StandIn.of(patcher, self._lanes.ask)
+        self.stand_in = StandIn.of(patcher, self._remote)
         self._notices: dict[str, None] = {}
         self._calls = self._rounds = 0
 
@@ -48,16 +58,22 @@ class ParallelRun:
         """The PREPARE_SAMPLING wrapper."""
         if patcher is not self._patcher:
             return executor(patcher, shape, conds, *args, **kwargs)
+        workers, resident = self._workers, Resident.of(patcher)
         # The vote needs a group of all; CFG parallel alone needs none.
-        POOL.join(self._workers, [*self._teams, self._workers if self._cache else []], poll)
-        self._resident.send(patcher, self._workers, patcher.model_dtype(), "unet")
-        self.stand_in.set_additional_models("blockstride", self._resident.proxies(patcher, self._workers))
+        POOL.join(workers, [*self._teams, workers if self._cache else []], poll)
+        resident.send(patcher, workers, patcher.model_dtype(), "unet")
+        parts = self._send_others()
+        job = begin, resident.key, self._family, self._cache, self._guests
+        POOL.call(dict.fromkeys(workers, job), poll, refused=(ModelPatcher,), known=parts)
+
+        needed = list(dict.fromkeys([patcher, *(model for patch in self._guests for model in patch.models())]))
+        proxies = [proxy for model in needed for proxy in Resident.of(model).proxies(model, workers)]
+        self.stand_in.set_additional_models("blockstride", proxies)
         prepared = executor(self.stand_in, shape, conds, *args, **kwargs)
         self.stand_in.pre_run()
         memory, least = sampler_helpers.estimate_memory(self.stand_in, shape, conds)
-        self.stand_in.free_on_ranks = self._resident.load(
-            self._workers, memory if len(self._teams) == 1 else least, least
-        )
+        memory = memory if len(self._teams) == 1 else least
+        self.stand_in.free_on_ranks = load([Resident.of(model) for model in needed], workers, memory, least)
         return prepared
 
     def together(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -93,39 +109,57 @@ class ParallelRun:
         finish(self._workers)
         del self._lanes  # it refers back to this run, and the model must not wait for the garbage collector
 
-    def _round(self, calls: Mapping[int, dict[str, Any]]) -> dict[int, Tensor]:
+    def _send_others(self) -> Known:
+        """The models that patches hold: a control model, and the VAE that encodes its picture."""
+        vaes = {v.patcher: v.vae_dtype for patch in self._guests for v in vars(patch).values() if isinstance(v, VAE)}
+        parts: dict[int, tuple[Any, ...]] = {}
+        for model in self._others:
+            Resident.of(model).send(model, self._workers, vaes.get(model), "vae")
+            parts |= Resident.of(model).parts(model)
+        return parts
+
+    def _remote(self, call: Invocation) -> Any:
+        if "transformer_options" not in call.kwargs:
+            job = evaluate, call, None, members(self._workers[:1]), None
+            return self._here(POOL.call({self._workers[0]: job}, poll, self._patcher.load_device)[0])
+        refs, active = list(self._patcher.hook_patches), getattr(self.stand_in.current_hooks, "hooks", ())
+        hooks = tuple(Hook(refs.index(hook.hook_ref), hook.strength) for hook in active if hook.hook_ref in refs)
+        return self._lanes.ask((call, Hooks(hooks) if hooks else None))
+
+    def _here(self, reply: Reply) -> Any:
+        if reply.stateful_patch:
+            raise CannotSend(f"the patch {reply.stateful_patch} keeps state from call to call")
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self._patcher.load_device), reply.output)
+
+    def _round(self, calls: Mapping[int, tuple[Invocation, Hooks | None]]) -> dict[int, Any]:
         """Gives each lane's model call to its team."""
         patches.check_modules(self._modules)
-        options = {lane: call["transformer_options"] for lane, call in calls.items()}
+        options = {lane: call.kwargs["transformer_options"] for lane, (call, _) in calls.items()}
         tickets = {lane: options[lane].get(TICKET) for lane in calls}
         teams = {lane: self._team(lane, options[lane]) for lane in calls}
-        voters = members(worker for team in teams.values() for worker in team)
+        voters = members(worker for lane, team in teams.items() for worker in team if tickets[lane])
         jobs: dict[Worker, Job] = {}
-        for lane, call in calls.items():
+        for lane, (call, hooks) in calls.items():
             sent = patches.for_ranks(options[lane])
-            caching, ticket = None, sent.pop(TICKET, None)
-            if self._cache and ticket:
-                leader = next((other for other in calls if tickets[other] is ticket.leader), lane)
-                caching = Caching(self._cache, ticket, voters, members(teams[leader]))
-            job = evaluate, self._resident.key, call | {"transformer_options": sent}, members(teams[lane]), caching
-            jobs |= dict.fromkeys(teams[lane], job)
+            voting, ticket = None, sent.pop(TICKET, None)
+            if ticket:
+                leader = next((other for other in calls if ticket.leader and tickets[other] is ticket.leader), lane)
+                voting = Voting(ticket, voters, members(teams[leader]))
+            call = replace(call, kwargs=call.kwargs | {"transformer_options": sent})
+            jobs |= dict.fromkeys(teams[lane], (evaluate, call, hooks, members(teams[lane]), voting))
         try:
-            replies = dict(
-                zip(jobs, POOL.call(jobs, poll, self._patcher.load_device, refused=(ModelPatcher,)), strict=True)
-            )
+            replies = POOL.call(jobs, poll, self._patcher.load_device, refused=(ModelPatcher,), known=self._known)
         except CannotSend:
             for sent in options.values():
-                patches.check_options(sent)  # names the patch
+                patches.check_options(sent, self._known)  # names the patch
             raise
 
         self._calls, self._rounds = self._calls + len(calls), self._rounds + 1
-        outputs = {}
-        for lane, call in calls.items():
-            output, outcome = replies[teams[lane][0]]
-            outputs[lane] = output.to(call["x"].device)
+        firsts = {lane: replies[list(jobs).index(team[0])] for lane, team in teams.items()}
+        for lane, reply in firsts.items():
             if tickets[lane]:
-                tickets[lane].outcome = outcome
-        return outputs
+                tickets[lane].outcome = reply.outcome
+        return {lane: self._here(reply) for lane, reply in firsts.items()}
 
     def _team(self, lane: int, options: patches.Options) -> Sequence[Worker]:
         team = self._teams[lane]

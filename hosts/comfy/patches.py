@@ -8,12 +8,13 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
-from ...core.workers.wire import CannotSend, pack
+from ...core.workers.wire import CannotSend, Known, pack
 
 Options = Mapping[str, Any]
 """ComfyUI's `transformer_options`."""
 
-_OUTSIDE_BLOCKS = {"post_input", "double_block"}
+_OUTSIDE_BLOCKS = {"post_input", "noise_refiner", "double_block"}
+_GUESTS = {"DiffSynthCnetPatch", "ZImageControlPatch", "WanUni3CCnetPatch", "UsoStyleProjectorPatch"}
 _ROW_BY_ROW = {"NAGuidance.execute.<locals>.nag_attention_output_patch"}
 _FOR_THE_HOST = {"wrappers", "callbacks", "easycache"}  # used around the model, never inside it
 _FORWARDS = frozenset({"forward", "_forward", "forward_orig", "apply_model", "_apply_model", "decode"})
@@ -49,13 +50,47 @@ def for_ranks(options: Options) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in _FOR_THE_HOST}
 
 
-def check_options(options: Options) -> None:
+def is_inside(name: str) -> bool:
+    """Whether a weight or an object patch belongs to the transformer."""
+    return name.startswith("diffusion_model")
+
+
+def guests(options: Options) -> list[Any]:
+    """The patches that move to the ranks for a whole run, with the models that they hold."""
+    found = {id(patch): patch for _, patch in _entries(options) if type(patch).__name__ in _GUESTS}
+    return list(found.values())
+
+
+def check_options(options: Options, known: Known) -> None:
     """Raises `CannotSend`, naming the patch, if one can't be pickled or drags a model along."""
     for name, value in _entries(for_ranks(options)):
         try:
-            pack(value, (ModelPatcher,))
+            pack(value, (ModelPatcher,), known)
         except CannotSend as error:
             raise CannotSend(f"the patch {name} can't be sent to ranks ({error})") from error
+
+
+class States:
+    """Notices a patch that stores something during a call. On a rank that would be lost with its copy."""
+
+    def __init__(self, options: Options, known: Known) -> None:
+        self._entries, self._known = list(_entries(options)), known
+        self._read()  # pickling caches a thing or two on classes
+        self._before = self._read()
+
+    def changed(self) -> str | None:
+        after = zip(self._entries, self._before, self._read(), strict=True)
+        return next((name for (name, _), old, new in after if old[0] != new[0]), None)
+
+    def _read(self) -> list[Any]:
+        states = []
+        for _, value in self._entries:
+            try:
+                parcel = pack(value, (ModelPatcher,), self._known)
+                states.append(((parcel.data, [tensor.data_ptr() for tensor in parcel.tensors]), parcel))
+            except CannotSend:
+                states.append(((b"", []), None))
+        return states
 
 
 def _entries(options: Options) -> Iterator[tuple[str, Any]]:
@@ -69,17 +104,18 @@ def _entries(options: Options) -> Iterator[tuple[str, Any]]:
 
 
 def check_patcher(patcher: ModelPatcher) -> None:
-    """Raises `CannotSend` if a rank that loads the file and applies `patcher.patches` would get another model."""
-    replaced = [n for n, value in patcher.object_patches.items() if n.startswith("diffusion_model") or isroutine(value)]
+    """Raises `CannotSend` for a change to the model that ranks could not be trusted to repeat."""
+    replaced = [
+        name
+        for name, value in patcher.object_patches.items()
+        if isroutine(value) or (is_inside(name) and not isinstance(value, bool | int | float | str | None))
+    ]
+    injected = [name for name, injections in patcher.injections.items() if injections and name != "bypass_lora"]
     obstacles = {
-        "its loader left no way to load it again": patcher.cached_patcher_init is None,
-        "it has a bypass LoRA or another injection": any(patcher.injections.values()),
-        "it has a hook LoRA": patcher.hook_patches,
-        "a node wraps its weights": patcher.weight_wrapper_patches,
+        f"it has the injection {next(iter(injected), '')}": injected,
         f"a node replaces its {next(iter(replaced), '')}": replaced,
         "a node changes it as it loads": any(map(patcher.get_all_callbacks, _WEIGHT_CALLBACKS)),
         "it is compiled": "torch_compile_kwargs" in patcher.model_options,
-        "ComfyUI's own MultiGPU node splits it": patcher.get_additional_models_with_key("multigpu"),
     }
     for reason, present in obstacles.items():
         if present:
@@ -96,7 +132,8 @@ def check_modules(modules: Iterable[nn.Module]) -> None:
         swapped = (getattr(own[n], "__func__", None) is not getattr(kind, n, 0) for n in own.keys() & _FORWARDS)
         if module._forward_hooks or module._forward_pre_hooks or any(swapped):
             raise CannotSend(f"another pack has changed the forward of its {kind.__name__}")
-    for kind in classes:
-        for method in (getattr(kind, name) for name in _FORWARDS if hasattr(kind, name)):
-            if not str(getattr(method, "__module__", "")).startswith(("comfy.", "torch.")):
+    for kind in {base for kind in classes for base in kind.__mro__}:
+        for name in vars(kind).keys() & _FORWARDS:
+            home = getattr(vars(kind)[name], "__globals__", {}).get("__name__", "")
+            if home.partition(".")[0] not in ("comfy", "torch", kind.__module__.partition(".")[0]):
                 raise CannotSend(f"another pack has changed the class {kind.__name__}")

@@ -29,8 +29,8 @@ def gpus() -> Sequence[str]:
     return [str(device) for device in model_management.get_all_torch_devices() if device.type == "cuda"]
 
 
-def start_early(config: ParallelConfig) -> None:
+def start_early(config: ParallelConfig, splits: bool = True) -> None:
     """Lets the ranks import torch while the rest of the workflow loads and encodes."""
     layout, _ = config.fit(gpus())
     if len(layout.devices) > 1:
-        POOL.start(layout.devices)
+        POOL.start((layout if splits else layout.without_ulysses()).devices)

@@ -4,67 +4,28 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
-from ...core.workers.pool import RankError, Worker
-from ...core.workers.wire import CannotSend, pack
+from ...core.workers.pool import Worker
+from ...core.workers.wire import CannotSend, Known
 from . import loading
+from .patches import is_inside
+from .proxy import Proxy
 from .ranks import POOL, poll
 
 _DTYPE_FLAGS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_FLAGS |= {f"float8_{kind}": f"fp8_{kind}" for kind in ("e4m3fn", "e5m2", "e8m0fnu")}
+_CARRIED = "patches", "patches_uuid", "force_cast_weights", "weight_wrapper_patches", "injections", "hook_mode"
+_OF_THIS_PROCESS = {  # what dynamic VRAM leaves on modules
+    *("_v", "_v_weight", "_v_bias", "_v_signature", "_pin", "_pins", "_pin_state", "_prefetch"),
+    *("dynamic_vbars", "dynamic_pins", "dynamic_patchers"),
+}
 _keys = itertools.count()
 _residents: "weakref.WeakKeyDictionary[torch.nn.Module, Resident]" = weakref.WeakKeyDictionary()
-
-
-class ModelOnRanks(torch.nn.Module):
-    """Its name is what ComfyUI's log shows."""
-
-
-class Proxy(ModelPatcher):  # type: ignore[misc]
-    """Stands in ComfyUI's list of loaded models for what the ranks hold on one device.
-
-    So ComfyUI makes room there before they load, and they give way when it needs room or is told to unload.
-    """
-
-    def __init__(self, key: int, device: str) -> None:
-        super().__init__(ModelOnRanks(), torch.device(device), torch.device("cpu"))
-        self._key = key
-
-    def current_loaded_device(self) -> Any:
-        return self.load_device
-
-    def loaded_size(self) -> int:
-        return sum(worker.notes["usage"][self._key] for worker in self._holders())
-
-    def partially_load(self, *args: Any, **kwargs: Any) -> int:
-        return 0
-
-    def partially_unload(self, device_to: Any, memory_to_free: float = 0, **kwargs: Any) -> int:
-        before = self.loaded_size()
-        self._unload(memory_to_free / max(len(self._holders()), 1))
-        return before - self.loaded_size()
-
-    def detach(self, unpatch_all: bool = True) -> Any:
-        if unpatch_all:  # False comes with every ordinary reload
-            self._unload(None)
-        return self.model
-
-    def _holders(self) -> list[Worker]:
-        here = [worker for worker in POOL.workers if worker.device == str(self.load_device)]
-        return [worker for worker in here if self._key in worker.notes.get("usage", ())]
-
-    def _unload(self, size: float | None) -> None:
-        if workers := self._holders():
-            with suppress(RankError):  # the pool has then closed, which frees the memory too
-                usages = POOL.call(dict.fromkeys(workers, (loading.unload, self._key, size)), lambda: None)
-                for worker, usage in zip(workers, usages, strict=True):
-                    worker.notes["usage"] = usage
 
 
 class Resident:
@@ -91,50 +52,78 @@ class Resident:
             proxy.size = max(count * patcher.model_size(), proxy.loaded_size())
         return [self._proxies[device] for device in counts]
 
-    def send(self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any, part: str) -> None:
-        """Reads the file on ranks that lack the model, and sends the weight patches to those that lack them.
+    def parts(self, patcher: ModelPatcher) -> Known:
+        """Lets what refers to the model, or to a layer of it, refer to the rank's own."""
+        modules = {id(module): (loading.part, self.key, path) for path, module in patcher.model.named_modules()}
+        return {id(patcher): (loading.part, self.key, None), **modules}
 
-        `part` is `unet` or `vae`, as in ComfyUI's precision flags.
+    def send(self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any = None, part: str = "") -> None:
+        """Gives the model to the ranks that lack it, and its patches to those that lack them.
+
+        `part` is `unet` or `vae`, as in ComfyUI's precision flags. The host's own copy must be unloaded.
         """
+        if new := [worker for worker in workers if self.key not in worker.notes]:
+            if patcher.cached_patcher_init:
+                flag = dtype and f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}"
+                _give(
+                    new, "its loader", loading.read, self.key, patcher.cached_patcher_init, flag, patcher.is_dynamic()
+                )
+            else:
+                self._send_whole(patcher, new)
+
         may_cast = part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None
-        version = patcher.patches_uuid, patcher.force_cast_weights, may_cast
-        flag = f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}"
-        read = loading.read, self.key, patcher.cached_patcher_init, flag
-        patch = loading.patch, self.key, patcher.patches, *version
-        new = [worker for worker in workers if self.key not in worker.notes]
-        stale = [worker for worker in workers if worker.notes.get(self.key) != version]
-        try:
-            if stale:
-                pack((read, patch), (ModelPatcher,))
-        except CannotSend as error:
-            raise CannotSend(f"its loader or its weight patches can't be sent to ranks ({error})") from error
-
-        for worker in stale:  # a cancel from here on leaves the rank's patches unknown
-            if worker not in new:
+        changes = {name: getattr(patcher, name) for name in _CARRIED}
+        changes["object_patches"] = {name: value for name, value in patcher.object_patches.items() if is_inside(name)}
+        changes["hook_patches"] = dict(enumerate(patcher.hook_patches.values()))
+        injections = [weakref.ref(injection) for group in patcher.injections.values() for injection in group]
+        version: tuple[Any, ...] = patcher.patches_uuid, patcher.force_cast_weights, may_cast, patcher.hook_mode
+        version += injections, changes["object_patches"], list(patcher.hook_patches)
+        if stale := [worker for worker in workers if worker.notes.get(self.key) != version]:
+            for worker in stale:  # a cancel from here on leaves the rank's patches unknown
                 worker.notes[self.key] = None
-        POOL.call(dict.fromkeys(new, read), poll)
-        for worker in new:
-            worker.notes[self.key] = None
-        POOL.call(dict.fromkeys(stale, patch), poll)
-        for worker in stale:
-            worker.notes[self.key] = version
+            _give(stale, "its weight patches", loading.patch, self.key, changes, may_cast, known=self.parts(patcher))
+            for worker in stale:
+                worker.notes[self.key] = version
 
-    def load(self, workers: Sequence[Worker], memory: float, least_memory: float) -> float:
-        """Puts the weights on the devices, and returns the bytes that the tightest rank has left."""
-        sharing = Counter(worker.device for worker in workers)
-        pinned = model_management.MAX_PINNED_MEMORY / (len(POOL.workers) + 1)
-        waiting, free = list(workers), {}
-        while waiting:  # ranks on one card load in turn, so that each sees what the last has taken
-            turn = list({w if w.device == "cpu" else w.device: w for w in waiting}.values())
-            waiting = [worker for worker in waiting if worker not in turn]
-            jobs = {}
-            for worker in turn:
-                worker.notes.setdefault("usage", {}).setdefault(self.key, 0)  # so that it unloads after a cancel too
-                count = sharing[worker.device]
-                jobs[worker] = loading.load, self.key, memory * count, least_memory * count, pinned
-            for worker, (usage, room) in zip(turn, POOL.call(jobs, poll), strict=True):
-                worker.notes["usage"], free[worker.device] = usage, room / sharing[worker.device]
-        return float(min(free.values()))
+    def _send_whole(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
+        """For a loader that left no recipe. The ranks share one copy of the weights."""
+        usual = vars(ModelPatcher(torch.nn.Module(), patcher.load_device, patcher.offload_device))
+        settings = {
+            k: v for k, v in vars(patcher).items() if k not in usual and isinstance(v, bool | int | float | str)
+        }
+        states = [vars(module) for module in patcher.model.modules()]
+        handles = [(state, name, state.pop(name)) for state in states for name in _OF_THIS_PROCESS & state.keys()]
+        try:
+            kind = None if patcher.is_dynamic() else type(patcher)
+            _give(workers, "the model itself", loading.adopt, self.key, patcher.model, kind, settings)
+        finally:
+            for state, name, value in handles:
+                state[name] = value
+
+
+def _give(workers: Sequence[Worker], what: str, *job: Any, known: Known | None = None) -> None:
+    try:
+        POOL.call(dict.fromkeys(workers, job), poll, refused=(ModelPatcher,), known=known, lend=True)
+    except CannotSend as error:
+        raise CannotSend(f"{what} can't be sent to ranks ({error})") from error
+
+
+def load(residents: Sequence[Resident], workers: Sequence[Worker], memory: float, least_memory: float) -> float:
+    """Puts the weights on the devices, and returns the bytes that the tightest rank has left."""
+    sharing, keys = Counter(worker.device for worker in workers), [resident.key for resident in residents]
+    pinned = model_management.MAX_PINNED_MEMORY / (len(POOL.workers) + 1)
+    waiting, free = list(workers), {}
+    while waiting:  # ranks on one card load in turn, so that each sees what the last has taken
+        turn = list({w if w.device == "cpu" else w.device: w for w in waiting}.values())
+        waiting = [worker for worker in waiting if worker not in turn]
+        jobs = {}
+        for worker in turn:
+            worker.notes["usage"] = dict.fromkeys(keys, 0) | worker.notes.get("usage", {})  # in case of a cancel
+            count = sharing[worker.device]
+            jobs[worker] = loading.load, keys, memory * count, least_memory * count, pinned
+        for worker, (usage, room) in zip(turn, POOL.call(jobs, poll), strict=True):
+            worker.notes["usage"], free[worker.device] = usage, room / sharing[worker.device]
+    return float(min(free.values()))
 
 
 def _forget(key: int) -> None:

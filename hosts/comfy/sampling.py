@@ -13,16 +13,20 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher, create_model_options_clone
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
+from ...core.blocks.family import Misfit
 from ...core.cache.settings import DBCacheSettings
-from ...core.parallel.layout import ParallelConfig
+from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.workers.wire import CannotSend
 from . import patches, ranks
 from .cache_run import CacheRun
-from .families import family_of, unknown
+from .families import family_of, is_unet
 from .parallel_run import ParallelRun
 from .report import Reporter
 
 _KEY, _CACHE, _PARALLEL = "blockstride", "blockstride_cache", "blockstride_parallel"
+_WORK_UNITS = (
+    "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
+)
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,13 @@ class _Request:
 
 def with_cache(model: ModelPatcher, settings: DBCacheSettings, reporter: Reporter) -> ModelPatcher:
     transformer = model.get_model_object("diffusion_model")
-    if family := family_of(transformer):
-        settings.middle(family.depth(transformer))  # a bad setting fails on its own node, before anything loads
+    if family := family_of(transformer)[0]:
+        settings.middle(len(family.blocks(transformer)))  # a bad setting fails on its own node, before anything loads
     return _attach(model, _CACHE, settings, reporter)
 
 
 def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
-    if family_of(model.get_model_object("diffusion_model")):
-        ranks.start_early(config)
+    ranks.start_early(config, splits=family_of(model.get_model_object("diffusion_model"))[0] is not None)
     return _attach(model, _PARALLEL, config, reporter)
 
 
@@ -59,13 +62,13 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     patcher, sample = guider.model_patcher, partial(executor, noise, latent, sampler, sigmas, *args, **kwargs)
     cache, parallel = patcher.get_attachment(_CACHE), patcher.get_attachment(_PARALLEL)
     transformer = patcher.get_model_object("diffusion_model")
-    family = family_of(transformer)
-    caching = cache.settings if cache and family else None
-    notices: list[str]
-    layout, notices = parallel.settings.fit(ranks.gpus()) if parallel and family else (None, [])
+    family, no_record = family_of(transformer)
+    caching, cache_notices = _plan_cache(cache, patcher, no_record)
+    layout, notices = _plan_ranks(parallel, guider, no_record)
 
-    def attempt(spread: ParallelRun | None) -> tuple[Any, CacheRun | None]:
-        cached = CacheRun(caching, sigmas, family, transformer) if caching and family else None
+    def attempt(layout: Layout | None) -> tuple[Any, CacheRun | None, ParallelRun | None]:
+        spread = layout and ParallelRun(patcher, layout, family, caching)
+        cached = caching and CacheRun(caching, sigmas, family, transformer)
         options, conds = guider.model_options, guider.conds
         guider.model_options = create_model_options_clone(options)
         guider.conds = {name: [dict(cond) for cond in group] for name, group in conds.items()}
@@ -81,33 +84,60 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(_apart, model, spread.together))
             elif caching and caching.threshold > 0:
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(_apart, model, lambda tasks: [t() for t in tasks]))
-            return sample(), cached
+            return sample(), cached, spread
         finally:
             guider.model_options, guider.conds = options, conds
             if spread:
                 spread.close()
 
-    spread = None
-    if layout and len(layout.devices) > 1:
+    while True:  # each failure gives one thing up, and the run starts again
         try:
-            spread = ParallelRun(patcher, layout, caching)
-            output, cached = attempt(spread)
-        except CannotSend as error:
-            spread = None
-            notices.append(f"The model ran in ComfyUI's own process, because {error}.")
-    if spread is None:
-        output, cached = attempt(None)
+            output, cached, spread = attempt(layout)
+            break
+        except (CannotSend, Misfit) as error:
+            if layout:
+                layout = None
+                notices.append(f"The model ran in ComfyUI's own process, because {error}.")
+            elif caching:
+                caching, cache_notices = None, [f"The cache does not fit this model, because {error}."]
+            else:
+                raise
 
     seconds = time.perf_counter() - start
-    if family is None:
-        notices.append(unknown(transformer))
     if cache:
-        line, remarks, figures = cached.summary() if cached else ("skipped nothing", notices, {})
-        _report(cache, line, remarks, figures, seconds)
+        line, remarks, figures = cached.summary() if cached else ("skipped nothing", [], {})
+        _report(cache, line, cache_notices + remarks, figures, seconds)
     if parallel:
         line, remarks, figures = spread.summary() if spread else ("one process", [], {"devices": []})
         _report(parallel, line, notices + remarks, figures, seconds)
+    if second := getattr(guider, "uncond_model_patcher", None):
+        for request in {second.get_attachment(_CACHE), second.get_attachment(_PARALLEL)} - {None}:
+            request.reporter.say("not used", ["A dual-model guider runs its second model without this node."])
     return output
+
+
+def _plan_cache(request: Any, patcher: ModelPatcher, no_record: str) -> tuple[DBCacheSettings | None, list[str]]:
+    if request is None:
+        return None, []
+    if patcher.get_additional_models_with_key("multigpu"):
+        return None, [_WORK_UNITS]
+    if is_unet(patcher.get_model_object("diffusion_model")):
+        return None, [f"{no_record}, which has no chain of like blocks to skip."]
+    return request.settings, [f"{no_record}, so the cache looked for its blocks itself."] if no_record else []
+
+
+def _plan_ranks(request: Any, guider: Any, no_record: str) -> tuple[Layout | None, list[str]]:
+    if request is None:
+        return None, []
+    if guider.model_patcher.get_additional_models_with_key("multigpu"):
+        return None, [_WORK_UNITS]
+    layout, notices = request.settings.fit(ranks.gpus())
+    if no_record and layout.ulysses > 1:
+        layout = layout.without_ulysses()
+        notices.append(f"{no_record}, so ranks share its conditionings and not its tokens.")
+        if getattr(guider, "cfg", None) == 1 and not guider.model_options.get("disable_cfg1_optimization"):
+            return None, [*notices, "At a cfg of 1 there is only one."]
+    return layout if len(layout.devices) > 1 else None, notices
 
 
 def _report(request: _Request, line: str, notices: list[str], figures: dict[str, Any], seconds: float) -> None:

@@ -6,22 +6,36 @@ It is the real model in all but its transformer, so samplers, guiders, ControlNe
 import copy
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
-from torch import Tensor, nn
+from comfy.patcher_extension import WrappersMP, get_all_wrappers
+from torch import nn
 
-Remote = Callable[[dict[str, Any]], Tensor]
-"""Takes the arguments of the transformer's `_forward`, by name."""
+from ...core.workers.wire import CannotSend
+from .patches import is_inside
+
 _LOAD_STATE = ("model_loaded_weight_memory", "model_lowvram", "current_weight_patches_uuid", "dynamic_vbars")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A call of one of the transformer's methods. Its `transformer_options`, if any, are among the keywords."""
+
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+Remote = Callable[[Invocation], Any]
 
 
 @cache
 def _weightless(kind: Any) -> Any:
-    """A subclass that keeps the stock `forward`, so other packs' wrappers run on the host."""
-    names = list(inspect.signature(kind._forward).parameters)[1:]
+    """A subclass whose methods that use weights run on the ranks."""
 
     def __init__(self: Any, real: nn.Module, remote: Remote) -> None:
         nn.Module.__init__(self)
@@ -30,10 +44,27 @@ def _weightless(kind: Any) -> Any:
     def __getattr__(self: Any, name: str) -> Any:
         return getattr(vars(self)["_real"], name)
 
-    def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._remote(dict(zip(names, args, strict=False), **kwargs))
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if "destination" not in kwargs:  # a Control-LoRA builds itself from them
+            raise CannotSend("another node reads its weights")
+        return kwargs["destination"]
 
-    return type(kind.__name__, (kind,), {"__init__": __init__, "__getattr__": __getattr__, "_forward": _forward})
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, kwargs.get("transformer_options", {}))
+        if wrappers and hasattr(kind, "_forward"):  # the stock forward runs them here, around `_forward`
+            return kind.forward(self, *args, **kwargs)
+        return self._remote(Invocation("forward", args, kwargs))
+
+    def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        names = list(inspect.signature(kind._forward).parameters)[1:]
+        at = names.index("transformer_options") if "transformer_options" in names else len(args)
+        return self._remote(Invocation("_forward", args[:at], dict(zip(names[at:], args[at:], strict=False), **kwargs)))
+
+    def preprocess_text_embeds(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._remote(Invocation("preprocess_text_embeds", args, kwargs))
+
+    methods = __init__, __getattr__, state_dict, forward, _forward, preprocess_text_embeds
+    return type(kind.__name__, (kind,), {m.__name__: m for m in methods if hasattr(kind, m.__name__)})
 
 
 class StandIn(ModelPatcher):  # type: ignore[misc]
@@ -50,7 +81,8 @@ class StandIn(ModelPatcher):  # type: ignore[misc]
         model.diffusion_model = _weightless(transformer.__class__)(transformer, remote)
 
         stand_in = cls(model, real.load_device, real.offload_device)
-        stand_in.object_patches = dict(real.object_patches)
+        stand_in.object_patches = {name: value for name, value in real.object_patches.items() if not is_inside(name)}
+        stand_in.patches = {name: value for name, value in real.patches.items() if not is_inside(name)}
         stand_in.model_options, stand_in.attachments = real.model_options, real.attachments
         stand_in.callbacks, stand_in.additional_models = real.callbacks, dict(real.additional_models)
         return stand_in
@@ -58,6 +90,15 @@ class StandIn(ModelPatcher):  # type: ignore[misc]
     def get_free_memory(self, device: Any) -> float:
         """ComfyUI asks this to decide how many conditionings to batch."""
         return self.free_on_ranks
+
+    def model_patches_models(self) -> list[Any]:
+        """The models of patches inside the transformer are on the ranks."""
+        wrapper = self.model_options.get("model_function_wrapper")
+        return list(wrapper.models()) if hasattr(wrapper, "models") else []
+
+    def patch_hooks(self, hooks: Any) -> None:
+        """The ranks apply hook LoRAs, as each call tells them."""
+        self.current_hooks = hooks
 
     def retire(self) -> None:
         model_management.unload_model_and_clones(self, unload_additional_models=False, all_devices=True)

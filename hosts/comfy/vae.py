@@ -22,7 +22,7 @@ from . import patches
 from .evaluation import decode_band
 from .ranks import POOL, gpus, poll
 from .report import Reporter
-from .resident import Resident, finish, leave_device
+from .resident import Resident, finish, leave_device, load
 
 MODES = ("auto", "exact")
 
@@ -71,7 +71,7 @@ def _in_bands(vae: VAE, latent: Tensor, devices: Sequence[str]) -> Tensor:
         leave_device(vae.patcher)
         resident.send(vae.patcher, workers, vae.vae_dtype, "vae")
         model_management.load_models_gpu(resident.proxies(vae.patcher, workers), memory_required=memory)
-        at_once = max(1, int(resident.load(workers, memory, memory) / memory))
+        at_once = max(1, int(load([resident], workers, memory, memory) / memory))
         images, group = None, members(workers)
         for at in range(0, len(latent), at_once):
             bands = latent[at : at + at_once].to(vae.vae_dtype).split(counts, ROW_AXIS)

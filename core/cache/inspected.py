@@ -1,0 +1,75 @@
+"""DBCache for a model that has no record."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ..blocks.family import Family
+from ..blocks.inspection import Inspection
+from ..blocks.seam import Layer
+from .dbcache import DBCache, Vote, relative
+from .ledger import Outcome, Ticket
+from .settings import DBCacheSettings
+
+T = TypeVar("T")
+_ROUNDING = 0.03  # of bf16, with room
+
+
+class InspectedCache:
+    """The first turn finds the blocks. The second proves that they can be skipped, before any is.
+
+    The proof is one more call on the same input, with the middle skipped. Its residual is then the true one, so the
+    output must be the same. It is not if the model also takes something from inside the middle.
+    """
+
+    def __init__(self, settings: DBCacheSettings, model: nn.Module) -> None:
+        self.family = Family("", (), ())
+        self._settings, self._model = settings, model
+        self._cache: DBCache | None = None
+        self._first_turn: int | None = None
+        self._proved = False
+        self._notice = ""
+
+    def skips(self, block: nn.Module) -> bool:
+        return bool(self._cache and self._cache.skips(block))
+
+    def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
+        if self._cache and ticket.turn != self._first_turn:
+            result = self._cache.evaluate(ticket, model, vote)
+            if not self._proved and ticket.outcome and ticket.outcome.blocks_run and self._cache.middle:
+                self._prove(self._cache, ticket, model, result)
+        else:
+            result = model([]) if self._first_turn is not None else self._inspect(ticket, model)
+            vote(None)
+            ticket.outcome = Outcome(blocks_run=len(self.family.blocks(self._model)))
+        assert ticket.outcome
+        ticket.outcome.notice = self._notice
+        return result
+
+    def _inspect(self, ticket: Ticket, model: Callable[[list[Layer]], T]) -> T:
+        self._first_turn, inspection = ticket.turn, Inspection(self._model)
+        with inspection.watching():
+            result = model([])
+        if family := inspection.family():
+            self.family, self._cache = family, DBCache(self._settings, family, self._model)
+        else:
+            self._notice = f"No chain of blocks was found in {type(self._model).__name__}, so nothing can be skipped."
+        return result
+
+    def _prove(self, cache: DBCache, ticket: Ticket, model: Callable[[list[Layer]], Any], result: Any) -> None:
+        forced = replace(ticket, may_skip=True, leader=replace(ticket, outcome=Outcome(change=-math.inf)))
+        try:
+            again = cache.evaluate(forced, model)
+            pairs = [(again, result)] if isinstance(result, Tensor) else zip(again, result, strict=True)
+            same = all((a.float() - b.float()).norm() <= _ROUNDING * b.float().norm() for a, b in pairs)
+        except Exception:  # the true result is already there, whatever a skip has upset
+            same = False
+        if ticket.outcome and forced.outcome and forced.outcome is not ticket.outcome:
+            ticket.outcome.blocks_run += forced.outcome.blocks_run
+            self._proved = bool(forced.outcome.blocks_skipped)
+        if not same:
+            self.family, self._cache = replace(self.family, stages=()), None
+            self._notice = f"Skipping blocks of {self.family.name} did not give its output back, so none was skipped."

@@ -1,0 +1,126 @@
+"""A record for each family of ComfyUI's models. Nothing is imported, since a ComfyUI may lack any of them."""
+
+import copy
+import sys
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ...core.blocks.family import Family, Stage, along, by_frame, position, ranges
+from ...core.parallel.rows import Rows
+
+_TEXT_AND_IMAGE, _JOINT, _VIDEO = ("txt", "img"), ("joint",), ("video",)
+
+
+def _flux(name: str) -> Family:
+    double = {"pe": along(2), "modulation_dims_img": ranges("img"), "modulation_dims_txt": ranges("txt")}
+    single = {"pe": along(2), "modulation_dims": ranges("txt", "img")}
+    stages = (
+        Stage("double_blocks", {"img": ("img",), "txt": ("txt",)}, ("img", "txt"), double, ("vec", "attn_mask")),
+        Stage("single_blocks", {"x": _TEXT_AND_IMAGE}, "x", single, ("vec", "attn_mask")),
+    )
+    return Family(name, _TEXT_AND_IMAGE, stages)
+
+
+def _wan_modulation(value: Tensor, rows: Rows) -> Tensor:
+    """It is `[batch, frames, 6, width]` when frames have timesteps of their own."""
+    return (
+        value if value.ndim < 4 or value.shape[1] == 1 else by_frame(value, -(-rows.total // value.shape[1]), rows)[0]
+    )
+
+
+_WAN_TOKENS, _WAN_ATTENTION = {"freqs": along(1), "e": _wan_modulation}, {"self_attn": "heads"}
+_WAN = Stage("blocks", {"x": _VIDEO}, "x", _WAN_TOKENS, ("context", "context_img_len"), _WAN_ATTENTION)
+_VACE = Stage("vace_blocks", {"c": _VIDEO}, ("skip", "c"), _WAN_TOKENS | {"x": along(1)}, (), _WAN_ATTENTION, "side")
+
+
+def _ltx_rope(parts: tuple[Any, ...], rows: Rows) -> tuple[Any, ...]:
+    """Tensors and a flag. In older ComfyUIs a tensor may be `[batch, heads, tokens, dim]`."""
+    return tuple(along(2 if p.ndim == 4 else 1)(p, rows) if isinstance(p, Tensor) else p for p in parts)
+
+
+def _ltx_timestep(value: Any, rows: Rows) -> Any:
+    if isinstance(value, Tensor):
+        return along(1)(value, rows)
+    if value.num_frames * value.patches_per_frame > 1:  # a CompressedTimestep
+        value = copy.copy(value)
+        value.data, value.patches_per_frame = by_frame(value.data, value.patches_per_frame, rows)
+        value.num_frames = value.data.shape[1]
+    return value
+
+
+def _ltx_guides(mask: Any, rows: Rows) -> Any:
+    """A guide mask makes LTX attend in slices of the queries. That must happen where the sequence is whole."""
+    if isinstance(mask, Tensor):
+        return mask
+    return partial(sys.modules[type(mask).__module__]._attention_with_guide_mask, guide_mask=mask)
+
+
+_LTX = Stage(
+    "transformer_blocks",
+    {"x": _VIDEO},
+    "x",
+    {"pe": _ltx_rope, "timestep": _ltx_timestep, "self_attention_mask": _ltx_guides},
+    ("context", "attention_mask", "prompt_timestep"),
+    {"attn1": "heads"},
+)
+_LTX_TIMESTEPS = "timestep", "cross_scale_shift_timestep", "cross_gate_timestep"
+_LTX_2 = Stage(
+    "transformer_blocks",
+    {"x.0": _VIDEO, "x.1": ("audio",)},  # audio is short, so every rank has all of it
+    ("x.0", "x.1"),
+    {"v_pe": _ltx_rope, "v_cross_pe": _ltx_rope, "self_attention_mask": _ltx_guides}
+    | {f"v_{name}": _ltx_timestep for name in _LTX_TIMESTEPS},
+    ["attention_mask", "v_context", "v_prompt_timestep"]
+    + [f"a_{name}" for name in (*_LTX_TIMESTEPS, "context", "prompt_timestep", "pe", "cross_pe")],
+    {"attn1": "heads", "video_to_audio_attn": "keys"},
+)
+
+
+def _lumina(blocks: str, kind: str, role: str) -> Stage:
+    per_token = {"freqs_cis": along(1), "timestep_zero_index": ranges(kind)}
+    return Stage(blocks, {"x": (kind,)}, "x", per_token, ("x_mask", "adaln_input"), role=role)
+
+
+_MINIMAX = Stage("blocks", {"x": _JOINT}, "x", {"rope_freqs": along(1), "mod_segments": ranges("joint")}, ("t_emb",))
+_KREA = Stage(
+    "blocks", {"x": _JOINT}, "x", {"freqs": along(2), "timestep_zero_index": position("joint")}, ("vec", "mask")
+)
+_QWEN = Stage(
+    "transformer_blocks",
+    {"hidden_states": ("img",), "encoder_hidden_states": ("txt",)},
+    ("encoder_hidden_states", "hidden_states"),
+    {
+        "image_rotary_emb": along(2),
+        "encoder_hidden_states_mask": along(1, "txt"),
+        "timestep_zero_index": position("img"),
+    },
+    ("temb",),
+)
+_SD3 = Stage("joint_blocks", {"0": ("txt",), "1": ("img",)}, ("0", "1"))
+_PIXART = Stage("blocks", {"x": ("img",)}, "x", {}, ("y", "t", "mask", "HW"), {"attn": "heads"})
+
+# By class, under comfy.ldm. A subclass may do anything between its blocks, so it needs a record of its own.
+RECORDS = {
+    "minimax.model.MiniMaxH3Model": Family("MiniMax H3", _JOINT, [_MINIMAX]),
+    "lightricks.av_model.LTXAVModel": Family("LTX-2", _VIDEO, [_LTX_2]),
+    "lightricks.model.LTXVModel": Family("LTX-Video", _VIDEO, [_LTX]),
+    "lumina.model.NextDiT": Family(
+        "Z-Image, Lumina 2",
+        ("img", "joint"),
+        [_lumina("noise_refiner", "img", "prelude"), _lumina("layers", "joint", "main")],
+    ),
+    "wan.model.WanModel": Family("Wan 2.1, 2.2", _VIDEO, [_WAN]),
+    "wan.model.VaceWanModel": Family("Wan VACE", _VIDEO, [_WAN, _VACE]),
+    "wan.model.CameraWanModel": Family("Wan Fun Camera", _VIDEO, [_WAN]),
+    "wan.model.WanModel_S2V": Family("Wan S2V", _VIDEO, [_WAN]),
+    "wan.model_animate.AnimateWanModel": Family("Wan Animate", _VIDEO, [_WAN]),
+    "krea2.model.SingleStreamDiT": Family("Krea 2", _JOINT, [_KREA]),
+    "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image, Edit", _TEXT_AND_IMAGE, [_QWEN]),
+    "flux.model.Flux": _flux("Flux.1, Kontext, Flux.2"),
+    "chroma.model.Chroma": _flux("Chroma"),
+    "hunyuan_video.model.HunyuanVideo": _flux("HunyuanVideo 1, 1.5"),
+    "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3.5", _TEXT_AND_IMAGE, [_SD3]),
+    "pixart.pixartms.PixArtMS": Family("PixArt", ("img",), [_PIXART]),
+}
