@@ -10,12 +10,17 @@ from safetensors.torch import save_file
 
 args.cpu = args.use_pytorch_cross_attention = True  # before ComfyUI looks for a card
 
+from comfy import supported_models  # noqa: E402
 from comfy.ldm.flux.controlnet import ControlNetFlux  # noqa: E402
 from comfy.ldm.flux.model import Flux  # noqa: E402
 from comfy.ldm.modules.diffusionmodules.model import Decoder  # noqa: E402
 from comfy.ldm.wan.model import VaceWanModel, WanModel  # noqa: E402
 from comfy.ldm.wan.vae import WanVAE  # noqa: E402
 from comfy.ops import disable_weight_init  # noqa: E402
+from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor  # noqa: E402
+from comfy.utils import load_torch_file  # noqa: E402
+
+from .miniatures import Miniature  # noqa: E402
 
 Weights = dict[str, torch.Tensor]
 _BUILD = {"operations": disable_weight_init, "dtype": torch.float32}
@@ -26,11 +31,13 @@ def randomised(model: Any, prefix: str = "") -> Weights:
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, old in model.state_dict().items():
         new = torch.randn(old.shape, generator=generator)
-        if name.endswith("modulation"):
+        if not old.is_floating_point() or name.endswith("kernel"):
+            new = old.clone()
+        elif name.endswith(("modulation", "table")):
             new *= 0.3
         elif name.endswith("bias"):
             new *= 0.1
-        elif old.ndim == 1 or name.endswith("gamma"):
+        elif old.ndim < 2 or name.endswith("gamma"):
             new = 1 + 0.1 * new
         else:
             new *= old[0].numel() ** -0.5
@@ -52,17 +59,6 @@ def _flux_config(heads: int, double: int, single: int, text: int) -> dict[str, A
 
 def flux(path: Path, heads: int, double: int, single: int, text: int) -> None:
     save(path, randomised(Flux(**_flux_config(heads, double, single, text))))
-
-
-def flux2(path: Path, heads: int, double: int, single: int, text: int) -> None:
-    changes = {"in_channels": 128, "out_channels": 128, "patch_size": 1, "axes_dim": [32] * 4, "mlp_ratio": 3.0}
-    changes |= {"global_modulation": True, "mlp_silu_act": True, "qkv_bias": False, "ops_bias": False}
-    save(
-        path,
-        randomised(
-            Flux(**_flux_config(heads, double, single, text) | changes | {"vec_in_dim": None, "guidance_embed": False})
-        ),
-    )
 
 
 def flux_controlnet(path: Path, heads: int, text: int) -> None:
@@ -96,3 +92,29 @@ def lora(path: Path, layer: str, outputs: int, inputs: int) -> None:
     generator = torch.Generator().manual_seed(outputs + inputs)
     up, down = (0.1 * torch.randn(shape, generator=generator) for shape in ((outputs, 4), (4, inputs)))
     save(path, {f"diffusion_model.{layer}.lora_up.weight": up, f"diffusion_model.{layer}.lora_down.weight": down})
+
+
+def build(host: str, config: dict[str, Any], device: str = "cpu") -> Any:
+    """ComfyUI's model around a transformer whose weights are not set."""
+    settings = getattr(supported_models, host)(config)
+    settings.set_inference_dtype(torch.float32, None)
+    return settings.get_model({}, device=torch.device(device))
+
+
+def miniature(folder: Path, name: str, spec: Miniature) -> None:
+    """Writes the model, and a LoRA of the same name."""
+    transformer = build(spec.host, spec.config).diffusion_model
+    save(folder / "diffusion_models" / f"{name}.safetensors", randomised(transformer), spec.config)
+    lora(folder / "loras" / f"{name}.safetensors", spec.layer, *transformer.get_submodule(spec.layer).weight.shape)
+
+
+def quantised(source: Path, path: Path, format: str, **options: Any) -> None:
+    """A copy of a model with its blocks' matrices in one of ComfyUI's formats."""
+    weights, metadata = load_torch_file(str(source), return_metadata=True)
+    for name in [name for name, value in weights.items() if name.startswith("blocks.") and value.ndim == 2]:
+        layout = QUANT_ALGOS[format]["comfy_tensor_layout"]
+        scale = {"scale": "recalculate"} if format.startswith("float8") else {}
+        weights |= QuantizedTensor.from_float(weights[name], layout, **scale, **options).state_dict(name)
+        description = json.dumps({"format": format, **options}).encode()
+        weights[name.replace(".weight", ".comfy_quant")] = torch.tensor(list(description), dtype=torch.uint8)
+    save_file({name: value.contiguous() for name, value in weights.items()}, path, metadata)

@@ -1,6 +1,7 @@
 """One real ComfyUI serves most tests, with miniatures that load through its stock loaders."""
 
 import json
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from blockstride.demo.server import Server
 from blockstride.dev import ROOT
 from blockstride.rig import models
 from blockstride.rig.graph import Graph
+from blockstride.rig.miniatures import MINIATURES
 
 TEXT = 16
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack", "probes": ROOT / "tests" / "pack"}
@@ -43,7 +45,8 @@ class Comfy:
         self.server = server
 
     def chain(self, graph, model, steps):
-        for kind, inputs in steps:
+        for step in steps:
+            kind, inputs = step(graph) if callable(step) else step
             kind = f"Blockstride{kind}" if kind in ("DBCache", "ParallelConfig") else kind
             model = graph.add(kind, model=model, **inputs)
         return model
@@ -61,6 +64,20 @@ class Comfy:
         texts = conditioning(graph, *texts) if conditioning else texts
         graph.add("RigSave", value=graph.sample(model, *texts, latent, **sampler))
         return graph
+
+    def scene(self, name, scene, *steps, **sampler):
+        """Samples one of `MINIATURES`, in one of its scenes or in none."""
+        graph, spec = Graph(), MINIATURES[name]
+        if not hasattr(models.supported_models, spec.host):
+            pytest.skip(f"this ComfyUI has no {spec.host}")
+        config = json.dumps(spec.config)
+        model = graph.model(name) if spec.stock else graph.add("LoadNarrow", name=name, host=spec.host, config=config)
+        setting = {"latent": spec.latent, "text": spec.text, **spec.always, **spec.scenes.get(scene, {})}
+        node, _ = graph.add("Scene", setting=json.dumps(setting), nonce=uuid.uuid4().hex)
+        sampled = graph.sample(self.chain(graph, model, steps), [node, 0], [node, 1], [node, 2], **sampler)
+        graph.add("RigSave", value=sampled)
+        graph.add("Inspect", nonce="", after=sampled, model=model)
+        return self.run(graph)
 
     def run(self, graph):
         outputs = self.server.run(graph.nodes, patience=300).outputs
@@ -116,8 +133,9 @@ def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     wan = {"dim": 96, "num_heads": 3, "ffn_dim": 128, "num_layers": 6, "text_dim": TEXT}
     models.flux(folder / "diffusion_models/flux.safetensors", heads=3, double=2, single=2, text=TEXT)
-    models.flux2(folder / "diffusion_models/flux2.safetensors", heads=2, double=1, single=1, text=TEXT)
-    models.wan(folder / "diffusion_models/wan_5b.safetensors", in_dim=48, out_dim=48, **wan)
+    for name, spec in MINIATURES.items():
+        if hasattr(models.supported_models, spec.host):
+            models.miniature(folder, name, spec)
     models.flux_controlnet(folder / "controlnet/flux.safetensors", heads=3, text=TEXT)
     models.wan(folder / "diffusion_models/wan.safetensors", **wan)
     models.wan(folder / "diffusion_models/vace.safetensors", vace_layers=3, **wan)
@@ -164,6 +182,10 @@ def watch(tmp_path):
 
         def step(self, together=1):
             return Comfy.patch("watch", path=str(self.path), together=together)
+
+        def layer(self, path):
+            """Instead, logs the rows that one layer is given."""
+            return Comfy.patch("watch_layer", path=str(self.path), layer=path)
 
         def calls(self):
             return [json.loads(line) for line in self.path.read_text().splitlines()]

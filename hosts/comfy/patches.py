@@ -132,7 +132,7 @@ def check_modules(modules: Iterable[nn.Module]) -> None:
         swapped = (getattr(own[n], "__func__", None) is not getattr(kind, n, 0) for n in own.keys() & _FORWARDS)
         if module._forward_hooks or module._forward_pre_hooks or any(swapped):
             raise CannotSend(f"another pack has changed the forward of its {kind.__name__}")
-    for kind in {base for kind in classes for base in kind.__mro__}:
+    for kind in {base for leaf in classes for base in leaf.__mro__}:
         for name in vars(kind).keys() & _FORWARDS:
             home = getattr(vars(kind)[name], "__globals__", {}).get("__name__", "")
             if home.partition(".")[0] not in ("comfy", "torch", kind.__module__.partition(".")[0]):

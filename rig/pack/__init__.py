@@ -44,7 +44,8 @@ class RigSave:
     def run(self, value: Any) -> dict[str, Any]:
         path = Path(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.pt")
         path.parent.mkdir(exist_ok=True)
-        torch.save(value["samples"] if isinstance(value, dict) else value, path)
+        tensor = value["samples"] if isinstance(value, dict) else value
+        torch.save(torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor, path)
         return {"ui": {"saved": [str(path)]}}
 
 

@@ -41,17 +41,6 @@ def test_the_devices_that_remain_are_still_used(comfy):
     assert run.differs_by(comfy.sample("wan")) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("name", "steps", "notice"), [("SmallUNet", (), "UNet"), ("wan", ("become_unknown",), "Stranger")]
-)
-def test_a_unet_or_an_unknown_model_gets_a_notice_and_a_plain_run(comfy, name, steps, notice):
-    steps = [comfy.patch(step) for step in steps]
-    run = comfy.sample(name, *steps, ("DBCache", {"threshold": 9.0}), comfy.parallel(2), steps=5)
-    assert torch.equal(run.value, comfy.sample(name, steps=5).value)
-    assert notice in run.notices("DBCache")
-    assert notice in run.notices("ParallelConfig")
-
-
 def test_a_model_output_without_a_model_input_is_an_error(comfy):
     graph = comfy.workflow("wan", comfy.parallel(1))
     del graph.nodes["BlockstrideParallelConfig"]["inputs"]["model"]

@@ -90,7 +90,7 @@ def test_a_rerun_is_bit_identical_and_the_unpatched_model_is_untouched(comfy, ra
     assert torch.equal(again.value, first.value)
     (seen,) = again.outputs["Inspect"]["seen"]
     assert not seen["in_group"]
-    assert set(seen["wrapped"]) <= {"diffusion_model.blocks.1"}  # left by ComfyUI, if an object patch ever ran
+    assert not seen["wrapped"]
     assert torch.equal(comfy.sample("wan", steps=8).value, plain.value)
 
 

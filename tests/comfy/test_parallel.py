@@ -67,35 +67,6 @@ def test_controlnet_and_vace_keep_their_effect(comfy, name, control, ranks, degr
     assert_matches(comfy.sample(name, comfy.parallel(ranks, **degrees), conditioning=control), plain, ranks)
 
 
-@pytest.mark.parametrize(
-    ("name", "channels", "method"), [("flux", 16, "offset"), ("flux2", 128, "index_timestep_zero")]
-)
-def test_reference_latents_stay_exact(comfy, name, channels, method):
-    def reference(graph, *texts):
-        latent = graph.latent(1, channels, 6, 6, scale=1.0)
-        texts = [graph.add("ReferenceLatent", conditioning=text, latent=latent) for text in texts]
-        kind = "FluxKontextMultiReferenceLatentMethod"
-        return [graph.add(kind, conditioning=text, reference_latents_method=method) for text in texts]
-
-    shape = 1, channels, 5, 7
-    plain = comfy.sample(name, conditioning=reference, shape=shape)
-    assert plain.differs_by(comfy.sample(name, shape=shape)) > 100 * EXACT
-    assert_matches(comfy.sample(name, comfy.parallel(3), conditioning=reference, shape=shape), plain, 3)
-
-
-def test_frames_with_timesteps_of_their_own_stay_exact(comfy):
-    def sample(*steps):
-        graph = comfy.workflow("wan_5b", *steps, shape=(1, 48, 3, 6, 10))
-        masks = [graph.add("SolidMask", value=value, width=8, height=8) for value in (0.2, 1.0)]
-        first, rest = (graph.add("MaskToImage", mask=mask) for mask in masks)
-        frames = graph.add("ImageToMask", image=graph.add("ImageBatch", image1=first, image2=rest), channel="red")
-        masked = graph.add("SetLatentNoiseMask", samples=["RigLatent", 0], mask=frames)
-        graph.nodes["KSampler"]["inputs"]["latent_image"] = masked
-        return comfy.run(graph)
-
-    assert_matches(sample(comfy.parallel(2)), sample(), 2)
-
-
 @pytest.mark.parametrize("name", ["flux", "wan"])
 @pytest.mark.parametrize("tokens", [(7, 7), (11, 2)])
 def test_cfg_parallel_runs_both_sides_at_once_on_a_full_host(comfy, watch, name, tokens):
@@ -167,7 +138,8 @@ def test_other_nodes_patches_keep_their_effect_on_ranks(comfy, name, step, degre
         ("hook_during_calls", "WanAttentionBlock"),
         ("replace_a_forward", "diffusion_model.blocks.1.forward"),
         ("import_what_only_the_host_has", "only_here"),
-        ("forget_the_recipe", "loader"),
+        ("count_calls", "count_calls keeps state"),
+        ("inject", "injection theirs"),
     ],
 )
 def test_a_patch_that_cannot_reach_the_ranks_runs_in_one_process_and_is_named(comfy, patch, cause):
@@ -177,14 +149,6 @@ def test_a_patch_that_cannot_reach_the_ranks_runs_in_one_process_and_is_named(co
     assert torch.equal(spread.value, plain.value)
     assert cause in spread.notices("ParallelConfig")
     assert_matches(comfy.sample("wan", comfy.parallel(2)), comfy.sample("wan"), 2)
-
-
-def test_a_bypass_lora_is_not_lost(comfy):
-    bypass = "LoraLoaderBypassModelOnly", {"lora_name": "wan_a.safetensors", "strength_model": 1.0}
-    spread = comfy.sample("wan", comfy.parallel(2), bypass)
-    assert torch.equal(spread.value, comfy.sample("wan", bypass).value)
-    assert spread.differs_by(comfy.sample("wan")) > 100 * EXACT
-    assert "bypass LoRA" in spread.notices("ParallelConfig")
 
 
 def test_a_rerun_is_bit_identical_whatever_ran_between(comfy):

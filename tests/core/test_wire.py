@@ -37,3 +37,26 @@ def test_what_was_received_outlives_the_next_post_and_the_release(tmp_path):
 def test_what_cannot_cross_is_refused(value):
     with pytest.raises(CannotSend):
         pack(value, refused=(torch.nn.Module,))
+
+
+class Tagged(torch.Tensor):
+    """As GGUF's weights are: bytes, with a shape of their own."""
+
+    shape = property(lambda self: self.true_shape)
+
+
+def test_a_tensor_subclass_and_a_parameter_cross_by_shared_memory_as_themselves(tmp_path):
+    tagged = torch.arange(9000).as_subclass(Tagged)
+    tagged.true_shape = 5, 7
+    (letter,) = Outbox([str(tmp_path)]).post([pack([tagged, torch.nn.Parameter(torch.ones(9000))])])
+    assert len(letter[0]) < 9000
+    tagged, parameter = unpack(letter, CPU)
+    assert (type(tagged).__name__, tagged.shape, int(tagged[-1])) == ("Tagged", (5, 7), 8999)
+    assert type(parameter) is torch.nn.Parameter
+
+
+def test_one_who_writes_to_a_lent_tensor_changes_no_one_elses(tmp_path):
+    (letter,) = Outbox([str(tmp_path)]).post([pack(torch.ones(4))])
+    mine, theirs = (unpack(letter, CPU, lent=True) for _ in range(2))
+    mine += 1
+    assert (mine.tolist(), theirs.tolist()) == ([2] * 4, [1] * 4)

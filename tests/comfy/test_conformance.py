@@ -1,0 +1,110 @@
+"""Every family is held to the same promises. To add one, add its record and its miniature."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from blockstride.hosts.comfy.families import family_of
+from blockstride.hosts.comfy.records import RECORDS
+from blockstride.rig import models
+from blockstride.rig.miniatures import MINIATURES, WITH_RECORD, WITHOUT_RECORD
+
+EXACT = 1e-4
+SCENES = [(name, scene) for name, spec in WITH_RECORD.items() for scene in (None, *spec.scenes)]
+# The face encoder works at 512 x 512 in every call, so that scene runs only where nothing else can stand in for it.
+BUSIEST = {name: next((s for s in reversed(spec.scenes) if s != "face"), None) for name, spec in MINIATURES.items()}
+
+
+def rows(seen):
+    total = Counter()
+    for call in seen.calls():
+        total[call["pid"]] += call["rows"]
+    return total
+
+
+def assert_matches(spread, plain, ranks):
+    assert len(spread.report("ParallelConfig")["devices"]) == ranks, spread.notices("ParallelConfig")
+    assert spread.differs_by(plain) < EXACT * max(1, plain.value.std())
+
+
+@pytest.mark.parametrize(("name", "scene"), SCENES)
+def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, watch, name, scene):
+    layer, whole, settings = MINIATURES[name].layer, watch(), {"steps": 1, "cfg": 1.0} if scene == "face" else {"steps": 2}
+    plain = comfy.scene(name, scene, whole.layer(layer), **settings)
+    assert scene is None or not torch.equal(plain.value, comfy.scene(name, None, **settings).value)
+    for ranks in (2, 3):
+        seen = watch()
+        assert_matches(comfy.scene(name, scene, comfy.parallel(ranks), seen.layer(layer), **settings), plain, ranks)
+        assert len(rows(seen)) == ranks
+        assert rows(seen).total() == rows(whole).total()
+        assert max(rows(seen).values()) < 1.15 * rows(whole).total() / ranks
+
+
+@pytest.mark.parametrize("name", MINIATURES)
+def test_threshold_zero_is_bit_identical_and_nothing_is_left_behind(comfy, name):
+    plain, cached = (comfy.scene(name, BUSIEST[name], *steps) for steps in ([], [("DBCache", {"threshold": 0.0})]))
+    assert torch.equal(cached.value, plain.value)
+    assert cached.report("DBCache")["changes"][2] > 0
+    assert ("no record" in cached.notices("DBCache")) == (name in WITHOUT_RECORD)
+    skipping = comfy.scene(name, BUSIEST[name], ("DBCache", {"threshold": 9.0}))
+    assert not torch.equal(skipping.value, plain.value)
+    assert not skipping.outputs["Inspect"]["seen"][0]["wrapped"]
+    assert torch.equal(comfy.scene(name, BUSIEST[name]).value, plain.value)
+
+
+@pytest.mark.parametrize("name", MINIATURES)
+def test_a_skip_on_an_unchanged_input_gives_the_computed_output(comfy, name):
+    steps = ("DBCache", {"threshold": 1e-3, "warmup_steps": 0}), comfy.patch("predict_twice")
+    cached, plain = comfy.scene(name, BUSIEST[name], *steps, steps=2), comfy.scene(name, BUSIEST[name], steps=2)
+    assert cached.report("DBCache")["skipped_blocks"] > 0
+    assert cached.differs_by(plain) < EXACT * max(1, plain.value.std())
+
+
+@pytest.mark.parametrize("name", MINIATURES)
+def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
+    def run(threshold, *steps):
+        return comfy.scene(name, BUSIEST[name], ("DBCache", {"threshold": threshold}), *steps, steps=7)
+
+    changes = sorted(run(0.0).report("DBCache")["changes"][2:])
+    threshold, layer, here, there = min((changes[1] + changes[2]) / 2, 10), MINIATURES[name].layer, watch(), watch()
+    alone, spread = run(threshold, here.layer(layer)), run(threshold, comfy.parallel(2), there.layer(layer))
+    skipped = alone.report("DBCache")["skipped_steps"]
+    assert 0 < len(skipped) < 5
+    assert spread.report("DBCache")["skipped_steps"] == skipped
+    assert_matches(spread, alone, 2)
+    assert len(here.calls()) == 2 * (7 - len(skipped))
+    assert len(rows(there)) == 2
+    assert rows(there).total() == rows(here).total()
+
+
+@pytest.mark.parametrize("name", MINIATURES)
+def test_a_lora_is_effective_under_cfg_parallel_and_ulysses(comfy, name):
+    lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
+    plain = comfy.scene(name, None, lora)
+    assert plain.differs_by(comfy.scene(name, None)) > 10 * EXACT * max(1, plain.value.std())
+    for degrees in ({"cfg": 2}, {"ulysses": 2}):
+        spread = comfy.scene(name, None, comfy.parallel(2, **degrees), lora)
+        assert_matches(spread, plain, 2)
+        report = spread.report("ParallelConfig")
+        side_by_side = "cfg" in degrees or name in WITHOUT_RECORD
+        assert (report["cfg"], report["rounds"]) == (2, 3) if side_by_side else report["ulysses"] == 2
+
+
+@pytest.mark.parametrize("name", WITH_RECORD)
+def test_the_record_fits_the_full_size_model(name):
+    spec = WITH_RECORD[name]
+    if not hasattr(models.supported_models, spec.host):
+        pytest.skip(f"this ComfyUI has no {spec.host}")
+    model = models.build(spec.host, spec.config | spec.full_size, "meta").diffusion_model
+    family, why_not = family_of(model)
+    assert family, why_not
+    in_blocks = sum(p.numel() for stage in family.stages for block in stage.of(model) for p in block.parameters())
+    assert len(family.blocks(model)) >= 26
+    assert in_blocks > max(5e8, 0.8 * sum(p.numel() for p in model.parameters()))
+
+
+def test_every_record_has_a_miniature():
+    present = [spec for spec in WITH_RECORD.values() if hasattr(models.supported_models, spec.host)]
+    found = {family_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name for spec in present}
+    assert len({family.name for family in RECORDS.values()} - found) == len(WITH_RECORD) - len(present)

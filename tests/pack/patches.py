@@ -1,0 +1,275 @@
+"""Things that other packs do to a model."""
+
+import copy
+import inspect
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import types
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import comfy.model_management
+import comfy.model_patcher
+import comfy.model_prefetch
+import comfy.ops
+import torch
+from comfy.patcher_extension import PatcherInjection
+
+
+def watch(model, path, together=1):
+    """Logs each attention call. With `together`, each waits until that many processes are inside one at its sigma."""
+
+    def override(attention, q, k, v, heads, **kwargs):
+        options = kwargs["transformer_options"]
+        axis, sigma = 2 if kwargs.get("skip_reshape") else 1, options["sigmas"][0].item()
+        call = {"pid": os.getpid(), "heads": heads, "queries": q.shape[axis], "keys": k.shape[axis], "sigma": sigma}
+        call |= {"batch": len(q), "sides": options["cond_or_uncond"], "block": options.get("block_index")}
+        with open(path, "a") as log:
+            log.write(json.dumps(call) + "\n")
+        deadline = time.monotonic() + 30
+        while together > 1:
+            calls = [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]]
+            if len({call["pid"] for call in calls if call["sigma"] == sigma}) >= together:
+                break
+            assert time.monotonic() < deadline, "no other process came"
+            time.sleep(0.01)
+        return attention(q, k, v, heads, **kwargs)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+
+
+def fault(model, kind, path=None):
+    """Strikes in the second block, on the rank that has one head of the three."""
+
+    def override(attention, q, k, v, heads, **kwargs):
+        if heads == 1 and kwargs["transformer_options"]["block_index"] == 1:
+            if kind == "raise":
+                raise ValueError("the planted fault")
+            if kind == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if not os.path.exists(f"{path}.before"):
+                Path(path).touch()
+                while os.path.exists(path):
+                    time.sleep(0.05)
+                Path(f"{path}.before").touch()
+        return attention(q, k, v, heads, **kwargs)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+
+
+def full_host(model):
+    def without_memory(executor, *args, **kwargs):
+        real, comfy.model_management.get_free_memory = comfy.model_management.get_free_memory, no_memory
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            comfy.model_management.get_free_memory = real
+
+    def no_memory(device=None, torch_free_too=False):
+        return (0, 0) if torch_free_too else 0
+
+    model.add_wrapper("outer_sample", without_memory)
+
+
+def mix_between_blocks(model):
+    def replace(args, extra):
+        out = extra["original_block"](args)
+        return out | {"img": out["img"] + 0.3 * out["img"].roll(1, 1)}
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 1)
+
+
+def mix_in_blocks(model):
+    model.set_model_attn1_output_patch(lambda out, options: out + 0.3 * out.roll(1, 1))
+
+
+def hold_a_lock(model):
+    lock = threading.Lock()
+
+    def replace(args, extra):
+        with lock:
+            return args
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 1)
+
+
+def hold_the_patcher_from_step_two(model):
+    def wrapper(apply, call):
+        conditions = call["c"]
+        if call["timestep"][0] < 0.99:
+            skip = {"dit": {("double_block", 1): lambda args, extra: model and args}}
+            conditions = conditions | {
+                "transformer_options": conditions["transformer_options"] | {"patches_replace": skip}
+            }
+        return apply(call["input"], call["timestep"], **conditions)
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def hook_during_calls(model):
+    block = model.get_model_object("diffusion_model.blocks.1")
+
+    def wrapper(apply, call):
+        with block.register_forward_hook(lambda module, args, out: 0.5 * out):
+            return apply(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def predict_twice(model):
+    def twice(executor, *args, **kwargs):
+        executor(*args, **kwargs)
+        return executor(*args, **kwargs)
+
+    model.add_wrapper("predict_noise", twice)
+
+
+def import_what_only_the_host_has(model):
+    module = sys.modules["only_here"] = types.ModuleType("only_here")
+    module.skip = lambda args, extra: args
+    module.skip.__module__, module.skip.__qualname__ = "only_here", "skip"
+    model.set_model_patch_replace(module.skip, "dit", "double_block", 1)
+
+
+def replace_a_forward(model):
+    model.add_object_patch("diffusion_model.blocks.1.forward", lambda x, **kwargs: x)
+
+
+def forget_the_recipe(model):
+    model.cached_patcher_init = None
+
+
+def spoil_the_hosts_weights(model):
+    """For the length of the run. Only a result that never used them stays finite."""
+
+    def spoiled(executor, *args, **kwargs):
+        weight = model.get_model_object("diffusion_model.head.head.weight")
+        good = weight.clone()
+        weight.fill_(torch.nan)
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            weight.copy_(good)
+
+    model.add_wrapper("outer_sample", spoiled)
+
+
+def watch_loaded_models(model, path):
+    def wrapper(apply, call):
+        Path(path).write_text(json.dumps(loaded()))
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def loaded():
+    return [[type(p.model).__name__, p.loaded_size()] for p in comfy.model_management.loaded_models()]
+
+
+def watch_layer(model, path, layer):
+    """As a bypass LoRA sits on a layer."""
+    module = model.get_model_object(f"diffusion_model.{layer}")
+
+    def forward(x):
+        with open(path, "a") as log:
+            log.write(json.dumps({"pid": os.getpid(), "rows": x.shape[:-1].numel()}) + "\n")
+        return type(module).forward(module, x)
+
+    spy = PatcherInjection(lambda _: setattr(module, "forward", forward), lambda _: vars(module).pop("forward", None))
+    model.set_injections("bypass_lora", [spy])
+
+
+def count_calls(model):
+    calls = []
+
+    def replace(args, extra):
+        calls.append(1)
+        return {"img": extra["original_block"](args)["img"] / len(calls)}
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 1)
+
+
+def nudge(model, size):
+    model.set_model_unet_function_wrapper(lambda apply, call: apply(call["input"] * (1 + size), call["timestep"], **call["c"]))
+
+
+def inject(model):
+    model.set_injections("theirs", [PatcherInjection(lambda _: None, lambda _: None)])
+
+
+def halve_a_weight(model):
+    model.add_weight_wrapper("diffusion_model.blocks.1.ffn.0.weight", lambda weight: weight / 2)
+
+
+def multiply_quantised(model):
+    """As on a card with kernels for the format. On a CPU, ComfyUI would only dequantise the weights."""
+    for name, module in model.model.named_modules():
+        if getattr(module, "quant_format", None):
+            model.add_object_patch(f"{name}._full_precision_mm", False)
+
+
+def need_room(model, share):
+    """After the first step, ComfyUI takes back a share of what the ranks have loaded, as `free_memory` does."""
+
+    def wrapper(apply, call):
+        if call["timestep"][0] < 0.99:
+            management = comfy.model_management
+            for entry in [e for e in management.current_loaded_models if type(e.model).__name__ == "Proxy"]:
+                before = entry.model.loaded_size()
+                if before and entry.model_unload(share * before):
+                    management.current_loaded_models.remove(entry)
+                assert entry.model.loaded_size() <= (1 - share) * before
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def split_like_comfyui(model):
+    """What MultiGPU CFG Split leaves on a model where there are two cards."""
+    model.set_additional_models("multigpu", [model.deepclone_multigpu(new_load_device=torch.device("cpu"))])
+
+
+def prefetch(model, path, blocks):
+    """Runs ComfyUI's own prefetch loop as on a card, and logs the blocks whose weights it would copy there."""
+
+    def fetch(modules, *args):
+        with open(path, "a") as log:
+            log.writelines(json.dumps({"block": module._v}) + "\n" for module in modules)
+
+    def prefetching(executor, *args, **kwargs):
+        with ExitStack() as stack:
+            for index, block in enumerate(model.get_model_object(f"diffusion_model.{blocks}")):
+                layer = next(module for module in block.modules() if isinstance(module, torch.nn.Linear))
+                stack.enter_context(mock.patch.object(layer, "_v", index, create=True))
+            queue = mock.patch.object(comfy.model_prefetch, "make_prefetch_queue", lambda blocks, *_: [None, *blocks, None])
+            stack.enter_context(queue)
+            stack.enter_context(mock.patch.object(comfy.model_prefetch, "cleanup_prefetched_modules"))
+            stack.enter_context(mock.patch.object(comfy.ops, "cast_modules_with_vbar", fetch))
+            return executor(*args, **kwargs)
+
+    model.add_wrapper("outer_sample", prefetching)
+
+
+def change_the_class(model, record=None, new_argument=False):
+    """For the length of the run: a record from another pack, or a block with an argument that ours does not know."""
+    transformer = model.get_model_object("diffusion_model")
+
+    def changed(executor, *args, **kwargs):
+        if new_argument:
+            kind, stock = type(transformer.blocks[0]), type(transformer.blocks[0]).forward
+            signature = inspect.signature(stock)
+            extra = inspect.Parameter("per_token_gate", inspect.Parameter.KEYWORD_ONLY, default=None)
+            change = mock.patch.object(
+                kind.forward, "__signature__", signature.replace(parameters=[*signature.parameters.values(), extra]), create=True
+            )
+        else:
+            change = mock.patch.object(type(transformer), "blockstride_family", record, create=True)
+        with change:
+            return executor(*args, **kwargs)
+
+    model.add_wrapper("outer_sample", changed)
