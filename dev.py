@@ -21,8 +21,10 @@ COMMANDS = {
     "demo": "run the demo workflow plain, cached and on two ranks; --serve leaves ComfyUI open on it",
     "test": "run ruff, mypy and pytest; further arguments go to pytest",
     "bench": "measure speed ratios; see --help",
+    "templates": "list ComfyUI's official templates, with the kind of model in each",
     "train": "train the demo's vae or transformer again",
 }
+MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
 
 
 def link(name: Path, folder: Path) -> None:
@@ -116,7 +118,7 @@ def install(python: Path, comfyui: Path) -> None:
 
 
 def main() -> None:
-    epilog = "\n".join(f"  {name:6} {text}" for name, text in COMMANDS.items())
+    epilog = "\n".join(f"  {name:9} {text}" for name, text in COMMANDS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=COMMANDS)
     command, rest = parser.parse_args(sys.argv[1:2]).command, sys.argv[2:]
@@ -138,8 +140,7 @@ def main() -> None:
             run(python, "-m", "mypy", *settings, "-p", "blockstride", cwd=path, env={**env, "PYTHONPATH": ""})
             run(python.with_name(f"pytest{python.suffix}"), *rest, cwd=ROOT, env=with_comfyui)
         else:
-            module = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train"}[command]
-            run(python, "-m", f"blockstride.{module}", *rest, cwd=path, env=with_comfyui)
+            run(python, "-m", f"blockstride.{MODULES[command]}", *rest, cwd=path, env=with_comfyui)
 
 
 if __name__ == "__main__":
