@@ -32,14 +32,17 @@ def _talking() -> Iterator[None]:
         raise ExchangeError(str(error)) from error
 
 
+def _pinned(like: Tensor) -> Tensor:
+    return torch.empty_like(like, device="cpu", pin_memory=True)
+
+
 class Group:
     def __init__(self, meeting_file: str, members: Mapping[int, str], number: int) -> None:
         """`members` gives each one's number in the pool and its device."""
         numbers, devices = list(members), list(members.values())
         rank, c10d = numbers.index(number), cast(Any, dist)
         self.rank, self.size, self.device = rank, len(devices), torch.device(devices[rank])
-        nccl = transport(devices) == "NCCL"
-        self._staged = not nccl and self.device.type != "cpu"
+        nccl = self._nccl = transport(devices) == "NCCL"
         kind = c10d.ProcessGroupNCCL if nccl else c10d.ProcessGroupGloo
         options = kind.Options() if nccl else kind._Options()
         options._timeout = _PATIENCE
@@ -59,22 +62,41 @@ class Group:
 
         Rank `i` gets the next `sizes[i]` elements and gives `expected[i]`. They travel as bytes, so any dtype works.
         """
-        width, dtype = sent.element_size(), sent.dtype
-        source = sent.view(torch.uint8)
-        if self._staged:
-            source = torch.empty_like(source, device="cpu", pin_memory=True).copy_(source)
-        target = torch.empty(sum(expected) * width, dtype=torch.uint8, device=source.device, pin_memory=self._staged)
+        received, width = sent.new_empty(sum(expected)), sent.element_size()
+        source, target = sent.view(torch.uint8), received.view(torch.uint8)
+        sizes, expected = [count * width for count in sizes], [count * width for count in expected]
         with _talking():
-            work = self._backend.alltoall_base(
-                target, source, [n * width for n in expected], [n * width for n in sizes], dist.AllToAllOptions()
-            )
+            if self._nccl:
+                works, landings = (
+                    [self._backend.alltoall_base(target, source, expected, sizes, dist.AllToAllOptions())],
+                    [],
+                )
+            else:
+                works, landings = self._by_pairs(source.split(sizes), target.split(expected))
 
         def wait() -> Tensor:
             with _talking():
-                work.wait()  # under NCCL only the stream waits
-            return target.to(self.device, non_blocking=True).view(dtype)
+                for work in works:
+                    work.wait()  # under NCCL only the stream waits
+            for place, landed in landings:
+                place.copy_(landed, non_blocking=True)
+            return received
 
         return wait
+
+    def _by_pairs(self, parcels: Sequence[Tensor], places: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+        """gloo needs host memory, so the parcel that a rank keeps for itself does not go through it."""
+        works, landings, on_card = [], [], self.device.type != "cpu"
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        for peer in (peer for peer in peers if len(places[peer])):
+            if on_card:
+                landings.append((places[peer], _pinned(places[peer])))
+            works.append(self._backend.recv([landings[-1][1] if on_card else places[peer]], peer, 0))
+        for peer in (peer for peer in peers if len(parcels[peer])):
+            parcel = _pinned(parcels[peer]).copy_(parcels[peer]) if on_card else parcels[peer]
+            works.append(self._backend.send([parcel], peer, 0))
+        places[self.rank].copy_(parcels[self.rank])
+        return works, landings
 
     def gather(self, own: Tensor, counts: Sequence[int], axis: int = 0) -> Tensor:
         """Every rank's tensor, joined on an axis where rank `i` has `counts[i]` entries."""
