@@ -31,6 +31,8 @@ class Miniature:
     stock: bool = True
     """Whether UNETLoader takes it. Some families are detected only at their full width."""
     always: dict[str, Any] = field(default_factory=dict)
+    cfg: float = 2.0
+    """In its scenes. HunyuanVideo takes masks and references only for one conditioning at a time."""
 
 
 _STILL, _CLIP, _FRAME = [(1, 16, 10, 14)], [(1, 16, 3, 6, 10)], [(1, 16, 1, 10, 14)]
@@ -58,6 +60,7 @@ _HUNYUAN_15 |= {"vision_in_dim": 1152, "guidance_embed": False}
 _WAN = {"image_model": "wan2.1", "dim": 96, "num_heads": 3, "ffn_dim": 128, "num_layers": 6, "text_dim": 16}
 _WAN_SIZE = {"dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40, "text_dim": 4096}
 _START = {"concat_latent_image": noise(1, 16, 3, 6, 10)}
+_WAN_REFERENCE = {"reference_latents": [noise(1, 16, 1, 6, 10)]}
 
 
 def _wan(host: str, scenes: dict[str, Any], latent: list[Shape] = _CLIP, **config: Any) -> Miniature:
@@ -122,8 +125,8 @@ WITH_RECORD = {
         model_type="i2v", in_dim=36, flf_pos_embed_token_number=4,
     ),
     "wan_fun": _wan(
-        "WAN21_T2V", {"reference": _START | {"reference_latents": [noise(1, 16, 1, 6, 10)]}},
-        model_type="t2v", in_dim=52, in_dim_ref_conv=16,
+        "WAN21_T2V", {"reference": {"concat_latent_image": noise(1, 32, 3, 6, 10), **_WAN_REFERENCE}},
+        model_type="t2v", in_dim=48, in_dim_ref_conv=16,
     ),
     "wan_5b": _wan("WAN22_T2V", {"frames": {"mask": "frames"}}, [(1, 48, 3, 6, 10)], model_type="t2v", in_dim=48, out_dim=48),
     "wan_vace": _wan(
@@ -134,7 +137,7 @@ WITH_RECORD = {
         "WAN22_Camera", {"path": {"camera_conditions": noise(1, 24, 3, 48, 80)}}, model_type="camera_2.2", in_dim=36
     ),
     "wan_s2v": _wan(
-        "WAN22_S2V", {"speech": {"audio_embed": noise(1, 25, 8, 12), "reference_latents": [noise(1, 16, 1, 6, 10)]}},
+        "WAN22_S2V", {"speech": {"audio_embed": noise(1, 25, 8, 12), **_WAN_REFERENCE}},
         model_type="s2v", audio_dim=8, audio_inject_layers=[0, 3, 5],
     ),
     "wan_animate": _wan(
@@ -161,6 +164,7 @@ WITH_RECORD = {
     "hunyuan": Miniature(
         "HunyuanVideo", _HUNYUAN, "double_blocks.1.img_mlp.0", _CLIP, _FLUX_SIZE | {"depth": 20, "depth_single_blocks": 40},
         {"first_frame": {"guiding_frame_index": 0} | _PADDED, "reference": {"ref_latent": noise(1, 16, 1, 6, 10)}},
+        cfg=1.0,
     ),
     "hunyuan15": Miniature(
         "HunyuanVideo15", _HUNYUAN_15, "double_blocks.1.img_mlp.0", [(1, 32, 3, 3, 5)],
@@ -188,8 +192,10 @@ _ERNIE |= {"ffn_hidden_size": 128}
 WITHOUT_RECORD = {
     "auraflow": Miniature("AuraFlow", _AURA, "single_layers.1.mlp.c_fc1", [(1, 4, 10, 14)], stock=False),
     "cosmos": Miniature("CosmosT2IPredict2", _COSMOS, "blocks.2.mlp.layer1", _FRAME, stock=False),
-    "kandinsky": Miniature("Kandinsky5", _KANDINSKY, "visual_transformer_blocks.2.feed_forward.in_layer", _CLIP, stock=False),
-    "omnigen": Miniature("Omnigen2", _OMNIGEN, "layers.2.feed_forward.linear_1", _STILL, stock=False),
+    "kandinsky": Miniature(
+        "Kandinsky5", _KANDINSKY, "visual_transformer_blocks.2.feed_forward.in_layer", _CLIP, stock=False
+    ),
+    "omnigen": Miniature("Omnigen2", _OMNIGEN, "layers.2.feed_forward.linear_1", _STILL, stock=False, always=_PADDED),
     "ernie": Miniature("ErnieImage", _ERNIE, "layers.2.mlp.up_proj", [(1, 128, 5, 7)], stock=False),
 }
 MINIATURES = WITH_RECORD | WITHOUT_RECORD

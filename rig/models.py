@@ -13,7 +13,7 @@ args.cpu = args.use_pytorch_cross_attention = True  # before ComfyUI looks for a
 from comfy import supported_models  # noqa: E402
 from comfy.ldm.flux.controlnet import ControlNetFlux  # noqa: E402
 from comfy.ldm.flux.model import Flux  # noqa: E402
-from comfy.ldm.modules.diffusionmodules.model import Decoder  # noqa: E402
+from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder  # noqa: E402
 from comfy.ldm.wan.model import VaceWanModel, WanModel  # noqa: E402
 from comfy.ldm.wan.vae import WanVAE  # noqa: E402
 from comfy.ops import disable_weight_init  # noqa: E402
@@ -35,7 +35,7 @@ def randomised(model: Any, prefix: str = "") -> Weights:
             new = old.clone()
         elif name.endswith(("modulation", "table")):
             new *= 0.3
-        elif name.endswith("bias"):
+        elif name.endswith(("bias", ".scale")):  # Krea's norms add their scale to one
             new *= 0.1
         elif old.ndim < 2 or name.endswith("gamma"):
             new = 1 + 0.1 * new
@@ -80,10 +80,12 @@ def wan_vae(path: Path, width: int) -> None:
     save(path, randomised(WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True])))
 
 
-def flux_vae(path: Path, width: int) -> None:
-    """The decoder alone. The real one's width is 128."""
+def flux_vae(path: Path, width: int, encoder: bool = False) -> None:
+    """The real one's width is 128, and the encoder has no other."""
     shape = {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
     weights = randomised(Decoder(ch=width, z_channels=16, in_channels=3, out_ch=3, **shape), "decoder.")
+    if encoder:
+        weights |= randomised(Encoder(ch=128, z_channels=16, in_channels=3, out_ch=3, **shape), "encoder.")
     weights["decoder.conv_out.weight"] *= 0.5  # so that few pixels clip
     save(path, weights)
 

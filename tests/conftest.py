@@ -66,7 +66,7 @@ class Comfy:
         return graph
 
     def scene(self, name, scene, *steps, **sampler):
-        """Samples one of `MINIATURES`, in one of its scenes or in none."""
+        """Samples one of `MINIATURES`, in one of its scenes, or plainly for any other name."""
         graph, spec = Graph(), MINIATURES[name]
         if not hasattr(models.supported_models, spec.host):
             pytest.skip(f"this ComfyUI has no {spec.host}")
@@ -74,6 +74,7 @@ class Comfy:
         model = graph.model(name) if spec.stock else graph.add("LoadNarrow", name=name, host=spec.host, config=config)
         setting = {"latent": spec.latent, "text": spec.text, **spec.always, **spec.scenes.get(scene, {})}
         node, _ = graph.add("Scene", setting=json.dumps(setting), nonce=uuid.uuid4().hex)
+        sampler = {"cfg": spec.cfg if scene else 2.0} | sampler
         sampled = graph.sample(self.chain(graph, model, steps), [node, 0], [node, 1], [node, 2], **sampler)
         graph.add("RigSave", value=sampled)
         graph.add("Inspect", nonce="", after=sampled, model=model)
@@ -140,7 +141,7 @@ def model_folder(tmp_path_factory):
     models.wan(folder / "diffusion_models/wan.safetensors", **wan)
     models.wan(folder / "diffusion_models/vace.safetensors", vace_layers=3, **wan)
     models.wan(folder / "diffusion_models/one_head.safetensors", **wan | {"num_heads": 1})
-    models.flux_vae(folder / "vae/flux.safetensors", 32)
+    models.flux_vae(folder / "vae/flux.safetensors", 32, encoder=True)
     models.wan_vae(folder / "vae/wan.safetensors", 8)
     models.lora(folder / "loras/flux_a.safetensors", "double_blocks.0.img_attn.qkv", 1152, 384)
     models.lora(folder / "loras/flux_b.safetensors", "single_blocks.1.linear2", 384, 1920)

@@ -7,12 +7,14 @@ import pickle
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from . import shared
 
@@ -45,6 +47,15 @@ def _retyped(kind: Any, plain: Tensor, attributes: dict[str, Any]) -> Any:
     return tensor
 
 
+def _rewrapped(kind: Any, inner: dict[str, Tensor], context: Any, shape: Any, stride: Any, parameter: bool) -> Any:
+    tensor = kind.__tensor_unflatten__(inner, context, shape, stride)
+    return Parameter(tensor, requires_grad=False) if parameter else tensor
+
+
+def _fill(instance: Any, attributes: dict[str, Any]) -> None:
+    vars(instance).update(attributes)
+
+
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, refused: tuple[type, ...], known: Known) -> None:
         super().__init__(file)
@@ -62,16 +73,28 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, self._refused):
             raise CannotSend(f"it holds a {type(value).__name__}")
-        if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):  # a wrapper holds plain ones
-            return _retyped, (type(value), Tensor._make_subclass(Tensor, value), vars(value))
+        kind = type(value)
+        if isinstance(value, Tensor) and hasattr(kind, "__tensor_flatten__"):  # quantised, around plain tensors
+            names, context = kind.__tensor_flatten__(value)
+            inner = {name: getattr(value, name) for name in names}
+            return _rewrapped, (kind, inner, context, value.shape, value.stride(), isinstance(value, Parameter))
+        if isinstance(value, Tensor):
+            return _retyped, (kind, Tensor._make_subclass(Tensor, value), vars(value))
         if isinstance(value, type | FunctionType | ModuleType):
-            # A module named after its path, as node files are, can't be imported on a rank.
-            top = str(value.__name__ if isinstance(value, ModuleType) else value.__module__).partition(".")[0]
-            foreign = top != PACKAGE and ("/" in top or "\\" in top) and top in sys.modules
-            if foreign and top not in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(sys.modules[top])
-                self.by_value.append(sys.modules[top])
+            self._by_value_if_foreign(str(value.__name__ if isinstance(value, ModuleType) else value.__module__))
+        elif hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
+            # ComfyUI's model configs answer None to any name, which unpickling would take for `__setstate__`.
+            made = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            if isinstance(made, tuple) and len(made) == 5 and isinstance(made[2], dict):
+                return *made, _fill
         return super().reducer_override(value)
+
+    def _by_value_if_foreign(self, module: str) -> None:
+        """A module named after its path, as node files are, can't be imported on a rank. The path may hold dots."""
+        top = next((name for name in accumulate(module.split("."), "{}.{}".format) if name in sys.modules), "")
+        if top != PACKAGE and ("/" in top or "\\" in top) and top not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[top])
+            self.by_value.append(sys.modules[top])
 
 
 class _Unpacker(pickle.Unpickler):

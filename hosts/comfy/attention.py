@@ -60,11 +60,15 @@ class _Override:
         return options
 
     def enter(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **{**kwargs, "transformer_options": self.options})
+        return forward(
+            *args, **kwargs | ({"transformer_options": self.options} if "transformer_options" in kwargs else {})
+        )
 
     def bind(self, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For a model that passes no options down. A rank has one thread, so it may rebind the name for one call."""
-        with wrapped(sys.modules[type(module).__module__], self.enter, "optimized_attention"):
+        with wrapped(
+            sys.modules[type(module).__module__], partial(self.enter, transformer_options=None), "optimized_attention"
+        ):
             return forward(*args, **kwargs)
 
     def __call__(self, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None, **kw: Any) -> Any:

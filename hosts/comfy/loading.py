@@ -3,7 +3,9 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any
+from unittest import mock
 
 import torch
 from comfy import memory_management, model_management, model_patcher, model_prefetch
@@ -25,17 +27,26 @@ class Model:
 
 def read(rank: Rank, key: int, recipe: tuple[Any, ...], dtype_flag: str | None, dynamic: bool) -> None:
     """Loads a model from its file, in the host's dtype and not the one that this card would choose."""
-    before = dict(vars(args))
+    loader, arguments, *place = recipe
+    options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {}
+    before, stock = dict(vars(args)), torch.nn.Module._load_from_state_dict
     vars(args).update({dtype_flag: True} if dtype_flag else {})
     try:
-        loader, arguments, *place = recipe
-        loaded = loader(
-            *arguments, **({"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {})
-        )
+        with mock.patch.object(torch.nn.Module, "_load_from_state_dict", partialmethod(_keep_mapped, stock)):
+            loaded = loader(*arguments, **options)
     finally:
         vars(args).update(before)
     patcher = loaded[place[0]] if place else loaded
     rank.kept[key] = Model(patcher, patcher)
+
+
+def _keep_mapped(module: Any, stock: Any, weights: Any, prefix: str, metadata: Any, *rest: Any) -> Any:
+    """Without dynamic VRAM a layer copies its weights from the file. If no dtype changes, it may share the pages."""
+    own = [(weight, weights.get(prefix + name)) for name, weight in module._parameters.items() if weight is not None]
+    same = all(type(new) is torch.Tensor and (new.dtype, new.device) == (old.dtype, old.device) for old, new in own)
+    if own and same and not module._buffers:
+        metadata = {**metadata, "assign_to_params_buffers": True}
+    return stock(module, weights, prefix, metadata, *rest)
 
 
 def adopt(rank: Rank, key: int, model: Any, kind: Any, settings: dict[str, Any]) -> None:

@@ -28,13 +28,13 @@ def lora(name="wan_a", strength=1.0, kind="LoraLoaderModelOnly"):
     return kind, {"lora_name": f"{name}.safetensors", "strength_model": strength}
 
 
-def on_ranks(comfy, make, *degrees, tolerance=EXACT):
+def on_ranks(comfy, make, *degrees):
     """`make(*steps)` builds a workflow. Returns its plain run, once ranks have matched it."""
     plain = comfy.run(make())
     for one in degrees or ({"ulysses": 2}, {"cfg": 2}):
         spread = comfy.run(make(comfy.parallel(2, **one)))
         assert len(spread.report("ParallelConfig")["devices"]) == 2, spread.notices("ParallelConfig")
-        assert spread.differs_by(plain) < tolerance
+        assert spread.differs_by(plain) < EXACT
     return plain
 
 
@@ -71,7 +71,10 @@ def assert_within_own_noise(comfy, make, noise):
     return plain
 
 
-@pytest.mark.parametrize(("stored", "computed"), [("float16", "fp16"), ("bfloat16", "bf16"), ("float8_e4m3fn", "bf16"), ("float8_e5m2", "fp32")])
+@pytest.mark.parametrize(
+    ("stored", "computed"),
+    [("float16", "fp16"), ("bfloat16", "bf16"), ("float8_e4m3fn", "bf16"), ("float8_e5m2", "fp32")],
+)
 def test_half_and_plain_fp8_weights(comfy, stored, computed):
     def make(*steps):
         graph = comfy.workflow("wan", lora(), *steps, ("ModelComputeDtype", {"dtype": computed}))
@@ -90,13 +93,35 @@ def test_quantised_weights(comfy, files, name):
     assert plain.differs_by(comfy.sample("wide", lora("wide"))) > 10 * EXACT
 
 
+def test_nvfp4_layers_scale_their_input_by_all_ranks_rows(comfy, files, watch):
+    def first_scales(*steps):
+        seen = watch()
+        comfy.sample("nvfp4", comfy.patch("multiply_quantised", path=str(seen.path)), *steps, steps=1)
+        return list({call["pid"]: call["scale"] for call in reversed(seen.calls())}.values())
+
+    (plain,) = first_scales()
+    assert plain > 0
+    assert first_scales(comfy.parallel(3)) == pytest.approx([plain] * 3, rel=1e-5)
+
+
 @pytest.mark.parametrize("name", ["wan", "fp8", "int8"])
 def test_a_model_with_no_recipe_reaches_the_ranks(comfy, files, name):
-    def make(*steps):
-        graph = comfy.workflow("wan", comfy.patch("forget_the_recipe"), lora("wan_a" if name == "wan" else "wide"), *steps)
-        return with_loader(graph, "LoadAs", name=name, dtype="float32")  # a model that no rank has yet
+    steps = lora("wan_a" if name == "wan" else "wide"), comfy.parallel(2)
+    from_file, graph = comfy.sample(name, *steps), comfy.workflow(name, comfy.patch("forget_the_recipe"), *steps)
+    sent = comfy.run(with_loader(graph, "LoadAs", name=name, dtype="float32"))  # a model that no rank has yet
+    assert sent.report("ParallelConfig")["devices"] == ["cpu", "cpu"], sent.notices("ParallelConfig")
+    assert torch.equal(sent.value, from_file.value)
 
-    on_ranks(comfy, make, tolerance=EXACT if name == "wan" else 0.05)
+
+@pytest.mark.parametrize(
+    ("steps", "shared"), [((), "flux_other.safetensors"), (("forget_the_recipe",), "blockstride-")]
+)
+def test_ranks_share_the_pages_of_their_weights(comfy, files, steps, shared):
+    graph = comfy.workflow("flux", *map(comfy.patch, steps), comfy.parallel(2))
+    comfy.run(with_loader(graph, "LoadAs", name="flux_other", dtype="float" if steps else "float32"))
+    size = (files / "flux_other.safetensors").stat().st_size
+    mapped = [sum(m.rss - m.anonymous for m in rank.memory_maps() if shared in m.path) for rank in comfy.ranks()]
+    assert sum(pages > 0.9 * size for pages in mapped) >= 2
 
 
 def test_a_merge_reaches_the_ranks(comfy, files):
@@ -113,7 +138,9 @@ def test_an_all_in_one_checkpoint_samples_and_decodes_on_ranks(comfy, files):
         graph = with_loader(comfy.workflow("flux", *steps), "CheckpointLoaderSimple", ckpt_name="flux.safetensors")
         config = {"config": ["BlockstrideParallelConfig", 1]} if steps else {}
         kind = "BlockstrideVAEDecode" if steps else "VAEDecode"
-        graph.nodes["RigSave"]["inputs"]["value"] = graph.add(kind, samples=["KSampler", 0], vae=["UNETLoader", 2], **config)
+        graph.nodes["RigSave"]["inputs"]["value"] = graph.add(
+            kind, samples=["KSampler", 0], vae=["UNETLoader", 2], **config
+        )
         return graph
 
     on_ranks(comfy, make)
@@ -129,7 +156,9 @@ def test_stacked_and_bypass_loras_change_strength_without_the_file(comfy, model_
     try:
         for first, second in ((1.0, 1.0), (1.0, -0.5), (0.3, -0.5)):
             loras = lora("wan_a", first), lora("wan_b", second, "LoraLoaderBypassModelOnly"), lora("wan_b", 0.2)
-            plains.append(on_ranks(comfy, lambda *steps, loras=loras: comfy.workflow("wan", loras[0], *steps, *loras[1:])))
+            plains.append(
+                on_ranks(comfy, lambda *steps, loras=loras: comfy.workflow("wan", loras[0], *steps, *loras[1:]))
+            )
         on_ranks(comfy, lambda *steps: comfy.workflow("wan", *steps))
     finally:
         os.replace(saved, path)
@@ -193,7 +222,9 @@ def test_custom_samplers_and_guiders(comfy, guider):
             "sampler": graph.add("KSamplerSelect", sampler_name="res_multistep"),
             "sigmas": graph.add("BasicScheduler", model=model, scheduler="beta", steps=4, denoise=1.0),
         }
-        graph.add("RigSave", value=graph.add("SamplerCustomAdvanced", latent_image=graph.latent(1, 16, 3, 6, 10), **parts))
+        graph.add(
+            "RigSave", value=graph.add("SamplerCustomAdvanced", latent_image=graph.latent(1, 16, 3, 6, 10), **parts)
+        )
         return graph
 
     on_ranks(comfy, make)
@@ -202,15 +233,26 @@ def test_custom_samplers_and_guiders(comfy, guider):
 
 @pytest.mark.parametrize(
     ("name", "node", "vae"),
-    [("qwen", "QwenImageDiffsynthControlnet", "wan"), ("z_image", "ZImageFunControlnet", "flux"), ("wan_t2v", "WanUni3CControlnetApply", "wan")],
+    [
+        ("qwen", "QwenImageDiffsynthControlnet", "wan"),
+        ("z_image", "ZImageFunControlnet", "flux"),
+        ("wan_t2v", "WanUni3CControlnetApply", "wan"),
+    ],
 )
 def test_model_patch_controlnets_run_on_the_ranks(comfy, name, node, vae):
     """The picture is not the latent's size, so the patch encodes it again, with its VAE, in the middle of a call."""
 
     def control(graph):
         picture = graph.add("EmptyImage", width=64, height=64, batch_size=1, color=0x40A0F0)
-        span = {"render_video": picture, "start_percent": 0.0, "end_percent": 1.0} if "Wan" in node else {"image": picture}
-        return node, {"model_patch": graph.add("ControlPatch", family=name), "vae": graph.vae(vae), "strength": 1.0, **span}
+        span = (
+            {"render_video": picture, "start_percent": 0.0, "end_percent": 1.0} if "Wan" in node else {"image": picture}
+        )
+        return node, {
+            "model_patch": graph.add("ControlPatch", family=name),
+            "vae": graph.vae(vae),
+            "strength": 1.0,
+            **span,
+        }
 
     plain = comfy.scene(name, None, control)
     assert plain.differs_by(comfy.scene(name, None)) > 100 * EXACT
@@ -223,12 +265,23 @@ def test_model_patch_controlnets_run_on_the_ranks(comfy, name, node, vae):
 def test_two_experts_share_one_pool(comfy):
     def make(*steps):
         graph = Graph()
-        latent, texts = graph.latent(1, 16, 3, 6, 10), {"positive": graph.text(0, 7, 16), "negative": graph.text(1, 7, 16)}
+        latent, texts = (
+            graph.latent(1, 16, 3, 6, 10),
+            {"positive": graph.text(0, 7, 16), "negative": graph.text(1, 7, 16)},
+        )
         for start, name in ((0, "wan"), (3, "one_head")):
             span = {"start_at_step": start, "end_at_step": start + 3, "steps": 6, "noise_seed": 1, "cfg": 2.0}
             span |= {"add_noise": "disable" if start else "enable", "return_with_leftover_noise": "enable"}
             model = comfy.chain(graph, graph.model(name), [("DBCache", {"threshold": 9.0}), *steps])
-            latent = graph.add("KSamplerAdvanced", model=model, latent_image=latent, sampler_name="euler", scheduler="simple", **texts, **span)
+            latent = graph.add(
+                "KSamplerAdvanced",
+                model=model,
+                latent_image=latent,
+                sampler_name="euler",
+                scheduler="simple",
+                **texts,
+                **span,
+            )
         graph.add("RigSave", value=latent)
         return graph
 
@@ -295,7 +348,11 @@ def test_another_pack_can_add_a_record(comfy, watch):
 
 @pytest.mark.parametrize(
     ("change", "notice"),
-    [({"blocks": "gone"}, "no longer fits"), ({"role": "odd"}, "not a valid record"), ({"attention": {"feed_forward": "heads"}}, "own process")],
+    [
+        ({"blocks": "gone"}, "no longer fits"),
+        ({"role": "odd"}, "not a valid record"),
+        ({"attention": {"feed_forward": "heads"}}, "own process"),
+    ],
 )
 def test_a_wrong_record_gets_a_notice_and_the_right_picture(comfy, change, notice):
     record = documented_record()

@@ -30,9 +30,13 @@ def assert_matches(spread, plain, ranks):
 
 @pytest.mark.parametrize(("name", "scene"), SCENES)
 def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, watch, name, scene):
-    layer, whole, settings = MINIATURES[name].layer, watch(), {"steps": 1, "cfg": 1.0} if scene == "face" else {"steps": 2}
+    layer, whole, settings = (
+        MINIATURES[name].layer,
+        watch(),
+        {"steps": 1, "cfg": 1.0} if scene == "face" else {"steps": 2},
+    )
     plain = comfy.scene(name, scene, whole.layer(layer), **settings)
-    assert scene is None or not torch.equal(plain.value, comfy.scene(name, None, **settings).value)
+    assert scene is None or not torch.equal(plain.value, comfy.scene(name, "none", **settings).value)
     for ranks in (2, 3):
         seen = watch()
         assert_matches(comfy.scene(name, scene, comfy.parallel(ranks), seen.layer(layer), **settings), plain, ranks)
@@ -73,7 +77,7 @@ def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
     assert 0 < len(skipped) < 5
     assert spread.report("DBCache")["skipped_steps"] == skipped
     assert_matches(spread, alone, 2)
-    assert len(here.calls()) == 2 * (7 - len(skipped))
+    assert len(here.calls()) == MINIATURES[name].cfg * (7 - len(skipped))
     assert len(rows(there)) == 2
     assert rows(there).total() == rows(here).total()
 

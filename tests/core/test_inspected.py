@@ -32,7 +32,11 @@ class Toy(nn.Module):
 
 def sample(model):
     settings, sigmas = DBCacheSettings(threshold=9.0), [1.0, 0.9, 0.8, 0.7, 0.0]
-    cache, ledger, (x, text) = InspectedCache(settings, model), Ledger(settings, sigmas), torch.randn(1, 23, 8).split(20, 1)
+    cache, ledger, (x, text) = (
+        InspectedCache(settings, model),
+        Ledger(settings, sigmas),
+        torch.randn(1, 23, 8).split(20, 1),
+    )
     for sigma in sigmas[:-1]:
 
         def forward(layers, sigma=sigma):

@@ -33,7 +33,9 @@ class Inspect:
     def run(self, nonce, after=None, model=None):
         def left(module):
             """ComfyUI itself leaves a class's own method on an instance when it undoes a patch."""
-            return any(not inspect.ismethod(vars(module)[name]) for name in vars(module).keys() & {"forward", "modules"})
+            return any(
+                not inspect.ismethod(vars(module)[name]) for name in vars(module).keys() & {"forward", "modules"}
+            )
 
         modules = model.model.named_modules() if model else ()
         seen = {"loaded": patches.loaded(), "in_group": torch.distributed.is_initialized()}

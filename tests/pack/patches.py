@@ -195,7 +195,9 @@ def count_calls(model):
 
 
 def nudge(model, size):
-    model.set_model_unet_function_wrapper(lambda apply, call: apply(call["input"] * (1 + size), call["timestep"], **call["c"]))
+    model.set_model_unet_function_wrapper(
+        lambda apply, call: apply(call["input"] * (1 + size), call["timestep"], **call["c"])
+    )
 
 
 def inject(model):
@@ -206,8 +208,25 @@ def halve_a_weight(model):
     model.add_weight_wrapper("diffusion_model.blocks.1.ffn.0.weight", lambda weight: weight / 2)
 
 
-def multiply_quantised(model):
-    """As on a card with kernels for the format. On a CPU, ComfyUI would only dequantise the weights."""
+def multiply_quantised(model, path=os.devnull):
+    """As on a card with kernels for the format. On a CPU, ComfyUI would only dequantise the weights.
+
+    Where torch has no kernel either, ComfyUI multiplies the two quantised operands after dequantising them.
+    """
+    stock = torch.nn.functional.scaled_mm
+
+    def no_kernel(*args, **kwargs):
+        with open(path, "a") as log:
+            scales = kwargs.get("scale_a")
+            log.write(
+                json.dumps({"pid": os.getpid(), "scale": scales[1].item() if isinstance(scales, list) else 0}) + "\n"
+            )
+        raise RuntimeError("no kernel")
+
+    def use(function):
+        return lambda _: setattr(torch.nn.functional, "scaled_mm", function)
+
+    model.set_injections("bypass_lora", [PatcherInjection(use(no_kernel), use(stock))])
     for name, module in model.model.named_modules():
         if getattr(module, "quant_format", None):
             model.add_object_patch(f"{name}._full_precision_mm", False)
@@ -246,7 +265,9 @@ def prefetch(model, path, blocks):
             for index, block in enumerate(model.get_model_object(f"diffusion_model.{blocks}")):
                 layer = next(module for module in block.modules() if isinstance(module, torch.nn.Linear))
                 stack.enter_context(mock.patch.object(layer, "_v", index, create=True))
-            queue = mock.patch.object(comfy.model_prefetch, "make_prefetch_queue", lambda blocks, *_: [None, *blocks, None])
+            queue = mock.patch.object(
+                comfy.model_prefetch, "make_prefetch_queue", lambda blocks, *_: [None, *blocks, None]
+            )
             stack.enter_context(queue)
             stack.enter_context(mock.patch.object(comfy.model_prefetch, "cleanup_prefetched_modules"))
             stack.enter_context(mock.patch.object(comfy.ops, "cast_modules_with_vbar", fetch))
@@ -265,7 +286,10 @@ def change_the_class(model, record=None, new_argument=False):
             signature = inspect.signature(stock)
             extra = inspect.Parameter("per_token_gate", inspect.Parameter.KEYWORD_ONLY, default=None)
             change = mock.patch.object(
-                kind.forward, "__signature__", signature.replace(parameters=[*signature.parameters.values(), extra]), create=True
+                kind.forward,
+                "__signature__",
+                signature.replace(parameters=[*signature.parameters.values(), extra]),
+                create=True,
             )
         else:
             change = mock.patch.object(type(transformer), "blockstride_family", record, create=True)

@@ -101,7 +101,13 @@ class Scene:
             if "clip_vision" in value:
                 states = noise(*value["clip_vision"])
                 return SimpleNamespace(penultimate_hidden_states=states, last_hidden_state=states)
-            return noise(*value["noise"]) if "noise" in value else torch.tensor(value["values"]) if "values" in value else value
+            return (
+                noise(*value["noise"])
+                if "noise" in value
+                else torch.tensor(value["values"])
+                if "values" in value
+                else value
+            )
 
         extras = json.loads(setting, object_hook=tensors)
         (picture, *sound), width = [noise(*shape) for shape in extras.pop("latent")], extras.pop("text")
