@@ -65,6 +65,7 @@ class Group:
         received, width = sent.new_empty(sum(expected)), sent.element_size()
         source, target = sent.view(torch.uint8), received.view(torch.uint8)
         sizes, expected = [count * width for count in sizes], [count * width for count in expected]
+        landings: list[tuple[Tensor, Tensor]]
         with _talking():
             if self._nccl:
                 works, landings = (

@@ -61,8 +61,7 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     transformer = patcher.get_model_object("diffusion_model")
     family = family_of(transformer)
     caching = cache.settings if cache and family else None
-    notices: list[str]
-    layout, notices = parallel.settings.fit(ranks.gpus()) if parallel and family else (None, [])
+    layout, notices = parallel.settings.fit(ranks.gpus()) if parallel and family else (None, list[str]())
 
     def attempt(spread: ParallelRun | None) -> tuple[Any, CacheRun | None]:
         cached = CacheRun(caching, sigmas, family, transformer) if caching and family else None
