@@ -1,5 +1,6 @@
 """A miniature of each family, and the scenes that it is tested in. This is data, so it needs no ComfyUI."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,7 @@ class Miniature:
     config: dict[str, Any]
     layer: str
     """A linear layer, after the first block, that sees the picture's tokens."""
-    latent: list[Shape]
+    latent: Sequence[Shape]
     """Two shapes make a latent of video and audio."""
     full_size: dict[str, Any] = field(default_factory=dict)
     """Where the real model's config differs."""
@@ -37,6 +38,7 @@ class Miniature:
 
 _STILL, _CLIP, _FRAME = [(1, 16, 10, 14)], [(1, 16, 3, 6, 10)], [(1, 16, 1, 10, 14)]
 _PADDED = {"attention_mask": values([1, 1, 1, 1, 1, 0, 0])}
+_UNPADDED = {"attention_mask": values([1] * 7)}
 _STILL_REFERENCE = {"reference_latents": [noise(1, 16, 6, 6)]}
 _FRAME_REFERENCE = {"reference_latents": [noise(1, 16, 1, 6, 6)]}
 _AT_ZERO = {"reference_latents_method": "index_timestep_zero"}
@@ -63,7 +65,7 @@ _START = {"concat_latent_image": noise(1, 16, 3, 6, 10)}
 _WAN_REFERENCE = {"reference_latents": [noise(1, 16, 1, 6, 10)]}
 
 
-def _wan(host: str, scenes: dict[str, Any], latent: list[Shape] = _CLIP, **config: Any) -> Miniature:
+def _wan(host: str, scenes: dict[str, Any], latent: Sequence[Shape] = _CLIP, **config: Any) -> Miniature:
     return Miniature(host, _WAN | config, "blocks.1.ffn.0", latent, _WAN_SIZE, scenes)
 
 
@@ -87,7 +89,7 @@ _Z_IMAGE = _LUMINA | {"n_kv_heads": 3, "z_image_modulation": True, "time_scale":
 _QWEN = {"image_model": "qwen_image", "num_layers": 3, "num_attention_heads": 3, "attention_head_dim": 32}
 _QWEN |= {"axes_dims_rope": [8, 12, 12], "joint_attention_dim": 16}
 _KREA = {"image_model": "krea2", "features": 384, "heads": 3, "kvheads": 1, "layers": 3, "txtlayers": 2, "txtdim": 80}
-_SD3 = {"in_channels": 16, "depth": 3, "input_size": None, "adm_in_channels": 768, "qk_norm": "rms"}
+_SD3: dict[str, Any] = {"in_channels": 16, "depth": 3, "input_size": None, "adm_in_channels": 768, "qk_norm": "rms"}
 _SD3 |= {"num_patches": 256, "pos_embed_max_size": 16, "x_block_self_attn_layers": [0, 1]}
 _SD3 |= {"context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": 16, "out_features": 192}}}
 _PIXART = {"image_model": "pixart_sigma", "hidden_size": 96, "num_heads": 3, "depth": 3, "caption_channels": 16}
@@ -128,7 +130,9 @@ WITH_RECORD = {
         "WAN21_T2V", {"reference": {"concat_latent_image": noise(1, 32, 3, 6, 10), **_WAN_REFERENCE}},
         model_type="t2v", in_dim=48, in_dim_ref_conv=16,
     ),
-    "wan_5b": _wan("WAN22_T2V", {"frames": {"mask": "frames"}}, [(1, 48, 3, 6, 10)], model_type="t2v", in_dim=48, out_dim=48),
+    "wan_5b": _wan(
+        "WAN22_T2V", {"frames": {"mask": "frames"}}, [(1, 48, 3, 6, 10)], model_type="t2v", in_dim=48, out_dim=48
+    ),
     "wan_vace": _wan(
         "WAN21_Vace", {"control": {"vace_frames": [noise(1, 32, 3, 6, 10)], "vace_strength": [0.7]}},
         model_type="vace", vace_layers=2, vace_in_dim=96,
@@ -162,7 +166,8 @@ WITH_RECORD = {
     ),
     "chroma": Miniature("Chroma", _CHROMA, "double_blocks.1.img_mlp.0", _STILL, _FLUX_SIZE, stock=False),
     "hunyuan": Miniature(
-        "HunyuanVideo", _HUNYUAN, "double_blocks.1.img_mlp.0", _CLIP, _FLUX_SIZE | {"depth": 20, "depth_single_blocks": 40},
+        "HunyuanVideo", _HUNYUAN, "double_blocks.1.img_mlp.0", _CLIP,
+        _FLUX_SIZE | {"depth": 20, "depth_single_blocks": 40},
         {"first_frame": {"guiding_frame_index": 0} | _PADDED, "reference": {"ref_latent": noise(1, 16, 1, 6, 10)}},
         cfg=1.0,
     ),
@@ -173,8 +178,8 @@ WITH_RECORD = {
     ),
     "sd35": Miniature("SD3", _SD3, "joint_blocks.1.x_block.mlp.fc1", _STILL, {"depth": 38}),
     "pixart": Miniature(
-        "PixArtSigma", _PIXART, "blocks.1.mlp.fc1", [(1, 4, 70, 6)], {"hidden_size": 1152, "num_heads": 16, "depth": 28},
-        stock=False,
+        "PixArtSigma", _PIXART, "blocks.1.mlp.fc1", [(1, 4, 70, 6)],
+        {"hidden_size": 1152, "num_heads": 16, "depth": 28}, stock=False,
     ),
 }  # fmt: skip
 
@@ -195,7 +200,7 @@ WITHOUT_RECORD = {
     "kandinsky": Miniature(
         "Kandinsky5", _KANDINSKY, "visual_transformer_blocks.2.feed_forward.in_layer", _CLIP, stock=False
     ),
-    "omnigen": Miniature("Omnigen2", _OMNIGEN, "layers.2.feed_forward.linear_1", _STILL, stock=False, always=_PADDED),
+    "omnigen": Miniature("Omnigen2", _OMNIGEN, "layers.2.feed_forward.linear_1", _STILL, stock=False, always=_UNPADDED),
     "ernie": Miniature("ErnieImage", _ERNIE, "layers.2.mlp.up_proj", [(1, 128, 5, 7)], stock=False),
 }
 MINIATURES = WITH_RECORD | WITHOUT_RECORD

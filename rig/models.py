@@ -66,6 +66,12 @@ def flux_controlnet(path: Path, heads: int, text: int) -> None:
     save(path, {name.replace("_norm.weight", "_norm.scale"): value for name, value in weights.items()})
 
 
+def qwen_controlnet(path: Path, heads: int, head_width: int) -> None:
+    from comfy.ldm.qwen_image.controlnet import QwenImageFunControlNetModel
+
+    save(path, randomised(QwenImageFunControlNetModel(132, heads * head_width, heads, head_width, **_BUILD)))
+
+
 def wan(path: Path, vace_layers: int = 0, **config: Any) -> None:
     vace = {"vace_layers": vace_layers, "vace_in_dim": 96}
     save(

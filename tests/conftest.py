@@ -65,7 +65,7 @@ class Comfy:
         graph.add("RigSave", value=graph.sample(model, *texts, latent, **sampler))
         return graph
 
-    def scene(self, name, scene, *steps, **sampler):
+    def scene(self, name, scene, *steps, conditioning=None, **sampler):
         """Samples one of `MINIATURES`, in one of its scenes, or plainly for any other name."""
         graph, spec = Graph(), MINIATURES[name]
         if not hasattr(models.supported_models, spec.host):
@@ -75,7 +75,8 @@ class Comfy:
         setting = {"latent": spec.latent, "text": spec.text, **spec.always, **spec.scenes.get(scene, {})}
         node, _ = graph.add("Scene", setting=json.dumps(setting), nonce=uuid.uuid4().hex)
         sampler = {"cfg": spec.cfg if scene else 2.0} | sampler
-        sampled = graph.sample(self.chain(graph, model, steps), [node, 0], [node, 1], [node, 2], **sampler)
+        texts = conditioning(graph, [node, 0], [node, 1]) if conditioning else ([node, 0], [node, 1])
+        sampled = graph.sample(self.chain(graph, model, steps), *texts, [node, 2], **sampler)
         graph.add("RigSave", value=sampled)
         graph.add("Inspect", nonce="", after=sampled, model=model)
         return self.run(graph)
@@ -94,8 +95,21 @@ class Comfy:
         graph.add("RigSave", value=graph.add(kind, samples=graph.latent(*shape, scale=1.0), vae=vae, **config))
         return self.run(graph)
 
+    def on_ranks(self, make, *degrees):
+        """`make(*steps)` builds a workflow. Returns its plain run, once two ranks have matched it."""
+        plain = self.run(make())
+        for one in degrees or ({"ulysses": 2}, {"cfg": 2}):
+            spread = self.run(make(self.parallel(2, **one)))
+            assert len(spread.report("ParallelConfig")["devices"]) == 2, spread.notices("ParallelConfig")
+            assert spread.differs_by(plain) < 1e-4
+        return plain
+
     def ranks(self):
         return psutil.Process(self.server.process.pid).children(recursive=True)
+
+    @staticmethod
+    def lora(name="wan_a", strength=1.0, kind="LoraLoaderModelOnly"):
+        return kind, {"lora_name": f"{name}.safetensors", "strength_model": strength}
 
     @staticmethod
     def patch(name, **options):
@@ -106,10 +120,10 @@ class Comfy:
         return "ParallelConfig", {"devices": ",".join(["cpu"] * ranks), **degrees}
 
     @staticmethod
-    def controlnet(graph, positive, negative, start=0.0, end=1.0):
-        net = graph.add("ControlNetLoader", control_net_name="flux.safetensors")
+    def controlnet(graph, positive, negative, name="flux", vae=None):
+        net = graph.add("ControlNetLoader", control_net_name=f"{name}.safetensors")
         image = graph.add("EmptyImage", width=112, height=80, batch_size=1, color=0x40A0F0)
-        span = {"strength": 1.0, "start_percent": start, "end_percent": end}
+        span = {"strength": 1.0, "start_percent": 0.0, "end_percent": 1.0} | ({"vae": graph.vae(vae)} if vae else {})
         node, _ = graph.add(
             "ControlNetApplyAdvanced", positive=positive, negative=negative, control_net=net, image=image, **span
         )

@@ -71,7 +71,8 @@ class DBCache:
     def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
         """Calls `model` with the layers to put on its seam, votes exactly once, and fills in `ticket.outcome`."""
         self._tracks = {key: old for key, old in self._tracks.items() if ticket.turn - old.turn <= _IDLE_TURNS}
-        layer = self._pass = _Pass(self, ticket, self._tracks.pop(ticket.key, None) or self.new_track(), vote)
+        track = self._tracks.pop(ticket.key) if ticket.key in self._tracks else self.new_track()
+        layer = self._pass = _Pass(self, ticket, track, vote)
         try:
             result = model([layer])
         finally:

@@ -52,7 +52,7 @@ class Sharding:
                 continue
             if self.gathered:
                 outputs[name] = self.gather(own, held, TOKEN_AXIS).contiguous()
-            elif own is args.get(name) and call.args[name] is self._ours.get(name):
+            elif name in rows and own is args[name] and call.args[name] is self._ours.get(name):
                 outputs[name] = call.args[name]  # the block worked in place, so we may too
                 if len(held.mine) > 1:
                     held.put(outputs[name], own, TOKEN_AXIS)

@@ -1,5 +1,6 @@
 """Turns jobs and results into letters: tensors go by shared memory, and the rest by cloudpickle."""
 
+import importlib
 import io
 import math
 import mmap
@@ -80,6 +81,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _rewrapped, (kind, inner, context, value.shape, value.stride(), isinstance(value, Parameter))
         if isinstance(value, Tensor):
             return _retyped, (kind, Tensor._make_subclass(Tensor, value), vars(value))
+        if isinstance(value, ModuleType) and kind is not ModuleType and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)  # as torch.ops, which cloudpickle does not know for one
         if isinstance(value, type | FunctionType | ModuleType):
             self._by_value_if_foreign(str(value.__name__ if isinstance(value, ModuleType) else value.__module__))
         elif hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):

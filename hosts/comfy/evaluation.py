@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +66,8 @@ class _Run:
 
 def begin(rank: Rank, key: int, family: Family | None, cache: DBCacheSettings | None, guests: list[Any]) -> None:
     patcher = rank.kept[key].patcher
-    rank.kept["run"] = _Run(patcher, family, cache and new_cache(cache, family, patcher.model.diffusion_model), guests)
+    kept = new_cache(cache, family, patcher.model.diffusion_model) if cache else None
+    rank.kept["run"] = _Run(patcher, family, kept, guests)
     for patch in guests:
         patch.to(rank.device)
 
@@ -98,7 +100,7 @@ def evaluate(rank: Rank, call: Invocation, hooks: Hooks | None, sharers: Members
                 stack.enter_context(seam(model, family, layers))
             if family and run.cache:
                 stack.enter_context(unfetched(model, family, run.cache.skips))
-            output = getattr(model, call.method)(*call.args, **call.kwargs)
+            output = attrgetter(call.method)(model)(*call.args, **call.kwargs)
         if sharding and not sharding.gathered:
             raise Misfit("it left out its last block, where ranks join their tokens")
         return output
@@ -107,7 +109,8 @@ def evaluate(rank: Rank, call: Invocation, hooks: Hooks | None, sharers: Members
         output = run.cache.evaluate(voting.ticket, forward, partial(_vote, rank, voting))
     else:
         output = forward([])
-    return Reply(output if sharers[0][0] == rank.number else None, voting and voting.ticket.outcome, states.changed())
+    outcome = voting.ticket.outcome if voting else None
+    return Reply(output if sharers[0][0] == rank.number else None, outcome, states.changed())
 
 
 def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:

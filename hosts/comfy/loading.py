@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any
-from unittest import mock
 
 import torch
 from comfy import memory_management, model_management, model_patcher, model_prefetch
@@ -29,13 +28,15 @@ def read(rank: Rank, key: int, recipe: tuple[Any, ...], dtype_flag: str | None, 
     """Loads a model from its file, in the host's dtype and not the one that this card would choose."""
     loader, arguments, *place = recipe
     options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {}
-    before, stock = dict(vars(args)), torch.nn.Module._load_from_state_dict
+    layer: Any = torch.nn.Module  # a rank has one thread, so these two may change for the length of the load
+    before, stock = dict(vars(args)), layer._load_from_state_dict
     vars(args).update({dtype_flag: True} if dtype_flag else {})
+    layer._load_from_state_dict = partialmethod(_keep_mapped, stock)
     try:
-        with mock.patch.object(torch.nn.Module, "_load_from_state_dict", partialmethod(_keep_mapped, stock)):
-            loaded = loader(*arguments, **options)
+        loaded = loader(*arguments, **options)
     finally:
         vars(args).update(before)
+        layer._load_from_state_dict = stock
     patcher = loaded[place[0]] if place else loaded
     rank.kept[key] = Model(patcher, patcher)
 

@@ -1,12 +1,13 @@
 """One sampling run on ranks, from the host's side."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
 from comfy import sampler_helpers
-from comfy.model_management import cuda_device_context
+from comfy.model_management import cuda_device_context, loaded_models
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 from torch import Tensor
@@ -24,7 +25,7 @@ from .cache_run import TICKET
 from .evaluation import Hook, Hooks, Reply, Voting, begin, evaluate, guest
 from .ranks import POOL, poll
 from .resident import Resident, finish, leave_device, load
-from .standin import Invocation, StandIn
+from .standin import Invocation, StandIn, layers_on_ranks
 
 
 class ParallelRun:
@@ -53,11 +54,14 @@ class ParallelRun:
         self.stand_in = StandIn.of(patcher, self._remote)
         self._notices: dict[str, None] = {}
         self._calls = self._rounds = 0
+        self._undo = ExitStack()
 
     def prepare(self, executor: Any, patcher: ModelPatcher, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
         """The PREPARE_SAMPLING wrapper."""
         if patcher is not self._patcher:
             return executor(patcher, shape, conds, *args, **kwargs)
+        if any(other.model is patcher.model for other in loaded_models()):
+            raise CannotSend("the guider also runs a second copy of it")
         workers, resident = self._workers, Resident.of(patcher)
         # The vote needs a group of all; CFG parallel alone needs none.
         POOL.join(workers, [*self._teams, workers if self._cache else []], poll)
@@ -74,6 +78,7 @@ class ParallelRun:
         memory, least = sampler_helpers.estimate_memory(self.stand_in, shape, conds)
         memory = memory if len(self._teams) == 1 else least
         self.stand_in.free_on_ranks = load([Resident.of(model) for model in needed], workers, memory, least)
+        self._undo.enter_context(layers_on_ranks(patcher, self._remote))
         return prepared
 
     def together(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -105,6 +110,7 @@ class ParallelRun:
 
     def close(self) -> None:
         self._lanes.close()
+        self._undo.close()
         self.stand_in.retire()
         finish(self._workers)
         del self._lanes  # it refers back to this run, and the model must not wait for the garbage collector
@@ -119,12 +125,14 @@ class ParallelRun:
         return parts
 
     def _remote(self, call: Invocation) -> Any:
-        if "transformer_options" not in call.kwargs:
-            job = evaluate, call, None, members(self._workers[:1]), None
-            return self._here(POOL.call({self._workers[0]: job}, poll, self._patcher.load_device)[0])
         refs, active = list(self._patcher.hook_patches), getattr(self.stand_in.current_hooks, "hooks", ())
-        hooks = tuple(Hook(refs.index(hook.hook_ref), hook.strength) for hook in active if hook.hook_ref in refs)
-        return self._lanes.ask((call, Hooks(hooks) if hooks else None))
+        found = tuple(Hook(refs.index(hook.hook_ref), hook.strength) for hook in active if hook.hook_ref in refs)
+        hooks = Hooks(found) if found else None
+        if call.method in ("forward", "_forward") and "transformer_options" in call.kwargs:
+            return self._lanes.ask((call, hooks))
+        job = evaluate, call, hooks, members(self._workers[:1]), None
+        (reply,) = POOL.call({self._workers[0]: job}, poll, self._patcher.load_device, refused=(ModelPatcher,))
+        return self._here(reply)
 
     def _here(self, reply: Reply) -> Any:
         if reply.stateful_patch:

@@ -1,6 +1,6 @@
 """What other nodes have done to a model, and what that leaves us free to do."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from inspect import isroutine
 from typing import Any
 
@@ -83,7 +83,7 @@ class States:
         return next((name for (name, _), old, new in after if old[0] != new[0]), None)
 
     def _read(self) -> list[Any]:
-        states = []
+        states: list[Any] = []
         for _, value in self._entries:
             try:
                 parcel = pack(value, (ModelPatcher,), self._known)
@@ -122,6 +122,16 @@ def check_patcher(patcher: ModelPatcher) -> None:
             raise CannotSend(reason)
 
 
+class Ours:
+    """A wrapper that Blockstride put on a layer."""
+
+    def __init__(self, wrapper: Callable[..., Any], path: str) -> None:
+        self._wrapper, self._path = wrapper, path
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._path, *args, **kwargs)
+
+
 def check_modules(modules: Iterable[nn.Module]) -> None:
     """Raises `CannotSend` if another pack has hooked or replaced a forward, which only this process would know."""
     classes = set()
@@ -129,7 +139,8 @@ def check_modules(modules: Iterable[nn.Module]) -> None:
         kind, own = type(module), vars(module)
         classes.add(kind)
         # Undoing an object patch leaves the class's own method on the instance.
-        swapped = (getattr(own[n], "__func__", None) is not getattr(kind, n, 0) for n in own.keys() & _FORWARDS)
+        theirs = (name for name in own.keys() & _FORWARDS if not isinstance(getattr(own[name], "func", None), Ours))
+        swapped = (getattr(own[name], "__func__", None) is not getattr(kind, name, 0) for name in theirs)
         if module._forward_hooks or module._forward_pre_hooks or any(swapped):
             raise CannotSend(f"another pack has changed the forward of its {kind.__name__}")
     for kind in {base for leaf in classes for base in leaf.__mro__}:

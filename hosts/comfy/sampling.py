@@ -67,8 +67,8 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     layout, notices = _plan_ranks(parallel, guider, no_record)
 
     def attempt(layout: Layout | None) -> tuple[Any, CacheRun | None, ParallelRun | None]:
-        spread = layout and ParallelRun(patcher, layout, family, caching)
-        cached = caching and CacheRun(caching, sigmas, family, transformer)
+        spread = ParallelRun(patcher, layout, family, caching) if layout else None
+        cached = CacheRun(caching, sigmas, family, transformer) if caching else None
         options, conds = guider.model_options, guider.conds
         guider.model_options = create_model_options_clone(options)
         guider.conds = {name: [dict(cond) for cond in group] for name, group in conds.items()}

@@ -5,7 +5,8 @@ It is the real model in all but its transformer, so samplers, guiders, ControlNe
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,15 +16,16 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP, get_all_wrappers
 from torch import nn
 
+from ...core.blocks.seam import wrapped
 from ...core.workers.wire import CannotSend
-from .patches import is_inside
+from .patches import Ours, is_inside
 
 _LOAD_STATE = ("model_loaded_weight_memory", "model_lowvram", "current_weight_patches_uuid", "dynamic_vbars")
 
 
 @dataclass(frozen=True)
 class Invocation:
-    """A call of one of the transformer's methods. Its `transformer_options`, if any, are among the keywords."""
+    """A call of a method or a layer of the transformer. Its `transformer_options`, if any, are among the keywords."""
 
     method: str
     args: tuple[Any, ...]
@@ -65,6 +67,29 @@ def _weightless(kind: Any) -> Any:
 
     methods = __init__, __getattr__, state_dict, forward, _forward, preprocess_text_embeds
     return type(kind.__name__, (kind,), {m.__name__: m for m in methods if hasattr(kind, m.__name__)})
+
+
+@contextmanager
+def layers_on_ranks(real: ModelPatcher, remote: Remote) -> Iterator[None]:
+    """Sends calls of the real transformer's layers to the ranks, since the host's are off the card and lack LoRAs.
+
+    Qwen-Image's Fun ControlNet borrows the embedders in this way, and SD3.5's ControlNets copy their weights.
+    """
+
+    def forward(path: str, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return remote(Invocation(path, args, kwargs))
+
+    def state_dict(path: str, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "destination" not in kwargs and any(key.startswith(f"diffusion_model.{path}.") for key in real.patches):
+            raise CannotSend(f"another node reads the patched weights of its {path}")
+        return stock(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for path, layer in real.get_model_object("diffusion_model").named_modules():
+            if path and next(layer.parameters(), None) is not None:
+                stack.enter_context(wrapped(layer, Ours(forward, path)))
+                stack.enter_context(wrapped(layer, Ours(state_dict, path), "state_dict"))
+        yield
 
 
 class StandIn(ModelPatcher):  # type: ignore[misc]

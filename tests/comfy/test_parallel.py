@@ -46,7 +46,7 @@ def test_fewer_heads_or_tokens_than_ranks_and_odd_sizes_stay_exact(comfy, name, 
 @pytest.mark.parametrize("name", ["flux", "wan"])
 def test_loras_before_and_after_the_node_reach_every_rank(comfy, name, ranks):
     def lora(which, strength):
-        return "LoraLoaderModelOnly", {"lora_name": f"{name}_{which}.safetensors", "strength_model": strength}
+        return comfy.lora(f"{name}_{which}", strength)
 
     plain, processes = [], []
     for before, after in ([[], []], [[lora("a", 1)], []], [[lora("a", 1)], [lora("b", 1)]], [[], [lora("b", -0.5)]]):

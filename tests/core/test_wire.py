@@ -60,3 +60,8 @@ def test_one_who_writes_to_a_lent_tensor_changes_no_one_elses(tmp_path):
     mine, theirs = (unpack(letter, CPU, lent=True) for _ in range(2))
     mine += 1
     assert (mine.tolist(), theirs.tolist()) == ([2] * 4, [1] * 4)
+
+
+def test_a_function_that_names_torch_ops_crosses(tmp_path):
+    (letter,) = Outbox([str(tmp_path)]).post([pack(lambda: torch.ops.aten.ones([2]))])
+    assert unpack(letter, CPU)().tolist() == [1, 1]

@@ -34,7 +34,8 @@ class Inspect:
         def left(module):
             """ComfyUI itself leaves a class's own method on an instance when it undoes a patch."""
             return any(
-                not inspect.ismethod(vars(module)[name]) for name in vars(module).keys() & {"forward", "modules"}
+                not inspect.ismethod(vars(module)[name])
+                for name in vars(module).keys() & {"forward", "modules", "state_dict"}
             )
 
         modules = model.model.named_modules() if model else ()

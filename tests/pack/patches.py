@@ -1,6 +1,5 @@
 """Things that other packs do to a model."""
 
-import copy
 import inspect
 import json
 import os
@@ -74,6 +73,30 @@ def full_host(model):
         return (0, 0) if torch_free_too else 0
 
     model.add_wrapper("outer_sample", without_memory)
+
+
+def full_card(model):
+    """ComfyUI makes room only on cards, so its memory management is shown this CPU as one, with nothing free."""
+    management = comfy.model_management
+
+    class Torch:
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+        def device(self, *args):
+            return torch.device("meta") if args == ("cpu",) else torch.device(*args)
+
+    def load(*args, **kwargs):
+        nothing = lambda device=None, torch_free_too=False: (0, 0) if torch_free_too else 0  # noqa: E731
+        with mock.patch.object(management, "torch", Torch()), mock.patch.object(management, "get_free_memory", nothing):
+            return stock(*args, **kwargs)
+
+    def crowded(executor, *args, **kwargs):
+        with mock.patch.object(management, "load_models_gpu", load):
+            return executor(*args, **kwargs)
+
+    stock = management.load_models_gpu
+    model.add_wrapper("outer_sample", crowded)
 
 
 def mix_between_blocks(model):

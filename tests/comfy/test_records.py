@@ -1,0 +1,54 @@
+"""Models with no record, an outdated one, or one from another pack."""
+
+import json
+
+import pytest
+
+from blockstride.dev import ROOT
+
+EXACT = 1e-4
+
+
+def test_a_unet_gets_cfg_parallel_and_a_notice_from_the_cache(comfy):
+    run = comfy.sample("SmallUNet", ("DBCache", {"threshold": 9.0}), comfy.parallel(3))
+    assert run.differs_by(comfy.sample("SmallUNet")) < EXACT * run.value.std()
+    assert [run.report("ParallelConfig")[key] for key in ("cfg", "calls", "rounds")] == [2, 6, 3]
+    assert "UNet" in run.notices("DBCache")
+    assert "only one" in comfy.sample("SmallUNet", comfy.parallel(2), cfg=1.0).notices("ParallelConfig")
+
+
+def test_a_block_that_has_outgrown_its_record_gets_a_notice_and_the_right_picture(comfy):
+    steps = comfy.patch("change_the_class", new_argument=True), comfy.parallel(2), ("DBCache", {"threshold": 0.0})
+    run = comfy.sample("wan", *steps)
+    assert run.differs_by(comfy.sample("wan")) < EXACT
+    assert run.report("ParallelConfig")["ulysses"] == 1
+    assert "new argument per_token_gate" in run.notices("ParallelConfig")
+
+
+def documented_record():
+    return json.loads((ROOT / "docs/families.md").read_text().split("blockstride_family = ")[1].split("```")[0])
+
+
+def test_another_pack_can_add_a_record(comfy, watch):
+    seen, plain = watch(), comfy.scene("kandinsky", None)
+    steps = comfy.patch("change_the_class", record=documented_record()), comfy.parallel(3)
+    spread = comfy.scene("kandinsky", None, *steps, seen.layer("visual_transformer_blocks.2.feed_forward.in_layer"))
+    assert spread.report("ParallelConfig")["ulysses"] == 3, spread.notices("ParallelConfig")
+    assert spread.differs_by(plain) < EXACT
+    assert len({call["pid"] for call in seen.calls()}) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "notice"),
+    [
+        ({"blocks": "gone"}, "no longer fits"),
+        ({"role": "odd"}, "not a valid record"),
+        ({"attention": {"feed_forward": "heads"}}, "own process"),
+    ],
+)
+def test_a_wrong_record_gets_a_notice_and_the_right_picture(comfy, change, notice):
+    record = documented_record()
+    record["stages"][0] |= change
+    run = comfy.scene("kandinsky", None, comfy.patch("change_the_class", record=record), comfy.parallel(2))
+    assert run.differs_by(comfy.scene("kandinsky", None)) < EXACT
+    assert notice in run.notices("ParallelConfig")
