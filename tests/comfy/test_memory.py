@@ -76,3 +76,15 @@ def test_comfyuis_own_split_goes_first_and_both_nodes_say_so(comfy):
     assert run.differs_by(comfy.sample("wan")) < EXACT
     assert "MultiGPU CFG Split" in run.notices("DBCache")
     assert "MultiGPU CFG Split" in run.notices("ParallelConfig")
+
+
+@pytest.mark.parametrize("device", ["default", "gpu:1"])
+def test_select_vae_device_leaves_the_ranks_to_parallel_config(comfy, device):
+    graph, shape = Graph(), (1, 16, 8, 6)
+    vae = graph.add("SelectVAEDevice", vae=graph.vae("flux"), device=device)
+    config = [graph.add("BlockstrideParallelConfig", devices="cpu,cpu")[0], 1]
+    decoded = graph.add("BlockstrideVAEDecode", samples=graph.latent(*shape, scale=1.0), vae=vae, config=config)
+    graph.add("RigSave", value=decoded)
+    spread = comfy.run(graph)
+    assert spread.report("VAEDecode")["devices"] == ["cpu", "cpu"]
+    assert spread.differs_by(comfy.decode("flux", shape, kind="VAEDecode")) < EXACT
