@@ -20,7 +20,7 @@ from comfy.ops import disable_weight_init  # noqa: E402
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor  # noqa: E402
 from comfy.utils import load_torch_file  # noqa: E402
 
-from .miniatures import Miniature  # noqa: E402
+from .miniatures import WITH_RECORD, Miniature  # noqa: E402
 
 Weights = dict[str, torch.Tensor]
 _BUILD = {"operations": disable_weight_init, "dtype": torch.float32}
@@ -52,9 +52,7 @@ def save(path: Path, weights: Weights, config: dict[str, Any] | None = None) -> 
 
 def _flux_config(heads: int, double: int, single: int, text: int) -> dict[str, Any]:
     sizes = {"hidden_size": 128 * heads, "num_heads": heads, "depth": double, "depth_single_blocks": single}
-    ends = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": text, "patch_size": 2}
-    rest = {"mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "txt_ids_dims": []}
-    return sizes | ends | rest | {"guidance_embed": True} | _BUILD
+    return WITH_RECORD["flux1"].config | sizes | {"context_in_dim": text} | _BUILD
 
 
 def flux(path: Path, heads: int, double: int, single: int, text: int) -> None:

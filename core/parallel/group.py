@@ -53,7 +53,7 @@ class Group:
             else:
                 options._devices = [kind.create_device(hostname="127.0.0.1")]
             self._backend = kind(store, rank, self.size, options)
-        heard = self.gather(torch.tensor([rank], device=self.device), [1] * self.size).tolist()
+        heard = self.stack(torch.tensor(rank, device=self.device)).tolist()
         if heard != list(range(self.size)):
             raise ExchangeError(f"the self-test of {transport(devices)} gave {heard}")
 
@@ -107,6 +107,10 @@ class Group:
         joined = self.exchange(copies, [own.numel()] * self.size, [count * row.numel() for count in counts])()
         return joined.view(sum(counts), *row).movedim(0, axis)
 
+    def stack(self, own: Tensor) -> Tensor:
+        """Every rank's tensor of one shape, along a new first axis."""
+        return self.gather(own[None], [1] * self.size)
+
     def sum(self, own: Tensor) -> Tensor:
         """The sum of a small tensor, added in one order so that every rank gets the same bits."""
-        return self.gather(own[None], [1] * self.size).sum(0)
+        return self.stack(own).sum(0)

@@ -118,7 +118,7 @@ def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:
     if len(voting.voters) == 1:
         return relative(sums)
     own = torch.zeros(2, device=rank.device) if sums is None else sums
-    ballots = rank.group(voting.voters).gather(own[None], [1] * len(voting.voters)).cpu()
+    ballots = rank.group(voting.voters).stack(own).cpu()
     return relative(ballots[[voter in voting.deciders for voter in voting.voters]].sum(0))
 
 

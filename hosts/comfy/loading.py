@@ -76,7 +76,7 @@ def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None
 
 def load(rank: Rank, keys: Sequence[int], memory: float, least: float, pinned_bytes: float) -> tuple[Usage, int]:
     """Puts models on the device, leaving `memory` for their work. Also returns what is then free."""
-    if getattr(model_management, "MAX_PINNED_MEMORY", 0) > 0:
+    if model_management.MAX_PINNED_MEMORY > 0:
         model_management.MAX_PINNED_MEMORY = pinned_bytes
     patchers = [rank.kept[key].patcher for key in keys]
     rank.kept["loaded"] = patchers, {"memory_required": memory, "minimum_memory_required": least}

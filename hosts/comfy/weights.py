@@ -43,7 +43,7 @@ def scaled_together(layers: list[nn.Module], group: Group) -> Iterator[None]:
     def forward(layer: Any, stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         smoothing = getattr(layer, "pre_quant_scale", None)
         largest = (x if smoothing is None else x * smoothing.to(x)).abs().amax()
-        vars(layer)["input_scale"] = group.gather(largest[None], [1] * group.size).amax() / _NVFP4_RANGE
+        vars(layer)["input_scale"] = group.stack(largest).amax() / _NVFP4_RANGE
         try:
             return stock(x, *args, **kwargs)
         finally:

@@ -61,16 +61,17 @@ def fault(model, kind, path=None):
     model.model_options["transformer_options"]["optimized_attention_override"] = override
 
 
+def nothing_free():
+    def free_memory(device=None, torch_free_too=False):
+        return (0, 0) if torch_free_too else 0
+
+    return mock.patch.object(comfy.model_management, "get_free_memory", free_memory)
+
+
 def full_host(model):
     def without_memory(executor, *args, **kwargs):
-        real, comfy.model_management.get_free_memory = comfy.model_management.get_free_memory, no_memory
-        try:
+        with nothing_free():
             return executor(*args, **kwargs)
-        finally:
-            comfy.model_management.get_free_memory = real
-
-    def no_memory(device=None, torch_free_too=False):
-        return (0, 0) if torch_free_too else 0
 
     model.add_wrapper("outer_sample", without_memory)
 
@@ -87,8 +88,7 @@ def full_card(model):
             return torch.device("meta") if args == ("cpu",) else torch.device(*args)
 
     def load(*args, **kwargs):
-        nothing = lambda device=None, torch_free_too=False: (0, 0) if torch_free_too else 0  # noqa: E731
-        with mock.patch.object(management, "torch", Torch()), mock.patch.object(management, "get_free_memory", nothing):
+        with mock.patch.object(management, "torch", Torch()), nothing_free():
             return stock(*args, **kwargs)
 
     def crowded(executor, *args, **kwargs):
