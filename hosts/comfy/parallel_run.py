@@ -24,7 +24,7 @@ from . import patches
 from .cache_run import TICKET
 from .evaluation import Hook, Hooks, Reply, Voting, begin, evaluate, guest
 from .ranks import POOL, poll
-from .resident import Resident, finish, leave_device, load
+from .resident import Resident, finish, hand_over, load
 from .standin import Invocation, StandIn, layers_on_ranks
 
 
@@ -40,13 +40,9 @@ class ParallelRun:
         held = [getattr(value, "patcher", value) for patch in self._guests for value in vars(patch).values()]
         self._others = list(dict.fromkeys(value for value in held if isinstance(value, ModelPatcher)))
         patches.check_options(patcher.model_options["transformer_options"], self._known)
-        if patcher.load_device.type == "cpu" and set(layout.devices) != {"cpu"}:
-            raise CannotSend("it is assigned to the CPU")
         for model in (patcher, *self._others):
-            patches.check_patcher(model)
-            leave_device(model)
+            hand_over(model, layout.devices)
         self._modules = list(patcher.model.modules())
-        patches.check_modules(self._modules)
 
         self._workers = POOL.start(layout.devices)
         self._teams = [self._workers[at : at + layout.ulysses] for at in range(0, len(self._workers), layout.ulysses)]

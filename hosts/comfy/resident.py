@@ -13,7 +13,7 @@ from comfy.model_patcher import ModelPatcher
 from ...core.workers.pool import Worker
 from ...core.workers.wire import CannotSend, Known
 from . import loading
-from .patches import is_inside
+from .patches import check_modules, check_patcher, is_inside
 from .proxy import Proxy
 from .ranks import POOL, poll
 
@@ -57,7 +57,7 @@ class Resident:
         modules = {id(module): (loading.part, self.key, path) for path, module in patcher.model.named_modules()}
         return {id(patcher): (loading.part, self.key, None), **modules}
 
-    def send(self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any = None, part: str = "") -> None:
+    def send(self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any, part: str) -> None:
         """Gives the model to the ranks that lack it, and its patches to those that lack them.
 
         `part` is `unet` or `vae`, as in ComfyUI's precision flags. The host's own copy must be unloaded.
@@ -130,13 +130,20 @@ def _forget(key: int) -> None:
     POOL.tell(list(POOL.workers), loading.drop, key)
 
 
-def leave_device(patcher: ModelPatcher) -> None:
-    """Takes the host's own weights off its card, where an earlier run or `--highvram` put them."""
+def hand_over(patcher: ModelPatcher, devices: Sequence[str]) -> None:
+    """Raises `CannotSend` unless ranks on these devices may take the model over.
+
+    The host's own weights leave its card, where an earlier run or `--highvram` put them.
+    """
+    if patcher.load_device.type == "cpu" and set(devices) != {"cpu"}:
+        raise CannotSend("it is assigned to the CPU")
+    check_patcher(patcher)
     model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
     if patcher.offload_device.type != "cpu":
         patcher.model.to("cpu")
         patcher.model.device = torch.device("cpu")
         model_management.soft_empty_cache()
+    check_modules(patcher.model.modules())  # only now, since unloading undoes the patches of other clones
 
 
 def finish(workers: Sequence[Worker]) -> None:

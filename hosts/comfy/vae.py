@@ -18,11 +18,10 @@ from ...core.parallel.layout import ParallelConfig
 from ...core.parallel.rows import shares
 from ...core.workers.pool import RankError, members
 from ...core.workers.wire import CannotSend
-from . import patches
 from .evaluation import decode_band
 from .ranks import POOL, gpus, poll
 from .report import Reporter
-from .resident import Resident, finish, leave_device, load
+from .resident import Resident, finish, hand_over, load
 
 MODES = ("auto", "exact")
 
@@ -59,8 +58,7 @@ def _splits_by_rows(vae: VAE) -> bool:
 def _in_bands(vae: VAE, latent: Tensor, devices: Sequence[str]) -> Tensor:
     if type(vae) is not VAE or "decode" in vars(vae) or not _splits_by_rows(vae):
         raise CannotSend(f"Blockstride can't split this kind ({type(vae.first_stage_model).__name__})")
-    patches.check_patcher(vae.patcher)
-    patches.check_modules(vae.first_stage_model.modules())
+    hand_over(vae.patcher, devices)
     if vae.latent_dim == 2 and latent.ndim == 5:
         latent = latent[:, :, 0]
     counts = shares(latent.shape[ROW_AXIS], len(devices))
@@ -68,7 +66,6 @@ def _in_bands(vae: VAE, latent: Tensor, devices: Sequence[str]) -> Tensor:
     workers, resident = POOL.start(devices), Resident.of(vae.patcher)
     try:
         POOL.join(workers, [workers], poll)
-        leave_device(vae.patcher)
         resident.send(vae.patcher, workers, vae.vae_dtype, "vae")
         model_management.load_models_gpu(resident.proxies(vae.patcher, workers), memory_required=memory)
         at_once = max(1, int(load([resident], workers, memory, memory) / memory))

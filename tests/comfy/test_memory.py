@@ -1,7 +1,11 @@
 """Models that take turns on a card, and the nodes that place them."""
 
 import pytest
+import torch
+from comfy.model_patcher import ModelPatcher
 
+from blockstride.core.workers.wire import CannotSend
+from blockstride.hosts.comfy.resident import hand_over
 from blockstride.rig.graph import Graph
 
 EXACT = 1e-4
@@ -88,3 +92,11 @@ def test_select_vae_device_leaves_the_ranks_to_parallel_config(comfy, device):
     spread = comfy.run(graph)
     assert spread.report("VAEDecode")["devices"] == ["cpu", "cpu"]
     assert spread.differs_by(comfy.decode("flux", shape, kind="VAEDecode")) < EXACT
+
+
+def test_a_model_or_vae_assigned_to_the_cpu_is_kept_off_cards():
+    cpu = torch.device("cpu")
+    patcher = ModelPatcher(torch.nn.Linear(1, 1), cpu, cpu)
+    hand_over(patcher, ["cpu", "cpu"])
+    with pytest.raises(CannotSend, match="assigned to the CPU"):
+        hand_over(patcher, ["cuda:0", "cuda:1"])
