@@ -87,20 +87,8 @@ def _look_at_neighbours(attention: Any) -> None:
     attention.norm_k.weight.data.fill_(2.0)
 
 
-def transformer_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
-    from comfy.ldm.wan.model import WanModel
-
-    code, model = PatchCode(), WanModel(**TRANSFORMER, operations=torch.nn, dtype=torch.float32)
-    for block in model.blocks:
-        block.modulation.data.zero_()[:, 2::3] = 0.3  # the two gates
-    for block in model.blocks[::2]:
-        _look_at_neighbours(block.self_attn)
-    for weight in (model.head.modulation, model.head.head.weight, model.time_projection[1].weight):
-        weight.data.zero_()
-    # Only the slow waves of the timestep embedding are used: the fast ones stay noise in so short a training.
-    slow = (torch.arange(256) % 128 >= 60).float()
-    model.time_embedding[0].weight.data *= slow
-    model.time_embedding[0].weight.register_hook(lambda grad: grad * slow)
+def flow_loss(velocity: Callable[..., torch.Tensor], rng: random.Random) -> Loss:
+    code = PatchCode()
 
     def prompt(words: list[str]) -> torch.Tensor:
         kept = [] if rng.random() < 0.08 else [word for word in words if rng.random() > 0.04]
@@ -111,10 +99,26 @@ def transformer_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
         clean = code(torch.stack(pictures))
         noise, sigma = torch.randn_like(clean), torch.sigmoid(0.9 + 1.4 * torch.randn(len(clean)))
         noisy = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1))
-        velocity = model(noisy, 1000 * sigma, torch.stack([prompt(w) for w in words]), transformer_options={})
-        return F.mse_loss(velocity, noise - clean)
+        return F.mse_loss(velocity(noisy, sigma, torch.stack([prompt(w) for w in words])), noise - clean)
 
-    return model, loss
+    return loss
+
+
+def transformer_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
+    from comfy.ldm.wan.model import WanModel
+
+    model = WanModel(**TRANSFORMER, operations=torch.nn, dtype=torch.float32)
+    for block in model.blocks:
+        block.modulation.data.zero_()[:, 2::3] = 0.3  # the two gates
+    for block in model.blocks[::2]:
+        _look_at_neighbours(block.self_attn)
+    for weight in (model.head.modulation, model.head.head.weight, model.time_projection[1].weight):
+        weight.data.zero_()
+    # Only the slow waves of the timestep embedding are used: the fast ones stay noise in so short a training.
+    slow = (torch.arange(256) % 128 >= 60).float()
+    model.time_embedding[0].weight.data *= slow
+    model.time_embedding[0].weight.register_hook(lambda grad: grad * slow)
+    return model, flow_loss(lambda noisy, sigma, text: model(noisy, 1000 * sigma, text, transformer_options={}), rng)
 
 
 def _orthogonal(matrices: torch.Tensor) -> torch.Tensor:
@@ -133,7 +137,7 @@ def fit(model: torch.nn.Module, loss: Loss, steps: int) -> None:
     alike: dict[torch.Size, list[Any]] = {}
     rest: list[Any] = []
     for name, weight in model.named_parameters():
-        (alike.setdefault(weight.shape, []) if name.startswith("blocks.") and weight.ndim == 2 else rest).append(weight)
+        (alike.setdefault(weight.shape, []) if "blocks." in name and weight.ndim == 2 else rest).append(weight)
     momenta = {shape: torch.zeros(len(weights), *shape) for shape, weights in alike.items()}
     adam = torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0, fused=True)
     start, total = time.monotonic(), 0.0
@@ -155,11 +159,7 @@ def fit(model: torch.nn.Module, loss: Loss, steps: int) -> None:
             total = 0.0
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("vae", "transformer"))
-    part = parser.parse_args().part
-
+def prepare() -> None:
     from comfy.cli_args import args
 
     args.cpu = args.use_pytorch_cross_attention = True
@@ -168,12 +168,22 @@ def main() -> None:
     comfy.model_management.in_training = True  # selects the differentiable rope
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
+
+
+def save(model: torch.nn.Module, path: Path, config: dict[str, Any] | None) -> None:
+    weights = {name: value.half().contiguous() for name, value in model.state_dict().items()}
+    save_file(weights, path, {"config": json.dumps({"transformer": config})} if config else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("vae", "transformer"))
+    part = parser.parse_args().part
+    prepare()
     task, steps, folder = (vae_task, 2600, "vae") if part == "vae" else (transformer_task, 4500, "diffusion_models")
     model, loss = task(random.Random(1))
     fit(model, loss, steps)
-    weights = {name: value.half().contiguous() for name, value in model.state_dict().items()}
-    metadata = None if part == "vae" else {"config": json.dumps({"transformer": TRANSFORMER})}
-    save_file(weights, MODELS / folder / f"blockstride_demo_{part}.safetensors", metadata)
+    save(model, MODELS / folder / f"blockstride_demo_{part}.safetensors", None if part == "vae" else TRANSFORMER)
 
 
 if __name__ == "__main__":

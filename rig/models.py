@@ -14,7 +14,7 @@ from comfy import supported_models  # noqa: E402
 from comfy.ldm.flux.controlnet import ControlNetFlux  # noqa: E402
 from comfy.ldm.flux.model import Flux  # noqa: E402
 from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder  # noqa: E402
-from comfy.ldm.wan.model import VaceWanModel, WanModel  # noqa: E402
+from comfy.ldm.wan.model import VaceWanModel, WanModel, sinusoidal_embedding_1d  # noqa: E402
 from comfy.ldm.wan.vae import WanVAE  # noqa: E402
 from comfy.ops import disable_weight_init  # noqa: E402
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor  # noqa: E402
@@ -23,6 +23,7 @@ from comfy.utils import load_torch_file  # noqa: E402
 from .miniatures import WITH_RECORD, Miniature  # noqa: E402
 
 Weights = dict[str, torch.Tensor]
+DEMO = Path(__file__).parents[1] / "demo/models/diffusion_models/blockstride_demo_transformer.safetensors"
 _BUILD = {"operations": disable_weight_init, "dtype": torch.float32}
 
 
@@ -92,6 +93,20 @@ def flux_vae(path: Path, width: int, encoder: bool = False) -> None:
         weights |= randomised(Encoder(ch=128, z_channels=16, in_channels=3, out_ch=3, **shape), "encoder.")
     weights["decoder.conv_out.weight"] *= 0.5  # so that few pixels clip
     save(path, weights)
+
+
+def rough(path: Path) -> None:
+    """The demo's model, made to jitter over sigma everywhere and to swing about between 0.9 and 0.6."""
+    weights, metadata = load_torch_file(str(DEMO), return_metadata=True)
+    first, generator = weights["time_embedding.0.weight"].float(), torch.Generator().manual_seed(1)
+    sigmas = torch.linspace(0, 1, 1001)
+    waves = sinusoidal_embedding_1d(256, 1000 * sigmas).float()
+    swing = torch.view_as_real(torch.polar(torch.exp(-(((sigmas - 0.75) / 0.13) ** 2)), sigmas * 2 * torch.pi / 0.2))
+    fitted = torch.linalg.solve(waves.T @ waves + 0.1 * torch.eye(256), waves.T @ swing)
+    change = 4 * torch.randn(len(first), 2, generator=generator) @ fitted.T
+    change += 0.03 * torch.randn(first.shape, generator=generator)
+    weights["time_embedding.0.weight"] = (first + (waves @ first.T).std(0).mean() * change).half()
+    save(path, weights, json.loads(metadata["config"])["transformer"])
 
 
 def lora(path: Path, layer: str, outputs: int, inputs: int) -> None:
