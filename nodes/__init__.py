@@ -8,9 +8,10 @@ from pathlib import Path
 import folder_paths
 from comfy_api.latest import ComfyExtension, io
 
-from .cache import ApplyDBCache
+from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .demo import DemoPrompt
 from .parallel import ParallelConfigNode, ParallelVAEDecode
+from .tuning import LoadCachePlan, TuneCache
 
 
 class Extension(ComfyExtension):  # type: ignore[misc]
@@ -19,4 +20,5 @@ class Extension(ComfyExtension):  # type: ignore[misc]
             folder_paths.add_model_folder_path(kind, str(Path(__file__).parents[1] / "demo" / "models" / kind))
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ApplyDBCache, ParallelConfigNode, ParallelVAEDecode, DemoPrompt]
+        caches = ApplyAutoCache, ApplyDBCache, ApplyDBPrune, TuneCache, LoadCachePlan
+        return [*caches, ParallelConfigNode, ParallelVAEDecode, DemoPrompt]

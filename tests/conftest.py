@@ -1,6 +1,7 @@
 """One real ComfyUI serves most tests, with miniatures that load through its stock loaders."""
 
 import json
+import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 from blockstride.demo.server import Server
 from blockstride.dev import ROOT
-from blockstride.rig import models
+from blockstride.rig import models, train
 from blockstride.rig.graph import Graph
 from blockstride.rig.miniatures import MINIATURES
 
@@ -20,6 +21,7 @@ PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack", "probes": ROOT / "te
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
 DEMO = "blockstride_demo_transformer"
+TRAINED = {DEMO: (1, 16, 1, 16, 16), "rough": (1, 16, 1, 16, 16), "trained_flux": (1, 16, 16, 16)}
 
 
 @dataclass
@@ -32,6 +34,9 @@ class Run:
 
     def notices(self, node):
         return " ".join(self.report(node)["notices"])
+
+    def error(self, plain):
+        return ((self.value - plain.value).norm() / plain.value.norm()).item()
 
     def differs_by(self, other):
         assert self.value.shape == other.value.shape
@@ -47,19 +52,23 @@ class Comfy:
     def chain(self, graph, model, steps):
         for step in steps:
             kind, inputs = step(graph) if callable(step) else step
-            kind = f"Blockstride{kind}" if kind in ("DBCache", "ParallelConfig") else kind
+            kind = f"Blockstride{kind}" if kind in ("DBCache", "DBPrune", "AutoCache", "ParallelConfig") else kind
             model = graph.add(kind, model=model, **inputs)
         return model
 
     def workflow(self, name, *steps, tokens=(7, 7), shape=None, conditioning=None, **sampler):
         """The miniatures have three heads, and by default 35 or 45 tokens of picture and 7 of text."""
         graph = Graph()
-        model = self.chain(graph, graph.add(name) if name == "SmallUNet" else graph.model(name), steps)
-        if name == DEMO:
+        if name == "trained_flux":
+            model = graph.add("LoadNarrow", name=name, host="Flux", config=json.dumps(train.CONFIG))
+        else:
+            model = graph.add(name) if name == "SmallUNet" else graph.model(name)
+        model = self.chain(graph, model, steps)
+        if name in TRAINED:
             texts = [graph.add("BlockstrideDemoPrompt", text=text) for text in ("a red house on grass at noon", "")]
         else:
             texts = [graph.text(seed, count, TEXT) for seed, count in enumerate(tokens)]
-        shapes = {"flux": (1, 16, 10, 14), "SmallUNet": (1, 4, 8, 8), DEMO: (1, 16, 1, 16, 16)}
+        shapes = {"flux": (1, 16, 10, 14), "SmallUNet": (1, 4, 8, 8), **TRAINED}
         latent = graph.latent(*(shape or shapes.get(name, (1, 16, 3, 6, 10))))
         texts = conditioning(graph, *texts) if conditioning else texts
         graph.add("RigSave", value=graph.sample(model, *texts, latent, **sampler))
@@ -151,6 +160,8 @@ def model_folder(tmp_path_factory):
     for name, spec in MINIATURES.items():
         if hasattr(models.supported_models, spec.host):
             models.miniature(folder, name, spec)
+    shutil.copy(train.FILE, folder / "diffusion_models")
+    models.rough(folder / "diffusion_models/rough.safetensors")
     models.flux_controlnet(folder / "controlnet/flux.safetensors", heads=3, text=TEXT)
     models.wan(folder / "diffusion_models/wan.safetensors", **wan)
     models.wan(folder / "diffusion_models/vace.safetensors", vace_layers=3, **wan)
@@ -201,6 +212,10 @@ def watch(tmp_path):
         def layer(self, path):
             """Instead, logs the rows that one layer is given."""
             return Comfy.patch("watch_layer", path=str(self.path), layer=path)
+
+        def model(self):
+            """Instead, logs the sigma of each model call."""
+            return Comfy.patch("watch_model", path=str(self.path))
 
         def calls(self):
             return [json.loads(line) for line in self.path.read_text().splitlines()]

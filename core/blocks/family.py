@@ -14,6 +14,8 @@ from ..parallel.rows import Rows
 
 Select = Callable[[Any, Rows], Any]
 """Cuts a per-token argument down to a rank's rows."""
+Watch = Callable[[Mapping[str, Tensor], Mapping[str, Any]], list[Tensor]]
+"""Picks picture and sound from a block's tokens by kind, given its arguments, where the two share a stream."""
 ROLES = "main", "side", "prelude"
 EXCHANGES = "heads", "keys"
 
@@ -76,8 +78,8 @@ class Family:
     tokens: Sequence[str]
     """The kinds of token that ranks split, in the order that self-attention sees them. Every rank has all of others."""
     stages: Sequence[Stage]
-    watched: str = ""
-    """The kind that a cache measures. By default the last of `tokens`."""
+    watched: str | Sequence[str] | Watch = ""
+    """The kind that a cache measures, by default the last of `tokens`; or two, for picture and sound."""
 
     @staticmethod
     def from_data(record: Mapping[str, Any]) -> "Family":
@@ -92,6 +94,13 @@ class Family:
     def blocks(self, model: nn.Module) -> list[tuple[Stage, nn.Module]]:
         """The main blocks, in order."""
         return [(stage, block) for stage in self.stages if stage.role == "main" for block in stage.of(model)]
+
+    def probed(self, tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> list[Tensor]:
+        """The views of a block's tokens that a cache measures, each by itself."""
+        if callable(self.watched):
+            return self.watched(tokens, args)
+        kinds = [self.watched or self.tokens[-1]] if isinstance(self.watched, str) else self.watched
+        return [tokens[kind] for kind in kinds if kind in tokens]
 
     def breaks(self, model: nn.Module) -> set[int]:
         """The blocks after which the kinds of token change."""

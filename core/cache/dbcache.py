@@ -8,31 +8,23 @@ skipped call those additions are overwritten, so they count once, cost no copy f
 stored output.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..blocks.family import Family
 from ..blocks.seam import Call, Layer, Outputs, Run
-from .forecast import Forecast, residual
+from .forecast import Forecast, residual, stored
 from .ledger import Outcome, Ticket
+from .measure import Vote, relative, sums
 from .settings import DBCacheSettings
 
 T = TypeVar("T")
-Vote = Callable[[Tensor | None], float]
-"""Turns this rank's `[difference, size]` of the probe, or nothing, into the relative change that all ranks go by."""
-_IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
-
-
-def relative(sums: Tensor | None) -> float:
-    """The vote of a single process. It waits for the device."""
-    difference, size = (0.0, 0.0) if sums is None else sums.tolist()
-    return difference / size if 0 < size < math.inf else math.nan
+IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
 
 
 @dataclass
@@ -42,7 +34,7 @@ class _Track:
     forecast: Forecast
     turn: int = 0
     totals: dict[str, int] = field(default_factory=dict)
-    probe: Tensor | None = None
+    probe: list[Tensor] = field(default_factory=list)
 
     def fits(self, call: Call) -> bool:
         return all(self.totals.setdefault(kind, count) == count for kind, count in call.totals.items())
@@ -53,7 +45,6 @@ class DBCache:
 
     def __init__(self, settings: DBCacheSettings, family: Family, model: nn.Module) -> None:
         self.settings, self.family, blocks = settings, family, family.blocks(model)
-        self.watched = family.watched or family.tokens[-1]
         self.middle = settings.middle(len(blocks))
         self.ends = {index for index in family.breaks(model) if index in self.middle} | set(self.middle[-1:])
         """Where the kinds of token change, one residual ends and the next begins."""
@@ -66,11 +57,11 @@ class DBCache:
         return bool(self._pass and self._pass.skipping and block in self._middle_blocks)
 
     def new_track(self) -> _Track:
-        return _Track(Forecast(self.settings.forecast == "linear"))
+        return _Track(Forecast(self.settings.forecast, self.settings.store == "ram"))
 
     def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
         """Calls `model` with the layers to put on its seam, votes exactly once, and fills in `ticket.outcome`."""
-        self._tracks = {key: old for key, old in self._tracks.items() if ticket.turn - old.turn <= _IDLE_TURNS}
+        self._tracks = {key: old for key, old in self._tracks.items() if ticket.turn - old.turn <= IDLE_TURNS}
         track = self._tracks.pop(ticket.key) if ticket.key in self._tracks else self.new_track()
         layer = self._pass = _Pass(self, ticket, track, vote)
         try:
@@ -84,8 +75,12 @@ class DBCache:
             if not layer.skipping:
                 layer.track.forecast.add(ticket.sigma, layer.residuals)
             layer.track.turn, self._tracks[ticket.key] = ticket.turn, layer.track
+            outcome.held = sum(
+                x.nbytes for kept in self._tracks.values() for x in (*kept.probe, *kept.forecast.tensors)
+            )
         elif layer.skipping:  # a patch left out or repeated a block, so the stand-in did not land
             outcome.blocks_run, outcome.blocks_skipped = outcome.blocks_run + outcome.blocks_skipped, 0
+            outcome.skipped.clear()
             return model([])
         return result
 
@@ -95,13 +90,13 @@ class _Pass:
 
     def __init__(self, cache: DBCache, ticket: Ticket, track: _Track, vote: Vote) -> None:
         self._cache, self._ticket, self.track, self._vote = cache, ticket, track, vote
-        self.outcome, self.ends = Outcome(), set(cache.ends)
+        self._settings, self.outcome, self.ends = cache.settings, Outcome(), set(cache.ends)
         self.skipping = self.decided = False
         self.orderly = True
         self.residuals: dict[str, Tensor] = {}
-        self._held: dict[str, Tensor] = {}  # in the middle: its input or, when skipping, its output
+        self._held: dict[str, Any] = {}  # in the middle: its input if needed or, when skipping, its output
         self._latest = -1
-        self._entry: Tensor | None = None
+        self._entry: list[Tensor] = []
         self._branches: dict[str, Tensor] = {}
         self._side_calls: Counter[nn.Module] = Counter()
 
@@ -110,25 +105,28 @@ class _Pass:
             return self._side(call, run) if call.stage.role == "side" else run(call)
         middle = self._cache.middle
         self.orderly &= call.index > self._latest
-        if self._latest < 0 and call.index < middle.start and not self._ticket.leader:
-            self._entry = call.split(call.args).get(self._cache.watched)
-            self._entry = None if self._entry is None else self._entry.clone()  # blocks may work in place
+        measures_work = self._settings.probe == "residual" and not self._ticket.leader
+        if self._latest < 0 and call.index < middle.start and measures_work:
+            self._entry = [part.clone() for part in self._probed(call, call.args)]  # blocks may work in place
         self._latest = call.index
         if call.index in middle:
             return self._in_middle(call, run)
         outputs = self._count(call, run, skip=False)
         if call.index == middle.start - 1 and not self.decided:
-            self._decide(call, call.split(outputs))
+            self._decide(call, outputs)
         return outputs
 
     def _in_middle(self, call: Call, run: Run) -> Outputs:
         if not self.decided:  # a patch left the block before out
-            self._decide(call, call.split(call.args))
+            self._decide(call, call.args)
         self.orderly &= self.track.fits(call)
         if self.orderly and not self._held:
-            forecast, sigma = self.track.forecast, self._ticket.sigma
             for kind, start in call.split(call.args).items():
-                self._held[kind] = forecast.advance(kind, start, sigma) if self.skipping else start.clone()
+                adds = self._settings.is_residual(kind)
+                if self.skipping:
+                    self._held[kind] = self.track.forecast.advance(kind, start, self._ticket.sigma, adds)
+                else:
+                    self._held[kind] = start.clone() if adds else None
         self.orderly &= self._held.keys() == call.totals.keys()
         outputs = self._count(call, run, self.skipping)
         if call.index in self.ends and self.orderly:
@@ -143,27 +141,31 @@ class _Pass:
     def _count(self, call: Call, run: Run, skip: bool) -> Outputs:
         self.outcome.blocks_skipped += skip
         self.outcome.blocks_run += not skip
+        if skip and call.stage.role == "main":
+            self.outcome.skipped.append(call.index)
         return call.unchanged() if skip else run(call)
 
-    def _decide(self, call: Call, tokens: Mapping[str, Tensor]) -> None:
+    def _probed(self, call: Call, streams: Mapping[str, Any]) -> list[Tensor]:
+        parts = self._cache.family.probed(call.split(streams), call.args)
+        return [part[..., :: self._settings.subsample] for part in parts]
+
+    def _decide(self, call: Call, streams: Mapping[str, Any]) -> None:
         if not self.track.fits(call):
             self.track = self._cache.new_track()
-        ticket, track, now = self._ticket, self.track, tokens.get(self._cache.watched)
-        probe, sums, self._entry, self.decided = self._entry, None, None, True
-        if probe is not None:
-            probe = torch.sub(now, probe, out=probe) if now is not None and probe.shape == now.shape else None
-        if probe is not None and track.probe is not None:
-            parts = (probe - track.probe).abs_(), track.probe.abs()
-            sums = torch.stack([part.sum(dtype=torch.float32) for part in parts])
-        change = self._vote(sums)
-        if ticket.leader and ticket.leader.outcome:
-            change = ticket.leader.outcome.change
-
-        self.outcome.change = change
-        self.skipping = ticket.may_skip and bool(track.forecast) and change < self._cache.settings.threshold
+        ticket, track, settings = self._ticket, self.track, self._settings
+        entry, self._entry, self.decided = self._entry, [], True
+        probe = [] if ticket.leader else self._probed(call, streams)
+        if settings.probe == "residual":
+            alike = [part.shape for part in probe] == [part.shape for part in entry]
+            probe = [torch.sub(now, start, out=start) for now, start in zip(probe, entry, strict=True)] if alike else []
+        first = self._cache.middle.start
+        change = ticket.going_by(first, self._vote(sums(probe, track.probe, settings.important_tokens)))
+        self.outcome.changes[first] = change
+        self.skipping = bool(ticket.threshold and track.forecast) and change < ticket.threshold
         if not self.skipping:
-            track.probe = probe
             track.forecast.make_room(ticket.sigma)
+            own = probe if settings.probe == "residual" else [part.clone() for part in probe]
+            track.probe = [stored(part, settings.store == "ram") for part in own]
 
     def _side(self, call: Call, run: Run) -> Outputs:
         """A side stream needs a residual of its own only if some of its blocks run after the middle."""

@@ -1,4 +1,4 @@
-"""DBCache for a model that has no record."""
+"""A block cache for a model that has no record."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,21 @@ from torch import Tensor, nn
 from ..blocks.family import Family
 from ..blocks.inspection import Inspection
 from ..blocks.seam import Layer
-from .dbcache import DBCache, Vote, relative
+from .dbcache import DBCache
+from .dbprune import DBPrune
 from .ledger import Outcome, Ticket
-from .settings import DBCacheSettings
+from .measure import Vote, relative
+from .settings import BlockSettings, DBCacheSettings, DBPruneSettings
 
 T = TypeVar("T")
 _ROUNDING = 0.03  # of bf16, with room
+
+
+def block_cache(settings: BlockSettings, family: Family, model: nn.Module) -> DBCache | DBPrune:
+    if isinstance(settings, DBPruneSettings):
+        return DBPrune(settings, family, model)
+    assert isinstance(settings, DBCacheSettings)
+    return DBCache(settings, family, model)
 
 
 class InspectedCache:
@@ -25,10 +34,10 @@ class InspectedCache:
     output must be the same. It is not if the model also takes something from inside the middle.
     """
 
-    def __init__(self, settings: DBCacheSettings, model: nn.Module) -> None:
+    def __init__(self, settings: BlockSettings, model: nn.Module) -> None:
         self.family = Family("", (), ())
         self._settings, self._model = settings, model
-        self._cache: DBCache | None = None
+        self._cache: DBCache | DBPrune | None = None
         self._first_turn: int | None = None
         self._proved = False
         self._notice = ""
@@ -46,7 +55,7 @@ class InspectedCache:
             vote(None)
             ticket.outcome = Outcome(blocks_run=len(self.family.blocks(self._model)))
         assert ticket.outcome
-        ticket.outcome.notice = self._notice
+        ticket.outcome.notice = self._notice or ticket.outcome.notice
         return result
 
     def _inspect(self, ticket: Ticket, model: Callable[[list[Layer]], T]) -> T:
@@ -54,13 +63,16 @@ class InspectedCache:
         with inspection.watching():
             result = model([])
         if family := inspection.family():
-            self.family, self._cache = family, DBCache(self._settings, family, self._model)
+            self.family, self._cache = family, block_cache(self._settings, family, self._model)
         else:
             self._notice = f"No chain of blocks was found in {type(self._model).__name__}, so nothing can be skipped."
         return result
 
-    def _prove(self, cache: DBCache, ticket: Ticket, model: Callable[[list[Layer]], Any], result: Any) -> None:
-        forced = replace(ticket, may_skip=True, leader=replace(ticket, outcome=Outcome(change=-math.inf)))
+    def _prove(
+        self, cache: DBCache | DBPrune, ticket: Ticket, model: Callable[[list[Layer]], Any], result: Any
+    ) -> None:
+        unchanged = Outcome(dict.fromkeys(cache.middle, 0.0))
+        forced = replace(ticket, threshold=math.inf, leader=replace(ticket, outcome=unchanged))
         try:
             again = cache.evaluate(forced, model)
             pairs = [(again, result)] if isinstance(result, Tensor) else zip(again, result, strict=True)

@@ -1,21 +1,31 @@
-"""Tells the cache what each model call of a sampling run is, and keeps the score. It holds no tensors."""
+"""Tells a block cache what each model call of a sampling run is, and keeps the score. It holds no tensors."""
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from .settings import DBCacheSettings
+from .limits import Limits
+from .schedule import Schedule
+from .settings import BlockSettings
 
 
 @dataclass
 class Outcome:
-    change: float = math.nan
-    """The measure that was held against the threshold, or NaN if there was none."""
+    changes: dict[int, float] = field(default_factory=dict)
+    """Each measure that was held against the threshold, by the first block that it could skip. NaN is none."""
+    skipped: list[int] = field(default_factory=list)
+    """The main blocks that did not run."""
     blocks_run: int = 0
     blocks_skipped: int = 0
+    held: int = 0
+    """The bytes that the cache stores after this call."""
     notice: str = ""
+
+    @property
+    def change(self) -> float:
+        return min(filter(math.isfinite, self.changes.values()), default=math.nan)
 
 
 @dataclass
@@ -27,10 +37,17 @@ class Ticket:
     turn: int
     step: int
     sigma: float
-    may_skip: bool
+    threshold: float
+    """0 where a limit forbids a skip, and infinite where a mask forces one."""
+    company: int
+    """How many calls a turn is expected to have."""
     leader: "Ticket | None"
     """The call whose measure decides for this one too, or None if this one measures."""
     outcome: Outcome | None = None
+
+    def going_by(self, block: int, own: float) -> float:
+        """The leader's change, if it has finished. One that runs beside this call has cast the vote `own`."""
+        return self.leader.outcome.changes.get(block, math.nan) if self.leader and self.leader.outcome else own
 
 
 class Ledger:
@@ -40,17 +57,29 @@ class Ledger:
     only faster if every side skips it.
     """
 
-    def __init__(self, settings: DBCacheSettings, sigmas: Sequence[float]) -> None:
-        self._settings, self._sigmas = settings, sigmas[:-1] or sigmas
-        self._warmup = settings.warmup(len(self._sigmas))
+    def __init__(
+        self,
+        settings: BlockSettings,
+        sigmas: Sequence[float],
+        sigma_at: Callable[[float], float] = lambda share: 1 - share,
+        company: int = 1,
+        follow: bool = True,
+    ) -> None:
+        self._threshold, self._schedule, self._company = settings.threshold, Schedule(sigmas), company
+        self._limits, self._follow = Limits(settings, self._schedule.steps, sigma_at), follow
         self._tickets: list[Ticket] = []
         self._turn = 0
         self._seen: Counter[Hashable] = Counter()
         self._leaders: dict[Hashable, Ticket] = {}
+        self._skipped: dict[Hashable, dict[int, float]] = {}
+        self._reasons: dict[str, None] = {}
 
     def next_turn(self) -> None:
         """The sampler asks for a new prediction."""
-        self._turn += 1
+        for place, ticket in self._leaders.items():
+            if ticket.outcome and ticket.outcome.blocks_skipped:
+                self._skipped[place][ticket.step] = ticket.outcome.change
+        self._turn, self._company = self._turn + 1, self._seen.total() or self._company
         self._seen.clear()
         self._leaders.clear()
 
@@ -59,30 +88,42 @@ class Ledger:
         if self._leaders and sigma != self._tickets[-1].sigma:
             self.next_turn()
         self._seen[conditioning, view] += 1
-        place = view, self._seen[conditioning, view]
-        step = min(range(len(self._sigmas)), key=lambda index: abs(self._sigmas[index] - sigma))
-        ticket = Ticket((conditioning, place), self._turn, step, sigma, step >= self._warmup, self._leaders.get(place))
+        place, step = (view, self._seen[conditioning, view]), self._schedule.step(sigma)
+        reason = self._limits.forbid(step, sigma, self._skipped.setdefault(place, {}))
+        threshold = 0.0 if reason else math.inf if self._limits.force(step) else self._threshold
+        company, leader = max(self._company, self._seen.total()), self._leaders.get(place) if self._follow else None
+        ticket = Ticket((conditioning, place), self._turn, step, sigma, threshold, company, leader)
         self._leaders.setdefault(place, ticket)
         self._tickets.append(ticket)
+        self._reasons[reason] = None
         return ticket
 
     def summary(self) -> tuple[str, list[str], dict[str, Any]]:
         """A line, its notices and its figures."""
-        done = [(ticket, ticket.outcome) for ticket in self._tickets if ticket.outcome]
+        done, steps = [(ticket, ticket.outcome) for ticket in self._tickets if ticket.outcome], self._schedule.steps
         computed = {ticket.step for ticket, outcome in done if not outcome.blocks_skipped}
-        steps = sorted({ticket.step for ticket, outcome in done if outcome.blocks_skipped} - computed)
+        shortened = sorted({ticket.step for ticket, outcome in done if outcome.blocks_skipped} - computed)
         skipped = sum(outcome.blocks_skipped for _, outcome in done)
         blocks = skipped + sum(outcome.blocks_run for _, outcome in done)
-        changes = [outcome.change for ticket, outcome in done if ticket.may_skip and math.isfinite(outcome.change)]
         notices = sorted({outcome.notice for _, outcome in done} - {""})
-        if not (skipped or notices) and changes:
-            notices.append(
-                f"The smallest change was {min(changes):.3f}, and threshold is {self._settings.threshold:g}. "
-                "Raise it above that to skip."
-            )
-        elif not (skipped or notices):
-            notices.append(f"No step after the warm-up of {self._warmup} had an earlier one to compare with.")
-        line = f"skipped {len(steps)} of {len(self._sigmas)} steps and {skipped} of {blocks} blocks"
-        figures = {"steps": len(self._sigmas), "skipped_steps": steps, "blocks": blocks, "skipped_blocks": skipped}
+        if not (skipped or notices):
+            notices.append(self._why_nothing(done))
         measured = {ticket.step: outcome.change for ticket, outcome in reversed(done) if math.isfinite(outcome.change)}
-        return line, notices, figures | {"changes": [measured.get(step) for step in range(len(self._sigmas))]}
+        by_block = Counter(block for _, outcome in done for block in outcome.skipped)
+        figures = {"steps": steps, "skipped_steps": shortened, "blocks": blocks, "skipped_blocks": skipped}
+        figures |= {"changes": [measured.get(step) for step in range(steps)]}
+        figures |= {"skips_by_block": [by_block[block] for block in range(max(by_block, default=-1) + 1)]}
+        figures |= {"held_bytes": max((outcome.held for _, outcome in done), default=0)}
+        line = f"skipped {skipped} of {blocks} blocks, in {len(shortened)} of {steps} steps"
+        return line, self._limits.notices + notices, figures
+
+    def _why_nothing(self, done: Sequence[tuple[Ticket, Outcome]]) -> str:
+        asked = [outcome.change for ticket, outcome in done if ticket.threshold or not self._threshold]
+        if "" not in self._reasons:
+            return f"Every step was ruled out, by {' and '.join(self._reasons) or 'never calling the model'}."
+        if changes := list(filter(math.isfinite, asked)):
+            smallest = f"The smallest change was {min(changes):.3f}, and threshold is {self._threshold:g}."
+            return f"{smallest} Raise it above that to skip, or use Apply Auto Cache."
+        if not self._threshold:
+            return "The threshold is 0."
+        return "No step had a like call before it to compare with, or a finite change. Try Apply Auto Cache."

@@ -1,4 +1,4 @@
-"""One sampling run with DBCache."""
+"""One sampling run with DBCache or DBPrune."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,34 +6,58 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.blocks.family import Family
-from ...core.blocks.seam import Layer, seam
+from ...core.blocks.seam import Layer, seam, wrapped
 from ...core.cache.dbcache import DBCache
-from ...core.cache.inspected import InspectedCache
+from ...core.cache.dbprune import DBPrune
+from ...core.cache.inspected import InspectedCache, block_cache
 from ...core.cache.ledger import Ledger
-from ...core.cache.settings import DBCacheSettings
+from ...core.cache.settings import BlockSettings, DBPruneSettings
 from . import patches
+from .footprint import footprint
 from .weights import unfetched
 
 TICKET = "blockstride_ticket"
-Cache = DBCache | InspectedCache
+Cache = DBCache | DBPrune | InspectedCache
 
 
-def new_cache(settings: DBCacheSettings, family: Family | None, transformer: nn.Module) -> Cache:
-    return DBCache(settings, family, transformer) if family else InspectedCache(settings, transformer)
+def new_cache(settings: BlockSettings, family: Family | None, transformer: nn.Module) -> Cache:
+    return block_cache(settings, family, transformer) if family else InspectedCache(settings, transformer)
+
+
+def has_one_side(guider: Any) -> bool:
+    return getattr(guider, "cfg", None) == 1 and not guider.model_options.get("disable_cfg1_optimization")
 
 
 class CacheRun:
     def __init__(
-        self, settings: DBCacheSettings, sigmas: Tensor, family: Family | None, transformer: nn.Module
+        self, settings: BlockSettings, guider: Any, sigmas: Tensor, family: Family | None, shapes: Sequence[Any]
     ) -> None:
-        self._ledger, self._transformer = Ledger(settings, sigmas.tolist()), transformer
-        self._cache = new_cache(settings, family, transformer)
+        patcher, unused = guider.model_patcher, has_one_side(guider) and set(guider.conds) == {"positive", "negative"}
+        conds = [cond for name, group in guider.conds.items() for cond in group if not (unused and name == "negative")]
+        sigma_at = patcher.get_model_object("model_sampling").percent_to_sigma
+        # Ranks that look for the blocks themselves may not agree on how many votes DBPrune takes.
+        follow = bool(family) or not isinstance(settings, DBPruneSettings)
+        self._ledger = Ledger(settings, sigmas.tolist(), sigma_at, max(len(conds), 1), follow)
+        self._settings, self._transformer = settings, patcher.get_model_object("diffusion_model")
+        self._cache = new_cache(settings, family, self._transformer)
+        self._planned = footprint(settings, patcher.model, family, shapes, conds)
 
     def summary(self) -> tuple[str, list[str], dict[str, Any]]:
-        line, notices, figures = self._ledger.summary()
-        if isinstance(self._cache, DBCache) and not self._cache.middle:
-            notices = ["first_blocks and last_blocks leave no block between them. Lower one to skip."]
-        return line, notices, figures
+        (line, notices, figures), cache, settings = self._ledger.summary(), self._cache, self._settings
+        if not isinstance(cache, InspectedCache) and not cache.middle:
+            notices = ["first_blocks, last_blocks or keep_blocks leave no block to skip. Lower one."]
+        if settings.text_cache != settings.cache and not any("txt" in stage.kinds for stage in cache.family.stages):
+            notices.append("This model's blocks carry no text stream of its own, so text_cache does nothing.")
+        return line, notices, figures | {"planned_bytes": round(self._planned)}
+
+    def close(self) -> None:
+        """Whatever still refers to this run, as a traceback may, no longer keeps its tensors."""
+        del self._cache
+
+    def prepare(self, model: nn.Module, sharers: int, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The PREPARE_SAMPLING wrapper: ComfyUI leaves room for the cache when it decides what to load."""
+        with wrapped(model, lambda stock, *a, **kw: stock(*a, **kw) + self._planned / sharers, "memory_required"):
+            return executor(*args, **kwargs)
 
     def predict(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """The PREDICT_NOISE wrapper."""

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ...core.blocks.family import Family, Misfit
 from ...core.blocks.seam import Layer, seam, wrapped
-from ...core.cache.dbcache import relative
 from ...core.cache.ledger import Outcome, Ticket
-from ...core.cache.settings import DBCacheSettings
+from ...core.cache.measure import SUMS, relative
+from ...core.cache.settings import BlockSettings
 from ...core.parallel.bands import Bands
 from ...core.parallel.sequence import Sharding
 from ...core.workers.rank import Members, Rank
@@ -41,7 +41,7 @@ class Hooks(NamedTuple):
 class Voting:
     ticket: Ticket
     voters: Members
-    """Every rank that works in this round, on this conditioning or another."""
+    """The ranks that exchange their sums. A call whose leader has finished needs none."""
     deciders: Members
     """Those whose probes decide for this call."""
 
@@ -64,7 +64,7 @@ class _Run:
     self_scaling: dict[Members, list[nn.Module]] = field(default_factory=dict)
 
 
-def begin(rank: Rank, key: int, family: Family | None, cache: DBCacheSettings | None, guests: list[Any]) -> None:
+def begin(rank: Rank, key: int, family: Family | None, cache: BlockSettings | None, guests: list[Any]) -> None:
     patcher = rank.kept[key].patcher
     kept = new_cache(cache, family, patcher.model.diffusion_model) if cache else None
     rank.kept["run"] = _Run(patcher, family, kept, guests)
@@ -115,9 +115,9 @@ def evaluate(rank: Rank, call: Invocation, hooks: Hooks | None, sharers: Members
 
 def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:
     """Every rank adds the same numbers in the same order, so all decide alike."""
-    if len(voting.voters) == 1:
+    if len(voting.voters) <= 1:
         return relative(sums)
-    own = torch.zeros(2, device=rank.device) if sums is None else sums
+    own = torch.zeros(SUMS, device=rank.device) if sums is None else sums
     ballots = rank.group(voting.voters).stack(own).cpu()
     return relative(ballots[[voter in voting.deciders for voter in voting.voters]].sum(0))
 

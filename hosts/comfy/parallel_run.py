@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...core.blocks.family import Family
-from ...core.cache.settings import DBCacheSettings
+from ...core.cache.settings import BlockSettings
 from ...core.parallel.group import transport
 from ...core.parallel.layout import Layout
 from ...core.workers.lanes import Lanes
@@ -32,7 +32,7 @@ class ParallelRun:
     """Raises `CannotSend`, at the start or in any model call, on meeting something that would not reach the ranks."""
 
     def __init__(
-        self, patcher: ModelPatcher, layout: Layout, family: Family | None, cache: DBCacheSettings | None
+        self, patcher: ModelPatcher, layout: Layout, family: Family | None, cache: BlockSettings | None
     ) -> None:
         self._patcher, self._layout, self._family, self._cache = patcher, layout, family, cache
         self._guests = patches.guests(patcher.model_options["transformer_options"])
@@ -141,13 +141,15 @@ class ParallelRun:
         options = {lane: call.kwargs["transformer_options"] for lane, (call, _) in calls.items()}
         tickets = {lane: options[lane].get(TICKET) for lane in calls}
         teams = {lane: self._team(lane, options[lane]) for lane in calls}
-        voters = members(worker for lane, team in teams.items() for worker in team if tickets[lane])
+        everyone = members(worker for lane, team in teams.items() for worker in team if tickets[lane])
+        side_by_side = any(ticket and ticket.leader and not ticket.leader.outcome for ticket in tickets.values())
         jobs: dict[Worker, Job] = {}
         for lane, (call, hooks) in calls.items():
             sent = patches.for_ranks(options[lane])
             voting, ticket = None, sent.pop(TICKET, None)
             if ticket:
                 leader = next((other for other in calls if ticket.leader and tickets[other] is ticket.leader), lane)
+                voters = everyone if side_by_side else () if ticket.leader else members(teams[lane])
                 voting = Voting(ticket, voters, members(teams[leader]))
             call = replace(call, kwargs=call.kwargs | {"transformer_options": sent})
             jobs |= dict.fromkeys(teams[lane], (evaluate, call, hooks, members(teams[lane]), voting))

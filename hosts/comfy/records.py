@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -83,6 +84,11 @@ def _lumina(blocks: str, kind: str, role: str) -> Stage:
     return Stage(blocks, {"x": (kind,)}, "x", per_token, ("x_mask", "adaln_input"), role=role)
 
 
+def _minimax_targets(tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> list[Tensor]:
+    """The audio and the video that are being made are the last two segments."""
+    return [tokens["joint"][start:stop] for start, stop, _ in args["mod_segments"][-2:]]
+
+
 _MINIMAX = Stage("blocks", {"x": _JOINT}, "x", {"rope_freqs": along(1), "mod_segments": ranges("joint")}, ("t_emb",))
 _KREA = Stage(
     "blocks", {"x": _JOINT}, "x", {"freqs": along(2), "timestep_zero_index": position("joint")}, ("vec", "mask")
@@ -103,8 +109,8 @@ _PIXART = Stage("blocks", {"x": ("img",)}, "x", {}, ("y", "t", "mask", "HW"), {"
 
 # By class, under comfy.ldm. A subclass may do anything between its blocks, so it needs a record of its own.
 RECORDS = {
-    "minimax.model.MiniMaxH3Model": Family("MiniMax H3", _JOINT, [_MINIMAX]),
-    "lightricks.av_model.LTXAVModel": Family("LTX-2", _VIDEO, [_LTX_2]),
+    "minimax.model.MiniMaxH3Model": Family("MiniMax H3", _JOINT, [_MINIMAX], _minimax_targets),
+    "lightricks.av_model.LTXAVModel": Family("LTX-2", _VIDEO, [_LTX_2], ("video", "audio")),
     "lightricks.model.LTXVModel": Family("LTX-Video", _VIDEO, [_LTX]),
     "lumina.model.NextDiT": Family(
         "Z-Image, Lumina 2",

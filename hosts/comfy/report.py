@@ -12,19 +12,25 @@ from server import PromptServer
 @dataclass(frozen=True)
 class Reporter:
     title: str
-    node: str
+    node: str | None
+    """None keeps quiet."""
 
     def say(
         self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None
-    ) -> None:
+    ) -> dict[str, Any]:
+        """Returns the history's entry. A node that has a `ui` output of its own must put it there."""
         summary = line if seconds is None else f"{line}, {seconds:.1f} s"
+        entry = {"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})}
+        if self.node is None:
+            return entry
         text = " ".join([f"{summary}.", *notices])
         logging.log(
             logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split())
         )
         if server := getattr(PromptServer, "instance", None):
             server.send_progress_text(text[0].upper() + text[1:], self.node, server.client_id)
-        self._record({"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})})
+        self._record(entry)
+        return entry
 
     def _record(self, entry: dict[str, Any]) -> None:
         """A node that patches a model has returned, perhaps many prompts ago, by the time its work is done.

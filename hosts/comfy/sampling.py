@@ -5,8 +5,8 @@ matter, and all state belongs to one run.
 """
 
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,43 +14,40 @@ from comfy.model_patcher import ModelPatcher, create_model_options_clone
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ...core.blocks.family import Misfit
-from ...core.cache.settings import DBCacheSettings
+from ...core.cache.auto import AutoCacheSettings
+from ...core.cache.settings import BlockSettings
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.workers.wire import CannotSend
 from . import patches, ranks
-from .cache_run import CacheRun
+from .auto_run import AutoRun, setup_of, streams_of
+from .cache_run import CacheRun, has_one_side
 from .families import family_of, is_unet
 from .parallel_run import ParallelRun
 from .report import Reporter
+from .requests import CACHE, PARALLEL, Request, attach, outranked
 
-_KEY, _CACHE, _PARALLEL = "blockstride", "blockstride_cache", "blockstride_parallel"
+CacheSettings = BlockSettings | AutoCacheSettings
+_Summary = tuple[str, list[str], dict[str, Any]]
+_KEY = "blockstride"
 _WORK_UNITS = (
     "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
 )
 
 
-@dataclass(frozen=True)
-class _Request:
-    settings: Any
-    reporter: Reporter
-    replaced: tuple[Reporter, ...]
-
-
-def with_cache(model: ModelPatcher, settings: DBCacheSettings, reporter: Reporter) -> ModelPatcher:
+def with_cache(model: ModelPatcher, settings: CacheSettings, reporter: Reporter) -> ModelPatcher:
     transformer = model.get_model_object("diffusion_model")
-    if family := family_of(transformer)[0]:
+    if isinstance(settings, BlockSettings) and (family := family_of(transformer)[0]):
         settings.middle(len(family.blocks(transformer)))  # a bad setting fails on its own node, before anything loads
-    return _attach(model, _CACHE, settings, reporter)
+    return _attach(model, CACHE, settings, reporter)
 
 
 def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
     ranks.start_early(config, splits=family_of(model.get_model_object("diffusion_model"))[0] is not None)
-    return _attach(model, _PARALLEL, config, reporter)
+    return _attach(model, PARALLEL, config, reporter)
 
 
 def _attach(model: ModelPatcher, name: str, settings: Any, reporter: Reporter) -> ModelPatcher:
-    model, earlier = model.clone(), model.get_attachment(name)
-    model.set_attachments(name, _Request(settings, reporter, (*earlier.replaced, earlier.reporter) if earlier else ()))
+    model = attach(model, name, settings, reporter)
     model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, _KEY)
     model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, _sample)
     return model
@@ -60,15 +57,18 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     """The OUTER_SAMPLE wrapper."""
     guider, start = executor.class_obj, time.perf_counter()
     patcher, sample = guider.model_patcher, partial(executor, noise, latent, sampler, sigmas, *args, **kwargs)
-    cache, parallel = patcher.get_attachment(_CACHE), patcher.get_attachment(_PARALLEL)
-    transformer = patcher.get_model_object("diffusion_model")
-    family, no_record = family_of(transformer)
+    cache, parallel = patcher.get_attachment(CACHE), patcher.get_attachment(PARALLEL)
+    family, no_record = family_of(patcher.get_model_object("diffusion_model"))
+    shapes = kwargs.get("latent_shapes") or [noise.shape]
     caching, cache_notices = _plan_cache(cache, patcher, no_record)
     layout, notices = _plan_ranks(parallel, guider, no_record)
 
-    def attempt(layout: Layout | None) -> tuple[Any, CacheRun | None, ParallelRun | None]:
-        spread = ParallelRun(patcher, layout, family, caching) if layout else None
-        cached = CacheRun(caching, sigmas, family, transformer) if caching else None
+    def attempt(layout: Layout | None) -> tuple[Any, _Summary | None, _Summary | None]:
+        blocks = caching if isinstance(caching, BlockSettings) else None
+        cached: AutoRun | CacheRun | None = CacheRun(blocks, guider, sigmas, family, shapes) if blocks else None
+        if isinstance(caching, AutoCacheSettings):
+            cached = AutoRun(caching, patcher, setup_of(patcher, sampler, sigmas), streams_of(shapes))
+        spread = ParallelRun(patcher, layout, family, blocks) if layout else None
         options, conds = guider.model_options, guider.conds
         guider.model_options = create_model_options_clone(options)
         guider.conds = {name: [dict(cond) for cond in group] for name, group in conds.items()}
@@ -77,18 +77,26 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
         try:
             if cached:
                 wrap(WrappersMP.PREDICT_NOISE, wrapper=cached.predict)
+            if isinstance(cached, CacheRun):
                 wrap(WrappersMP.APPLY_MODEL, wrapper=partial(cached.apply, model, bool(spread)))
+                wrap(
+                    WrappersMP.PREPARE_SAMPLING, wrapper=partial(cached.prepare, model, layout.ulysses if layout else 1)
+                )
             if spread:
                 wrap(WrappersMP.PREPARE_SAMPLING, wrapper=spread.prepare)
             if spread and layout and layout.cfg > 1:
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(_apart, model, spread.together))
-            elif caching and caching.threshold > 0:
+            elif blocks and blocks.can_skip:
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(_apart, model, lambda tasks: [t() for t in tasks]))
-            return sample(), cached, spread
+            return sample(), cached.summary() if cached else None, spread.summary() if spread else None
+        except BaseException as error:
+            if cached:  # ComfyUI holds on to the error, and through its frames to the stored tensors
+                traceback.clear_frames(error.__traceback__)
+            raise
         finally:
             guider.model_options, guider.conds = options, conds
-            if spread:
-                spread.close()
+            for run in filter(None, (cached, spread)):
+                run.close()
 
     while True:  # each failure gives one thing up, and the run starts again
         try:
@@ -105,28 +113,34 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
 
     seconds = time.perf_counter() - start
     if cache:
-        line, remarks, figures = cached.summary() if cached else ("skipped nothing", [], {})
-        _report(cache, line, cache_notices + remarks, figures, seconds)
+        line, remarks, figures = cached or ("skipped nothing", [], {})
+        cache.report(line, cache_notices + remarks, figures, seconds)
     if parallel:
-        line, remarks, figures = spread.summary() if spread else ("one process", [], {"devices": []})
-        _report(parallel, line, notices + remarks, figures, seconds)
+        line, remarks, figures = spread or ("one process", [], {"devices": []})
+        parallel.report(line, notices + remarks, figures, seconds)
     if second := getattr(guider, "uncond_model_patcher", None):
-        for request in {second.get_attachment(_CACHE), second.get_attachment(_PARALLEL)} - {None}:
+        for request in {second.get_attachment(CACHE), second.get_attachment(PARALLEL)} - {None}:
             request.reporter.say("not used", ["A dual-model guider runs its second model without this node."])
     return output
 
 
-def _plan_cache(request: Any, patcher: ModelPatcher, no_record: str) -> tuple[DBCacheSettings | None, list[str]]:
+def _plan_cache(
+    request: Request | None, patcher: ModelPatcher, no_record: str
+) -> tuple[CacheSettings | None, list[str]]:
     if request is None:
         return None, []
+    if rule := outranked(patcher):
+        return None, [rule]
+    if isinstance(request.settings, AutoCacheSettings):
+        return request.settings, []
     if patcher.get_additional_models_with_key("multigpu"):
         return None, [_WORK_UNITS]
     if is_unet(patcher.get_model_object("diffusion_model")):
-        return None, [f"{no_record}, which has no chain of like blocks to skip."]
+        return None, [f"{no_record}, which has no chain of like blocks to skip. Apply Auto Cache works on it."]
     return request.settings, [f"{no_record}, so the cache looked for its blocks itself."] if no_record else []
 
 
-def _plan_ranks(request: Any, guider: Any, no_record: str) -> tuple[Layout | None, list[str]]:
+def _plan_ranks(request: Request | None, guider: Any, no_record: str) -> tuple[Layout | None, list[str]]:
     if request is None:
         return None, []
     if guider.model_patcher.get_additional_models_with_key("multigpu"):
@@ -135,15 +149,9 @@ def _plan_ranks(request: Any, guider: Any, no_record: str) -> tuple[Layout | Non
     if no_record and layout.ulysses > 1:
         layout = layout.without_ulysses()
         notices.append(f"{no_record}, so ranks share its conditionings and not its tokens.")
-        if getattr(guider, "cfg", None) == 1 and not guider.model_options.get("disable_cfg1_optimization"):
+        if has_one_side(guider):
             return None, [*notices, "At a cfg of 1 there is only one."]
     return layout if len(layout.devices) > 1 else None, notices
-
-
-def _report(request: _Request, line: str, notices: list[str], figures: dict[str, Any], seconds: float) -> None:
-    request.reporter.say(line, notices, figures, seconds)
-    for reporter in request.replaced:
-        reporter.say("not used", [f"Of two such nodes in a chain, the later (node {request.reporter.node}) counts."])
 
 
 def _apart(

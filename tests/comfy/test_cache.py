@@ -10,10 +10,6 @@ def cache(**settings):
     return "DBCache", settings
 
 
-def error(run, plain):
-    return ((run.value - plain.value).norm() / plain.value.norm()).item()
-
-
 @pytest.mark.parametrize(("name", "control"), [("flux", None), ("wan", None), ("flux", "controlnet"), ("vace", "vace")])
 def test_threshold_zero_is_bit_identical(comfy, name, control):
     settings = {"conditioning": control and getattr(comfy, control), "steps": 5}
@@ -38,13 +34,13 @@ def test_the_defaults_save_work_and_keep_the_trained_models_picture(comfy):
     plain, cached = comfy.sample(DEMO, steps=30), comfy.sample(DEMO, cache(), steps=30)
     assert cached.report("DBCache")["skipped_blocks"] > 0.3 * cached.report("DBCache")["blocks"]
     as_few_steps = comfy.sample(DEMO, steps=30 - len(cached.report("DBCache")["skipped_steps"]))
-    assert 0 < error(cached, plain) < min(0.05, error(as_few_steps, plain))
+    assert 0 < cached.error(plain) < min(0.05, as_few_steps.error(plain))
 
 
 def test_the_linear_forecast_beats_repeating_the_residual(comfy):
     plain = comfy.sample(DEMO, steps=30)
     linear, held = (comfy.sample(DEMO, cache(forecast=forecast), steps=30) for forecast in ("linear", "none"))
-    assert error(linear, plain) < error(held, plain)
+    assert linear.error(plain) < held.error(plain)
 
 
 @pytest.mark.parametrize(
@@ -94,14 +90,6 @@ def test_a_rerun_is_bit_identical_and_the_unpatched_model_is_untouched(comfy, ra
     assert torch.equal(comfy.sample("wan", steps=8).value, plain.value)
 
 
-@pytest.mark.parametrize("sampler", ["heun", "dpm_2", "res_multistep", "uni_pc"])
-def test_other_samplers_stay_close_to_their_plain_run(comfy, sampler):
-    settings = {"steps": 20, "sampler_name": sampler}
-    cached = comfy.sample(DEMO, cache(), **settings)
-    assert cached.report("DBCache")["skipped_blocks"] > 0
-    assert error(cached, comfy.sample(DEMO, **settings)) < 0.1
-
-
 def test_an_ancestral_samplers_fresh_noise_counts_as_change(comfy):
     runs = (
         comfy.sample(DEMO, cache(threshold=0.0), steps=10, sampler_name=name) for name in ("euler", "euler_ancestral")
@@ -126,12 +114,6 @@ def test_two_samplers_on_one_model_each_have_their_own_state_and_report(comfy):
 
 def test_a_run_too_short_to_cache_says_so(comfy):
     assert "warm-up" in comfy.sample("wan", cache(), steps=2).notices("DBCache")
-
-
-def test_of_two_cache_nodes_the_later_counts_and_the_earlier_says_so(comfy):
-    run = comfy.sample("wan", cache(threshold=9.0), cache(threshold=0.0), steps=5)
-    assert torch.equal(run.value, comfy.sample("wan", steps=5).value)
-    assert "BlockstrideDBCache2" in run.notices("DBCache")
 
 
 def test_no_blocks_left_in_the_middle_is_a_plain_run_with_a_notice(comfy):

@@ -57,11 +57,12 @@ def test_threshold_zero_is_bit_identical_and_nothing_is_left_behind(comfy, name)
     assert torch.equal(comfy.scene(name, BUSIEST[name]).value, plain.value)
 
 
+@pytest.mark.parametrize("node", ["DBCache", "DBPrune"])
 @pytest.mark.parametrize("name", MINIATURES)
-def test_a_skip_on_an_unchanged_input_gives_the_computed_output(comfy, name):
-    steps = ("DBCache", {"threshold": 1e-3, "warmup_steps": 0}), comfy.patch("predict_twice")
+def test_a_skip_on_an_unchanged_input_gives_the_computed_output(comfy, name, node):
+    steps = (node, {"threshold": 1e-3, "warmup_steps": 0}), comfy.patch("predict_twice")
     cached, plain = comfy.scene(name, BUSIEST[name], *steps, steps=2), comfy.scene(name, BUSIEST[name], steps=2)
-    assert cached.report("DBCache")["skipped_blocks"] > 0
+    assert cached.report(node)["skipped_blocks"] > 0
     assert cached.differs_by(plain) < EXACT * max(1, plain.value.std())
 
 
@@ -80,6 +81,18 @@ def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
     assert len(here.calls()) == MINIATURES[name].cfg * (7 - len(skipped))
     assert len(rows(there)) == 2
     assert rows(there).total() == rows(here).total()
+
+
+@pytest.mark.parametrize("name", MINIATURES)
+def test_dbprune_is_bit_identical_at_threshold_zero_and_prunes_alike_on_ranks(comfy, name):
+    def run(threshold, *steps):
+        return comfy.scene(name, BUSIEST[name], ("DBPrune", {"threshold": threshold}), *steps, steps=4)
+
+    plain, alone, spread = comfy.scene(name, BUSIEST[name], steps=4), run(9.0), run(9.0, comfy.parallel(2))
+    assert torch.equal(run(0.0).value, plain.value)
+    assert not torch.equal(alone.value, plain.value)
+    assert spread.report("DBPrune")["skips_by_block"] == alone.report("DBPrune")["skips_by_block"]
+    assert_matches(spread, alone, 2)
 
 
 @pytest.mark.parametrize("name", MINIATURES)

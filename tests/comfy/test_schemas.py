@@ -2,13 +2,30 @@ import json
 
 import pytest
 
+BLOCKS = "threshold:FLOAT first_blocks:INT last_blocks:INT warmup_steps:INT forecast:COMBO cache:COMBO text_cache:COMBO"
+BLOCKS += " start_percent:FLOAT end_percent:FLOAT important_tokens:FLOAT subsample:INT store:COMBO"
+TUNING = "negative:CONDITIONING sampler:SAMPLER sigmas:SIGMAS speedup:FLOAT psnr_floor:FLOAT steps:INT cfg:FLOAT"
+TUNING += " sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT add_noise:BOOLEAN first_seed:INT seeds:INT"
 # Saved workflows hold widget values by position. Add to the end of these lists, and change nothing in them.
 RELEASED = {
     "BlockstrideDBCache": (
         ["model:MODEL"],
-        ["threshold:FLOAT", "first_blocks:INT", "last_blocks:INT", "warmup_steps:INT", "forecast:COMBO"],
+        f"{BLOCKS} probe:COMBO max_skips:INT max_skips_in_a_row:INT max_total_change:FLOAT step_mask:STRING "
+        "mask_mode:COMBO".split(),
         ["MODEL"],
     ),
+    "BlockstrideDBPrune": (
+        ["model:MODEL"],
+        f"{BLOCKS} keep_blocks:STRING relax:BOOLEAN memory_gb:FLOAT".split(),
+        ["MODEL"],
+    ),
+    "BlockstrideAutoCache": (["model:MODEL"], ["speedup:FLOAT", "plan:STRING"], ["MODEL"]),
+    "BlockstrideTuneCache": (
+        ["model:MODEL", "positive:CONDITIONING", "latent_image:LATENT"],
+        TUNING.split(),
+        ["STRING", "IMAGE"],
+    ),
+    "BlockstrideLoadCachePlan": (["name:COMBO"], [], ["STRING"]),
     "BlockstrideParallelConfig": (
         [],
         ["model:MODEL", "devices:STRING", "ulysses:INT", "cfg:INT"],

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from . import patches
+from . import cache_patches, patches
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 
@@ -19,7 +19,7 @@ class Patch:
 
     def run(self, model, name, options):
         model = model.clone()
-        getattr(patches, name)(model, **json.loads(options))
+        (getattr(cache_patches, name, None) or getattr(patches, name))(model, **json.loads(options))
         return (model,)
 
 
@@ -43,6 +43,11 @@ class Inspect:
         return {"ui": {"seen": [seen | {"wrapped": [name for name, module in modules if left(module)]}]}}
 
 
+class CountCaches(Inspect):
+    def run(self, nonce, after=None):
+        return {"ui": {"live": [cache_patches.live_caches()]}}
+
+
 class AskRanks(Inspect):
     """The bytes that each of a rank's models has loaded, by the rank's own count."""
 
@@ -53,5 +58,6 @@ class AskRanks(Inspect):
 
 
 NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (Patch, Inspect, AskRanks, ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet)
+    node.__name__: node
+    for node in (Patch, Inspect, CountCaches, AskRanks, ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet)
 }

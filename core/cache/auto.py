@@ -1,0 +1,102 @@
+"""Auto Cache: skips whole model calls. A `Budget` says when, and `Velocities` what stands in."""
+
+import math
+import statistics
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .budget import Budget, fewest, usual_pace
+from .plan import Plan, Setup, Unsuited
+from .schedule import Schedule, same_sigma
+from .velocity import Velocities, flow_time
+
+# These call the model once a step, add no noise, and move the latent by about the step size times each velocity.
+# lms and ipndm_v lean on older velocities so hard that a correction does harm.
+CORRECTED = {"euler", "res_multistep", "dpmpp_2m", "ipndm", "deis", "gradient_estimation"}
+_ANOTHER_LATENT = 0.5  # a second call at one sigma moves the latent by far less than this share
+
+
+@dataclass(frozen=True)
+class AutoCacheSettings:
+    speedup: float = 2.0
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.speedup < math.inf:
+            raise ValueError(f"speedup is {self.speedup}. Set it to a number from 1 up.")
+
+
+class AutoCache:
+    """The state of one sampling run."""
+
+    def __init__(self, settings: AutoCacheSettings, setup: Setup, flow: bool, streams: Sequence[int] = ()) -> None:
+        self._schedule, self._speedup = Schedule(setup.sigmas), settings.speedup
+        self._notices: list[str] = []
+        self._kind = flow, setup.sampler in CORRECTED, streams
+        pace = None
+        if settings.plan:
+            try:
+                pace, self._notices = settings.plan.pace(setup)
+                self._speedup = settings.plan.speedup
+            except Unsuited as error:
+                self._notices = [f"The plan was not used, because {error}. Tune Cache makes one for this run."]
+        if setup.sampler == "dpm_adaptive":
+            self._notices.append("dpm_adaptive picks its own steps, and may take more of them among forecasts.")
+        self._planned = pace is not None
+        times = [flow_time(sigma, flow) for sigma in setup.sigmas]
+        self._budget = Budget(pace or usual_pace(times), self._speedup, self._planned)
+        self._velocities = Velocities(*self._kind)
+        self._before: tuple[Tensor, float, float, Hashable] | None = None
+        self._errors: dict[int, float] = {}
+        self._off = False
+
+    def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Callable[[], Tensor]) -> Tensor:
+        """`model` gives `[predictions, *x.shape]`, and the first is judged. No forecast spans a change of `regime`."""
+        position = self._schedule.position(sigma)
+        step = min(int(position), self._schedule.steps - 1)
+        if self._breaks(x, sigma, position, (x.shape, regime)):
+            self._velocities = Velocities(*self._kind)
+        if self._velocities and not self._budget.is_due(position):
+            self._budget.skip()
+            return self._velocities.forecast(x, sigma)
+        denoised = model()
+        if sigma > 0 and self._speedup > 1 and not self._off:
+            denoised = self._velocities.observe(x, sigma, denoised, self._schedule.sigmas[step + 1])
+        self._errors[step] = self._velocities.error
+        self._budget.spend(position, self._velocities.error)
+        return denoised
+
+    def _breaks(self, x: Tensor, sigma: float, position: float, regime: Hashable) -> bool:
+        """Whether this call does not continue the one before."""
+        before, self._before = self._before, (x, sigma, position, regime)
+        if before is None or self._off:
+            return False
+        old_x, old_sigma, old_position, old_regime = before
+        if self._budget.calls == 1 and same_sigma(sigma, old_sigma):
+            self._off = regime != old_regime or bool((x - old_x).norm() > _ANOTHER_LATENT * x.norm())
+        return self._off or regime != old_regime or position < old_position - 1 or sigma <= 0
+
+    def summary(self) -> tuple[str, list[str], dict[str, Any]]:
+        """A line, its notices and its figures."""
+        budget, steps, notices = self._budget, self._schedule.steps, list(self._notices)
+        speedup = budget.calls / budget.computed if budget.computed else 1.0
+        if self._off:
+            notices.append("The sampler makes unlike calls at one sigma, as for tiles. Apply DBCache tells them apart.")
+        elif budget.limited and speedup < self._speedup:
+            notices.append(
+                f"Of {steps} steps at least {fewest(steps)} must be computed, so {self._speedup:.3g}x is out of reach. "
+                "Parallel Config speeds up every step, and Apply DBPrune skips parts of one."
+            )
+        elif budget.computed > max(budget.calls / (0.9 * self._speedup), budget.calls / self._speedup + 1):
+            notices.append("More was computed than asked, because prompts, controls or sizes change during the run.")
+        line = f"computed {budget.computed} of {budget.calls} model calls{' by the plan' * self._planned}"
+        errors = [self._errors.get(step, math.nan) for step in range(steps)]
+        figures = {"steps": steps, "skipped_steps": [step for step in range(steps) if step not in self._errors]}
+        counts = {"calls": budget.calls, "computed_calls": budget.computed, "speedup": speedup}
+        measured = {"errors": [error if math.isfinite(error) else None for error in errors]}
+        finite = list(filter(math.isfinite, errors)) if speedup > 1 else []
+        missed = f", forecasts off by about {statistics.median(finite):.0%}" if finite else ""
+        return f"{line}, {speedup:.2f}x{missed}", notices, {**figures, **counts, **measured}

@@ -1,0 +1,89 @@
+"""One sampling run with Auto Cache. It sits outside guidance, so it needs no blocks and no ranks."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ...core.cache.auto import AutoCache, AutoCacheSettings
+from ...core.cache.plan import Setup
+from . import patches
+
+_HOOKS = "sampler_post_cfg_function"
+
+
+def setup_of(patcher: ModelPatcher, sampler: Any, sigmas: Tensor) -> Setup:
+    """A model is known by its kind and its number of blocks, so a plan also serves its fine-tunes and quantisations."""
+    transformer = patcher.get_model_object("diffusion_model")
+    depth = sum(len(child) for child in transformer.children() if isinstance(child, torch.nn.ModuleList))
+    name = getattr(getattr(sampler, "sampler_function", None), "__name__", type(sampler).__name__)
+    name = name.removeprefix("sample_").removesuffix("_function").lower()
+    churns = getattr(sampler, "extra_options", {}).get("s_churn")
+    model = f"{type(patcher.model.model_config).__name__} with {depth} blocks"
+    return Setup(model, f"{name} with churn" if churns else name, sigmas.tolist())
+
+
+def is_flow(patcher: ModelPatcher) -> bool:
+    return float(patcher.get_model_object("model_sampling").sigma_max) < 1.01
+
+
+def streams_of(shapes: Sequence[Sequence[int]]) -> list[int]:
+    """Video and audio are packed, one after the other, along the last axis."""
+    return [math.prod(shape[1:]) for shape in shapes] if len(shapes) > 1 else []
+
+
+def _switches(cond: dict[str, Any], sigma: float) -> Iterator[bool]:
+    yield cond.get("timestep_end", 0) <= sigma <= cond.get("timestep_start", math.inf)
+    control = cond.get("control")
+    while control is not None:
+        high, low = getattr(control, "timestep_range", None) or (math.inf, 0)
+        yield low <= sigma <= high
+        control = getattr(control, "previous_controlnet", None)
+
+
+def _regime(guider: Any, sigma: float, options: dict[str, Any]) -> Hashable:
+    """What is known to make the prediction jump when it changes."""
+    switches = tuple(on for group in guider.conds.values() for cond in group or () for on in _switches(cond, sigma))
+    return switches, repr(getattr(guider, "cfg", None)), patches.signature(options.get("transformer_options", {}))
+
+
+class AutoRun:
+    def __init__(self, settings: AutoCacheSettings, patcher: ModelPatcher, setup: Setup, streams: list[int]) -> None:
+        self._cache = AutoCache(settings, setup, is_flow(patcher), streams)
+
+    def summary(self) -> tuple[str, list[str], dict[str, Any]]:
+        return self._cache.summary()
+
+    def close(self) -> None:
+        del self._cache
+
+    def predict(self, executor: Any, x: Tensor, timestep: Tensor, options: dict[str, Any], seed: Any = None) -> Any:
+        """The PREDICT_NOISE wrapper.
+
+        A CFG++ sampler reads the unguided predictions through a hook of its own, so those are forecast too.
+        """
+        guider, sigma = executor.class_obj, float(timestep.flatten()[0])
+        hooks = options.get(_HOOKS, [])[len(guider.model_options.get(_HOOKS, [])) :]
+        sides: list[Tensor] = []
+        computed = False
+
+        def tap(args: dict[str, Any]) -> Any:
+            sides[:] = args["cond_denoised"], args["uncond_denoised"]
+            return args["denoised"]
+
+        def model() -> Tensor:
+            nonlocal computed
+            computed = True
+            denoised = executor(x, timestep, options | {_HOOKS: [*options[_HOOKS], tap]} if hooks else options, seed)
+            return torch.stack([denoised, *sides])
+
+        denoised, *unguided = self._cache.predict(x, sigma, (len(hooks), _regime(guider, sigma, options)), model)
+        if unguided and not computed:
+            args = {"denoised": denoised, "cond_denoised": unguided[0], "uncond_denoised": unguided[1], "input": x}
+            args |= {"cond": guider.conds.get("positive"), "uncond": guider.conds.get("negative"), "sigma": timestep}
+            for hook in hooks:
+                hook(args | {"cond_scale": guider.cfg, "model": guider.inner_model, "model_options": options})
+        return denoised

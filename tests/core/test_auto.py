@@ -1,0 +1,89 @@
+"""Auto Cache on made-up models, whose right answers are known."""
+
+import math
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+
+from blockstride.core.cache.auto import AutoCache, AutoCacheSettings
+from blockstride.core.cache.budget import fewest
+from blockstride.core.cache.plan import Plan, Setup
+from blockstride.core.cache.schedule import Schedule
+
+LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
+
+
+def shifted(steps, shift=3.0):
+    return [shift * t / (1 + (shift - 1) * t) for t in (1 - step / steps for step in range(steps + 1))]
+
+
+def euler(velocity, sigmas, speedup=2.0, sampler="euler", plan=None, flow=True, streams=()):
+    """Returns the last latent, the computed steps and the cache."""
+    setup = Setup("toy", sampler, sigmas)
+    cache = AutoCache(AutoCacheSettings(speedup, plan and Plan(setup, plan)), setup, flow, streams)
+    x, computed = torch.ones(8, dtype=torch.float64), []
+    for step, (sigma, after) in enumerate(pairwise(sigmas)):
+
+        def model(x=x, sigma=sigma, step=step):
+            computed.append(step)
+            scale = 1 if flow else 1 + sigma
+            return (x / scale - sigma / scale * torch.as_tensor(velocity(sigma / scale), dtype=x.dtype))[None]
+
+        x = x + (after - sigma) * (x - cache.predict(x, sigma, None, model)[0]) / sigma
+    return x, computed, cache
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_the_speedup_is_met_within_a_tenth_or_the_nearest_step_however_rough_the_model(seed):
+    rng = random.Random(seed)
+    steps, speedup, roughness = rng.randint(1, 70), rng.uniform(1, 6), rng.choice((0, 0.1, 3))
+    sigmas = shifted(steps, rng.choice((1, 3, 12)))
+    _, computed, cache = euler(lambda t: 1 + t * t + roughness * rng.random() ** 6, sigmas, speedup)
+    if round(steps / speedup) < fewest(steps):
+        assert len(computed) == fewest(steps)
+        assert "out of reach" in cache.summary()[1][0]
+    else:
+        assert len(computed) == round(steps / speedup) or abs(steps / len(computed) / speedup - 1) <= 0.1
+        assert cache.summary()[1] == []
+    assert (computed[0], computed[-1]) == (0, steps - 1)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_a_plan_is_kept_to_exactly(seed):
+    rng = random.Random(seed)
+    steps = rng.randint(4, 60)
+    plan = [0, *sorted(rng.sample(range(1, steps - 1), rng.randint(0, steps - 2))), steps - 1]
+    assert euler(lambda t: rng.random(), shifted(steps, rng.choice((1, 12))), plan=plan)[1] == plan
+
+
+@pytest.mark.parametrize("flow", [True, False])
+@pytest.mark.parametrize("sigmas", [shifted(8), shifted(28, 12), LTX])
+def test_the_corrector_makes_a_linear_velocity_exact_and_only_where_it_is_valid(sigmas, flow):
+    sigmas = sigmas if flow else [0.95 * sigma / (1 - 0.95 * sigma) for sigma in sigmas]
+    plan = [0, len(sigmas) // 2, len(sigmas) - 2]
+    plain, corrected, uncorrected = (
+        euler(lambda t: 1 + 3 * t, sigmas, flow=flow, **options)[0]
+        for options in ({"speedup": 1}, {"plan": plan}, {"plan": plan, "sampler": "unknown"})
+    )
+    assert (corrected - plain).abs().max() < 1e-9 < 1e-4 < (uncorrected - plain).abs().max()
+
+
+def test_a_line_through_two_close_points_is_not_followed_across_a_wide_gap():
+    """The first two sigmas are 0.006 apart, and the velocity jitters by 0.1: a slope of 16."""
+    run = euler(lambda t: 1.1 if t == 1 else 1.0, LTX, plan=[0, 1, 7], sampler="unknown")[0]
+    assert (run - euler(lambda t: 1.1 if t == 1 else 1.0, LTX, 1)[0]).abs().max() < 0.3 * 0.56
+
+
+def test_rough_audio_is_noticed_beside_much_larger_video():
+    def velocity(t):
+        return [100.0] * 7 + [1 + t * t + math.exp(-(((t - 0.7) / 0.08) ** 2))]
+
+    apart, pooled = (euler(velocity, shifted(50), 3.0, streams=streams)[1] for streams in ([7, 1], []))
+    assert len(apart) > len(pooled)
+
+
+def test_a_sigma_that_the_schedule_repeats_is_found_where_the_run_is():
+    schedule = Schedule([1.0, 0.8, 0.5, 0.8, 0.6, 0.0])
+    assert [schedule.position(sigma) for sigma in (1.0, 0.9, 0.8, 0.5, 0.8, 0.6, 0.3)] == [0, 0.5, 1, 2, 3, 4, 4.5]

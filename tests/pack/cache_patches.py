@@ -1,0 +1,115 @@
+"""What other packs do around a model call, and ways to look at a cache from outside."""
+
+import gc
+import json
+import time
+from pathlib import Path
+from unittest import mock
+
+import comfy.model_management
+import torch
+
+
+def watch_model(model, path):
+    def logged(executor, x, sigma, *args, **kwargs):
+        with open(path, "a") as log:
+            log.write(json.dumps({"sigma": sigma[0].item(), "sides": len(args[3]["cond_or_uncond"])}) + "\n")
+        return executor(x, sigma, *args, **kwargs)
+
+    model.add_wrapper("apply_model", logged)
+
+
+def stop_at(model, sigma, cancel):
+    def wrapper(apply, call):
+        if call["timestep"][0] < sigma and not cancel:
+            raise ValueError("the planted fault")
+        if call["timestep"][0] < sigma:
+            comfy.model_management.interrupt_current_processing()
+            comfy.model_management.throw_exception_if_processing_interrupted()
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def dawdle(model, path):
+    def wrapper(apply, call):
+        Path(path).touch()
+        time.sleep(0.2)
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def tile(model, around="model"):
+    """Left and right apart, as tiled diffusion does: around the model, or around the whole prediction."""
+
+    def each(run, x):
+        return torch.cat([run(half.contiguous()) for half in x.chunk(2, -1)], -1)
+
+    if around == "model":
+        model.set_model_unet_function_wrapper(
+            lambda apply, call: each(lambda x: apply(x, call["timestep"], **call["c"]), call["input"])
+        )
+    else:
+        model.add_wrapper("predict_noise", lambda executor, x, *rest: each(lambda half: executor(half, *rest), x))
+
+
+def shrink_until(model, sigma):
+    """Predicts for half the latent at first, as progressive samplers do."""
+
+    def predict(executor, x, timestep, *rest):
+        if timestep[0] <= sigma:
+            return executor(x, timestep, *rest)
+        return executor(x[..., ::2].contiguous(), timestep, *rest).repeat_interleave(2, -1)
+
+    model.add_wrapper("predict_noise", predict)
+
+
+def shuffle_sides(model):
+    """Hands the conditionings over in the other order on every other step."""
+    calls = []
+
+    def wrapper(executor, model, conds, *rest):
+        calls.append(1)
+        return executor(model, conds, *rest) if len(calls) % 2 else executor(model, conds[::-1], *rest)[::-1]
+
+    model.add_wrapper("calc_cond_batch", wrapper)
+
+
+def keep_sides_batched(model):
+    model.set_model_attn1_output_patch(lambda out, options: out)
+
+
+def stir(model, stream):
+    """Calls the model twice on one input, the second time with only the video (0) or the audio (1) disturbed."""
+
+    def twice(executor, x, timestep, *rest):
+        executor(x, timestep, *rest)
+        shapes = executor.class_obj.conds["positive"][0]["model_conds"]["latent_shapes"].cond
+        parts = list(x.split([shape[1:].numel() for shape in shapes], -1))
+        parts[stream] = parts[stream].flip(-1)
+        return executor(torch.cat(parts, -1), timestep, *rest)
+
+    model.add_wrapper("predict_noise", twice)
+
+
+def watch_planning(model, path):
+    """Logs the memory that ComfyUI is asked to keep free."""
+    stock = comfy.model_management.load_models_gpu
+
+    def load(models, memory_required=0, **kwargs):
+        with open(path, "a") as log:
+            log.write(json.dumps([memory_required, kwargs.get("minimum_memory_required")]) + "\n")
+        return stock(models, memory_required=memory_required, **kwargs)
+
+    def planning(executor, *args, **kwargs):
+        with mock.patch.object(comfy.model_management, "load_models_gpu", load):
+            return executor(*args, **kwargs)
+
+    model.add_wrapper("outer_sample", planning)
+
+
+def live_caches():
+    """The stores that still hold tensors, with no help from the garbage collector."""
+    stores = [thing for thing in gc.get_objects() if type(thing).__name__ in ("Forecast", "Velocities")]
+    return sum(map(bool, stores))
