@@ -25,10 +25,14 @@ COMMANDS = {
     "demo": "run the demo workflow plain, cached and on two ranks; --serve leaves ComfyUI open on it",
     "test": "run ruff, mypy and pytest; further arguments go to pytest",
     "bench": "measure speed ratios; see --help",
+    "quality": "measure the caches' quality against work and time; see --help",
+    "memory": "count the memory that each cache adds",
     "templates": "list ComfyUI's official templates, with the kind of model in each",
     "train": "train the demo's vae or transformer again",
+    "train-flux": "train the second miniature again",
 }
 MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
+MODULES |= {"quality": "benchmarks.quality", "memory": "benchmarks.memory", "train-flux": "rig.train"}
 
 
 def link(name: Path, folder: Path) -> None:
@@ -122,7 +126,7 @@ def install(python: Path, comfyui: Path) -> None:
 
 
 def main() -> None:
-    epilog = "\n".join(f"  {name:9} {text}" for name, text in COMMANDS.items())
+    epilog = "\n".join(f"  {name:10} {text}" for name, text in COMMANDS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=COMMANDS)
     command, rest = parser.parse_args(sys.argv[1:2]).command, sys.argv[2:]

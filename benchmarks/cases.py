@@ -23,10 +23,11 @@ class Case:
     target: float
     steps: int = 1
     cfg: float = 1.0
+    kind: str = "ParallelConfig"
 
     @property
     def cached(self) -> bool:
-        return "threshold" in self.node
+        return self.kind != "ParallelConfig"
 
     def workflow(self, ours: bool, warm_up: bool = False) -> Graph:
         """A warm-up loads everything and starts the ranks, on a small latent."""
@@ -40,9 +41,7 @@ class Case:
         else:
             model = graph.model(name)
             if ours:
-                model = graph.add(
-                    "BlockstrideDBCache" if self.cached else "BlockstrideParallelConfig", model=model, **self.node
-                )
+                model = graph.add(f"Blockstride{self.kind}", model=model, **self.node)
             texts = graph.text(0, *TEXT), graph.text(1, *TEXT)
             result = graph.sample(model, *texts, latent, steps=1 if warm_up else self.steps, cfg=self.cfg)
         graph.add("RigSave", value=result)
@@ -61,6 +60,16 @@ def cases(devices: str) -> dict[str, Case]:
         partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=blocks),
         video,
     )
+    # What runs outside the blocks is never skipped, so the caches are timed at the real depth.
+    frames = (1, 16, 1, 32, 32) if cpu else video
+    deep = (
+        f"Wan 1.3B, 30 blocks, {frames[2] * frames[3] * frames[4] // 4} tokens",
+        "diffusion_models/deep_wan",
+        partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=30),
+        frames,
+    )
+    # Random weights say nothing about when to skip, so the threshold lets every step after the warm-up go.
+    eager = {"threshold": 10.0, "warmup_steps": 2}
     flux = (
         f"Flux.1's width, {double} + {single} blocks, {picture[2] * picture[3] // 4 + TEXT[0]} tokens",
         "diffusion_models/flux",
@@ -73,8 +82,9 @@ def cases(devices: str) -> dict[str, Case]:
     return {
         "ulysses-wan": Case(*wan, ranks, 1.85, steps),
         "cfg-wan": Case(*wan, ranks | {"cfg": 2}, 1.9, steps, cfg=5.0),
-        # Random weights say nothing about when to skip, so the threshold lets every step after the warm-up go.
-        "cache-wan": Case(*wan, {"threshold": 10.0, "first_blocks": 1, "warmup_steps": 2}, 0.95, steps=4),
+        "dbcache-wan": Case(*deep, eager, 0.97, steps=8, kind="DBCache"),
+        "dbprune-wan": Case(*deep, eager | {"memory_gb": 64.0}, 0.97, steps=8, kind="DBPrune"),
+        "auto-wan": Case(*deep, {"speedup": 2.67}, 0.97, steps=8, kind="AutoCache"),
         "ulysses-flux": Case(*flux, ranks, 1.85, steps),
         "vae-flux": Case(*flux_vae, ranks, 1.75),
         "vae-wan": Case(*wan_vae, ranks, 1.75),

@@ -44,7 +44,7 @@ def one_round(case: Case, main: Server, twin: Server, two_threads: Server | None
     (report,) = ours.reports().values()
     figures = {"plain seconds": plain.seconds, "speed-up": plain.seconds / ours.seconds}
     if case.cached:
-        skipped = report["skipped_blocks"] / report["blocks"]
+        skipped = 1 - 1 / report["speedup"] if "speedup" in report else report["skipped_blocks"] / report["blocks"]
         return figures | {"work skipped": skipped, "share gained": (1 - ours.seconds / plain.seconds) / skipped}
     if len(report["devices"]) != 2:
         raise SystemExit(f"The ranks were not used: {report['notices']}")

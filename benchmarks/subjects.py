@@ -1,0 +1,102 @@
+"""The miniatures that the quality benchmark samples, in this process, through ComfyUI's own samplers."""
+
+import random
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..rig import models, train  # isort: skip  (it sets ComfyUI's flags)
+
+import comfy.sd
+import torch
+from comfy import latent_formats, samplers
+from comfy.model_patcher import ModelPatcher
+from comfy.nested_tensor import NestedTensor
+from comfy.utils import load_torch_file
+from torch import Tensor, nn
+
+from ..core.cache.tuner import psnr
+from ..demo import vocabulary
+from ..hosts.comfy.families import family_of
+from ..hosts.comfy.tuning import Job
+from ..rig.miniatures import WITH_RECORD
+
+SCORING, TUNING = 1000, 2000
+"""Where prompts and noise come from. No default was chosen on either."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    streams: list[Tensor]
+    """The pictures, or the latents of video and audio."""
+    blocks: int
+    seconds: float
+
+
+def _load(name: str) -> Any:
+    if name == "flux":  # too narrow for the stock loader to detect
+        model, cpu = models.build("Flux", train.CONFIG), torch.device("cpu")
+        model.diffusion_model.load_state_dict(load_torch_file(str(train.FILE)))
+        return ModelPatcher(model, cpu, cpu)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = models.DEMO if name == "demo" else Path(folder, "diffusion_models", f"{name}.safetensors")
+        if name == "rough":
+            models.rough(path)
+        if name == "minimax":
+            spec = WITH_RECORD[name]
+            models.miniature(Path(folder), name, replace(spec, config=spec.config | {"num_layers": 12}))
+        return comfy.sd.load_diffusion_model(str(path), {"dtype": torch.float32})
+
+
+class Subject:
+    """A model, with a counter inside each of its blocks: no cache is trusted to report its own work."""
+
+    def __init__(self, name: str, seeds: int) -> None:
+        self.model, self._name, self._seeds, self._blocks = _load(name), name, seeds, 0
+        self._decoded: dict[bytes, Tensor] = {}
+        self._vae = comfy.sd.VAE(load_torch_file(str(next(models.DEMO.parents[1].glob("vae/*")))), dtype=torch.float32)
+        transformer = self.model.model.diffusion_model
+        family, _ = family_of(transformer)
+        assert family
+        for _, block in family.blocks(transformer):
+            next(m for m in block.modules() if isinstance(m, nn.Linear)).register_forward_hook(self._count)
+
+    def _count(self, layer: nn.Module, args: Any, output: Tensor) -> None:
+        self._blocks += 1 if self._name == "minimax" else len(output) // self._seeds
+
+    def job(self, source: int, cfg: float, sampler: str) -> Job:
+        """A batch of seeds, each with a prompt of its own. MiniMax H3 takes only one."""
+        rng = random.Random(source)
+        prompts = [" ".join(rng.choice(words) for words in vocabulary.SLOTS.values()) for _ in range(self._seeds)]
+        text = torch.stack([vocabulary.embed(prompt) for prompt in prompts])
+        latent: Any = torch.zeros(self._seeds, 16, *[1] * (self._name != "flux"), 16, 16)
+        if self._name == "minimax":
+            text = text[:1, :, :16]
+            latent = NestedTensor([torch.zeros(1, 24, 4, 16, 16), torch.zeros(1, 32, 2, 8)])
+        sides = [[[side, {"pooled_output": None}]] for side in (text, torch.zeros_like(text))]
+        return Job(sides[0], sides[1], {"samples": latent}, cfg, samplers.sampler_object(sampler))
+
+    def sample(self, model: Any, job: Job, slices: Sequence[Tensor]) -> Sample:
+        """Each slice of the sigmas is a sampler of its own, which continues the one before."""
+        self._blocks, start = 0, time.perf_counter()
+        for sigmas in slices:
+            latents = job.run(model, sigmas, SCORING)
+            job = replace(job, latent={"samples": latents[0]}, add_noise=False)
+        seconds = time.perf_counter() - start
+        if self._name == "flux":  # it was trained in the demo's latent space
+            latents = [latent_formats.Wan21().process_out(latent_formats.Flux().process_in(latents[0])[:, :, None])]
+        return Sample(latents if len(latents) > 1 else [self._pictures(latents[0])], self._blocks, seconds)
+
+    def _pictures(self, latent: Tensor) -> Tensor:
+        """Many settings come to the same latent, and decoding takes longer than a short run."""
+        if (key := latent.numpy().tobytes()) not in self._decoded:
+            self._decoded[key] = self._vae.decode(latent)
+        return self._decoded[key]
+
+    @staticmethod
+    def scores(sample: Sample, plain: Sample) -> list[float]:
+        peak = 1.0 if len(plain.streams) == 1 else None
+        return [psnr(ours, theirs, peak) for ours, theirs in zip(sample.streams, plain.streams, strict=True)]
