@@ -78,7 +78,7 @@ def show(name: str, scene: Scene, points: Sequence[Point]) -> None:
     for point in (asked["2"], asked["3"]):
         for stream, own in enumerate(point.psnr):
             scores = [own, *(at(points, method, point.work, stream) for method in METHODS[1:])]
-            cells = "".join(f"{score:13.1f}" for score in scores)
+            cells = "".join(f"{score:13.1f}".replace("nan", "  -") for score in scores)
             print(f"  {point.setting:6}{point.work:6.2f}{point.clock:7.2f}{cells}{'  audio' * stream}")
     same = [point for point in points if (point.method, point.setting) == ("fewer steps", scene.sampler)]
     for point in (point for point in points if point.setting == "default"):

@@ -16,6 +16,7 @@ from .velocity import Velocities, flow_time
 # These call the model once a step, add no noise, and move the latent by about the step size times each velocity.
 # lms and ipndm_v lean on older velocities so hard that a correction does harm.
 CORRECTED = {"euler", "res_multistep", "dpmpp_2m", "ipndm", "deis", "gradient_estimation"}
+_POOR = 0.7  # the median error at which fewer steps tend to do as well
 _ANOTHER_LATENT = 0.5  # a second call at one sigma moves the latent by far less than this share
 
 
@@ -99,4 +100,6 @@ class AutoCache:
         measured = {"errors": [error if math.isfinite(error) else None for error in errors]}
         finite = list(filter(math.isfinite, errors)) if speedup > 1 else []
         missed = f", forecasts off by about {statistics.median(finite):.0%}" if finite else ""
+        if finite and statistics.median(finite) > _POOR:
+            notices.append("Forecasts were poor. Lower speedup, use Tune Cache, or compare with simply fewer steps.")
         return f"{line}, {speedup:.2f}x{missed}", notices, {**figures, **counts, **measured}

@@ -8,9 +8,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-_TOLERANCE = 0.9  # of the speed-up asked for; the rest is a reserve for rough stretches
+from .velocity import WILD
+
+_TOLERANCE = 0.9  # of the speed-up asked for; the rest is for rounding up, and a reserve for rough stretches
 _USUAL, _HARMLESS = 2.0, 0.05  # an error is usual up to so many times the median, or up to this share of the velocity
-_ALARMING = 0.4  # one above this share draws on the reserve even where it is usual
 _MOST_WEIGHT, _FADE = 2.5, 2.0  # a rough stretch counts up to so many times its length, fading over so many strides
 _HORIZON = 6  # strides that are fitted to whole calls together
 
@@ -75,10 +76,12 @@ class Budget:
         ahead = 0 if self._ended else max(1, round((last - position) * rate), last + 1 - self.calls)
         places = np.interp(np.linspace(position, last, ahead + 1), range(last + 1), self._pace)
         weight = 1.0 if self._planned else self._roughness(float(places[0]), error)
-        self._rough |= weight > 1.1 or (error > _ALARMING and not self._planned)
+        self._rough |= weight > 1.1 or (error > WILD and not self._planned)
 
         share = (self.calls + ahead) / self._speedup
-        left = max(round(share), self._fewest, int(share / _TOLERANCE) if self._rough else 0) - self.computed
+        most = int(share / _TOLERANCE)
+        rounded_up = most if self._rough else min(math.ceil(share - 1e-6), most)
+        left = max(round(share), self._fewest, rounded_up) - self.computed
         if self.computed < self._warmup:
             self._wait = 0
         elif left < 2 or self._ended:

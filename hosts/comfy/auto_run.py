@@ -60,12 +60,12 @@ class AutoRun:
     def close(self) -> None:
         del self._cache
 
-    def predict(self, executor: Any, x: Tensor, timestep: Tensor, options: dict[str, Any], seed: Any = None) -> Any:
+    def predict(self, executor: Any, x: Tensor, timestep: Tensor, model_options: Any = None, seed: Any = None) -> Any:
         """The PREDICT_NOISE wrapper.
 
         A CFG++ sampler reads the unguided predictions through a hook of its own, so those are forecast too.
         """
-        guider, sigma = executor.class_obj, float(timestep.flatten()[0])
+        guider, sigma, options = executor.class_obj, float(timestep.flatten()[0]), model_options or {}
         hooks = options.get(_HOOKS, [])[len(guider.model_options.get(_HOOKS, [])) :]
         sides: list[Tensor] = []
         computed = False

@@ -62,7 +62,7 @@ def test_it_works_on_every_family(comfy, watch, name):
     cached = comfy.scene(name, None, auto(), seen.model(), cfg=1.0, steps=8)
     assert len(seen.calls()) == 4
     assert cached.value.isfinite().all()
-    assert cached.report("AutoCache")["notices"] == []
+    assert len(cached.report("AutoCache")["skipped_steps"]) == 4
 
 
 def test_it_is_the_same_on_ranks_which_are_not_called_for_a_skipped_step(comfy):

@@ -24,6 +24,20 @@ def test_ranks_on_cards_match_one_process(gpu, name, threshold, degrees):
     assert spread.differs_by(gpu.sample(name, *steps)) < 1e-4
 
 
+@pytest.mark.parametrize("node", ["DBCache", "DBPrune"])
+@pytest.mark.parametrize("forecast", ["linear", "chebyshev"])
+def test_a_store_in_ram_gives_the_same_result_as_on_the_card(gpu, node, forecast):
+    settings = {"threshold": 9.0, "forecast": forecast, "warmup_steps": 4}
+    card, ram = (gpu.sample("flux", (node, settings | {"store": store}), steps=8) for store in ("device", "ram"))
+    assert ram.report(node)["skipped_blocks"] == card.report(node)["skipped_blocks"] > 0
+    assert torch.equal(ram.value, card.value)
+
+
+def test_auto_cache_on_a_card_matches_the_cpu(gpu, comfy):
+    card, cpu = (one.sample("wan", ("AutoCache", {}), steps=8) for one in (gpu, comfy))
+    assert card.error(cpu) < 1e-2
+
+
 @pytest.mark.parametrize(("name", "shape"), [("flux", (1, 16, 12, 9)), ("wan", (1, 16, 4, 7, 5))])
 def test_bands_on_cards_match_the_untiled_decode(gpu, name, shape):
     spread = gpu.decode(name, shape, DEVICES)

@@ -33,7 +33,7 @@ def open_template(comfy):
             page = browser.new_page(viewport={"width": 1500, "height": 800})
             page.route(lambda url: not url.startswith(comfy.server.url), lambda route: route.abort())
             page.goto(f"{comfy.server.url}/?template={name}&source=blockstride")
-            loaded = "() => window.app?.vueAppReady && app.graph.nodes.some(n => n.type == 'BlockstrideDBCache')"
+            loaded = "() => window.app?.vueAppReady && app.graph.nodes.some(n => n.type.startsWith('Blockstride'))"
             page.wait_for_function(loaded, timeout=120_000)
             return page
 
@@ -61,7 +61,35 @@ def test_the_demo_runs_from_the_canvas_and_the_nodes_say_what_they_did(open_temp
         expect(page.get_by_text(text)).to_be_visible(timeout=180_000)
     page.wait_for_function("() => app.graph.getNodeById(10).imgs?.length == 4")
     saved = page.evaluate("app.graph.serialize().nodes.find(n => n.id == 2).widgets_values")
-    assert len(saved) == 5  # the report is not stored as a widget value
+    assert len(saved) == 18  # the report is not stored as a widget value
+
+
+def test_a_workflow_saved_with_fewer_widgets_gets_the_defaults_for_the_rest(open_template):
+    page, saved = open_template("blockstride_demo"), json.loads((WORKFLOWS / "blockstride_demo.json").read_text())
+    node = next(node for node in saved["nodes"] if node["type"] == "BlockstrideDBCache")
+    node["widgets_values"] = [0.2, *node["widgets_values"][1:5]]
+    page.evaluate("workflow => app.loadGraphData(workflow)", saved)
+    assert page.evaluate(PROMPT)["2"]["inputs"] == api_form("blockstride_demo")["2"]["inputs"] | {"threshold": 0.2}
+
+
+def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_the_workflow(open_template):
+    page = open_template("tune_cache")
+    page.evaluate("window.seen = []; app.api.addEventListener('progress', e => seen.push(e.detail))")
+    page.get_by_test_id("queue-button").click()
+    expect(page.get_by_text("by the plan")).to_be_visible(timeout=180_000)
+    page.wait_for_function("() => app.graph.getNodeById(11).imgs?.length == 1")
+    progress = [event["value"] for event in page.evaluate("seen") if event["node"] == "11"]
+    assert len(set(progress)) > 5
+    assert progress == sorted(progress)
+    plan = page.evaluate("app.nodeOutputs['11'].blockstride[0].plan")
+    paste = """async plan => {
+        const node = app.graph.getNodeById(2);
+        node.disconnectInput(node.findInputSlot('plan'));
+        node.widgets.find(w => w.name == 'plan').value = plan;
+        await app.loadGraphData(JSON.parse(JSON.stringify(app.graph.serialize())));
+    }"""
+    page.evaluate(paste, plan)
+    assert page.evaluate(PROMPT)["2"]["inputs"]["plan"] == plan
 
 
 @pytest.mark.parametrize(("name", "miniature"), [("flux1_dev", "flux"), ("wan21_text_to_video", "wan")])

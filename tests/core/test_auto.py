@@ -46,7 +46,7 @@ def test_the_speedup_is_met_within_a_tenth_or_the_nearest_step_however_rough_the
         assert "out of reach" in cache.summary()[1][0]
     else:
         assert len(computed) == round(steps / speedup) or abs(steps / len(computed) / speedup - 1) <= 0.1
-        assert cache.summary()[1] == []
+        assert all("poor" in notice and roughness for notice in cache.summary()[1])
     assert (computed[0], computed[-1]) == (0, steps - 1)
 
 
@@ -64,7 +64,7 @@ def test_the_corrector_makes_a_linear_velocity_exact_and_only_where_it_is_valid(
     sigmas = sigmas if flow else [0.95 * sigma / (1 - 0.95 * sigma) for sigma in sigmas]
     plan = [0, len(sigmas) // 2, len(sigmas) - 2]
     plain, corrected, uncorrected = (
-        euler(lambda t: 1 + 3 * t, sigmas, flow=flow, **options)[0]
+        euler(lambda t: 3 + t, sigmas, flow=flow, **options)[0]
         for options in ({"speedup": 1}, {"plan": plan}, {"plan": plan, "sampler": "unknown"})
     )
     assert (corrected - plain).abs().max() < 1e-9 < 1e-4 < (uncorrected - plain).abs().max()
@@ -74,6 +74,17 @@ def test_a_line_through_two_close_points_is_not_followed_across_a_wide_gap():
     """The first two sigmas are 0.006 apart, and the velocity jitters by 0.1: a slope of 16."""
     run = euler(lambda t: 1.1 if t == 1 else 1.0, LTX, plan=[0, 1, 7], sampler="unknown")[0]
     assert (run - euler(lambda t: 1.1 if t == 1 else 1.0, LTX, 1)[0]).abs().max() < 0.3 * 0.56
+
+
+def test_a_model_that_cannot_be_forecast_gets_no_slope_and_a_notice():
+    def velocity(t):
+        return (-1.0) ** round(t * 12)
+
+    setup = Setup("toy", "euler", [1 - step / 12 for step in range(13)])
+    cache, x = AutoCache(AutoCacheSettings(plan=Plan(setup, [0, 1, 2, 11])), setup, True), torch.zeros(8)
+    guesses = [cache.predict(x, t, None, lambda t=t: (x - t * velocity(t))[None]) / -t for t in setup.sigmas[:4]]
+    assert torch.allclose(guesses[3], guesses[2])
+    assert "poor" in cache.summary()[1][-1]
 
 
 def test_rough_audio_is_noticed_beside_much_larger_video():
