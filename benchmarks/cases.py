@@ -1,6 +1,6 @@
 """What is measured: stock workflows on models of a real width, with random weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,82 +10,115 @@ from ..rig import models
 from ..rig.graph import Graph
 
 TEXT = 512, 4096  # tokens and width, as T5 gives them to both families
+Inputs = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Case:
+class Subject:
     about: str
     file: str
     write: Callable[[Path], None]
     latent: tuple[int, ...]
-    node: dict[str, Any]
+    states: tuple[float, float, float] = 0, 0, 0
+    """The numbers in one hidden state, the blocks, and the attentions and MLPs in all of them."""
+
+
+@dataclass(frozen=True)
+class Way:
+    node: Inputs
     """The inputs of the Blockstride node under test."""
-    target: float
+    target: float | None = None
+    slowed: bool = False
+    """Whether the second rank shares its core with a busy process."""
+
+
+@dataclass(frozen=True)
+class Case:
+    measure: str
+    """The function in `measures.py`."""
+    subject: Subject
+    ways: Mapping[str, Way]
     steps: int = 1
     cfg: float = 1.0
+    batch: int = 1
     kind: str = "ParallelConfig"
 
-    @property
-    def cached(self) -> bool:
-        return self.kind != "ParallelConfig"
-
-    def workflow(self, ours: bool, warm_up: bool = False) -> Graph:
-        """A warm-up loads everything and starts the ranks, on a small latent."""
-        graph, (folder, name) = Graph(), self.file.split("/")
-        latent = graph.latent(*self.latent[:-2], *((8, 8) if warm_up else self.latent[-2:]), scale=1.0)
+    def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
+        """Plain without `node`. A warm-up loads everything and starts the ranks, on small inputs."""
+        graph, (folder, name), (*rest, height, width) = Graph(), self.subject.file.split("/"), self.subject.latent
+        latent = graph.latent(self.batch, *rest, *((8, 8) if warm_up else (height, width)), scale=1.0)
         if folder == "vae":
-            config = {"config": [graph.add("BlockstrideParallelConfig", **self.node)[0], 1]} if ours else {}
-            result = graph.add(
-                "BlockstrideVAEDecode" if ours else "VAEDecode", samples=latent, vae=graph.vae(name), **config
-            )
+            config = {"config": [graph.add("BlockstrideParallelConfig", **node)[0], 1]} if node else {}
+            kind = "BlockstrideVAEDecode" if node else "VAEDecode"
+            result = graph.add(kind, samples=latent, vae=graph.vae(name), **config)
         else:
             model = graph.model(name)
-            if ours:
-                model = graph.add(f"Blockstride{self.kind}", model=model, **self.node)
-            texts = graph.text(0, *TEXT), graph.text(1, *TEXT)
-            result = graph.sample(model, *texts, latent, steps=1 if warm_up else self.steps, cfg=self.cfg)
+            if node:
+                model = graph.add(f"Blockstride{self.kind}", model=model, **node)
+            positive, negative = (graph.text(seed, 8 if warm_up else TEXT[0], TEXT[1]) for seed in range(2))
+            result = graph.sample(model, positive, negative, latent, steps=1 if warm_up else self.steps, cfg=self.cfg)
         graph.add("RigSave", value=result)
-        return graph
+        return graph.nodes
+
+
+def _wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
+    tokens = latent[0] * latent[1] * latent[2] // 4
+    write = partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=blocks, **options)
+    about = f"Wan 1.3B's width, {blocks} blocks, {tokens} tokens"
+    return Subject(about, f"diffusion_models/{name}", write, (16, *latent), (tokens * 1536, blocks, 3 * blocks))
+
+
+def _flux(name: str, heads: int, double: int, single: int, side: int) -> Subject:
+    tokens, write = (
+        side**2 // 4 + TEXT[0],
+        partial(models.flux, heads=heads, double=double, single=single, text=TEXT[1]),
+    )
+    about = f"Flux.1, {heads} heads, {double} + {single} blocks, {tokens} tokens"
+    states = tokens * heads * 128, double + single, 2 * double + single
+    return Subject(about, f"diffusion_models/{name}", write, (16, side, side), states)
 
 
 def cases(devices: str) -> dict[str, Case]:
     """A CPU gets a few blocks and about 2,000 tokens. A GPU gets more of both, so that a run takes seconds."""
-    cpu, ranks = "cpu" in devices, {"devices": devices}
-    blocks, video, steps = (4, (1, 16, 2, 64, 64), 1) if cpu else (30, (1, 16, 9, 60, 104), 4)
-    double, single, picture = (1, 2, (1, 16, 80, 80)) if cpu else (4, 8, (1, 16, 128, 128))
-    still, clip = ((1, 16, 64, 64), (1, 16, 2, 32, 32)) if cpu else ((1, 16, 256, 256), video)
-    wan = (
-        f"Wan 1.3B's width, {blocks} blocks, {video[2] * video[3] * video[4] // 4} tokens",
-        "diffusion_models/wan",
-        partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=blocks),
-        video,
-    )
+    cpu = "cpu" in devices
+    video, steps = ((2, 64, 64), 1) if cpu else ((9, 60, 104), 4)
+    wan = _wan("wan", 4 if cpu else 30, *video)
+    flux = _flux("flux", 24, 1, 2, 80) if cpu else _flux("flux", 24, 4, 8, 128)
     # What runs outside the blocks is never skipped, so the caches are timed at the real depth.
-    frames = (1, 16, 1, 32, 32) if cpu else video
-    deep = (
-        f"Wan 1.3B, 30 blocks, {frames[2] * frames[3] * frames[4] // 4} tokens",
-        "diffusion_models/deep_wan",
-        partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=30),
-        frames,
-    )
+    deep = _wan("deep_wan", 30, *((1, 32, 32) if cpu else video))
     # Random weights say nothing about when to skip, so the threshold lets every step after the warm-up go.
     eager = {"threshold": 10.0, "warmup_steps": 2}
-    flux = (
-        f"Flux.1's width, {double} + {single} blocks, {picture[2] * picture[3] // 4 + TEXT[0]} tokens",
-        "diffusion_models/flux",
-        partial(models.flux, heads=24, double=double, single=single, text=TEXT[1]),
-        picture,
+    side, clip = (64, (2, 32, 32)) if cpu else (256, video)
+    flux_vae = Subject(
+        f"Flux.1's VAE, {8 * side} x {8 * side}", "vae/flux", partial(models.flux_vae, width=128), (16, side, side)
     )
-    flux_vae = f"Flux.1's VAE, {8 * still[3]} x {8 * still[2]}", "vae/flux", partial(models.flux_vae, width=128), still
-    size = f"{8 * clip[4]} x {8 * clip[3]} x {4 * clip[2] - 3} frames"
-    wan_vae = f"Wan 2.1's VAE, {size}", "vae/wan", partial(models.wan_vae, width=96), clip
+    size = f"{8 * clip[2]} x {8 * clip[1]} x {4 * clip[0] - 3} frames"
+    wan_vae = Subject(f"Wan 2.1's VAE, {size}", "vae/wan", partial(models.wan_vae, width=96), (16, *clip))
+
+    def ways(**targets: float | None) -> dict[str, Way]:
+        degrees = {name: {} if name in ("planner", "decode") else {name: 2} for name in targets}
+        return {name: Way({"devices": devices, **degrees[name]}, target) for name, target in targets.items()}
+
+    def cache(kind: str, node: Inputs) -> Case:
+        return Case("cache", deep, {kind: Way(node, 0.97)}, steps=8, kind=kind)
+
+    one_call = ways(ulysses=0.97, ring=0.95, tensor=0.92, planner=0.95)
+    slowed = {"ulysses": Way({"devices": devices, "ulysses": 2, "speeds": "1, 0.5"}, 0.9, slowed=True)}
+    slowed |= {"ulysses, equal shares": Way({"devices": devices, "ulysses": 2}, slowed=True)}
+    bands = {"4 bands": Way({"devices": devices, "pipeline": 2, "bands": 4, "warmup_steps": 1}, 0.9)}
     return {
-        "ulysses-wan": Case(*wan, ranks, 1.85, steps),
-        "cfg-wan": Case(*wan, ranks | {"cfg": 2}, 1.9, steps, cfg=5.0),
-        "dbcache-wan": Case(*deep, eager, 0.97, steps=8, kind="DBCache"),
-        "dbprune-wan": Case(*deep, eager | {"memory_gb": 64.0}, 0.97, steps=8, kind="DBPrune"),
-        "auto-wan": Case(*deep, {"speedup": 2.67}, 0.97, steps=8, kind="AutoCache"),
-        "ulysses-flux": Case(*flux, ranks, 1.85, steps),
-        "vae-flux": Case(*flux_vae, ranks, 1.75),
-        "vae-wan": Case(*wan_vae, ranks, 1.75),
+        "wan": Case("ranks", wan, one_call, steps),
+        "flux": Case("ranks", flux, one_call, steps),
+        "cfg-wan": Case("ranks", wan, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0),
+        "data-wan": Case("ranks", wan, ways(data=0.98), steps, batch=2),
+        **({"slowed-wan": Case("ranks", wan, slowed)} if cpu else {}),
+        "bands-wan": Case("bands", wan, bands, steps=3),
+        "bands-flux": Case("bands", _flux("even_flux", 24, 2, 2, 80) if cpu else flux, bands, steps=2),
+        "weights-wan": Case("weights", _wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
+        "overhead-flux": Case("overhead", _flux("thin_flux", 1, 19, 38, 128), ways(ring=3), steps=5),
+        "dbcache-wan": cache("DBCache", eager),
+        "dbprune-wan": cache("DBPrune", eager | {"memory_gb": 64.0}),
+        "auto-wan": cache("AutoCache", {"speedup": 2.67}),
+        "vae-flux": Case("ranks", flux_vae, ways(decode=0.9)),
+        "vae-wan": Case("ranks", wan_vae, ways(decode=0.9)),
     }

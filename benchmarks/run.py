@@ -10,65 +10,45 @@ import statistics
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..demo.server import Result, Server
+from ..demo.server import Server
 from ..dev import ROOT, link
+from . import measures
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack"}
 
 
-def start(stack: ExitStack, folder: Path, name: str, threads: int, card: int | None = None) -> Server:
-    (folder / name).mkdir()
-    link(folder / name / "models", folder / "models")
+def server(folder: Path, card: int | None = None) -> Server:
+    base = Path(tempfile.mkdtemp(dir=folder))
+    link(base / "models", folder / "models")
     flags = ["--use-pytorch-cross-attention"] + ([] if torch.cuda.is_available() else ["--cpu"])
     flags += [] if card is None else ["--default-device", str(card)]
-    env = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    return stack.enter_context(Server(folder / name, flags, PACKS, env))
+    return Server(base, flags, PACKS, {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
 
 
-def error(ours: Result, plain: Result) -> float:
-    first, second = (torch.load(result.outputs["RigSave"]["saved"][0]) for result in (ours, plain))
-    return float((first - second).abs().max())
+def show(case: Case, rounds: Sequence[measures.Round]) -> None:
+    def values(way: str, figure: str) -> list[float]:
+        return [one[way][figure] for one in rounds]
 
-
-def one_round(case: Case, main: Server, twin: Server, two_threads: Server | None) -> dict[str, float]:
-    main.run(case.workflow(False, warm_up=True).nodes)  # each time, since either way may unload the other's weights
-    plain = main.run(case.workflow(False).nodes)
-    main.run(case.workflow(True, warm_up=True).nodes)
-    ours = main.run(case.workflow(True).nodes)
-    (report,) = ours.reports().values()
-    figures = {"plain seconds": plain.seconds, "speed-up": plain.seconds / ours.seconds}
-    if case.cached:
-        skipped = 1 - 1 / report["speedup"] if "speedup" in report else report["skipped_blocks"] / report["blocks"]
-        return figures | {"work skipped": skipped, "share gained": (1 - ours.seconds / plain.seconds) / skipped}
-    if len(report["devices"]) != 2:
-        raise SystemExit(f"The ranks were not used: {report['notices']}")
-    figures["largest error"] = error(ours, plain)
-
-    for server in (main, twin):
-        server.run(case.workflow(False, warm_up=True).nodes)
-    prompts = [(server, server.submit(case.workflow(False).nodes)) for server in (main, twin)]
-    figures["ceiling"] = 2 * plain.seconds / max(server.wait(prompt).seconds for server, prompt in prompts)
-    if two_threads:
-        two_threads.run(case.workflow(False, warm_up=True).nodes)
-        figures["two threads"] = plain.seconds / two_threads.run(case.workflow(False).nodes).seconds
-    return figures
-
-
-def show(name: str, case: Case, rounds: Sequence[dict[str, float]]) -> None:
-    print(f"\n{name}: {case.about}")
-    for figure in rounds[0]:
-        values = [one[figure] for one in rounds]
-        median = statistics.median(values)
-        line = f"  {figure:14} {median:8.3g}  ({min(values):.3g} to {max(values):.3g})"
-        if figure == ("share gained" if case.cached else "speed-up"):
-            line += f"  target {case.target}: {'met' if median >= case.target else 'MISSED'}"
-        print(line, flush=True)
+    if "planner" in case.ways:  # the best layout is the best over all rounds, not the luckiest of each
+        best = max(case.ways, key=lambda way: statistics.median(values(way, "speed-up")) * (way != "planner"))
+        for one in rounds:
+            one["planner"]["share of the best"] = one["planner"]["speed-up"] / one[best]["speed-up"]
+    for way, figures in rounds[0].items():
+        print(f"  {way}")
+        for figure in figures:
+            median, target = statistics.median(values(way, figure)), way in case.ways and case.ways[way].target
+            line = f"    {figure:22} {median:8.4g}  ({min(values(way, figure)):.3g} to {max(values(way, figure)):.3g})"
+            if target and figure == list(figures)[-1]:
+                met = median <= target if figure in measures.AT_MOST else median >= target
+                line += f"  target {target}: {'met' if met else 'MISSED'}"
+            print(line, flush=True)
 
 
 def main() -> None:
@@ -85,16 +65,18 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         (folder / "models").mkdir()
-        first, twin = start(stack, folder, "main", 1), start(stack, folder, "twin", 1, 1 if gpus > 1 else None)
-        two_threads = None if gpus else start(stack, folder, "two", 2)
+        pair = [stack.enter_context(server(folder, card)) for card in (None, 1 if gpus > 1 else None)]
+        servers = measures.Servers(pair[0], pair[1], partial(server, folder))
         for name in options.only:
             case = known[name]
-            if not (path := folder / "models" / f"{case.file}.safetensors").exists():
-                case.write(path)
-            results[name] = [one_round(case, first, twin, two_threads) for _ in range(options.rounds)]
-            show(name, case, results[name])
-            for server in filter(None, (first, twin, two_threads)):
-                server.get("/free", {"free_memory": True})
+            print(f"\n{name}: {case.subject.about}", flush=True)
+            if not (path := folder / "models" / f"{case.subject.file}.safetensors").exists():
+                case.subject.write(path)
+            rounds = 1 if case.measure == "weights" else options.rounds  # memory does not wander
+            results[name] = [getattr(measures, case.measure)(case, servers) for _ in range(rounds)]
+            show(case, results[name])
+            for one in pair:
+                one.get("/free", {"free_memory": True})
     (ROOT / "output").mkdir(exist_ok=True)
     (ROOT / "output" / "bench.json").write_text(json.dumps({"hardware": hardware, "rounds": results}, indent=1))
 

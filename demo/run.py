@@ -25,7 +25,7 @@ def variant(*, cache: bool, devices: str | None, seed: int | None = None) -> Wor
     nodes = {node["class_type"]: (key, node) for key, node in workflow.items()}
     if seed is not None:
         nodes["KSampler"][1]["inputs"]["seed"] = seed
-    nodes["BlockstrideParallelConfig"][1]["inputs"]["devices"] = devices
+    nodes["BlockstrideParallelConfig"][1]["inputs"].update(devices=devices, ulysses=2)
     if not devices:
         decode = nodes["BlockstrideVAEDecode"][1]
         decode.update(class_type="VAEDecode", inputs={name: decode["inputs"][name] for name in ("samples", "vae")})

@@ -4,14 +4,19 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.parallel.devices import MAX_RANKS, parse_devices
-from ..core.parallel.layout import ParallelConfig
+from ..core.parallel.devices import MAX_RANKS, parse_devices, parse_speeds
+from ..core.parallel.layout import MAX_BANDS, ParallelConfig
 from ..hosts.comfy import ranks
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.sampling import with_ranks
 from ..hosts.comfy.vae import MODES, decode
 
 Config = io.Custom("PARALLEL_CONFIG")
+
+
+def _degree(name: str, tooltip: str) -> Any:
+    advanced = name not in ("ulysses", "cfg") or None
+    return io.Int.Input(name, default=1, min=1, max=MAX_RANKS, optional=True, tooltip=tooltip, advanced=advanced)
 
 
 class _NoModel:
@@ -28,20 +33,30 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
             node_id="BlockstrideParallelConfig",
             display_name="Parallel Config",
             category="Blockstride",
-            description="Spreads the model over worker ranks, one for each GPU. The result is the plain run's.",
+            description="Spreads the model over worker ranks, one for each GPU. Without bands, it is exact.",
             inputs=[
                 io.Model.Input("model", optional=True),
                 io.String.Input(
                     "devices", default="auto", optional=True,
                     tooltip="auto for every GPU, or one entry for each rank: 0,1 or cuda:0, cuda:1 or cpu,cpu.",
                 ),
+                _degree("ulysses", "Ranks that share each call's tokens. With all degrees at 1, a planner chooses."),
+                _degree("cfg", "Conditionings that run at once: 2 for positive and negative. No gain at a cfg of 1."),
+                _degree("ring", "Ranks that share the tokens and pass keys round. For few heads or slow links."),
+                _degree("tensor", "Ranks that each hold a slice of every block. Saves memory, and needs fast links."),
+                _degree("data", "Ranks that share the batch."),
+                _degree("pipeline", "Ranks that each hold a run of blocks, in any weight format. Saves memory."),
                 io.Int.Input(
-                    "ulysses", default=1, min=1, max=MAX_RANKS, optional=True,
-                    tooltip="Ranks that share each model call's tokens. With all degrees at 1, every device does.",
+                    "bands", default=1, min=1, max=MAX_BANDS, optional=True, advanced=True,
+                    tooltip="Above 1, the pipeline's ranks work at once, on bands of tokens (PipeFusion). Not exact.",
                 ),
                 io.Int.Input(
-                    "cfg", default=1, min=1, max=MAX_RANKS, optional=True,
-                    tooltip="Conditionings that run at once: 2 for positive and negative. No gain at a cfg of 1.",
+                    "warmup_steps", default=2, min=1, max=10000, optional=True, advanced=True,
+                    tooltip="With bands, the steps at the start that run exactly.",
+                ),
+                io.String.Input(
+                    "speeds", default="auto", optional=True, advanced=True,
+                    tooltip="auto measures the devices. Or give each listed device's relative speed: 1, 0.5.",
                 ),
             ],
             outputs=[io.Model.Output(), Config.Output(display_name="config")],
@@ -49,10 +64,10 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
         )  # fmt: skip
 
     @classmethod
-    def execute(cls, model: Any = None, devices: str = "auto", **degrees: int) -> io.NodeOutput:
-        config = ParallelConfig(parse_devices(devices), **degrees)
+    def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: int) -> io.NodeOutput:
+        config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)
         if model is None:
-            ranks.start_early(config)
+            ranks.start_early(config.fit(ranks.gpus())[0])
             return io.NodeOutput(_NoModel(), config)
         return io.NodeOutput(with_ranks(model, config, Reporter("Parallel Config", cls.hidden.unique_id)), config)
 

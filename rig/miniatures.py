@@ -83,12 +83,12 @@ _MINIMAX |= {"time_embed_hidden_size": 64, "time_embed_dim": 32}
 _KEYFRAME = {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": noise(1, 24, 1, 6, 10)}]}
 _SOUND = {"minimax_refs": [{"kind": "audio", "ref_audio_t": 3, "audio_latent": noise(1, 32, 2, 3)}]}
 
-_LUMINA = {"image_model": "lumina2", "in_channels": 16, "dim": 288, "n_layers": 3, "n_heads": 3, "n_kv_heads": 1}
-_LUMINA |= {"cap_feat_dim": 16, "qk_norm": True, "axes_dims": [32, 32, 32], "ffn_dim_multiplier": 1.0}
-_Z_IMAGE = _LUMINA | {"n_kv_heads": 3, "z_image_modulation": True, "time_scale": 1000.0, "pad_tokens_multiple": 4}
+_LUMINA = {"image_model": "lumina2", "in_channels": 16, "dim": 288, "n_layers": 3, "n_heads": 6, "n_kv_heads": 3}
+_LUMINA |= {"cap_feat_dim": 16, "qk_norm": True, "axes_dims": [16, 16, 16], "ffn_dim_multiplier": 1.0}
+_Z_IMAGE = _LUMINA | {"n_kv_heads": 6, "z_image_modulation": True, "time_scale": 1000.0, "pad_tokens_multiple": 4}
 _QWEN = {"image_model": "qwen_image", "num_layers": 3, "num_attention_heads": 3, "attention_head_dim": 32}
 _QWEN |= {"axes_dims_rope": [8, 12, 12], "joint_attention_dim": 16}
-_KREA = {"image_model": "krea2", "features": 384, "heads": 3, "kvheads": 1, "layers": 3, "txtlayers": 2, "txtdim": 80}
+_KREA = {"image_model": "krea2", "features": 512, "heads": 4, "kvheads": 2, "layers": 3, "txtlayers": 2, "txtdim": 80}
 _SD3: dict[str, Any] = {"in_channels": 16, "depth": 3, "input_size": None, "adm_in_channels": 768, "qk_norm": "rms"}
 _SD3 |= {"num_patches": 256, "pos_embed_max_size": 16, "x_block_self_attn_layers": [0, 1]}
 _SD3 |= {"context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": 16, "out_features": 192}}}
@@ -119,7 +119,7 @@ WITH_RECORD = {
     ),
     "lumina": Miniature(
         "Lumina2", _LUMINA, "layers.1.feed_forward.w1", _STILL,
-        {"dim": 2304, "n_layers": 26, "n_heads": 24, "n_kv_heads": 8}, stock=False,
+        {"dim": 2304, "n_layers": 26, "n_heads": 24, "n_kv_heads": 8, "axes_dims": [32, 32, 32]}, stock=False,
     ),
     "wan_t2v": _wan("WAN21_T2V", {}, model_type="t2v"),
     "wan_i2v": _wan(

@@ -71,13 +71,10 @@ def qwen_controlnet(path: Path, heads: int, head_width: int) -> None:
     save(path, randomised(QwenImageFunControlNetModel(132, heads * head_width, heads, head_width, **_BUILD)))
 
 
-def wan(path: Path, vace_layers: int = 0, **config: Any) -> None:
+def wan(path: Path, vace_layers: int = 0, half: bool = False, **config: Any) -> None:
     vace = {"vace_layers": vace_layers, "vace_in_dim": 96}
-    save(
-        path,
-        randomised(VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD)),
-        config,
-    )
+    weights = randomised(VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD))
+    save(path, {name: value.half() if half else value for name, value in weights.items()}, config)
 
 
 def wan_vae(path: Path, width: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import uuid
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,14 +75,19 @@ class Comfy:
         graph.add("RigSave", value=graph.sample(model, *texts, latent, **sampler))
         return graph
 
-    def scene(self, name, scene, *steps, conditioning=None, **sampler):
+    def scene(self, name, scene, *steps, conditioning=None, batch=1, **sampler):
         """Samples one of `MINIATURES`, in one of its scenes, or plainly for any other name."""
         graph, spec = Graph(), MINIATURES[name]
         if not hasattr(models.supported_models, spec.host):
             pytest.skip(f"this ComfyUI has no {spec.host}")
         config = json.dumps(spec.config)
         model = graph.model(name) if spec.stock else graph.add("LoadNarrow", name=name, host=spec.host, config=config)
-        setting = {"latent": spec.latent, "text": spec.text, **spec.always, **spec.scenes.get(scene, {})}
+        setting = {
+            "latent": [(batch, *shape[1:]) for shape in spec.latent],
+            "text": spec.text,
+            **spec.always,
+            **spec.scenes.get(scene, {}),
+        }
         node, _ = graph.add("Scene", setting=json.dumps(setting), nonce=uuid.uuid4().hex)
         sampler = {"cfg": spec.cfg if scene else 2.0} | sampler
         texts = conditioning(graph, [node, 0], [node, 1]) if conditioning else ([node, 0], [node, 1])
@@ -126,7 +132,8 @@ class Comfy:
 
     @staticmethod
     def parallel(ranks, **degrees):
-        return "ParallelConfig", {"devices": ",".join(["cpu"] * ranks), **degrees}
+        """Ulysses, unless told otherwise."""
+        return "ParallelConfig", {"devices": ",".join(["cpu"] * ranks), **(degrees or {"ulysses": ranks})}
 
     @staticmethod
     def controlnet(graph, positive, negative, name="flux", vae=None):
@@ -212,6 +219,16 @@ def watch(tmp_path):
         def layer(self, path):
             """Instead, logs the rows that one layer is given."""
             return Comfy.patch("watch_layer", path=str(self.path), layer=path)
+
+        def work(self):
+            """Instead, logs the multiplications of each block's linear layers."""
+            return Comfy.patch("count_work", path=str(self.path))
+
+        def by_process(self, figure="work"):
+            total = Counter()
+            for call in self.calls():
+                total[call["pid"]] += call[figure]
+            return +total
 
         def model(self):
             """Instead, logs the sigma of each model call."""

@@ -25,6 +25,28 @@ class Misfit(ValueError):
 
 
 @dataclass(frozen=True)
+class Part:
+    """An attention or an MLP, whose inner width tensor parallelism cuts. Layers that a block lacks are passed over."""
+
+    module: str
+    """Its path in the block. The other names are within it."""
+    opens: Sequence[str]
+    """The linear layers into the inner width. One that is some times wider holds so many equal segments."""
+    closes: Sequence[str]
+    """Those out of it."""
+    heads: Sequence[str] = ()
+    """The attributes that count heads."""
+    sizes: Sequence[str] = ()
+    """Other attributes that follow the inner width."""
+    norms: Sequence[str] = ()
+    """RMS norms across all heads."""
+    fused: Mapping[str, Callable[[Any], Sequence[int]]] = field(default_factory=dict)
+    """For a layer with other segments than that, their widths, given the module."""
+    per_head: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """Cuts a keyword argument of the module, given it and `take(tensor, axis)`."""
+
+
+@dataclass(frozen=True)
 class Stage:
     """One list of like blocks. `x.0` names the first item of the argument `x`, and `0` the first of `*args`."""
 
@@ -42,6 +64,7 @@ class Stage:
     `heads` for self-attention, or `keys` where only keys and values are split."""
     role: str = "main"
     """`side` blocks run between the main ones and add to their stream. A `prelude` runs before, and is not cached."""
+    parts: Sequence[Part] = ()
 
     def __post_init__(self) -> None:
         if self.role not in ROLES or not set(self.attention.values()) <= set(EXCHANGES):
@@ -87,7 +110,7 @@ class Family:
 
         def stage(fields: Mapping[str, Any]) -> Stage:
             selects = {name: how if callable(how) else along(how) for name, how in fields.get("per_token", {}).items()}
-            return Stage(**{**fields, "per_token": selects})
+            return Stage(**{**fields, "per_token": selects, "parts": [Part(**one) for one in fields.get("parts", ())]})
 
         return Family(**{**record, "stages": [stage(fields) for fields in record["stages"]]})
 

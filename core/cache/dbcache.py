@@ -56,6 +56,10 @@ class DBCache:
         """Known before the block is reached, so that a host need not fetch its weights."""
         return bool(self._pass and self._pass.skipping and block in self._middle_blocks)
 
+    def reads(self, call: Call) -> bool:
+        """Whether it looks at what this block gives."""
+        return call.stage.role == "side" or call.index in self.ends or call.index == self.middle.start - 1
+
     def new_track(self) -> _Track:
         return _Track(Forecast(self.settings.forecast, self.settings.store == "ram"))
 

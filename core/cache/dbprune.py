@@ -47,6 +47,10 @@ class DBPrune:
         """Never known before the block is reached."""
         return False
 
+    def reads(self, call: Call) -> bool:
+        """Whether it looks at what this block gives."""
+        return self.settings.can_skip
+
     def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
         """Calls `model` with the layers to put on its seam, and fills in `ticket.outcome`.
 

@@ -39,8 +39,8 @@ class Ticket:
     sigma: float
     threshold: float
     """0 where a limit forbids a skip, and infinite where a mask forces one."""
-    company: int
-    """How many calls a turn is expected to have."""
+    company: float
+    """How many calls of this size a turn is expected to have."""
     leader: "Ticket | None"
     """The call whose measure decides for this one too, or None if this one measures."""
     outcome: Outcome | None = None

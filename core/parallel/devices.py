@@ -1,4 +1,4 @@
-"""Reads the `devices` input."""
+"""Reads the `devices` and `speeds` inputs."""
 
 import re
 import unicodedata
@@ -12,12 +12,8 @@ _ADVICE = "Write 'auto', or one entry for each rank, such as '0,1', 'cuda:0, cud
 
 def parse_devices(text: str) -> tuple[str, ...] | None:
     """One torch device name for each rank, or None for `auto`."""
-    if len(text) > MAX_LENGTH:
-        raise ValueError(f"devices is {len(text)} characters long, and the limit is {MAX_LENGTH}. {_ADVICE}")
-    text = unicodedata.normalize("NFKC", text).replace("\ufeff", "").lower().strip()
-    if text in ("", "auto"):
+    if not (entries := _entries("devices", text, _ADVICE)):
         return None
-    entries = re.split(r"\s*[,;]\s*|\s+", re.sub(r"\s*:\s*", ":", text).removesuffix(",").strip())
     devices = tuple(map(_device, entries))
     if len(devices) > MAX_RANKS:
         raise ValueError(f"devices lists {len(devices)} ranks, and the limit is {MAX_RANKS}. Remove some.")
@@ -27,6 +23,25 @@ def parse_devices(text: str) -> tuple[str, ...] | None:
             f"devices lists {device} {count} times, and the limit is {MAX_RANKS_ON_A_DEVICE}. Remove some."
         )
     return devices
+
+
+def parse_speeds(text: str) -> tuple[float, ...]:
+    """Relative to the fastest, or none for `auto`."""
+    advice = "Write 'auto', or a number from 0.01 to 1000 for each device, such as '1, 0.5'."
+    entries = _entries("speeds", text, advice)
+    for entry in entries:
+        if not (re.fullmatch(r"[0-9]*\.?[0-9]+", entry) and 0.01 <= float(entry) <= 1000):
+            raise ValueError(f"speeds has the entry {entry[:40]!r}, which is not a speed. {advice}")
+    return tuple(float(entry) / max(map(float, entries)) for entry in entries)
+
+
+def _entries(name: str, text: str, advice: str) -> list[str]:
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"{name} is {len(text)} characters long, and the limit is {MAX_LENGTH}. {advice}")
+    text = unicodedata.normalize("NFKC", text).replace("\ufeff", "").lower().strip()
+    if text in ("", "auto"):
+        return []
+    return re.split(r"\s*[,;]\s*|\s+", re.sub(r"\s*:\s*", ":", text).removesuffix(",").strip())
 
 
 def _device(entry: str) -> str:

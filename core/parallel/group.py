@@ -6,12 +6,16 @@ Groups stand alone, with no default process group, so any ranks of a pool can fo
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .rows import shares
+
+Wait = Callable[[], None]
 _PATIENCE = timedelta(hours=1)  # the host notices a lost rank; a slow one must not trip this
 
 
@@ -32,6 +36,21 @@ def _talking() -> Iterator[None]:
         raise ExchangeError(str(error)) from error
 
 
+def _wait(work: Any) -> None:
+    with _talking():
+        work.wait()  # under NCCL only the stream waits
+
+
+def _after(waits: Sequence[Wait], result: Tensor) -> Tensor:
+    for wait in waits:
+        wait()
+    return result
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
 def _pinned(like: Tensor) -> Tensor:
     return torch.empty_like(like, device="cpu", pin_memory=True)
 
@@ -42,7 +61,10 @@ class Group:
         numbers, devices = list(members), list(members.values())
         rank, c10d = numbers.index(number), cast(Any, dist)
         self.rank, self.size, self.device = rank, len(devices), torch.device(devices[rank])
+        self.sent = 0
+        """The bytes that this rank has sent to others."""
         nccl = self._nccl = transport(devices) == "NCCL"
+        self._staged = not nccl and self.device.type != "cpu"
         kind = c10d.ProcessGroupNCCL if nccl else c10d.ProcessGroupGloo
         options = kind.Options() if nccl else kind._Options()
         options._timeout = _PATIENCE
@@ -62,50 +84,77 @@ class Group:
 
         Rank `i` gets the next `sizes[i]` elements and gives `expected[i]`. They travel as bytes, so any dtype works.
         """
-        received, width = sent.new_empty(sum(expected)), sent.element_size()
-        source, target = sent.view(torch.uint8), received.view(torch.uint8)
-        sizes, expected = [count * width for count in sizes], [count * width for count in expected]
-        landings: list[tuple[Tensor, Tensor]]
-        with _talking():
-            if self._nccl:
-                works, landings = (
-                    [self._backend.alltoall_base(target, source, expected, sizes, dist.AllToAllOptions())],
-                    [],
-                )
-            else:
-                works, landings = self._by_pairs(source.split(sizes), target.split(expected))
-
-        def wait() -> Tensor:
+        received = sent.new_empty(sum(expected))
+        if self._nccl:
+            sizes, expected = ([count * sent.element_size() for count in counts] for counts in (sizes, expected))
+            self.sent += sum(sizes) - sizes[self.rank]
             with _talking():
-                for work in works:
-                    work.wait()  # under NCCL only the stream waits
-            for place, landed in landings:
+                options = dist.AllToAllOptions()
+                work = self._backend.alltoall_base(_bytes(received), _bytes(sent), expected, sizes, options)
+            return partial(_after, [partial(_wait, work)], received)
+        return partial(_after, self._by_pairs(sent.split(list(sizes)), received.split(list(expected))), received)
+
+    def send(self, parcel: Tensor, peer: int) -> Wait:
+        """Starts to send a contiguous tensor, which must not change until it has been waited for."""
+        if not parcel.numel():
+            return lambda: None
+        self.sent += parcel.nbytes
+        parcel = _pinned(parcel).copy_(parcel) if self._staged else parcel
+        with _talking():
+            return partial(_wait, self._backend.send([_bytes(parcel)], peer, 0))
+
+    def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Tensor:
+        place = torch.empty(shape, dtype=dtype, device=self.device)
+        return _after([self._expect(place, peer)], place)
+
+    def _expect(self, place: Tensor, peer: int) -> Wait:
+        if not place.numel():
+            return lambda: None
+        landed = _pinned(place) if self._staged else place
+        with _talking():
+            work = self._backend.recv([_bytes(landed)], peer, 0)
+
+        def wait() -> None:
+            _wait(work)
+            if landed is not place:
                 place.copy_(landed, non_blocking=True)
-            return received
 
         return wait
 
-    def _by_pairs(self, parcels: Sequence[Tensor], places: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    def _by_pairs(self, parcels: Sequence[Tensor], places: Sequence[Tensor]) -> list[Wait]:
         """gloo needs host memory, so the parcel that a rank keeps for itself does not go through it."""
-        works, landings, on_card = [], [], self.device.type != "cpu"
         peers = [peer for peer in range(self.size) if peer != self.rank]
-        for peer in (peer for peer in peers if len(places[peer])):
-            if on_card:
-                landings.append((places[peer], _pinned(places[peer])))
-            works.append(self._backend.recv([landings[-1][1] if on_card else places[peer]], peer, 0))
-        for peer in (peer for peer in peers if len(parcels[peer])):
-            parcel = _pinned(parcels[peer]).copy_(parcels[peer]) if on_card else parcels[peer]
-            works.append(self._backend.send([parcel], peer, 0))
+        waits = [self._expect(places[peer], peer) for peer in peers]
+        waits += [self.send(parcels[peer], peer) for peer in peers]
         places[self.rank].copy_(parcels[self.rank])
-        return works, landings
+        return waits
 
     def gather(self, own: Tensor, counts: Sequence[int], axis: int = 0) -> Tensor:
         """Every rank's tensor, joined on an axis where rank `i` has `counts[i]` entries."""
         own = own.movedim(axis, 0)
         row = own.shape[1:]
-        copies = own.expand(self.size, *own.shape).contiguous().view(-1)
-        joined = self.exchange(copies, [own.numel()] * self.size, [count * row.numel() for count in counts])()
+        if self._nccl:  # its own gather takes only equal counts
+            copies = own.expand(self.size, *own.shape).contiguous().view(-1)
+            joined = self.exchange(copies, [own.numel()] * self.size, [count * row.numel() for count in counts])()
+        else:
+            joined = own.new_empty(sum(counts), *row)
+            _after(self._by_pairs([own.contiguous()] * self.size, joined.split(list(counts))), joined)
         return joined.view(sum(counts), *row).movedim(0, axis)
+
+    def add(self, own: Tensor) -> Tensor:
+        """Adds every rank's contiguous tensor up, in place."""
+        if self._nccl:
+            self.sent += 2 * own.nbytes * (self.size - 1) // self.size
+            with _talking():
+                return _after([partial(_wait, self._backend.allreduce([own]))], own)
+        flat, sizes = own.view(-1), shares(own.numel(), self.size)
+        if self.size == 2:  # the same bytes in one exchange, not two
+            theirs = [len(flat) * (peer != self.rank) for peer in range(2)]
+            flat += self.exchange(flat, theirs, theirs)()
+        else:
+            mine = self.exchange(flat, sizes, [sizes[self.rank]] * self.size)().view(self.size, sizes[self.rank]).sum(0)
+            _after(self._by_pairs([mine] * self.size, flat.split(list(sizes))), own)
+        return own
 
     def stack(self, own: Tensor) -> Tensor:
         """Every rank's tensor of one shape, along a new first axis."""

@@ -1,63 +1,148 @@
 """From what a workflow asks for to what this machine can do."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
+from .devices import MAX_RANKS
+
+AXES = "cfg", "data", "pipeline", "ring", "ulysses", "tensor"
+"""Outermost first, so that the axes that talk most join neighbouring devices."""
+SEQUENCE = "ring", "ulysses"
+TEAM = AXES[2:]
+"""The ranks along these axes make one model call together."""
+MAX_BANDS = 64
+_TITLES = {"cfg": "CFG", "ring": "Ring", "ulysses": "Ulysses"}
+_KEPT_LONGEST = "pipeline", "tensor", "ulysses", "ring", "cfg", "data"  # memory, then what helps any prompt
+
+
+class Unfit(ValueError):
+    """A model can't take a layout."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Degrees:
+    cfg: int = 1
+    data: int = 1
+    pipeline: int = 1
+    ring: int = 1
+    ulysses: int = 1
+    tensor: int = 1
+    bands: int = 1
+
+    @cached_property
+    def degrees(self) -> Mapping[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.degrees[axis] for axis in axes or AXES)
+
+    @property
+    def title(self) -> str:
+        titles = _TITLES | ({"pipeline": "PipeFusion"} if self.bands > 1 else {})
+        axes = [f"{titles.get(axis, axis)} {degree}" for axis, degree in self.degrees.items() if degree > 1]
+        return (" x ".join(axes) or "one process") + (f" in {self.bands} bands" if self.bands > 1 else "")
+
 
 @dataclass(frozen=True)
-class Layout:
-    """One device for each rank. Each run of `ulysses` neighbours shares a sequence, and there are `cfg` such runs."""
+class Layout(Degrees):
+    """A grid of ranks. A rank's *place* is its index in `devices`."""
 
     devices: tuple[str, ...]
-    ulysses: int = 1
-    cfg: int = 1
+    speeds: tuple[float, ...] = ()
+    """Relative, for each rank. Empty means equal."""
 
-    def without_ulysses(self) -> "Layout":
-        """For a model whose tokens can't be split."""
-        cfg = min(max(self.cfg, 2), len(self.devices))
-        return Layout(self.devices[:cfg], cfg=cfg)
+    def index(self, place: int, *axes: str) -> int:
+        """Which of its peers along these axes a rank is."""
+        index, stride = 0, self.size()
+        for axis, degree in self.degrees.items():
+            stride //= degree
+            if axis in axes:
+                index = index * degree + place // stride % degree
+        return index
+
+    def peers(self, place: int, *axes: str) -> list[int]:
+        """The places that differ from this one only along these axes, in order."""
+        others = [axis for axis in AXES if axis not in axes]
+        return [peer for peer in range(self.size()) if self.index(peer, *others) == self.index(place, *others)]
+
+    def least(self, values: Sequence[float], *axes: str) -> tuple[float, ...]:
+        """For each index along these axes, the least value of any rank with it: all those get one share."""
+        found = [math.inf] * self.size(*axes)
+        for place, value in enumerate(values):
+            index = self.index(place, *axes)
+            found[index] = min(found[index], value)
+        return tuple(found)
+
+    def weights(self, *axes: str) -> tuple[float, ...]:
+        return self.least(self.speeds, *axes) if self.speeds else (1.0,) * self.size(*axes)
+
+    def along(self, place: int, *axes: str) -> "Layout":
+        """The layout of a rank's peers."""
+        peers, others = self.peers(place, *axes), {axis: 1 for axis in AXES if axis not in axes}
+        speeds = tuple(self.speeds[peer] for peer in peers if self.speeds)
+        return replace(self, devices=tuple(self.devices[peer] for peer in peers), speeds=speeds, **others)
+
+    def with_degrees(self, **degrees: int) -> "Layout":
+        """On as many of the first devices as that takes."""
+        changed = replace(self, **degrees)  # type: ignore[arg-type]
+        return replace(changed, devices=self.devices[: changed.size()], speeds=self.speeds[: changed.size()])
 
     def __str__(self) -> str:
-        axes = [f"{name} {degree}" for name, degree in (("CFG", self.cfg), ("Ulysses", self.ulysses)) if degree > 1]
-        return f"{' x '.join(axes)} on {', '.join(self.devices)}" if axes else "one process"
+        return f"{self.title} on {', '.join(self.devices)}" if self.size() > 1 else self.title
 
 
 @dataclass(frozen=True)
-class ParallelConfig:
+class ParallelConfig(Degrees):
     """What is wrong on any machine is an error here. What only one machine lacks is left to `fit`."""
 
     devices: tuple[str, ...] | None = None
-    ulysses: int = 1
-    cfg: int = 1
+    speeds: tuple[float, ...] = ()
+    warmup_steps: int = 2
 
     def __post_init__(self) -> None:
-        for name in ("ulysses", "cfg"):
+        for name in (*AXES, "bands"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} is {getattr(self, name)}. Set it to 1 for off, or to more.")
-        if self.devices is not None and self.ulysses * self.cfg > len(self.devices):
-            raise ValueError(
-                f"ulysses {self.ulysses} x cfg {self.cfg} needs {self.ulysses * self.cfg} ranks, but devices lists "
-                f"{len(self.devices)}. Lower a degree or add to devices; a device may repeat."
-            )
+        if self.bands > 1 and self.pipeline == 1:
+            raise ValueError(f"bands is {self.bands}, and bands flow through a pipeline. Set pipeline to 2 or more.")
+        needs = f"{_named(self.degrees)} needs {self.size()} ranks"
+        if self.size() > MAX_RANKS:
+            raise ValueError(f"{needs}, and the limit is {MAX_RANKS}. Lower a degree.")
+        if self.devices is not None and self.size() > len(self.devices):
+            advice = "Lower a degree or add to devices; a device may repeat."
+            raise ValueError(f"{needs}, but devices lists {len(self.devices)}. {advice}")
+        if self.speeds and len(self.speeds) != len(self.devices or ()):
+            listed = f"devices lists {len(self.devices)}" if self.devices else "devices is auto"
+            raise ValueError(f"speeds has {len(self.speeds)} entries, but {listed}. Give one for each listed device.")
 
     def fit(self, gpus: Sequence[str]) -> tuple[Layout, list[str]]:
-        """The layout on a machine with these GPUs, and a notice for each thing that it had to give up."""
-        wanted = tuple(gpus) if self.devices is None else self.devices
-        devices = tuple(device for device in wanted if device == "cpu" or device in gpus)
+        """The layout on a machine with these GPUs, and a notice for each thing that it had to give up.
+
+        With all degrees at 1 it keeps every device, for the planner to choose from.
+        """
+        wanted = tuple(gpus[:MAX_RANKS]) if self.devices is None else self.devices
+        present = [place for place, device in enumerate(wanted) if device == "cpu" or device in gpus]
+        layout = Layout(tuple(wanted[at] for at in present), tuple(self.speeds[at] for at in present if self.speeds))
         notices = []
-        if missing := sorted(set(wanted) - set(devices)):
+        if missing := sorted(set(wanted) - set(layout.devices)):
             notices.append(f"This machine has no {' or '.join(missing)}.")
-        elif len(devices) < 2:
+        elif len(present) < 2:
             found = "devices lists one device" if self.devices else f"This machine has {'one' if gpus else 'no'} GPU"
             notices.append(f"{found}, so ComfyUI's own process does the work.")
+        if self.size() == 1:
+            return layout, notices
 
-        if self.ulysses == self.cfg == 1:
-            return Layout(devices, ulysses=max(len(devices), 1)), notices
-        room = max(len(devices), 1)
-        smaller = product(range(1, min(self.ulysses, room) + 1), range(1, min(self.cfg, room) + 1))
-        # Ulysses wins a tie, since it also helps at cfg 1.
-        ranks, ulysses, cfg = max((u * c, u, c) for u, c in smaller if u * c <= room)
-        if ranks < self.ulysses * self.cfg:
-            notices.append(f"ulysses {self.ulysses} x cfg {self.cfg} shrank to {ulysses} x {cfg}.")
-        return Layout(devices[:ranks], ulysses, cfg), notices
+        smaller = product(*(range(1, self.degrees[axis] + 1) for axis in _KEPT_LONGEST))
+        _, best = max((math.prod(some), some) for some in smaller if math.prod(some) <= max(len(present), 1))
+        layout = layout.with_degrees(**dict(zip(_KEPT_LONGEST, best, strict=True)))
+        layout = replace(layout, bands=self.bands if layout.pipeline > 1 else 1)
+        if layout.size() < self.size():
+            notices.append(f"{_named(self.degrees)} shrank to {_named(layout.degrees) or 'one process'}.")
+        return layout, notices
+
+
+def _named(degrees: Mapping[str, int]) -> str:
+    return " x ".join(f"{axis} {degree}" for axis, degree in reversed(list(degrees.items())) if degree > 1)

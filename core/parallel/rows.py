@@ -1,26 +1,53 @@
 """Which rows of a sequence each rank holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 Span = tuple[int, int]
+Parts = int | tuple[float, ...]
+"""So many equal parts, or a weight for each."""
 
 
-def shares(count: int, parts: int) -> list[int]:
-    """`count` in `parts` whole shares that differ by one at most, the larger first."""
-    return [count // parts + (part < count % parts) for part in range(parts)]
+def _weights(parts: Parts) -> tuple[float, ...]:
+    return (1.0,) * parts if isinstance(parts, int) else parts
 
 
-def spans(count: int, parts: int) -> list[Span]:
+@lru_cache(1024)
+def shares(count: int, parts: Parts) -> tuple[int, ...]:
+    """Whole shares of `count` such that the last to finish is early. None is empty unless `count` is too small."""
+    weights = _weights(parts)
+    if count <= len(weights):
+        return tuple(int(part < count) for part in range(len(weights)))
+    each = (count - len(weights)) / sum(weights)
+    found = [max(1, int(each * weight)) for weight in weights]
+    for _ in range(count - sum(found)):
+        found[min(range(len(found)), key=lambda part: (found[part] + 1) / weights[part])] += 1
+    return tuple(found)
+
+
+def spans(count: int, parts: Parts) -> list[Span]:
     return list(pairwise(accumulate(shares(count, parts), initial=0)))
 
 
-def _cut(tensor: Tensor, axis: int, pieces: list[Span]) -> Tensor:
+def cut(tensor: Tensor, axis: int, pieces: Iterable[Span]) -> Tensor:
+    """A view, if there is one piece."""
     views = [tensor.narrow(axis, start, stop - start) for start, stop in pieces]
     return views[0] if len(views) == 1 else torch.cat(views, axis)
+
+
+def paste(whole: Tensor, own: Tensor, axis: int, pieces: Sequence[Span]) -> None:
+    """The reverse of `cut`."""
+    for (start, stop), piece in zip(pieces, own.split([stop - start for start, stop in pieces], axis), strict=True):
+        whole.narrow(axis, start, stop - start).copy_(piece)
+
+
+def before(place: int, pieces: Iterable[Span]) -> int:
+    """How much of the pieces comes before `place`."""
+    return sum(min(max(place, start), stop) - start for start, stop in pieces)
 
 
 class Rows:
@@ -30,10 +57,10 @@ class Rows:
     of its last token, which `arrange` drops.
     """
 
-    def __init__(self, totals: Mapping[str, int], ranks: int, rank: int) -> None:
+    def __init__(self, totals: Mapping[str, int], ranks: Parts, rank: int) -> None:
         self.totals, self.ranks, self.rank = totals, ranks, rank
         self.total = 0
-        self.held: list[list[Span]] = [[] for _ in range(ranks)]
+        self.held: list[list[Span]] = [[] for _ in _weights(ranks)]
         self.lengths = dict.fromkeys(totals, 0)
         for kind, count in totals.items():
             for holder, (start, stop) in enumerate(spans(count, ranks) if count else []):
@@ -51,17 +78,14 @@ class Rows:
         return Rows({kind: self.totals[kind] for kind in kinds}, self.ranks, self.rank)
 
     def take(self, whole: Tensor, axis: int) -> Tensor:
-        """This rank's rows: a view, if they lie together."""
-        return _cut(whole, axis, self.mine)
+        return cut(whole, axis, self.mine)
 
     def put(self, whole: Tensor, own: Tensor, axis: int) -> None:
-        pieces = own.split([stop - start for start, stop in self.mine], axis)
-        for (start, stop), piece in zip(self.mine, pieces, strict=True):
-            whole.narrow(axis, start, stop - start).copy_(piece)
+        paste(whole, own, axis, self.mine)
 
     def position(self, row: int) -> int:
         """How many of this rank's rows come before `row`."""
-        return sum(min(max(row, start), stop) - start for start, stop in self.mine)
+        return before(row, self.mine)
 
     def arrange(self, dealt: Tensor, axis: int) -> Tensor:
         """From every rank's rows, one rank after another, to the sequence's own order."""
@@ -72,8 +96,8 @@ class Rows:
         for start, stop in (span for held in self.held for span in held):
             places.setdefault(start, (offset, offset + stop - start))
             offset += stop - start
-        return _cut(dealt, axis, [places[start] for start in sorted(places)])
+        return cut(dealt, axis, [places[start] for start in sorted(places)])
 
     def deal(self, whole: Tensor, axis: int) -> Tensor:
         """The reverse of `arrange`."""
-        return whole if self.in_order else _cut(whole, axis, [span for held in self.held for span in held])
+        return whole if self.in_order else cut(whole, axis, [span for held in self.held for span in held])

@@ -19,7 +19,7 @@ import torch
 
 from . import shared
 from .rank import Members, Rank
-from .wire import PACKAGE, CannotSend, Known, Outbox, pack, unpack
+from .wire import PACKAGE, CannotSend, Inbox, Known, Outbox, pack, unpack
 
 Job = tuple[Any, ...]
 """A function and its arguments. The rank passes itself first."""
@@ -42,6 +42,7 @@ class Worker:
     def __init__(self, start: dict[str, Any], events: "queue.SimpleQueue[Any]") -> None:
         self.number: int = start["number"]
         self.device: str = start["device"]
+        self.inbox = Inbox()
         self.notes: dict[Any, Any] = {}
         """What the host knows about this process."""
         self.process = subprocess.Popen(
@@ -139,7 +140,7 @@ class Pool:
             self._busy.add(worker)
             worker.letters.put((True, lend, letters[id(job)]))
         replies = self._wait(poll, seconds)
-        return [unpack(replies[worker], device or torch.device("cpu")) for worker in jobs]
+        return [unpack(replies[worker], device or torch.device("cpu"), inbox=worker.inbox) for worker in jobs]
 
     def tell(self, workers: Iterable[Worker], *job: Any) -> None:
         """Queues a job that has no tensors, and does not wait for it."""
@@ -149,6 +150,8 @@ class Pool:
     def rest(self) -> None:
         """Gives back the shared memory."""
         self.tell(self.workers, _release_outbox)
+        for worker in self.workers:
+            worker.inbox.release()
         if not self._busy:
             self._outbox.release()
 
@@ -208,4 +211,5 @@ def _form(rank: Rank, groups: list[Members]) -> None:
 
 
 def _release_outbox(rank: Rank) -> None:
+    rank.inbox.release()
     rank.outbox.release()

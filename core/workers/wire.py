@@ -8,6 +8,7 @@ import pickle
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from types import FunctionType, ModuleType
 from typing import Any
@@ -163,13 +164,32 @@ class Outbox:
             self._memory = None
 
 
-def unpack(letter: Letter, device: torch.device, rank: Any = None, lent: bool = False) -> Any:
+class Inbox:
+    """Keeps the sender's block mapped, since mapping it anew costs a fault for every page."""
+
+    def __init__(self) -> None:
+        self._name = ""
+        self._memory: mmap.mmap | None = None
+
+    def open(self, name: str, size: int) -> mmap.mmap:
+        if self._memory is None or name != self._name or len(self._memory) < size:
+            self._name, self._memory = name, shared.attach(name, size)
+        return self._memory
+
+    def release(self) -> None:
+        self._memory = None
+
+
+def unpack(
+    letter: Letter, device: torch.device, rank: Any = None, lent: bool = False, inbox: Inbox | None = None
+) -> Any:
     """Tensors that left from a card arrive on `device`, and the others on the CPU.
 
     They are copies, unless the block is `lent`: then all who unpack it share its pages until they write to them.
     """
     data, name, size, places = letter
-    memory = shared.attach(name, size, private=lent) if places and size else None
+    attach = partial(shared.attach, private=True) if lent else (inbox or Inbox()).open
+    memory = attach(name, size) if places and size else None
     tensors = [
         _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=not lent)
         for offset, shape, dtype, on_card in places

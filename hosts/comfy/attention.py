@@ -1,24 +1,32 @@
 """Routes a block's attention across the ranks, by ComfyUI's attention override."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from ...core.attention.ring import going_round, kernel_for, ring
 from ...core.attention.ulysses import ulysses
 from ...core.blocks.family import Misfit
 from ...core.blocks.seam import Call, Outputs, Run, wrapped
+from ...core.parallel.fusion import Band
+from ...core.parallel.layout import SEQUENCE
+from ...core.parallel.mesh import Mesh
+from ...core.parallel.rows import Rows
 from ...core.parallel.sequence import Sharding
 
 OVERRIDE = "optimized_attention_override"
+_TORCHS = "attention_pytorch", "attention_flash", "attention_xformers"  # exact, as torch's fused kernels are
 
 
 def exchanging(sharding: Sharding, call: Call, run: Run) -> Outputs:
     """The innermost layer, inside `sharding`."""
+    if isinstance(sharding, Band) and call.stage.role == "prelude":
+        return run(call)
     options = call.args.get("transformer_options")
     overrides = {name: _Override(sharding, how, options or {}) for name, how in call.stage.attention.items()}
     with ExitStack() as stack:
@@ -81,13 +89,12 @@ class _Override:
             rows = rows.only(list(rows.totals)[-1])
         if k.shape[axis] != rows.counts[rows.rank] or (self.how == "heads" and q.shape[axis] != k.shape[axis]):
             raise Misfit("a block attends to other tokens than its own")
-        if isinstance(mask, Tensor) and mask.shape[-1] != rows.total:
-            mask = sharding.gather(mask, rows, -1).contiguous()  # the block built it from its own rows
-        if self.how == "keys":
-            k, v = sharding.gather(torch.stack([k, v]), rows, axis + 1)
-            return attention(q, k, v, heads, mask=mask, **kw)
+        # A block may build a mask from its own rows. Where those are all rows, bands must still remember it.
+        if isinstance(mask, Tensor) and (mask.shape[-1] != rows.total or mask.shape[-2:] == (1, k.shape[axis])):
+            mask = sharding.gather(mask, rows, -1).contiguous()
+        q, k, v = (_ours(tensor, heads, heads_first) for tensor in (q, k, v))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, own: slice) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None), mask: Any = mask) -> Tensor:
             count, qkv = q.shape[2], [_hosts(tensor, heads_first) for tensor in (q, k, v)]
             if callable(mask):  # a record has put the model's own way of masking here
                 result = mask(
@@ -98,6 +105,36 @@ class _Override:
                 result = attention(*qkv, count, mask=mask[:, own] if by_head else mask, **kw)
             return _ours(result, count, heads_first_out)
 
-        q, k, v = (_ours(tensor, heads, heads_first) for tensor in (q, k, v))
-        ordered = mask is not None or theirs is not None
-        return _hosts(ulysses(q, k, v, attend, rows, sharding.group, ordered), heads_first_out)
+        if self.how == "keys" or isinstance(sharding, Band):
+            k, v = sharding.gather(torch.stack([k, v]), rows, 2)
+            result = attend(q, k, v) if self.how == "keys" else _with_own_queries(attend, q, k, v, mask, rows)
+        elif mask is not None or theirs is not None or rows.has_copies or sharding.mesh.layout.ring == 1:
+            # A ring never sees the whole sequence, which these need. Its ranks then trade heads as well.
+            mesh, order = sharding.mesh, rows if mask is not None or theirs is not None or rows.has_copies else None
+            result = ulysses((q, k, v), attend, mesh.group(*SEQUENCE), rows.counts, mesh.weights(*SEQUENCE), order)
+        else:
+            result = _round_a_ring(attend, (q, k, v), sharding.mesh, rows, stock.__name__ in _TORCHS, kw.get("scale"))
+        return _hosts(result, heads_first_out)
+
+
+def _with_own_queries(attend: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, rows: Rows) -> Any:
+    if callable(mask):  # it tells queries by their place, so they must be there
+        rows.put(placed := torch.zeros_like(k), q, 1)
+        return rows.take(attend(placed, k, v), 1)
+    return attend(q, k, v, mask=rows.take(mask, -2) if mask is not None and mask.shape[-2] == rows.total else mask)
+
+
+def _round_a_ring(attend: Any, qkv: Sequence[Tensor], mesh: Mesh, rows: Rows, plain: bool, scale: Any) -> Tensor:
+    """Ulysses among neighbours, and a ring among those groups. `plain` lets torch's kernel stand in for ComfyUI's."""
+    width = mesh.layout.ulysses
+    counts = [rows.counts[at : at + width] for at in range(0, len(rows.counts), width)]
+
+    def round_it(q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None)) -> Any:
+        pieces = going_round(k, v, list(map(sum, counts)), mesh.group("ring"))
+        if kernel := plain and kernel_for(q, k, v, scale):
+            return ring(q, pieces, kernel)
+        return attend(q, *torch.cat(list(pieces), 2))  # no log-sum-exp to merge by
+
+    if width == 1:
+        return cast(Tensor, round_it(qkv[0], qkv[1], qkv[2]))
+    return ulysses(qkv, round_it, mesh.group("ulysses"), counts[mesh.index("ring")], mesh.weights("ulysses"), None)

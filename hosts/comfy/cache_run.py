@@ -12,7 +12,7 @@ from ...core.cache.dbprune import DBPrune
 from ...core.cache.inspected import InspectedCache, block_cache
 from ...core.cache.ledger import Ledger
 from ...core.cache.settings import BlockSettings, DBPruneSettings
-from . import patches
+from . import conditionings, patches
 from .footprint import footprint
 from .weights import unfetched
 
@@ -24,16 +24,11 @@ def new_cache(settings: BlockSettings, family: Family | None, transformer: nn.Mo
     return block_cache(settings, family, transformer) if family else InspectedCache(settings, transformer)
 
 
-def has_one_side(guider: Any) -> bool:
-    return getattr(guider, "cfg", None) == 1 and not guider.model_options.get("disable_cfg1_optimization")
-
-
 class CacheRun:
     def __init__(
         self, settings: BlockSettings, guider: Any, sigmas: Tensor, family: Family | None, shapes: Sequence[Any]
     ) -> None:
-        patcher, unused = guider.model_patcher, has_one_side(guider) and set(guider.conds) == {"positive", "negative"}
-        conds = [cond for name, group in guider.conds.items() for cond in group if not (unused and name == "negative")]
+        patcher, conds = guider.model_patcher, conditionings.live(guider)
         sigma_at = patcher.get_model_object("model_sampling").percent_to_sigma
         # Ranks that look for the blocks themselves may not agree on how many votes DBPrune takes.
         follow = bool(family) or not isinstance(settings, DBPruneSettings)
@@ -69,10 +64,8 @@ class CacheRun:
         if executor.class_obj is not model:
             return executor(*args, **kwargs)
         x, sigma, concat, context, control, options = args
-        window = tuple(getattr(options.get("context_window"), "index_list", ()))
-        view = tuple(x.shape), window, control is not None, patches.signature(options)
-        conditioning = tuple(options.get("cond_or_uncond", ())), tuple(options.get("uuids", ()))
-        ticket = self._ledger.issue(conditioning, view, float(sigma.flatten()[0]))
+        conditioning, view = patches.identity(options, x.shape)
+        ticket = self._ledger.issue(conditioning, (view, control is not None), float(sigma.flatten()[0]))
         if remote:
             return executor(x, sigma, concat, context, control, {**options, TICKET: ticket}, **kwargs)
 

@@ -1,22 +1,29 @@
 """The jobs that call a model on a rank."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
 
 from ...core.blocks.family import Family, Misfit
-from ...core.blocks.seam import Layer, seam, wrapped
+from ...core.blocks.seam import Call, Layer, Outputs, seam
+from ...core.cache.dbcache import DBCache
+from ...core.cache.dbprune import DBPrune
 from ...core.cache.ledger import Outcome, Ticket
 from ...core.cache.measure import SUMS, relative
 from ...core.cache.settings import BlockSettings
-from ...core.parallel.bands import Bands
+from ...core.parallel.fusion import Band, Fusing, Memories, Memory
+from ...core.parallel.group import Group
+from ...core.parallel.layout import SEQUENCE, Layout
+from ...core.parallel.mesh import Mesh
+from ...core.parallel.pipeline import Forms, Pipeline
 from ...core.parallel.sequence import Sharding
 from ...core.workers.rank import Members, Rank
 from . import loading, patches
@@ -38,6 +45,22 @@ class Hooks(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Team:
+    """The ranks that make one model call together."""
+
+    layout: Layout
+    members: Members
+
+    @property
+    def last_stage(self) -> Members:
+        return self.members[-len(self.members) // self.layout.pipeline :]
+
+    @property
+    def speed(self) -> float:
+        return sum(self.layout.speeds) or len(self.members)
+
+
+@dataclass(frozen=True)
 class Voting:
     ticket: Ticket
     voters: Members
@@ -49,25 +72,34 @@ class Voting:
 @dataclass(frozen=True)
 class Reply:
     output: Any
+    """From one rank of a team, and None from the others."""
     outcome: Outcome | None
     stateful_patch: str | None
+    in_bands: bool
+    seconds: float
+    sent: int
 
 
 @dataclass
 class _Run:
     """What a rank keeps for one sampling run."""
 
-    patcher: Any
+    model: loading.Model
     family: Family | None
     cache: Cache | None
     guests: list[Any]
-    self_scaling: dict[Members, list[nn.Module]] = field(default_factory=dict)
+    owners: dict[nn.Module, int]
+    meshes: dict[Team, Mesh] = field(default_factory=dict)
+    self_scaling: dict[Group, list[nn.Module]] = field(default_factory=dict)
+    forms: Forms = field(default_factory=dict)
+    memories: Memories = field(default_factory=Memories)
 
 
 def begin(rank: Rank, key: int, family: Family | None, cache: BlockSettings | None, guests: list[Any]) -> None:
-    patcher = rank.kept[key].patcher
-    kept = new_cache(cache, family, patcher.model.diffusion_model) if cache else None
-    rank.kept["run"] = _Run(patcher, family, kept, guests)
+    model = rank.kept[key]
+    transformer, owners = model.patcher.model.diffusion_model, model.share.owners if model.share else {}
+    kept = new_cache(cache, family, transformer) if cache else None
+    rank.kept["run"] = _Run(model, family, kept, guests, {transformer.get_submodule(p): o for p, o in owners.items()})
     for patch in guests:
         patch.to(rank.device)
 
@@ -76,41 +108,94 @@ def guest(rank: Rank, index: int) -> Any:
     return rank.kept["run"].guests[index]
 
 
-def evaluate(rank: Rank, call: Invocation, hooks: Hooks | None, sharers: Members, voting: Voting | None) -> Reply:
-    """`sharers` split the tokens among them, and the first of them returns the output."""
+def evaluate(
+    rank: Rank, call: Invocation, hooks: Hooks | None, team: Team, voting: Voting | None, fusing: Fusing | None
+) -> Reply:
     run: _Run = rank.kept["run"]
     loading.reload_if_evicted(rank)
-    if hooks != run.patcher.current_hooks:
-        run.patcher.patch_hooks(hooks)
-    model, options = run.patcher.model.diffusion_model, call.kwargs.get("transformer_options", {})
-    options["prefetch_dynamic_vbars"] = run.patcher.is_dynamic()
+    if hooks != run.model.patcher.current_hooks:
+        run.model.patcher.patch_hooks(hooks)
+    options = call.kwargs.get("transformer_options", {})
+    options["prefetch_dynamic_vbars"] = run.model.patcher.is_dynamic()
     states = patches.States(options, {id(patch): () for patch in run.guests})
+    if team not in run.meshes:
+        place = team.members.index((rank.number, str(rank.device)))
+        run.meshes[team] = Mesh(team.layout, place, lambda some: rank.group(tuple(team.members[at] for at in some)))
+    memory, in_bands = run.memories.recall(fusing) if fusing else (None, False)
+    passes = _Passes(run, call, run.meshes[team], memory, team.layout.bands if in_bands else 1)
+    start, sent, first = time.perf_counter(), rank.sent, None
 
-    def forward(layers: Sequence[Layer]) -> Any:
-        family, sharding = run.cache.family if run.cache else run.family, None
+    for band in range(passes.bands):
+        if run.cache and voting:
+            ticket = voting.ticket
+            if in_bands:  # each band has its own store, and the first decides for all
+                ticket = replace(ticket, key=(ticket.key, band), company=ticket.company * passes.bands)
+                ticket.leader = first or ticket.leader
+            vote = relative if first else partial(_vote, rank, voting)
+            output, first = run.cache.evaluate(ticket, partial(passes.forward, band), vote), first or ticket
+        else:
+            output = passes.forward(band, [])
+    output = output if passes.finish() else None
+    if rank.device.type != "cpu":  # the reply's copy would wait anyway
+        torch.accelerator.synchronize(rank.device)
+    seconds = time.perf_counter() - start
+    return Reply(output, first.outcome if first else None, states.changed(), in_bands, seconds, rank.sent - sent)
+
+
+class _Passes:
+    """The passes through the model that make up one call: one for each band."""
+
+    def __init__(self, run: _Run, call: Invocation, mesh: Mesh, memory: Memory | None, bands: int) -> None:
+        self._run, self._call, self._mesh, self._memory, self.bands = run, call, mesh, memory, bands
+        self._whole = patches.between_blocks(call.kwargs.get("transformer_options", {}))
+        self._pipelines: list[Pipeline] = []
+        self._prelude: list[Outputs] = []
+        if run.model.exchanges and mesh.size("tensor") > 1:
+            run.model.exchanges.group = mesh.group("tensor")
+
+    def forward(self, band: int, cached: Sequence[Layer]) -> Any:
+        """The layers are, from the outside in: rows, the cache, the pipeline, and attention's exchange."""
+        run, mesh, call, layers = self._run, self._mesh, self._call, list(cached)
+        model, family = run.model.patcher.model.diffusion_model, run.cache.family if run.cache else run.family
+        sharding = self._sharding(family, len(family.blocks(model)), band) if family else None
+        if mesh.size("pipeline") > 1:
+            self._pipelines.append(Pipeline(run.owners, mesh.group("pipeline"), run.forms, self._watched))
+            layers.append(self._pipelines[-1])
+        if sharding:
+            layers = [sharding, *layers, partial(exchanging, sharding)]
+        args, kwargs = call.args, call.kwargs
+        if band < self.bands - 1:  # a model may change its arguments
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, args), tree_map(lambda leaf: leaf, kwargs)
         with ExitStack() as stack:
-            if family and len(sharers) > 1:
-                group = rank.group(sharers)
-                if sharers not in run.self_scaling:
-                    run.self_scaling[sharers] = self_scaling(model, family, group)
-                stack.enter_context(scaled_together(run.self_scaling[sharers], group))
-                sharding = Sharding(family, len(family.blocks(model)), group, whole=patches.between_blocks(options))
-                layers = [sharding, *layers, partial(exchanging, sharding)]
+            if family and mesh.size(*SEQUENCE) > 1:
+                group = mesh.group(*SEQUENCE)
+                if group not in run.self_scaling:
+                    run.self_scaling[group] = self_scaling(model, family, group)
+                stack.enter_context(scaled_together(run.self_scaling[group], group))
             if family and layers:
                 stack.enter_context(seam(model, family, layers))
             if family and run.cache:
                 stack.enter_context(unfetched(model, family, run.cache.skips))
-            output = attrgetter(call.method)(model)(*call.args, **call.kwargs)
+            output = attrgetter(call.method)(model)(*args, **kwargs)
         if sharding and not sharding.gathered:
             raise Misfit("it left out its last block, where ranks join their tokens")
         return output
 
-    if run.cache and voting:
-        output = run.cache.evaluate(voting.ticket, forward, partial(_vote, rank, voting))
-    else:
-        output = forward([])
-    outcome = voting.ticket.outcome if voting else None
-    return Reply(output if sharers[0][0] == rank.number else None, outcome, states.changed())
+    def finish(self) -> bool:
+        """Returns whether this rank is the one to answer."""
+        for wait in (wait for pipeline in self._pipelines for wait in pipeline.sending):
+            wait()
+        stage = self._pipelines[-1].finisher if self._pipelines else 0
+        return bool(self._mesh.index("pipeline") == stage and not self._mesh.index(*SEQUENCE, "tensor"))
+
+    def _sharding(self, family: Family, depth: int, band: int) -> Sharding | None:
+        if self._memory is not None:
+            return Band(family, depth, self._mesh, self._memory, band, self.bands, self._prelude)
+        return Sharding(family, depth, self._mesh, self._whole) if self._mesh.size(*SEQUENCE) > 1 else None
+
+    def _watched(self, call: Call) -> bool:
+        cache = self._run.cache
+        return self._whole or (isinstance(cache, DBCache | DBPrune) and cache.reads(call))
 
 
 def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:
@@ -120,18 +205,3 @@ def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:
     own = torch.zeros(SUMS, device=rank.device) if sums is None else sums
     ballots = rank.group(voting.voters).stack(own).cpu()
     return relative(ballots[[voter in voting.deciders for voter in voting.voters]].sum(0))
-
-
-def decode_band(rank: Rank, key: int, band: Tensor, counts: list[int], group: Members) -> Any:
-    model, bands = rank.kept[key].patcher.model, Bands(rank.group(group), counts)
-
-    def attend(_: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Any:
-        keys, values = bands.gather(torch.stack([k, v])).contiguous()
-        return pytorch_attention(q.contiguous(), keys, values)  # the kind that allows fewer queries than keys
-
-    with ExitStack() as stack:
-        for module in model.decoder.modules():
-            if "optimized_attention" in vars(module):
-                stack.enter_context(wrapped(module, attend, "optimized_attention"))
-        with bands:
-            return model.decode(band.to(rank.device))

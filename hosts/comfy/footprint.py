@@ -1,4 +1,4 @@
-"""How much of the device a block cache will take, as far as can be told before the model runs."""
+"""How large a hidden state and a block cache will be, as far as can be told before the model runs."""
 
 import math
 from collections import Counter
@@ -14,8 +14,17 @@ from ...core.cache.settings import BlockSettings, DBPruneSettings
 _PADDED_TEXT = {"Flux2": 512}
 
 
-def _state_bytes(model: Any, blocks: Sequence[nn.Module], shapes: Sequence[Sequence[int]], cond: Any) -> float:
-    """One hidden state. Its width is what most of the blocks' layers take in."""
+def repeated_blocks(transformer: nn.Module, family: Family | None) -> list[nn.Module]:
+    """With no record, the longest list is the best guess."""
+    if family:
+        return [block for _, block in family.blocks(transformer)]
+    return max(
+        (list(child) for child in transformer.modules() if isinstance(child, nn.ModuleList)), key=len, default=[]
+    )
+
+
+def hidden_state(model: Any, blocks: Sequence[nn.Module], shapes: Sequence[Any], cond: Any) -> tuple[float, int]:
+    """One sample's tokens, and their width: what most of the blocks' layers take in."""
     widths: Counter[Any] = Counter(
         m.in_features for block in blocks for m in block.modules() if hasattr(m, "in_features")
     )
@@ -26,8 +35,7 @@ def _state_bytes(model: Any, blocks: Sequence[nn.Module], shapes: Sequence[Seque
     text = cond["cross_attn"].shape[-2] if cond.get("cross_attn") is not None else 0
     text = max(text, _PADDED_TEXT.get(type(model).__name__, 0))
     tokens = (sum(math.prod(shape[2:]) for shape in shapes) + references) / area + text
-    width = max(widths, key=widths.__getitem__, default=0)
-    return float(shapes[0][0] * tokens * width * model.get_dtype_inference().itemsize)
+    return tokens, max(widths, key=widths.__getitem__, default=0)
 
 
 def footprint(
@@ -36,10 +44,9 @@ def footprint(
     """In bytes, for the conditionings that will run. It includes the copy that a call works on."""
     if not conds:
         return 0
-    transformer, points = model.diffusion_model, POINTS[settings.forecast]
-    lists = [list(child) for child in transformer.modules() if isinstance(child, nn.ModuleList)]
-    blocks = [block for _, block in family.blocks(transformer)] if family else max(lists, key=len, default=[])
-    states = [_state_bytes(model, blocks, shapes, cond) for cond in conds]
+    blocks, points = repeated_blocks(model.diffusion_model, family), POINTS[settings.forecast]
+    numbers = [shapes[0][0] * math.prod(hidden_state(model, blocks, shapes, cond)) for cond in conds]
+    states: list[float] = [count * model.get_dtype_inference().itemsize for count in numbers]
     if settings.store == "ram":
         return (points + 1) * max(states)
     if isinstance(settings, DBPruneSettings):

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any
@@ -11,8 +12,12 @@ from comfy import memory_management, model_management, model_patcher, model_pref
 from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 from comfy_aimdo import model_vbar
+from torch import nn
 
+from ...core.blocks.seam import wrapped
+from ...core.parallel.tensor import Exchanges
 from ...core.workers.rank import Rank
+from .shares import Share, keep_only, own_patches
 
 Usage = dict[int, int]
 """The bytes that each model has on the rank's device."""
@@ -22,40 +27,68 @@ Usage = dict[int, int]
 class Model:
     original: ModelPatcher
     patcher: ModelPatcher
+    share: Share | None
+    exchanges: Exchanges | None
 
 
-def read(rank: Rank, key: int, recipe: tuple[Any, ...], dtype_flag: str | None, dynamic: bool) -> None:
+def read(
+    rank: Rank, key: int, share: Share | None, recipe: tuple[Any, ...], dtype_flag: str | None, dynamic: bool
+) -> None:
     """Loads a model from its file, in the host's dtype and not the one that this card would choose."""
+    drop(rank, key)
     loader, arguments, *place = recipe
     options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {}
-    layer: Any = torch.nn.Module  # a rank has one thread, so these two may change for the length of the load
+    casts: dict[nn.Module, dict[str, torch.dtype]] = {}
+    layer: Any = nn.Module  # a rank has one thread, so all this may change for the length of the load
     before, stock = dict(vars(args)), layer._load_from_state_dict
     vars(args).update({dtype_flag: True} if dtype_flag else {})
-    layer._load_from_state_dict = partialmethod(_keep_mapped, stock)
+    layer._load_from_state_dict = partialmethod(_keep_mapped, stock, casts if share else None)
     try:
-        loaded = loader(*arguments, **options)
+        with ExitStack() as stack:
+            for name in ("unet_inital_load_device", "unet_offload_device") if share else ():  # or all goes to the card
+                stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
+            loaded = loader(*arguments, **options)
     finally:
         vars(args).update(before)
         layer._load_from_state_dict = stock
     patcher = loaded[place[0]] if place else loaded
-    rank.kept[key] = Model(patcher, patcher)
+    _keep(rank, key, patcher, share)
+    for module in patcher.model.modules():
+        for name, dtype in casts.get(module, {}).items():
+            if (weight := getattr(module, name)) is not None:
+                weight.data = weight.data.to(dtype)
 
 
-def _keep_mapped(module: Any, stock: Any, weights: Any, prefix: str, metadata: Any, *rest: Any) -> Any:
-    """Without dynamic VRAM a layer copies its weights from the file. If no dtype changes, it may share the pages."""
-    own = [(weight, weights.get(prefix + name)) for name, weight in module._parameters.items() if weight is not None]
-    same = all(type(new) is torch.Tensor and (new.dtype, new.device) == (old.dtype, old.device) for old, new in own)
-    if own and same and not module._buffers:
-        metadata = {**metadata, "assign_to_params_buffers": True}
+def _keep_mapped(module: Any, stock: Any, casts: Any, weights: Any, prefix: str, metadata: Any, *rest: Any) -> Any:
+    """Without dynamic VRAM a layer copies its weights from the file. If no dtype changes, it may share the pages.
+
+    With `casts`, it does so anyway, and the change is noted there: only the rank's share will need it.
+    """
+    own = {name: (old, weights.get(prefix + name)) for name, old in module._parameters.items() if old is not None}
+    plain = all(type(new) is torch.Tensor and new.device == old.device for old, new in own.values())
+    if own and plain and not module._buffers and not metadata.get("assign_to_params_buffers"):
+        changed = {name: old.dtype for name, (old, new) in own.items() if old.dtype != new.dtype}
+        if changed and casts is not None:
+            casts[module] = changed
+        metadata = {**metadata, "assign_to_params_buffers": casts is not None or not changed}
     return stock(module, weights, prefix, metadata, *rest)
 
 
-def adopt(rank: Rank, key: int, model: Any, kind: Any, settings: dict[str, Any]) -> None:
+def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, settings: dict[str, Any]) -> None:
     """Keeps a model that was sent whole. `kind` is its patcher's class, or None for ComfyUI's choice."""
+    drop(rank, key)
     model.device = cpu = torch.device("cpu")
     patcher = (kind or model_patcher.CoreModelPatcher)(model, rank.device, cpu)
     vars(patcher).update(settings)
-    rank.kept[key] = Model(patcher, patcher)
+    _keep(rank, key, patcher, share)
+
+
+def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> None:
+    if share:
+        keep_only(patcher.model.diffusion_model, share)
+        patcher.size = 0  # it is counted again when asked for
+    exchanges = Exchanges(patcher.model.diffusion_model, share.slices) if share else None
+    rank.kept[key] = Model(patcher, patcher, share, exchanges)
 
 
 def part(rank: Rank, key: int, path: str | None) -> Any:
@@ -70,6 +103,9 @@ def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None
     model.patcher.eject_model()
     model.patcher = patcher = model.original.clone()
     vars(patcher).update(changes)
+    if model.share:
+        patcher.patches = own_patches(patcher.patches, model.share)
+        patcher.hook_patches = {hook: own_patches(some, model.share) for hook, some in patcher.hook_patches.items()}
     # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself is told to.
     patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
 

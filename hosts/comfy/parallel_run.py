@@ -1,8 +1,10 @@
 """One sampling run on ranks, from the host's side."""
 
+import statistics
+import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,16 +17,20 @@ from torch.utils._pytree import tree_map_only
 
 from ...core.blocks.family import Family
 from ...core.cache.settings import BlockSettings
+from ...core.parallel.batch import joined
+from ...core.parallel.fusion import Turns
 from ...core.parallel.group import transport
-from ...core.parallel.layout import Layout
+from ...core.parallel.layout import SEQUENCE
 from ...core.workers.lanes import Lanes
-from ...core.workers.pool import Job, Worker, members
+from ...core.workers.pool import Worker, members
 from ...core.workers.wire import CannotSend, Known
 from . import patches
 from .cache_run import TICKET
-from .evaluation import Hook, Hooks, Reply, Voting, begin, evaluate, guest
+from .evaluation import Hook, Hooks, Reply, Team, begin, evaluate, guest
+from .placement import Placement
 from .ranks import POOL, poll
 from .resident import Resident, finish, hand_over, load
+from .rounds import Dealer
 from .standin import Invocation, StandIn, layers_on_ranks
 
 
@@ -32,9 +38,15 @@ class ParallelRun:
     """Raises `CannotSend`, at the start or in any model call, on meeting something that would not reach the ranks."""
 
     def __init__(
-        self, patcher: ModelPatcher, layout: Layout, family: Family | None, cache: BlockSettings | None
+        self,
+        patcher: ModelPatcher,
+        placement: Placement,
+        family: Family | None,
+        cache: BlockSettings | None,
+        sigmas: Tensor,
     ) -> None:
-        self._patcher, self._layout, self._family, self._cache = patcher, layout, family, cache
+        self._patcher, self._placement, self._family, self._cache = patcher, placement, family, cache
+        self._layout = layout = placement.layout
         self._guests = patches.guests(patcher.model_options["transformer_options"])
         self._known = {id(patch): (guest, index) for index, patch in enumerate(self._guests)}
         held = [getattr(value, "patcher", value) for patch in self._guests for value in vars(patch).values()]
@@ -42,14 +54,18 @@ class ParallelRun:
         patches.check_options(patcher.model_options["transformer_options"], self._known)
         for model in (patcher, *self._others):
             hand_over(model, layout.devices)
-        self._modules = list(patcher.model.modules())
+        self._watch = patches.ModuleWatch(patcher.model.modules())
 
         self._workers = POOL.start(layout.devices)
-        self._teams = [self._workers[at : at + layout.ulysses] for at in range(0, len(self._workers), layout.ulysses)]
+        turns = Turns(sigmas.tolist(), placement.warmup_steps)
+        self._dealer = Dealer(layout, self._workers, patcher.get_model_object("diffusion_model"), turns)
         self._lanes = Lanes(layout.cfg, self._round)
         self.stand_in = StandIn.of(patcher, self._remote)
-        self._notices: dict[str, None] = {}
-        self._calls = self._rounds = 0
+        if placement.dtype:
+            self.stand_in.object_patches["manual_cast_dtype"] = placement.dtype
+        self._tally: Counter[str] = Counter()
+        self._overheads: list[float] = []
+        self._weights: list[int] = []
         self._undo = ExitStack()
 
     def prepare(self, executor: Any, patcher: ModelPatcher, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,9 +75,10 @@ class ParallelRun:
         if any(other.model is patcher.model for other in loaded_models()):
             raise CannotSend("the guider also runs a second copy of it")
         workers, resident = self._workers, Resident.of(patcher)
-        # The vote needs a group of all; CFG parallel alone needs none.
-        POOL.join(workers, [*self._teams, workers if self._cache else []], poll)
-        resident.send(patcher, workers, patcher.model_dtype(), "unet")
+        # The vote needs a group of all; CFG and data parallel alone need none.
+        POOL.join(workers, [*self._groups(), workers if self._cache else []], poll)
+        placement = self._placement
+        resident.send(patcher, workers, patcher.model_dtype(), "unet", placement.shares, bool(placement.dtype))
         parts = self._send_others()
         job = begin, resident.key, self._family, self._cache, self._guests
         POOL.call(dict.fromkeys(workers, job), poll, refused=(ModelPatcher,), known=parts)
@@ -72,14 +89,17 @@ class ParallelRun:
         prepared = executor(self.stand_in, shape, conds, *args, **kwargs)
         self.stand_in.pre_run()
         memory, least = sampler_helpers.estimate_memory(self.stand_in, shape, conds)
-        memory = memory if len(self._teams) == 1 else least
-        self.stand_in.free_on_ranks = load([Resident.of(model) for model in needed], workers, memory, least)
+        memory, least = (size / self._layout.data + placement.reserve for size in (memory, least))
+        memory = memory if self._layout.cfg == 1 else least
+        free = load([Resident.of(model) for model in needed], workers, memory, least)
+        self.stand_in.free_on_ranks = (free - placement.reserve) * self._layout.data
+        self._weights = [worker.notes["usage"][resident.key] for worker in workers]
         self._undo.enter_context(layers_on_ranks(patcher, self._remote))
         return prepared
 
     def together(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-        """Runs tasks that call the model, as many at once as there are teams."""
-        inference, grad, width = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), len(self._teams)
+        """Runs tasks that call the model, as many at once as there are lanes."""
+        inference, grad, width = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), self._layout.cfg
         device = self._patcher.load_device
 
         def as_here(task: Callable[[], Any]) -> Callable[[], Any]:
@@ -93,16 +113,25 @@ class ParallelRun:
         return [result for wave in waves for result in self._lanes.run(wave)]
 
     def summary(self) -> tuple[str, list[str], dict[str, Any]]:
-        layout, notices = self._layout, list(self._notices)
-        if layout.cfg > 1 and self._calls == self._rounds:
+        layout, notices = self._layout, list(self._dealer.notices)
+        if layout.cfg > 1 and self._tally["calls"] == self._tally["rounds"]:
             notices.append(
                 "Conditionings never ran side by side (the sampler's cfg is 1, or a patch needs them in one batch), "
                 "so some ranks idled. Use ulysses in place of cfg."
             )
-        links = sorted({transport([w.device for w in team]) for team in self._teams if len(team) > 1})
+        if layout.bands > 1 and not (self._tally["calls_in_bands"] or notices):
+            notices.append("No call ran in bands, since the run ended within warmup_steps.")
+        links = sorted({transport([worker.device for worker in group]) for group in self._groups()})
         line = f"{layout} over {' and '.join(links)}" if links else str(layout)
-        figures = {"devices": list(layout.devices), "ulysses": layout.ulysses, "cfg": layout.cfg}
-        return f"{line}, {self._calls} model calls", notices, figures | {"calls": self._calls, "rounds": self._rounds}
+        figures = {"devices": list(layout.devices), **layout.degrees, "bands": layout.bands, **self._tally}
+        figures |= {"speeds": list(layout.speeds or [1.0] * layout.size()), "weight_bytes": self._weights}
+        figures |= {"overhead_seconds": statistics.median(self._overheads or [0])}
+        return f"{line}, {self._tally['calls']} model calls", notices, figures
+
+    def _groups(self) -> list[list[Worker]]:
+        layout, kinds = self._layout, (("pipeline",), SEQUENCE, ("ring",), ("ulysses",), ("tensor",))
+        groups = {tuple(layout.peers(at, *axes)): None for axes in kinds for at in range(layout.size())}
+        return [[self._workers[at] for at in group] for group in groups if len(group) > 1]
 
     def close(self) -> None:
         self._lanes.close()
@@ -126,7 +155,10 @@ class ParallelRun:
         hooks = Hooks(found) if found else None
         if call.method in ("forward", "_forward") and "transformer_options" in call.kwargs:
             return self._lanes.ask((call, hooks))
-        job = evaluate, call, hooks, members(self._workers[:1]), None
+        stages = tuple(f"{stage.blocks}." for stage in self._family.stages) if self._family else ()
+        if self._placement.shares[0] and call.method.startswith((*stages, "forward", "_forward")):
+            raise CannotSend(f"another node calls its {call.method}, which no rank has whole")
+        job = evaluate, call, hooks, Team(self._layout.along(0), members(self._workers[:1])), None, None
         (reply,) = POOL.call({self._workers[0]: job}, poll, self._patcher.load_device, refused=(ModelPatcher,))
         return self._here(reply)
 
@@ -136,42 +168,25 @@ class ParallelRun:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self._patcher.load_device), reply.output)
 
     def _round(self, calls: Mapping[int, tuple[Invocation, Hooks | None]]) -> dict[int, Any]:
-        """Gives each lane's model call to its team."""
-        patches.check_modules(self._modules)
-        options = {lane: call.kwargs["transformer_options"] for lane, (call, _) in calls.items()}
-        tickets = {lane: options[lane].get(TICKET) for lane in calls}
-        teams = {lane: self._team(lane, options[lane]) for lane in calls}
-        everyone = members(worker for lane, team in teams.items() for worker in team if tickets[lane])
-        side_by_side = any(ticket and ticket.leader and not ticket.leader.outcome for ticket in tickets.values())
-        jobs: dict[Worker, Job] = {}
-        for lane, (call, hooks) in calls.items():
-            sent = patches.for_ranks(options[lane])
-            voting, ticket = None, sent.pop(TICKET, None)
-            if ticket:
-                leader = next((other for other in calls if ticket.leader and tickets[other] is ticket.leader), lane)
-                voters = everyone if side_by_side else () if ticket.leader else members(teams[lane])
-                voting = Voting(ticket, voters, members(teams[leader]))
-            call = replace(call, kwargs=call.kwargs | {"transformer_options": sent})
-            jobs |= dict.fromkeys(teams[lane], (evaluate, call, hooks, members(teams[lane]), voting))
+        """Gives each lane's model call to its teams."""
+        start = time.perf_counter()
+        self._watch.check()
+        jobs, dealt = self._dealer.jobs(calls)
         try:
-            replies = POOL.call(jobs, poll, self._patcher.load_device, refused=(ModelPatcher,), known=self._known)
+            answers = POOL.call(jobs, poll, self._patcher.load_device, refused=(ModelPatcher,), known=self._known)
         except CannotSend:
-            for sent in options.values():
-                patches.check_options(sent, self._known)  # names the patch
+            for call, _ in calls.values():
+                patches.check_options(call.kwargs["transformer_options"], self._known)  # names the patch
             raise
 
-        self._calls, self._rounds = self._calls + len(calls), self._rounds + 1
-        firsts = {lane: replies[list(jobs).index(team[0])] for lane, team in teams.items()}
-        for lane, reply in firsts.items():
-            if tickets[lane]:
-                tickets[lane].outcome = reply.outcome
-        return {lane: self._here(reply) for lane, reply in firsts.items()}
-
-    def _team(self, lane: int, options: patches.Options) -> Sequence[Worker]:
-        team = self._teams[lane]
-        if len(team) > 1 and (names := patches.need_all_tokens(options)):
-            self._notices[f"The patch {names[0]} may need all tokens at once, so its calls were not split."] = None
-            return team[:1]
-        if len(team) > 1 and patches.between_blocks(options):
-            self._notices["A patch runs between blocks, so ranks also exchanged all tokens after each block."] = None
-        return team
+        replies, outputs = dict(zip(jobs, answers, strict=True)), {}
+        for lane, parts in dealt.items():
+            options, first = calls[lane][0].kwargs["transformer_options"], replies[parts[0].workers[0]]
+            if ticket := options.get(TICKET):
+                ticket.outcome = first.outcome
+            found = [self._here(replies[worker]) for part in parts for worker in part.workers]
+            outputs[lane] = joined([one for one in found if one is not None], len(options.get("cond_or_uncond", [0])))
+            self._tally.update(calls=1, calls_in_bands=int(first.in_bands))
+        self._tally.update(rounds=1, exchanged_bytes=sum(reply.sent for reply in answers))
+        self._overheads.append(time.perf_counter() - start - max(reply.seconds for reply in answers))
+        return outputs

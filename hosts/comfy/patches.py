@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from inspect import isroutine
+from itertools import repeat
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
@@ -16,6 +17,8 @@ Options = Mapping[str, Any]
 _OUTSIDE_BLOCKS = {"post_input", "noise_refiner", "double_block"}
 _GUESTS = {"DiffSynthCnetPatch", "ZImageControlPatch", "WanUni3CCnetPatch", "UsoStyleProjectorPatch"}
 _ROW_BY_ROW = {"NAGuidance.execute.<locals>.nag_attention_output_patch"}
+_SAMPLE_BY_SAMPLE = {f"SkipLayerGuidanceDiT{kind}.execute.<locals>.skip" for kind in ("", "Simple")}
+_PATCHES = "patches", "patches_replace"
 _FOR_THE_HOST = {"wrappers", "callbacks", "easycache"}  # used around the model, never inside it
 _FORWARDS = frozenset({"forward", "_forward", "forward_orig", "apply_model", "_apply_model", "decode"})
 _WEIGHT_CALLBACKS = (CallbacksMP.ON_LOAD, CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_INJECT_MODEL)
@@ -38,6 +41,21 @@ def need_all_tokens(options: Options) -> list[str]:
 
 def between_blocks(options: Options) -> bool:
     return bool(options.get("patches", {}).get("double_block") or any(options.get("patches_replace", {}).values()))
+
+
+def need_whole_batch(model: nn.Module, options: Options) -> str:
+    """Why samples may depend on each other or on their place in the batch, if they may."""
+    if getattr(model, "use_temporal_resblocks", False):
+        return "This model's batch is the frames of one video"
+    found = (patch for patch in _patches(options) if _name(patch) not in _ROW_BY_ROW | _SAMPLE_BY_SAMPLE)
+    return next((f"The patch {_name(patch).partition('.')[0]} may look across samples" for patch in found), "")
+
+
+def identity(options: Options, shape: Any) -> tuple[Hashable, Hashable]:
+    """A call's conditionings, and what tells apart several passes over them, such as windows."""
+    window = tuple(getattr(options.get("context_window"), "index_list", ()))
+    conditioning = tuple(options.get("cond_or_uncond", ())), tuple(options.get("uuids", ()))
+    return conditioning, (tuple(shape), window, signature(options))
 
 
 def signature(options: Options) -> Hashable:
@@ -94,13 +112,13 @@ class States:
 
 
 def _entries(options: Options) -> Iterator[tuple[str, Any]]:
-    for key, value in options.items():
-        if key in ("patches", "patches_replace"):
-            for patches in value.values():
-                for patch in patches.values() if isinstance(patches, dict) else patches:
-                    yield _name(patch).partition(".")[0], patch
-        else:
-            yield key, value
+    yield from ((_name(patch).partition(".")[0], patch) for patch in _patches(options))
+    yield from ((key, value) for key, value in options.items() if key not in _PATCHES)
+
+
+def _patches(options: Options) -> Iterator[Any]:
+    for patches in (patches for key in _PATCHES for patches in options.get(key, {}).values()):
+        yield from patches.values() if isinstance(patches, dict) else patches
 
 
 def check_patcher(patcher: ModelPatcher) -> None:
@@ -130,6 +148,24 @@ class Ours:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._wrapper(self._path, *args, **kwargs)
+
+
+class ModuleWatch:
+    """Repeats `check_modules` before each model call, but only if something that it looks at has changed."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = list(modules)
+        self._hooks = [hooks for one in self._modules for hooks in (one._forward_hooks, one._forward_pre_hooks)]
+        classes = {base for kind in set(map(type, self._modules)) for base in kind.__mro__}
+        self._states = [vars(one) for one in self._modules]
+        self._classes = [(vars(kind), name) for kind in classes for name in vars(kind).keys() & _FORWARDS]
+        self._seen: Any = None
+
+    def check(self) -> None:
+        forwards = list(map(dict.get, self._states, repeat("forward"))), [own[name] for own, name in self._classes]
+        if self._seen != (seen := (any(self._hooks), sum(map(len, self._states)), forwards)):
+            check_modules(self._modules)
+            self._seen = seen
 
 
 def check_modules(modules: Iterable[nn.Module]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from comfy import memory_management, model_management
 from comfy.cli_args import args
 
-from ...core.parallel.layout import ParallelConfig
+from ...core.parallel.layout import Layout
 from ...core.workers.pool import Pool
 from . import boot
 
@@ -29,8 +29,7 @@ def gpus() -> Sequence[str]:
     return [str(device) for device in model_management.get_all_torch_devices() if device.type == "cuda"]
 
 
-def start_early(config: ParallelConfig, splits: bool = True) -> None:
+def start_early(layout: Layout) -> None:
     """Lets the ranks import torch while the rest of the workflow loads and encodes."""
-    layout, _ = config.fit(gpus())
     if len(layout.devices) > 1:
-        POOL.start((layout if splits else layout.without_ulysses()).devices)
+        POOL.start(layout.devices)

@@ -19,8 +19,8 @@ class Request:
     replaced: tuple[Reporter, ...]
     notices: tuple[str, ...]
 
-    def report(self, line: str, notices: list[str], figures: dict[str, Any], seconds: float) -> None:
-        self.reporter.say(line, [*self.notices, *notices], figures, seconds)
+    def report(self, line: str, notices: list[str], figures: dict[str, Any], seconds: float, reason: str = "") -> None:
+        self.reporter.say(line, [*self.notices, *notices], figures, seconds, reason)
         rule = _RULE.format("Parallel Config" if self.reporter.title == "Parallel Config" else "cache")
         for reporter in self.replaced:
             reporter.say("not used", [f"{rule}: node {self.reporter.node}."])

@@ -3,19 +3,20 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
-from ...core.workers.pool import Worker
+from ...core.workers.pool import Job, Worker
 from ...core.workers.wire import CannotSend, Known
 from . import loading
 from .patches import check_modules, check_patcher, is_inside
 from .proxy import Proxy
 from .ranks import POOL, poll
+from .shares import Share
 
 _DTYPE_FLAGS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_FLAGS |= {f"float8_{kind}": f"fp8_{kind}" for kind in ("e4m3fn", "e5m2", "e8m0fnu")}
@@ -24,6 +25,7 @@ _OF_THIS_PROCESS = {  # what dynamic VRAM leaves on modules
     *("_v", "_v_weight", "_v_bias", "_v_signature", "_pin", "_pins", "_pin_state", "_prefetch"),
     *("dynamic_vbars", "dynamic_pins", "dynamic_patchers"),
 }
+_NOTHING = object()
 _keys = itertools.count()
 _residents: "weakref.WeakKeyDictionary[torch.nn.Module, Resident]" = weakref.WeakKeyDictionary()
 
@@ -43,35 +45,47 @@ class Resident:
         return _residents[patcher.model]
 
     def proxies(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> list[Proxy]:
-        """What to give `load_models_gpu` before `load`."""
-        counts = Counter(worker.device for worker in workers)
-        for device, count in counts.items():
+        """What to give `load_models_gpu`, after `send` and before `load`."""
+        sizes = dict.fromkeys((worker.device for worker in workers), 0)
+        for worker in workers:
+            share = worker.notes[self.key, "share"]
+            sizes[worker.device] += int(share.size) if share else patcher.model_size()
+        for device, size in sizes.items():
             if device not in self._proxies:
                 self._proxies[device] = Proxy(self.key, device)
-            proxy = self._proxies[device]
-            proxy.size = max(count * patcher.model_size(), proxy.loaded_size())
-        return [self._proxies[device] for device in counts]
+            self._proxies[device].size = max(size, self._proxies[device].loaded_size())
+        return [self._proxies[device] for device in sizes]
 
     def parts(self, patcher: ModelPatcher) -> Known:
         """Lets what refers to the model, or to a layer of it, refer to the rank's own."""
         modules = {id(module): (loading.part, self.key, path) for path, module in patcher.model.named_modules()}
         return {id(patcher): (loading.part, self.key, None), **modules}
 
-    def send(self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any, part: str) -> None:
-        """Gives the model to the ranks that lack it, and its patches to those that lack them.
+    def send(
+        self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any, part: str,
+        shares: Sequence[Share | None] = (), cast: bool = False,
+    ) -> None:  # fmt: skip
+        """Gives the model, or each its share, to the ranks that lack it, and its patches to those that lack them.
 
-        `part` is `unet` or `vae`, as in ComfyUI's precision flags. The host's own copy must be unloaded.
+        `part` is `unet` or `vae`, as in ComfyUI's precision flags. With `cast`, inputs will come in another dtype.
+        The host's own copy must be unloaded.
         """
-        if new := [worker for worker in workers if self.key not in worker.notes]:
+        wanted = dict(itertools.zip_longest(workers, shares))
+        if new := {w: share for w, share in wanted.items() if w.notes.get((self.key, "share"), _NOTHING) != share}:
+            for worker in new:  # a cancel from here on leaves the rank's model unknown
+                worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
+                worker.notes.get("usage", {}).pop(self.key, None)
             if patcher.cached_patcher_init:
                 flag = dtype and f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}"
                 _give(
-                    new, "its loader", loading.read, self.key, patcher.cached_patcher_init, flag, patcher.is_dynamic()
+                    self._jobs(new, loading.read, patcher.cached_patcher_init, flag, patcher.is_dynamic()), "its loader"
                 )
             else:
                 self._send_whole(patcher, new)
+            for worker, share in new.items():
+                worker.notes[self.key, "share"] = share
 
-        may_cast = part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None
+        may_cast = cast or (part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None)
         changes = {name: getattr(patcher, name) for name in _CARRIED}
         changes["object_patches"] = {name: value for name, value in patcher.object_patches.items() if is_inside(name)}
         changes["hook_patches"] = dict(enumerate(patcher.hook_patches.values()))
@@ -81,11 +95,17 @@ class Resident:
         if stale := [worker for worker in workers if worker.notes.get(self.key) != version]:
             for worker in stale:  # a cancel from here on leaves the rank's patches unknown
                 worker.notes[self.key] = None
-            _give(stale, "its weight patches", loading.patch, self.key, changes, may_cast, known=self.parts(patcher))
+            jobs = dict.fromkeys(stale, (loading.patch, self.key, changes, may_cast))
+            _give(jobs, "its weight patches", self.parts(patcher))
             for worker in stale:
                 worker.notes[self.key] = version
 
-    def _send_whole(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
+    def _jobs(self, shares: Mapping[Worker, Share | None], function: Any, *args: Any) -> dict[Worker, Job]:
+        """Ranks with one share get one job, which is pickled once."""
+        jobs = {id(share): (function, self.key, share, *args) for share in shares.values()}
+        return {worker: jobs[id(share)] for worker, share in shares.items()}
+
+    def _send_whole(self, patcher: ModelPatcher, shares: Mapping[Worker, Share | None]) -> None:
         """For a loader that left no recipe. The ranks share one copy of the weights."""
         usual = vars(ModelPatcher(torch.nn.Module(), patcher.load_device, patcher.offload_device))
         settings = {
@@ -95,15 +115,15 @@ class Resident:
         handles = [(state, name, state.pop(name)) for state in states for name in _OF_THIS_PROCESS & state.keys()]
         try:
             kind = None if patcher.is_dynamic() else type(patcher)
-            _give(workers, "the model itself", loading.adopt, self.key, patcher.model, kind, settings)
+            _give(self._jobs(shares, loading.adopt, patcher.model, kind, settings), "the model itself")
         finally:
             for state, name, value in handles:
                 state[name] = value
 
 
-def _give(workers: Sequence[Worker], what: str, *job: Any, known: Known | None = None) -> None:
+def _give(jobs: Mapping[Worker, Job], what: str, known: Known | None = None) -> None:
     try:
-        POOL.call(dict.fromkeys(workers, job), poll, refused=(ModelPatcher,), known=known, lend=True)
+        POOL.call(jobs, poll, refused=(ModelPatcher,), known=known, lend=True)
     except CannotSend as error:
         raise CannotSend(f"{what} can't be sent to ranks ({error})") from error
 

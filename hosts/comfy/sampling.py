@@ -6,29 +6,32 @@ matter, and all state belongs to one run.
 
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher, create_model_options_clone
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
-from ...core.blocks.family import Misfit
+from ...core.blocks.family import Family, Misfit
 from ...core.cache.auto import AutoCacheSettings
 from ...core.cache.settings import BlockSettings
-from ...core.parallel.layout import Layout, ParallelConfig
+from ...core.parallel.layout import SEQUENCE, Layout, ParallelConfig
 from ...core.workers.wire import CannotSend
-from . import patches, ranks
+from . import ranks
 from .auto_run import AutoRun, setup_of, streams_of
-from .cache_run import CacheRun, has_one_side
+from .cache_run import CacheRun
+from .conditionings import apart
 from .families import family_of, is_unet
 from .parallel_run import ParallelRun
+from .placement import Placement, check, place
 from .report import Reporter
 from .requests import CACHE, PARALLEL, Request, attach, outranked
 
 CacheSettings = BlockSettings | AutoCacheSettings
 _Summary = tuple[str, list[str], dict[str, Any]]
 _KEY = "blockstride"
+_HERE = Placement(Layout(()))
 _WORK_UNITS = (
     "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
 )
@@ -42,7 +45,10 @@ def with_cache(model: ModelPatcher, settings: CacheSettings, reporter: Reporter)
 
 
 def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
-    ranks.start_early(config, splits=family_of(model.get_model_object("diffusion_model"))[0] is not None)
+    layout, _ = config.fit(ranks.gpus())
+    if family := family_of(model.get_model_object("diffusion_model"))[0]:
+        check(model, layout, family)  # and again when sampling starts, for the patches after this node
+    ranks.start_early(layout)
     return _attach(model, PARALLEL, config, reporter)
 
 
@@ -61,14 +67,15 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     family, no_record = family_of(patcher.get_model_object("diffusion_model"))
     shapes = kwargs.get("latent_shapes") or [noise.shape]
     caching, cache_notices = _plan_cache(cache, patcher, no_record)
-    layout, notices = _plan_ranks(parallel, guider, no_record)
+    placement, notices = _plan_ranks(parallel, guider, shapes, family, no_record)
 
-    def attempt(layout: Layout | None) -> tuple[Any, _Summary | None, _Summary | None]:
+    def attempt() -> tuple[Any, _Summary | None, _Summary | None]:
+        layout = placement.layout
         blocks = caching if isinstance(caching, BlockSettings) else None
         cached: AutoRun | CacheRun | None = CacheRun(blocks, guider, sigmas, family, shapes) if blocks else None
         if isinstance(caching, AutoCacheSettings):
             cached = AutoRun(caching, patcher, setup_of(patcher, sampler, sigmas), streams_of(shapes))
-        spread = ParallelRun(patcher, layout, family, blocks) if layout else None
+        spread = ParallelRun(patcher, placement, family, blocks, sigmas) if layout.size() > 1 else None
         options, conds = guider.model_options, guider.conds
         guider.model_options = create_model_options_clone(options)
         guider.conds = {name: [dict(cond) for cond in group] for name, group in conds.items()}
@@ -79,15 +86,13 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
                 wrap(WrappersMP.PREDICT_NOISE, wrapper=cached.predict)
             if isinstance(cached, CacheRun):
                 wrap(WrappersMP.APPLY_MODEL, wrapper=partial(cached.apply, model, bool(spread)))
-                wrap(
-                    WrappersMP.PREPARE_SAMPLING, wrapper=partial(cached.prepare, model, layout.ulysses if layout else 1)
-                )
+                wrap(WrappersMP.PREPARE_SAMPLING, wrapper=partial(cached.prepare, model, layout.size(*SEQUENCE)))
             if spread:
                 wrap(WrappersMP.PREPARE_SAMPLING, wrapper=spread.prepare)
-            if spread and layout and layout.cfg > 1:
-                wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(_apart, model, spread.together))
-            elif blocks and blocks.can_skip:
-                wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(_apart, model, lambda tasks: [t() for t in tasks]))
+            if spread and layout.cfg > 1:
+                wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(apart, model, spread.together))
+            elif layout.bands > 1 or (blocks and blocks.can_skip):
+                wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(apart, model, lambda tasks: [t() for t in tasks]))
             return sample(), cached.summary() if cached else None, spread.summary() if spread else None
         except BaseException as error:
             if cached:  # ComfyUI holds on to the error, and through its frames to the stored tensors
@@ -100,11 +105,11 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
 
     while True:  # each failure gives one thing up, and the run starts again
         try:
-            output, cached, spread = attempt(layout)
+            output, cached, spread = attempt()
             break
         except (CannotSend, Misfit) as error:
-            if layout:
-                layout = None
+            if placement.layout.size() > 1:
+                placement = _HERE
                 notices.append(f"The model ran in ComfyUI's own process, because {error}.")
             elif caching:
                 caching, cache_notices = None, [f"The cache does not fit this model, because {error}."]
@@ -117,7 +122,7 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
         cache.report(line, cache_notices + remarks, figures, seconds)
     if parallel:
         line, remarks, figures = spread or ("one process", [], {"devices": []})
-        parallel.report(line, notices + remarks, figures, seconds)
+        parallel.report(line, notices + remarks, figures, seconds, placement.reason)
     if second := getattr(guider, "uncond_model_patcher", None):
         for request in {second.get_attachment(CACHE), second.get_attachment(PARALLEL)} - {None}:
             request.reporter.say("not used", ["A dual-model guider runs its second model without this node."])
@@ -140,31 +145,11 @@ def _plan_cache(
     return request.settings, [f"{no_record}, so the cache looked for its blocks itself."] if no_record else []
 
 
-def _plan_ranks(request: Request | None, guider: Any, no_record: str) -> tuple[Layout | None, list[str]]:
+def _plan_ranks(
+    request: Request | None, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str
+) -> tuple[Placement, list[str]]:
     if request is None:
-        return None, []
+        return _HERE, []
     if guider.model_patcher.get_additional_models_with_key("multigpu"):
-        return None, [_WORK_UNITS]
-    layout, notices = request.settings.fit(ranks.gpus())
-    if no_record and layout.ulysses > 1:
-        layout = layout.without_ulysses()
-        notices.append(f"{no_record}, so ranks share its conditionings and not its tokens.")
-        if has_one_side(guider):
-            return None, [*notices, "At a cfg of 1 there is only one."]
-    return layout if len(layout.devices) > 1 else None, notices
-
-
-def _apart(
-    ours: Any, run: Callable[[Sequence[Any]], list[Any]], executor: Any, model: Any, conds: Any, *rest: Any
-) -> Any:
-    """The CALC_COND_BATCH wrapper: evaluates each conditioning by itself.
-
-    ComfyUI batches them or not by free memory and prompt length, which must decide neither what the cache skips nor
-    whether ranks work. Patches inside blocks, such as NAG, may need the batch, and keep it.
-    """
-    live = [index for index, cond in enumerate(conds) if cond]
-    if model is not ours or len(live) < 2 or patches.in_blocks(rest[-1].get("transformer_options", {})):
-        return executor(model, conds, *rest)
-    alone = [[cond if other == index else None for other, cond in enumerate(conds)] for index in live]
-    results = dict(zip(live, run([partial(executor, model, one, *rest) for one in alone]), strict=True))
-    return [results.get(index, results[live[0]])[index] for index in range(len(conds))]
+        return _HERE, [_WORK_UNITS]
+    return place(request.settings, guider, shapes, family, no_record)

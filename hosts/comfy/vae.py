@@ -1,24 +1,26 @@
 """Decodes a latent in bands of rows, one for each rank."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from comfy import model_management
 from comfy.ldm.models.autoencoder import AutoencoderKL, AutoencodingEngine
-from comfy.ldm.modules.diffusionmodules.model import Decoder
+from comfy.ldm.modules.diffusionmodules.model import Decoder, pytorch_attention
 from comfy.ldm.wan.vae import WanVAE
 from comfy.sd import VAE
 from torch import Tensor, nn
 
-from ...core.parallel.bands import MIN_ROWS, ROW_AXIS
+from ...core.blocks.seam import wrapped
+from ...core.parallel.bands import MIN_ROWS, ROW_AXIS, Bands
 from ...core.parallel.group import transport
 from ...core.parallel.layout import ParallelConfig
 from ...core.parallel.rows import shares
 from ...core.workers.pool import RankError, members
+from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
-from .evaluation import decode_band
 from .ranks import POOL, gpus, poll
 from .report import Reporter
 from .resident import Resident, finish, hand_over, load
@@ -61,7 +63,7 @@ def _in_bands(vae: VAE, latent: Tensor, devices: Sequence[str]) -> Tensor:
     hand_over(vae.patcher, devices)
     if vae.latent_dim == 2 and latent.ndim == 5:
         latent = latent[:, :, 0]
-    counts = shares(latent.shape[ROW_AXIS], len(devices))
+    counts = list(shares(latent.shape[ROW_AXIS], len(devices)))
     memory = vae.memory_used_decode(latent.shape, vae.vae_dtype) * counts[0] / sum(counts)
     workers, resident = POOL.start(devices), Resident.of(vae.patcher)
     try:
@@ -72,7 +74,9 @@ def _in_bands(vae: VAE, latent: Tensor, devices: Sequence[str]) -> Tensor:
         images, group = None, members(workers)
         for at in range(0, len(latent), at_once):
             bands = latent[at : at + at_once].to(vae.vae_dtype).split(counts, ROW_AXIS)
-            jobs = {w: (decode_band, resident.key, band, counts, group) for w, band in zip(workers, bands, strict=True)}
+            jobs = {
+                w: (_decode_band, resident.key, band, counts, group) for w, band in zip(workers, bands, strict=True)
+            }
             parts = POOL.call(jobs, poll, vae.output_device)
             heights = [part.shape[ROW_AXIS] for part in parts]
             if images is None:
@@ -85,3 +89,19 @@ def _in_bands(vae: VAE, latent: Tensor, devices: Sequence[str]) -> Tensor:
     assert images is not None
     vae.process_output(images)  # in place
     return images.movedim(1, -1)
+
+
+def _decode_band(rank: Rank, key: int, band: Tensor, counts: list[int], group: Members) -> Any:
+    """A rank's job."""
+    model, bands = rank.kept[key].patcher.model, Bands(rank.group(group), counts)
+
+    def attend(_: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Any:
+        keys, values = bands.gather(torch.stack([k, v])).contiguous()
+        return pytorch_attention(q.contiguous(), keys, values)  # the kind that allows fewer queries than keys
+
+    with ExitStack() as stack:
+        for module in model.decoder.modules():
+            if "optimized_attention" in vars(module):
+                stack.enter_context(wrapped(module, attend, "optimized_attention"))
+        with bands:
+            return model.decode(band.to(rank.device))

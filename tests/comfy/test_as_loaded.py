@@ -6,10 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from blockstride.demo.server import Failed
 from blockstride.rig import models
 
 EXACT = 1e-4
 WAN = {"dim": 256, "num_heads": 2, "ffn_dim": 256, "num_layers": 3, "text_dim": 16}
+SPLIT_WEIGHTS = {"tensor": 2}, {"pipeline": 2}
 FORMATS = {
     "fp8": ("float8_e4m3fn", {}),
     "fp8_e5m2": ("float8_e5m2", {}),
@@ -113,7 +115,7 @@ def test_a_merge_reaches_the_ranks(comfy, files):
         merged = {"model1": graph.model("flux"), "model2": graph.model("flux_other"), "ratio": 0.7}
         return with_loader(graph, "ModelMergeSimple", **merged)
 
-    assert comfy.on_ranks(make).differs_by(comfy.sample("flux")) > 100 * EXACT
+    assert comfy.on_ranks(make, {"ulysses": 2}, *SPLIT_WEIGHTS).differs_by(comfy.sample("flux")) > 100 * EXACT
 
 
 def test_an_all_in_one_checkpoint_samples_and_decodes_on_ranks(comfy, files):
@@ -163,5 +165,52 @@ def test_a_hook_lora_acts_on_its_own_conditioning_and_schedule(comfy, scheduled)
         settings = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
         return graph.add("ConditioningSetProperties", cond_NEW=positive, **settings), negative
 
-    plain = comfy.on_ranks(lambda *steps: comfy.workflow("wan", *steps, conditioning=hooked))
+    degrees = {"ulysses": 2}, {"cfg": 2}, *SPLIT_WEIGHTS
+    plain = comfy.on_ranks(lambda *steps: comfy.workflow("wan", *steps, conditioning=hooked), *degrees)
     assert plain.differs_by(comfy.on_ranks(lambda *steps: comfy.workflow("wan", *steps))) > 100 * EXACT
+
+
+@pytest.mark.parametrize("kind", ["lokr", "diff", "stretch"])
+def test_tensor_parallel_slices_weight_patches(comfy, kind):
+    plain = comfy.on_ranks(
+        lambda *steps: comfy.workflow("flux", comfy.patch("adapt", kind=kind), *steps), *SPLIT_WEIGHTS
+    )
+    assert plain.differs_by(comfy.sample("flux")) > 100 * EXACT
+
+
+@pytest.mark.parametrize("degrees", SPLIT_WEIGHTS, ids=str)
+@pytest.mark.parametrize(("steps", "dtype"), [((), "float32"), ((), "float16"), (("forget_the_recipe",), "float32")])
+def test_a_rank_holds_only_its_share_of_the_weights(comfy, files, degrees, steps, dtype):
+    def run(*more):
+        graph = comfy.workflow("wide", *map(comfy.patch, steps), ("ModelComputeDtype", {"dtype": "fp32"}), *more)
+        return comfy.run(with_loader(graph, "LoadAs", name="wide", dtype=dtype))
+
+    whole, split = run(comfy.parallel(2)), run(comfy.parallel(2, **degrees))
+    assert split.differs_by(run()) < EXACT
+    (size, _), shares = (one.report("ParallelConfig")["weight_bytes"] for one in (whole, split))
+    assert size < sum(shares) < 1.25 * size
+    assert max(shares) < 0.75 * size
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_pipeline_takes_any_format_and_tensor_says_which_it_cannot(comfy, files, name):
+    steps = comfy.lora("wide"), comfy.patch("multiply_quantised")
+    assert torch.equal(*(comfy.sample(name, *steps, *more).value for more in ([], [comfy.parallel(3, pipeline=3)])))
+    if name.startswith("fp8"):
+        comfy.on_ranks(lambda *steps: comfy.workflow(name, *steps), {"tensor": 2})
+    else:
+        with pytest.raises(
+            Failed, match=f"BlockstrideParallelConfig: .* weights are {FORMATS[name][0]}.* pipeline to 2"
+        ):
+            comfy.sample(name, comfy.parallel(2, tensor=2))
+
+
+@pytest.mark.parametrize("name", ["fp8", "wide"])
+def test_a_lora_on_sliced_fp8_weights_is_as_near_to_full_precision_as_on_whole_ones(comfy, files, name):
+    def run(*steps):
+        graph = comfy.workflow(name, comfy.lora("wide", 3.0), *steps)
+        return comfy.run(graph if name == "fp8" else with_loader(graph, "LoadAs", name=name, dtype="float8_e4m3fn"))
+
+    true, sliced = comfy.sample("wide", comfy.lora("wide", 3.0)), run(comfy.parallel(2, tensor=2))
+    assert sliced.report("ParallelConfig")["tensor"] == 2
+    assert sliced.error(true) < 1.2 * run().error(true) < comfy.sample("wide").error(true)

@@ -1,7 +1,5 @@
 """Every family is held to the same promises. To add one, add its record and its miniature."""
 
-from collections import Counter
-
 import pytest
 import torch
 
@@ -17,10 +15,7 @@ BUSIEST = {name: next((s for s in reversed(spec.scenes) if s != "face"), None) f
 
 
 def rows(seen):
-    total = Counter()
-    for call in seen.calls():
-        total[call["pid"]] += call["rows"]
-    return total
+    return seen.by_process("rows")
 
 
 def assert_matches(spread, plain, ranks):
@@ -43,6 +38,36 @@ def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, wat
         assert len(rows(seen)) == ranks
         assert rows(seen).total() == rows(whole).total()
         assert max(rows(seen).values()) < 1.15 * rows(whole).total() / ranks
+
+
+@pytest.mark.parametrize("name", WITH_RECORD)
+def test_ring_tensor_and_pipeline_share_the_work_and_match_the_plain_run(comfy, watch, name):
+    lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
+    whole = watch()
+    plain = comfy.scene(name, BUSIEST[name], lora, whole.work(), steps=1)
+    for axis in ("ring", "tensor", "pipeline"):
+        seen = watch()
+        spread = comfy.scene(name, BUSIEST[name], lora, comfy.parallel(2, **{axis: 2}), seen.work(), steps=1)
+        assert_matches(spread, plain, 2)
+        assert len(seen.by_process()) == 2
+        assert max(seen.by_process().values()) < 0.85 * whole.by_process().total()
+
+
+@pytest.mark.parametrize("name", [name for name in MINIATURES if name != "minimax"])  # it takes no batch
+def test_data_parallel_gives_the_same_pictures(comfy, watch, name):
+    seen = watch()
+    spread = comfy.scene(name, None, comfy.parallel(2, data=2), seen.layer(MINIATURES[name].layer), batch=3, steps=1)
+    assert_matches(spread, comfy.scene(name, None, batch=3, steps=1), 2)
+    assert max(rows(seen).values()) == 2 * min(rows(seen).values())
+
+
+@pytest.mark.parametrize("name", WITH_RECORD)
+def test_bands_on_an_unchanged_input_give_the_exact_output(comfy, name):
+    steps = comfy.patch("rehearse"), comfy.parallel(2, pipeline=2, bands=3, warmup_steps=1)
+    spread, plain = (comfy.scene(name, BUSIEST[name], *some, steps=2) for some in (steps, steps[:1]))
+    report = spread.report("ParallelConfig")
+    assert report["calls_in_bands"] == report["calls"] / 2 > 0, report["notices"]
+    assert spread.differs_by(plain) < 10 * EXACT * max(1, plain.value.std())
 
 
 @pytest.mark.parametrize("name", MINIATURES)

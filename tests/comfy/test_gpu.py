@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from blockstride.core.parallel.layout import AXES
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 DEVICES = "0,1" if torch.cuda.device_count() > 1 else "0,0"
 
@@ -13,15 +15,25 @@ def gpu(request, start_comfyui, driver):
         yield driver(server)
 
 
-@pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"cfg": 2}])
+@pytest.mark.parametrize("degrees", [{axis: 2} for axis in AXES], ids=str)
 @pytest.mark.parametrize("threshold", [0.0, 9.0])
 @pytest.mark.parametrize("name", ["flux", "wan"])
 def test_ranks_on_cards_match_one_process(gpu, name, threshold, degrees):
     lora = "LoraLoaderModelOnly", {"lora_name": f"{name}_a.safetensors", "strength_model": 1.0}
     steps = lora, ("DBCache", {"threshold": threshold})
-    spread = gpu.sample(name, *steps, ("ParallelConfig", {"devices": DEVICES, **degrees}))
+    shape = (2, 16, 10, 14) if name == "flux" else (2, 16, 3, 6, 10)
+    spread = gpu.sample(name, *steps, ("ParallelConfig", {"devices": DEVICES, **degrees}), shape=shape)
     assert len(spread.report("ParallelConfig")["devices"]) == 2
-    assert spread.differs_by(gpu.sample(name, *steps)) < 1e-4
+    assert spread.differs_by(gpu.sample(name, *steps, shape=shape)) < 1e-4
+
+
+def test_bands_on_cards_match_the_band_loop_in_one_process(gpu):
+    ranks = "ParallelConfig", {"devices": DEVICES, "pipeline": 2, "bands": 3, "warmup_steps": 1}
+    assert gpu.sample("wan", ranks).differs_by(gpu.sample("wan", gpu.patch("band_loop", bands=3, warmup=1))) < 1e-4
+
+
+def test_the_planner_measures_the_cards(gpu):
+    assert "planner" in gpu.sample("wan", ("ParallelConfig", {"devices": DEVICES})).report("ParallelConfig")["reason"]
 
 
 @pytest.mark.parametrize("node", ["DBCache", "DBPrune"])

@@ -36,6 +36,9 @@ def test_another_pack_can_add_a_record(comfy, watch):
     assert spread.report("ParallelConfig")["ulysses"] == 3, spread.notices("ParallelConfig")
     assert spread.differs_by(plain) < EXACT
     assert len({call["pid"] for call in seen.calls()}) == 3
+    sliced = comfy.scene("kandinsky", None, steps[0], comfy.parallel(4, tensor=2, pipeline=2))
+    assert sliced.report("ParallelConfig")["tensor"] == 2, sliced.notices("ParallelConfig")
+    assert sliced.differs_by(plain) < EXACT
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ BLOCKS = "threshold:FLOAT first_blocks:INT last_blocks:INT warmup_steps:INT fore
 BLOCKS += " start_percent:FLOAT end_percent:FLOAT important_tokens:FLOAT subsample:INT store:COMBO"
 TUNING = "negative:CONDITIONING sampler:SAMPLER sigmas:SIGMAS speedup:FLOAT psnr_floor:FLOAT steps:INT cfg:FLOAT"
 TUNING += " sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT add_noise:BOOLEAN first_seed:INT seeds:INT"
+DEGREES = "ulysses:INT cfg:INT ring:INT tensor:INT data:INT pipeline:INT"
 # Saved workflows hold widget values by position. Add to the end of these lists, and change nothing in them.
 RELEASED = {
     "BlockstrideDBCache": (
@@ -28,7 +29,7 @@ RELEASED = {
     "BlockstrideLoadCachePlan": (["name:COMBO"], [], ["STRING"]),
     "BlockstrideParallelConfig": (
         [],
-        ["model:MODEL", "devices:STRING", "ulysses:INT", "cfg:INT"],
+        f"model:MODEL devices:STRING {DEGREES} bands:INT warmup_steps:INT speeds:STRING".split(),
         ["MODEL", "PARALLEL_CONFIG"],
     ),
     "BlockstrideVAEDecode": (["samples:LATENT", "vae:VAE"], ["mode:COMBO", "config:PARALLEL_CONFIG"], ["IMAGE"]),

@@ -1,8 +1,10 @@
+import random
+
 import pytest
 
-from blockstride.core.parallel.devices import parse_devices
+from blockstride.core.parallel.devices import parse_devices, parse_speeds
 from blockstride.core.parallel.group import transport
-from blockstride.core.parallel.layout import Layout, ParallelConfig
+from blockstride.core.parallel.layout import AXES, Layout, ParallelConfig
 
 GPUS = "cuda:0", "cuda:1", "cuda:2", "cuda:3"
 
@@ -45,18 +47,59 @@ def test_malformed_devices_are_a_short_error_that_names_the_input(text):
 @pytest.mark.parametrize(
     ("config", "gpus", "layout", "notices"),
     [
-        (ParallelConfig(), 4, Layout(GPUS, ulysses=4), 0),
+        (ParallelConfig(), 4, Layout(GPUS), 0),
         (ParallelConfig(cfg=2), 4, Layout(GPUS[:2], cfg=2), 0),
-        (ParallelConfig(ulysses=2, cfg=2), 4, Layout(GPUS, 2, 2), 0),
-        (ParallelConfig(ulysses=2, cfg=2), 3, Layout(GPUS[:2], 2, 1), 1),
-        (ParallelConfig(GPUS, ulysses=4), 3, Layout(GPUS[:3], 3, 1), 2),
-        (ParallelConfig(("cuda:0",) * 2), 1, Layout(("cuda:0",) * 2, 2), 0),
+        (ParallelConfig(ulysses=2, cfg=2), 4, Layout(GPUS, ulysses=2, cfg=2), 0),
+        (ParallelConfig(ulysses=2, cfg=2), 3, Layout(GPUS[:2], ulysses=2), 1),
+        (ParallelConfig(GPUS, ulysses=4), 3, Layout(GPUS[:3], ulysses=3), 2),
+        (ParallelConfig(ulysses=2, pipeline=2, bands=4), 2, Layout(GPUS[:2], pipeline=2, bands=4), 1),
+        (ParallelConfig(pipeline=2, bands=4), 1, Layout(GPUS[:1]), 2),
+        (ParallelConfig(GPUS[::-1], (1, 0.2, 0.3, 0.4), ring=2), 3, Layout(GPUS[2:0:-1], (0.2, 0.3), ring=2), 1),
+        (ParallelConfig(("cuda:0",) * 2), 1, Layout(("cuda:0",) * 2), 0),
         (ParallelConfig(), 1, Layout(GPUS[:1]), 1),
     ],
 )
 def test_a_config_shrinks_to_the_machine_and_says_so(config, gpus, layout, notices):
     fitted, said = config.fit(GPUS[:gpus])
     assert (fitted, len(said)) == (layout, notices)
+
+
+@pytest.mark.parametrize("text", ["1,0.5", "\ufeff 2 ; 1.0,\r\n", "1 .5", "\uff14\uff0c\uff12"])
+def test_speeds_read_the_same_however_they_are_typed(text):
+    assert parse_speeds(text) == (1, 0.5)
+
+
+@pytest.mark.parametrize("text", ["1,0", "1,-1", "nan", "inf,1", "fast", "1,,1", "1e9", "9" * 2000])
+def test_malformed_speeds_are_a_short_error_that_names_the_input(text):
+    with pytest.raises(ValueError, match=r"^speeds .{,200}$"):
+        parse_speeds(text)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"bands": 2}, "Set pipeline to 2"),
+        ({"tensor": 64, "ring": 64}, "needs 4096 ranks, and the limit is 64"),
+        ({"speeds": (1, 1)}, "speeds has 2 entries, but devices is auto"),
+        ({"devices": GPUS, "speeds": (1, 1)}, "devices lists 4"),
+    ],
+)
+def test_what_no_machine_could_run_is_an_error(settings, message):
+    with pytest.raises(ValueError, match=message):
+        ParallelConfig(**settings)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_peers_along_any_axes_part_the_ranks_into_like_groups(seed):
+    rng = random.Random(seed)
+    degrees = {axis: rng.randint(2, 3) for axis in rng.sample(AXES, 3)}
+    layout = Layout(tuple(map(str, range(27)))).with_degrees(**degrees)
+    axes = rng.sample(AXES, rng.randint(1, 5))
+    groups = {tuple(layout.peers(place, *axes)) for place in range(layout.size())}
+    assert sorted(place for group in groups for place in group) == list(range(layout.size()))
+    for group in groups:
+        assert [layout.index(place, *axes) for place in group] == list(range(layout.size(*axes)))
+        assert layout.along(group[-1], *axes).devices == tuple(map(str, group))
 
 
 def test_nccl_is_only_for_distinct_cards(monkeypatch):

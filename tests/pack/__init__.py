@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from . import cache_patches, patches
+from . import axis_patches, cache_patches, patches
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 
@@ -19,7 +19,8 @@ class Patch:
 
     def run(self, model, name, options):
         model = model.clone()
-        (getattr(cache_patches, name, None) or getattr(patches, name))(model, **json.loads(options))
+        home = next(module for module in (axis_patches, cache_patches, patches) if hasattr(module, name))
+        getattr(home, name)(model, **json.loads(options))
         return (model,)
 
 

@@ -236,7 +236,6 @@ def multiply_quantised(model, path=os.devnull):
 
     Where torch has no kernel either, ComfyUI multiplies the two quantised operands after dequantising them.
     """
-    stock = torch.nn.functional.scaled_mm
 
     def no_kernel(*args, **kwargs):
         with open(path, "a") as log:
@@ -246,10 +245,9 @@ def multiply_quantised(model, path=os.devnull):
             )
         raise RuntimeError("no kernel")
 
-    def use(function):
-        return lambda _: setattr(torch.nn.functional, "scaled_mm", function)
-
-    model.set_injections("bypass_lora", [PatcherInjection(use(no_kernel), use(stock))])
+    # It is never undone: ComfyUI ejects an old model's injections whenever that is collected, even amid another's run.
+    use = PatcherInjection(lambda _: setattr(torch.nn.functional, "scaled_mm", no_kernel), lambda _: None)
+    model.set_injections("bypass_lora", [use])
     for name, module in model.model.named_modules():
         if getattr(module, "quant_format", None):
             model.add_object_patch(f"{name}._full_precision_mm", False)

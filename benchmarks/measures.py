@@ -1,0 +1,151 @@
+"""One round of each kind of case. The last figure of a way is the one that its target is for."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+import torch
+
+from ..demo.run import variant
+from ..demo.server import Result, Server
+from .cases import Case, Inputs
+
+Round = dict[str, dict[str, float]]
+AT_MOST = "share of the model", "milliseconds a call"
+"""The figures for which less is better."""
+
+
+@dataclass(frozen=True)
+class Servers:
+    main: Server
+    twin: Server
+    fresh: Callable[[], AbstractContextManager[Server]]
+
+
+def _timed(server: Server, case: Case, node: Inputs | None = None) -> Result:
+    server.run(case.workflow(node, warm_up=True))  # each time, since one way may unload another's weights
+    return server.run(case.workflow(node))
+
+
+def _report(result: Result) -> Any:
+    (report,) = result.reports().values()
+    return report
+
+
+def _two_at_once(case: Case, servers: Servers) -> float:
+    for server in (servers.main, servers.twin):
+        server.run(case.workflow(warm_up=True))
+    prompts = [(server, server.submit(case.workflow())) for server in (servers.main, servers.twin)]
+    return max(server.wait(prompt).seconds for server, prompt in prompts)
+
+
+def _ranks_of(server: Server) -> list[Any]:
+    return sorted(psutil.Process(server.process.pid).children(), key=lambda rank: rank.pid)
+
+
+@contextmanager
+def _slowed(server: Server) -> Iterator[None]:
+    cores = psutil.Process().cpu_affinity()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as busy:
+        threads = [[psutil.Process(thread.id) for thread in rank.threads()] for rank in _ranks_of(server)]
+        try:
+            for core, some in zip(cores, (threads[0], [*threads[1], psutil.Process(busy.pid)]), strict=False):
+                for thread in some:
+                    thread.cpu_affinity([core])
+            yield
+        finally:
+            busy.kill()
+            for thread in (thread for some in threads for thread in some):
+                thread.cpu_affinity(cores)
+
+
+def _traffic(case: Case, report: Any) -> dict[str, float]:
+    """Of both ranks together, in one step. The least is what the method's formula needs for its blocks."""
+    state, blocks, parts = case.subject.states
+    least = {"ulysses": 2 * blocks, "ring": 2 * blocks, "tensor": 2 * parts, "pipeline": 1}
+    numbers = state * sum(count for axis, count in least.items() if report[axis] > 1)
+    size = (2 if torch.cuda.is_available() else 4) * case.batch * (1 if case.cfg == 1 else 2)
+    return {"MB a step": report["exchanged_bytes"] / case.steps / 1e6, "least MB": numbers * size / 1e6}
+
+
+def ranks(case: Case, servers: Servers) -> Round:
+    """The ceiling is two plain runs at once. It is taken before and after the ways, since machines drift."""
+    plain, first, results = _timed(servers.main, case), _two_at_once(case, servers), {}
+    for name, way in case.ways.items():
+        # On a warm-up's small inputs the planner would choose one process, so it gets a whole run.
+        servers.main.run(case.workflow(way.node, warm_up=name != "planner"))
+        with _slowed(servers.main) if way.slowed else nullcontext():
+            results[name] = servers.main.run(case.workflow(way.node))
+    ceiling = 4 * plain.seconds / (first + _two_at_once(case, servers))
+    found: Round = {"plain": {"seconds": plain.seconds, "ceiling": ceiling}}
+    for name, result in results.items():
+        report, gain = _report(result), plain.seconds / result.seconds
+        if len(report["devices"]) != 2 and name != "planner":
+            raise SystemExit(f"The ranks were not used: {report['notices']}")
+        ours, theirs = (torch.load(one.outputs["RigSave"]["saved"][0]) for one in (result, plain))
+        found[name] = {"largest error": float((ours - theirs).abs().max())}
+        found[name] |= _traffic(case, report) if "exchanged_bytes" in report else {}
+        ideal = "share of the ideal" if case.ways[name].slowed else "share of the ceiling"
+        found[name] |= {"speed-up": gain, ideal: gain / ceiling / (0.75 if case.ways[name].slowed else 1)}
+    if "planner" in results:
+        print(f"  {_report(results['planner'])['reason']}", flush=True)
+    return found
+
+
+def bands(case: Case, servers: Servers) -> Round:
+    """The first step is exact, so the steps in bands are timed as what they add to a run of one step."""
+    ((name, way),), one = case.ways.items(), replace(case, steps=1)
+    plain, exact = _timed(servers.main, one).seconds, _timed(servers.main, one, way.node).seconds
+    result = servers.main.run(case.workflow(way.node))
+    gain, count = plain * (case.steps - 1) / (result.seconds - exact), way.node["bands"]
+    figures = _traffic(case, _report(result)) | {
+        "speed-up": gain,
+        "share of the formula": gain * (count + 1) / 2 / count,
+    }
+    return {"pipeline": {"speed-up": plain / exact}, name: figures}
+
+
+def cache(case: Case, servers: Servers) -> Round:
+    ((name, way),) = case.ways.items()
+    plain, ours = _timed(servers.main, case), _timed(servers.main, case, way.node)
+    report = _report(ours)
+    skipped = 1 - 1 / report["speedup"] if "speedup" in report else report["skipped_blocks"] / report["blocks"]
+    gain = plain.seconds / ours.seconds
+    return {name: {"speed-up": gain, "work skipped": skipped, "share gained": (1 - 1 / gain) / skipped}}
+
+
+def overhead(case: Case, servers: Servers) -> Round:
+    """A model call's time as ComfyUI sees it, less the slowest rank's time inside the model."""
+    reports = {name: _report(_timed(servers.main, case, way.node)) for name, way in case.ways.items()}
+    return {name: {"milliseconds a call": 1000 * report["overhead_seconds"]} for name, report in reports.items()}
+
+
+def weights(case: Case, servers: Servers) -> Round:
+    """The file is in half precision. A CPU casts it, so there a rank's weights are all private memory."""
+    found: Round = {}
+    for name, way in case.ways.items():
+        with servers.fresh() as server, ThreadPoolExecutor(1) as thread:
+            server.run(variant(cache=False, devices=way.node["devices"]))  # starts the ranks, on a tiny model
+            processes, growth = _ranks_of(server), 0
+            before = list(map(_private, processes))
+            run = thread.submit(server.run, case.workflow(way.node, warm_up=True))
+            while not run.done():
+                growth = max(growth, *(_private(rank) - start for rank, start in zip(processes, before, strict=True)))
+                time.sleep(0.002)
+            held = max(_report(run.result())["weight_bytes"])
+            unsplit = server.run(case.workflow({**way.node, name: 1, "ulysses": 2}, warm_up=True))
+            whole = _report(unsplit)["weight_bytes"][0]
+            peak = held if torch.cuda.is_available() else growth
+            found[name] = {"MB held": held / 1e6, "MB at the peak": peak / 1e6, "share of the model": peak / whole}
+    return found
+
+
+def _private(process: Any) -> int:
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))

@@ -1,0 +1,109 @@
+"""PipeFusion: the tokens go through the pipeline in bands, so that its ranks work at the same time.
+
+Each band is one pass through the model, in which only its rows are valid. Where a block needs the other rows, it gets
+them from memory: fresh for the bands before, and from the last step for those after.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..blocks.family import Family, Misfit
+from ..blocks.seam import TOKEN_AXIS, Call, Outputs, Run
+from ..cache.schedule import Schedule
+from .layout import SEQUENCE
+from .mesh import Mesh
+from .rows import Rows, paste
+from .sequence import Sharding
+
+Memory = dict[Hashable, Tensor]
+"""The keys and values of one conditioning, for each attention of this rank's blocks."""
+_IDLE_TURNS = 3  # more than a block cache's, so that no block is skipped in the pass that fills its memory
+
+
+@dataclass(frozen=True)
+class Fusing:
+    """One model call."""
+
+    key: Hashable
+    turn: int
+    warm: bool
+    """Whether the warm-up steps are over."""
+
+
+class Turns:
+    """Tells which calls continue each other from step to step."""
+
+    def __init__(self, sigmas: list[float], warmup_steps: int) -> None:
+        self._schedule, self._warmup_steps = Schedule(sigmas), warmup_steps
+        self._sigma, self._turn = -1.0, 0
+        self._seen: Counter[Hashable] = Counter()
+
+    def issue(self, view: Hashable, sigma: float) -> Fusing:
+        if sigma != self._sigma:
+            self._sigma, self._turn, self._seen = sigma, self._turn + 1, Counter()
+        self._seen[view] += 1  # like passes at one sigma, as of tiles, are told apart by their order
+        return Fusing((view, self._seen[view]), self._turn, self._schedule.step(sigma) >= self._warmup_steps)
+
+
+class Memories:
+    """A rank's, for one sampling run."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[int, Memory]] = {}
+
+    def recall(self, fusing: Fusing) -> tuple[Memory, bool]:
+        """Also says whether the call may run in bands. If not, it is exact, and fills the memory."""
+        self._kept = {key: kept for key, kept in self._kept.items() if fusing.turn - kept[0] <= _IDLE_TURNS}
+        known, (_, memory) = fusing.key in self._kept, self._kept.get(fusing.key, (0, {}))
+        self._kept[fusing.key] = fusing.turn, memory
+        return memory, known and fusing.warm
+
+
+class Band(Sharding):
+    """Ranks that share a sequence share each band of it."""
+
+    def __init__(
+        self, family: Family, depth: int, mesh: Mesh, memory: Memory, band: int, bands: int, prelude: list[Outputs]
+    ) -> None:
+        """`prelude` starts empty, and is the same list for all bands of a call."""
+        super().__init__(family, depth, mesh, whole=False)
+        sharers = mesh.size(*SEQUENCE)
+        self.rows = Rows({}, mesh.weights(*SEQUENCE) * bands, band * sharers + self.rows.rank)
+        self._holders, self._fills = slice(band * sharers, (band + 1) * sharers), bands == 1
+        self._memory, self._prelude, self._preludes = memory, prelude, 0
+        self._block: Hashable = None
+        self._asked: Counter[Hashable] = Counter()
+
+    def __call__(self, call: Call, run: Run) -> Outputs:
+        self._block = call.block
+        if call.stage.role != "prelude":
+            return super().__call__(call, run)
+        # A prelude's rows are split anew after it, so stale ones would become input. It runs whole, and once.
+        self._preludes += 1
+        if len(self._prelude) < self._preludes:
+            self._prelude.append(run(call))
+        return {name: value.clone() for name, value in self._prelude[self._preludes - 1].items()}
+
+    def gather(self, own: Tensor, rows: Rows, axis: int) -> Tensor:
+        return self._merged((self._block, axis), own, rows, axis)
+
+    def joined(self, own: Tensor, rows: Rows) -> Tensor:
+        """After the last band, every row is fresh. It is a copy, since the model may add to it."""
+        return self._merged((self._block, "output"), own, rows, TOKEN_AXIS).clone()
+
+    def _merged(self, name: Hashable, own: Tensor, rows: Rows, axis: int) -> Tensor:
+        self._asked[name] += 1
+        name, shape = (name, self._asked[name]), list(own.shape)
+        shape[axis] = rows.total
+        if name not in self._memory or list(self._memory[name].shape) != shape:
+            if not self._fills:
+                raise Misfit("its blocks attend to other tokens from step to step, which bands can't follow")
+            self._memory[name] = torch.empty(shape, dtype=own.dtype, device=own.device)
+        if self.mesh.size(*SEQUENCE) > 1:
+            own = self.mesh.group(*SEQUENCE).gather(own, rows.counts[self._holders], axis)
+        paste(self._memory[name], own, axis, [span for held in rows.held[self._holders] for span in held])
+        return self._memory[name]

@@ -1,0 +1,121 @@
+"""A pipeline by blocks, as a layer on the seam.
+
+Every rank runs the model's own forward, in which another's block does nothing. Where the owner changes, the block's
+inputs are handed on, with whatever the model added between the blocks.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..blocks.family import Family, Misfit
+from ..blocks.seam import Call, Outputs, Run
+from .group import Group
+
+Form = Mapping[str, tuple[Sequence[int], torch.dtype] | None]
+Forms = dict[Hashable, Form]
+"""What each hand-over of a run holds. It is announced once, since reading an announcement waits for the device."""
+_ANNOUNCEMENT = 1024
+
+
+def balanced(total: float, speeds: Sequence[float], rooms: Sequence[float]) -> tuple[float, ...]:
+    """Shares of `total` bytes that follow speed, as far as each rank's room allows."""
+    if total >= sum(rooms):
+        return tuple(room / sum(rooms) for room in rooms)
+    found, left, speed = [0.0] * len(rooms), total, sum(speeds)
+    for rank in sorted(range(len(rooms)), key=lambda rank: rooms[rank] / speeds[rank]):
+        found[rank] = min(rooms[rank], left * speeds[rank] / speed)
+        left, speed = left - found[rank], speed - speeds[rank]
+    return tuple(round(share / total, 9) for share in found)
+
+
+def divided(costs: Sequence[float], weights: Sequence[float]) -> list[int]:
+    """The owner of each block. Each gets a run of one or more, whose costs follow its weight."""
+    sums, owners = list(accumulate(costs, initial=0)), list[int]()
+    for owner, upto in enumerate(accumulate(weights)):
+        ends = range(len(owners) + 1, len(costs) - (len(weights) - 1 - owner) + 1)
+        goal = sums[-1] * upto / sum(weights)
+        _, end = min((abs(sums[end] - goal), end) for end in ends)
+        owners += [owner] * (end - len(owners))
+    return owners
+
+
+def places(family: Family, model: nn.Module) -> dict[str, int]:
+    """The path of each main block, with its index; and of each side block, with that of the main one it follows."""
+    paths = {
+        stage.blocks: [f"{stage.blocks}.{name}" for name, _ in model.get_submodule(stage.blocks).named_children()]
+        for stage in family.stages
+    }
+    main = [path for stage in family.stages if stage.role == "main" for path in paths[stage.blocks]]
+    sides = [paths[stage.blocks] for stage in family.stages if stage.role == "side"]
+    found = {path: index * len(main) // len(side) for side in sides for index, path in enumerate(side)}
+    return {path: index for index, path in enumerate(main)} | found
+
+
+class Pipeline:
+    """The layer for one pass through the model. `watched` tells the blocks whose outputs all later ranks need."""
+
+    def __init__(
+        self, owners: Mapping[nn.Module, int], group: Group, forms: Forms, watched: Callable[[Call], bool]
+    ) -> None:
+        self._owners, self._group, self._forms, self._watched = owners, group, forms, watched
+        self._valid: dict[Hashable, range] = {}  # for each chain of blocks, the ranks that have its latest value
+        self._passes: Counter[nn.Module] = Counter()
+        self._sizes: tuple[Any, ...] = ()
+        self.sending: list[Callable[[], None]] = []
+        """To be waited for before the model call ends."""
+
+    @property
+    def finisher(self) -> int:
+        """A rank whose model output is right."""
+        return self._valid.get("main", range(self._group.size))[-1]
+
+    def __call__(self, call: Call, run: Run) -> Outputs:
+        if call.block not in self._owners:
+            return run(call)
+        owner, me, everyone = self._owners[call.block], self._group.rank, range(self._group.size)
+        streams = {name: call.args[name] for name in call.stage.streams}
+        self._sizes = self._sizes or tuple(value.shape for value in streams.values())
+        self._passes[call.block] += 1  # VACE makes one pass for each of its contexts
+        chain = "main" if call.stage.role == "main" else (call.stage.blocks, self._passes[call.block])
+        if chain != "main" and owner not in self._valid.get("main", everyone):
+            raise Misfit(f"its {call.stage.blocks} are not spread evenly among the main blocks")
+        if owner not in (holders := self._valid.get(chain, everyone)):
+            call = call.with_args(**self._hand(call, "in", streams, holders[-1], [owner]))
+        outputs = run(call) if me == owner else call.unchanged()
+        valid = self._valid[chain] = everyone[owner : None if self._watched(call) else owner + 1]
+        return self._hand(call, "out", outputs, owner, valid[1:])
+
+    def _hand(self, call: Call, side: str, values: Outputs, giver: int, takers: Sequence[int]) -> Outputs:
+        """Returns the giver's values on the takers, and `values` elsewhere."""
+        group, label = self._group, (call.block, side, self._sizes, *call.totals.values(), giver)
+        if group.rank == giver and takers:
+            form = {name: None if value is None else (value.shape, value.dtype) for name, value in values.items()}
+            # Copies, since this rank goes on at once and may change them.
+            parcels = [v.clone(memory_format=torch.contiguous_format) for v in values.values() if v is not None]
+            for taker in takers:
+                if (label, taker) not in self._forms:
+                    self._forms[label, taker] = form
+                    self.sending.append(group.send(_written(form).to(group.device), taker))
+                if self._forms[label, taker] != form:
+                    raise Misfit(f"its {type(call.block).__name__} gives tensors of changing shape or type")
+                self.sending += [group.send(parcel, taker) for parcel in parcels]
+        if group.rank not in takers:
+            return values
+        if (label, group.rank) not in self._forms:
+            self._forms[label, group.rank] = _read(group.receive((_ANNOUNCEMENT,), torch.uint8, giver))
+        return {name: form and group.receive(*form, giver) for name, form in self._forms[label, group.rank].items()}
+
+
+def _written(form: Form) -> Tensor:
+    plain = {name: one and (one[0], str(one[1]).removeprefix("torch.")) for name, one in form.items()}
+    return torch.frombuffer(bytearray(json.dumps(plain).ljust(_ANNOUNCEMENT), "ascii"), dtype=torch.uint8)
+
+
+def _read(text: Tensor) -> Form:
+    return {name: one and (one[0], getattr(torch, one[1])) for name, one in json.loads(bytes(text.tolist())).items()}

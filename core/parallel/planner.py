@@ -1,0 +1,173 @@
+"""Chooses an exact layout, by a model of what one step costs. Nothing here looks at the machine itself."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from .layout import AXES, SEQUENCE, TEAM, Layout
+from .rows import shares
+
+USABLE = 0.9
+"""The share of a device's memory that a model and its work may have."""
+_UNSPLIT = 0.02  # of a call: embedders, the output head, and what each rank repeats
+_CALL_SECONDS = 0.005  # to reach the ranks and come back
+_BLOCK_SECONDS = 0.0005  # to launch a block's kernels, however small they are
+_WORTH_A_DEVICE = 1.03
+_ALIKE = 0.85
+
+
+@dataclass(frozen=True)
+class Card:
+    """One entry of `devices`."""
+
+    device: str
+    memory: float
+    alone: float
+    """Operations a second, with the device to itself."""
+    together: float
+    """The same while all entries work, which is less where they share a device."""
+    upload: float
+    """Bytes a second from RAM, for weights that don't fit."""
+
+
+@dataclass(frozen=True)
+class Link:
+    bandwidth: float
+    """Bytes a second, each way at once."""
+    latency: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    cards: tuple[Card, ...]
+    links: tuple[Link, ...]
+    """From each card to the next."""
+
+    def flops(self, count: int) -> list[float]:
+        """Of the first cards, while the others rest. Entries for one device count as equal."""
+        sharers, total = Counter(card.device for card in self.cards[:count]), Counter[str]()
+        for card in self.cards:
+            total[card.device] += card.together  # type: ignore[assignment]
+        return [min(card.alone, total[card.device] / sharers[card.device]) for card in self.cards[:count]]
+
+    def speeds(self, count: int) -> tuple[float, ...]:
+        """Relative, and in coarse steps, so that the noise of measuring does not make like cards unequal."""
+        flops = self.flops(count)
+        return tuple(1.0 if own > _ALIKE * max(flops) else max(round(20 * own / max(flops)), 1) / 20 for own in flops)
+
+
+@dataclass(frozen=True)
+class Work:
+    """One step of a sampler."""
+
+    tokens: float
+    width: int
+    heads: int
+    depth: int
+    products: float
+    """The weights that each token is multiplied by."""
+    sums: float
+    """How often in each block tensor parallelism adds up a hidden state."""
+    itemsize: int
+    in_blocks: float
+    outside_blocks: float
+    """Bytes of weights."""
+    activations: float
+    """Bytes for one sample."""
+    batch: int
+    conditionings: int
+    limits: Mapping[str, int]
+    """The highest degree that each axis may have."""
+
+
+def traffic(work: Work, layout: Layout) -> dict[str, tuple[float, float]]:
+    """For one sample and conditioning, the bytes and the messages that a token's way through the blocks waits for."""
+    state = work.tokens * work.width * work.itemsize / layout.size(*SEQUENCE)
+    ring, ulysses, tensor = layout.ring, layout.ulysses, layout.tensor
+    return {
+        "pipeline": ((layout.pipeline - 1) * state, layout.pipeline - 1),
+        "ring": (work.depth * 2 * state / tensor * (ring - 1), work.depth * (ring - 1)),
+        "ulysses": (work.depth * 4 * state / tensor * (1 - 1 / ulysses), work.depth * 2),
+        "tensor": (work.depth * work.sums * 2 * state * (1 - 1 / tensor), work.depth * (work.sums + 1)),
+    }
+
+
+def overflow(work: Work, machine: Machine, layout: Layout) -> float:
+    """The bytes of weights that a rank must fetch in every call, since it has no room for them."""
+    cards = machine.cards[: layout.size()]
+    sharers, holders = Counter(card.device for card in cards), layout.size("pipeline", "tensor")
+    rooms = [USABLE * card.memory / sharers[card.device] for card in cards]
+    room = sum(rooms) / len(rooms) if holders == layout.size() else min(rooms)
+    weights = work.outside_blocks + work.in_blocks / holders
+    return min(max(weights + work.activations * -(-work.batch // layout.data) - room, 0), weights)
+
+
+def seconds(work: Work, machine: Machine, layout: Layout) -> float:
+    """Only the degrees of `layout` count. It uses the machine's first cards."""
+    flops, size = machine.flops(layout.size()), layout.size(*TEAM)
+    # Along one axis shares follow speed. Along several, the slowest rank may set the pace.
+    follows = sum(layout.degrees[axis] > 1 for axis in TEAM) == 1
+    teams = [sum(team) if follows else min(team) * size for team in _runs(flops, size)]
+    sample = max(
+        count / team
+        for crew in _runs(teams, layout.data)
+        for count, team in zip(shares(work.batch, tuple(crew)), crew, strict=True)
+    )
+    attention = 4 * work.tokens**2 * work.width * work.depth * sample * layout.pipeline
+    linear = 2 * work.tokens * work.products * sample * layout.pipeline
+    unsplit = _UNSPLIT * (linear + attention) * (size - 1) / layout.pipeline
+    cutters = layout.ulysses * layout.tensor
+    busiest = -(-work.heads // cutters) * cutters / work.heads if len(set(flops)) == 1 else 1
+    call = linear + unsplit + attention * busiest
+
+    for axis, (sent, messages) in traffic(work, layout).items():
+        if layout.degrees[axis] > 1:
+            span = layout.size(*AXES[AXES.index(axis) :])
+            links = [link for at, link in enumerate(machine.links[: layout.size() - 1], 1) if at % span]
+            moving = sent * -(-work.batch // layout.data) / min(link.bandwidth for link in links)
+            hidden = _hidden(moving, attention * (1 - 1 / layout.ring)) if axis == "ring" else 0
+            call += moving - hidden + messages * max(link.latency for link in links)
+    upload = min(card.upload for card in machine.cards[: layout.size()])
+    fetching = overflow(work, machine, layout) * layout.pipeline / upload
+    step = -(-work.conditionings // layout.cfg) * (call + fetching - _hidden(fetching, call))
+    return max(step, work.depth * _BLOCK_SECONDS) + _CALL_SECONDS * (layout.size() > 1)
+
+
+def _hidden(transfer: float, work: float) -> float:
+    """Overlap is never perfect."""
+    return min(transfer, work) / 2
+
+
+def _runs(values: Sequence[float], length: int) -> list[Sequence[float]]:
+    return [values[at : at + length] for at in range(0, len(values), length)]
+
+
+def _degrees(limits: Mapping[str, int], room: int, axes: Sequence[str] = AXES) -> Iterator[dict[str, int]]:
+    if not axes:
+        yield {}
+        return
+    for degree in range(1, min(limits[axes[0]], room) + 1):
+        yield from ({axes[0]: degree, **rest} for rest in _degrees(limits, room // degree, axes[1:]))
+
+
+def plan(work: Work, machine: Machine) -> tuple[Layout, str]:
+    """The layout, and a sentence that says why."""
+    every = Layout(tuple(card.device for card in machine.cards))
+    layouts = [every.with_degrees(**degrees) for degrees in _degrees(work.limits, len(every.devices))]
+    times = {layout: seconds(work, machine, layout) for layout in layouts}
+    ranked = sorted(layouts, key=times.__getitem__)
+    good = [layout for layout in ranked if times[layout] <= _WORTH_A_DEVICE * times[ranked[0]]]
+    chosen, single = min(good, key=Layout.size), layouts[0]
+
+    def gain(layout: Layout) -> str:
+        return f"{times[single] / times[layout]:.2f}x"
+
+    more = next((layout for layout in ranked if layout.size() > chosen.size()), None)
+    rival = more or next((layout for layout in ranked if layout not in (chosen, single)), None)
+    against = f", against {gain(rival)} for {rival.title}" if rival else ""
+    if chosen is single:
+        found = f"the best split, {more.title}, is expected to run at {gain(more)}" if more else "nothing can be split"
+        return chosen, f"The planner kept to one device, since {found}."
+    spared = overflow(work, machine, single) and not overflow(work, machine, chosen)
+    why = f"The planner expects {gain(chosen)} from {chosen.title}{', with no offloading' if spared else ''}{against}."
+    return replace(chosen, speeds=machine.speeds(chosen.size())), why

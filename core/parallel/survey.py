@@ -1,0 +1,57 @@
+"""Measures devices and the links between them. These are jobs for ranks, and take about a second each."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..workers.rank import Members, Rank
+from .planner import Link
+
+_SECONDS = 0.3
+_PARCEL = 16 << 20
+
+
+def _timed(work: Callable[[], Any], device: torch.device, repeats: int) -> float:
+    """The seconds that `work` takes, by the median of some rounds, after one to warm up."""
+    rounds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        rounds.append((time.perf_counter() - start) / repeats)
+    return sorted(rounds[1:])[2]
+
+
+def flops(rank: Rank, dtype: torch.dtype, threads: int = 0) -> float:
+    """`threads` stands in for the rank's own share of the host's."""
+    side, usual = 768 if rank.device.type == "cpu" else 4096, torch.get_num_threads()
+    matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(rank.device, dtype)
+    torch.set_num_threads(threads or usual)
+    once = _timed(lambda: matrix @ matrix, rank.device, 1)
+    seconds = _timed(lambda: matrix @ matrix, rank.device, math.ceil(_SECONDS / 6 / once))
+    torch.set_num_threads(usual)
+    return 2 * side**3 / seconds
+
+
+def upload(rank: Rank) -> float:
+    """On a CPU the weights are already where they are used."""
+    if rank.device.type == "cpu":
+        return 1e15
+    parcel = torch.zeros(4 * _PARCEL, dtype=torch.uint8, pin_memory=True)
+    return len(parcel) / _timed(lambda: parcel.to(rank.device, non_blocking=True), rank.device, 2)
+
+
+def link(rank: Rank, pair: Members) -> Link:
+    group = rank.group(pair)
+
+    def swap(size: int, repeats: int) -> float:
+        parcel, sizes = torch.zeros(size, dtype=torch.uint8, device=rank.device), [size, size]
+        sizes[group.rank] = 0
+        return _timed(lambda: group.exchange(parcel, sizes, sizes)(), rank.device, repeats)
+
+    return Link(_PARCEL / swap(_PARCEL, 1), swap(64, 10))

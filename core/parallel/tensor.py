@@ -1,0 +1,139 @@
+"""Tensor parallelism: which slice of each layer a rank keeps, and the exchanges that make up for the rest.
+
+In a part of a block that its record names, the opening layers keep some heads or hidden units, and the closing layers'
+results are added up over the ranks. Any other linear layer, such as a modulation, keeps some outputs, which are
+gathered.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..blocks.family import Part, Stage
+from .group import Group
+from .rows import Span, shares, spans
+
+_GRAINS = 64, 16, 1  # fast kernels want widths that are multiples of these
+
+
+@dataclass(frozen=True)
+class Cut:
+    axis: int
+    """Of the weight: 0 for outputs, and 1 for inputs."""
+    pieces: tuple[Span, ...]
+    width: int
+    """Before the cut."""
+    then: str = ""
+    """`add`, `gather` or `norm`."""
+    counts: tuple[int, ...] = ()
+    """For `gather`, each rank's outputs."""
+
+
+@dataclass(frozen=True)
+class Slices:
+    """One rank's, by path in the model."""
+
+    cuts: dict[str, Cut] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The new values of attributes that count heads or widths."""
+    heads: dict[str, tuple[Span, int, Mapping[str, Any]]] = field(default_factory=dict)
+    """For modules with arguments for each head: the rank's heads, all heads, and the record's `per_head`."""
+
+
+def is_linear(module: object) -> bool:
+    """By its attributes, since a host's quantised layers are no `nn.Linear`."""
+    return hasattr(module, "in_features") and hasattr(module, "out_features")
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _units(width: int, ranks: int) -> int:
+    return next((width // grain for grain in _GRAINS if width % grain == 0 and width // grain >= ranks), 0)
+
+
+def _layers(part: Part, module: nn.Module) -> Iterator[tuple[str, int, list[int], str]]:
+    """The name, axis, segments and exchange of each that the module has."""
+    present: dict[str, Any] = dict(module.named_modules())
+    inner = next((present[name].in_features for name in part.closes if name in present), 0)
+    for names, axis, then in ((part.opens, 0, ""), (part.closes, 1, "add")):
+        for name in (name for name in names if is_linear(present.get(name))):
+            width = present[name].in_features if axis else present[name].out_features
+            count = max(1, width // inner) if inner else 1
+            yield name, axis, list(part.fused[name](module) if name in part.fused else [width // count] * count), then
+    for name in (name for name in part.norms if getattr(present.get(name), "weight", None) is not None):
+        yield name, 0, [len(present[name].weight)], "norm"
+
+
+def slice_block(
+    slices: Slices, stage: Stage, path: str, block: nn.Module, weights: tuple[float, ...], rank: int
+) -> None:
+    """A part with fewer heads than there are ranks is treated as if the record did not name it."""
+    modules: dict[str, Any] = dict(block.named_modules())
+    for part in (part for part in stage.parts if part.module in modules):
+        module, prefix = modules[part.module], _joined(path, part.module)
+        layers, counts = (
+            list(_layers(part, module)),
+            {name: getattr(module, name) for name in (*part.heads, *part.sizes)},
+        )
+        common = math.gcd(*counts.values(), *(width for _, _, segments, _ in layers for width in segments))
+        units = common if part.heads else _units(common, len(weights))
+        if not layers or units < len(weights):
+            continue
+        start, stop = spans(units, weights)[rank]
+        slices.sizes.update({_joined(prefix, name): count // units * (stop - start) for name, count in counts.items()})
+        for name, axis, segments, then in layers:
+            starts = zip(accumulate(segments, initial=0), segments, strict=False)
+            pieces = tuple((at + width // units * start, at + width // units * stop) for at, width in starts)
+            slices.cuts[_joined(prefix, name)] = Cut(axis, pieces, sum(segments), then)
+        if part.per_head:
+            slices.heads[prefix] = (start, stop), units, part.per_head
+    for name, layer in modules.items():
+        if is_linear(layer) and (units := _units(layer.out_features, len(weights))):
+            outputs = tuple(layer.out_features // units * count for count in shares(units, weights))
+            piece = sum(outputs[:rank]), sum(outputs[: rank + 1])
+            slices.cuts.setdefault(_joined(path, name), Cut(0, (piece,), layer.out_features, "gather", outputs))
+
+
+class Exchanges:
+    """Hooks on a model that has been cut. `group` is set for each call."""
+
+    group: Group
+
+    def __init__(self, model: nn.Module, slices: Slices) -> None:
+        after = {"add": self._add, "gather": self._gather, "norm": self._norm}
+        for path, cut in slices.cuts.items():
+            if cut.then:
+                model.get_submodule(path).register_forward_hook(partial(after[cut.then], cut))
+        for path, heads in slices.heads.items():
+            model.get_submodule(path).register_forward_pre_hook(partial(_own_heads, *heads), with_kwargs=True)
+
+    def _add(self, cut: Cut, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.group.add(output.contiguous())
+
+    def _gather(self, cut: Cut, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.group.gather(output, cut.counts, -1).contiguous()
+
+    def _norm(self, cut: Cut, layer: Any, args: Any, output: Tensor) -> Tensor:
+        """An RMS norm has divided by the size of this rank's channels, where that of all was meant."""
+        x, own = args[0], torch.linalg.vector_norm(args[0], dim=-1, keepdim=True, dtype=torch.float32).square()
+        eps = torch.finfo(x.dtype).eps if layer.eps is None else layer.eps
+        used = own / x.shape[-1] + eps
+        return output.mul_((used / (self.group.add(own) / cut.width + eps)).sqrt())
+
+
+def _own_heads(
+    span: Span, units: int, per_head: Mapping[str, Callable[..., Any]], module: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    def take(value: Tensor, axis: int) -> Tensor:
+        each = value.shape[axis] // units
+        return value.narrow(axis, each * span[0], each * (span[1] - span[0])).contiguous()
+
+    return args, kwargs | {name: how(kwargs[name], take) for name, how in per_head.items() if kwargs.get(name)}

@@ -1,0 +1,111 @@
+"""What the devices can do. They are measured once, and the result is stored, so that plans stay the same."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+from comfy import model_management
+from comfy.model_patcher import ModelPatcher
+
+from ...core.parallel import survey
+from ...core.parallel.planner import Card, Link, Machine
+from ...core.workers.pool import members
+from .ranks import POOL, poll
+
+_MAX_BYTES = 1 << 22
+_known: dict[str, Any] = {}  # stands in for the file where that can't be written
+
+
+def _file() -> Path:
+    return Path(folder_paths.get_user_directory(), "blockstride", "devices.json")
+
+
+def memory(device: str) -> float:
+    """The total, which unlike the free memory is the same in every run. Asking makes no context on the card."""
+    if device == "cpu":
+        return float(model_management.get_total_memory(torch.device(device)))
+    return float(torch.cuda.get_device_properties(device).total_memory)
+
+
+def _name(device: str) -> str:
+    if device == "cpu":
+        return f"cpu with {torch.get_num_threads()} threads"
+    properties = torch.cuda.get_device_properties(device)
+    return f"{properties.name} {properties.uuid}"
+
+
+def _stored() -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError), _file().open("rb") as file:
+        if isinstance(found := json.loads(file.read(_MAX_BYTES)), dict):
+            return found
+    return {}
+
+
+def _read(devices: Sequence[str], entry: Any) -> Machine | None:
+    with suppress(TypeError, KeyError, ValueError, OverflowError):
+        figures = [[float(card[name]) for name in ("alone", "together", "upload")] for card in entry["cards"]]
+        links = [[float(link[name]) for name in ("bandwidth", "latency")] for link in entry["links"]]
+        if len(links) == len(devices) - 1 and all(0 < x < math.inf for row in figures + links for x in row):
+            cards = (Card(device, memory(device), *row) for device, row in zip(devices, figures, strict=True))
+            return Machine(tuple(cards), tuple(Link(*row) for row in links))
+    return None
+
+
+def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float] = ()) -> Machine:
+    """`speeds` are the user's, and go before the measured ones. A damaged entry is measured again."""
+    key = f"{', '.join(map(_name, devices))} in {dtype}"
+    if not (machine := _read(devices, _stored().get(key, _known.get(key)))):
+        machine = _survey(devices, dtype)
+        try:
+            _file().parent.mkdir(parents=True, exist_ok=True)
+            draft = _file().with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps(_stored() | {key: asdict(machine)}, indent=1))
+            draft.replace(_file())
+        except OSError:
+            _known[key] = asdict(machine)
+    if not speeds:
+        return machine
+    best = max(machine.flops(len(devices)))
+    cards = (replace(card, alone=best * own, together=best) for card, own in zip(machine.cards, speeds, strict=True))
+    return replace(machine, cards=tuple(cards))
+
+
+def _survey(devices: Sequence[str], dtype: torch.dtype) -> Machine:
+    workers = POOL.start(devices)
+    pairs = list(pairwise(workers))
+    POOL.join(workers, pairs, poll)
+    together = POOL.call(dict.fromkeys(workers, (survey.flops, dtype)), poll)
+    alone, upload = {}, {}
+    for device, worker in {worker.device: worker for worker in workers}.items():
+        (alone[device],) = POOL.call({worker: (survey.flops, dtype, torch.get_num_threads())}, poll)
+        (upload[device],) = POOL.call({worker: (survey.upload,)}, poll)
+    cards = (Card(d, memory(d), alone[d], own, upload[d]) for d, own in zip(devices, together, strict=True))
+    links = (POOL.call(dict.fromkeys(pair, (survey.link, members(pair))), poll)[0] for pair in pairs)
+    return Machine(tuple(cards), tuple(links))
+
+
+def common_dtype(patcher: ModelPatcher, devices: Sequence[str]) -> torch.dtype | None:
+    """The dtype to compute in, if ComfyUI chose one for its own card that another of these lacks."""
+    asks = {torch.bfloat16: model_management.should_use_bf16, torch.float16: model_management.should_use_fp16}
+
+    def has(device: Any, dtype: torch.dtype) -> bool:
+        return dtype not in asks or asks[dtype](torch.device(device) if isinstance(device, str) else device)
+
+    chosen = compute_dtype(patcher)
+    if not has(patcher.load_device, chosen) or all(has(device, chosen) for device in devices):
+        return None  # in the first case the user has asked for it
+    allowed = patcher.model.model_config.supported_inference_dtypes
+    return next((dtype for dtype in asks if dtype in allowed and all(has(d, dtype) for d in devices)), torch.float32)
+
+
+def compute_dtype(patcher: ModelPatcher) -> torch.dtype:
+    dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
+    return dtype

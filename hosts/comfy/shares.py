@@ -1,0 +1,202 @@
+"""The part of a model that one rank keeps under `pipeline` and `tensor`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.quant_ops import QuantizedTensor
+from comfy.weight_adapter import WeightAdapterBase
+from torch import Tensor, nn
+
+from ...core.blocks.family import Family
+from ...core.parallel.layout import Layout, Unfit
+from ...core.parallel.pipeline import balanced, divided, places
+from ...core.parallel.rows import Span, before, cut
+from ...core.parallel.tensor import Cut, Slices, is_linear, slice_block
+
+Patches = Mapping[str, Sequence[Any]]
+"""ComfyUI's weight patches, by the weight's name."""
+_PREFIX = "diffusion_model."
+_DORA_AT = {"lora": 4, "loha": 7, "lokr": 8}  # without DoRA, these add something that does not depend on the weight
+
+
+@dataclass(frozen=True)
+class Share:
+    owners: Mapping[str, int]
+    """The pipeline stage of each block, by path."""
+    stage: int
+    slices: Slices
+    first: bool
+    """Whether it has the biases that are added only once."""
+    size: float = dataclasses.field(compare=False)
+    """In bytes."""
+
+    @property
+    def foreign(self) -> tuple[str, ...]:
+        return tuple(path for path, owner in self.owners.items() if owner != self.stage)
+
+
+def size_of(module: nn.Module) -> int:
+    return sum(getattr(weight, "_qdata", weight).nbytes for weight in module.parameters())
+
+
+def shares_of(patcher: ModelPatcher, family: Family, team: Layout, rooms: Sequence[float]) -> list[Share]:
+    """For each rank of a team, given the bytes of weights that it has room for."""
+    model, holders = patcher.get_model_object("diffusion_model"), team.size("pipeline", "tensor")
+    sizes, total = {path: size_of(model.get_submodule(path)) for path in places(family, model)}, patcher.model_size()
+    rooms = [max(room - (total - sum(sizes.values())), 1) for room in rooms]
+
+    def weights(axis: str) -> tuple[float, ...]:
+        across = holders / team.size(axis)
+        return balanced(sum(sizes.values()) / across, team.weights(axis), team.least(rooms, axis))
+
+    owners: dict[str, int] = {}
+    if team.pipeline > 1:
+        indices, costs = places(family, model), [0.0] * len(family.blocks(model))
+        # Blocks take about the same time whatever their size, and with bands the slowest stage sets the pace.
+        by_time = team.bands > 1 and max(sizes.values()) * len(sizes) / holders < min(rooms)
+        for path, index in indices.items():
+            costs[index] += 1 if by_time else sizes[path]
+        stages = divided(costs, weights("pipeline"))
+        owners = {path: stages[index] for path, index in indices.items()}
+
+    def share(stage_index: int, index: int) -> Share:
+        slices, size = Slices(), total - sum(sizes[path] for path, owner in owners.items() if owner != stage_index)
+        for stage in family.stages if team.tensor > 1 else ():
+            for path, block in model.get_submodule(stage.blocks).named_children():
+                if owners.get(path := f"{stage.blocks}.{path}", stage_index) == stage_index:
+                    slice_block(slices, stage, path, block, across_heads, index)
+        for path, one in slices.cuts.items():
+            size -= size_of(model.get_submodule(path)) * (1 - before(one.width, one.pieces) / one.width)
+        return Share(owners, stage_index, slices, index == 0, size)
+
+    across_heads = weights("tensor")
+    keys = [(team.index(place, "pipeline"), team.index(place, "tensor")) for place in range(team.size())]
+    found = {key: share(*key) for key in set(keys)}
+    return [found[key] for key in keys]
+
+
+def why_not_tensor(patcher: ModelPatcher, family: Family) -> str:
+    """Empty if the model can be sliced faithfully."""
+    model = patcher.get_model_object("diffusion_model")
+    if not all(stage.parts for stage in family.stages):
+        return "its record names no parts to slice"
+    if any(patcher.injections.values()) or patcher.weight_wrapper_patches:
+        return "a bypass LoRA or a weight wrapper works on whole layers"
+    blocks = {f"{_PREFIX}{stage.blocks}": model.get_submodule(stage.blocks) for stage in family.stages}
+    layers = {path: m for top, one in blocks.items() for path, m in one.named_modules(prefix=top) if is_linear(m)}
+    try:
+        for path, layer in layers.items():
+            _check(layer.weight, getattr(layer, "quant_format", None))
+            whole = Cut(0, ((0, 1),), layer.out_features)
+            for patches in (patcher.patches, *patcher.hook_patches.values()):
+                for patch in patches.get(f"{path}.weight", ()):
+                    _cut_patch(patch, whole)
+    except Unfit as error:
+        return str(error)
+    return ""
+
+
+def _check(weight: Any, kind: str | None = None) -> None:
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
+    if not (plain or (isinstance(weight, QuantizedTensor) and "TensorCoreFP8" in weight._layout_cls)):
+        kind = kind or getattr(weight, "_layout_cls", type(weight).__name__)
+        raise Unfit(f"its weights are {kind}, whose rounding depends on whole layers")
+
+
+def _cut_weight(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:
+    """Of a mapped file, this reads only the pieces."""
+    _check(weight)
+    if not isinstance(weight, QuantizedTensor):
+        return cut(weight.detach(), axis, pieces).contiguous()
+    data, scale = cut(weight._qdata, axis, pieces).contiguous(), weight._params.scale
+    if scale.ndim > axis and scale.shape[axis] == weight.shape[axis]:
+        scale = cut(scale, axis, pieces).contiguous()
+    params = dataclasses.replace(weight._params, scale=scale, orig_shape=tuple(data.shape))
+    return QuantizedTensor(data, weight._layout_cls, params)
+
+
+def keep_only(model: nn.Module, share: Share) -> None:
+    """For good. Another stage's block keeps its attributes, but ComfyUI no longer finds weights in it."""
+    for path in share.foreign:
+        state = vars(model.get_submodule(path))
+        for name in ("_modules", "_parameters", "_buffers"):
+            state |= state[name]
+            state[name] = {}
+    for path, size in share.slices.sizes.items():
+        owner, _, name = path.rpartition(".")
+        setattr(model.get_submodule(owner), name, size)
+    for path, one in share.slices.cuts.items():
+        layer: Any = model.get_submodule(path)
+        layer.weight = nn.Parameter(_cut_weight(layer.weight, one.axis, one.pieces), requires_grad=False)
+        if getattr(layer, "bias", None) is not None and not (one.axis and share.first):
+            layer.bias = None if one.axis else nn.Parameter(_cut_weight(layer.bias, 0, one.pieces), requires_grad=False)
+        if one.then == "norm":
+            layer.normalized_shape = tuple(layer.weight.shape)
+        else:
+            layer.out_features, layer.in_features = layer._orig_shape = tuple(layer.weight.shape)
+
+
+def own_patches(patches: Patches, share: Share) -> Patches:
+    foreign, own = tuple(f"{_PREFIX}{path}." for path in share.foreign), {}
+    for key, some in patches.items():
+        path, _, name = key.removeprefix(_PREFIX).rpartition(".")
+        one = share.slices.cuts.get(path) if name in ("weight", "bias") else None
+        if one and one.axis and name == "bias":
+            some = some if share.first else []
+        elif one:
+            some = [patch for patch in (_cut_patch(patch, one) for patch in some) if patch]
+        if some and not key.startswith(foreign):
+            own[key] = some
+    return own
+
+
+def _cut_patch(patch: Any, one: Cut) -> Any:
+    """None if it lies outside the cut: a patch may cover only a stretch of a fused weight."""
+    strength, value, kept, stretch, function = patch
+    if function is not None:
+        raise Unfit("a weight patch rearranges whole layers")
+    if stretch and stretch[0] == one.axis:
+        _, start, width = stretch
+        inside = [(max(low - start, 0), min(high - start, width)) for low, high in one.pieces]
+        pieces = tuple((low, high) for low, high in inside if low < high)
+        stretch, one = (one.axis, before(start, one.pieces), before(width, pieces)), Cut(one.axis, pieces, width)
+    value = _cut_value(value, one if one.pieces else dataclasses.replace(one, pieces=((0, 0),)))
+    return (strength, value, kept, stretch, None) if one.pieces else None
+
+
+def _cut_value(value: Any, one: Cut) -> Any:
+    if isinstance(value, list):  # a merge: the other model's weight, and its own patches
+        (weight, convert), *patches = value
+        own = (_cut_patch(patch, one) for patch in patches)
+        return [(_cut_weight(weight, one.axis, one.pieces), convert), *filter(None, own)]
+    if not isinstance(value, WeightAdapterBase):
+        kind, (tensor, *rest) = value if len(value) == 2 else ("diff", value)
+        if kind not in ("diff", "set") or (tensor.ndim > one.axis and tensor.shape[one.axis] < one.pieces[-1][1]):
+            raise Unfit(f"a weight patch of the kind {kind} needs whole layers")
+        return kind, (_cut_weight(tensor, one.axis, one.pieces), *rest)
+    if value.name not in _DORA_AT or value.weights[_DORA_AT[value.name]] is not None:
+        raise Unfit(f"its {'DoRA' if value.name in _DORA_AT else value.name} adapter depends on whole layers")
+    factors = list(value.weights)
+    if value.name == "lora" and factors[3] is None and factors[one.axis].shape[one.axis] == one.width:
+        factors[one.axis] = cut(factors[one.axis], one.axis, one.pieces).contiguous()
+        return type(value)(value.loaded_keys, tuple(factors))
+    return _CutAfterwards(value.loaded_keys, (value, one))
+
+
+class _CutAfterwards(WeightAdapterBase):  # type: ignore[misc]
+    """For an adapter whose factors can't be cut, such as LoKr: its whole change is made, one layer at a time."""
+
+    name = "sliced"
+
+    def __init__(self, loaded_keys: Any, weights: tuple[Any, Cut]) -> None:
+        self.loaded_keys, self.weights = loaded_keys, weights
+
+    def calculate_weight(self, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        (adapter, one), shape = self.weights, list(weight.shape)
+        shape[one.axis] = one.width
+        change = adapter.calculate_weight(torch.zeros(shape, dtype=weight.dtype, device=weight.device), *args, **kwargs)
+        return weight.add_(cut(change, one.axis, one.pieces))

@@ -1,0 +1,62 @@
+"""The planner, in a real ComfyUI. Its choices for real models are in tests/core/test_planner.py."""
+
+import json
+
+import pytest
+
+EXACT = 1e-4
+AUTO = "ParallelConfig", {"devices": "cpu,cpu"}
+
+
+@pytest.fixture
+def stored(comfy):
+    path = comfy.server.base / "user/blockstride/devices.json"
+    if not path.exists():
+        comfy.sample("wan", AUTO)
+    before = path.read_bytes()
+
+    def change(**figures):
+        data = json.loads(before)
+        for entry in data.values():
+            for part in (*entry["cards"], *entry["links"]):
+                part |= {name: value for name, value in figures.items() if name in part}
+        path.write_text(json.dumps(data))
+
+    change.path = path
+    yield change
+    path.write_bytes(before)
+
+
+def test_a_tiny_model_stays_on_one_device_and_the_machine_is_measured_once(comfy, stored):
+    written, run = stored.path.stat().st_mtime_ns, comfy.sample("wan", AUTO)
+    assert run.report("ParallelConfig")["devices"] == []
+    assert "kept to one device" in run.report("ParallelConfig")["reason"]
+    assert not run.notices("ParallelConfig")
+    assert stored.path.stat().st_mtime_ns == written
+    (entry,) = json.loads(stored.path.read_text()).values()
+    assert all(1e8 < card["alone"] < 1e13 for card in entry["cards"])
+    assert 1e7 < entry["links"][0]["bandwidth"] < 1e12
+
+
+@pytest.mark.parametrize(
+    ("name", "scene", "axis"),
+    [
+        ("wan", {}, "cfg"),
+        ("wan", {"cfg": 1.0, "shape": (2, 16, 3, 6, 10)}, "data"),
+        ("one_head", {"cfg": 1.0}, "ring"),
+        ("SmallUNet", {}, "cfg"),
+    ],
+)
+def test_on_slow_devices_it_picks_by_the_workflow_and_stays_exact(comfy, stored, name, scene, axis):
+    stored(alone=1e6, together=1e6, bandwidth=1e6)
+    run, plain = comfy.sample(name, AUTO, **scene), comfy.sample(name, **scene)
+    assert run.report("ParallelConfig")[axis] == 2
+    assert axis in run.report("ParallelConfig")["reason"].lower()
+    assert run.differs_by(plain) < EXACT * max(1, plain.value.std())
+
+
+@pytest.mark.parametrize("damage", [b"\xff[", None])
+def test_a_damaged_file_is_measured_again(comfy, stored, damage):
+    stored(alone=-1) if damage is None else stored.path.write_bytes(damage)
+    assert comfy.sample("wan", AUTO).report("ParallelConfig")["reason"]
+    assert all(card["alone"] > 0 for entry in json.loads(stored.path.read_text()).values() for card in entry["cards"])

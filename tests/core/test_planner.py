@@ -1,0 +1,109 @@
+"""The hardware's figures are rough: about what each card reaches in these models, and its links in practice."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from blockstride.core.parallel.layout import AXES, Layout
+from blockstride.core.parallel.planner import Card, Link, Machine, Work, overflow, plan, seconds
+
+GB = 1e9
+ANY = dict.fromkeys(AXES, 64)
+FLUX = Work(4608, 3072, 24, 57, 6.45e9, 76 / 57, 2, 23.6 * GB, 0.2 * GB, 1 * GB, 1, 1, ANY | {"cfg": 1, "data": 1})
+HUNYUAN = replace(FLUX, tokens=119_000, depth=60, products=6.8e9, activations=25 * GB)
+WAN = Work(32_760, 1536, 12, 30, 1.25e9, 3, 2, 2.8 * GB, 0.1 * GB, 3 * GB, 1, 2, ANY | {"cfg": 2, "data": 1})
+PCIE, NVLINK, ETHERNET = Link(20 * GB, 60e-6), Link(250 * GB, 60e-6), Link(1 * GB, 300e-6)
+
+
+def machine(count, flops=90e12, memory=48 * GB, link=PCIE):
+    return Machine(
+        tuple(Card(f"cuda:{at}", memory, flops, flops, 20 * GB) for at in range(count)), (link,) * (count - 1)
+    )
+
+
+def gain(work, cards, **degrees):
+    one = Layout(tuple(card.device for card in cards.cards))
+    return seconds(work, cards, one.with_degrees()) / seconds(work, cards, one.with_degrees(**degrees))
+
+
+L20, H100 = machine(4), machine(4, 480e12, 80 * GB, NVLINK)
+
+
+@pytest.mark.parametrize(
+    ("work", "cards", "degrees", "published"),
+    [
+        pytest.param(FLUX, L20, {"ulysses": 2}, 1.71, id="cache-dit"),
+        pytest.param(FLUX, L20, {"ulysses": 4}, 2.85, id="cache-dit"),
+        pytest.param(FLUX, L20, {"tensor": 2}, 1.61, id="cache-dit"),
+        pytest.param(FLUX, H100, {"ulysses": 2}, 1.60, id="xDiT"),
+        pytest.param(FLUX, H100, {"ulysses": 4}, 2.64, id="xDiT"),
+        pytest.param(HUNYUAN, H100, {"ulysses": 2}, 2.06, id="xDiT"),
+        pytest.param(HUNYUAN, H100, {"ulysses": 4}, 3.70, id="xDiT"),
+        pytest.param(FLUX, L20, {"ulysses": 2}, 1.76, id="raylight"),
+    ],
+)
+def test_the_cost_model_is_within_a_tenth_of_published_speed_ups(work, cards, degrees, published):
+    assert gain(work, cards, **degrees) == pytest.approx(published, rel=0.1)
+
+
+def test_cfg_parallel_is_expected_to_gain_no_less_than_comfyuis_own_split():
+    assert 1.7 < gain(WAN, L20, cfg=2) < 2
+
+
+def test_it_prefers_the_axes_that_exchange_least():
+    assert plan(WAN, machine(2))[0].title == "CFG 2"
+    assert plan(replace(FLUX, batch=4, limits=ANY | {"cfg": 1, "data": 4}), machine(4))[0].title == "data 4"
+    assert plan(WAN, machine(4))[0].cfg == 2
+
+
+def test_it_uses_fewer_devices_where_more_would_be_slower():
+    layout, why = plan(FLUX, machine(4, link=ETHERNET))
+    assert (layout.size(), "one device" in why) == (1, True)
+    assert 1 < plan(FLUX, machine(64, 480e12, 80 * GB, NVLINK))[0].size() < 32
+
+
+def test_two_small_cards_hold_a_large_model_without_offloading():
+    work, cards = (
+        replace(FLUX, in_blocks=19 * GB, activations=GB / 2),
+        machine(2, memory=12 * GB, link=Link(3 * GB, 1e-4)),
+    )
+    cards = replace(cards, cards=tuple(replace(card, upload=3 * GB) for card in cards.cards))
+    layout, why = plan(work, cards)
+    assert (layout.pipeline, overflow(work, cards, layout), "no offloading" in why) == (2, 0, True)
+
+
+def test_axes_that_talk_stay_on_the_fast_side_of_a_slow_link():
+    islands = replace(machine(8, 480e12, 80 * GB), links=(NVLINK,) * 3 + (ETHERNET,) + (NVLINK,) * 3)
+    layout = plan(WAN, islands)[0]
+    assert (layout.cfg, layout.size()) == (2, 8)
+    assert plan(FLUX, islands)[0].size() == 4
+
+
+def test_shares_follow_speed_but_not_its_noise():
+    first, second = machine(2).cards
+    for speed, expected in ((0.93, 1.0), (0.51, 0.5)):
+        cards = Machine((first, replace(second, alone=speed * second.alone)), (NVLINK,))
+        assert plan(HUNYUAN, cards)[0].speeds == (1.0, expected)
+
+
+def test_ranks_that_share_a_device_gain_nothing():
+    assert plan(WAN, Machine((Card("cuda:0", 48 * GB, 90e12, 45e12, 20 * GB),) * 2, (PCIE,)))[0].size() == 1
+
+
+@pytest.mark.parametrize("count", range(2, 65))
+def test_a_plan_is_allowed_stable_and_no_slower_than_the_obvious_ones(count):
+    rng = random.Random(count)
+    batch, sides = rng.choice([1, 1, 2, 5]), rng.choice([1, 2, 3])
+    limits = {"cfg": sides, "data": batch, "pipeline": 30, "ring": 64, "ulysses": 12, "tensor": rng.choice([1, 12])}
+    work = replace(rng.choice([FLUX, HUNYUAN, WAN]), batch=batch, conditionings=sides, limits=limits)
+    cards = machine(
+        count, rng.uniform(20e12, 500e12), rng.choice([12, 24, 80]) * GB, rng.choice([PCIE, NVLINK, ETHERNET])
+    )
+    layout, why = plan(work, cards)
+    assert layout.size() == len(layout.devices) <= count
+    assert all(layout.degrees[axis] <= limits[axis] for axis in AXES)
+    rivals = [{axis: min(count, limits[axis])} for axis in AXES] + [{}]
+    assert 1.03 * gain(work, cards, **layout.degrees) >= max(gain(work, cards, **rival) for rival in rivals)
+    if count % 16 == 0:
+        assert plan(work, cards) == (layout, why)
