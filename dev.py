@@ -27,12 +27,14 @@ COMMANDS = {
     "bench": "measure speed ratios; see --help",
     "quality": "measure the caches' quality against work and time; see --help",
     "memory": "count the memory that each cache adds",
+    "drift": "measure how far PipeFusion strays from the plain run",
     "templates": "list ComfyUI's official templates, with the kind of model in each",
     "train": "train the demo's vae or transformer again",
     "train-flux": "train the second miniature again",
 }
 MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
 MODULES |= {"quality": "benchmarks.quality", "memory": "benchmarks.memory", "train-flux": "rig.train"}
+MODULES |= {"drift": "benchmarks.drift"}
 
 
 def link(name: Path, folder: Path) -> None:

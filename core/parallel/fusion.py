@@ -5,14 +5,17 @@ them from memory: fresh for the bands before, and from the last step for those a
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..blocks.family import Family, Misfit
-from ..blocks.seam import TOKEN_AXIS, Call, Outputs, Run
+from ..blocks.seam import TOKEN_AXIS, Call, Outputs, Run, wrapped
 from ..cache.schedule import Schedule
 from .layout import SEQUENCE
 from .mesh import Mesh
@@ -66,27 +69,42 @@ class Memories:
 class Band(Sharding):
     """Ranks that share a sequence share each band of it."""
 
-    def __init__(
-        self, family: Family, depth: int, mesh: Mesh, memory: Memory, band: int, bands: int, prelude: list[Outputs]
-    ) -> None:
-        """`prelude` starts empty, and is the same list for all bands of a call."""
+    def __init__(self, family: Family, depth: int, mesh: Mesh, memory: Memory, band: int, bands: int) -> None:
         super().__init__(family, depth, mesh, whole=False)
         sharers = mesh.size(*SEQUENCE)
         self.rows = Rows({}, mesh.weights(*SEQUENCE) * bands, band * sharers + self.rows.rank)
         self._holders, self._fills = slice(band * sharers, (band + 1) * sharers), bands == 1
-        self._memory, self._prelude, self._preludes = memory, prelude, 0
+        self._memory = memory
         self._block: Hashable = None
         self._asked: Counter[Hashable] = Counter()
 
     def __call__(self, call: Call, run: Run) -> Outputs:
+        if call.stage.role == "prelude":  # its rows are split anew after it, so stale ones would become input
+            return run(call)
         self._block = call.block
-        if call.stage.role != "prelude":
-            return super().__call__(call, run)
-        # A prelude's rows are split anew after it, so stale ones would become input. It runs whole, and once.
-        self._preludes += 1
-        if len(self._prelude) < self._preludes:
-            self._prelude.append(run(call))
-        return {name: value.clone() for name, value in self._prelude[self._preludes - 1].items()}
+        return super().__call__(call, run)
+
+    @contextmanager
+    def opening_once(self, model: nn.Module, results: list[Any]) -> Iterator[None]:
+        """Embedders and refiners do the same for every band. The first band fills `results` for the rest."""
+        blocks = {block for stage in self._family.stages if stage.role != "prelude" for block in stage.of(model)}
+        outer = {one for child in model.children() for one in (child if isinstance(child, nn.ModuleList) else [child])}
+        earlier, busy = iter(list(results)) if results else None, False
+
+        def forward(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal busy
+            if busy or self._block is not None:
+                return stock(*args, **kwargs)
+            if earlier is None:
+                busy = True
+                results.append(stock(*args, **kwargs))
+                busy = False
+            return tree_map_only(Tensor, Tensor.clone, next(earlier) if earlier else results[-1])
+
+        with ExitStack() as stack:
+            for module in outer - blocks:
+                stack.enter_context(wrapped(module, forward))
+            yield
 
     def gather(self, own: Tensor, rows: Rows, axis: int) -> Tensor:
         return self._merged((self._block, axis), own, rows, axis)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ...core.blocks.family import Family, Misfit
-from ...core.blocks.seam import Call, Layer, Outputs, seam
+from ...core.blocks.seam import Call, Layer, seam
 from ...core.cache.dbcache import DBCache
 from ...core.cache.dbprune import DBPrune
 from ...core.cache.ledger import Outcome, Ticket
@@ -149,7 +149,7 @@ class _Passes:
         self._run, self._call, self._mesh, self._memory, self.bands = run, call, mesh, memory, bands
         self._whole = patches.between_blocks(call.kwargs.get("transformer_options", {}))
         self._pipelines: list[Pipeline] = []
-        self._prelude: list[Outputs] = []
+        self._opening: list[Any] = []
         if run.model.exchanges and mesh.size("tensor") > 1:
             run.model.exchanges.group = mesh.group("tensor")
 
@@ -174,6 +174,8 @@ class _Passes:
                 stack.enter_context(scaled_together(run.self_scaling[group], group))
             if family and layers:
                 stack.enter_context(seam(model, family, layers))
+            if isinstance(sharding, Band) and self.bands > 1:
+                stack.enter_context(sharding.opening_once(model, self._opening))
             if family and run.cache:
                 stack.enter_context(unfetched(model, family, run.cache.skips))
             output = attrgetter(call.method)(model)(*args, **kwargs)
@@ -190,7 +192,7 @@ class _Passes:
 
     def _sharding(self, family: Family, depth: int, band: int) -> Sharding | None:
         if self._memory is not None:
-            return Band(family, depth, self._mesh, self._memory, band, self.bands, self._prelude)
+            return Band(family, depth, self._mesh, self._memory, band, self.bands)
         return Sharding(family, depth, self._mesh, self._whole) if self._mesh.size(*SEQUENCE) > 1 else None
 
     def _watched(self, call: Call) -> bool:

@@ -1,5 +1,6 @@
 """One sampling run on ranks, from the host's side."""
 
+import functools
 import statistics
 import time
 from collections import Counter
@@ -170,15 +171,27 @@ class ParallelRun:
     def _round(self, calls: Mapping[int, tuple[Invocation, Hooks | None]]) -> dict[int, Any]:
         """Gives each lane's model call to its teams."""
         start = time.perf_counter()
-        self._watch.check()
-        jobs, dealt = self._dealer.jobs(calls)
+        (jobs, dealt), check = self._dealer.jobs(calls), functools.cache(self._watch.check)
+
+        def meanwhile() -> None:
+            poll()
+            check()  # once, and while the ranks work unless they are very quick
+
         try:
-            answers = POOL.call(jobs, poll, self._patcher.load_device, refused=(ModelPatcher,), known=self._known)
+            answers = POOL.call(
+                jobs,
+                poll,
+                self._patcher.load_device,
+                refused=(ModelPatcher,),
+                known=self._known,
+                meanwhile=self._watch.check,
+            )
         except CannotSend:
             for call, _ in calls.values():
                 patches.check_options(call.kwargs["transformer_options"], self._known)  # names the patch
             raise
 
+        check()
         replies, outputs = dict(zip(jobs, answers, strict=True)), {}
         for lane, parts in dealt.items():
             options, first = calls[lane][0].kwargs["transformer_options"], replies[parts[0].workers[0]]

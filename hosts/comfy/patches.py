@@ -19,6 +19,7 @@ _GUESTS = {"DiffSynthCnetPatch", "ZImageControlPatch", "WanUni3CCnetPatch", "Uso
 _ROW_BY_ROW = {"NAGuidance.execute.<locals>.nag_attention_output_patch"}
 _SAMPLE_BY_SAMPLE = {f"SkipLayerGuidanceDiT{kind}.execute.<locals>.skip" for kind in ("", "Simple")}
 _PATCHES = "patches", "patches_replace"
+_PLAIN = {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "prefetch_dynamic_vbars"}  # ComfyUI's own values
 _FOR_THE_HOST = {"wrappers", "callbacks", "easycache"}  # used around the model, never inside it
 _FORWARDS = frozenset({"forward", "_forward", "forward_orig", "apply_model", "_apply_model", "decode"})
 _WEIGHT_CALLBACKS = (CallbacksMP.ON_LOAD, CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_INJECT_MODEL)
@@ -92,7 +93,7 @@ class States:
     """Notices a patch that stores something during a call. On a rank that would be lost with its copy."""
 
     def __init__(self, options: Options, known: Known) -> None:
-        self._entries, self._known = list(_entries(options)), known
+        self._entries, self._known = [entry for entry in _entries(options) if entry[0] not in _PLAIN], known
         self._read()  # pickling caches a thing or two on classes
         self._before = self._read()
 
@@ -151,7 +152,7 @@ class Ours:
 
 
 class ModuleWatch:
-    """Repeats `check_modules` before each model call, but only if something that it looks at has changed."""
+    """Repeats `check_modules` during each model call, but only if something that it looks at has changed."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = list(modules)
