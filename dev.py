@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -127,6 +129,21 @@ def install(python: Path, comfyui: Path) -> None:
     stamp.write_text(digest)
 
 
+@contextmanager
+def families_meanwhile(pytest: Path, env: "dict[str, str]") -> Iterator[None]:
+    """Runs the conformance suite on the oldest ComfyUI beside the other tests, and shows its output after theirs."""
+    command = [str(pytest), "-p", "no:cacheprovider", "tests/comfy/test_conformance.py"]
+    with tempfile.TemporaryFile("w+") as log:
+        try:
+            with subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log) as process:
+                yield
+        finally:
+            log.seek(0)
+            print(f"The families again, on ComfyUI {OLDEST}\n{log.read()}", flush=True)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+
+
 def main() -> None:
     epilog = "\n".join(f"  {name:10} {text}" for name, text in COMMANDS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
@@ -152,10 +169,8 @@ def main() -> None:
             settings = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"
             run(python, "-m", "mypy", *settings, "-p", "blockstride", cwd=path, env=env)
             pytest = python.with_name(f"pytest{python.suffix}")
-            run(pytest, *rest, cwd=ROOT, env=using(comfyui))
-            if not (rest or own):
-                print(f"The families again, on ComfyUI {OLDEST}", flush=True)
-                run(pytest, "tests/comfy/test_conformance.py", cwd=ROOT, env=using(pinned_comfyui(python, OLDEST)))
+            with nullcontext() if rest or own else families_meanwhile(pytest, using(pinned_comfyui(python, OLDEST))):
+                run(pytest, *rest, cwd=ROOT, env=using(comfyui))
         else:
             run(python, "-m", f"blockstride.{MODULES[command]}", *rest, cwd=path, env=using(comfyui))
 

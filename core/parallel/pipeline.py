@@ -31,7 +31,7 @@ def balanced(total: float, speeds: Sequence[float], rooms: Sequence[float]) -> t
     for rank in sorted(range(len(rooms)), key=lambda rank: rooms[rank] / speeds[rank]):
         found[rank] = min(rooms[rank], left * speeds[rank] / speed)
         left, speed = left - found[rank], speed - speeds[rank]
-    return tuple(round(share / total, 9) for share in found)
+    return tuple(max(round(share / total, 6), 1e-6) for share in found)
 
 
 def divided(costs: Sequence[float], weights: Sequence[float]) -> list[int]:

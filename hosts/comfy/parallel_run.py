@@ -178,14 +178,7 @@ class ParallelRun:
             check()  # once, and while the ranks work unless they are very quick
 
         try:
-            answers = POOL.call(
-                jobs,
-                poll,
-                self._patcher.load_device,
-                refused=(ModelPatcher,),
-                known=self._known,
-                meanwhile=self._watch.check,
-            )
+            answers = POOL.call(jobs, meanwhile, self._patcher.load_device, refused=(ModelPatcher,), known=self._known)
         except CannotSend:
             for call, _ in calls.values():
                 patches.check_options(call.kwargs["transformer_options"], self._known)  # names the patch

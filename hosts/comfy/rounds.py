@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...core.cache.ledger import Ticket
@@ -28,6 +28,10 @@ class Dealt:
     call: Invocation
     share: float = 1
     """Of the batch."""
+
+
+def _latent(call: Invocation) -> Tensor:
+    return next(leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor))
 
 
 class Dealer:
@@ -78,7 +82,7 @@ class Dealer:
         if teams[0][1].layout.size("pipeline", *SEQUENCE) > 1 and patches.between_blocks(options):
             self.notices["A patch runs between blocks, so ranks also exchanged all tokens after each block."] = None
         teams, chunks = teams[lane * data : (lane + 1) * data], len(options.get("cond_or_uncond", [0]))
-        samples = len(tree_leaves(call.args or call.kwargs)[0]) // chunks
+        samples = _latent(call).shape[0] // chunks
         if data > 1 and (why := patches.need_whole_batch(self._model, options)):
             self.notices[f"{why}, so the batch was not split."] = None
             teams = teams[:1]
@@ -101,5 +105,5 @@ class Dealer:
         if patches.between_blocks(options) or patches.need_all_tokens(options):
             self.notices["A patch may look at any token, so its calls ran exactly, without bands."] = None
             return None
-        shape = tree_leaves(parts[0].call.args or parts[0].call.kwargs)[0].shape
+        shape = _latent(parts[0].call).shape
         return self._turns.issue(patches.identity(options, shape), float(options["sigmas"].flatten()[0]))
