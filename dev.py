@@ -11,8 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -129,19 +128,28 @@ def install(python: Path, comfyui: Path) -> None:
     stamp.write_text(digest)
 
 
-@contextmanager
-def families_meanwhile(pytest: Path, env: "dict[str, str]") -> Iterator[None]:
-    """Runs the conformance suite on the oldest ComfyUI beside the other tests, and shows its output after theirs."""
-    command = [str(pytest), "-p", "no:cacheprovider", "tests/comfy/test_conformance.py"]
-    with tempfile.TemporaryFile("w+") as log:
+def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]") -> None:
+    """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
+    aside = [f"tests/comfy/test_{name}.py" for name in ("every_cache", "auto_cache", "tune_cache", "workflows")]
+    records = "match_the_plain_run or unchanged_input or record"
+    second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)
+
+    def quietly(arguments: "list[str]", env: "dict[str, str]") -> "subprocess.CompletedProcess[bytes]":
+        command = [str(pytest), "-p", "no:cacheprovider", *arguments]
+        return subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+    with ThreadPoolExecutor(1) as lane:
+        runs = [lane.submit(quietly, *one) for one in second]
         try:
-            with subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log) as process:
-                yield
-        finally:
-            log.seek(0)
-            print(f"The families again, on ComfyUI {OLDEST}\n{log.read()}", flush=True)
-    if process.returncode:
-        raise SystemExit(process.returncode)
+            codes = [subprocess.call([str(pytest), *(f"--ignore={path}" for path in aside)], cwd=ROOT, env=current)]
+        except KeyboardInterrupt:
+            lane.shutdown(cancel_futures=True)
+            raise
+    for title, done in zip((f"The families on ComfyUI {OLDEST}", "The caches and the templates"), runs, strict=True):
+        print(title, flush=True)
+        sys.stdout.buffer.write(done.result().stdout)
+        codes.append(done.result().returncode)
+    raise SystemExit(next(filter(None, codes), 0))
 
 
 def main() -> None:
@@ -169,8 +177,10 @@ def main() -> None:
             settings = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"
             run(python, "-m", "mypy", *settings, "-p", "blockstride", cwd=path, env=env)
             pytest = python.with_name(f"pytest{python.suffix}")
-            with nullcontext() if rest or own else families_meanwhile(pytest, using(pinned_comfyui(python, OLDEST))):
+            if rest or own:
                 run(pytest, *rest, cwd=ROOT, env=using(comfyui))
+            else:
+                test_everything(pytest, using(comfyui), using(pinned_comfyui(python, OLDEST)))
         else:
             run(python, "-m", f"blockstride.{MODULES[command]}", *rest, cwd=path, env=using(comfyui))
 

@@ -55,10 +55,12 @@ def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
     progress, previews, texts = asyncio.run(listen())
     assert progress[-1] == 4
     assert previews >= 1
-    assert texts["BlockstrideDBCache"].startswith("Skipped 2 of 4 steps and 12 of 32 blocks, ")
+    assert texts["BlockstrideDBCache"].startswith("Skipped 12 of 32 blocks, in 2 of 4 steps, ")
     assert texts["BlockstrideParallelConfig"].startswith("Ulysses 2 on cpu, cpu over gloo, 8 model calls, ")
     log = comfy.server.log.read_text()[logged:]
-    assert log.count("Blockstride DBCache: skipped 2 of 4") == log.count("Blockstride Parallel Config: Ulysses 2") == 1
+    assert (
+        log.count("Blockstride DBCache: skipped 12 of 32") == log.count("Blockstride Parallel Config: Ulysses 2") == 1
+    )
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("raise", "ValueError: the planted fault"), ("kill", "ended by signal 9")])

@@ -85,7 +85,7 @@ def test_model_patch_controlnets_run_on_the_ranks(comfy, name, node, vae):
 
     plain = comfy.scene(name, None, control)
     assert plain.differs_by(comfy.scene(name, None)) > 100 * EXACT
-    for degrees in ({"ulysses": 2}, {"cfg": 2}):
+    for degrees in ({"ulysses": 2}, {"cfg": 2}, {"pipeline": 2}, {"tensor": 2}):
         spread = comfy.scene(name, None, comfy.parallel(2, **degrees), control)
         assert len(spread.report("ParallelConfig")["devices"]) == 2, spread.notices("ParallelConfig")
         assert spread.differs_by(plain) < EXACT * max(1, plain.value.std())

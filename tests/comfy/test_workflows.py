@@ -55,7 +55,8 @@ def test_a_template_opens_as_its_api_twin(open_template, name):
 
 def test_the_demo_runs_from_the_canvas_and_the_nodes_say_what_they_did(open_template):
     page = open_template("blockstride_demo")
-    page.evaluate("app.graph.getNodeById(3).widgets.find(w => w.name == 'devices').value = 'cpu,cpu'")
+    for setting in (["devices", "cpu,cpu"], ["ulysses", 2]):
+        page.evaluate("([name, to]) => app.graph.getNodeById(3).widgets.find(w => w.name == name).value = to", setting)
     page.get_by_test_id("queue-button").click()
     for text in ("Skipped", "Ulysses 2 on cpu, cpu", "2 exact bands"):
         expect(page.get_by_text(text)).to_be_visible(timeout=180_000)
@@ -96,7 +97,7 @@ def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_th
 def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
     nodes = {key: node for key, node in api_form(name).items() if "CLIPLoader" not in node["class_type"]}
     small = {"unet_name": f"{miniature}.safetensors", "vae_name": f"{miniature}.safetensors", "devices": "cpu,cpu"}
-    small |= {"width": 64, "height": 64, "length": 5, "steps": 3}
+    small |= {"width": 64, "height": 64, "length": 5, "steps": 3, "ulysses": 2}
     for key, node in nodes.items():
         node["inputs"] = {name: small.get(name, value) for name, value in node["inputs"].items()}
         if node["class_type"] == "CLIPTextEncode":

@@ -79,7 +79,7 @@ class ControlPatch:
         if family == "qwen":
             model = nodes_model_patch.QwenImageBlockWiseControlNet(num_layers=3, dim=96, **build)
         elif family == "z_image":
-            sizes = {"dim": 288, "n_heads": 3, "n_kv_heads": 3, "ffn_dim_multiplier": 1.0, "n_control_layers": 15}
+            sizes = {"dim": 288, "n_heads": 6, "n_kv_heads": 6, "ffn_dim_multiplier": 1.0, "n_control_layers": 15}
             model = comfy.ldm.lumina.controlnet.ZImage_Control(**sizes, **build)
         else:
             sizes = {"conv_out_dim": 96, "dim": 96, "ffn_dim": 96, "num_layers": 3, "num_heads": 3}
