@@ -25,6 +25,7 @@ AT_MOST = "share of the model", "milliseconds a call"
 class Servers:
     main: Server
     twin: Server
+    two_threads: Server | None
     fresh: Callable[[], AbstractContextManager[Server]]
 
 
@@ -84,6 +85,8 @@ def ranks(case: Case, servers: Servers) -> Round:
             results[name] = servers.main.run(case.workflow(way.node))
     ceiling = 4 * plain.seconds / (first + _two_at_once(case, servers))
     found: Round = {"plain": {"seconds": plain.seconds, "ceiling": ceiling}}
+    if servers.two_threads:
+        found["plain"]["two threads"] = plain.seconds / _timed(servers.two_threads, case).seconds
     for name, result in results.items():
         report, gain = _report(result), plain.seconds / result.seconds
         if len(report["devices"]) != 2 and name != "planner":

@@ -24,12 +24,12 @@ from .cases import Case, cases
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack"}
 
 
-def server(folder: Path, card: int | None = None) -> Server:
+def server(folder: Path, card: int | None = None, threads: int = 1) -> Server:
     base = Path(tempfile.mkdtemp(dir=folder))
     link(base / "models", folder / "models")
     flags = ["--use-pytorch-cross-attention"] + ([] if torch.cuda.is_available() else ["--cpu"])
     flags += [] if card is None else ["--default-device", str(card)]
-    return Server(base, flags, PACKS, {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
+    return Server(base, flags, PACKS, dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)))
 
 
 def show(case: Case, rounds: Sequence[measures.Round]) -> None:
@@ -66,7 +66,8 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         (folder / "models").mkdir()
         pair = [stack.enter_context(server(folder, card)) for card in (None, 1 if gpus > 1 else None)]
-        servers = measures.Servers(pair[0], pair[1], partial(server, folder))
+        two_threads = None if gpus else stack.enter_context(server(folder, threads=2))
+        servers = measures.Servers(pair[0], pair[1], two_threads, partial(server, folder))
         for name in options.only:
             case = known[name]
             print(f"\n{name}: {case.subject.about}", flush=True)
@@ -75,7 +76,7 @@ def main() -> None:
             rounds = 1 if case.measure == "weights" else options.rounds  # memory does not wander
             results[name] = [getattr(measures, case.measure)(case, servers) for _ in range(rounds)]
             show(case, results[name])
-            for one in pair:
+            for one in filter(None, (*pair, two_threads)):
                 one.get("/free", {"free_memory": True})
     (ROOT / "output").mkdir(exist_ok=True)
     (ROOT / "output" / "bench.json").write_text(json.dumps({"hardware": hardware, "rounds": results}, indent=1))
