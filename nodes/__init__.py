@@ -1,6 +1,7 @@
 """The nodes' schemas and wiring.
 
-Workflows store widget values by position, so a new input goes last and is optional.
+Workflows store widget values by position, so a new input goes last and is optional. A node whose output reports
+later is `not_idempotent`, or ComfyUI would give it the cached output of a twin with another id.
 """
 
 from pathlib import Path
@@ -10,7 +11,8 @@ from comfy_api.latest import ComfyExtension, io
 
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .demo import DemoPrompt
-from .parallel import ParallelConfigNode, ParallelVAEDecode
+from .parallel import ParallelConfigNode
+from .stages import ParallelControlNet, ParallelTextEncoder, ParallelVAE, ParallelVAEDecode
 from .tuning import LoadCachePlan, TuneCache
 
 
@@ -21,4 +23,5 @@ class Extension(ComfyExtension):  # type: ignore[misc]
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         caches = ApplyAutoCache, ApplyDBCache, ApplyDBPrune, TuneCache, LoadCachePlan
-        return [*caches, ParallelConfigNode, ParallelVAEDecode, DemoPrompt]
+        stages = ParallelVAEDecode, ParallelVAE, ParallelTextEncoder, ParallelControlNet
+        return [*caches, ParallelConfigNode, *stages, DemoPrompt]

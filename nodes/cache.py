@@ -74,6 +74,7 @@ def _schema(name: str, title: str, description: str, widgets: list[Any]) -> io.S
         inputs=[io.Model.Input("model"), *widgets],
         outputs=[io.Model.Output()],
         hidden=[io.Hidden.unique_id],
+        not_idempotent=True,
     )
 
 

@@ -1,4 +1,4 @@
-"""The nodes that use ranks."""
+"""The node that spreads a model over ranks."""
 
 from typing import Any
 
@@ -9,7 +9,6 @@ from ..core.parallel.layout import MAX_BANDS, ParallelConfig
 from ..hosts.comfy import ranks
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.sampling import with_ranks
-from ..hosts.comfy.vae import MODES, decode
 
 Config = io.Custom("PARALLEL_CONFIG")
 
@@ -61,6 +60,7 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
             ],
             outputs=[io.Model.Output(), Config.Output(display_name="config")],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,
         )  # fmt: skip
 
     @classmethod
@@ -70,31 +70,3 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
             ranks.start_early(config.fit(ranks.gpus())[0])
             return io.NodeOutput(_NoModel(), config)
         return io.NodeOutput(with_ranks(model, config, Reporter("Parallel Config", cls.hidden.unique_id)), config)
-
-
-class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="BlockstrideVAEDecode",
-            display_name="Parallel VAE Decode",
-            category="Blockstride",
-            description="Decodes one band of rows on each rank. The result is the untiled decode's, with no seams.",
-            inputs=[
-                io.Latent.Input("samples"),
-                io.Vae.Input("vae"),
-                io.Combo.Input(
-                    "mode", options=list(MODES), default="auto", optional=True,
-                    tooltip="If a rank runs out of memory, auto hands over to ComfyUI's own decode and exact fails.",
-                ),
-                Config.Input("config", optional=True, tooltip="Without one, every GPU is used."),
-            ],
-            outputs=[io.Image.Output()],
-            hidden=[io.Hidden.unique_id],
-        )  # fmt: skip
-
-    @classmethod
-    def execute(cls, samples: Any, vae: Any, mode: str = "auto", config: ParallelConfig | None = None) -> io.NodeOutput:
-        latent = samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
-        reporter = Reporter("Parallel VAE Decode", cls.hidden.unique_id)
-        return io.NodeOutput(decode(vae, latent, mode, config or ParallelConfig(), reporter).flatten(0, -4))

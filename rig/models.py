@@ -106,10 +106,10 @@ def rough(path: Path) -> None:
     save(path, weights, json.loads(metadata["config"])["transformer"])
 
 
-def lora(path: Path, layer: str, outputs: int, inputs: int) -> None:
+def lora(path: Path, layer: str, outputs: int, inputs: int, model: str = "diffusion_model") -> None:
     generator = torch.Generator().manual_seed(outputs + inputs)
     up, down = (0.1 * torch.randn(shape, generator=generator) for shape in ((outputs, 4), (4, inputs)))
-    save(path, {f"diffusion_model.{layer}.lora_up.weight": up, f"diffusion_model.{layer}.lora_down.weight": down})
+    save(path, {f"{model}.{layer}.lora_up.weight": up, f"{model}.{layer}.lora_down.weight": down})
 
 
 def build(host: str, config: dict[str, Any], device: str = "cpu") -> Any:

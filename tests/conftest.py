@@ -106,8 +106,8 @@ class Comfy:
     def decode(self, name, shape, devices=None, kind="BlockstrideVAEDecode"):
         graph = Graph()
         vae = graph.add("VAELoader", vae_name=name) if name == "pixel_space" else graph.vae(name)
-        config = {"config": [graph.add("BlockstrideParallelConfig", devices=devices)[0], 1]} if devices else {}
-        graph.add("RigSave", value=graph.add(kind, samples=graph.latent(*shape, scale=1.0), vae=vae, **config))
+        ours = {"config": self.config(graph, devices), "mode": "exact"} if devices else {}
+        graph.add("RigSave", value=graph.add(kind, samples=graph.latent(*shape, scale=1.0), vae=vae, **ours))
         return self.run(graph)
 
     def on_ranks(self, make, *degrees):
@@ -121,6 +121,16 @@ class Comfy:
 
     def ranks(self):
         return psutil.Process(self.server.process.pid).children(recursive=True)
+
+    @staticmethod
+    def config(graph, devices, **inputs):
+        """`devices` may be a number of CPU ranks."""
+        devices = devices if isinstance(devices, str) else ",".join(["cpu"] * devices)
+        return [graph.add("BlockstrideParallelConfig", devices=devices, **inputs)[0], 1]
+
+    @staticmethod
+    def alter(graph, value, name, argument=None):
+        return graph.add("Alter", value=value, how=json.dumps([name, argument]))
 
     @staticmethod
     def lora(name="wan_a", strength=1.0, kind="LoraLoaderModelOnly"):
@@ -223,6 +233,10 @@ def watch(tmp_path):
         def work(self):
             """Instead, logs the multiplications of each block's linear layers."""
             return Comfy.patch("count_work", path=str(self.path))
+
+        def on(self, graph, value):
+            """Instead, logs the multiplications in a VAE, a CLIP or a ControlNet."""
+            return Comfy.alter(graph, value, "log_layers", str(self.path))
 
         def by_process(self, figure="work"):
             total = Counter()

@@ -44,6 +44,8 @@ class Part:
     """For a layer with other segments than that, their widths, given the module."""
     per_head: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Cuts a keyword argument of the module, given it and `take(tensor, axis)`."""
+    tables: Sequence[str] = ()
+    """Embeddings that give a number for each head."""
 
 
 @dataclass(frozen=True)

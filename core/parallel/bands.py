@@ -1,4 +1,4 @@
-"""Runs a convolutional decoder on one band of rows a rank, with the result of running it on the whole picture."""
+"""Runs a convolutional encoder or decoder on one band of rows a rank, with the result for the whole picture."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..blocks.family import Misfit
 from .group import Group
 
 MIN_ROWS = 2
@@ -19,11 +20,12 @@ class Bands(TorchFunctionMode):
     """While active, convolutions see their neighbours' edge rows and group norms see the whole picture's statistics.
 
     It works on torch's functions, below the modules, so a video decoder's time cache and the host's weight casting
-    stay as they are. Convolutions must have stride 1 and pad one row at most.
+    stay as they are. Padding may add one row at most to each side. Noise is drawn for the whole picture, so ranks
+    must be seeded alike.
     """
 
     def __init__(self, group: Group, counts: Sequence[int]) -> None:
-        """Rank `i` starts with `counts[i]` rows, at least `MIN_ROWS`."""
+        """Rank `i` has `counts[i]` of the latent's rows, at least `MIN_ROWS`."""
         super().__init__()
         self._group, self._counts = group, counts
 
@@ -31,29 +33,58 @@ class Bands(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.group_norm:
             return self._group_norm(*args, **kwargs)
-        if func in _PADDING_AT and args[1].shape[ROW_AXIS] > 1:
+        if func in _PADDING_AT and args[_PADDING_AT[func]][ROW_AXIS]:
             return self._convolve(func, args, kwargs)
+        if func is F.pad and any(args[1][2:4]):
+            return self._pad(func(*args, **kwargs), *args[1][2:4])
+        if func is torch.randn_like:
+            return self._noise(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+        if func is torch.randn:
+            return self._noise(*args, **kwargs)
         return func(*args, **kwargs)
 
     def gather(self, band: Tensor) -> Tensor:
         """The whole picture, for attention's keys and values."""
-        scale = band.shape[ROW_AXIS] // self._counts[self._group.rank]
-        return self._group.gather(band, [count * scale for count in self._counts], ROW_AXIS)
+        return self._group.gather(band, self._heights(band.shape), ROW_AXIS)
 
-    def _convolve(self, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
-        """Convolves the band while the edge rows travel, then redoes its outer rows. The band is never copied."""
-        band, at, rank = args[0], _PADDING_AT[func], self._group.rank
-        padding = list(args[at])
-        if args[1].shape[ROW_AXIS] != 3 or padding[ROW_AXIS] != 1:
-            raise ValueError(f"row bands can't split a {tuple(args[1].shape[2:])} convolution padded by {padding}")
+    def _heights(self, shape: Sequence[int]) -> list[int]:
+        return [count * shape[ROW_AXIS] // self._counts[self._group.rank] for count in self._counts]
+
+    def _noise(self, shape: Sequence[int], **options: Any) -> Tensor:
+        heights = self._heights(shape)
+        whole = torch.randn(*shape[:ROW_AXIS], sum(heights), shape[-1], **options)
+        return whole.narrow(ROW_AXIS, sum(heights[: self._group.rank]), shape[ROW_AXIS])
+
+    def _halos(self, band: Tensor) -> Callable[[], dict[int, Tensor]]:
+        """Starts to trade edge rows. The result has the row above the band at 0, and the one below at -1."""
+        rank = self._group.rank
         edges = {peer: row for peer, row in ((rank - 1, 0), (rank + 1, -1)) if 0 <= peer < self._group.size}
         sent = torch.stack([band.narrow(ROW_AXIS, row, 1) for row in edges.values()]).contiguous()
         sizes = [sent[0].numel() * (peer in edges) for peer in range(self._group.size)]
         arrival = self._group.exchange(sent.view(-1), sizes, sizes)
-        output = func(*args, **kwargs)
+        return lambda: dict(zip(edges.values(), arrival().view(sent.shape), strict=True))
+
+    def _pad(self, padded: Tensor, top: int, bottom: int) -> Tensor:
+        """Between bands, the neighbours' rows replace the padding."""
+        if {top, bottom} - {0, 1}:
+            raise Misfit(f"row bands can't be padded by {top} and {bottom}")
+        for row, halo in self._halos(padded[..., top : padded.shape[ROW_AXIS] - bottom, :])().items():
+            if (top, bottom)[row]:
+                padded.narrow(ROW_AXIS, row, 1).copy_(halo)
+        return padded
+
+    def _convolve(self, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+        """Convolves the band while the edge rows travel, then redoes its outer rows. The band is never copied."""
+        band, at = args[0], _PADDING_AT[func]
+        padding = list(args[at])
+        if args[1].shape[ROW_AXIS] != 3 or padding[ROW_AXIS] != 1:
+            raise Misfit(f"row bands can't split a {tuple(args[1].shape[2:])} convolution padded by {padding}")
+        halos, output = self._halos(band), func(*args, **kwargs)
 
         padding[ROW_AXIS] = 0
-        for halo, row in zip(arrival().view(sent.shape), edges.values(), strict=True):
+        for row, halo in halos().items():
+            if row and output.shape[ROW_AXIS] < band.shape[ROW_AXIS]:  # a stride of 2 never reaches the row below
+                continue
             strip = torch.cat([halo, band[..., :2, :]] if row == 0 else [band[..., -2:, :], halo], ROW_AXIS)
             output.narrow(ROW_AXIS, row, 1).copy_(func(strip, *args[1:at], padding, *args[at + 1 :], **kwargs))
         return output

@@ -1,16 +1,34 @@
-"""A rank's view of the team that it makes a model call with."""
+"""The ranks that make a model call together, and one rank's view of them."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 
+from ..workers.rank import Members, Rank
 from .group import Group
 from .layout import Layout
 
 
+@dataclass(frozen=True)
+class Team:
+    layout: Layout
+    members: Members
+
+    @property
+    def last_stage(self) -> Members:
+        return self.members[-len(self.members) // self.layout.pipeline :]
+
+    @property
+    def speed(self) -> float:
+        return sum(self.layout.speeds) or len(self.members)
+
+
 class Mesh:
-    def __init__(self, layout: Layout, place: int, form: Callable[[Sequence[int]], Group]) -> None:
-        """`form` gives the group of the ranks at some places."""
+    def __init__(self, team: Team, rank: Rank) -> None:
+        layout, place = team.layout, team.members.index((rank.number, str(rank.device)))
+
+        def group(*axes: str) -> Group:
+            return rank.group(tuple(team.members[at] for at in layout.peers(place, *axes)))
+
         self.layout, self.size = layout, layout.size
         self.index = cache(lambda *axes: layout.index(place, *axes))
-        self.group = cache(lambda *axes: form(layout.peers(place, *axes)))
-        self.weights = cache(layout.weights)
+        self.group, self.weights = cache(group), cache(layout.weights)

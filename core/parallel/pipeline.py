@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..blocks.family import Family, Misfit
 from ..blocks.seam import Call, Outputs, Run
 from .group import Group
 
-Form = Mapping[str, tuple[Sequence[int], torch.dtype] | None]
-Forms = dict[Hashable, Form]
+Forms = dict[Hashable, Any]
 """What each hand-over of a run holds. It is announced once, since reading an announcement waits for the device."""
 _ANNOUNCEMENT = 1024
 
@@ -95,27 +95,57 @@ class Pipeline:
         """Returns the giver's values on the takers, and `values` elsewhere."""
         group, label = self._group, (call.block, side, self._sizes, *call.totals.values(), giver)
         if group.rank == giver and takers:
-            form = {name: None if value is None else (value.shape, value.dtype) for name, value in values.items()}
+            form = _form(dict(values))
             # Copies, since this rank goes on at once and may change them.
             parcels = [v.clone(memory_format=torch.contiguous_format) for v in values.values() if v is not None]
             for taker in takers:
                 if (label, taker) not in self._forms:
                     self._forms[label, taker] = form
-                    self.sending.append(group.send(_written(form).to(group.device), taker))
+                    self.sending.append(group.send(_written(form, group), taker))
                 if self._forms[label, taker] != form:
                     raise Misfit(f"its {type(call.block).__name__} gives tensors of changing shape or type")
                 self.sending += [group.send(parcel, taker) for parcel in parcels]
         if group.rank not in takers:
             return values
         if (label, group.rank) not in self._forms:
-            self._forms[label, group.rank] = _read(group.receive((_ANNOUNCEMENT,), torch.uint8, giver))
-        return {name: form and group.receive(*form, giver) for name, form in self._forms[label, group.rank].items()}
+            self._forms[label, group.rank] = _announcement(group, giver)
+        return {name: form and _receive(group, form, giver) for name, form in self._forms[label, group.rank].items()}
 
 
-def _written(form: Form) -> Tensor:
-    plain = {name: one and (one[0], str(one[1]).removeprefix("torch.")) for name, one in form.items()}
-    return torch.frombuffer(bytearray(json.dumps(plain).ljust(_ANNOUNCEMENT), "ascii"), dtype=torch.uint8)
+def relayed(group: Group, owner: int, last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a text encoder's block on the rank that has it. All get its outputs, since any layer's may be the result.
+
+    A further tensor among them, T5's position bias, is read only by the next block. It leaves with a rank's `last`.
+    """
+
+    def received(form: Any) -> Any:
+        if isinstance(form, list):
+            return tuple(map(received, form))
+        return form and _receive(group, form, owner)
+
+    if group.rank != owner:
+        return received(_announcement(group, owner))
+    first, *rest = outputs = forward(*args, **kwargs)
+    handed = [first, *(None if isinstance(value, Tensor) and not last else value for value in rest)]
+    parcels = [leaf.contiguous() for leaf in tree_leaves(handed) if leaf is not None]
+    parcels.insert(0, _written(_form(handed), group))
+    for wait in [group.send(parcel, peer) for parcel in parcels for peer in range(group.size) if peer != owner]:
+        wait()
+    return outputs
 
 
-def _read(text: Tensor) -> Form:
-    return {name: one and (one[0], getattr(torch, one[1])) for name, one in json.loads(bytes(text.tolist())).items()}
+def _form(values: Any) -> Any:
+    return tree_map_only(Tensor, lambda one: {"shape": [*one.shape], "dtype": str(one.dtype)[6:]}, values)
+
+
+def _receive(group: Group, form: Mapping[str, Any], giver: int) -> Tensor:
+    return group.receive(form["shape"], getattr(torch, form["dtype"]), giver)
+
+
+def _written(form: Any, group: Group) -> Tensor:
+    text = bytearray(json.dumps(form).ljust(_ANNOUNCEMENT), "ascii")
+    return torch.frombuffer(text, dtype=torch.uint8).to(group.device)
+
+
+def _announcement(group: Group, giver: int) -> Any:
+    return json.loads(bytes(group.receive((_ANNOUNCEMENT,), torch.uint8, giver).tolist()))

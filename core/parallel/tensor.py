@@ -44,6 +44,8 @@ class Slices:
     """The new values of attributes that count heads or widths."""
     heads: dict[str, tuple[Span, int, Mapping[str, Any]]] = field(default_factory=dict)
     """For modules with arguments for each head: the rank's heads, all heads, and the record's `per_head`."""
+    tables: dict[str, Span] = field(default_factory=dict)
+    """The columns to keep of an embedding's output."""
 
 
 def is_linear(module: object) -> bool:
@@ -95,6 +97,9 @@ def slice_block(
             slices.cuts[_joined(prefix, name)] = Cut(axis, pieces, sum(segments), then)
         if part.per_head:
             slices.heads[prefix] = (start, stop), units, part.per_head
+        for name in (name for name in part.tables if getattr(module, name) is not None):
+            each = counts[part.heads[0]] // units
+            slices.tables[_joined(prefix, name)] = each * start, each * stop
     for name, layer in modules.items():
         if is_linear(layer) and (units := _units(layer.out_features, len(weights))):
             outputs = tuple(layer.out_features // units * count for count in shares(units, weights))
@@ -114,6 +119,8 @@ class Exchanges:
                 model.get_submodule(path).register_forward_hook(partial(after[cut.then], cut))
         for path, heads in slices.heads.items():
             model.get_submodule(path).register_forward_pre_hook(partial(_own_heads, *heads), with_kwargs=True)
+        for path, span in slices.tables.items():
+            model.get_submodule(path).register_forward_hook(partial(_own_columns, span))
 
     def _add(self, cut: Cut, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self.group.add(output.contiguous())
@@ -127,6 +134,10 @@ class Exchanges:
         eps = torch.finfo(x.dtype).eps if layer.eps is None else layer.eps
         used = own / x.shape[-1] + eps
         return output.mul_((used / (self.group.add(own) / cut.width + eps)).sqrt())
+
+
+def _own_columns(span: Span, table: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output[..., slice(*span)]
 
 
 def _own_heads(

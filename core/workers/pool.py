@@ -10,15 +10,17 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import shared
-from .rank import Members, Rank
+from .rank import Members, Paused, Rank, abandon, resume
 from .wire import PACKAGE, CannotSend, Inbox, Known, Outbox, pack, unpack
 
 Job = tuple[Any, ...]
@@ -42,7 +44,7 @@ class Worker:
     def __init__(self, start: dict[str, Any], events: "queue.SimpleQueue[Any]") -> None:
         self.number: int = start["number"]
         self.device: str = start["device"]
-        self.inbox = Inbox()
+        self.inbox, self.outbox = Inbox(), Outbox(start["folders"])
         self.notes: dict[Any, Any] = {}
         """What the host knows about this process."""
         self.process = subprocess.Popen(
@@ -121,15 +123,15 @@ class Pool:
         refused: tuple[type, ...] = (),
         known: Known | None = None,
         lend: bool = False,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> list[Any]:
         """Runs the jobs at once and returns their results, with tensors from a card on `device`.
 
         If `poll` raises, the ranks finish these jobs unobserved, and the next call waits for that first.
         With `lend`, the ranks keep the jobs' tensors where they are, so that weights take their room once.
+        `meanwhile` is called once, while they work.
         """
-        if not set(jobs) <= set(self.workers):
-            raise RankError("Blockstride's ranks were stopped. Run the workflow again.")
-        self._wait(poll, None)
+        self._ready(jobs, poll)
         distinct = {id(job): job for job in jobs.values()}
         parcels = [pack(job, refused, known) for job in distinct.values()]
         if lend or self._lent:
@@ -139,8 +141,56 @@ class Pool:
         for worker, job in jobs.items():
             self._busy.add(worker)
             worker.letters.put((True, lend, letters[id(job)]))
-        replies = self._wait(poll, seconds)
+        meanwhile()
+        start = time.monotonic()
+        replies = dict(self._next(poll, seconds, start) for _ in jobs)
         return [unpack(replies[worker], device or torch.device("cpu"), inbox=worker.inbox) for worker in jobs]
+
+    def converse(
+        self,
+        jobs: Mapping[Worker, Job],
+        poll: Poll,
+        device: torch.device,
+        answer: Callable[[list[Any]], Sequence[Any]] | None = None,
+        take: Callable[[list[Any]], None] = lambda values: None,
+    ) -> list[Any]:
+        """`call`, for jobs that all `pause` at the same points, which is also where a cancel ends them.
+
+        Given their values, `answer` says what each pause returns, and `take` runs once they are at work again.
+        """
+        try:
+            replies = self.call(jobs, poll, device)
+            while isinstance(replies[0], Paused):
+                values = [reply.value for reply in replies]
+                answers = zip(jobs, answer(values) if answer else [None] * len(jobs), strict=True)
+                replies = self.call(
+                    {w: (resume, one) for w, one in answers}, poll, device, meanwhile=partial(take, values)
+                )
+        except BaseException:
+            self.tell(jobs, abandon)
+            raise
+        return replies
+
+    def deal(self, workers: Sequence[Worker], jobs: Iterable[Job], poll: Poll, device: torch.device) -> Iterator[Any]:
+        """Gives each job to the next idle worker, and yields the results in order, with few of them waiting."""
+        self._ready(workers, poll)
+        waiting = enumerate(jobs)
+        running: dict[Worker, int] = {}
+        done: dict[int, Any] = {}
+        for turn in count():
+            while True:
+                for worker in (worker for worker in workers if worker not in running):
+                    if len(running) + len(done) < 3 * len(workers) and (numbered := next(waiting, None)):
+                        running[worker], (letter,) = numbered[0], worker.outbox.post([pack(numbered[1])])
+                        self._busy.add(worker)
+                        worker.letters.put((True, False, letter))
+                if not running or (turn in done and self._events.empty()):
+                    break
+                worker, letter = self._next(poll)
+                done[running.pop(worker)] = unpack(letter, device, inbox=worker.inbox)
+            if turn not in done:
+                return
+            yield done.pop(turn)
 
     def tell(self, workers: Iterable[Worker], *job: Any) -> None:
         """Queues a job that has no tensors, and does not wait for it."""
@@ -152,6 +202,8 @@ class Pool:
         self.tell(self.workers, _release_outbox)
         for worker in self.workers:
             worker.inbox.release()
+            if worker not in self._busy:
+                worker.outbox.release()
         if not self._busy:
             self._outbox.release()
 
@@ -162,14 +214,21 @@ class Pool:
             worker.letters.put(None)
         for worker in workers:
             worker.process.wait()
+            worker.outbox.release()
         self._outbox.release()
         while self._folders:
             shutil.rmtree(self._folders.pop(), ignore_errors=True)
         self._events, self._busy = queue.SimpleQueue(), set()
 
-    def _wait(self, poll: Poll, seconds: float | None) -> dict[Worker, Any]:
-        replies, start = {}, time.monotonic()
+    def _ready(self, workers: Iterable[Worker], poll: Poll) -> None:
+        if not set(workers) <= set(self.workers):
+            raise RankError("Blockstride's ranks were stopped. Run the workflow again.")
         while self._busy:
+            self._next(poll)
+
+    def _next(self, poll: Poll, seconds: float | None = None, start: float = 0) -> tuple[Worker, Any]:
+        """The next reply, which is due so many seconds after `start`."""
+        while True:
             try:
                 worker, status, *rest = self._events.get(timeout=_POLL_SECONDS)
             except queue.Empty:
@@ -181,8 +240,7 @@ class Pool:
             if status == "failed":
                 raise self._failure(worker, *rest)
             self._busy.remove(worker)
-            (replies[worker],) = rest
-        return replies
+            return worker, rest[0]
 
     def _failure(self, worker: Worker, kind: str, cause: str, trace: str) -> Exception:
         with suppress(queue.Empty):

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Hashable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -13,11 +14,27 @@ Members = tuple[tuple[int, str], ...]
 """The number and device of each rank in a group."""
 
 
+class Paused(NamedTuple):
+    """The reply of a job that is not finished."""
+
+    value: Any
+
+
+class _Resumed(BaseException):
+    pass
+
+
+class _Abandoned(BaseException):
+    pass
+
+
 class Rank:
     """The first argument of every job."""
 
-    def __init__(self, number: int, device: str, folders: list[str]) -> None:
-        self.number, self.device = number, torch.device(device)
+    def __init__(self, start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
+        folders, self._receive, self._reply = start["folders"], receive, reply
+        self.number: int = start["number"]
+        self.device = torch.device(start["device"])
         self.inbox, self.outbox = Inbox(), Outbox(folders)
         self.kept: dict[Hashable, Any] = {}
         """What jobs leave for later ones."""
@@ -35,16 +52,38 @@ class Rank:
             self._groups[members] = Group(os.path.join(self._folder, "store"), dict(members), self.number)
         return self._groups[members]
 
+    def pause(self, value: Any) -> Any:
+        """Hands the host a value in the middle of a job, and returns its answer. See `Pool.converse`."""
+        self._answer(Paused(value))
+        try:
+            while True:
+                self.run_next()
+        except _Resumed as resumed:
+            return resumed.args[0]
+
+    def run_next(self) -> None:
+        wants_reply, lent, letter = self._receive()
+        function, *args = unpack(letter, self.device, self, lent, self.inbox)
+        result = function(self, *args)
+        if wants_reply:
+            self._answer(result)
+
+    def _answer(self, value: Any) -> None:
+        self._reply("done", *self.outbox.post([pack(value)]))
+
+
+def resume(rank: Rank, answer: Any) -> NoReturn:
+    raise _Resumed(answer)
+
+
+def abandon(rank: Rank) -> NoReturn:
+    """Unwinds the paused job, if there is one."""
+    raise _Abandoned
+
 
 def serve(start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
-    rank = Rank(start["number"], start["device"], start["folders"])
-
-    def run(wants_reply: bool, lent: bool, letter: Any) -> None:
-        function, *args = unpack(letter, rank.device, rank, lent, rank.inbox)
-        result = function(rank, *args)
-        if wants_reply:
-            reply("done", *rank.outbox.post([pack(result)]))
-
+    rank = Rank(start, receive, reply)
     with torch.inference_mode():
         while True:
-            run(*receive())
+            with suppress(_Abandoned):
+                rank.run_next()

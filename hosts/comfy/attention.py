@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, cast
 
@@ -34,6 +34,8 @@ def exchanging(sharding: Sharding, call: Call, run: Run) -> Outputs:
             module = call.block.get_submodule(name)
             if not name and options is not None:
                 call = call.with_args(transformer_options=override.options)
+            elif not name:
+                stack.enter_context(override.bound(module))
             else:
                 stack.enter_context(
                     wrapped(module, override.enter if options is not None else partial(override.bind, module))
@@ -72,11 +74,13 @@ class _Override:
             *args, **kwargs | ({"transformer_options": self.options} if "transformer_options" in kwargs else {})
         )
 
-    def bind(self, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def bound(self, module: Any) -> AbstractContextManager[None]:
         """For a model that passes no options down. A rank has one thread, so it may rebind the name for one call."""
-        with wrapped(
-            sys.modules[type(module).__module__], partial(self.enter, transformer_options=None), "optimized_attention"
-        ):
+        home = sys.modules[type(module).__module__]
+        return wrapped(home, partial(self.enter, transformer_options=None), "optimized_attention")
+
+    def bind(self, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.bound(module):
             return forward(*args, **kwargs)
 
     def __call__(self, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None, **kw: Any) -> Any:
@@ -105,12 +109,13 @@ class _Override:
                 result = attention(*qkv, count, mask=mask[:, own] if by_head else mask, **kw)
             return _ours(result, count, heads_first_out)
 
+        needs_all = mask is not None or theirs is not None or rows.has_copies
         if self.how == "keys" or isinstance(sharding, Band):
             k, v = sharding.gather(torch.stack([k, v]), rows, 2)
             result = attend(q, k, v) if self.how == "keys" else _with_own_queries(attend, q, k, v, mask, rows)
-        elif mask is not None or theirs is not None or rows.has_copies or sharding.mesh.layout.ring == 1:
+        elif needs_all or sharding.mesh.layout.ring == 1:
             # A ring never sees the whole sequence, which these need. Its ranks then trade heads as well.
-            mesh, order = sharding.mesh, rows if mask is not None or theirs is not None or rows.has_copies else None
+            mesh, order = sharding.mesh, rows if needs_all else None
             result = ulysses((q, k, v), attend, mesh.group(*SEQUENCE), rows.counts, mesh.weights(*SEQUENCE), order)
         else:
             result = _round_a_ring(attend, (q, k, v), sharding.mesh, rows, stock.__name__ in _TORCHS, kw.get("scale"))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,43 +21,18 @@ from ...core.cache.measure import SUMS, relative
 from ...core.cache.settings import BlockSettings
 from ...core.parallel.fusion import Band, Fusing, Memories, Memory
 from ...core.parallel.group import Group
-from ...core.parallel.layout import SEQUENCE, Layout
-from ...core.parallel.mesh import Mesh
+from ...core.parallel.layout import SEQUENCE
+from ...core.parallel.mesh import Mesh, Team
 from ...core.parallel.pipeline import Forms, Pipeline
 from ...core.parallel.sequence import Sharding
 from ...core.workers.rank import Members, Rank
 from . import loading, patches
 from .attention import exchanging
 from .cache_run import Cache, new_cache
+from .loading import Hooks
+from .residuals import with_residuals
 from .standin import Invocation
 from .weights import scaled_together, self_scaling, unfetched
-
-
-class Hook(NamedTuple):
-    """As much of a hook LoRA as a patcher reads. `hook_ref` is its place in the patcher's `hook_patches`."""
-
-    hook_ref: int
-    strength: float
-
-
-class Hooks(NamedTuple):
-    hooks: tuple[Hook, ...]
-
-
-@dataclass(frozen=True)
-class Team:
-    """The ranks that make one model call together."""
-
-    layout: Layout
-    members: Members
-
-    @property
-    def last_stage(self) -> Members:
-        return self.members[-len(self.members) // self.layout.pipeline :]
-
-    @property
-    def speed(self) -> float:
-        return sum(self.layout.speeds) or len(self.members)
 
 
 @dataclass(frozen=True)
@@ -104,6 +79,10 @@ def begin(rank: Rank, key: int, family: Family | None, cache: BlockSettings | No
         patch.to(rank.device)
 
 
+def end(rank: Rank) -> None:
+    rank.kept.pop("run", None)
+
+
 def guest(rank: Rank, index: int) -> Any:
     return rank.kept["run"].guests[index]
 
@@ -112,18 +91,16 @@ def evaluate(
     rank: Rank, call: Invocation, hooks: Hooks | None, team: Team, voting: Voting | None, fusing: Fusing | None
 ) -> Reply:
     run: _Run = rank.kept["run"]
-    loading.reload_if_evicted(rank)
-    if hooks != run.model.patcher.current_hooks:
-        run.model.patcher.patch_hooks(hooks)
+    start, sent, first = time.perf_counter(), rank.sent, None
+    call = with_residuals(rank, call, team)
+    loading.ready(run.model, hooks)
     options = call.kwargs.get("transformer_options", {})
     options["prefetch_dynamic_vbars"] = run.model.patcher.is_dynamic()
     states = patches.States(options, {id(patch): () for patch in run.guests})
     if team not in run.meshes:
-        place = team.members.index((rank.number, str(rank.device)))
-        run.meshes[team] = Mesh(team.layout, place, lambda some: rank.group(tuple(team.members[at] for at in some)))
+        run.meshes[team] = Mesh(team, rank)
     memory, in_bands = run.memories.recall(fusing) if fusing else (None, False)
     passes = _Passes(run, call, run.meshes[team], memory, team.layout.bands if in_bands else 1)
-    start, sent, first = time.perf_counter(), rank.sent, None
 
     for band in range(passes.bands):
         if run.cache and voting:

@@ -1,5 +1,7 @@
 """Finds a model's record."""
 
+from collections.abc import Mapping
+
 from torch import nn
 
 from ...core.blocks.family import Family, Misfit
@@ -9,14 +11,19 @@ ATTRIBUTE = "blockstride_family"
 """Another pack sets this on a model's class, to a record in plain data. It need not import Blockstride."""
 
 
+def name_of(model: object) -> str:
+    """Its class, as records are keyed."""
+    return f"{type(model).__module__}.{type(model).__name__}".removeprefix("comfy.ldm.")
+
+
 def is_unet(model: nn.Module) -> bool:
     return type(model).__name__ == "UNetModel"
 
 
-def family_of(model: nn.Module) -> tuple[Family | None, str]:
+def family_of(model: nn.Module, records: Mapping[str, Family] = RECORDS) -> tuple[Family | None, str]:
     """The record, or why there is none."""
     kind = type(model)
-    family = RECORDS.get(f"{kind.__module__}.{kind.__name__}".removeprefix("comfy.ldm."))
+    family = records.get(name_of(model))
     try:
         if ATTRIBUTE in vars(kind):
             family = Family.from_data(vars(kind)[ATTRIBUTE])

@@ -4,8 +4,8 @@ import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partialmethod
-from typing import Any
+from functools import partial, partialmethod
+from typing import Any, NamedTuple
 
 import torch
 from comfy import memory_management, model_management, model_patcher, model_prefetch
@@ -17,10 +17,29 @@ from torch import nn
 from ...core.blocks.seam import wrapped
 from ...core.parallel.tensor import Exchanges
 from ...core.workers.rank import Rank
+from .patches import network
 from .shares import Share, keep_only, own_patches
 
 Usage = dict[int, int]
 """The bytes that each model has on the rank's device."""
+_FIRST_DEVICES = "unet_inital_load_device", "unet_offload_device", "text_encoder_initial_device"
+
+
+class Hook(NamedTuple):
+    """As much of a hook LoRA as a patcher reads. `hook_ref` is its place in the patcher's `hook_patches`."""
+
+    hook_ref: int
+    strength: float
+
+
+class Hooks(NamedTuple):
+    hooks: tuple[Hook, ...]
+
+    @staticmethod
+    def of(patcher: ModelPatcher, group: Any) -> "Hooks | None":
+        refs, active = list(patcher.hook_patches), getattr(group, "hooks", ())
+        found = tuple(Hook(refs.index(hook.hook_ref), hook.strength) for hook in active if hook.hook_ref in refs)
+        return Hooks(found) if found else None
 
 
 @dataclass
@@ -29,6 +48,8 @@ class Model:
     patcher: ModelPatcher
     share: Share | None
     exchanges: Exchanges | None
+    loaded: tuple[list[ModelPatcher], dict[str, float]] | None = None
+    """While it is in use, what it was loaded with."""
 
 
 def read(
@@ -45,7 +66,7 @@ def read(
     layer._load_from_state_dict = partialmethod(_keep_mapped, stock, casts if share else None)
     try:
         with ExitStack() as stack:
-            for name in ("unet_inital_load_device", "unet_offload_device") if share else ():  # or all goes to the card
+            for name in _FIRST_DEVICES if share else ():  # or all goes to the card
                 stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
             loaded = loader(*arguments, **options)
     finally:
@@ -85,9 +106,10 @@ def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, sett
 
 def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> None:
     if share:
-        keep_only(patcher.model.diffusion_model, share)
+        model_management.unload_model_and_clones(patcher)  # on a CPU, a text encoder counts as loaded at once
+        keep_only(network(patcher)[0], share)
         patcher.size = 0  # it is counted again when asked for
-    exchanges = Exchanges(patcher.model.diffusion_model, share.slices) if share else None
+    exchanges = Exchanges(network(patcher)[0], share.slices) if share else None
     rank.kept[key] = Model(patcher, patcher, share, exchanges)
 
 
@@ -104,8 +126,9 @@ def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None
     model.patcher = patcher = model.original.clone()
     vars(patcher).update(changes)
     if model.share:
-        patcher.patches = own_patches(patcher.patches, model.share)
-        patcher.hook_patches = {hook: own_patches(some, model.share) for hook, some in patcher.hook_patches.items()}
+        own = partial(own_patches, share=model.share, prefix=network(patcher)[1])
+        patcher.patches = own(patcher.patches)
+        patcher.hook_patches = {hook: own(some) for hook, some in patcher.hook_patches.items()}
     # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself is told to.
     patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
 
@@ -115,16 +138,19 @@ def load(rank: Rank, keys: Sequence[int], memory: float, least: float, pinned_by
     if model_management.MAX_PINNED_MEMORY > 0:
         model_management.MAX_PINNED_MEMORY = pinned_bytes
     patchers = [rank.kept[key].patcher for key in keys]
-    rank.kept["loaded"] = patchers, {"memory_required": memory, "minimum_memory_required": least}
-    model_management.load_models_gpu(patchers, **rank.kept["loaded"][1])
+    room = {"memory_required": memory, "minimum_memory_required": least}
+    rank.kept[keys[0]].loaded = patchers, room
+    model_management.load_models_gpu(patchers, **room)
     return _usage(rank), patchers[0].get_free_memory(rank.device)
 
 
-def reload_if_evicted(rank: Rank) -> None:
-    """The host may have needed the room in the middle of a run. An unloaded model has lost its LoRAs."""
-    (patchers, memory), loaded = rank.kept["loaded"], model_management.loaded_models()
+def ready(model: Model, hooks: Hooks | None = None) -> None:
+    """Loads it again if its room was needed in the middle of a run, since an unloaded model has lost its LoRAs."""
+    (patchers, room), loaded = model.loaded or ([], {}), model_management.loaded_models()
     if any(patcher not in loaded for patcher in patchers):
-        model_management.load_models_gpu(patchers, **memory)
+        model_management.load_models_gpu(patchers, **room)
+    if hooks != model.patcher.current_hooks:
+        model.patcher.patch_hooks(hooks)
 
 
 def unload(rank: Rank, key: int, size: float | None) -> Usage:
@@ -145,11 +171,11 @@ def drop(rank: Rank, key: int) -> None:
         gc.collect()
 
 
-def tidy(rank: Rank) -> None:
+def tidy(rank: Rank, key: int) -> None:
     """What ComfyUI does after each node. The allocator's spare blocks go too, since the host can't reclaim them."""
-    rank.kept.pop("run", None)
-    for patcher in rank.kept.pop("loaded", [()])[0]:
-        patcher.clean_hooks()
+    if model := rank.kept.get(key):
+        model.loaded = None
+        model.patcher.clean_hooks()
     if memory_management.aimdo_enabled:
         model_management.reset_cast_buffers()
         model_prefetch.cleanup_prefetch_queues()

@@ -16,7 +16,7 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
 from ...core.parallel import survey
-from ...core.parallel.planner import Card, Link, Machine
+from ...core.parallel.planner import USABLE, Card, Link, Machine
 from ...core.workers.pool import members
 from .ranks import POOL, poll
 
@@ -33,6 +33,11 @@ def memory(device: str) -> float:
     if device == "cpu":
         return float(model_management.get_total_memory(torch.device(device)))
     return float(torch.cuda.get_device_properties(device).total_memory)
+
+
+def rooms(devices: Sequence[str]) -> list[float]:
+    """What a rank on each may plan with."""
+    return [USABLE * memory(device) / devices.count(device) for device in devices]
 
 
 def _name(device: str) -> str:

@@ -1,6 +1,5 @@
 """One sampling run on ranks, from the host's side."""
 
-import functools
 import statistics
 import time
 from collections import Counter
@@ -22,12 +21,15 @@ from ...core.parallel.batch import joined
 from ...core.parallel.fusion import Turns
 from ...core.parallel.group import transport
 from ...core.parallel.layout import SEQUENCE
+from ...core.parallel.mesh import Team
 from ...core.workers.lanes import Lanes
 from ...core.workers.pool import Worker, members
 from ...core.workers.wire import CannotSend, Known
 from . import patches
 from .cache_run import TICKET
-from .evaluation import Hook, Hooks, Reply, Team, begin, evaluate, guest
+from .control import for_ranks, placed_with
+from .evaluation import Reply, begin, end, evaluate, guest
+from .loading import Hooks
 from .placement import Placement
 from .ranks import POOL, poll
 from .resident import Resident, finish, hand_over, load
@@ -84,6 +86,7 @@ class ParallelRun:
         job = begin, resident.key, self._family, self._cache, self._guests
         POOL.call(dict.fromkeys(workers, job), poll, refused=(ModelPatcher,), known=parts)
 
+        controls = self._undo.enter_context(placed_with(conds, workers, resident.key))
         needed = list(dict.fromkeys([patcher, *(model for patch in self._guests for model in patch.models())]))
         proxies = [proxy for model in needed for proxy in Resident.of(model).proxies(model, workers)]
         self.stand_in.set_additional_models("blockstride", proxies)
@@ -92,7 +95,8 @@ class ParallelRun:
         memory, least = sampler_helpers.estimate_memory(self.stand_in, shape, conds)
         memory, least = (size / self._layout.data + placement.reserve for size in (memory, least))
         memory = memory if self._layout.cfg == 1 else least
-        free = load([Resident.of(model) for model in needed], workers, memory, least)
+        needed += [control.control_model_wrapped for control in controls if control.workers]
+        free = load([Resident.of(model) for model in dict.fromkeys(needed)], workers, memory, least)
         self.stand_in.free_on_ranks = (free - placement.reserve) * self._layout.data
         self._weights = [worker.notes["usage"][resident.key] for worker in workers]
         self._undo.enter_context(layers_on_ranks(patcher, self._remote))
@@ -138,7 +142,8 @@ class ParallelRun:
         self._lanes.close()
         self._undo.close()
         self.stand_in.retire()
-        finish(self._workers)
+        POOL.tell(self._workers, end)
+        finish(self._patcher, self._workers)
         del self._lanes  # it refers back to this run, and the model must not wait for the garbage collector
 
     def _send_others(self) -> Known:
@@ -146,14 +151,12 @@ class ParallelRun:
         vaes = {v.patcher: v.vae_dtype for patch in self._guests for v in vars(patch).values() if isinstance(v, VAE)}
         parts: dict[int, tuple[Any, ...]] = {}
         for model in self._others:
-            Resident.of(model).send(model, self._workers, vaes.get(model), "vae")
+            Resident.of(model).send(model, self._workers, vaes.get(model))
             parts |= Resident.of(model).parts(model)
         return parts
 
     def _remote(self, call: Invocation) -> Any:
-        refs, active = list(self._patcher.hook_patches), getattr(self.stand_in.current_hooks, "hooks", ())
-        found = tuple(Hook(refs.index(hook.hook_ref), hook.strength) for hook in active if hook.hook_ref in refs)
-        hooks = Hooks(found) if found else None
+        call, hooks = for_ranks(call), Hooks.of(self._patcher, self.stand_in.current_hooks)
         if call.method in ("forward", "_forward") and "transformer_options" in call.kwargs:
             return self._lanes.ask((call, hooks))
         stages = tuple(f"{stage.blocks}." for stage in self._family.stages) if self._family else ()
@@ -171,20 +174,14 @@ class ParallelRun:
     def _round(self, calls: Mapping[int, tuple[Invocation, Hooks | None]]) -> dict[int, Any]:
         """Gives each lane's model call to its teams."""
         start = time.perf_counter()
-        (jobs, dealt), check = self._dealer.jobs(calls), functools.cache(self._watch.check)
-
-        def meanwhile() -> None:
-            poll()
-            check()  # once, and while the ranks work unless they are very quick
-
+        (jobs, dealt), device, check = self._dealer.jobs(calls), self._patcher.load_device, self._watch.check
         try:
-            answers = POOL.call(jobs, meanwhile, self._patcher.load_device, refused=(ModelPatcher,), known=self._known)
+            answers = POOL.call(jobs, poll, device, refused=(ModelPatcher,), known=self._known, meanwhile=check)
         except CannotSend:
             for call, _ in calls.values():
                 patches.check_options(call.kwargs["transformer_options"], self._known)  # names the patch
             raise
 
-        check()
         replies, outputs = dict(zip(jobs, answers, strict=True)), {}
         for lane, parts in dealt.items():
             options, first = calls[lane][0].kwargs["transformer_options"], replies[parts[0].workers[0]]

@@ -5,6 +5,7 @@ from inspect import isroutine
 from itertools import repeat
 from typing import Any
 
+import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
@@ -13,6 +14,7 @@ from ...core.workers.wire import CannotSend, Known, pack
 
 Options = Mapping[str, Any]
 """ComfyUI's `transformer_options`."""
+SCALARS = bool, int, float, str, torch.dtype, type(None)
 
 _OUTSIDE_BLOCKS = {"post_input", "noise_refiner", "double_block"}
 _GUESTS = {"DiffSynthCnetPatch", "ZImageControlPatch", "WanUni3CCnetPatch", "UsoStyleProjectorPatch"}
@@ -21,7 +23,8 @@ _SAMPLE_BY_SAMPLE = {f"SkipLayerGuidanceDiT{kind}.execute.<locals>.skip" for kin
 _PATCHES = "patches", "patches_replace"
 _PLAIN = {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "prefetch_dynamic_vbars"}  # ComfyUI's own values
 _FOR_THE_HOST = {"wrappers", "callbacks", "easycache"}  # used around the model, never inside it
-_FORWARDS = frozenset({"forward", "_forward", "forward_orig", "apply_model", "_apply_model", "decode"})
+_FORWARDS = {"forward", "_forward", "forward_orig", "apply_model", "_apply_model"}
+_FORWARDS |= {"decode", "encode", "encode_token_weights"}
 _WEIGHT_CALLBACKS = (CallbacksMP.ON_LOAD, CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_INJECT_MODEL)
 
 
@@ -69,9 +72,16 @@ def for_ranks(options: Options) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in _FOR_THE_HOST}
 
 
-def is_inside(name: str) -> bool:
-    """Whether a weight or an object patch belongs to the transformer."""
-    return name.startswith("diffusion_model")
+def network(patcher: ModelPatcher) -> tuple[nn.Module, str]:
+    """What ranks run, and the prefix of its weights' names: a diffusion model's transformer, or all of another."""
+    if hasattr(patcher.model, "diffusion_model"):
+        return patcher.get_model_object("diffusion_model"), "diffusion_model."
+    return patcher.model, ""
+
+
+def is_inside(patcher: ModelPatcher, name: str) -> bool:
+    """Whether a weight or an object patch belongs to that."""
+    return name.startswith("diffusion_model") or not hasattr(patcher.model, "diffusion_model")
 
 
 def guests(options: Options) -> list[Any]:
@@ -127,7 +137,7 @@ def check_patcher(patcher: ModelPatcher) -> None:
     replaced = [
         name
         for name, value in patcher.object_patches.items()
-        if isroutine(value) or (is_inside(name) and not isinstance(value, bool | int | float | str | None))
+        if isroutine(value) or (is_inside(patcher, name) and not isinstance(value, SCALARS))
     ]
     injected = [name for name, injections in patcher.injections.items() if injections and name != "bypass_lora"]
     obstacles = {

@@ -1,6 +1,5 @@
 """Settles the layout of one sampling run, before anything loads."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +11,7 @@ from comfy.model_patcher import ModelPatcher
 from ...core.blocks.family import Family
 from ...core.parallel.devices import MAX_RANKS
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig, Unfit
-from ...core.parallel.planner import USABLE, Work, plan
+from ...core.parallel.planner import Work, plan
 from . import conditionings, machine, patches, ranks
 from .footprint import hidden_state, repeated_blocks
 from .shares import Share, shares_of, size_of, why_not_tensor
@@ -95,13 +94,11 @@ def place(
 def _shares(patcher: ModelPatcher, family: Family | None, layout: Layout, work: Work) -> tuple[list[Any], float]:
     if family is None or layout.size("pipeline", "tensor") == 1:
         return [None] * layout.size(), 0
-    sharers, size, shares = Counter(layout.devices), layout.size(*TEAM), []
+    size, shares = layout.size(*TEAM), []
     samples = -(-work.batch // layout.data)
     state = work.tokens * work.width * work.itemsize * samples * -(-work.conditionings // layout.cfg)
     reserve = 2 * state * work.depth / layout.size("pipeline", "tensor") if layout.bands > 1 else 0
-    rooms = [
-        USABLE * machine.memory(device) / sharers[device] - work.activations * samples for device in layout.devices
-    ]
+    rooms = [room - work.activations * samples for room in machine.rooms(layout.devices)]
     if reserve and reserve > min(rooms):
         device = layout.devices[rooms.index(min(rooms))]
         raise Unfit(

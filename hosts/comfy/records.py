@@ -210,3 +210,32 @@ RECORDS = {
     "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3.5", _TEXT_AND_IMAGE, [_SD3]),
     "pixart.pixartms.PixArtMS": Family("PixArt", ("img",), [_PIXART]),
 }
+
+_SD35_CONTROL = Stage("transformer_blocks", {"x": ("img",)}, "x", shared=("c",))
+CONTROLNETS = {
+    "flux.controlnet.ControlNetFlux": _flux("Flux.1"),
+    "qwen_image.controlnet.QwenImageControlNetModel": Family("Qwen-Image", _TEXT_AND_IMAGE, [_QWEN]),
+    "qwen_image.controlnet.QwenImageFunControlNetModel": Family(
+        "Qwen-Image Fun", _TEXT_AND_IMAGE, [replace(_QWEN, blocks="control_blocks")]
+    ),
+    "comfy.cldm.mmdit.ControlNet": Family("SD3", _TEXT_AND_IMAGE, [_SD3]),
+    "comfy.cldm.dit_embedder.ControlNetEmbedder": Family("SD3.5", ("img",), [_SD35_CONTROL]),
+}
+
+_T5_PARTS = (
+    Part("layer.0.SelfAttention", ("q", "k", "v"), ("o",), ("num_heads",), tables=("relative_attention_bias",)),
+    Part("layer.1.DenseReluDense", ("wi", "wi_0", "wi_1"), ("wo",)),
+)
+_ONE_QUERY = {"q_proj": lambda attention: [attention.q_proj.out_features]}  # Qwen 3.5 has a gate beside each head
+_LLAMA_PARTS = (
+    Part("self_attn", ("q_proj", "k_proj", "v_proj"), ("o_proj",), ("num_heads", "num_kv_heads"), fused=_ONE_QUERY),
+    Part("mlp", ("gate_proj", "up_proj"), ("down_proj",)),
+)
+# By the class of a text encoder's blocks.
+TEXT_BLOCKS = {
+    "comfy.text_encoders.t5.T5Block": _T5_PARTS,
+    "comfy.text_encoders.llama.TransformerBlock": _LLAMA_PARTS,  # also Qwen and Mistral
+    "comfy.text_encoders.llama.TransformerBlockGemma2": _LLAMA_PARTS,
+    "comfy.text_encoders.gemma4.TransformerBlockGemma4": _LLAMA_PARTS,
+    "comfy.text_encoders.qwen35.Qwen35TransformerBlock": _LLAMA_PARTS,
+}

@@ -1,12 +1,15 @@
 """Says what a node did: on the node, in the log and in the API's history."""
 
-import inspect
 import logging
+import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from server import PromptServer
+
+_EXECUTE = "execution", "execute"
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,11 @@ class Reporter:
     def _record(self, entry: dict[str, Any]) -> None:
         """A node that patches a model has returned, perhaps many prompts ago, by the time its work is done.
 
-        ComfyUI has no call that adds to the history later, so this finds the running prompt's outputs on the stack.
+        ComfyUI has no call that adds to the history later, so this finds the running prompt's outputs on a stack,
+        which under `cfg` is another thread's.
         """
-        frame = inspect.currentframe()
-        while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != ("execution", "execute"):
-            frame = frame.f_back
+        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+        frame = next((f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == _EXECUTE), None)
         if frame is None or "ui_outputs" not in frame.f_locals:
             return
         outputs, prompt, node = frame.f_locals["ui_outputs"], frame.f_locals["dynprompt"], self.node

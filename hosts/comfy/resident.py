@@ -3,7 +3,8 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -62,12 +63,12 @@ class Resident:
         return {id(patcher): (loading.part, self.key, None), **modules}
 
     def send(
-        self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any, part: str,
+        self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any = None, part: str = "vae",
         shares: Sequence[Share | None] = (), cast: bool = False,
     ) -> None:  # fmt: skip
         """Gives the model, or each its share, to the ranks that lack it, and its patches to those that lack them.
 
-        `part` is `unet` or `vae`, as in ComfyUI's precision flags. With `cast`, inputs will come in another dtype.
+        A `dtype` is for the `unet` or the `vae`, as in ComfyUI's flags. With `cast`, inputs will come in another dtype.
         The host's own copy must be unloaded.
         """
         wanted = dict(itertools.zip_longest(workers, shares))
@@ -87,7 +88,9 @@ class Resident:
 
         may_cast = cast or (part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None)
         changes = {name: getattr(patcher, name) for name in _CARRIED}
-        changes["object_patches"] = {name: value for name, value in patcher.object_patches.items() if is_inside(name)}
+        changes["object_patches"] = {
+            name: value for name, value in patcher.object_patches.items() if is_inside(patcher, name)
+        }
         changes["hook_patches"] = dict(enumerate(patcher.hook_patches.values()))
         injections = [weakref.ref(injection) for group in patcher.injections.values() for injection in group]
         version: tuple[Any, ...] = patcher.patches_uuid, patcher.force_cast_weights, may_cast, patcher.hook_mode
@@ -166,6 +169,23 @@ def hand_over(patcher: ModelPatcher, devices: Sequence[str]) -> None:
     check_modules(patcher.model.modules())  # only now, since unloading undoes the patches of other clones
 
 
-def finish(workers: Sequence[Worker]) -> None:
-    POOL.tell(workers, loading.tidy)
+def finish(patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
+    POOL.tell(workers, loading.tidy, Resident.of(patcher).key)
     POOL.rest()
+
+
+@contextmanager
+def residing(
+    patcher: ModelPatcher, workers: Sequence[Worker], memory: float, together: bool, dtype: Any = None,
+    shares: Sequence[Share | None] = (),
+) -> Iterator[int]:  # fmt: skip
+    """Has a model that was handed over ready on the ranks, with `memory` for its work, and gives its key."""
+    resident = Resident.of(patcher)
+    try:
+        POOL.join(workers, [workers] if together else [], poll)
+        resident.send(patcher, workers, dtype, shares=shares)
+        model_management.load_models_gpu(resident.proxies(patcher, workers), memory_required=memory)
+        load([resident], workers, memory, memory)
+        yield resident.key
+    finally:
+        finish(patcher, workers)

@@ -10,12 +10,14 @@ from ...core.cache.ledger import Ticket
 from ...core.parallel import batch
 from ...core.parallel.fusion import Fusing, Turns
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout
+from ...core.parallel.mesh import Team
 from ...core.parallel.rows import spans
 from ...core.workers.pool import Job, Worker, members
 from ...core.workers.wire import CannotSend
 from . import patches
 from .cache_run import TICKET
-from .evaluation import Hooks, Team, Voting, evaluate
+from .evaluation import Voting, evaluate
+from .loading import Hooks
 from .standin import Invocation
 
 

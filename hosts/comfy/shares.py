@@ -16,10 +16,10 @@ from ...core.parallel.layout import Layout, Unfit
 from ...core.parallel.pipeline import balanced, divided, places
 from ...core.parallel.rows import Span, before, cut
 from ...core.parallel.tensor import Cut, Slices, is_linear, slice_block
+from .patches import network
 
 Patches = Mapping[str, Sequence[Any]]
 """ComfyUI's weight patches, by the weight's name."""
-_PREFIX = "diffusion_model."
 _DORA_AT = {"lora": 4, "loha": 7, "lokr": 8}  # without DoRA, these add something that does not depend on the weight
 
 
@@ -45,8 +45,9 @@ def size_of(module: nn.Module) -> int:
 
 def shares_of(patcher: ModelPatcher, family: Family, team: Layout, rooms: Sequence[float]) -> list[Share]:
     """For each rank of a team, given the bytes of weights that it has room for."""
-    model, holders = patcher.get_model_object("diffusion_model"), team.size("pipeline", "tensor")
-    sizes, total = {path: size_of(model.get_submodule(path)) for path in places(family, model)}, patcher.model_size()
+    (model, _), holders, total = network(patcher), team.size("pipeline", "tensor"), patcher.model_size()
+    indices = places(family, model)
+    sizes = {path: size_of(model.get_submodule(path)) for path in indices}
     rooms = [max(room - (total - sum(sizes.values())), 1) for room in rooms]
 
     def weights(axis: str) -> tuple[float, ...]:
@@ -55,7 +56,7 @@ def shares_of(patcher: ModelPatcher, family: Family, team: Layout, rooms: Sequen
 
     owners: dict[str, int] = {}
     if team.pipeline > 1:
-        indices, costs = places(family, model), [0.0] * len(family.blocks(model))
+        costs = [0.0] * len(family.blocks(model))
         # Blocks take about the same time whatever their size, and with bands the slowest stage sets the pace.
         by_time = team.bands > 1 and max(sizes.values()) * len(sizes) / holders < min(rooms)
         for path, index in indices.items():
@@ -81,12 +82,12 @@ def shares_of(patcher: ModelPatcher, family: Family, team: Layout, rooms: Sequen
 
 def why_not_tensor(patcher: ModelPatcher, family: Family) -> str:
     """Empty if the model can be sliced faithfully."""
-    model = patcher.get_model_object("diffusion_model")
+    model, prefix = network(patcher)
     if not all(stage.parts for stage in family.stages):
         return "its record names no parts to slice"
     if any(patcher.injections.values()) or patcher.weight_wrapper_patches:
         return "a bypass LoRA or a weight wrapper works on whole layers"
-    blocks = {f"{_PREFIX}{stage.blocks}": model.get_submodule(stage.blocks) for stage in family.stages}
+    blocks = {f"{prefix}{stage.blocks}": model.get_submodule(stage.blocks) for stage in family.stages}
     layers = {path: m for top, one in blocks.items() for path, m in one.named_modules(prefix=top) if is_linear(m)}
     try:
         for path, layer in layers.items():
@@ -140,10 +141,10 @@ def keep_only(model: nn.Module, share: Share) -> None:
             layer.out_features, layer.in_features = layer._orig_shape = tuple(layer.weight.shape)
 
 
-def own_patches(patches: Patches, share: Share) -> Patches:
-    foreign, own = tuple(f"{_PREFIX}{path}." for path in share.foreign), {}
+def own_patches(patches: Patches, share: Share, prefix: str) -> Patches:
+    foreign, own = tuple(f"{prefix}{path}." for path in share.foreign), {}
     for key, some in patches.items():
-        path, _, name = key.removeprefix(_PREFIX).rpartition(".")
+        path, _, name = key.removeprefix(prefix).rpartition(".")
         one = share.slices.cuts.get(path) if name in ("weight", "bias") else None
         if one and one.axis and name == "bias":
             some = some if share.first else []

@@ -106,8 +106,10 @@ class StandIn(ModelPatcher):  # type: ignore[misc]
         model.diffusion_model = _weightless(transformer.__class__)(transformer, remote)
 
         stand_in = cls(model, real.load_device, real.offload_device)
-        stand_in.object_patches = {name: value for name, value in real.object_patches.items() if not is_inside(name)}
-        stand_in.patches = {name: value for name, value in real.patches.items() if not is_inside(name)}
+        stand_in.object_patches = {
+            name: value for name, value in real.object_patches.items() if not is_inside(real, name)
+        }
+        stand_in.patches = {name: value for name, value in real.patches.items() if not is_inside(real, name)}
         stand_in.model_options, stand_in.attachments = real.model_options, real.attachments
         stand_in.callbacks, stand_in.additional_models = real.callbacks, dict(real.additional_models)
         return stand_in

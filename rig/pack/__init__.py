@@ -7,6 +7,8 @@ from typing import Any
 import folder_paths
 import torch
 
+from .encoders import RigEncoder
+
 
 def _noise(seed: int, *shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
@@ -44,9 +46,12 @@ class RigSave:
     def run(self, value: Any) -> dict[str, Any]:
         path = Path(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.pt")
         path.parent.mkdir(exist_ok=True)
+        if isinstance(value, list):  # a conditioning, with all that it holds
+            parts = (one for text, extras in value for one in (text, *extras.values()) if torch.is_tensor(one))
+            value = torch.cat([part.flatten().float() for part in parts])
         tensor = value["samples"] if isinstance(value, dict) else value
         torch.save(torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor, path)
         return {"ui": {"saved": [str(path)]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RigText, RigLatent, RigSave)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RigText, RigLatent, RigSave, RigEncoder)}

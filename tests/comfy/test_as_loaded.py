@@ -121,7 +121,7 @@ def test_a_merge_reaches_the_ranks(comfy, files):
 def test_an_all_in_one_checkpoint_samples_and_decodes_on_ranks(comfy, files):
     def make(*steps):
         graph = with_loader(comfy.workflow("flux", *steps), "CheckpointLoaderSimple", ckpt_name="flux.safetensors")
-        config = {"config": ["BlockstrideParallelConfig", 1]} if steps else {}
+        config = {"config": ["BlockstrideParallelConfig", 1], "mode": "exact"} if steps else {}
         kind = "BlockstrideVAEDecode" if steps else "VAEDecode"
         graph.nodes["RigSave"]["inputs"]["value"] = graph.add(
             kind, samples=["KSampler", 0], vae=["UNETLoader", 2], **config

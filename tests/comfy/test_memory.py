@@ -86,8 +86,8 @@ def test_comfyuis_own_split_goes_first_and_both_nodes_say_so(comfy):
 def test_select_vae_device_leaves_the_ranks_to_parallel_config(comfy, device):
     graph, shape = Graph(), (1, 16, 8, 6)
     vae = graph.add("SelectVAEDevice", vae=graph.vae("flux"), device=device)
-    config = [graph.add("BlockstrideParallelConfig", devices="cpu,cpu")[0], 1]
-    decoded = graph.add("BlockstrideVAEDecode", samples=graph.latent(*shape, scale=1.0), vae=vae, config=config)
+    ours = {"config": comfy.config(graph, 2), "mode": "exact"}
+    decoded = graph.add("BlockstrideVAEDecode", samples=graph.latent(*shape, scale=1.0), vae=vae, **ours)
     graph.add("RigSave", value=decoded)
     spread = comfy.run(graph)
     assert spread.report("VAEDecode")["devices"] == ["cpu", "cpu"]

@@ -7,6 +7,7 @@ BLOCKS += " start_percent:FLOAT end_percent:FLOAT important_tokens:FLOAT subsamp
 TUNING = "negative:CONDITIONING sampler:SAMPLER sigmas:SIGMAS speedup:FLOAT psnr_floor:FLOAT steps:INT cfg:FLOAT"
 TUNING += " sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT add_noise:BOOLEAN first_seed:INT seeds:INT"
 DEGREES = "ulysses:INT cfg:INT ring:INT tensor:INT data:INT pipeline:INT"
+VAE = "mode:COMBO config:PARALLEL_CONFIG tile_size:INT overlap:INT temporal_size:INT temporal_overlap:INT"
 # Saved workflows hold widget values by position. Add to the end of these lists, and change nothing in them.
 RELEASED = {
     "BlockstrideDBCache": (
@@ -32,7 +33,10 @@ RELEASED = {
         f"model:MODEL devices:STRING {DEGREES} bands:INT warmup_steps:INT speeds:STRING".split(),
         ["MODEL", "PARALLEL_CONFIG"],
     ),
-    "BlockstrideVAEDecode": (["samples:LATENT", "vae:VAE"], ["mode:COMBO", "config:PARALLEL_CONFIG"], ["IMAGE"]),
+    "BlockstrideVAEDecode": (["samples:LATENT", "vae:VAE"], VAE.split(), ["IMAGE"]),
+    "BlockstrideVAE": (["vae:VAE"], VAE.split(), ["VAE"]),
+    "BlockstrideTextEncoder": (["clip:CLIP"], ["config:PARALLEL_CONFIG", "smallest_gb:FLOAT"], ["CLIP"]),
+    "BlockstrideControlNet": (["control_net:CONTROL_NET"], ["config:PARALLEL_CONFIG"], ["CONTROL_NET"]),
     "BlockstrideDemoPrompt": (["text:STRING"], [], ["CONDITIONING"]),
 }
 

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from . import axis_patches, cache_patches, patches
+from . import axis_patches, cache_patches, patches, stages
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 
@@ -60,5 +60,16 @@ class AskRanks(Inspect):
 
 NODE_CLASS_MAPPINGS = {
     node.__name__: node
-    for node in (Patch, Inspect, CountCaches, AskRanks, ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet)
+    for node in (
+        Patch,
+        Inspect,
+        CountCaches,
+        AskRanks,
+        ControlPatch,
+        LoadAs,
+        LoadNarrow,
+        Scene,
+        SmallUNet,
+        *stages.NODES,
+    )
 }
