@@ -45,18 +45,13 @@ class Case:
 
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
         """Plain without `node`. A warm-up loads everything and starts the ranks, on small inputs."""
-        graph, (folder, name), (*rest, height, width) = Graph(), self.subject.file.split("/"), self.subject.latent
+        graph, (*rest, height, width) = Graph(), self.subject.latent
         latent = graph.latent(self.batch, *rest, *((8, 8) if warm_up else (height, width)), scale=1.0)
-        if folder == "vae":
-            config = {"config": [graph.add("BlockstrideParallelConfig", **node)[0], 1]} if node else {}
-            kind = "BlockstrideVAEDecode" if node else "VAEDecode"
-            result = graph.add(kind, samples=latent, vae=graph.vae(name), **config)
-        else:
-            model = graph.model(name)
-            if node:
-                model = graph.add(f"Blockstride{self.kind}", model=model, **node)
-            positive, negative = (graph.text(seed, 8 if warm_up else TEXT[0], TEXT[1]) for seed in range(2))
-            result = graph.sample(model, positive, negative, latent, steps=1 if warm_up else self.steps, cfg=self.cfg)
+        model = graph.model(self.subject.file.partition("/")[2])
+        if node:
+            model = graph.add(f"Blockstride{self.kind}", model=model, **node)
+        positive, negative = (graph.text(seed, 8 if warm_up else TEXT[0], TEXT[1]) for seed in range(2))
+        result = graph.sample(model, positive, negative, latent, steps=1 if warm_up else self.steps, cfg=self.cfg)
         graph.add("RigSave", value=result)
         return graph.nodes
 
@@ -68,7 +63,7 @@ def _wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
     return Subject(about, f"diffusion_models/{name}", write, (16, *latent), (tokens * 1536, blocks, 3 * blocks))
 
 
-def _flux(name: str, heads: int, double: int, single: int, side: int) -> Subject:
+def flux(name: str, heads: int, double: int, single: int, side: int) -> Subject:
     tokens, write = (
         side**2 // 4 + TEXT[0],
         partial(models.flux, heads=heads, double=double, single=single, text=TEXT[1]),
@@ -83,20 +78,14 @@ def cases(devices: str) -> dict[str, Case]:
     cpu = "cpu" in devices
     video, steps = ((2, 64, 64), 1) if cpu else ((9, 60, 104), 4)
     wan = _wan("wan", 4 if cpu else 30, *video)
-    flux = _flux("flux", 24, 1, 2, 80) if cpu else _flux("flux", 24, 4, 8, 128)
+    still = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
     # What runs outside the blocks is never skipped, so the caches are timed at the real depth.
     deep = _wan("deep_wan", 30, *((1, 32, 32) if cpu else video))
     # Random weights say nothing about when to skip, so the threshold lets every step after the warm-up go.
     eager = {"threshold": 10.0, "warmup_steps": 2}
-    side, clip = (64, (2, 32, 32)) if cpu else (256, video)
-    flux_vae = Subject(
-        f"Flux.1's VAE, {8 * side} x {8 * side}", "vae/flux", partial(models.flux_vae, width=128), (16, side, side)
-    )
-    size = f"{8 * clip[2]} x {8 * clip[1]} x {4 * clip[0] - 3} frames"
-    wan_vae = Subject(f"Wan 2.1's VAE, {size}", "vae/wan", partial(models.wan_vae, width=96), (16, *clip))
 
     def ways(**targets: float | None) -> dict[str, Way]:
-        degrees = {name: {} if name in ("planner", "decode") else {name: 2} for name in targets}
+        degrees = {name: {} if name == "planner" else {name: 2} for name in targets}
         return {name: Way({"devices": devices, **degrees[name]}, target) for name, target in targets.items()}
 
     def cache(kind: str, node: Inputs) -> Case:
@@ -108,17 +97,15 @@ def cases(devices: str) -> dict[str, Case]:
     bands = {"4 bands": Way({"devices": devices, "pipeline": 2, "bands": 4, "warmup_steps": 1}, 0.9)}
     return {
         "wan": Case("ranks", wan, one_call, steps),
-        "flux": Case("ranks", flux, one_call, steps),
+        "flux": Case("ranks", still, one_call, steps),
         "cfg-wan": Case("ranks", wan, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0),
         "data-wan": Case("ranks", wan, ways(data=0.98), steps, batch=2),
         **({"slowed-wan": Case("ranks", wan, slowed)} if cpu else {}),
         "bands-wan": Case("bands", wan, bands, steps=3),
-        "bands-flux": Case("bands", _flux("even_flux", 24, 2, 2, 80) if cpu else flux, bands, steps=2),
+        "bands-flux": Case("bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2),
         "weights-wan": Case("weights", _wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
-        "overhead-flux": Case("overhead", _flux("thin_flux", 1, 19, 38, 128), ways(ring=3), steps=5),
+        "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=3), steps=5),
         "dbcache-wan": cache("DBCache", eager),
         "dbprune-wan": cache("DBPrune", eager | {"memory_gb": 64.0}),
         "auto-wan": cache("AutoCache", {"speedup": 2.67}),
-        "vae-flux": Case("ranks", flux_vae, ways(decode=0.9)),
-        "vae-wan": Case("ranks", wan_vae, ways(decode=0.9)),
     }

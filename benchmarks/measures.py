@@ -17,7 +17,7 @@ from ..demo.server import Result, Server
 from .cases import Case, Inputs
 
 Round = dict[str, dict[str, float]]
-AT_MOST = "share of the model", "milliseconds a call"
+AT_MOST = "share of the model", "milliseconds a call", "share of the plain peak", "times as long"
 """The figures for which less is better."""
 
 
@@ -91,8 +91,7 @@ def ranks(case: Case, servers: Servers) -> Round:
         report, gain = _report(result), plain.seconds / result.seconds
         if len(report["devices"]) != 2 and name != "planner":
             raise SystemExit(f"The ranks were not used: {report['notices']}")
-        ours, theirs = (torch.load(one.outputs["RigSave"]["saved"][0]) for one in (result, plain))
-        found[name] = {"largest error": float((ours - theirs).abs().max())}
+        found[name] = {"largest error": _error(result, plain)}
         found[name] |= _traffic(case, report) if "exchanged_bytes" in report else {}
         ideal = "share of the ideal" if case.ways[name].slowed else "share of the ceiling"
         found[name] |= {"speed-up": gain, ideal: gain / ceiling / (0.75 if case.ways[name].slowed else 1)}
@@ -147,6 +146,73 @@ def weights(case: Case, servers: Servers) -> Round:
             peak = held if torch.cuda.is_available() else growth
             found[name] = {"MB held": held / 1e6, "MB at the peak": peak / 1e6, "share of the model": peak / whole}
     return found
+
+
+def _error(one: Result, other: Result) -> float:
+    ours, theirs = (torch.load(result.outputs["RigSave"]["saved"][0]) for result in (one, other))
+    return float((ours - theirs).abs().max())
+
+
+def _on_two(result: Result) -> Result:
+    for report in result.reports().values():
+        if len(report["devices"]) != 2:
+            raise SystemExit(f"The ranks were not used: {report['notices']}")
+    return result
+
+
+def stage(case: Case, servers: Servers) -> Round:
+    """The plain run is timed before and after, since machines drift."""
+    ((name, way),), before = case.ways.items(), _timed(servers.main, case)
+    ours, after = _on_two(_timed(servers.main, case, way.node)), _timed(servers.main, case)
+    plain, figures = (before.seconds + after.seconds) / 2, {"largest error": _error(ours, before)}
+    if held := _report(ours).get("weight_bytes"):
+        figures["share of the weights"] = max(held) / _report(ours)["model_bytes"]
+    ceiling = 2 * plain / _two_at_once(case, servers)
+    return {"plain": {"seconds": plain, "ceiling": ceiling}, name: figures | {"speed-up": plain / ours.seconds}}
+
+
+def control(case: Any, servers: Servers) -> Round:
+    """The ControlNet's own time is what it adds to a run without it."""
+    plain, bare = _timed(servers.main, case), _timed(servers.main, replace(case, control=False)).seconds
+    bare_on_ranks = _timed(servers.main, replace(case, control=False), case.ways["ours"].node).seconds
+    found: Round = {"plain": {"seconds": plain.seconds, "of the ControlNet": plain.seconds - bare}}
+    for name, way in case.ways.items():
+        result = _on_two(_timed(servers.main, case, way.node))
+        found[name] = {"largest error": _error(result, plain), "speed-up of the run": plain.seconds / result.seconds}
+        found[name]["speed-up"] = (plain.seconds - bare) / (result.seconds - bare_on_ranks)
+    return found
+
+
+def _with_peak(server: Server, case: Case, node: Inputs | None = None) -> tuple[Result, int]:
+    """What the run adds to the memory of the process that computes, or of the fullest rank."""
+
+    def run(workflow: Any) -> Result:
+        return server.run(workflow | {"RigPeaks": {"class_type": "RigPeaks", "inputs": workflow["RigSave"]["inputs"]}})
+
+    run(case.workflow({**node, "mode": "exact"} if node and "mode" in node else node, warm_up=True))
+    result = _on_two(run(case.workflow(node)))
+    host, *ranks = result.outputs["RigPeaks"]["peaks"]
+    return result, max(ranks) if result.reports() else host
+
+
+def peak(case: Case, servers: Servers) -> Round:
+    with servers.fresh() as server:
+        plain, most = _with_peak(server, case)
+        found: Round = {"plain": {"MB at the peak": most / 1e6}}
+        for name, way in case.ways.items():
+            result, own = _with_peak(server, case, way.node)
+            found[name] = {"speed-up": plain.seconds / result.seconds, "share of the plain peak": own / most}
+    return found
+
+
+def frames(case: Case, servers: Servers) -> Round:
+    """Of 17 frames and of 169, which is a little under ten times as many, so the time is scaled up to that."""
+    ((name, way),), (channels, _, *size) = case.ways.items(), case.subject.latent
+    long = replace(case, subject=replace(case.subject, latent=(channels, 43, *size)))
+    with servers.fresh() as server:
+        (few, low), (many, high), (again, _) = (_with_peak(server, one, way.node) for one in (case, long, case))
+    longer = many.seconds / (few.seconds + again.seconds) * 2 * 170 / 169
+    return {name: {"MB at the peak": low / 1e6, "times the memory": high / low, "times as long": longer}}
 
 
 def _private(process: Any) -> int:

@@ -18,18 +18,20 @@ import torch
 
 from ..demo.server import Server
 from ..dev import ROOT, link
-from . import measures
+from . import measures, stages
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack"}
 
 
-def server(folder: Path, card: int | None = None, threads: int = 1) -> Server:
+def server(folder: Path, card: int | None = None, threads: int = 1, exact_memory: bool = False) -> Server:
     base = Path(tempfile.mkdtemp(dir=folder))
     link(base / "models", folder / "models")
     flags = ["--use-pytorch-cross-attention"] + ([] if torch.cuda.is_available() else ["--cpu"])
     flags += [] if card is None else ["--default-device", str(card)]
-    return Server(base, flags, PACKS, dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)))
+    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    env |= {"MALLOC_MMAP_THRESHOLD_": "65536"} if exact_memory else {}  # so that glibc gives freed tensors back
+    return Server(base, flags, PACKS, env)
 
 
 def show(case: Case, rounds: Sequence[measures.Round]) -> None:
@@ -53,7 +55,8 @@ def show(case: Case, rounds: Sequence[measures.Round]) -> None:
 
 def main() -> None:
     gpus = torch.cuda.device_count()
-    known = cases(("cpu,cpu", "0,0", "0,1")[min(gpus, 2)])
+    devices = ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
+    known = cases(devices) | stages.cases(devices)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=known, default=list(known))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
@@ -67,13 +70,13 @@ def main() -> None:
         (folder / "models").mkdir()
         pair = [stack.enter_context(server(folder, card)) for card in (None, 1 if gpus > 1 else None)]
         two_threads = None if gpus else stack.enter_context(server(folder, threads=2))
-        servers = measures.Servers(pair[0], pair[1], two_threads, partial(server, folder))
+        servers = measures.Servers(pair[0], pair[1], two_threads, partial(server, folder, exact_memory=True))
         for name in options.only:
             case = known[name]
             print(f"\n{name}: {case.subject.about}", flush=True)
             if not (path := folder / "models" / f"{case.subject.file}.safetensors").exists():
                 case.subject.write(path)
-            rounds = 1 if case.measure == "weights" else options.rounds  # memory does not wander
+            rounds = 1 if case.measure in ("weights", "peak") else options.rounds  # memory does not wander
             results[name] = [getattr(measures, case.measure)(case, servers) for _ in range(rounds)]
             show(case, results[name])
             for one in filter(None, (*pair, two_threads)):

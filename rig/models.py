@@ -60,8 +60,8 @@ def flux(path: Path, heads: int, double: int, single: int, text: int) -> None:
     save(path, randomised(Flux(**_flux_config(heads, double, single, text))))
 
 
-def flux_controlnet(path: Path, heads: int, text: int) -> None:
-    weights = randomised(ControlNetFlux(**_flux_config(heads, 1, 1, text)))
+def flux_controlnet(path: Path, heads: int, text: int, double: int = 1, single: int = 1) -> None:
+    weights = randomised(ControlNetFlux(**_flux_config(heads, double, single, text)))
     save(path, {name.replace("_norm.weight", "_norm.scale"): value for name, value in weights.items()})
 
 

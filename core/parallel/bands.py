@@ -13,6 +13,7 @@ from .group import Group
 
 MIN_ROWS = 2
 ROW_AXIS = -2
+_SMALL = 4  # times the weights: copying such a band costs less than a second pass over them
 _PADDING_AT = {torch.conv2d: 4, torch.conv3d: 4, torch.cudnn_convolution: 2}  # its place among the arguments
 
 
@@ -74,19 +75,25 @@ class Bands(TorchFunctionMode):
         return padded
 
     def _convolve(self, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
-        """Convolves the band while the edge rows travel, then redoes its outer rows. The band is never copied."""
+        """Convolves a large band, with no copy of it, while the edge rows travel, and then redoes its outer rows."""
         band, at = args[0], _PADDING_AT[func]
         padding = list(args[at])
         if args[1].shape[ROW_AXIS] != 3 or padding[ROW_AXIS] != 1:
             raise Misfit(f"row bands can't split a {tuple(args[1].shape[2:])} convolution padded by {padding}")
-        halos, output = self._halos(band), func(*args, **kwargs)
+        halos, padding[ROW_AXIS] = self._halos(band), 0
 
-        padding[ROW_AXIS] = 0
+        def unpadded(*rows: Tensor) -> Tensor:
+            return func(torch.cat(rows, ROW_AXIS), *args[1:at], padding, *args[at + 1 :], **kwargs)
+
+        if band.numel() < _SMALL * args[1].numel():
+            edges = dict.fromkeys((0, -1), torch.zeros_like(band[..., :1, :])) | halos()
+            return unpadded(edges[0], band, edges[-1])
+        output = func(*args, **kwargs)
         for row, halo in halos().items():
             if row and output.shape[ROW_AXIS] < band.shape[ROW_AXIS]:  # a stride of 2 never reaches the row below
                 continue
-            strip = torch.cat([halo, band[..., :2, :]] if row == 0 else [band[..., -2:, :], halo], ROW_AXIS)
-            output.narrow(ROW_AXIS, row, 1).copy_(func(strip, *args[1:at], padding, *args[at + 1 :], **kwargs))
+            strip = (halo, band[..., :2, :]) if row == 0 else (band[..., -2:, :], halo)
+            output.narrow(ROW_AXIS, row, 1).copy_(unpadded(*strip))
         return output
 
     def _group_norm(self, band: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -114,7 +114,10 @@ def _encode_on(layout: Layout, family: Family, clip: CLIP, tokens: Any, encode: 
         front.load_model = lambda tokens: None
         result = encode(front)
     figures = {"devices": list(layout.devices), "tensor": layout.tensor, "pipeline": layout.pipeline}
-    return result, figures | {"weight_bytes": [worker.notes["usage"][key] for worker in workers]}
+    return result, figures | {
+        "model_bytes": patcher.model_size(),
+        "weight_bytes": [worker.notes["usage"][key] for worker in workers],
+    }
 
 
 class _Remote:

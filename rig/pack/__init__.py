@@ -1,5 +1,7 @@
 """A node pack that supplies seeded inputs and keeps outputs at full precision."""
 
+import re
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,60 @@ class RigLatent:
         return ({"samples": scale * _noise(0, *map(int, shape.split()))},)
 
 
+class RigPixels:
+    RETURN_TYPES, FUNCTION = ("IMAGE",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"shape": ("STRING", {}), "nonce": ("STRING", {})}}
+
+    def run(self, shape: str, nonce: str) -> tuple[Any]:
+        return (_noise(0, *map(int, shape.split()), 3).sigmoid(),)
+
+
+class RigFresh:
+    """Has all that follows it run again."""
+
+    RETURN_TYPES, FUNCTION = ("*",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": ("*", {}), "nonce": ("STRING", {})}}
+
+    def run(self, value: Any, nonce: str) -> tuple[Any]:
+        return (value,)
+
+
+def _peak(rank: Any = None) -> int:
+    """What was added since the last call. On a CPU it needs Linux."""
+
+    def memory() -> list[int]:
+        if torch.cuda.is_available():
+            return [torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()]
+        return [
+            1024 * int(size) for size in re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
+        ]
+
+    most, start = memory()[0], getattr(sys, "rig_memory", 0)
+    torch.cuda.reset_peak_memory_stats() if torch.cuda.is_available() else Path("/proc/self/clear_refs").write_text("5")
+    vars(sys)["rig_memory"] = memory()[1]
+    return most - start
+
+
+class RigPeaks:
+    """Of ComfyUI's process, then of each rank."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": ("*", {})}}
+
+    def run(self, value: Any) -> dict[str, Any]:
+        pool = next(module.POOL for name, module in sys.modules.items() if name.endswith(".hosts.comfy.ranks"))
+        return {"ui": {"peaks": [_peak(), *pool.call(dict.fromkeys(pool.workers, (_peak,)), lambda: None)]}}
+
+
 class RigSave:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -54,4 +110,6 @@ class RigSave:
         return {"ui": {"saved": [str(path)]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RigText, RigLatent, RigSave, RigEncoder)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (RigText, RigLatent, RigPixels, RigFresh, RigPeaks, RigSave, RigEncoder)
+}

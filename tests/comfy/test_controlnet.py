@@ -43,7 +43,7 @@ def controls(comfy, *links, ranks=2, vae_ranks=0):
                     "BlockstrideVAE", vae=inputs["vae"], config=comfy.config(graph, 2), mode="exact"
                 )
             inputs = {"strength": 0.8, "start_percent": 0.0, "end_percent": 1.0, "control_net": net} | inputs
-            image = graph.add("Pixels", shape=f"1 {80 + 16 * number} 112", nonce="")
+            image = graph.pixels(1, 80 + 16 * number, 112)
             node, _ = graph.add("ControlNetApplyAdvanced", positive=positive, negative=negative, image=image, **inputs)
             positive, negative = [node, 0], [node, 1]
         return positive, negative

@@ -53,9 +53,9 @@ def encode(comfy, name, ranks=0, before=None, after=None, text=PROMPT, picture=F
             "BlockstrideTextEncoder", clip=clip, config=comfy.config(graph, ranks), smallest_gb=smallest_gb
         )
     clip = after(graph, clip) if after else clip
-    clip = graph.add("Fresh", value=clip, nonce=uuid.uuid4().hex)
+    clip = graph.add("RigFresh", value=clip, nonce=uuid.uuid4().hex)
     if picture:
-        done = graph.add("EncodeWithPicture", clip=clip, image=graph.add("Pixels", shape="1 64 96", nonce=""))
+        done = graph.add("EncodeWithPicture", clip=clip, image=graph.pixels(1, 64, 96))
     else:
         done = graph.add("CLIPTextEncode", clip=clip, text=text)
     graph.add("RigSave", value=done)

@@ -34,10 +34,6 @@ def load(graph, name, own=False):
     return vae
 
 
-def pixels(graph, *shape):
-    return graph.add("Pixels", shape=" ".join(map(str, shape)), nonce=uuid.uuid4().hex)
-
-
 def run(comfy, name, shape, kind, ranks=0, change=None, ours=None, **inputs):
     """`kind` is a stock node. With `ranks`, it gets a Parallel VAE whose inputs are `ours`."""
     graph = Graph()
@@ -46,7 +42,7 @@ def run(comfy, name, shape, kind, ranks=0, change=None, ours=None, **inputs):
         inputs["config"] = comfy.config(graph, ranks)
     elif ranks:
         vae = graph.add("BlockstrideVAE", vae=vae, config=comfy.config(graph, ranks), **ours or {"mode": "exact"})
-    source = {"pixels": pixels(graph, *shape)} if "Encode" in kind else {"samples": graph.latent(*shape, scale=1.0)}
+    source = {"pixels": graph.pixels(*shape)} if "Encode" in kind else {"samples": graph.latent(*shape, scale=1.0)}
     graph.add("RigSave", value=graph.add(kind, vae=vae, **source, **inputs))
     return comfy.run(graph)
 
@@ -230,9 +226,9 @@ def test_a_node_that_encodes_inside_uses_the_ranks_and_the_users_vae_does_not(co
         stock = vae = graph.vae("wan")
         vae = graph.add("BlockstrideVAE", vae=vae, config=comfy.config(graph, 2), mode="exact") if ours else vae
         texts = {"positive": graph.text(0, 7, 16), "negative": graph.text(1, 7, 16)}
-        size = {"width": 48, "height": 80, "length": 9, "batch_size": 1, "start_image": pixels(graph, 1, 80, 48)}
+        size = {"width": 48, "height": 80, "length": 9, "batch_size": 1, "start_image": graph.pixels(1, 80, 48)}
         graph.add("RigSave", value=graph.add("WanImageToVideo", vae=vae, **texts, **size))
-        graph.add("RigSave", value=graph.add("VAEEncode", vae=stock, pixels=pixels(graph, 1, 80, 48)))
+        graph.add("RigSave", value=graph.add("VAEEncode", vae=stock, pixels=graph.pixels(1, 80, 48)))
         return comfy.run(graph)
 
     spread = make(True)

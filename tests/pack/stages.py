@@ -97,13 +97,6 @@ class NarrowVAE:
         return (vae,)
 
 
-class Pixels:
-    RETURN_TYPES, FUNCTION, INPUT_TYPES = ("IMAGE",), "run", strings("shape", "nonce")
-
-    def run(self, shape, nonce):
-        return (torch.rand(*map(int, shape.split()), 3, generator=torch.Generator().manual_seed(0)),)
-
-
 def log_layers(model, path):
     """Logs the multiplications in each call of its convolutions and linear layers, wherever they then run."""
 
@@ -180,17 +173,6 @@ class Alter:
         else:
             globals()[name](patcher.model, *[argument] * (argument is not None))
             patcher.cached_patcher_init = None
-        return (value,)
-
-
-class Fresh:
-    RETURN_TYPES, FUNCTION = ("*",), "run"
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {"value": ("*", {}), "nonce": ("STRING", {})}}
-
-    def run(self, value, nonce):
         return (value,)
 
 
@@ -277,4 +259,4 @@ class NarrowControl:
         return (kind(seeded(model), **settings),)
 
 
-NODES = NarrowVAE, Pixels, Alter, Fresh, SeededDecode, WithSound, ChunkBytes, LoadT5, EncodeWithPicture, NarrowControl
+NODES = NarrowVAE, Alter, SeededDecode, WithSound, ChunkBytes, LoadT5, EncodeWithPicture, NarrowControl
