@@ -130,7 +130,8 @@ def install(python: Path, comfyui: Path) -> None:
 
 def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]") -> None:
     """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
-    aside = [f"tests/comfy/test_{name}.py" for name in ("every_cache", "auto_cache", "tune_cache", "workflows")]
+    names = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder"
+    aside = [f"tests/comfy/test_{name}.py" for name in names]
     records = "match_the_plain_run or unchanged_input or record"
     second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)
 
@@ -145,7 +146,7 @@ def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, 
         except KeyboardInterrupt:
             lane.shutdown(cancel_futures=True)
             raise
-    for title, done in zip((f"The families on ComfyUI {OLDEST}", "The caches and the templates"), runs, strict=True):
+    for title, done in zip((f"The families on ComfyUI {OLDEST}", "The second lane"), runs, strict=True):
         print(title, flush=True)
         sys.stdout.buffer.write(done.result().stdout)
         codes.append(done.result().returncode)
