@@ -27,6 +27,7 @@ COMMANDS = {
     "test": "run ruff, mypy and pytest; further arguments go to pytest",
     "bench": "measure speed ratios; see --help",
     "quality": "measure the caches' quality against work and time; see --help",
+    "faults": "run seeded prompts with faults planted in the ranks; see --help",
     "memory": "count the memory that each cache adds",
     "drift": "measure how far PipeFusion strays from the plain run",
     "templates": "list ComfyUI's official templates, with the kind of model in each",
@@ -35,7 +36,7 @@ COMMANDS = {
 }
 MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
 MODULES |= {"quality": "benchmarks.quality", "memory": "benchmarks.memory", "train-flux": "rig.train"}
-MODULES |= {"drift": "benchmarks.drift"}
+MODULES |= {"drift": "benchmarks.drift", "faults": "rig.campaign"}
 
 
 def link(name: Path, folder: Path) -> None:
@@ -130,7 +131,7 @@ def install(python: Path, comfyui: Path) -> None:
 
 def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]") -> None:
     """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
-    names = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder"
+    names = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder", "controlnet"
     aside = [f"tests/comfy/test_{name}.py" for name in names]
     records = "match_the_plain_run or unchanged_input or record"
     second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)

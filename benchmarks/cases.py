@@ -105,6 +105,8 @@ def cases(devices: str) -> dict[str, Case]:
         "bands-flux": Case("bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2),
         "weights-wan": Case("weights", _wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
         "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=3), steps=5),
+        "warm-flux": Case("warm", flux("thin_flux", 1, 19, 38, 128), ways(ring=0.2)),
+        "mapped-wan": Case("mapped", wan, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
         "dbcache-wan": cache("DBCache", eager),
         "dbprune-wan": cache("DBPrune", eager | {"memory_gb": 64.0}),
         "auto-wan": cache("AutoCache", {"speedup": 2.67}),

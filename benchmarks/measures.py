@@ -1,5 +1,6 @@
 """One round of each kind of case. The last figure of a way is the one that its target is for."""
 
+import statistics
 import subprocess
 import sys
 import time
@@ -17,7 +18,8 @@ from ..demo.server import Result, Server
 from .cases import Case, Inputs
 
 Round = dict[str, dict[str, float]]
-AT_MOST = "share of the model", "milliseconds a call", "share of the plain peak", "times as long"
+AT_MOST: tuple[str, ...] = "share of the model", "milliseconds a call", "share of the plain peak", "times as long"
+AT_MOST += "seconds added", "times the model"
 """The figures for which less is better."""
 
 
@@ -161,25 +163,22 @@ def _on_two(result: Result) -> Result:
 
 
 def stage(case: Case, servers: Servers) -> Round:
-    """The plain run is timed before and after, since machines drift."""
-    ((name, way),), before = case.ways.items(), _timed(servers.main, case)
-    ours, after = _on_two(_timed(servers.main, case, way.node)), _timed(servers.main, case)
-    plain, figures = (before.seconds + after.seconds) / 2, {"largest error": _error(ours, before)}
+    ((name, way),), stock = case.ways.items(), _timed(servers.main, case)
+    ours = _on_two(_timed(servers.main, case, way.node))
+    plain, figures = stock.seconds, {"largest error": _error(ours, stock)}
     if held := _report(ours).get("weight_bytes"):
         figures["share of the weights"] = max(held) / _report(ours)["model_bytes"]
     ceiling = 2 * plain / _two_at_once(case, servers)
     return {"plain": {"seconds": plain, "ceiling": ceiling}, name: figures | {"speed-up": plain / ours.seconds}}
 
 
-def control(case: Any, servers: Servers) -> Round:
-    """The ControlNet's own time is what it adds to a run without it."""
-    plain, bare = _timed(servers.main, case), _timed(servers.main, replace(case, control=False)).seconds
-    bare_on_ranks = _timed(servers.main, replace(case, control=False), case.ways["ours"].node).seconds
-    found: Round = {"plain": {"seconds": plain.seconds, "of the ControlNet": plain.seconds - bare}}
+def control(case: Case, servers: Servers) -> Round:
+    """Of the whole run, in which three of four blocks are the ControlNet's."""
+    plain = _timed(servers.main, case)
+    found: Round = {"plain": {"seconds": plain.seconds}}
     for name, way in case.ways.items():
         result = _on_two(_timed(servers.main, case, way.node))
-        found[name] = {"largest error": _error(result, plain), "speed-up of the run": plain.seconds / result.seconds}
-        found[name]["speed-up"] = (plain.seconds - bare) / (result.seconds - bare_on_ranks)
+        found[name] = {"largest error": _error(result, plain), "speed-up": plain.seconds / result.seconds}
     return found
 
 
@@ -210,9 +209,33 @@ def frames(case: Case, servers: Servers) -> Round:
     ((name, way),), (channels, _, *size) = case.ways.items(), case.subject.latent
     long = replace(case, subject=replace(case.subject, latent=(channels, 43, *size)))
     with servers.fresh() as server:
-        (few, low), (many, high), (again, _) = (_with_peak(server, one, way.node) for one in (case, long, case))
+        (few, _), (many, high), (again, low) = (_with_peak(server, one, way.node) for one in (case, long, case))
     longer = many.seconds / (few.seconds + again.seconds) * 2 * 170 / 169
     return {name: {"MB at the peak": low / 1e6, "times the memory": high / low, "times as long": longer}}
+
+
+def warm(case: Case, servers: Servers) -> Round:
+    """On inputs so small that the model takes no time to speak of, so the difference is the pool's."""
+    ((name, way),) = case.ways.items()
+
+    def seconds(node: Inputs | None) -> float:
+        return statistics.median([servers.main.run(case.workflow(node, warm_up=True)).seconds for _ in range(8)][1:])
+
+    plain = seconds(None)
+    return {"plain": {"seconds": plain}, name: {"seconds added": seconds(way.node) - plain}}
+
+
+def mapped(case: Case, servers: Servers) -> Round:
+    """A process's proportional memory counts a page that several share as its fraction of it."""
+    ((name, way),) = case.ways.items()
+    with servers.fresh() as server:
+        tiny = variant(cache=False, devices=way.node["devices"])
+        next(one for one in tiny.values() if one["class_type"] == "BlockstrideParallelConfig")["inputs"]["ulysses"] = 4
+        server.run(tiny)
+        before = sum(rank.memory_full_info().pss for rank in _ranks_of(server))
+        size = _report(server.run(case.workflow(way.node, warm_up=True)))["weight_bytes"][0]
+        added = sum(rank.memory_full_info().pss for rank in _ranks_of(server)) - before
+    return {name: {"MB of weights": size / 1e6, "times the model": added / size}}
 
 
 def _private(process: Any) -> int:

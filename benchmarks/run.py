@@ -76,7 +76,7 @@ def main() -> None:
             print(f"\n{name}: {case.subject.about}", flush=True)
             if not (path := folder / "models" / f"{case.subject.file}.safetensors").exists():
                 case.subject.write(path)
-            rounds = 1 if case.measure in ("weights", "peak") else options.rounds  # memory does not wander
+            rounds = 1 if case.measure in ("weights", "peak", "mapped") else options.rounds  # memory does not wander
             results[name] = [getattr(measures, case.measure)(case, servers) for _ in range(rounds)]
             show(case, results[name])
             for one in filter(None, (*pair, two_threads)):

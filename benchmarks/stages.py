@@ -60,19 +60,16 @@ class EncoderCase(Case):
 
 @dataclass(frozen=True)
 class ControlCase(Case):
-    control: bool = True
-
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
         graph, side = Graph(), 8 if warm_up else self.subject.latent[-1]
         model, text = graph.model("controlled"), graph.text(0, 8 if warm_up else TEXT[0], TEXT[1])
         model = (
             graph.add("BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2) if node else model
         )
-        if self.control:
-            net = graph.add("ControlNetLoader", control_net_name="flux.safetensors")
-            net = graph.add("BlockstrideControlNet", control_net=net) if node and node["parallel"] else net
-            hint = graph.pixels(1, 8 * side, 8 * side)
-            text = graph.add("ControlNetApply", conditioning=text, control_net=net, image=hint, strength=1.0)
+        net = graph.add("ControlNetLoader", control_net_name="flux.safetensors")
+        net = graph.add("BlockstrideControlNet", control_net=net) if node and node["parallel"] else net
+        hint = graph.pixels(1, 8 * side, 8 * side)
+        text = graph.add("ControlNetApply", conditioning=text, control_net=net, image=hint, strength=1.0)
         return _saved(
             graph, graph.sample(model, text, text, graph.latent(1, 16, side, side), steps=self.steps, cfg=1.0)
         )
@@ -80,7 +77,6 @@ class ControlCase(Case):
 
 def cases(devices: str) -> dict[str, Case]:
     cpu, found = "cpu" in devices, dict[str, Case]()
-    still, clip = ((64, 32), (2, 32, 16)) if cpu else ((256, 256), (21, 90, 160))
 
     def vae(name: str, *latent: int) -> Subject:
         size = f"{8 * latent[-1]} x {8 * latent[-2]}" + (f" x {4 * latent[0] - 3} frames" if name == "wan" else "")
@@ -91,7 +87,8 @@ def cases(devices: str) -> dict[str, Case]:
 
     exact = {"devices": devices, "mode": "exact"}
     tiles = {"tile_size": 128 if cpu else 512, "overlap": 32 if cpu else 64, "temporal_size": 64, "temporal_overlap": 8}
-    for kind in ("Decode", "Encode"):
+    for kind, wide in (("Decode", 1), ("Encode", 2)):  # an encode is half the work
+        still, clip = ((64, 32 * wide), (2, 32, 16 * wide)) if cpu else ((256, 256), (21, 90, 160))
         tiled = {"stock tiled": Way(tiles), "tiled": Way(exact | tiles | {"mode": "tiled"})} if kind == "Decode" else {}
         for name, subject in (("flux", vae("flux", *still)), ("wan", vae("wan", *clip))):
             found[f"{kind.lower()}-{name}"] = VAECase("stage", subject, {"exact": Way(exact, 1.8)}, kind=kind)
@@ -111,7 +108,7 @@ def cases(devices: str) -> dict[str, Case]:
         spec = json.dumps({"model": model, "config": config})
         found[f"text-{name}"] = EncoderCase("stage", subject, {"tensor": Way({"devices": devices}, 1.6)}, spec=spec)
 
-    base, blocks = flux("controlled", 24, 1, 1, 80 if cpu else 128), 2 if cpu else 6
+    base, blocks = flux("controlled", 24, 1 if cpu else 2, 0, 80 if cpu else 128), 3 if cpu else 6
 
     def write(path: Path) -> None:
         base.write(path)
@@ -119,6 +116,6 @@ def cases(devices: str) -> dict[str, Case]:
 
     subject = Subject(f"{base.about}, and a ControlNet of {blocks}", base.file, write, base.latent)
     ways = {
-        name: Way({"devices": devices, "parallel": bool(goal)}, goal) for name, goal in (("stock", None), ("ours", 1.7))
+        name: Way({"devices": devices, "parallel": bool(goal)}, goal) for name, goal in (("ours", 1.7), ("stock", None))
     }
     return found | {"controlnet": ControlCase("control", subject, ways, steps=1 if cpu else 8)}

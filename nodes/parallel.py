@@ -37,7 +37,7 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
                 io.Model.Input("model", optional=True),
                 io.String.Input(
                     "devices", default="auto", optional=True,
-                    tooltip="auto for every GPU, or one entry for each rank: 0,1 or cuda:0, cuda:1 or cpu,cpu.",
+                    tooltip="auto for every GPU, or an entry for each rank: 0,1 or cpu,cpu, or name/0 elsewhere.",
                 ),
                 _degree("ulysses", "Ranks that share each call's tokens. With all degrees at 1, a planner chooses."),
                 _degree("cfg", "Conditionings that run at once: 2 for positive and negative. No gain at a cfg of 1."),
@@ -67,6 +67,6 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: int) -> io.NodeOutput:
         config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)
         if model is None:
-            ranks.start_early(config.fit(ranks.gpus())[0])
+            ranks.start_early(config)
             return io.NodeOutput(_NoModel(), config)
         return io.NodeOutput(with_ranks(model, config, Reporter("Parallel Config", cls.hidden.unique_id)), config)

@@ -86,7 +86,9 @@ class Bands(TorchFunctionMode):
             return func(torch.cat(rows, ROW_AXIS), *args[1:at], padding, *args[at + 1 :], **kwargs)
 
         if band.numel() < _SMALL * args[1].numel():
-            edges = dict.fromkeys((0, -1), torch.zeros_like(band[..., :1, :])) | halos()
+            edges = {row: torch.zeros_like(band[..., :1, :]) for row in (0, -1)}  # laid out as the band is
+            for row, halo in halos().items():
+                edges[row].copy_(halo)
             return unpadded(edges[0], band, edges[-1])
         output = func(*args, **kwargs)
         for row, halo in halos().items():
@@ -97,14 +99,15 @@ class Bands(TorchFunctionMode):
         return output
 
     def _group_norm(self, band: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        """By batch norm's kernels, which are quick in either memory layout."""
         batch, channels = band.shape[:2]
-        # Single rows are summed in fp32 and their sums in fp64, which keeps mean(x²) - mean(x)² accurate.
-        first = band.sum(-1, dtype=torch.float32).double()
-        second = torch.linalg.vector_norm(band, dim=-1, dtype=torch.float32).double().square()
-        sums = self._group.sum(torch.stack([first, second]).reshape(2, batch * groups, -1).sum(-1))
-        mean, square = sums / (band[0].numel() // groups * sum(self._counts) // self._counts[self._group.rank])
+        flat = band if batch == 1 else band.reshape(1, batch * channels, *band.shape[2:])
+        running = torch.zeros(2, batch * channels, device=band.device)  # in fp32, and so the results are too
+        mean, variance = (one.double() for one in torch.batch_norm_update_stats(flat, running[0], running[1], 0))
+        moments = torch.stack([mean, variance + mean.square()]).view(2, batch * groups, -1).mean(-1)
+        mean, square = self._group.sum(moments * self._counts[self._group.rank] / sum(self._counts))
         mean, variance = torch.stack([mean, (square - mean.square()).clamp(min=0)]).float()[..., None]
         mean, variance = (value.expand(-1, channels // groups).flatten().contiguous() for value in (mean, variance))
         weight, bias = (None if value is None else value.float().repeat(batch) for value in (weight, bias))
-        flat = band.reshape(1, batch * channels, *band.shape[2:])
-        return F.batch_norm(flat, mean, variance, weight, bias, eps=eps).view(band.shape)
+        normed = F.batch_norm(flat, mean, variance, weight, bias, eps=eps)
+        return normed if batch == 1 else normed.view(band.shape)

@@ -8,10 +8,20 @@ MAX_LENGTH = 1000
 MAX_RANKS = 64
 MAX_RANKS_ON_A_DEVICE = 8
 _ADVICE = "Write 'auto', or one entry for each rank, such as '0,1', 'cuda:0, cuda:1' or 'cpu,cpu'."
+_ADVICE += " Another machine's device is 'name/0'."
+
+
+def machine_of(device: str) -> str:
+    """Empty for the host's."""
+    return device.rpartition("/")[0]
+
+
+def on_its_machine(device: str) -> str:
+    return device.rpartition("/")[2]
 
 
 def parse_devices(text: str) -> tuple[str, ...] | None:
-    """One torch device name for each rank, or None for `auto`."""
+    """One device for each rank, or None for `auto`. Any make of GPU is `cuda` here, until `fit` sees the machine."""
     if not (entries := _entries("devices", text, _ADVICE)):
         return None
     devices = tuple(map(_device, entries))
@@ -41,12 +51,10 @@ def _entries(name: str, text: str, advice: str) -> list[str]:
     text = unicodedata.normalize("NFKC", text).replace("\ufeff", "").lower().strip()
     if text in ("", "auto"):
         return []
-    return re.split(r"\s*[,;]\s*|\s+", re.sub(r"\s*:\s*", ":", text).removesuffix(",").strip())
+    return re.split(r"\s*[,;]\s*|\s+", re.sub(r"\s*([:/])\s*", r"\1", text).removesuffix(",").strip())
 
 
 def _device(entry: str) -> str:
-    if entry == "cpu":
-        return entry
-    if match := re.fullmatch(r"(?:cuda:|gpu:)?([0-9]{1,3})", entry):
-        return f"cuda:{int(match[1])}"
+    if match := re.fullmatch(r"([a-z0-9][a-z0-9._-]{0,62}/)?(?:cpu|(?:cuda:|xpu:|gpu:)?([0-9]{1,3}))", entry):
+        return f"{match[1] or ''}{f'cuda:{int(match[2])}' if match[2] else 'cpu'}"
     raise ValueError(f"devices has the entry {entry[:40]!r}, which is not a device. {_ADVICE}")

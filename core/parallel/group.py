@@ -5,6 +5,7 @@ Groups stand alone, with no default process group, so any ranks of a pool can fo
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, cast
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .devices import machine_of, on_its_machine
 from .rows import shares
 
 Wait = Callable[[], None]
@@ -23,8 +25,30 @@ class ExchangeError(RuntimeError):
     """A collective failed, usually because another rank did."""
 
 
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks of a group find each other."""
+
+    file: str
+    """For those on the host's machine, which then talk over loopback."""
+    network: tuple[str, int, str] | None = None
+    """For a group with others: the address and port of the host's store, and this rank's own address."""
+
+
+def own_device(device: str) -> torch.device:
+    """A GPU is of whatever make this machine has."""
+    kind, _, index = on_its_machine(device).partition(":")
+    return (
+        torch.device(kind)
+        if kind == "cpu"
+        else torch.device(getattr(torch.accelerator.current_accelerator(), "type", kind), int(index))
+    )
+
+
 def transport(devices: Sequence[str]) -> str:
-    distinct_cards = len(set(devices)) == len(devices) and all(device.startswith("cuda") for device in devices)
+    distinct_cards = len(set(devices)) == len(devices) and all(
+        on_its_machine(device).startswith("cuda") for device in devices
+    )
     return "NCCL" if distinct_cards and dist.is_nccl_available() else "gloo"
 
 
@@ -56,11 +80,11 @@ def _pinned(like: Tensor) -> Tensor:
 
 
 class Group:
-    def __init__(self, meeting_file: str, members: Mapping[int, str], number: int) -> None:
+    def __init__(self, meeting: Meeting, members: Mapping[int, str], number: int) -> None:
         """`members` gives each one's number in the pool and its device."""
         numbers, devices = list(members), list(members.values())
         rank, c10d = numbers.index(number), cast(Any, dist)
-        self.rank, self.size, self.device = rank, len(devices), torch.device(devices[rank])
+        self.rank, self.size, self.device = rank, len(devices), own_device(devices[rank])
         self.sent = 0
         """The bytes that this rank has sent to others."""
         nccl = self._nccl = transport(devices) == "NCCL"
@@ -69,15 +93,31 @@ class Group:
         options = kind.Options() if nccl else kind._Options()
         options._timeout = _PATIENCE
         with _talking():
-            store = c10d.PrefixStore(str(numbers), c10d.FileStore(meeting_file, -1))
+            network = meeting.network if any(map(machine_of, devices)) else None
+            store = c10d.TCPStore(*network[:2], timeout=_PATIENCE) if network else c10d.FileStore(meeting.file, -1)
+            store = c10d.PrefixStore(str(numbers), store)
             if nccl:
                 options.global_ranks_in_group, options.group_name = numbers, str(numbers)
             else:
-                options._devices = [kind.create_device(hostname="127.0.0.1")]
+                options._devices = [kind.create_device(hostname=network[2] if network else "127.0.0.1")]
             self._backend = kind(store, rank, self.size, options)
-        heard = self.stack(torch.tensor(rank, device=self.device)).tolist()
-        if heard != list(range(self.size)):
-            raise ExchangeError(f"the self-test of {transport(devices)} gave {heard}")
+        if not self._passes_its_test():
+            raise ExchangeError(f"{transport(devices)} garbled the data")
+        self.sent = 0
+
+    def _passes_its_test(self) -> bool:
+        """Uses every kind of exchange, with uneven sizes, and gives the same verdict on all ranks."""
+        rank, size, peers = self.rank, self.size, range(self.size)
+        own = torch.full((rank + 1,), float(rank), device=self.device)
+        everyone = [float(peer) for peer in peers for _ in range(peer + 1)]
+        gathered = self.gather(own, [peer + 1 for peer in peers])
+        traded = self.exchange(own.repeat(size), [rank + 1] * size, [peer + 1 for peer in peers])()
+        total, before = self.add(own[:1].repeat(size)), self.receive([rank], own.dtype, rank - 1)
+        if rank + 1 < size:
+            self.send(own, rank + 1)()
+        found = [one.tolist() for one in (gathered, traded, total, before)]
+        right = found == [everyone, everyone, [sum(peers)] * size, [rank - 1] * rank]
+        return bool(self.stack(torch.tensor(right, device=self.device)).all())
 
     def exchange(self, sent: Tensor, sizes: Sequence[int], expected: Sequence[int]) -> Callable[[], Tensor]:
         """Starts an all-to-all of a flat tensor, and returns the function that waits for the result.

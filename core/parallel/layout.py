@@ -1,18 +1,21 @@
 """From what a workflow asks for to what this machine can do."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from .devices import MAX_RANKS
+from .devices import MAX_RANKS, machine_of, on_its_machine
 
 AXES = "cfg", "data", "pipeline", "ring", "ulysses", "tensor"
 """Outermost first, so that the axes that talk most join neighbouring devices."""
 SEQUENCE = "ring", "ulysses"
 TEAM = AXES[2:]
 """The ranks along these axes make one model call together."""
+CHATTY = "ulysses", "tensor"
+"""These wait for an exchange several times in every block."""
 MAX_BANDS = 64
 _TITLES = {"cfg": "CFG", "ring": "Ring", "ulysses": "Ulysses"}
 _KEPT_LONGEST = "pipeline", "tensor", "ulysses", "ring", "cfg", "data"  # memory, then what helps any prompt
@@ -85,6 +88,12 @@ class Layout(Degrees):
         speeds = tuple(self.speeds[peer] for peer in peers if self.speeds)
         return replace(self, devices=tuple(self.devices[peer] for peer in peers), speeds=speeds, **others)
 
+    def crosses_machines(self, *axes: str) -> bool:
+        teams = (self.peers(place, *axes) for place in range(self.size()))
+        return any(map(machine_of, self.devices)) and any(
+            len({machine_of(self.devices[at]) for at in team}) > 1 for team in teams
+        )
+
     def with_degrees(self, **degrees: int) -> "Layout":
         """On as many of the first devices as that takes."""
         changed = replace(self, **degrees)  # type: ignore[arg-type]
@@ -118,18 +127,31 @@ class ParallelConfig(Degrees):
             listed = f"devices lists {len(self.devices)}" if self.devices else "devices is auto"
             raise ValueError(f"speeds has {len(self.speeds)} entries, but {listed}. Give one for each listed device.")
 
-    def fit(self, gpus: Sequence[str]) -> tuple[Layout, list[str]]:
+    def fit(self, gpus: Sequence[str], remote: Sequence[str] = (), limit: int = MAX_RANKS) -> tuple[Layout, list[str]]:
         """The layout on a machine with these GPUs, and a notice for each thing that it had to give up.
 
-        With all degrees at 1 it keeps every device, for the planner to choose from.
+        Each `remote` device takes one rank, and the machine itself `limit`. With all degrees at 1 it keeps every
+        device, machine by machine, for the planner to choose from.
         """
-        wanted = tuple(gpus[:MAX_RANKS]) if self.devices is None else self.devices
-        present = [place for place, device in enumerate(wanted) if device == "cpu" or device in gpus]
+        named = {f"cuda:{gpu.partition(':')[2]}": gpu for gpu in gpus}
+        cards = [*gpus, *(device for device in remote if on_its_machine(device) != "cpu")][:MAX_RANKS]
+        wanted = [named.get(device, device) for device in self.devices or cards]
+        seats, present, problems = Counter([*remote, *[""] * limit]), [], dict[str, list[str]]()
+        for place, device in enumerate(wanted):
+            seat = device if machine_of(device) else ""
+            if not (seat or device == "cpu" or device in gpus):
+                problems.setdefault("This machine has no {}.", []).append(device)
+            elif not seats[seat]:
+                too_many = f"This machine starts at most {limit} ranks (BLOCKSTRIDE_MAX_RANKS)."
+                problems.setdefault("No worker has joined for {}." if seat else too_many, []).append(device)
+            else:
+                seats[seat] -= 1
+                present.append(place)
+        if self.size() == 1:
+            present.sort(key=lambda place: machine_of(wanted[place]))
         layout = Layout(tuple(wanted[at] for at in present), tuple(self.speeds[at] for at in present if self.speeds))
-        notices = []
-        if missing := sorted(set(wanted) - set(layout.devices)):
-            notices.append(f"This machine has no {' or '.join(missing)}.")
-        elif len(present) < 2:
+        notices = [problem.format(" or ".join(sorted(set(devices)))) for problem, devices in problems.items()]
+        if not notices and len(present) < 2:
             found = "devices lists one device" if self.devices else f"This machine has {'one' if gpus else 'no'} GPU"
             notices.append(f"{found}, so ComfyUI's own process does the work.")
         if self.size() == 1:
@@ -141,6 +163,8 @@ class ParallelConfig(Degrees):
         layout = replace(layout, bands=self.bands if layout.pipeline > 1 else 1)
         if layout.size() < self.size():
             notices.append(f"{_named(self.degrees)} shrank to {_named(layout.degrees) or 'one process'}.")
+        if layout.crosses_machines(*CHATTY):
+            notices.append("ulysses or tensor spans machines, which is slow. List each machine's devices together.")
         return layout, notices
 
 

@@ -24,7 +24,7 @@ class Team:
 
 class Mesh:
     def __init__(self, team: Team, rank: Rank) -> None:
-        layout, place = team.layout, team.members.index((rank.number, str(rank.device)))
+        layout, place = team.layout, team.members.index(rank.member)
 
         def group(*axes: str) -> Group:
             return rank.group(tuple(team.members[at] for at in layout.peers(place, *axes)))

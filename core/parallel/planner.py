@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .layout import AXES, SEQUENCE, TEAM, Layout
+from .layout import AXES, CHATTY, SEQUENCE, TEAM, Layout
 from .rows import shares
 
 USABLE = 0.9
@@ -154,6 +154,7 @@ def plan(work: Work, machine: Machine) -> tuple[Layout, str]:
     """The layout, and a sentence that says why."""
     every = Layout(tuple(card.device for card in machine.cards))
     layouts = [every.with_degrees(**degrees) for degrees in _degrees(work.limits, len(every.devices))]
+    layouts = [layout for layout in layouts if not layout.crosses_machines(*CHATTY)]
     times = {layout: seconds(work, machine, layout) for layout in layouts}
     ranked = sorted(layouts, key=times.__getitem__)
     good = [layout for layout in ranked if times[layout] <= _WORTH_A_DEVICE * times[ranked[0]]]

@@ -1,14 +1,19 @@
 """The script that a rank starts as. It uses only the standard library until the host's set-up has run."""
 
+import ctypes
+import faulthandler
 import importlib
 import importlib.util
+import logging
 import os
 import pickle
 import queue
 import shutil
+import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 
@@ -28,6 +33,9 @@ def main() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    faulthandler.enable()
+    if sys.platform == "linux":  # PR_SET_PDEATHSIG: a stopped rank must wake up to see that its owner has gone
+        ctypes.CDLL(None).prctl(1, signal.SIGCONT)
     start = pickle.load(requests)
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=listen, args=(requests, messages, start["folders"]), daemon=True).start()
@@ -40,13 +48,25 @@ def main() -> None:
     sys.modules[package] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[package])
 
-    def reply(*message: Any) -> None:
-        pickle.dump(message, replies)
-        replies.flush()
+    turn = threading.RLock()
 
+    def reply(*message: Any) -> None:
+        with turn, suppress(OSError):  # if the host has gone, `listen` ends the rank
+            pickle.dump(message, replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+
+    class ToTheHost(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            reply("log", record.levelno, self.format(record))
+
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[ToTheHost()])
+    importlib.import_module(f"{package}.core.workers.pulse").start(reply, start["freeze_seconds"])
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # it would listen on a fixed port
+    if not start["network"]:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:
         module, settings = start["set_up"]
-        importlib.import_module(module).set_up(start["device"], settings)
+        importlib.import_module(module).set_up(start["device"].rpartition("/")[2], settings)
         importlib.import_module(f"{package}.core.workers.rank").serve(start, messages.get, reply)
     except BaseException as error:
         reply("failed", type(error).__name__, str(error), traceback.format_exc())

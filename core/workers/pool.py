@@ -2,33 +2,33 @@
 
 import atexit
 import logging
-import pickle
 import queue
 import shutil
-import subprocess
-import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import shared
+from ..parallel.devices import machine_of
+from ..parallel.group import ExchangeError
+from . import settings, shared
+from .lobby import Lobby
 from .rank import Members, Paused, Rank, abandon, resume
-from .wire import PACKAGE, CannotSend, Inbox, Known, Outbox, pack, unpack
+from .wire import PACKAGE, CannotSend, Known, Outbox, pack, unpack
+from .worker import Log, Worker, members
 
 Job = tuple[Any, ...]
 """A function and its arguments. The rank passes itself first."""
 Poll = Callable[[], None]
 """Called while waiting. It raises to cancel."""
 _POLL_SECONDS = 0.05
-_JOIN_SECONDS = 120
+_JOIN_SECONDS = 60
+_RETEST_SECONDS = 600
 
 
 class RankError(RuntimeError):
@@ -38,46 +38,8 @@ class RankError(RuntimeError):
         """The name of the exception's class on the rank, if there was one."""
 
 
-class Worker:
-    """A rank's process. Threads serve its pipes, so that the host never blocks on one."""
-
-    def __init__(self, start: dict[str, Any], events: "queue.SimpleQueue[Any]") -> None:
-        self.number: int = start["number"]
-        self.device: str = start["device"]
-        self.inbox, self.outbox = Inbox(), Outbox(start["folders"])
-        self.notes: dict[Any, Any] = {}
-        """What the host knows about this process."""
-        self.process = subprocess.Popen(
-            [sys.executable, str(Path(__file__).with_name("launcher.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the host; a rank follows when its pipe closes
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-        self.letters: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.letters.put(start)
-        threading.Thread(target=self._write, daemon=True).start()
-        threading.Thread(target=self._read, args=(events,), daemon=True).start()
-
-    def _write(self) -> None:
-        assert self.process.stdin
-        with suppress(OSError), self.process.stdin as pipe:
-            while (message := self.letters.get()) is not None:
-                pickle.dump(message, pipe)
-                pipe.flush()
-
-    def _read(self, events: "queue.SimpleQueue[Any]") -> None:
-        assert self.process.stdout
-        with suppress(OSError, EOFError, pickle.UnpicklingError), self.process.stdout as pipe:
-            while True:
-                events.put((self, *pickle.load(pipe)))
-        code = self.process.wait()
-        cause = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-        events.put((self, "failed", "", f"its process {cause}", ""))
-
-
-def members(workers: Iterable[Worker]) -> Members:
-    return tuple((worker.number, worker.device) for worker in workers)
+class NoCollectives(CannotSend):
+    """Ranks work, but failed the test of talking to each other."""
 
 
 class Pool:
@@ -91,28 +53,70 @@ class Pool:
         self._outbox = Outbox(self._folders)
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy: set[Worker] = set()
-        self._lent = False
+        self._lent, self._log, self._freeze_seconds = False, Log(), 0
+        self.lobby: Lobby | None = None
+        self._store: Any = None
+        self._no_collectives: dict[frozenset[str], tuple[str, float]] = {}
         atexit.register(self.close)
 
-    def start(self, devices: Sequence[str]) -> list[Worker]:
-        """One worker for each entry. Those that are missing start in the background."""
-        if any(worker.process.poll() is not None for worker in self.workers):
+    def start(self, devices: Sequence[str], poll: Poll | None = None) -> list[Worker]:
+        """One worker for each entry. Those that are missing start in the background.
+
+        With `poll` it waits for the jobs of a cancelled run, so that a failure of those is not this run's.
+        """
+        try:
+            self._ready([], poll) if poll else None
+        except (RankError, CannotSend) as error:
+            logging.warning("After a cancel: %s", error)
+        wanted = Counter(devices) | Counter(worker.device for worker in self.workers)
+        local = sum(ranks for device, ranks in wanted.items() if not machine_of(device))
+        if local > settings.max_ranks() or any(worker.failed for worker in self.workers):
             self.close()
         if not self._folders:
+            self._freeze_seconds, self._store = settings.freeze_seconds(), self.lobby and self.lobby.store()
             self._folders += shared.private_folders()
         for device in (Counter(devices) - Counter(worker.device for worker in self.workers)).elements():
-            start = {"number": len(self.workers), "device": device, "folders": self._folders, "set_up": self._set_up()}
-            start |= {"path": list(sys.path), "package": PACKAGE, "root": str(Path(__file__).parents[2])}
-            self.workers.append(Worker(start, self._events))
+            self.workers.append(self._new(device))
         spare = list(self.workers)
         return [spare.pop([worker.device for worker in spare].index(device)) for device in devices]
 
+    def _new(self, device: str) -> Worker:
+        seats = list(self.lobby.seats) if self.lobby else []
+        seat = next((seat for seat in reversed(seats) if seat.device == device and seat.free), None)
+        if machine_of(device) and not seat:
+            raise RankError(f"Blockstride has lost the link to {device}. Run the workflow again.")
+        start = {"number": len(self.workers), "device": device, "folders": self._folders, "set_up": self._set_up()}
+        network = self.lobby and (self.lobby.address.host, self._store.port, self.lobby.address.host)
+        start |= {"package": PACKAGE, "network": network, "freeze_seconds": self._freeze_seconds}
+        return Worker(start, seat, self._events, self._log)
+
     def join(self, workers: Sequence[Worker], groups: Sequence[Sequence[Worker]], poll: Poll) -> None:
         """Waits for the workers to be up, shares the host's CPU threads among them, and forms and tests the groups."""
-        threads = max(1, torch.get_num_threads() // len(workers))
-        self.call(dict.fromkeys(workers, (_set_threads, threads)), poll)
+        threads = max(1, torch.get_num_threads() // max(sum(not worker.seat for worker in workers), 1))
+        self.call({worker: (_set_threads, None if worker.seat else threads) for worker in workers}, poll)
         jobs = {w: (_form, [members(group) for group in groups if w in group and len(group) > 1]) for w in workers}
-        self.call(jobs, poll, seconds=_JOIN_SECONDS)
+        devices = [worker.device for worker in workers]
+        if not any(len(group) > 1 for group in groups):
+            return
+        if not self.why_no_collectives(devices):
+            try:
+                why = next(
+                    filter(None, self.call(jobs, poll, seconds=min(_JOIN_SECONDS, 2 * self._freeze_seconds))), ""
+                )
+            except RankError as error:
+                if error.kind != "TimeoutError":
+                    raise
+                why = "it did not finish"
+            if not why:
+                return
+            why = f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
+            self._no_collectives[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
+        raise NoCollectives(self.why_no_collectives(devices))
+
+    def why_no_collectives(self, devices: Sequence[str]) -> str:
+        """Empty unless some of these have lately failed that test."""
+        failures = (found for some, found in self._no_collectives.items() if some <= set(devices))
+        return next((why for why, until in failures if time.monotonic() < until), "")
 
     def call(
         self,
@@ -132,15 +136,18 @@ class Pool:
         `meanwhile` is called once, while they work.
         """
         self._ready(jobs, poll)
-        distinct = {id(job): job for job in jobs.values()}
-        parcels = [pack(job, refused, known) for job in distinct.values()]
+        parcels = {key: pack(job, refused, known) for key, job in {id(job): job for job in jobs.values()}.items()}
         if lend or self._lent:
             self._outbox.release()
         self._lent = lend
-        letters = dict(zip(distinct, self._outbox.post(parcels), strict=True))
+        here = {id(job): parcels[id(job)] for worker, job in jobs.items() if not worker.seat}
+        away = {id(job): parcels[id(job)] for worker, job in jobs.items() if worker.seat}
+        posting = poll if lend else None  # weights take a while
+        shared_letters = dict(zip(here, self._outbox.post(list(here.values()), posting), strict=True))
+        whole_letters = {key: Outbox([]).post([parcel], posting)[0] for key, parcel in away.items()}
         for worker, job in jobs.items():
             self._busy.add(worker)
-            worker.letters.put((True, lend, letters[id(job)]))
+            worker.send(True, lend, (whole_letters if worker.seat else shared_letters)[id(job)])
         meanwhile()
         start = time.monotonic()
         replies = dict(self._next(poll, seconds, start) for _ in jobs)
@@ -183,7 +190,7 @@ class Pool:
                     if len(running) + len(done) < 3 * len(workers) and (numbered := next(waiting, None)):
                         running[worker], (letter,) = numbered[0], worker.outbox.post([pack(numbered[1])])
                         self._busy.add(worker)
-                        worker.letters.put((True, False, letter))
+                        worker.send(True, False, letter)
                 if not running or (turn in done and self._events.empty()):
                     break
                 worker, letter = self._next(poll)
@@ -195,7 +202,7 @@ class Pool:
     def tell(self, workers: Iterable[Worker], *job: Any) -> None:
         """Queues a job that has no tensors, and does not wait for it."""
         for worker in workers:
-            worker.letters.put((False, False, (pack(job).data, "", 0, [])))
+            worker.send(False, False, (pack(job).data, "", 0, []))
 
     def rest(self) -> None:
         """Gives back the shared memory."""
@@ -210,15 +217,15 @@ class Pool:
     def close(self) -> None:
         workers, self.workers = self.workers, []
         for worker in workers:
-            worker.process.kill()  # nothing gentler frees a rank from a collective
-            worker.letters.put(None)
+            worker.process.kill()
+        deadline = time.monotonic() + 2
         for worker in workers:
-            worker.process.wait()
+            worker.process.wait(deadline - time.monotonic())
             worker.outbox.release()
         self._outbox.release()
         while self._folders:
             shutil.rmtree(self._folders.pop(), ignore_errors=True)
-        self._events, self._busy = queue.SimpleQueue(), set()
+        self._events, self._busy, self._log, self._store = queue.SimpleQueue(), set(), Log(), None
 
     def _ready(self, workers: Iterable[Worker], poll: Poll) -> None:
         if not set(workers) <= set(self.workers):
@@ -234,7 +241,11 @@ class Pool:
             except queue.Empty:
                 if seconds is not None and time.monotonic() - start > seconds:
                     late = min(self._busy, key=lambda worker: worker.number)
-                    raise self._failure(late, "", f"it gave no answer in {seconds:g} s", "") from None
+                    raise self._failure(late, "TimeoutError", f"it gave no answer in {seconds:g} s", "") from None
+                if frozen := Worker.frozen(self._busy, self._freeze_seconds):
+                    worker, cause = frozen
+                    kind = "TimeoutError" if seconds and "waited" in cause else ""
+                    raise self._failure(worker, kind, f"{cause} (BLOCKSTRIDE_FREEZE_SECONDS)", "") from None
                 poll()
                 continue
             if status == "failed":
@@ -252,20 +263,25 @@ class Pool:
         if kind in ("CannotSend", "Misfit"):
             return CannotSend(cause)
         if trace:
-            logging.error("Blockstride rank %d: %s", worker.number, trace)
+            logging.error("Blockstride %s: %s", worker, trace)
         cause = f"{kind}: {cause}" if kind else cause
-        message = f"Blockstride rank {worker.number} on {worker.device} failed: {cause.rstrip('.')}."
+        message = f"Blockstride {worker} failed: {cause.rstrip('.')}."
         return RankError(f"{message} The next run starts fresh ranks.", kind)
 
 
-def _set_threads(rank: Rank, threads: int) -> None:
-    if threads != torch.get_num_threads():
+def _set_threads(rank: Rank, threads: int | None) -> None:
+    if threads and threads != torch.get_num_threads():
         torch.set_num_threads(threads)
 
 
-def _form(rank: Rank, groups: list[Members]) -> None:
-    for group in groups:
-        rank.group(group)
+def _form(rank: Rank, groups: list[Members]) -> str:
+    """Returns what went wrong."""
+    try:
+        for group in groups:
+            rank.group(group)
+    except ExchangeError as error:
+        return str(error).strip().partition("\n")[0][:200] or "no reason was given"
+    return ""
 
 
 def _release_outbox(rank: Rank) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ..parallel.group import Group
+from ..parallel.group import Group, Meeting, own_device
 from .wire import Inbox, Outbox, pack, unpack
 
 Members = tuple[tuple[int, str], ...]
@@ -34,11 +34,12 @@ class Rank:
     def __init__(self, start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
         folders, self._receive, self._reply = start["folders"], receive, reply
         self.number: int = start["number"]
-        self.device = torch.device(start["device"])
+        self.member = self.number, start["device"]
+        self.device = own_device(start["device"])
         self.inbox, self.outbox = Inbox(), Outbox(folders)
         self.kept: dict[Hashable, Any] = {}
         """What jobs leave for later ones."""
-        self._folder = folders[-1]
+        self._meeting = Meeting(os.path.join(folders[-1], "store") if folders else "", start["network"])
         self._groups: dict[Members, Group] = {}
 
     @property
@@ -49,7 +50,7 @@ class Rank:
     def group(self, members: Members) -> Group:
         """Forms the group on first use, which every member must then do."""
         if members not in self._groups:
-            self._groups[members] = Group(os.path.join(self._folder, "store"), dict(members), self.number)
+            self._groups[members] = Group(self._meeting, dict(members), self.number)
         return self._groups[members]
 
     def pause(self, value: Any) -> Any:

@@ -11,10 +11,10 @@ from contextlib import suppress
 
 def private_folders() -> list[str]:
     """New folders that only this user can read: one in RAM, where there is such a place, then one on disk."""
-    folders = []
+    folders, prefix = [], f"blockstride-{os.getpid()}-"
     with suppress(OSError):
-        folders.append(tempfile.mkdtemp(prefix="blockstride-", dir="/dev/shm"))
-    return [*folders, tempfile.mkdtemp(prefix="blockstride-")]
+        folders.append(tempfile.mkdtemp(prefix=prefix, dir="/dev/shm"))
+    return [*folders, tempfile.mkdtemp(prefix=prefix)]
 
 
 def attach(name: str, size: int, private: bool = False) -> mmap.mmap:

@@ -6,7 +6,7 @@ import math
 import mmap
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -24,10 +24,11 @@ PACKAGE = __name__.removesuffix(".core.workers.wire")
 MAX_PICKLE_BYTES = 64 * 2**20
 _ALIGNMENT = 64
 
-Letter = tuple[bytes, str, int, list[tuple[int, tuple[int, ...], str, bool]]]
+Letter = tuple[bytes, str | bytearray, int, list[tuple[int, tuple[int, ...], str, bool]]]
 """The pickle, the shared block's name and size, and each tensor's offset, shape, dtype and whether it was on a card.
 
-It holds only built-in types, because a rank reads its pipe before it imports torch.
+Between machines the block itself stands in place of its name. A letter holds only built-in types, because a rank reads
+its pipe before it imports torch.
 """
 Known = Mapping[int, tuple[Any, ...]]
 """For the id of each object that a rank has its own of, a job that returns it there."""
@@ -128,35 +129,41 @@ def pack(value: Any, refused: tuple[type, ...] = (), known: Known | None = None)
     return Parcel(file.getvalue(), [tensor for _, tensor in packer.tensors.values()])
 
 
-def _view(memory: mmap.mmap | None, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _view(memory: mmap.mmap | bytearray | None, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if memory is None or not math.prod(shape):
         return torch.empty(shape, dtype=dtype)
     return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
 
 
 class Outbox:
-    """One reused block of shared memory. Posting overwrites the letters posted before."""
+    """One reused block of shared memory. Posting overwrites the letters posted before.
+
+    With no folders, it is for another machine.
+    """
 
     def __init__(self, folders: Sequence[str]) -> None:
         self._folders, self._name = folders, ""
         self._memory: mmap.mmap | None = None
 
-    def post(self, parcels: Sequence[Parcel]) -> list[Letter]:
+    def post(self, parcels: Sequence[Parcel], poll: Callable[[], None] | None = None) -> list[Letter]:
         tensors = {id(tensor): tensor for parcel in parcels for tensor in parcel.tensors}
         offsets, size = {}, 0
         for key, tensor in tensors.items():
             offsets[key] = size
             size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        if size > len(self._memory or b""):
+        own = None if self._folders else bytearray(size)
+        if own is None and size > len(self._memory or b""):
             self.release()
             self._name, self._memory = shared.create(self._folders, size)
         for key, tensor in tensors.items():
-            _view(self._memory, offsets[key], tensor.shape, tensor.dtype).copy_(tensor.detach())
+            _view(own or self._memory, offsets[key], tensor.shape, tensor.dtype).copy_(tensor.detach())
+            if poll:
+                poll()
 
         def places(parcel: Parcel) -> list[tuple[int, tuple[int, ...], str, bool]]:
             return [(offsets[id(t)], tuple(t.shape), str(t.dtype)[6:], not t.is_cpu) for t in parcel.tensors]
 
-        return [(parcel.data, self._name, size, places(parcel)) for parcel in parcels]
+        return [(parcel.data, own or self._name, size, places(parcel)) for parcel in parcels]
 
     def release(self) -> None:
         if self._memory is not None:
@@ -189,7 +196,7 @@ def unpack(
     """
     data, name, size, places = letter
     attach = partial(shared.attach, private=True) if lent else (inbox or Inbox()).open
-    memory = attach(name, size) if places and size else None
+    memory = name if isinstance(name, bytearray) else attach(name, size) if places and size else None
     tensors = [
         _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=not lent)
         for offset, shape, dtype, on_card in places

@@ -1,19 +1,21 @@
 """Sets a rank up as ComfyUI's `main.py` sets up its own process. The order of the imports is the point."""
 
-import logging
 import os
 import pickle
 import sys
 from typing import Any
 
+from .installation import DEMO_MODELS
+
 
 def set_up(device: str, settings: dict[str, Any]) -> None:
-    logging.basicConfig(level=logging.WARNING, format=f"Blockstride rank on {device}: %(message)s")
     sys.path.insert(0, settings["root"])  # by now the host's path starts with folders that hide its top-level modules
     from comfy.cli_args import args
 
     vars(args).update(pickle.loads(settings["args"]))
     args.cpu = device == "cpu"
+    if "folders" in settings:
+        _use_own_folders(args, settings["root"], *settings["folders"])
     args.fast_disk = True  # ranks share the file's pages, and keep no copies of their own
     args.cuda_malloc = False
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # Ulysses is known to run out of memory under it
@@ -30,7 +32,7 @@ def set_up(device: str, settings: dict[str, Any]) -> None:
     import torch
 
     if not args.cpu:
-        torch.cuda.set_device(device)
+        torch.accelerator.set_device_index(int(device.partition(":")[2]))
 
     from comfy import memory_management, model_patcher
 
@@ -40,3 +42,15 @@ def set_up(device: str, settings: dict[str, Any]) -> None:
         memory_management.aimdo_enabled = True
 
     import comfy.sd  # noqa: F401  (slow, so better now than when the first job waits)
+
+
+def _use_own_folders(args: Any, root: str, base: str, *configs: str) -> None:
+    """On another machine, where the host's paths mean nothing."""
+    vars(args).update({name: None for name in vars(args) if name.endswith("_directory")}, base_directory=base)
+    import folder_paths
+    from utils.extra_config import load_extra_path_config
+
+    for config in filter(os.path.isfile, (os.path.join(root, "extra_model_paths.yaml"), *configs)):
+        load_extra_path_config(config)
+    for kind, folder in DEMO_MODELS.items():
+        folder_paths.add_model_folder_path(kind, folder)

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.mesh import Team
-from ...core.workers.pool import Worker, members
 from ...core.workers.wire import CannotSend
+from ...core.workers.worker import Worker, members
 from . import ranks, residuals
 from .families import family_of
 from .ranks import POOL, poll
@@ -35,7 +35,7 @@ def on_ranks(control: Any, config: ParallelConfig, reporter: Reporter) -> Any:
     if kind not in [getattr(controlnet, name, None) for name in _KINDS] or "get_control" in vars(control):
         reporter.say("one process", [f"Blockstride can't move this kind ({kind.__name__}) to ranks."], {"devices": []})
         return control
-    ranks.start_early(config.fit(ranks.gpus())[0])
+    ranks.start_early(config)
     copy = control.copy().set_previous_controlnet(control.previous_controlnet)
     copy.__class__, copy.config, copy.reporter = _parallel(kind), config, reporter
     return copy
@@ -152,7 +152,7 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
             hand_over(patcher, [worker.device for worker in workers])
             self._notices += [f"{no_record}, so its tokens were not split."] * (family is None)
         else:
-            layout, self._notices = self.config.fit(ranks.gpus())
+            layout, self._notices = ranks.fit(self.config)
             if len(layout.devices) < 2:
                 return ()
             if getattr(self, "multigpu_clones", None):
@@ -162,7 +162,7 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
             if type(self).__name__.endswith("QwenFunControlNet"):
                 raise CannotSend("it borrows layers from the model, which is not on ranks")
             hand_over(patcher, layout.devices)
-            workers = POOL.start(layout.devices)
+            workers = POOL.start(layout.devices, poll)
             POOL.join(workers, [workers], poll)
         Resident.of(patcher).send(patcher, workers)
         return workers

@@ -17,11 +17,13 @@ from torch import nn
 from ...core.blocks.seam import wrapped
 from ...core.parallel.tensor import Exchanges
 from ...core.workers.rank import Rank
+from . import model_files
 from .patches import network
 from .shares import Share, keep_only, own_patches
 
 Usage = dict[int, int]
 """The bytes that each model has on the rank's device."""
+_PINNED_BUDGET = model_management.MAX_PINNED_MEMORY
 _FIRST_DEVICES = "unet_inital_load_device", "unet_offload_device", "text_encoder_initial_device"
 
 
@@ -57,7 +59,7 @@ def read(
 ) -> None:
     """Loads a model from its file, in the host's dtype and not the one that this card would choose."""
     drop(rank, key)
-    loader, arguments, *place = recipe
+    loader, arguments, *place = model_files.found_here(recipe)
     options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {}
     casts: dict[nn.Module, dict[str, torch.dtype]] = {}
     layer: Any = nn.Module  # a rank has one thread, so all this may change for the length of the load
@@ -133,10 +135,13 @@ def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None
     patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
 
 
-def load(rank: Rank, keys: Sequence[int], memory: float, least: float, pinned_bytes: float) -> tuple[Usage, int]:
-    """Puts models on the device, leaving `memory` for their work. Also returns what is then free."""
-    if model_management.MAX_PINNED_MEMORY > 0:
-        model_management.MAX_PINNED_MEMORY = pinned_bytes
+def load(rank: Rank, keys: Sequence[int], memory: float, least: float, pinners: int) -> tuple[Usage, int]:
+    """Puts models on the device, leaving `memory` for their work. Also returns what is then free.
+
+    So many processes share the machine's budget of pinned memory.
+    """
+    if _PINNED_BUDGET > 0:
+        model_management.MAX_PINNED_MEMORY = _PINNED_BUDGET / pinners
     patchers = [rank.kept[key].patcher for key in keys]
     room = {"memory_required": memory, "minimum_memory_required": least}
     rank.kept[keys[0]].loaded = patchers, room

@@ -16,11 +16,15 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
 from ...core.parallel import survey
+from ...core.parallel.devices import machine_of
+from ...core.parallel.group import own_device
 from ...core.parallel.planner import USABLE, Card, Link, Machine
-from ...core.workers.pool import members
+from ...core.workers.rank import Rank
+from ...core.workers.worker import members
 from .ranks import POOL, poll
 
 _MAX_BYTES = 1 << 22
+_HALVES = torch.bfloat16, torch.float16
 _known: dict[str, Any] = {}  # stands in for the file where that can't be written
 
 
@@ -28,11 +32,37 @@ def _file() -> Path:
     return Path(folder_paths.get_user_directory(), "blockstride", "devices.json")
 
 
+def _dtypes(device: torch.device) -> list[torch.dtype]:
+    asks = model_management.should_use_bf16, model_management.should_use_fp16
+    return [dtype for dtype, has in zip(_HALVES, asks, strict=True) if has(device)]
+
+
+def _describe(rank: Rank | None, name: str) -> dict[str, Any]:
+    """Asking makes no context on the card."""
+    device = own_device(name)
+    facts: dict[str, Any] = {"dtypes": _dtypes(device)} if rank else {}
+    if device.type == "cpu":
+        return facts | {
+            "name": f"cpu with {torch.get_num_threads()} threads",
+            "memory": model_management.get_total_memory(device),
+        }
+    card = torch.get_device_module(device).get_device_properties(device)
+    return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}", "memory": card.total_memory}
+
+
+def _fact(device: str, name: str) -> Any:
+    if not machine_of(device):
+        return _describe(None, device)[name]
+    (worker,) = POOL.start([device], poll)
+    assert worker.seat
+    if not worker.seat.facts:
+        (worker.seat.facts,) = POOL.call({worker: (_describe, device)}, poll)
+    return worker.seat.facts[name]
+
+
 def memory(device: str) -> float:
-    """The total, which unlike the free memory is the same in every run. Asking makes no context on the card."""
-    if device == "cpu":
-        return float(model_management.get_total_memory(torch.device(device)))
-    return float(torch.cuda.get_device_properties(device).total_memory)
+    """The total, which unlike the free memory is the same in every run."""
+    return float(_fact(device, "memory"))
 
 
 def rooms(devices: Sequence[str]) -> list[float]:
@@ -41,10 +71,7 @@ def rooms(devices: Sequence[str]) -> list[float]:
 
 
 def _name(device: str) -> str:
-    if device == "cpu":
-        return f"cpu with {torch.get_num_threads()} threads"
-    properties = torch.cuda.get_device_properties(device)
-    return f"{properties.name} {properties.uuid}"
+    return f"{machine_of(device)} {_fact(device, 'name')}".strip()
 
 
 def _stored() -> dict[str, Any]:
@@ -84,13 +111,15 @@ def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float]
 
 
 def _survey(devices: Sequence[str], dtype: torch.dtype) -> Machine:
-    workers = POOL.start(devices)
+    workers = POOL.start(devices, poll)
     pairs = list(pairwise(workers))
     POOL.join(workers, pairs, poll)
     together = POOL.call(dict.fromkeys(workers, (survey.flops, dtype)), poll)
     alone, upload = {}, {}
     for device, worker in {worker.device: worker for worker in workers}.items():
-        (alone[device],) = POOL.call({worker: (survey.flops, dtype, torch.get_num_threads())}, poll)
+        (alone[device],) = POOL.call(
+            {worker: (survey.flops, dtype, 0 if worker.seat else torch.get_num_threads())}, poll
+        )
         (upload[device],) = POOL.call({worker: (survey.upload,)}, poll)
     cards = (Card(d, memory(d), alone[d], own, upload[d]) for d, own in zip(devices, together, strict=True))
     links = (POOL.call(dict.fromkeys(pair, (survey.link, members(pair))), poll)[0] for pair in pairs)
@@ -99,16 +128,16 @@ def _survey(devices: Sequence[str], dtype: torch.dtype) -> Machine:
 
 def common_dtype(patcher: ModelPatcher, devices: Sequence[str]) -> torch.dtype | None:
     """The dtype to compute in, if ComfyUI chose one for its own card that another of these lacks."""
-    asks = {torch.bfloat16: model_management.should_use_bf16, torch.float16: model_management.should_use_fp16}
 
     def has(device: Any, dtype: torch.dtype) -> bool:
-        return dtype not in asks or asks[dtype](torch.device(device) if isinstance(device, str) else device)
+        remote = machine_of(str(device))
+        return dtype not in _HALVES or dtype in (_fact(device, "dtypes") if remote else _dtypes(torch.device(device)))
 
     chosen = compute_dtype(patcher)
     if not has(patcher.load_device, chosen) or all(has(device, chosen) for device in devices):
         return None  # in the first case the user has asked for it
     allowed = patcher.model.model_config.supported_inference_dtypes
-    return next((dtype for dtype in asks if dtype in allowed and all(has(d, dtype) for d in devices)), torch.float32)
+    return next((dtype for dtype in _HALVES if dtype in allowed and all(has(d, dtype) for d in devices)), torch.float32)
 
 
 def compute_dtype(patcher: ModelPatcher) -> torch.dtype:

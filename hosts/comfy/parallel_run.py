@@ -23,8 +23,8 @@ from ...core.parallel.group import transport
 from ...core.parallel.layout import SEQUENCE
 from ...core.parallel.mesh import Team
 from ...core.workers.lanes import Lanes
-from ...core.workers.pool import Worker, members
 from ...core.workers.wire import CannotSend, Known
+from ...core.workers.worker import Worker, members
 from . import patches
 from .cache_run import TICKET
 from .control import for_ranks, placed_with
@@ -59,7 +59,7 @@ class ParallelRun:
             hand_over(model, layout.devices)
         self._watch = patches.ModuleWatch(patcher.model.modules())
 
-        self._workers = POOL.start(layout.devices)
+        self._workers = POOL.start(layout.devices, poll)
         turns = Turns(sigmas.tolist(), placement.warmup_steps)
         self._dealer = Dealer(layout, self._workers, patcher.get_model_object("diffusion_model"), turns)
         self._lanes = Lanes(layout.cfg, self._round)

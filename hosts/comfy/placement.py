@@ -12,6 +12,7 @@ from ...core.blocks.family import Family
 from ...core.parallel.devices import MAX_RANKS
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig, Unfit
 from ...core.parallel.planner import Work, plan
+from ...core.workers.pool import NoCollectives
 from . import conditionings, machine, patches, ranks
 from .footprint import hidden_state, repeated_blocks
 from .shares import Share, shares_of, size_of, why_not_tensor
@@ -57,8 +58,17 @@ def check(patcher: ModelPatcher, layout: Layout, family: Family | None, no_recor
 def place(
     config: ParallelConfig, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str
 ) -> tuple[Placement, list[str]]:
+    try:
+        return _place(config, guider, shapes, family, no_record)
+    except NoCollectives:  # found while measuring the links, and now known to the pool
+        return _place(config, guider, shapes, family, no_record)
+
+
+def _place(
+    config: ParallelConfig, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str
+) -> tuple[Placement, list[str]]:
     patcher, conds = guider.model_patcher, conditionings.live(guider)
-    layout, notices = config.fit(ranks.gpus())
+    layout, notices = ranks.fit(config)
     if len(layout.devices) < 2:
         return Placement(layout), notices
     check(patcher, layout, family, no_record)
@@ -68,7 +78,12 @@ def place(
     def measured() -> Any:
         return machine.measured(layout.devices, dtype or machine.compute_dtype(patcher), layout.speeds)
 
-    if layout.size() == 1 and max(work.limits.values()) == 1:
+    if why := ranks.POOL.why_no_collectives(layout.devices):
+        cfg = min(len(layout.devices), work.limits["cfg"])
+        data = min(len(layout.devices) // cfg, work.limits["data"])
+        layout = Layout(layout.devices, layout.speeds).with_degrees(cfg=cfg, data=data)
+        notices.append(f"Only conditionings and the batch can be shared, because {why}.")
+    elif layout.size() == 1 and max(work.limits.values()) == 1:
         layout, reason = layout.with_degrees(), "The planner kept to one device, since nothing can be split."
     elif layout.size() == 1:
         chosen, reason = plan(work, measured())

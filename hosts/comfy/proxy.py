@@ -4,9 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
-from ...core.workers.pool import RankError, Worker
+from ...core.parallel.devices import machine_of
+from ...core.workers.pool import RankError
+from ...core.workers.worker import Worker
 from . import loading
 from .ranks import POOL
 
@@ -18,18 +21,20 @@ class ModelOnRanks(torch.nn.Module):
 class Proxy(ModelPatcher):  # type: ignore[misc]
     """Stands in ComfyUI's list of loaded models for what the ranks hold on one device.
 
-    So ComfyUI makes room there before they load, and they give way when it needs room or is told to unload.
+    So ComfyUI makes room there before they load, and they give way when it needs room or is told to unload. Another
+    machine's device is listed with ComfyUI's own, and takes no room there.
     """
 
     def __init__(self, key: int, device: str) -> None:
-        super().__init__(ModelOnRanks(), torch.device(device), torch.device("cpu"))
-        self._key = key
+        self._key, self._device, self.remote = key, device, bool(machine_of(device))
+        load_device = model_management.get_torch_device() if self.remote else torch.device(device)
+        super().__init__(ModelOnRanks(), load_device, torch.device("cpu"))
 
     def current_loaded_device(self) -> Any:
         return self.load_device
 
     def loaded_size(self) -> int:
-        return sum(worker.notes["usage"][self._key] for worker in self._holders())
+        return 0 if self.remote else sum(worker.notes["usage"][self._key] for worker in self._holders())
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
         return 0
@@ -45,7 +50,7 @@ class Proxy(ModelPatcher):  # type: ignore[misc]
         return self.model
 
     def _holders(self) -> list[Worker]:
-        here = [worker for worker in POOL.workers if worker.device == str(self.load_device)]
+        here = [worker for worker in POOL.workers if worker.device == self._device]
         return [worker for worker in here if self._key in worker.notes.get("usage", ())]
 
     def _unload(self, size: float | None) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,11 @@ import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
-from ...core.workers.pool import Job, Worker
+from ...core.parallel.devices import machine_of, on_its_machine
+from ...core.workers.pool import Job
 from ...core.workers.wire import CannotSend, Known
-from . import loading
+from ...core.workers.worker import Worker
+from . import loading, model_files
 from .patches import check_modules, check_patcher, is_inside
 from .proxy import Proxy
 from .ranks import POOL, poll
@@ -48,7 +50,7 @@ class Resident:
     def proxies(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> list[Proxy]:
         """What to give `load_models_gpu`, after `send` and before `load`."""
         sizes = dict.fromkeys((worker.device for worker in workers), 0)
-        for worker in workers:
+        for worker in (worker for worker in workers if not worker.seat):
             share = worker.notes[self.key, "share"]
             sizes[worker.device] += int(share.size) if share else patcher.model_size()
         for device, size in sizes.items():
@@ -76,11 +78,13 @@ class Resident:
             for worker in new:  # a cancel from here on leaves the rank's model unknown
                 worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
                 worker.notes.get("usage", {}).pop(self.key, None)
-            if patcher.cached_patcher_init:
+            if recipes := _recipes(patcher, new):
                 flag = dtype and f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}"
-                _give(
-                    self._jobs(new, loading.read, patcher.cached_patcher_init, flag, patcher.is_dynamic()), "its loader"
-                )
+                jobs: dict[Worker, Job] = {}
+                for remote, recipe in recipes.items():
+                    some = {worker: share for worker, share in new.items() if bool(worker.seat) == remote}
+                    jobs |= self._jobs(some, loading.read, recipe, flag, patcher.is_dynamic())
+                _give(jobs, "its loader")
             else:
                 self._send_whole(patcher, new)
             for worker, share in new.items():
@@ -124,6 +128,17 @@ class Resident:
                 state[name] = value
 
 
+def _recipes(patcher: ModelPatcher, workers: Iterable[Worker]) -> dict[bool, Any]:
+    """How ranks here, and those on other machines, can load the model themselves. Empty if some can't."""
+    recipes = {False: patcher.cached_patcher_init} if patcher.cached_patcher_init else {}
+    if recipes and any(worker.seat for worker in workers):
+        try:
+            recipes[True] = model_files.by_name(recipes[False], poll)
+        except CannotSend:
+            return {}
+    return recipes
+
+
 def _give(jobs: Mapping[Worker, Job], what: str, known: Known | None = None) -> None:
     try:
         POOL.call(jobs, poll, refused=(ModelPatcher,), known=known, lend=True)
@@ -134,16 +149,16 @@ def _give(jobs: Mapping[Worker, Job], what: str, known: Known | None = None) -> 
 def load(residents: Sequence[Resident], workers: Sequence[Worker], memory: float, least_memory: float) -> float:
     """Puts the weights on the devices, and returns the bytes that the tightest rank has left."""
     sharing, keys = Counter(worker.device for worker in workers), [resident.key for resident in residents]
-    pinned = model_management.MAX_PINNED_MEMORY / (len(POOL.workers) + 1)
+    pinners = Counter(["", *(machine_of(worker.device) for worker in POOL.workers)])  # the host is one
     waiting, free = list(workers), {}
     while waiting:  # ranks on one card load in turn, so that each sees what the last has taken
-        turn = list({w if w.device == "cpu" else w.device: w for w in waiting}.values())
+        turn = list({w if on_its_machine(w.device) == "cpu" else w.device: w for w in waiting}.values())
         waiting = [worker for worker in waiting if worker not in turn]
         jobs = {}
         for worker in turn:
             worker.notes["usage"] = dict.fromkeys(keys, 0) | worker.notes.get("usage", {})  # in case of a cancel
             count = sharing[worker.device]
-            jobs[worker] = loading.load, keys, memory * count, least_memory * count, pinned
+            jobs[worker] = loading.load, keys, memory * count, least_memory * count, pinners[machine_of(worker.device)]
         for worker, (usage, room) in zip(turn, POOL.call(jobs, poll), strict=True):
             worker.notes["usage"], free[worker.device] = usage, room / sharing[worker.device]
     return float(min(free.values()))
@@ -158,7 +173,7 @@ def hand_over(patcher: ModelPatcher, devices: Sequence[str]) -> None:
 
     The host's own weights leave its card, where an earlier run or `--highvram` put them.
     """
-    if patcher.load_device.type == "cpu" and set(devices) != {"cpu"}:
+    if patcher.load_device.type == "cpu" and set(map(on_its_machine, devices)) != {"cpu"}:
         raise CannotSend("it is assigned to the CPU")
     check_patcher(patcher)
     model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)

@@ -12,8 +12,9 @@ from ...core.parallel.fusion import Fusing, Turns
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout
 from ...core.parallel.mesh import Team
 from ...core.parallel.rows import spans
-from ...core.workers.pool import Job, Worker, members
+from ...core.workers.pool import Job
 from ...core.workers.wire import CannotSend
+from ...core.workers.worker import Worker, members
 from . import patches
 from .cache_run import TICKET
 from .evaluation import Voting, evaluate

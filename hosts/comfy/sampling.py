@@ -16,7 +16,8 @@ from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from ...core.blocks.family import Family, Misfit
 from ...core.cache.auto import AutoCacheSettings
 from ...core.cache.settings import BlockSettings
-from ...core.parallel.layout import SEQUENCE, Layout, ParallelConfig
+from ...core.parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig
+from ...core.workers.pool import NoCollectives
 from ...core.workers.wire import CannotSend
 from . import ranks
 from .auto_run import AutoRun, setup_of, streams_of
@@ -45,10 +46,10 @@ def with_cache(model: ModelPatcher, settings: CacheSettings, reporter: Reporter)
 
 
 def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
-    layout, _ = config.fit(ranks.gpus())
+    layout, _ = ranks.fit(config)
     if family := family_of(model.get_model_object("diffusion_model"))[0]:
         check(model, layout, family)  # and again when sampling starts, for the patches after this node
-    ranks.start_early(layout)
+    ranks.start_early(config)
     return _attach(model, PARALLEL, config, reporter)
 
 
@@ -108,7 +109,9 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
             output, cached, spread = attempt()
             break
         except (CannotSend, Misfit) as error:
-            if placement.layout.size() > 1:
+            if isinstance(error, NoCollectives) and placement.layout.size(*TEAM) > 1:
+                placement, notices = _plan_ranks(parallel, guider, shapes, family, no_record)
+            elif placement.layout.size() > 1:
                 placement = _HERE
                 notices.append(f"The model ran in ComfyUI's own process, because {error}.")
             elif caching:

@@ -20,9 +20,9 @@ from ...core.blocks.seam import wrapped
 from ...core.parallel.group import transport
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.pipeline import relayed
-from ...core.workers.pool import members
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
+from ...core.workers.worker import members
 from . import loading, machine, ranks
 from .families import name_of
 from .loading import Hooks
@@ -46,7 +46,7 @@ def on_ranks(clip: Any, settings: Settings) -> Any:
         notice = f"Blockstride can't move this kind ({type(clip).__name__}) to ranks."
         settings.reporter.say("one process", [notice], {"devices": []})
         return clip
-    ranks.start_early(settings.config.fit(ranks.gpus())[0])
+    ranks.start_early(settings.config)
     return _parallel(copy.copy(clip), settings)
 
 
@@ -73,7 +73,7 @@ class ParallelCLIP(CLIP):  # type: ignore[misc]
 
     def _spread(self, tokens: Any, encode: Callable[[Any], Any]) -> Any:
         settings, start, plain = self.blockstride, time.perf_counter(), copy.copy(self)
-        plain.__class__, (layout, notices) = CLIP, settings.config.fit(ranks.gpus())
+        plain.__class__, (layout, notices) = CLIP, ranks.fit(settings.config)
         result, line, figures = None, "one process", {"devices": list[str]()}
         try:
             if len(layout.devices) > 1:
@@ -108,7 +108,7 @@ def _encode_on(layout: Layout, family: Family, clip: CLIP, tokens: Any, encode: 
     memory = estimate(tokens, device=patcher.load_device) if estimate else 0
     hand_over(patcher, layout.devices)
     shares = shares_of(patcher, family, layout, [room - memory for room in machine.rooms(layout.devices)])
-    workers, front = POOL.start(layout.devices), copy.copy(clip)
+    workers, front = POOL.start(layout.devices, poll), copy.copy(clip)
     with residing(patcher, workers, memory, True, shares=shares) as key:
         front.cond_stage_model = front.patcher = _Remote(patcher, workers)
         front.load_model = lambda tokens: None

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from blockstride.core.parallel.layout import AXES
+from blockstride.rig.graph import Graph
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 DEVICES = "0,1" if torch.cuda.device_count() > 1 else "0,0"
@@ -55,3 +56,18 @@ def test_bands_on_cards_match_the_untiled_decode(gpu, name, shape):
     spread = gpu.decode(name, shape, DEVICES)
     assert len(spread.report("VAEDecode")["devices"]) == 2
     assert spread.differs_by(gpu.decode(name, shape, kind="VAEDecode")) < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["exact", "tiled"])
+def test_encodes_on_cards_match_the_stock_ones(gpu, mode):
+    def encode(ours):
+        graph, tiles = Graph(), {"tile_size": 64, "overlap": 16, "temporal_size": 8, "temporal_overlap": 4}
+        vae, stock = graph.vae("wan"), tiles if mode == "tiled" else {}
+        vae = graph.add("BlockstrideVAE", vae=vae, config=gpu.config(graph, DEVICES), mode="exact") if ours else vae
+        encoded = graph.add(f"VAEEncode{'Tiled' * bool(stock)}", vae=vae, pixels=graph.pixels(9, 96, 72), **stock)
+        graph.add("RigSave", value=encoded)
+        return gpu.run(graph)
+
+    spread = encode(True)
+    assert len(spread.report("VAE")["devices"]) == 2
+    assert spread.differs_by(encode(False)) < 1e-4

@@ -63,22 +63,11 @@ def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
     )
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("raise", "ValueError: the planted fault"), ("kill", "ended by signal 9")])
-def test_a_failed_rank_gives_one_clear_error_and_the_next_prompt_works(comfy, kind, cause):
-    before, ranks = comfy.sample("wan", comfy.parallel(2)), comfy.ranks()
-    with pytest.raises(Failed, match=f"^KSampler: Blockstride rank 1 on cpu failed: .*{cause}"):
-        comfy.sample("wan", comfy.parallel(2), comfy.patch("fault", kind=kind))
-    assert all(map(gone, ranks))
-    assert torch.equal(comfy.sample("wan", comfy.parallel(2)).value, before.value)
-
-
 @pytest.mark.parametrize(("ranks", "degrees"), [(2, {}), (4, {"cfg": 2, "ulysses": 2})])
 def test_cancel_returns_while_a_rank_is_busy_and_the_next_prompt_works(comfy, tmp_path, ranks, degrees):
     steps, stalled = [("DBCache", {"threshold": 9.0}), comfy.parallel(ranks, **degrees)], tmp_path / "stalled"
     before, processes = comfy.sample("wan", *steps), comfy.ranks()
-    prompt = comfy.server.submit(
-        comfy.workflow("wan", *steps, comfy.patch("fault", kind="stall", path=str(stalled))).nodes
-    )
+    prompt = comfy.server.submit(comfy.workflow("wan", *steps, comfy.patch("stall", path=str(stalled))).nodes)
     until(stalled.exists)
     comfy.server.get("/interrupt", {})
     with pytest.raises(Failed, match="interrupted"):
@@ -107,7 +96,6 @@ def test_unloading_models_reaches_the_ranks(comfy):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_behind_when_comfyui_ends(start_comfyui, driver, tmp_path, ending):
     """From a folder with an awkward name, and with a cancel while the ranks start."""
-    shared = set(Path("/dev/shm").glob("blockstride-*"))
     with start_comfyui("--cpu", pack="Block-stride v0.1 é", env={"TMPDIR": str(tmp_path)}) as server:
         comfy = driver(server)
         prompt = server.submit(comfy.workflow("wan", comfy.parallel(2)).nodes)
@@ -124,4 +112,4 @@ def test_nothing_is_left_behind_when_comfyui_ends(start_comfyui, driver, tmp_pat
         server.process.wait(60)
         until(lambda: all(map(gone, ranks)))
     assert not list(tmp_path.glob("blockstride-*"))
-    assert set(Path("/dev/shm").glob("blockstride-*")) <= shared
+    assert not list(Path("/dev/shm").glob(f"blockstride-{server.process.pid}-*"))

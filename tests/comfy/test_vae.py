@@ -1,5 +1,8 @@
+import asyncio
+import json
 import uuid
 
+import aiohttp
 import pytest
 import torch
 
@@ -175,16 +178,47 @@ def test_what_would_not_gain_gets_the_stock_decode_and_a_notice(comfy, name, sha
     [
         (("set", {}), None),
         (("estimate", 2**27), "A band would need"),
-        (("run_out_of_memory", 31), "ran out of memory, so tiles took over"),
+        (("run_out_of_memory", 15), "ran out of memory, so tiles took over"),
     ],
 )
 def test_auto_is_exact_where_that_fits_and_tiled_where_not(comfy, change, notice):
-    shape, tiles = (1, 4, 64, 64), TILES | {"tile_size": 120, "overlap": 0}
-    ours = run(comfy, "sd", shape, "BlockstrideVAEDecode", 2, lambda *link: comfy.alter(*link, *change), **tiles)
+    shape, tiles = (1, 48, 1, 32, 32), TILES | {"tile_size": 192, "overlap": 32}
+    ours = run(comfy, "wan22", shape, "BlockstrideVAEDecode", 2, lambda *link: comfy.alter(*link, *change), **tiles)
     assert len(ours.report("VAEDecode")["devices"]) == 2
     assert notice in ours.notices("VAEDecode") if notice else not ours.notices("VAEDecode")
-    plain = run(comfy, "sd", shape, "VAEDecodeTiled", **tiles) if notice else run(comfy, "sd", shape, "VAEDecode")
+    plain = run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles) if notice else run(comfy, "wan22", shape, "VAEDecode")
     assert ours.differs_by(plain) < EXACT
+
+
+def test_an_unknown_vae_of_some_size_gets_tiles_from_auto(comfy):
+    def heavy(graph, vae):
+        return comfy.alter(graph, vae, "disguise")
+
+    shape, tiles = (1, 48, 1, 32, 32), TILES | {"tile_size": 192, "overlap": 32}
+    ours = run(comfy, "wan22", shape, "BlockstrideVAEDecode", 2, heavy, **tiles)
+    assert "so it ran in tiles" in ours.notices("VAEDecode")
+    assert ours.differs_by(run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles)) < EXACT
+
+
+def test_large_frames_return_in_pieces_while_a_progress_bar_runs(comfy):
+    graph, shape = Graph(), (1, 48, 2, 48, 48)  # two of its frames make a piece
+    inputs = {"vae": load(graph, "wan22"), "config": comfy.config(graph, 2), "samples": graph.latent(*shape, scale=1.0)}
+    graph.add("RigSave", value=graph.add("BlockstrideVAEDecode", **inputs))
+
+    async def listen():
+        progress = []
+        async with aiohttp.ClientSession() as session, session.ws_connect(f"{comfy.server.url}/ws?clientId=me") as ws:
+            prompt = comfy.server.submit(graph.nodes, "me")
+            while True:
+                data = (await ws.receive(timeout=120)).data
+                if isinstance(data, str) and (message := json.loads(data))["type"] == "progress":
+                    progress.append(message["data"]["value"])
+                elif isinstance(data, str) and message["type"] in ("execution_success", "execution_error"):
+                    return progress, comfy.server.wait(prompt).outputs["RigSave"]["saved"][0]
+
+    progress, saved = asyncio.run(listen())
+    assert progress in ([1, 3, 5], [1, 5])  # ComfyUI leaves out an update that follows another at once
+    assert (torch.load(saved) - run(comfy, "wan22", shape, "VAEDecode").value).abs().max() < EXACT
 
 
 def test_a_decoder_that_has_learnt_to_change_its_frames_is_not_streamed(comfy):

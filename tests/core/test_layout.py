@@ -108,3 +108,11 @@ def test_nccl_is_only_for_distinct_cards(monkeypatch):
     assert {transport(devices) for devices in (["cuda:0"] * 2, ["cpu"] * 2, ["cuda:0", "cpu"])} == {"gloo"}
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: False)  # as on Windows
     assert transport(GPUS) == "gloo"
+
+
+def test_devices_of_other_machines_and_makes_are_fitted_and_kept_together():
+    remote = "b/cpu", "b/cuda:0", "b/cuda:1"
+    assert ParallelConfig().fit(["xpu:0"], remote)[0].devices == ("xpu:0", "b/cuda:0", "b/cuda:1")
+    layout, notices = ParallelConfig(parse_devices("B / 1, 0, b/cpu, xpu:1, b/cpu")).fit(["xpu:0", "xpu:1"], remote)
+    assert layout.devices == ("xpu:0", "xpu:1", "b/cuda:1", "b/cpu")
+    assert notices == ["No worker has joined for b/cpu."]

@@ -107,3 +107,12 @@ def test_a_plan_is_allowed_stable_and_no_slower_than_the_obvious_ones(count):
     assert 1.03 * gain(work, cards, **layout.degrees) >= max(gain(work, cards, **rival) for rival in rivals)
     if count % 16 == 0:
         assert plan(work, cards) == (layout, why)
+
+
+def test_ulysses_and_tensor_stay_inside_a_machine_however_fast_the_network():
+    names = "cuda:0", "cuda:1", "b/cuda:0", "b/cuda:1"
+    cards = tuple(replace(card, device=name) for card, name in zip(H100.cards, names, strict=True))
+    assert plan(HUNYUAN, H100)[0].size("ulysses", "tensor") == 4
+    chosen, _ = plan(HUNYUAN, replace(H100, cards=cards))
+    assert chosen.size() == 4
+    assert chosen.size("ulysses", "tensor") <= 2

@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import signal
 import sys
 import threading
 import time
@@ -42,20 +41,15 @@ def watch(model, path, together=1):
     model.model_options["transformer_options"]["optimized_attention_override"] = override
 
 
-def fault(model, kind, path=None):
-    """Strikes in the second block, on the rank that has one head of the three."""
+def stall(model, path):
+    """Once, for as long as a file exists, in the second block, on the rank that has one head of the three."""
 
     def override(attention, q, k, v, heads, **kwargs):
-        if heads == 1 and kwargs["transformer_options"]["block_index"] == 1:
-            if kind == "raise":
-                raise ValueError("the planted fault")
-            if kind == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            if not os.path.exists(f"{path}.before"):
-                Path(path).touch()
-                while os.path.exists(path):
-                    time.sleep(0.05)
-                Path(f"{path}.before").touch()
+        if heads == 1 and kwargs["transformer_options"]["block_index"] == 1 and not os.path.exists(f"{path}.before"):
+            Path(path).touch()
+            while os.path.exists(path):
+                time.sleep(0.05)
+            Path(f"{path}.before").touch()
         return attention(q, k, v, heads, **kwargs)
 
     model.model_options["transformer_options"]["optimized_attention_override"] = override

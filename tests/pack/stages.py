@@ -3,9 +3,7 @@
 import json
 import os
 import pkgutil
-import time
 from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
 import comfy.controlnet
@@ -116,13 +114,13 @@ def log_layers(model, path):
 def run_out_of_memory(model, rows):
     """On any input with more rows than these."""
 
-    class Short(type(model.decoder.conv_in)):
-        def __call__(self, x):
+    class Short(type(model.decoder.conv1)):
+        def __call__(self, x, *args):
             if x.shape[-2] > rows:
                 raise torch.OutOfMemoryError("the planted shortage")
-            return super().__call__(x)
+            return super().__call__(x, *args)
 
-    model.decoder.conv_in.__class__ = Short
+    model.decoder.conv1.__class__ = Short
 
 
 def brighten(model):
@@ -136,21 +134,10 @@ def brighten(model):
     model.__class__ = type("Later", (type(model),), {"decode": decode, "__module__": "comfy.later"})
 
 
-def stall(model, path):
-    """In its third piece, for as long as a file exists."""
-
-    class Stalling(type(model.decoder.conv_out.conv)):
-        calls = 0
-
-        def __call__(self, x):
-            self.calls += 1
-            if self.calls == 3:
-                Path(path).touch()
-                while os.path.exists(path):
-                    time.sleep(0.05)
-            return super().__call__(x)
-
-    model.decoder.conv_out.conv.__class__ = Stalling
+def disguise(model):
+    """As another pack's model, of 64 MB."""
+    model.__class__ = type("Theirs", (type(model),), {})
+    model.register_buffer("ballast", torch.zeros(2**24))
 
 
 class Alter:
@@ -172,7 +159,7 @@ class Alter:
             patcher.model.t5base.enable_attention_masks = False
         else:
             globals()[name](patcher.model, *[argument] * (argument is not None))
-            patcher.cached_patcher_init = None
+            patcher.cached_patcher_init, patcher.size = None, 0
         return (value,)
 
 

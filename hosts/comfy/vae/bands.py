@@ -23,9 +23,9 @@ from ....core.blocks.seam import wrapped
 from ....core.parallel.bands import MIN_ROWS, ROW_AXIS, Bands
 from ....core.parallel.layout import Layout
 from ....core.parallel.rows import shares
-from ....core.workers.pool import Worker, members
 from ....core.workers.rank import Members, Rank
 from ....core.workers.wire import CannotSend
+from ....core.workers.worker import Worker, members
 from .. import machine
 from ..families import name_of
 from ..ranks import POOL, poll
@@ -125,7 +125,8 @@ class InBands:
             def frames(spans: list[slice]) -> Any:
                 piece = _video(sample)[:, :, spans[0]]
                 bar.update(piece.shape[2])
-                return prepared(vae, "encode", piece).split([count * ratio for count in self._counts], ROW_AXIS)
+                bands = prepared(vae, "encode", piece).split([count * ratio for count in self._counts], ROW_AXIS)
+                return [band.movedim(1, -1) for band in bands]  # channels stay last in memory, as without ranks
 
             patch = _kind(vae.first_stage_model, "encode").patch(vae.first_stage_model)
             corner, area = prepared(vae, "encode", sample[..., :patch, :patch]).cpu(), sample.shape[-2:].numel()
@@ -150,7 +151,7 @@ class InBands:
         if self._careful and memory + vae.patcher.model_size() > min(machine.rooms(devices)):
             raise TooLarge(f"A band would need {memory / 2**30:.1f} GB")
         hand_over(vae.patcher, devices)
-        self._workers = POOL.start(devices)
+        self._workers = POOL.start(devices, poll)
         return residing(vae.patcher, self._workers, memory, True, vae.vae_dtype)
 
     def _chunk(self) -> int:
@@ -204,7 +205,7 @@ def _decode(
             return made
         pixels = _video(made if patch == 1 else _home(model).unpatchify(made, patch))
         corners.append(pixels[..., :patch, :patch].clone())
-        area = pixels.shape[-2:].numel() // counts[team.index((rank.number, str(rank.device)))] * sum(counts)
+        area = pixels.shape[-2:].numel() // counts[team.index(rank.member)] * sum(counts)
         if sum(corner.shape[2] for corner in corners) > frames:
             raise Misfit("its decoder makes more frames than ComfyUI expects")
         for piece in pixels.split(_frames_in_a_piece(pixels, area), 2):
@@ -237,7 +238,7 @@ def _encode(
         if not _same(given, patched(_video(corner)[:, :, start:done])):
             raise Misfit("its encoder changes the frames before its first layer")
         pieces = (rank.pause(slice(at, min(at + step, done))).to(rank.device) for at in range(start, done, step))
-        return forward(patched(torch.cat(list(pieces), 2)), *args, **kwargs)
+        return forward(patched(torch.cat(list(pieces), 1).movedim(-1, 1)), *args, **kwargs)
 
     with wrapped(model.get_submodule(kind.layer), fetch), _banded(rank, model, team, counts, seed, chunk):
         return model.encode(corner)

@@ -14,7 +14,7 @@ from nodes import VAEDecodeTiled, VAEEncodeTiled
 from ....core.parallel.bands import MIN_ROWS
 from ....core.parallel.group import transport
 from ....core.parallel.layout import Layout, ParallelConfig
-from ....core.workers.pool import RankError
+from ....core.workers.pool import NoCollectives, RankError
 from ....core.workers.wire import CannotSend
 from .. import ranks
 from ..report import Reporter
@@ -92,7 +92,7 @@ def on_ranks(vae: Any, settings: Settings) -> Any:
             "one process", [f"The VAE stays in ComfyUI's own process, because {why}."], {"devices": []}
         )
         return vae
-    ranks.start_early(settings.config.fit(ranks.gpus())[0])
+    ranks.start_early(settings.config)
     return _as(ParallelVAE, vars(vae) | {"blockstride": settings})
 
 
@@ -119,7 +119,7 @@ def _why_not(vae: Any) -> str:
 
 def _spread(vae: Any, method: str, source: Tensor, settings: Settings, whole: Run | None, tiled: Run) -> Tensor:
     """A caller that asked for tiles gives no `whole`."""
-    vae, start, (layout, notices) = _plain(vae), time.perf_counter(), settings.config.fit(ranks.gpus())
+    vae, start, (layout, notices) = _plain(vae), time.perf_counter(), ranks.fit(settings.config)
     mode, found = settings.mode if whole else "tiled", None
     bands = partial(_bands, vae, method, source, layout, mode == "auto", notices)
     tiles = partial(_tiles, vae, method, source, layout, tiled)
@@ -131,6 +131,10 @@ def _spread(vae: Any, method: str, source: Tensor, settings: Settings, whole: Ru
                 break
             except TooLarge as error:
                 notices.append(f"{error}, so {then} took over.")
+            except NoCollectives as error:
+                if mode != "auto":
+                    raise
+                notices.append(f"There were no bands, because {error}.")
             except RankError as error:
                 if mode != "auto" or not (error.kind == "OutOfMemoryError" or "out of memory" in str(error)):
                     raise

@@ -57,7 +57,7 @@ def in_tiles(
     through(noted, torch.device("meta"))
     if len(tiles) < 2:
         raise CannotSend("it makes only one tile")
-    estimate, workers = getattr(vae, f"memory_used_{method}"), POOL.start(devices[: len(tiles)])
+    estimate, workers = getattr(vae, f"memory_used_{method}"), POOL.start(devices[: len(tiles)], poll)
     shapes = {tile.shape for tile in tiles} | ({source.shape} if own and method == "decode" else set())
     memory, bar = max(estimate(shape, vae.vae_dtype) for shape in shapes), ProgressBar(len(tiles))
 

@@ -1,0 +1,84 @@
+"""A rank as the host sees it: where its jobs go, what it has said, and whether it is frozen."""
+
+import logging
+import queue
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from .lobby import Seat
+from .process import Deliver, Process
+from .pulse import BEAT_SECONDS
+from .rank import Members
+from .wire import Inbox, Outbox
+
+_REMEMBERED = 1000
+
+
+class Log:
+    """Passes ranks' lines on to the host's log, each once."""
+
+    def __init__(self) -> None:
+        self._said: OrderedDict[str, object] = OrderedDict()
+
+    def say(self, worker: "Worker", level: int, text: str) -> None:
+        mine = object()
+        if text.strip() and self._said.setdefault(text, mine) is mine:
+            for line in text.rstrip().splitlines():
+                logging.log(level, "Blockstride %s: %s", worker, "".join(c if c.isprintable() else " " for c in line))
+            if len(self._said) > _REMEMBERED:
+                self._said.popitem(last=False)
+
+
+class Worker:
+    def __init__(self, start: dict[str, Any], seat: Seat | None, events: "queue.SimpleQueue[Any]", log: Log) -> None:
+        """Replies and failures go to `events`."""
+        self.number: int = start["number"]
+        self.device: str = start["device"]
+        self.seat, self.failed, self._events, self._log = seat, False, events, log
+        self.inbox, self.outbox = Inbox(), Outbox([] if seat else start["folders"])
+        self.notes: dict[Any, Any] = {}
+        """What the host knows about this process."""
+        self._heard = self._worked = time.monotonic()
+        self._waits, self._place = False, ""
+        run: Callable[[dict[str, Any], Deliver], Process | Seat] = seat.start if seat else Process
+        self.process = run(start, self._receive)
+
+    def __str__(self) -> str:
+        return f"rank {self.number} on {self.device}"
+
+    def send(self, wants_reply: bool, lent: bool, letter: Any) -> None:
+        if wants_reply:
+            self._worked = time.monotonic()
+        self.process.send((wants_reply, lent, letter))
+
+    def _receive(self, message: tuple[Any, ...]) -> None:
+        (status, *rest), self._heard = message, time.monotonic()
+        if status == "beat":
+            working, self._waits, self._place = rest
+            self._worked = self._heard if working else self._worked
+        elif status == "log":
+            self._log.say(self, *rest)
+        else:
+            self.failed |= status != "done"
+            self._events.put((self, "failed", "", *rest, "") if status == "ended" else (self, *message))
+
+    @staticmethod
+    def frozen(busy: Collection["Worker"], seconds: float) -> tuple["Worker", str] | None:
+        """One that has got nowhere for so long, and how. A rank that waits for the others is not the one to blame."""
+        now = time.monotonic()
+        still = sorted((worker for worker in busy if now - worker._worked > seconds), key=lambda worker: worker._worked)
+        silent = [worker for worker in busy if now - worker._heard > 4 * BEAT_SECONDS]
+        for worker in still:
+            if worker in silent:
+                return worker, f"it froze, and gave no sign of life for {seconds:g} s"
+            if not worker._waits:
+                return worker, f"it froze for {seconds:g} s at {worker._place}"
+        if len(still) == len(busy):
+            return still[0], f"it froze, and waited {seconds:g} s for ranks that sent nothing"
+        return None
+
+
+def members(workers: Iterable[Worker]) -> Members:
+    return tuple((worker.number, worker.device) for worker in workers)

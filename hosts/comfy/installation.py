@@ -1,0 +1,31 @@
+"""Finds this machine's ComfyUI and tells what is installed, without importing it or torch."""
+
+import hashlib
+import os
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+PACK = Path(__file__).parents[2]
+DEMO_MODELS = {kind: str(PACK / "demo" / "models" / kind) for kind in ("diffusion_models", "vae")}
+
+
+def find_comfyui(given: str | None = None) -> Path:
+    text = (given or os.environ.get("COMFYUI_PATH", "")).strip().strip('"')
+    if not ((root := Path(text) if text else PACK.parents[1]) / "comfy" / "sd.py").is_file():
+        raise ValueError(f"{root} is not ComfyUI's folder. Name that with --comfyui.")
+    return root.resolve()
+
+
+def versions(comfyui: Path) -> dict[str, str]:
+    """What must be the same on all machines, since jobs name functions and may carry their bytecode."""
+    sources = sorted(path.relative_to(PACK).parts for top in ("core", "hosts") for path in (PACK / top).rglob("*.py"))
+    code = hashlib.sha256(b"".join(PACK.joinpath(*path).read_bytes().replace(b"\r", b"") for path in sources))
+    number = re.search(r'__version__ = "(.*)"', (comfyui / "comfyui_version.py").read_text("utf-8"))
+    return {
+        "Blockstride": code.hexdigest()[:8],
+        "ComfyUI": number[1] if number else "unknown",
+        "Python": "{}.{}".format(*sys.version_info),
+        "torch": metadata.version("torch").partition("+")[0],
+    }

@@ -1,0 +1,7 @@
+from blockstride.rig import campaign
+
+
+def test_a_short_campaign_meets_every_kind_of_fault_and_every_phase(tmp_path):
+    found = campaign.run(tmp_path, prompts=16, faults=5, seed=1)
+    assert (found["pictures"], found["cancels"]) == (9, 2)
+    assert found["processes"] > 2
