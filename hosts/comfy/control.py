@@ -139,6 +139,8 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
         try:
             self.workers = self._place()
         except CannotSend as error:
+            if self.beside and self.beside[0][0] not in POOL.workers:  # it took the model's ranks with it
+                raise
             self._notices.append(f"The ControlNet ran in ComfyUI's own process, because {error}.")
         if not self.workers:
             return super().get_models()

@@ -130,8 +130,11 @@ def common_dtype(patcher: ModelPatcher, devices: Sequence[str]) -> torch.dtype |
     """The dtype to compute in, if ComfyUI chose one for its own card that another of these lacks."""
 
     def has(device: Any, dtype: torch.dtype) -> bool:
-        remote = machine_of(str(device))
-        return dtype not in _HALVES or dtype in (_fact(device, "dtypes") if remote else _dtypes(torch.device(device)))
+        if dtype not in _HALVES:
+            return True
+        if machine_of(str(device)):
+            return dtype in _fact(device, "dtypes")
+        return dtype in _dtypes(torch.device(device) if isinstance(device, str) else device)
 
     chosen = compute_dtype(patcher)
     if not has(patcher.load_device, chosen) or all(has(device, chosen) for device in devices):
