@@ -97,7 +97,7 @@ def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_th
 def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
     nodes = {key: node for key, node in api_form(name).items() if "CLIPLoader" not in node["class_type"]}
     small = {"unet_name": f"{miniature}.safetensors", "vae_name": f"{miniature}.safetensors", "devices": "cpu,cpu"}
-    small |= {"width": 64, "height": 64, "length": 5, "steps": 3, "ulysses": 2}
+    small |= {"width": 64, "height": 64, "length": 5, "steps": 3, "ulysses": 2, "mode": "exact"}
     for key, node in nodes.items():
         node["inputs"] = {name: small.get(name, value) for name, value in node["inputs"].items()}
         if node["class_type"] == "CLIPTextEncode":
