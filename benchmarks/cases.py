@@ -35,7 +35,7 @@ class Way:
 @dataclass(frozen=True)
 class Case:
     measure: str
-    """The function in `measures.py`."""
+    """A function in `measures.py` or `steps.py`."""
     subject: Subject
     ways: Mapping[str, Way]
     steps: int = 1
@@ -56,7 +56,7 @@ class Case:
         return graph.nodes
 
 
-def _wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
+def wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
     tokens = latent[0] * latent[1] * latent[2] // 4
     write = partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=blocks, **options)
     about = f"Wan 1.3B's width, {blocks} blocks, {tokens} tokens"
@@ -77,10 +77,10 @@ def cases(devices: str) -> dict[str, Case]:
     """A CPU gets a few blocks and about 2,000 tokens. A GPU gets more of both, so that a run takes seconds."""
     cpu = "cpu" in devices
     video, steps = ((2, 64, 64), 1) if cpu else ((9, 60, 104), 4)
-    wan = _wan("wan", 4 if cpu else 30, *video)
+    short = wan("wan", 4 if cpu else 30, *video)
     still = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
     # What runs outside the blocks is never skipped, so the caches are timed at the real depth.
-    deep = _wan("deep_wan", 30, *((1, 32, 32) if cpu else video))
+    deep = wan("deep_wan", 30, *((1, 32, 32) if cpu else video))
     # Random weights say nothing about when to skip, so the threshold lets every step after the warm-up go.
     eager = {"threshold": 10.0, "warmup_steps": 2}
 
@@ -96,17 +96,17 @@ def cases(devices: str) -> dict[str, Case]:
     slowed |= {"ulysses, equal shares": Way({"devices": devices, "ulysses": 2}, slowed=True)}
     bands = {"4 bands": Way({"devices": devices, "pipeline": 2, "bands": 4, "warmup_steps": 1}, 0.9)}
     return {
-        "wan": Case("ranks", wan, one_call, steps),
+        "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
-        "cfg-wan": Case("ranks", wan, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0),
-        "data-wan": Case("ranks", wan, ways(data=0.98), steps, batch=2),
-        **({"slowed-wan": Case("ranks", wan, slowed)} if cpu else {}),
-        "bands-wan": Case("bands", wan, bands, steps=3),
+        "cfg-wan": Case("ranks", short, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0),
+        "data-wan": Case("ranks", short, ways(data=0.98), steps, batch=2),
+        **({"slowed-wan": Case("ranks", short, slowed)} if cpu else {}),
+        "bands-wan": Case("bands", short, bands, steps=3),
         "bands-flux": Case("bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2),
-        "weights-wan": Case("weights", _wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
+        "weights-wan": Case("weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
         "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=3), steps=5),
         "warm-flux": Case("warm", flux("thin_flux", 1, 19, 38, 128), ways(ring=0.2)),
-        "mapped-wan": Case("mapped", wan, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
+        "mapped-wan": Case("mapped", short, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
         "dbcache-wan": cache("DBCache", eager),
         "dbprune-wan": cache("DBPrune", eager | {"memory_gb": 64.0}),
         "auto-wan": cache("AutoCache", {"speedup": 2.67}),

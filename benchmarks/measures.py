@@ -31,12 +31,12 @@ class Servers:
     fresh: Callable[[], AbstractContextManager[Server]]
 
 
-def _timed(server: Server, case: Case, node: Inputs | None = None) -> Result:
+def timed(server: Server, case: Case, node: Inputs | None = None) -> Result:
     server.run(case.workflow(node, warm_up=True))  # each time, since one way may unload another's weights
     return server.run(case.workflow(node))
 
 
-def _report(result: Result) -> Any:
+def report_of(result: Result) -> Any:
     (report,) = result.reports().values()
     return report
 
@@ -79,7 +79,7 @@ def _traffic(case: Case, report: Any) -> dict[str, float]:
 
 def ranks(case: Case, servers: Servers) -> Round:
     """The ceiling is two plain runs at once. It is taken before and after the ways, since machines drift."""
-    plain, first, results = _timed(servers.main, case), _two_at_once(case, servers), {}
+    plain, first, results = timed(servers.main, case), _two_at_once(case, servers), {}
     for name, way in case.ways.items():
         # On a warm-up's small inputs the planner would choose one process, so it gets a whole run.
         servers.main.run(case.workflow(way.node, warm_up=name != "planner"))
@@ -88,27 +88,27 @@ def ranks(case: Case, servers: Servers) -> Round:
     ceiling = 4 * plain.seconds / (first + _two_at_once(case, servers))
     found: Round = {"plain": {"seconds": plain.seconds, "ceiling": ceiling}}
     if servers.two_threads:
-        found["plain"]["two threads"] = plain.seconds / _timed(servers.two_threads, case).seconds
+        found["plain"]["two threads"] = plain.seconds / timed(servers.two_threads, case).seconds
     for name, result in results.items():
-        report, gain = _report(result), plain.seconds / result.seconds
+        report, gain = report_of(result), plain.seconds / result.seconds
         if len(report["devices"]) != 2 and name != "planner":
             raise SystemExit(f"The ranks were not used: {report['notices']}")
-        found[name] = {"largest error": _error(result, plain)}
+        found[name] = {"largest error": error_of(result, plain)}
         found[name] |= _traffic(case, report) if "exchanged_bytes" in report else {}
         ideal = "share of the ideal" if case.ways[name].slowed else "share of the ceiling"
         found[name] |= {"speed-up": gain, ideal: gain / ceiling / (0.75 if case.ways[name].slowed else 1)}
     if "planner" in results:
-        print(f"  {_report(results['planner'])['reason']}", flush=True)
+        print(f"  {report_of(results['planner'])['reason']}", flush=True)
     return found
 
 
 def bands(case: Case, servers: Servers) -> Round:
     """The first step is exact, so the steps in bands are timed as what they add to a run of one step."""
     ((name, way),), one = case.ways.items(), replace(case, steps=1)
-    plain, exact = _timed(servers.main, one).seconds, _timed(servers.main, one, way.node).seconds
+    plain, exact = timed(servers.main, one).seconds, timed(servers.main, one, way.node).seconds
     result = servers.main.run(case.workflow(way.node))
     gain, count = plain * (case.steps - 1) / (result.seconds - exact), way.node["bands"]
-    figures = _traffic(case, _report(result)) | {
+    figures = _traffic(case, report_of(result)) | {
         "speed-up": gain,
         "share of the formula": gain * (count + 1) / 2 / count,
     }
@@ -117,8 +117,8 @@ def bands(case: Case, servers: Servers) -> Round:
 
 def cache(case: Case, servers: Servers) -> Round:
     ((name, way),) = case.ways.items()
-    plain, ours = _timed(servers.main, case), _timed(servers.main, case, way.node)
-    report = _report(ours)
+    plain, ours = timed(servers.main, case), timed(servers.main, case, way.node)
+    report = report_of(ours)
     skipped = 1 - 1 / report["speedup"] if "speedup" in report else report["skipped_blocks"] / report["blocks"]
     gain = plain.seconds / ours.seconds
     return {name: {"speed-up": gain, "work skipped": skipped, "share gained": (1 - 1 / gain) / skipped}}
@@ -126,7 +126,7 @@ def cache(case: Case, servers: Servers) -> Round:
 
 def overhead(case: Case, servers: Servers) -> Round:
     """A model call's time as ComfyUI sees it, less the slowest rank's time inside the model."""
-    reports = {name: _report(_timed(servers.main, case, way.node)) for name, way in case.ways.items()}
+    reports = {name: report_of(timed(servers.main, case, way.node)) for name, way in case.ways.items()}
     return {name: {"milliseconds a call": 1000 * report["overhead_seconds"]} for name, report in reports.items()}
 
 
@@ -142,15 +142,15 @@ def weights(case: Case, servers: Servers) -> Round:
             while not run.done():
                 growth = max(growth, *(_private(rank) - start for rank, start in zip(processes, before, strict=True)))
                 time.sleep(0.002)
-            held = max(_report(run.result())["weight_bytes"])
+            held = max(report_of(run.result())["weight_bytes"])
             unsplit = server.run(case.workflow({**way.node, name: 1, "ulysses": 2}, warm_up=True))
-            whole = _report(unsplit)["weight_bytes"][0]
+            whole = report_of(unsplit)["weight_bytes"][0]
             peak = held if torch.cuda.is_available() else growth
             found[name] = {"MB held": held / 1e6, "MB at the peak": peak / 1e6, "share of the model": peak / whole}
     return found
 
 
-def _error(one: Result, other: Result) -> float:
+def error_of(one: Result, other: Result) -> float:
     ours, theirs = (torch.load(result.outputs["RigSave"]["saved"][0]) for result in (one, other))
     return float((ours - theirs).abs().max())
 
@@ -163,22 +163,22 @@ def _on_two(result: Result) -> Result:
 
 
 def stage(case: Case, servers: Servers) -> Round:
-    ((name, way),), stock = case.ways.items(), _timed(servers.main, case)
-    ours = _on_two(_timed(servers.main, case, way.node))
-    plain, figures = stock.seconds, {"largest error": _error(ours, stock)}
-    if held := _report(ours).get("weight_bytes"):
-        figures["share of the weights"] = max(held) / _report(ours)["model_bytes"]
+    ((name, way),), stock = case.ways.items(), timed(servers.main, case)
+    ours = _on_two(timed(servers.main, case, way.node))
+    plain, figures = stock.seconds, {"largest error": error_of(ours, stock)}
+    if held := report_of(ours).get("weight_bytes"):
+        figures["share of the weights"] = max(held) / report_of(ours)["model_bytes"]
     ceiling = 2 * plain / _two_at_once(case, servers)
     return {"plain": {"seconds": plain, "ceiling": ceiling}, name: figures | {"speed-up": plain / ours.seconds}}
 
 
 def control(case: Case, servers: Servers) -> Round:
     """Of the whole run, in which three of four blocks are the ControlNet's."""
-    plain = _timed(servers.main, case)
+    plain = timed(servers.main, case)
     found: Round = {"plain": {"seconds": plain.seconds}}
     for name, way in case.ways.items():
-        result = _on_two(_timed(servers.main, case, way.node))
-        found[name] = {"largest error": _error(result, plain), "speed-up": plain.seconds / result.seconds}
+        result = _on_two(timed(servers.main, case, way.node))
+        found[name] = {"largest error": error_of(result, plain), "speed-up": plain.seconds / result.seconds}
     return found
 
 
@@ -233,7 +233,7 @@ def mapped(case: Case, servers: Servers) -> Round:
         next(one for one in tiny.values() if one["class_type"] == "BlockstrideParallelConfig")["inputs"]["ulysses"] = 4
         server.run(tiny)
         before = sum(rank.memory_full_info().pss for rank in _ranks_of(server))
-        size = _report(server.run(case.workflow(way.node, warm_up=True)))["weight_bytes"][0]
+        size = report_of(server.run(case.workflow(way.node, warm_up=True)))["weight_bytes"][0]
         added = sum(rank.memory_full_info().pss for rank in _ranks_of(server)) - before
     return {name: {"MB of weights": size / 1e6, "times the model": added / size}}
 

@@ -18,7 +18,7 @@ import torch
 
 from ..demo.server import Server
 from ..dev import ROOT, link
-from . import measures, stages
+from . import measures, stages, steps
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack"}
@@ -56,7 +56,7 @@ def show(case: Case, rounds: Sequence[measures.Round]) -> None:
 def main() -> None:
     gpus = torch.cuda.device_count()
     devices = ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
-    known = cases(devices) | stages.cases(devices)
+    known = cases(devices) | stages.cases(devices) | steps.cases(devices)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=known, default=list(known))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
@@ -77,7 +77,8 @@ def main() -> None:
             if not (path := folder / "models" / f"{case.subject.file}.safetensors").exists():
                 case.subject.write(path)
             rounds = 1 if case.measure in ("weights", "peak", "mapped") else options.rounds  # memory does not wander
-            results[name] = [getattr(measures, case.measure)(case, servers) for _ in range(rounds)]
+            measure = (vars(steps) | vars(measures))[case.measure]
+            results[name] = [measure(case, servers) for _ in range(rounds)]
             show(case, results[name])
             for one in filter(None, (*pair, two_threads)):
                 one.get("/free", {"free_memory": True})

@@ -6,13 +6,16 @@ later is `not_idempotent`, or ComfyUI would give it the cached output of a twin 
 
 import folder_paths
 from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
 
-from ..hosts.comfy import installation, ranks
+from ..hosts.comfy import early, installation, ranks, warm_up
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .demo import DemoPrompt
 from .parallel import ParallelConfigNode
 from .stages import ParallelControlNet, ParallelTextEncoder, ParallelVAE, ParallelVAEDecode
-from .tuning import LoadCachePlan, TuneCache
+from .steps import ApplyFastAttention, AttentionBackend, CompileBlocks
+from .tuning import CalibrateAttention, LoadCachePlan, TuneCache
+from .warming import WarmUpSteps
 
 
 class Extension(ComfyExtension):  # type: ignore[misc]
@@ -20,8 +23,12 @@ class Extension(ComfyExtension):  # type: ignore[misc]
         for kind, folder in installation.DEMO_MODELS.items():
             folder_paths.add_model_folder_path(kind, folder)
         ranks.open_lobby()
+        if server := getattr(PromptServer, "instance", None):
+            server.add_on_prompt_handler(early.model_first)
+            warm_up.install(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         caches = ApplyAutoCache, ApplyDBCache, ApplyDBPrune, TuneCache, LoadCachePlan
         stages = ParallelVAEDecode, ParallelVAE, ParallelTextEncoder, ParallelControlNet
-        return [*caches, ParallelConfigNode, *stages, DemoPrompt]
+        steps = ApplyFastAttention, CalibrateAttention, AttentionBackend, CompileBlocks
+        return [*caches, *steps, ParallelConfigNode, *stages, DemoPrompt, WarmUpSteps]

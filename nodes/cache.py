@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..core.cache.auto import AutoCacheSettings
 from ..core.cache.plan import Plan
 from ..core.cache.settings import CHOICES, BlockSettings, DBCacheSettings, DBPruneSettings
+from ..core.plans import is_blank
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.sampling import with_cache
 
@@ -65,10 +66,10 @@ def speedup_input() -> Any:
     )  # fmt: skip
 
 
-def _schema(name: str, title: str, description: str, widgets: list[Any]) -> io.Schema:
+def patch_schema(name: str, title: str, description: str, widgets: list[Any]) -> io.Schema:
     return io.Schema(
         node_id=f"Blockstride{name}",
-        display_name=f"Apply {title}",
+        display_name=title,
         category="Blockstride",
         description=description,
         inputs=[io.Model.Input("model"), *widgets],
@@ -84,11 +85,11 @@ class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
         tooltip = "A plan from Tune Cache, linked or pasted. It goes before speedup."
         plan = io.String.Input("plan", default="", optional=True, tooltip=tooltip)
         description = "Gives the speed-up that you set, on any model, by forecasting whole steps."
-        return _schema("AutoCache", "Auto Cache", description, [speedup_input(), plan])
+        return patch_schema("AutoCache", "Apply Auto Cache", description, [speedup_input(), plan])
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
-        settings = AutoCacheSettings(plan=Plan.from_json(plan) if plan.replace("\ufeff", "").strip() else None, **given)
+        settings = AutoCacheSettings(plan=None if is_blank(plan) else Plan.from_json(plan), **given)
         return io.NodeOutput(with_cache(model, settings, Reporter("Auto Cache", cls.hidden.unique_id)))
 
 
@@ -96,7 +97,7 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
         description = "Skips the middle blocks in steps where the first blocks' work has barely changed."
-        return _schema("DBCache", "DBCache", description, _widgets(_DBCACHE, DBCacheSettings()))
+        return patch_schema("DBCache", "Apply DBCache", description, _widgets(_DBCACHE, DBCacheSettings()))
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
@@ -107,7 +108,7 @@ class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
         description = "Skips each block whose input has barely changed since it last ran."
-        return _schema("DBPrune", "DBPrune", description, _widgets(_DBPRUNE, DBPruneSettings()))
+        return patch_schema("DBPrune", "Apply DBPrune", description, _widgets(_DBPRUNE, DBPruneSettings()))
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:

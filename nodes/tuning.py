@@ -1,6 +1,7 @@
 """The nodes that make and load plans."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,86 +9,102 @@ import torch
 from comfy import samplers
 from comfy_api.latest import io, ui
 
-from ..core.cache.plan import MAX_STEPS
+from ..core.attention.plan import USUAL_WINDOW
 from ..core.cache.tuner import Tuner
 from ..core.chart import chart
+from ..core.plans import MAX_STEPS
 from ..hosts.comfy import plan_files
 from ..hosts.comfy.auto_run import is_flow, setup_of
+from ..hosts.comfy.calibrating import calibrate
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import Job, Runs, scheduled, thinned
 from .cache import speedup_input
 
 
+def _inputs(*goals: Any) -> list[Any]:
+    """Those of a sampler, around the node's own."""
+    return [
+        io.Model.Input("model"),
+        io.Conditioning.Input("positive"),
+        io.Latent.Input("latent_image"),
+        io.Conditioning.Input("negative", optional=True),
+        io.Sampler.Input("sampler", optional=True, tooltip="Goes before sampler_name."),
+        io.Sigmas.Input("sigmas", optional=True, tooltip="Goes before steps, scheduler and denoise."),
+        *goals,
+        io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, optional=True),
+        io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, optional=True),
+        io.Combo.Input("sampler_name", options=samplers.KSampler.SAMPLERS, default="euler", optional=True),
+        io.Combo.Input("scheduler", options=samplers.KSampler.SCHEDULERS, default="simple", optional=True),
+        io.String.Input(
+            "save_as", default="", optional=True,
+            tooltip="A name for Load Plan. The file goes to user/blockstride/plans. Empty saves none.",
+        ),
+        io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, optional=True, advanced=True),
+        io.Boolean.Input(
+            "add_noise", default=True, optional=True, advanced=True,
+            tooltip="Switch off for a sampler that continues a noisy latent.",
+        ),
+        io.Int.Input("first_seed", default=0, min=0, max=2**64 - 1, optional=True, advanced=True),
+    ]  # fmt: skip
+
+
+def _sampling(
+    model: Any, positive: Any, latent_image: Any, negative: Any = None, sampler: Any = None, sigmas: Any = None,
+    steps: int = 20, cfg: float = 1.0, sampler_name: str = "euler", scheduler: str = "simple", denoise: float = 1.0,
+    add_noise: bool = True,
+) -> tuple[Job, Callable[[int | None], Any]]:  # fmt: skip
+    """Also gives the schedule for so many steps, or for None the user's own."""
+    if negative is None and cfg != 1:
+        raise ValueError(f"cfg is {cfg:g}, which needs a negative. Connect one, or set cfg to 1.")
+
+    def schedule(count: int | None) -> Any:
+        if sigmas is None:
+            return scheduled(model, sampler_name, scheduler, count or steps, denoise)
+        return thinned(sigmas, count) if count else sigmas
+
+    sampler = sampler or samplers.sampler_object(sampler_name)
+    return Job(positive, positive if negative is None else negative, latent_image, cfg, sampler, add_noise), schedule
+
+
+def _saved(name: str, plan: Any, notices: list[str]) -> str:
+    try:
+        return plan_files.save(name, plan) if name else ""
+    except OSError as error:  # the runs took long, and the plan is still an output
+        notices.append(f"The plan could not be saved ({error.strerror}). Copy it from this node's output.")
+        return ""
+
+
 class TuneCache(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
+        floor = io.Float.Input(
+            "psnr_floor", default=0.0, min=0.0, max=100.0, step=0.5, optional=True,
+            tooltip="Above 0, finds the fastest plan whose latent keeps this many dB, and ignores speedup.",
+        )  # fmt: skip
+        tooltip = "Seeds to tune on. One more scores the plan."
+        seeds = io.Int.Input("seeds", default=2, min=1, max=32, optional=True, advanced=True, tooltip=tooltip)
         return io.Schema(
             node_id="BlockstrideTuneCache",
             display_name="Tune Cache",
             category="Blockstride",
             description="Runs your model, prompts and sampler to find the steps that Auto Cache should compute.",
             is_output_node=True,
-            inputs=[
-                io.Model.Input("model"),
-                io.Conditioning.Input("positive"),
-                io.Latent.Input("latent_image"),
-                io.Conditioning.Input("negative", optional=True),
-                io.Sampler.Input("sampler", optional=True, tooltip="Goes before sampler_name."),
-                io.Sigmas.Input("sigmas", optional=True, tooltip="Goes before steps, scheduler and denoise."),
-                speedup_input(),
-                io.Float.Input(
-                    "psnr_floor", default=0.0, min=0.0, max=100.0, step=0.5, optional=True,
-                    tooltip="Above 0, finds the fastest plan whose latent keeps this many dB, and ignores speedup.",
-                ),
-                io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, optional=True),
-                io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, optional=True),
-                io.Combo.Input("sampler_name", options=samplers.KSampler.SAMPLERS, default="euler", optional=True),
-                io.Combo.Input("scheduler", options=samplers.KSampler.SCHEDULERS, default="simple", optional=True),
-                io.String.Input(
-                    "save_as", default="", optional=True,
-                    tooltip="A name for Load Cache Plan. The file goes to user/blockstride/plans. Empty saves none.",
-                ),
-                io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, optional=True, advanced=True),
-                io.Boolean.Input(
-                    "add_noise", default=True, optional=True, advanced=True,
-                    tooltip="Switch off for a sampler that continues a noisy latent.",
-                ),
-                io.Int.Input("first_seed", default=0, min=0, max=2**64 - 1, optional=True, advanced=True),
-                io.Int.Input(
-                    "seeds", default=2, min=1, max=32, optional=True, advanced=True,
-                    tooltip="Seeds to tune on. One more scores the plan.",
-                ),
-            ],
+            inputs=[*_inputs(speedup_input(), floor), seeds],
             outputs=[io.String.Output(display_name="plan"), io.Image.Output(display_name="curve")],
             hidden=[io.Hidden.unique_id],
-        )  # fmt: skip
+        )
 
     @classmethod
     def execute(
-        cls, model: Any, positive: Any, latent_image: Any, negative: Any = None, sampler: Any = None,
-        sigmas: Any = None, speedup: float = 2.0, psnr_floor: float = 0.0, steps: int = 20, cfg: float = 1.0,
-        sampler_name: str = "euler", scheduler: str = "simple", save_as: str = "", denoise: float = 1.0,
-        add_noise: bool = True, first_seed: int = 0, seeds: int = 2,
+        cls, model: Any, speedup: float = 2.0, psnr_floor: float = 0.0, save_as: str = "", first_seed: int = 0,
+        seeds: int = 2, **sampling: Any,
     ) -> io.NodeOutput:  # fmt: skip
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
-        if negative is None and cfg != 1:
-            raise ValueError(f"cfg is {cfg:g}, which needs a negative. Connect one, or set cfg to 1.")
-
-        def schedule(count: int | None) -> Any:
-            if sigmas is None:
-                return scheduled(model, sampler_name, scheduler, count or steps, denoise)
-            return thinned(sigmas, count) if count else sigmas
-
-        sampler = sampler or samplers.sampler_object(sampler_name)
-        job = Job(positive, positive if negative is None else negative, latent_image, cfg, sampler, add_noise)
-        setup = setup_of(model, sampler, schedule(None))
+        job, schedule = _sampling(model, **sampling)
+        setup = setup_of(model, job.sampler, schedule(None))
         tuner = Tuner(Runs(model, job, schedule, first_seed), setup, is_flow(model), seeds)
         chosen, curve, notices = tuner.tune(speedup, psnr_floor)
-        plan, saved = chosen.plan, ""
-        try:
-            saved = plan_files.save(name, plan) if name else ""
-        except OSError as error:  # the runs took long, and the plan is still an output
-            notices.append(f"The plan could not be saved ({error.strerror}). Copy it from this node's output.")
+        plan, saved = chosen.plan, _saved(name, chosen.plan, notices)
 
         lines = {"tuned plan": [(point.plan.speedup, point.psnr) for point in curve]}
         lines["fewer steps"] = [(point.plan.speedup, point.fewer_steps) for point in curve]
@@ -102,14 +119,65 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         return io.NodeOutput(plan.to_json(), picture, ui=ui.PreviewImage(picture).as_dict() | {"blockstride": [entry]})
 
 
+class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        goals = [
+            io.Float.Input(
+                "threshold", default=0.1, min=0.0, max=2.0, step=0.01, round=0.001, optional=True,
+                tooltip="The relative error that a block's attention may have. Higher is faster.",
+            ),
+            io.Float.Input(
+                "saving", default=0.0, min=0.0, max=0.95, step=0.05, round=0.01, optional=True,
+                tooltip="Above 0, finds the threshold that saves this share of the attention work.",
+            ),
+        ]  # fmt: skip
+        rare = [
+            io.Float.Input(
+                "window", default=USUAL_WINDOW, min=0.01, max=0.5, step=0.005, round=0.001, optional=True,
+                advanced=True, tooltip="The share of the picture's tokens that a window holds.",
+            ),
+            io.Boolean.Input(
+                "share_branches", default=True, optional=True, advanced=True,
+                tooltip="Lets the negative use the positive's attention. Switch off to keep Parallel Config's cfg.",
+            ),
+        ]  # fmt: skip
+        return io.Schema(
+            node_id="BlockstrideCalibrateAttention",
+            display_name="Calibrate Attention",
+            category="Blockstride",
+            description="Runs your model and prompts three times, to plan which attention Fast Attention may spare.",
+            is_output_node=True,
+            inputs=[*_inputs(*goals), *rare],
+            outputs=[io.String.Output(display_name="plan")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, threshold: float = 0.1, saving: float = 0.0, save_as: str = "", first_seed: int = 0,
+        window: float = USUAL_WINDOW, share_branches: bool = True, **sampling: Any,
+    ) -> io.NodeOutput:  # fmt: skip
+        start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
+        job, schedule = _sampling(model, **sampling)
+        found = calibrate(model, job, schedule(None), first_seed, window, threshold, saving, share_branches)
+        plan, saved = found.plan.to_json(), _saved(name, found.plan, found.notices)
+        line = f"threshold {found.threshold:.3f} saves {found.saved:.0%} of the self-attention at {found.psnr:.1f} dB"
+        figures = {"threshold": found.threshold, "saved": found.saved, "psnr": found.psnr, "plan": plan, "file": saved}
+        entry = Reporter("Calibrate Attention", cls.hidden.unique_id).say(
+            f"{line}, saved as {saved}" if saved else line, found.notices, figures, time.perf_counter() - start
+        )
+        return io.NodeOutput(plan, ui={"blockstride": [entry]})
+
+
 class LoadCachePlan(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="BlockstrideLoadCachePlan",
-            display_name="Load Cache Plan",
+            display_name="Load Plan",
             category="Blockstride",
-            description="Reads a plan that Tune Cache saved in user/blockstride/plans.",
+            description="Reads a plan that Tune Cache or Calibrate Attention saved in user/blockstride/plans.",
             inputs=[io.Combo.Input("name", options=plan_files.names())],
             outputs=[io.String.Output(display_name="plan")],
         )

@@ -21,6 +21,7 @@ TEXT = 16
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack", "probes": ROOT / "tests" / "pack"}
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
+OURS = "DBCache", "DBPrune", "AutoCache", "ParallelConfig", "FastAttention", "AttentionBackend", "Compile"
 DEMO = "blockstride_demo_transformer"
 TRAINED = {DEMO: (1, 16, 1, 16, 16), "rough": (1, 16, 1, 16, 16), "trained_flux": (1, 16, 16, 16)}
 
@@ -53,7 +54,7 @@ class Comfy:
     def chain(self, graph, model, steps):
         for step in steps:
             kind, inputs = step(graph) if callable(step) else step
-            kind = f"Blockstride{kind}" if kind in ("DBCache", "DBPrune", "AutoCache", "ParallelConfig") else kind
+            kind = f"Blockstride{kind}" if kind in OURS else kind
             model = graph.add(kind, model=model, **inputs)
         return model
 
@@ -75,7 +76,10 @@ class Comfy:
         graph.add("RigSave", value=graph.sample(model, *texts, latent, **sampler))
         return graph
 
-    def scene(self, name, scene, *steps, conditioning=None, batch=1, **sampler):
+    def scene(self, *args, **kwargs):
+        return self.run(self.staged(*args, **kwargs))
+
+    def staged(self, name, scene, *steps, conditioning=None, batch=1, **sampler):
         """Samples one of `MINIATURES`, in one of its scenes, or plainly for any other name."""
         graph, spec = Graph(), MINIATURES[name]
         if not hasattr(models.supported_models, spec.host):
@@ -94,7 +98,7 @@ class Comfy:
         sampled = graph.sample(self.chain(graph, model, steps), *texts, [node, 2], **sampler)
         graph.add("RigSave", value=sampled)
         graph.add("Inspect", nonce="", after=sampled, model=model)
-        return self.run(graph)
+        return graph
 
     def run(self, graph):
         outputs = self.server.run(graph.nodes, patience=300).outputs
@@ -118,6 +122,13 @@ class Comfy:
             assert len(spread.report("ParallelConfig")["devices"]) == 2, spread.notices("ParallelConfig")
             assert spread.differs_by(plain) < 1e-4
         return plain
+
+    def calibrate(self, graph, **inputs):
+        """Runs a workflow with Calibrate Attention in its sampler's place, and returns the report."""
+        sampler = {name: value for name, value in graph.nodes["KSampler"]["inputs"].items() if name != "seed"}
+        nodes = {key: node for key, node in graph.nodes.items() if key not in ("KSampler", "RigSave", "Inspect")}
+        nodes["it"] = {"class_type": "BlockstrideCalibrateAttention", "inputs": sampler | inputs}
+        return self.server.run(nodes).reports()["it"]
 
     def ranks(self):
         return psutil.Process(self.server.process.pid).children(recursive=True)

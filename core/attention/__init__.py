@@ -1,1 +1,1 @@
-"""Attention over a sequence that several ranks share."""
+"""Attention over a sequence that several ranks share, and attention that leaves work out."""

@@ -16,6 +16,8 @@ Select = Callable[[Any, Rows], Any]
 """Cuts a per-token argument down to a rank's rows."""
 Watch = Callable[[Mapping[str, Tensor], Mapping[str, Any]], list[Tensor]]
 """Picks picture and sound from a block's tokens by kind, given its arguments, where the two share a stream."""
+Locate = Callable[[Any, Mapping[str, Any], int, int], int]
+"""Finds where the picture starts, given the model, a block's arguments, and the sequence's and picture's tokens."""
 ROLES = "main", "side", "prelude"
 EXCHANGES = "heads", "keys"
 
@@ -105,6 +107,8 @@ class Family:
     stages: Sequence[Stage]
     watched: str | Sequence[str] | Watch = ""
     """The kind that a cache measures, by default the last of `tokens`; or two, for picture and sound."""
+    picture: Locate | None = None
+    """By default it is at the start of the last of `tokens`."""
 
     @staticmethod
     def from_data(record: Mapping[str, Any]) -> "Family":

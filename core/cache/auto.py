@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..plans import Setup, Unsuited
 from .budget import Budget, fewest, usual_pace
-from .plan import Plan, Setup, Unsuited
+from .plan import Plan
 from .schedule import Schedule, same_sigma
 from .velocity import Velocities, flow_time
 

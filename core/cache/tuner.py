@@ -9,9 +9,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..plans import Setup
 from .auto import CORRECTED
 from .budget import fewest
-from .plan import Plan, Setup
+from .plan import Plan
 from .search import Replay
 from .velocity import flow_time
 

@@ -114,6 +114,8 @@ class Exchanges:
 
     def __init__(self, model: nn.Module, slices: Slices) -> None:
         after = {"add": self._add, "gather": self._gather, "norm": self._norm}
+        self.widths = {model.get_submodule(path): cut.width for path, cut in slices.cuts.items() if cut.counts}
+        """Of the layers whose outputs are gathered."""
         for path, cut in slices.cuts.items():
             if cut.then:
                 model.get_submodule(path).register_forward_hook(partial(after[cut.then], cut))

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 _SHORTEST_SECRET = 16
 
 
-def _text(name: str) -> str:
+def text_of(name: str) -> str:
     return os.environ.get(f"BLOCKSTRIDE_{name}", "").replace("\ufeff", "").strip().strip("\"'")
 
 
 def _number(name: str, default: int, least: int, most: int) -> int:
-    text = _text(name) or str(default)
+    text = text_of(name) or str(default)
     if not (text.isascii() and text.isdigit() and len(text) < 10 and least <= int(text) <= most):
         raise ValueError(f"BLOCKSTRIDE_{name} is {text[:40]!r}. Set it to a whole number from {least} to {most}.")
     return int(text)
@@ -28,7 +28,7 @@ def max_ranks() -> int:
 
 
 def secret() -> bytes:
-    if len(text := _text("SECRET")) < _SHORTEST_SECRET:
+    if len(text := text_of("SECRET")) < _SHORTEST_SECRET:
         raise ValueError(f"BLOCKSTRIDE_SECRET needs {_SHORTEST_SECRET} or more characters, the same on every machine.")
     return text.encode()
 
@@ -51,7 +51,7 @@ class Address:
 
 def listen() -> Address | None:
     """Where remote ranks may join. Local ranks use the same address to reach them, so it must be a real one."""
-    if not (text := _text("LISTEN")):
+    if not (text := text_of("LISTEN")):
         return None
     address = Address.parse(text, "BLOCKSTRIDE_LISTEN")
     try:

@@ -9,7 +9,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ...core.cache.auto import AutoCache, AutoCacheSettings
-from ...core.cache.plan import Setup
+from ...core.plans import Setup
 from . import patches
 
 _HOOKS = "sampler_post_cfg_function"

@@ -12,10 +12,14 @@ from torch import Tensor
 from . import patches
 
 
+def has_negative(guider: Any) -> bool:
+    """At a cfg of 1 it does not run."""
+    return getattr(guider, "cfg", None) != 1 or bool(guider.model_options.get("disable_cfg1_optimization"))
+
+
 def live(guider: Any) -> list[Any]:
-    """Those that will run. At a cfg of 1 the negative does not."""
-    one_side = getattr(guider, "cfg", None) == 1 and not guider.model_options.get("disable_cfg1_optimization")
-    unused = one_side and set(guider.conds) == {"positive", "negative"}
+    """Those that will run."""
+    unused = not has_negative(guider) and set(guider.conds) == {"positive", "negative"}
     return [cond for name, group in guider.conds.items() for cond in group if not (unused and name == "negative")]
 
 

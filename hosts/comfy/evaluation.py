@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
+from ...core.attention.fast import FastAttention
+from ...core.attention.orders import Order
+from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family, Misfit
 from ...core.blocks.seam import Call, Layer, seam
 from ...core.cache.dbcache import DBCache
@@ -27,10 +30,10 @@ from ...core.parallel.pipeline import Forms, Pipeline
 from ...core.parallel.sequence import Sharding
 from ...core.workers.rank import Members, Rank
 from . import loading, patches
-from .attention import exchanging
 from .cache_run import Cache, new_cache
 from .loading import Hooks
 from .residuals import with_residuals
+from .savings import ORDER, Saved, Savings
 from .standin import Invocation
 from .weights import scaled_together, self_scaling, unfetched
 
@@ -53,6 +56,7 @@ class Reply:
     in_bands: bool
     seconds: float
     sent: int
+    saved: Saved
 
 
 @dataclass
@@ -64,17 +68,28 @@ class _Run:
     cache: Cache | None
     guests: list[Any]
     owners: dict[nn.Module, int]
+    savings: Savings
     meshes: dict[Team, Mesh] = field(default_factory=dict)
     self_scaling: dict[Group, list[nn.Module]] = field(default_factory=dict)
     forms: Forms = field(default_factory=dict)
     memories: Memories = field(default_factory=Memories)
 
 
-def begin(rank: Rank, key: int, family: Family | None, cache: BlockSettings | None, guests: list[Any]) -> None:
+def begin(
+    rank: Rank,
+    key: int,
+    family: Family | None,
+    cache: BlockSettings | None,
+    compile: CompileSettings | None,
+    guests: list[Any],
+) -> None:
     model = rank.kept[key]
     transformer, owners = model.patcher.model.diffusion_model, model.share.owners if model.share else {}
     kept = new_cache(cache, family, transformer) if cache else None
-    rank.kept["run"] = _Run(model, family, kept, guests, {transformer.get_submodule(p): o for p, o in owners.items()})
+    widths = model.exchanges.widths if model.exchanges else {}
+    savings = Savings(transformer, family, rank.device, compile, FastAttention(), widths)
+    placed = {transformer.get_submodule(path): owner for path, owner in owners.items()}
+    rank.kept["run"] = _Run(model, family, kept, guests, placed, savings)
     for patch in guests:
         patch.to(rank.device)
 
@@ -96,11 +111,12 @@ def evaluate(
     loading.ready(run.model, hooks)
     options = call.kwargs.get("transformer_options", {})
     options["prefetch_dynamic_vbars"] = run.model.patcher.is_dynamic()
+    order = options.pop(ORDER, None)
     states = patches.States(options, {id(patch): () for patch in run.guests})
     if team not in run.meshes:
         run.meshes[team] = Mesh(team, rank)
     memory, in_bands = run.memories.recall(fusing) if fusing else (None, False)
-    passes = _Passes(run, call, run.meshes[team], memory, team.layout.bands if in_bands else 1)
+    passes = _Passes(run, call, order, run.meshes[team], memory, team.layout.bands if in_bands else 1)
 
     for band in range(passes.bands):
         if run.cache and voting:
@@ -116,22 +132,26 @@ def evaluate(
     if rank.device.type != "cpu":  # the reply's copy would wait anyway
         torch.accelerator.synchronize(rank.device)
     seconds = time.perf_counter() - start
-    return Reply(output, first.outcome if first else None, states.changed(), in_bands, seconds, rank.sent - sent)
+    outcome = first.outcome if first else None
+    return Reply(output, outcome, states.changed(), in_bands, seconds, rank.sent - sent, run.savings.saved)
 
 
 class _Passes:
     """The passes through the model that make up one call: one for each band."""
 
-    def __init__(self, run: _Run, call: Invocation, mesh: Mesh, memory: Memory | None, bands: int) -> None:
+    def __init__(
+        self, run: _Run, call: Invocation, order: Order | None, mesh: Mesh, memory: Memory | None, bands: int
+    ) -> None:
         self._run, self._call, self._mesh, self._memory, self.bands = run, call, mesh, memory, bands
-        self._whole = patches.between_blocks(call.kwargs.get("transformer_options", {}))
+        self._options, self._order = call.kwargs.get("transformer_options", {}), order
+        self._whole = patches.between_blocks(self._options)
         self._pipelines: list[Pipeline] = []
         self._opening: list[Any] = []
         if run.model.exchanges and mesh.size("tensor") > 1:
             run.model.exchanges.group = mesh.group("tensor")
 
     def forward(self, band: int, cached: Sequence[Layer]) -> Any:
-        """The layers are, from the outside in: rows, the cache, the pipeline, and attention's exchange."""
+        """The layers are, from the outside in: rows, the cache, the pipeline, attention's router, and a graph."""
         run, mesh, call, layers = self._run, self._mesh, self._call, list(cached)
         model, family = run.model.patcher.model.diffusion_model, run.cache.family if run.cache else run.family
         sharding = self._sharding(family, len(family.blocks(model)), band) if family else None
@@ -139,7 +159,7 @@ class _Passes:
             self._pipelines.append(Pipeline(run.owners, mesh.group("pipeline"), run.forms, self._watched))
             layers.append(self._pipelines[-1])
         if sharding:
-            layers = [sharding, *layers, partial(exchanging, sharding)]
+            layers.insert(0, sharding)
         args, kwargs = call.args, call.kwargs
         if band < self.bands - 1:  # a model may change its arguments
             args, kwargs = tree_map_only(Tensor, Tensor.clone, args), tree_map(lambda leaf: leaf, kwargs)
@@ -149,6 +169,8 @@ class _Passes:
                 if group not in run.self_scaling:
                     run.self_scaling[group] = self_scaling(model, family, group)
                 stack.enter_context(scaled_together(run.self_scaling[group], group))
+            if self._options:  # other calls are of single layers
+                layers += stack.enter_context(run.savings.applied(self._options, self._order, sharding, self.bands))
             if family and layers:
                 stack.enter_context(seam(model, family, layers))
             if isinstance(sharding, Band) and self.bands > 1:

@@ -23,19 +23,42 @@ def repeated_blocks(transformer: nn.Module, family: Family | None) -> list[nn.Mo
     )
 
 
-def hidden_state(model: Any, blocks: Sequence[nn.Module], shapes: Sequence[Any], cond: Any) -> tuple[float, int]:
-    """One sample's tokens, and their width: what most of the blocks' layers take in."""
+def _patch(transformer: nn.Module) -> tuple[int, ...]:
+    patch = getattr(transformer, "patch_size", None) or getattr(transformer, "patch", 1)
+    return (patch, patch) if isinstance(patch, int) else tuple(patch)
+
+
+def token_grid(transformer: nn.Module, shape: Sequence[int]) -> tuple[int, ...]:
+    """The tokens of a latent along time, if it has that, and height and width."""
+    patch = (1, 1, 1, *_patch(transformer))[-len(shape[2:]) :]
+    return tuple(-(-length // step) for length, step in zip(shape[2:], patch, strict=True))
+
+
+def _width(blocks: Sequence[nn.Module]) -> int:
+    """What most of their layers take in."""
     widths: Counter[Any] = Counter(
         m.in_features for block in blocks for m in block.modules() if hasattr(m, "in_features")
     )
-    transformer = model.diffusion_model
-    patch = getattr(transformer, "patch_size", None) or getattr(transformer, "patch", 1)
-    area = patch**2 if isinstance(patch, int) else math.prod(patch)
+    return int(max(widths, key=widths.__getitem__, default=0))
+
+
+def attention_width(transformer: nn.Module, family: Family | None) -> int:
+    """Of all heads together, which is not the tokens' own in every model."""
+    for stage, block in family.blocks(transformer)[:1] if family else ():
+        layers: dict[str, Any] = dict(block.named_modules())
+        paths = (f"{part.module}.{part.closes[0]}".lstrip(".") for part in stage.parts if part.heads)
+        return next((layers[path].in_features for path in paths if path in layers), None) or _width([block])
+    return 0
+
+
+def hidden_state(model: Any, blocks: Sequence[nn.Module], shapes: Sequence[Any], cond: Any) -> tuple[float, int]:
+    """One sample's tokens, and their width."""
+    area = math.prod(_patch(model.diffusion_model))
     references = sum(math.prod(latent.shape[2:]) for latent in cond.get("reference_latents") or ())
     text = cond["cross_attn"].shape[-2] if cond.get("cross_attn") is not None else 0
     text = max(text, _PADDED_TEXT.get(type(model).__name__, 0))
     tokens = (sum(math.prod(shape[2:]) for shape in shapes) + references) / area + text
-    return tokens, max(widths, key=widths.__getitem__, default=0)
+    return tokens, _width(blocks)
 
 
 def footprint(

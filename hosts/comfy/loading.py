@@ -55,11 +55,22 @@ class Model:
 
 
 def read(
-    rank: Rank, key: int, share: Share | None, recipe: tuple[Any, ...], dtype_flag: str | None, dynamic: bool
+    rank: Rank,
+    key: int,
+    share: Share | None,
+    recipe: tuple[Any, ...],
+    dtype_flag: str | None,
+    dynamic: bool,
+    early: bool = False,
 ) -> None:
-    """Loads a model from its file, in the host's dtype and not the one that this card would choose."""
+    """Loads a model from its file, in the host's dtype and not the one that this card would choose.
+
+    `early` is before ComfyUI has made room on the card, and also has the system fetch the file from the disk.
+    """
     drop(rank, key)
     loader, arguments, *place = model_files.found_here(recipe)
+    if early:
+        model_files.fetch(arguments)
     options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {}
     casts: dict[nn.Module, dict[str, torch.dtype]] = {}
     layer: Any = nn.Module  # a rank has one thread, so all this may change for the length of the load
@@ -68,7 +79,7 @@ def read(
     layer._load_from_state_dict = partialmethod(_keep_mapped, stock, casts if share else None)
     try:
         with ExitStack() as stack:
-            for name in _FIRST_DEVICES if share else ():  # or all goes to the card
+            for name in _FIRST_DEVICES if share or early else ():  # or all goes to the card
                 stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
             loaded = loader(*arguments, **options)
     finally:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import folder_paths
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...core.workers.wire import CannotSend
 
@@ -46,6 +46,15 @@ def by_name(arguments: Any, poll: Callable[[], None]) -> Any:
         raise CannotSend(f"{text} is in no model folder")
 
     return tree_map_only(str, named, arguments)
+
+
+def fetch(arguments: Any) -> None:
+    """Has the system read a loader's files into its cache, in the background."""
+    paths = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, str) and os.path.isabs(leaf))
+    for path in filter(os.path.isfile, paths):
+        if hasattr(os, "posix_fadvise"):
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 def found_here(arguments: Any) -> Any:

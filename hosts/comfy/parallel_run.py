@@ -15,6 +15,7 @@ from comfy.sd import VAE
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.cache.settings import BlockSettings
 from ...core.parallel.batch import joined
@@ -34,6 +35,7 @@ from .placement import Placement
 from .ranks import POOL, poll
 from .resident import Resident, finish, hand_over, load
 from .rounds import Dealer
+from .savings import Saved
 from .standin import Invocation, StandIn, layers_on_ranks
 
 
@@ -46,10 +48,13 @@ class ParallelRun:
         placement: Placement,
         family: Family | None,
         cache: BlockSettings | None,
+        compile: CompileSettings | None,
         sigmas: Tensor,
     ) -> None:
         self._patcher, self._placement, self._family, self._cache = patcher, placement, family, cache
         self._layout = layout = placement.layout
+        self._compile = compile
+        self.saved: dict[Worker, Saved] = {}
         self._guests = patches.guests(patcher.model_options["transformer_options"])
         self._known = {id(patch): (guest, index) for index, patch in enumerate(self._guests)}
         held = [getattr(value, "patcher", value) for patch in self._guests for value in vars(patch).values()]
@@ -75,7 +80,7 @@ class ParallelRun:
         """The PREPARE_SAMPLING wrapper."""
         if patcher is not self._patcher:
             return executor(patcher, shape, conds, *args, **kwargs)
-        if any(other.model is patcher.model for other in loaded_models()):
+        if any(other and other.model is patcher.model for other in loaded_models()):
             raise CannotSend("the guider also runs a second copy of it")
         workers, resident = self._workers, Resident.of(patcher)
         # The vote needs a group of all; CFG and data parallel alone need none.
@@ -83,7 +88,7 @@ class ParallelRun:
         placement = self._placement
         resident.send(patcher, workers, patcher.model_dtype(), "unet", placement.shares, bool(placement.dtype))
         parts = self._send_others()
-        job = begin, resident.key, self._family, self._cache, self._guests
+        job = begin, resident.key, self._family, self._cache, self._compile, self._guests
         POOL.call(dict.fromkeys(workers, job), poll, refused=(ModelPatcher,), known=parts)
 
         controls = self._undo.enter_context(placed_with(conds, workers, resident.key))
@@ -183,6 +188,7 @@ class ParallelRun:
             raise
 
         replies, outputs = dict(zip(jobs, answers, strict=True)), {}
+        self.saved |= {worker: reply.saved for worker, reply in replies.items()}
         for lane, parts in dealt.items():
             options, first = calls[lane][0].kwargs["transformer_options"], replies[parts[0].workers[0]]
             if ticket := options.get(TICKET):

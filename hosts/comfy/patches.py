@@ -144,7 +144,6 @@ def check_patcher(patcher: ModelPatcher) -> None:
         f"it has the injection {next(iter(injected), '')}": injected,
         f"a node replaces its {next(iter(replaced), '')}": replaced,
         "a node changes it as it loads": any(map(patcher.get_all_callbacks, _WEIGHT_CALLBACKS)),
-        "it is compiled": "torch_compile_kwargs" in patcher.model_options,
     }
     for reason, present in obstacles.items():
         if present:

@@ -56,16 +56,17 @@ def check(patcher: ModelPatcher, layout: Layout, family: Family | None, no_recor
 
 
 def place(
-    config: ParallelConfig, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str
+    config: ParallelConfig, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str, together: bool
 ) -> tuple[Placement, list[str]]:
+    """With `together`, the negative needs what the positive left on its ranks."""
     try:
-        return _place(config, guider, shapes, family, no_record)
+        return _place(config, guider, shapes, family, no_record, together)
     except NoCollectives:  # found while measuring the links, and now known to the pool
-        return _place(config, guider, shapes, family, no_record)
+        return _place(config, guider, shapes, family, no_record, together)
 
 
 def _place(
-    config: ParallelConfig, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str
+    config: ParallelConfig, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str, together: bool
 ) -> tuple[Placement, list[str]]:
     patcher, conds = guider.model_patcher, conditionings.live(guider)
     layout, notices = ranks.fit(config)
@@ -74,6 +75,11 @@ def _place(
     check(patcher, layout, family, no_record)
     dtype, reason = machine.common_dtype(patcher, layout.devices), ""
     work = _work(patcher, family, shapes, conds, dtype or machine.compute_dtype(patcher), planning=layout.size() == 1)
+    if together:
+        work = replace(work, limits={**work.limits, "cfg": 1})
+    if together and layout.cfg > 1:
+        layout = layout.with_degrees(cfg=1, ulysses=layout.ulysses * layout.cfg)
+        notices.append("The attention plan lets the negative use the positive's results, so ulysses took cfg's ranks.")
 
     def measured() -> Any:
         return machine.measured(layout.devices, dtype or machine.compute_dtype(patcher), layout.speeds)

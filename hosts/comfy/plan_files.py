@@ -7,7 +7,9 @@ from pathlib import Path
 
 import folder_paths
 
-from ...core.cache.plan import MAX_CHARACTERS, Plan
+from ...core.attention.plan import AttentionPlan
+from ...core.cache.plan import Plan
+from ...core.plans import MAX_CHARACTERS, read
 
 _NAME = re.compile(r"\w[\w .,()+-]{0,99}")
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)  # on Windows these are no files
@@ -36,7 +38,7 @@ def checked(name: str) -> str:
     return _stem(name)
 
 
-def load(name: str) -> Plan:
+def load(name: str) -> Plan | AttentionPlan:
     alike = [other for other in names() if _stem(other).casefold() == _stem(name).casefold()]
     if not alike:
         raise ValueError(f"There is no plan {name[:120]!r} in user/blockstride/plans. Copy it there, or tune again.")
@@ -44,12 +46,13 @@ def load(name: str) -> Plan:
     with (folder() / name).open("rb") as file:
         data = file.read(4 * MAX_CHARACTERS + 8)
     try:
-        return Plan.from_json(data.decode(json.detect_encoding(data), "replace"))
+        text = data.decode(json.detect_encoding(data), "replace")
+        return AttentionPlan.from_json(text) if "attention" in read(text)[1] else Plan.from_json(text)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
 
-def save(name: str, plan: Plan) -> str:
+def save(name: str, plan: Plan | AttentionPlan) -> str:
     """Returns the file's name. Another plan of that name stays, and this one gets a number."""
     folder().mkdir(parents=True, exist_ok=True)
     data, copies = plan.to_json().encode(), count(1)

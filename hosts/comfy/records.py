@@ -144,6 +144,15 @@ def _minimax_targets(tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> l
     return [tokens["joint"][start:stop] for start, stop, _ in args["mod_segments"][-2:]]
 
 
+def _at_the_end(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
+    """Z-Image pads it."""
+    return int(total - size - -size % (getattr(model, "pad_tokens_multiple", None) or 1))
+
+
+def _after_the_text(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
+    return int(args["transformer_options"].get("img_slice", [total - size])[0])
+
+
 _MINIMAX = Stage(
     "blocks",
     {"x": _JOINT},
@@ -189,24 +198,25 @@ _PIXART = Stage("blocks", {"x": ("img",)}, "x", {}, ("y", "t", "mask", "HW"), {"
 
 # By class, under comfy.ldm. A subclass may do anything between its blocks, so it needs a record of its own.
 RECORDS = {
-    "minimax.model.MiniMaxH3Model": Family("MiniMax H3", _JOINT, [_MINIMAX], _minimax_targets),
+    "minimax.model.MiniMaxH3Model": Family("MiniMax H3", _JOINT, [_MINIMAX], _minimax_targets, _at_the_end),
     "lightricks.av_model.LTXAVModel": Family("LTX-2", _VIDEO, [_LTX_2], ("video", "audio")),
     "lightricks.model.LTXVModel": Family("LTX-Video", _VIDEO, [_LTX]),
     "lumina.model.NextDiT": Family(
         "Z-Image, Lumina 2",
         ("img", "joint"),
         [_lumina("noise_refiner", "img", "prelude"), _lumina("layers", "joint", "main")],
+        picture=_at_the_end,
     ),
     "wan.model.WanModel": Family("Wan 2.1, 2.2", _VIDEO, [_WAN]),
     "wan.model.VaceWanModel": Family("Wan VACE", _VIDEO, [_WAN, _VACE]),
     "wan.model.CameraWanModel": Family("Wan Fun Camera", _VIDEO, [_WAN]),
     "wan.model.WanModel_S2V": Family("Wan S2V", _VIDEO, [_WAN]),
     "wan.model_animate.AnimateWanModel": Family("Wan Animate", _VIDEO, [_WAN]),
-    "krea2.model.SingleStreamDiT": Family("Krea 2", _JOINT, [_KREA]),
+    "krea2.model.SingleStreamDiT": Family("Krea 2", _JOINT, [_KREA], picture=_after_the_text),
     "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image, Edit", _TEXT_AND_IMAGE, [_QWEN]),
     "flux.model.Flux": _flux("Flux.1, Kontext, Flux.2"),
     "chroma.model.Chroma": _flux("Chroma"),
-    "hunyuan_video.model.HunyuanVideo": _flux("HunyuanVideo 1, 1.5"),
+    "hunyuan_video.model.HunyuanVideo": replace(_flux("HunyuanVideo 1, 1.5"), picture=_at_the_end),
     "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3.5", _TEXT_AND_IMAGE, [_SD3]),
     "pixart.pixartms.PixArtMS": Family("PixArt", ("img",), [_PIXART]),
 }

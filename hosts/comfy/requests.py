@@ -1,4 +1,4 @@
-"""What a node leaves on a model, and the rule for chains: of two caches or two Parallel Configs, the later counts."""
+"""What a node leaves on a model, and the rule for chains: of two nodes of one kind, the later counts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,12 @@ from comfy.model_patcher import ModelPatcher
 from .report import Reporter
 
 CACHE, PARALLEL = "blockstride_cache", "blockstride_parallel"
+FAST, BACKEND, COMPILE = "blockstride_fast_attention", "blockstride_backend", "blockstride_compile"
+WORK_UNITS = (
+    "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
+)
+Summary = tuple[str, list[str], dict[str, Any]]
+"""A line, its notices and its figures."""
 _STOCK_CACHES = "easycache", "lazycache"
 _RULE = "Of two {}s in a chain the later counts"
 
@@ -18,12 +24,12 @@ class Request:
     reporter: Reporter
     replaced: tuple[Reporter, ...]
     notices: tuple[str, ...]
+    kind: str
 
     def report(self, line: str, notices: list[str], figures: dict[str, Any], seconds: float, reason: str = "") -> None:
         self.reporter.say(line, [*self.notices, *notices], figures, seconds, reason)
-        rule = _RULE.format("Parallel Config" if self.reporter.title == "Parallel Config" else "cache")
         for reporter in self.replaced:
-            reporter.say("not used", [f"{rule}: node {self.reporter.node}."])
+            reporter.say("not used", [f"{_RULE.format(self.kind)}: node {self.reporter.node}."])
 
 
 def stock_cache(model: ModelPatcher) -> str:
@@ -53,5 +59,6 @@ def attach(model: ModelPatcher, name: str, settings: Any, reporter: Reporter) ->
     if stock:
         notices = (f"{_RULE.format('cache')}, so the {stock} before this node is off.",)
     model = uncached(model) if name == CACHE else model.clone()
-    model.set_attachments(name, Request(settings, reporter, replaced, notices))
+    kind = {CACHE: "cache", PARALLEL: "Parallel Config"}.get(name, f"{reporter.title} node")
+    model.set_attachments(name, Request(settings, reporter, replaced, notices, kind))
     return model

@@ -13,7 +13,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ...core.parallel.devices import machine_of, on_its_machine
 from ...core.workers.pool import Job
-from ...core.workers.wire import CannotSend, Known
+from ...core.workers.wire import CannotSend, Known, pack
 from ...core.workers.worker import Worker
 from . import loading, model_files
 from .patches import check_modules, check_patcher, is_inside
@@ -64,6 +64,16 @@ class Resident:
         modules = {id(module): (loading.part, self.key, path) for path, module in patcher.model.named_modules()}
         return {id(patcher): (loading.part, self.key, None), **modules}
 
+    def read_early(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
+        """Has ranks that know nothing of a diffusion model read all of it, and does not wait."""
+        new = [worker for worker in workers if not worker.seat and (self.key, "share") not in worker.notes]
+        recipe, flag = patcher.cached_patcher_init, _flag(patcher.model_dtype(), "unet")
+        job = loading.read, self.key, None, recipe, flag, patcher.is_dynamic(), True
+        if new and recipe and not pack(job, (ModelPatcher,)).tensors:
+            POOL.tell(new, *job)
+            for worker in new:
+                worker.notes[self.key, "share"] = None
+
     def send(
         self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any = None, part: str = "vae",
         shares: Sequence[Share | None] = (), cast: bool = False,
@@ -79,11 +89,10 @@ class Resident:
                 worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
                 worker.notes.get("usage", {}).pop(self.key, None)
             if recipes := _recipes(patcher, new):
-                flag = dtype and f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}"
                 jobs: dict[Worker, Job] = {}
                 for remote, recipe in recipes.items():
                     some = {worker: share for worker, share in new.items() if bool(worker.seat) == remote}
-                    jobs |= self._jobs(some, loading.read, recipe, flag, patcher.is_dynamic())
+                    jobs |= self._jobs(some, loading.read, recipe, _flag(dtype, part), patcher.is_dynamic())
                 _give(jobs, "its loader")
             else:
                 self._send_whole(patcher, new)
@@ -126,6 +135,10 @@ class Resident:
         finally:
             for state, name, value in handles:
                 state[name] = value
+
+
+def _flag(dtype: Any, part: str) -> str | None:
+    return f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}" if dtype else None
 
 
 def _recipes(patcher: ModelPatcher, workers: Iterable[Worker]) -> dict[bool, Any]:

@@ -6,7 +6,7 @@ matter, and all state belongs to one run.
 
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,26 +23,26 @@ from . import ranks
 from .auto_run import AutoRun, setup_of, streams_of
 from .cache_run import CacheRun
 from .conditionings import apart
+from .early import read_early
 from .families import family_of, is_unet
 from .parallel_run import ParallelRun
 from .placement import Placement, check, place
 from .report import Reporter
-from .requests import CACHE, PARALLEL, Request, attach, outranked
+from .requests import BACKEND, CACHE, COMPILE, FAST, PARALLEL, WORK_UNITS, Request, Summary, attach, outranked
+from .step_run import StepRun, Steps, settle
 
 CacheSettings = BlockSettings | AutoCacheSettings
-_Summary = tuple[str, list[str], dict[str, Any]]
 _KEY = "blockstride"
 _HERE = Placement(Layout(()))
-_WORK_UNITS = (
-    "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
-)
+_NAMES = CACHE, PARALLEL, FAST, BACKEND, COMPILE
+_UNUSED: dict[str, Summary] = {CACHE: ("skipped nothing", [], {}), PARALLEL: ("one process", [], {"devices": []})}
 
 
 def with_cache(model: ModelPatcher, settings: CacheSettings, reporter: Reporter) -> ModelPatcher:
     transformer = model.get_model_object("diffusion_model")
     if isinstance(settings, BlockSettings) and (family := family_of(transformer)[0]):
         settings.middle(len(family.blocks(transformer)))  # a bad setting fails on its own node, before anything loads
-    return _attach(model, CACHE, settings, reporter)
+    return with_request(model, CACHE, settings, reporter)
 
 
 def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
@@ -50,10 +50,11 @@ def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) 
     if family := family_of(model.get_model_object("diffusion_model"))[0]:
         check(model, layout, family)  # and again when sampling starts, for the patches after this node
     ranks.start_early(config)
-    return _attach(model, PARALLEL, config, reporter)
+    read_early(model, layout)
+    return with_request(model, PARALLEL, config, reporter)
 
 
-def _attach(model: ModelPatcher, name: str, settings: Any, reporter: Reporter) -> ModelPatcher:
+def with_request(model: ModelPatcher, name: str, settings: Any, reporter: Reporter) -> ModelPatcher:
     model = attach(model, name, settings, reporter)
     model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, _KEY)
     model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, _sample)
@@ -64,72 +65,91 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
     """The OUTER_SAMPLE wrapper."""
     guider, start = executor.class_obj, time.perf_counter()
     patcher, sample = guider.model_patcher, partial(executor, noise, latent, sampler, sigmas, *args, **kwargs)
-    cache, parallel = patcher.get_attachment(CACHE), patcher.get_attachment(PARALLEL)
+    requests = {name: request for name in _NAMES if (request := patcher.get_attachment(name))}
     family, no_record = family_of(patcher.get_model_object("diffusion_model"))
-    shapes = kwargs.get("latent_shapes") or [noise.shape]
-    caching, cache_notices = _plan_cache(cache, patcher, no_record)
-    placement, notices = _plan_ranks(parallel, guider, shapes, family, no_record)
+    shapes, setup = kwargs.get("latent_shapes") or [noise.shape], setup_of(patcher, sampler, sigmas)
+    caching, cache_notices = _plan_cache(requests.get(CACHE), patcher, no_record)
+    outside = set(requests) == {CACHE} and not isinstance(caching, BlockSettings)  # a whole compiled model suits it
+    steps = Steps() if outside else settle(guider, family, no_record, setup, shapes)
+    plan_ranks = partial(_plan_ranks, requests.get(PARALLEL), guider, shapes, family, no_record, steps)
+    placement, notices = plan_ranks()
 
-    def attempt() -> tuple[Any, _Summary | None, _Summary | None]:
+    def attempt() -> tuple[Any, dict[str, Summary]]:
         layout = placement.layout
         blocks = caching if isinstance(caching, BlockSettings) else None
         cached: AutoRun | CacheRun | None = CacheRun(blocks, guider, sigmas, family, shapes) if blocks else None
         if isinstance(caching, AutoCacheSettings):
-            cached = AutoRun(caching, patcher, setup_of(patcher, sampler, sigmas), streams_of(shapes))
-        spread = ParallelRun(patcher, placement, family, blocks, sigmas) if layout.size() > 1 else None
+            cached = AutoRun(caching, patcher, setup, streams_of(shapes))
+        cheaper = StepRun(steps, guider, sigmas, family, shapes)
+        spread = ParallelRun(patcher, placement, family, blocks, steps.compile, sigmas) if layout.size() > 1 else None
         options, conds = guider.model_options, guider.conds
         guider.model_options = create_model_options_clone(options)
         guider.conds = {name: [dict(cond) for cond in group] for name, group in conds.items()}
         wrap = partial(add_wrapper_with_key, key=_KEY, transformer_options=guider.model_options, is_model_options=True)
         model = (spread.stand_in if spread else patcher).model
         try:
+            cheaper.adjust(guider.model_options["transformer_options"])
             if cached:
                 wrap(WrappersMP.PREDICT_NOISE, wrapper=cached.predict)
-            if isinstance(cached, CacheRun):
-                wrap(WrappersMP.APPLY_MODEL, wrapper=partial(cached.apply, model, bool(spread)))
-                wrap(WrappersMP.PREPARE_SAMPLING, wrapper=partial(cached.prepare, model, layout.size(*SEQUENCE)))
+            for run in (cheaper if steps.wanted else None, cached):
+                if isinstance(run, StepRun | CacheRun):
+                    wrap(WrappersMP.APPLY_MODEL, wrapper=partial(run.apply, model, bool(spread)))
+                    wrap(WrappersMP.PREPARE_SAMPLING, wrapper=partial(run.prepare, model, layout.size(*SEQUENCE)))
             if spread:
                 wrap(WrappersMP.PREPARE_SAMPLING, wrapper=spread.prepare)
             if spread and layout.cfg > 1:
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(apart, model, spread.together))
-            elif layout.bands > 1 or (blocks and blocks.can_skip):
+            elif layout.bands > 1 or (blocks and blocks.can_skip) or cheaper.orders:
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(apart, model, lambda tasks: [t() for t in tasks]))
-            return sample(), cached.summary() if cached else None, spread.summary() if spread else None
+            output, runs = sample(), {CACHE: cached, PARALLEL: spread}
+            summaries = {name: run.summary() for name, run in runs.items() if run}
+            return output, summaries | cheaper.summaries(layout, list(spread.saved.values()) if spread else [])
         except BaseException as error:
-            if cached:  # ComfyUI holds on to the error, and through its frames to the stored tensors
+            if cached or steps.fast:  # ComfyUI holds on to the error, and through its frames to the stored tensors
                 traceback.clear_frames(error.__traceback__)
             raise
         finally:
             guider.model_options, guider.conds = options, conds
-            for run in filter(None, (cached, spread)):
-                run.close()
+            for one in filter(None, (cached, cheaper, spread)):
+                one.close()
 
     while True:  # each failure gives one thing up, and the run starts again
         try:
-            output, cached, spread = attempt()
+            output, summaries = attempt()
             break
         except (CannotSend, Misfit) as error:
             if isinstance(error, NoCollectives) and placement.layout.size(*TEAM) > 1:
-                placement, notices = _plan_ranks(parallel, guider, shapes, family, no_record)
+                placement, notices = plan_ranks()
             elif placement.layout.size() > 1:
                 placement = _HERE
                 notices.append(f"The model ran in ComfyUI's own process, because {error}.")
             elif caching:
                 caching, cache_notices = None, [f"The cache does not fit this model, because {error}."]
-            else:
+            elif not steps.give_up(f"It does not fit this model, because {error}."):
                 raise
 
-    seconds = time.perf_counter() - start
-    if cache:
-        line, remarks, figures = cached or ("skipped nothing", [], {})
-        cache.report(line, cache_notices + remarks, figures, seconds)
-    if parallel:
-        line, remarks, figures = spread or ("one process", [], {"devices": []})
-        parallel.report(line, notices + remarks, figures, seconds, placement.reason)
+    earlier = {CACHE: cache_notices, PARALLEL: notices, **steps.notices}
+    _report(requests, summaries, earlier, time.perf_counter() - start, placement.reason)
     if second := getattr(guider, "uncond_model_patcher", None):
-        for request in {second.get_attachment(CACHE), second.get_attachment(PARALLEL)} - {None}:
+        for request in set(map(second.get_attachment, _NAMES)) - {None}:
             request.reporter.say("not used", ["A dual-model guider runs its second model without this node."])
     return output
+
+
+def _report(
+    requests: Mapping[str, Request], summaries: Mapping[str, Summary], earlier: Mapping[str, list[str]], seconds: float,
+    reason: str,
+) -> None:  # fmt: skip
+    for name, request in requests.items():
+        line, remarks, figures = summaries.get(name) or _UNUSED.get(name, ("not used", [], {}))
+        notices = earlier[name] + remarks
+        if COMPILE not in requests and name == next(iter(requests)):  # TorchCompileModel has no report of its own
+            notices += earlier[COMPILE]
+            if COMPILE in summaries:
+                told, remarks, compiled = summaries[COMPILE]
+                notices += [f"TorchCompileModel was applied block by block: {told}.", *remarks]
+                figures = figures | {"compiled": compiled}
+        request.report(line, notices, figures, seconds, reason if name == PARALLEL else "")
 
 
 def _plan_cache(
@@ -142,17 +162,17 @@ def _plan_cache(
     if isinstance(request.settings, AutoCacheSettings):
         return request.settings, []
     if patcher.get_additional_models_with_key("multigpu"):
-        return None, [_WORK_UNITS]
+        return None, [WORK_UNITS]
     if is_unet(patcher.get_model_object("diffusion_model")):
         return None, [f"{no_record}, which has no chain of like blocks to skip. Apply Auto Cache works on it."]
     return request.settings, [f"{no_record}, so the cache looked for its blocks itself."] if no_record else []
 
 
 def _plan_ranks(
-    request: Request | None, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str
+    request: Request | None, guider: Any, shapes: Sequence[Any], family: Family | None, no_record: str, steps: Steps
 ) -> tuple[Placement, list[str]]:
     if request is None:
         return _HERE, []
     if guider.model_patcher.get_additional_models_with_key("multigpu"):
-        return _HERE, [_WORK_UNITS]
-    return place(request.settings, guider, shapes, family, no_record)
+        return _HERE, [WORK_UNITS]
+    return place(request.settings, guider, shapes, family, no_record, steps.shares)

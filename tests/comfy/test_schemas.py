@@ -4,8 +4,9 @@ import pytest
 
 BLOCKS = "threshold:FLOAT first_blocks:INT last_blocks:INT warmup_steps:INT forecast:COMBO cache:COMBO text_cache:COMBO"
 BLOCKS += " start_percent:FLOAT end_percent:FLOAT important_tokens:FLOAT subsample:INT store:COMBO"
-TUNING = "negative:CONDITIONING sampler:SAMPLER sigmas:SIGMAS speedup:FLOAT psnr_floor:FLOAT steps:INT cfg:FLOAT"
-TUNING += " sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT add_noise:BOOLEAN first_seed:INT seeds:INT"
+LINKS = "negative:CONDITIONING sampler:SAMPLER sigmas:SIGMAS"
+SAMPLER = "steps:INT cfg:FLOAT sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT add_noise:BOOLEAN"
+SAMPLER += " first_seed:INT"
 DEGREES = "ulysses:INT cfg:INT ring:INT tensor:INT data:INT pipeline:INT"
 VAE = "mode:COMBO config:PARALLEL_CONFIG tile_size:INT overlap:INT temporal_size:INT temporal_overlap:INT"
 # Saved workflows hold widget values by position. Add to the end of these lists, and change nothing in them.
@@ -24,9 +25,18 @@ RELEASED = {
     "BlockstrideAutoCache": (["model:MODEL"], ["speedup:FLOAT", "plan:STRING"], ["MODEL"]),
     "BlockstrideTuneCache": (
         ["model:MODEL", "positive:CONDITIONING", "latent_image:LATENT"],
-        TUNING.split(),
+        f"{LINKS} speedup:FLOAT psnr_floor:FLOAT {SAMPLER} seeds:INT".split(),
         ["STRING", "IMAGE"],
     ),
+    "BlockstrideFastAttention": (["model:MODEL"], ["plan:STRING", "memory_gb:FLOAT", "store:COMBO"], ["MODEL"]),
+    "BlockstrideCalibrateAttention": (
+        ["model:MODEL", "positive:CONDITIONING", "latent_image:LATENT"],
+        f"{LINKS} threshold:FLOAT saving:FLOAT {SAMPLER} window:FLOAT share_branches:BOOLEAN".split(),
+        ["STRING"],
+    ),
+    "BlockstrideAttentionBackend": (["model:MODEL"], ["backend:COMBO"], ["MODEL"]),
+    "BlockstrideCompile": (["model:MODEL"], ["backend:STRING", "sizes:COMBO", "autotune:BOOLEAN"], ["MODEL"]),
+    "BlockstrideWarmUpSteps": (["model:MODEL", "steps:INT"], [], ["MODEL"]),
     "BlockstrideLoadCachePlan": (["name:COMBO"], [], ["STRING"]),
     "BlockstrideParallelConfig": (
         [],

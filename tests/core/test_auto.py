@@ -9,8 +9,9 @@ import torch
 
 from blockstride.core.cache.auto import AutoCache, AutoCacheSettings
 from blockstride.core.cache.budget import fewest
-from blockstride.core.cache.plan import Plan, Setup
+from blockstride.core.cache.plan import Plan
 from blockstride.core.cache.schedule import Schedule
+from blockstride.core.plans import Setup
 
 LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
 

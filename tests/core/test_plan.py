@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from blockstride.core.cache.plan import MAX_CHARACTERS, Plan, Setup, Unsuited
+from blockstride.core.cache.plan import Plan
+from blockstride.core.plans import MAX_CHARACTERS, Setup, Unsuited
 
 # Users keep files like this one, so it must always open.
 VERSION_1 = """{

@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from blockstride.core.cache.plan import Setup
 from blockstride.core.cache.tuner import Tuner, psnr
+from blockstride.core.plans import Setup
 
 SIGMAS = [1 - step / 24 for step in range(25)]
 

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from . import axis_patches, cache_patches, patches, stages
+from . import axis_patches, cache_patches, patches, stages, step_patches
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 
@@ -19,7 +19,7 @@ class Patch:
 
     def run(self, model, name, options):
         model = model.clone()
-        home = next(module for module in (axis_patches, cache_patches, patches) if hasattr(module, name))
+        home = next(module for module in (axis_patches, cache_patches, step_patches, patches) if hasattr(module, name))
         getattr(home, name)(model, **json.loads(options))
         return (model,)
 
@@ -58,6 +58,20 @@ class AskRanks(Inspect):
         return {"ui": {"bytes": pool.call(dict.fromkeys(pool.workers, job), lambda: None)}}
 
 
+class SlowText:
+    """A text encoder that is not done until two ranks hold a model."""
+
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("CONDITIONING", {})}}
+
+    def run(self, value):
+        assert sum(map(bool, AskRanks().run("")["ui"]["bytes"])) == 2, "the ranks have no model yet"
+        return (value,)
+
+
 NODE_CLASS_MAPPINGS = {
     node.__name__: node
     for node in (
@@ -65,6 +79,7 @@ NODE_CLASS_MAPPINGS = {
         Inspect,
         CountCaches,
         AskRanks,
+        SlowText,
         ControlPatch,
         LoadAs,
         LoadNarrow,

@@ -1,0 +1,139 @@
+"""Turns a plan into an order for each model call, within the memory cap. It holds no tensors.
+
+One process decides for all ranks, from whole sizes, so the layout has no say in the result.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..cache.schedule import Schedule
+from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, AttentionPlan, Rows
+from .window import cost
+
+IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
+STORES = "auto", "device", "ram"
+POSITIVE, NEGATIVE = (0,), (1,)
+
+
+@dataclass(frozen=True)
+class FastSettings:
+    plan: AttentionPlan | None = None
+    memory_gb: float = 8.0
+    store: str = "auto"
+    watcher: Any = None
+    """A `FastAttention` that serves in place of the usual one, in this process."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.memory_gb < math.inf:
+            raise ValueError(f"memory_gb is {self.memory_gb}. Set it to a number from 0 up.")
+        if self.store not in STORES:
+            raise ValueError(f"store is {self.store!r}. Choose {' or '.join(STORES)}.")
+
+
+class Task(NamedTuple):
+    """Of one block in one step."""
+
+    choice: str
+    since: int
+    """What the choice needs must be from this step or later. It is older if a cache skipped the block then."""
+    keeps_output: bool
+    keeps_residual: bool
+
+
+@dataclass(frozen=True)
+class Order:
+    """One model call."""
+
+    key: Hashable
+    """Calls with one key continue each other from step to step."""
+    leader: Hashable
+    """For a negative, the key of the positive that it may share with."""
+    turn: int
+    step: int
+    grid: tuple[int, ...]
+    window: float
+    in_ram: bool
+    tasks: Mapping[int, Task]
+    """By block. The others attend in full."""
+
+
+def _tasks(choices: Sequence[str], lends: bool) -> list[Task]:
+    """Of one block. With `lends`, a negative follows."""
+    found, computed, refreshed = [], 0, 0
+    plain = "".join(choices).replace(SHARE, FULL).replace(BOTH, WINDOW)
+    for step, (choice, own) in enumerate(zip(choices, plain, strict=True)):
+        computed, refreshed = computed if own == REUSE else step, step if own == FULL else refreshed
+        output = REUSE in plain[step : step + 2] or (lends and choice in (SHARE, BOTH))
+        residual = WINDOW in plain[step + 1 :].partition(FULL)[0]
+        found.append(Task(choice, computed if own == REUSE else refreshed, output, residual))
+    return found
+
+
+class Orders:
+    def __init__(
+        self, rows: Rows, window: float, sigmas: Sequence[float], room: float, company: int, guided: bool
+    ) -> None:
+        """`room` is in bytes, for `company` conditionings. `guided` says that they are a positive and a negative."""
+        self._window, self._schedule, self._room, self._company = window, Schedule(sigmas), room, company
+        blocks = {block: "".join(choices) for block, choices in enumerate(zip(*rows, strict=True))}
+        if not guided:
+            blocks = {block: own.replace(SHARE, FULL).replace(BOTH, WINDOW) for block, own in blocks.items()}
+        self._blocks = {block: own for block, own in blocks.items() if set(own) != {FULL}}
+        self._tasks = {block: _tasks(own, guided) for block, own in self._blocks.items()}
+        self._sigma, self._turn = math.nan, 0
+        self._seen: Counter[Hashable] = Counter()
+        self._leaders: dict[Hashable, Hashable] = {}
+        self._admitted: dict[Hashable, tuple[int, list[int], int]] = {}
+        self.notices: dict[str, None] = {}
+
+    def __bool__(self) -> bool:
+        """Whether any attention is not full."""
+        return bool(self._blocks)
+
+    def needs(self, size: int) -> int:
+        """The bytes for all conditionings, if the picture's part of one attention's result has `size`."""
+        return min(int(self._room), size * self._company * sum(map(self._tensors, self._blocks)))
+
+    def issue(
+        self, sides: tuple[int, ...], conditioning: Hashable, view: Hashable, sigma: float, grid: tuple[int, ...],
+        size: int, in_ram: bool,
+    ) -> Order:  # fmt: skip
+        """`view` tells apart passes over one conditioning, such as windows. Like passes, as of tiles, are counted."""
+        if sigma != self._sigma:
+            self._sigma, self._turn, self._seen, self._leaders = sigma, self._turn + 1, Counter(), {}
+            self._admitted = {key: old for key, old in self._admitted.items() if self._turn - old[0] <= IDLE_TURNS}
+        self._seen[conditioning, view] += 1
+        place, step = (view, self._seen[conditioning, view]), self._schedule.step(sigma)
+        key = conditioning, place
+        _, blocks, held = self._admitted.get(key) or self._admit(grid, size, len(sides))
+        self._admitted[key] = self._turn, blocks, held
+        if sides == POSITIVE:
+            self._leaders.setdefault(place, key)
+        leader = self._leaders.get(place) if sides == NEGATIVE else None
+        tasks = {block: self._tasks[block][step] for block in blocks}
+        return Order(key, leader, self._turn, step, grid, self._window, in_ram, tasks)
+
+    def _tensors(self, block: int) -> int:
+        return sum(bool(set(self._blocks[block]) & some) for some in ({WINDOW, BOTH}, {REUSE, SHARE, BOTH}))
+
+    def _admit(self, grid: tuple[int, ...], size: int, conditionings: int) -> tuple[int, list[int], int]:
+        """The blocks that save the most for their bytes come first."""
+        left = self._room - sum(held for _, _, held in self._admitted.values())
+        room, held, blocks = min(left, self._room * conditionings / self._company), 0, []
+        wanted = list(self._blocks)
+        if cost(grid, self._window) > 0.5 and all(set(own) <= {FULL, WINDOW} for own in self._blocks.values()):
+            self.notices["The picture has too few tokens for a window to save work."], wanted = None, []
+        for block in sorted(
+            wanted, key=lambda block: -len(self._blocks[block].replace(FULL, "")) / self._tensors(block)
+        ):
+            if held + size * self._tensors(block) <= room:
+                held += size * self._tensors(block)
+                blocks.append(block)
+        if len(blocks) < len(wanted):
+            more = size * self._company / conditionings * sum(map(self._tensors, wanted)) / 2**30
+            notice = f"memory_gb had room for only some blocks, and the rest attended in full. All need {more:.3g} GB."
+            self.notices[notice] = None
+        return self._turn, blocks, held

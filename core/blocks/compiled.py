@@ -1,0 +1,203 @@
+"""torch.compile for one block at a time, so that one graph serves all like blocks.
+
+Attention, and any layer that does more than apply a plain weight, enter the graph as one opaque operation and run as
+they always do. So a graph holds no decision, no exchange and no LoRA strength, and it needs no break for them.
+"""
+
+import ast
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .seam import wrapped
+
+_MOST_GRAPHS = 64  # for one class of block. torch's own 8 would be used up by a few sizes and layouts.
+_MAX_NAME = 100
+_running: "ContextVar[Compiler]" = ContextVar("compiler")
+
+
+@dataclass(frozen=True)
+class CompileSettings:
+    backend: str = "inductor"
+    autotune: bool = False
+    dynamic: bool | None = None
+    """None makes sizes variable once they have changed."""
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.backend) <= _MAX_NAME:
+            raise ValueError(f"backend needs a name of 1 to {_MAX_NAME} characters, such as inductor.")
+
+
+def backends() -> list[str]:
+    return list(torch.compiler.list_backends(exclude_tags=()))
+
+
+@torch.library.custom_op("blockstride::outside", mutates_args=["turn"])
+def _outside(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor) -> Tensor:
+    """Claiming to change `turn` keeps these in order, as collectives must be, and keeps CUDA graphs away."""
+    result: Tensor = _running.get().jobs[job](*tensors, **_read(constants))
+    return result.to(tensors[0].dtype).contiguous()
+
+
+@_outside.register_fake
+def _(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor) -> Tensor:
+    return tensors[0].new_empty(shape)
+
+
+_read = cache(ast.literal_eval)
+
+
+@dataclass(frozen=True)
+class Exit:
+    """Calls a job from within a graph. The result has the first tensor's dtype. Constants must be literals."""
+
+    job: str
+    turn: Tensor
+
+    def __call__(self, tensors: Sequence[Tensor], shape: Sequence[int], **constants: Any) -> Tensor:
+        text = "".join([f"{name!r}: {value!r}, " for name, value in constants.items()])
+        result: Tensor = _outside(self.job, tensors, shape, f"{{{text}}}", self.turn)
+        return result
+
+
+class Cover(nn.Module):
+    """Takes a module's place while its block runs. Setting its `forward` would tie the graph to that one function."""
+
+    def __init__(self, covered: nn.Module, **own: Any) -> None:
+        super().__init__()
+        vars(self).update(own, _covered=covered)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._covered, name)
+
+    @contextmanager
+    def in_place(self, block: nn.Module, path: str) -> Iterator[None]:
+        parent, _, name = path.rpartition(".")
+        modules = block.get_submodule(parent)._modules
+        modules[name] = self
+        try:
+            yield
+        finally:
+            modules[name] = self._covered
+
+
+class _Opaque(Cover):
+    def forward(self, x: Tensor) -> Any:
+        return self._exit([x], [*x.shape[:-1], self._width or x.shape[-1]])
+
+
+@dataclass
+class Account:
+    """What compilation did in one process and run."""
+
+    blocks: set[int] = field(default_factory=set)
+    graphs: set[int] = field(default_factory=set)
+    compiled: int = 0
+    seconds: float = 0
+    notices: dict[str, None] = field(default_factory=dict)
+
+
+@cache
+def _backend(settings: CompileSettings) -> Callable[..., Any]:
+    """torch keeps graphs by the identity of their backend."""
+
+    def backend(graph: Any, inputs: Any) -> Callable[..., Any]:
+        account, start, notice = _running.get().account, time.perf_counter(), ""
+        tuned = settings.autotune and settings.backend == "inductor"
+        options = {"config_patches": torch._inductor.list_mode_options("max-autotune-no-cudagraphs")} if tuned else {}
+        try:
+            run = torch._dynamo.lookup_backend(settings.backend)(graph, inputs, **options)
+        except (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame):
+            raise
+        except Exception as error:  # a missing C++ compiler or Triton, most often
+            cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300].rstrip(".")
+            run, notice = graph.forward, f"{settings.backend} failed, so blocks ran uncompiled ({cause})."
+        account.compiled, account.seconds = account.compiled + 1, account.seconds + time.perf_counter() - start
+
+        def counted(*args: Any) -> Any:
+            now = _running.get().account
+            if notice:
+                now.notices[notice] = None
+            else:
+                now.graphs.add(id(run))
+            return run(*args)
+
+        return counted
+
+    return backend
+
+
+@cache
+def _compiled(forward: Callable[..., Any], settings: CompileSettings) -> Callable[..., Any]:
+    return torch.compile(forward, backend=_backend(settings), dynamic=settings.dynamic)
+
+
+class Compiler:
+    """One process's, for one sampling run. torch keeps the graphs for later ones."""
+
+    def __init__(
+        self, settings: CompileSettings, blocks: Sequence[nn.Module], device: torch.device,
+        opaque: Callable[[nn.Module], bool], widths: Mapping[nn.Module, int],
+    ) -> None:  # fmt: skip
+        """A layer that is `opaque` in one block stays outside in all like it. `widths` are of gathered outputs."""
+        self._settings, self._turn, self.account = settings, torch.zeros(1, device=device), Account()
+        self.jobs: dict[str, Callable[..., Any]] = {}
+        places = {
+            (type(block), path) for block in blocks for path, one in block.named_modules() if path and opaque(one)
+        }
+        self._swaps: dict[nn.Module, list[tuple[Any, str, _Opaque]]] = {block: [] for block in blocks}
+        for block, swaps in self._swaps.items():
+            for path, layer in block.named_modules():
+                if (type(block), path) in places:
+                    (parent, _, name), width = path.rpartition("."), getattr(layer, "out_features", None)
+                    stand_in = _Opaque(layer, _width=widths.get(layer, width), _exit=Exit(path, self._turn))
+                    swaps.append((block.get_submodule(parent)._modules, name, stand_in))
+
+    def exit(self, name: str, job: Callable[..., Any]) -> Exit:
+        """For the next block."""
+        self.jobs[name] = job
+        return Exit(name, self._turn)
+
+    @contextmanager
+    def applied(self, before: Callable[..., tuple[Any, Any]]) -> Iterator[None]:
+        """For one model call, inside the seam. `before` may change a block's arguments."""
+        token = _running.set(self)
+        with ExitStack() as stack:
+            stack.callback(_running.reset, token)
+            stack.callback(self.jobs.clear)
+            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=True))
+            for block in self._swaps:
+                stack.enter_context(wrapped(block, partial(self._forward, block, before)))
+            yield
+
+    def _forward(self, block: nn.Module, before: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(forward, "__self__", None) is not block:
+            self.account.notices["Another pack wraps some blocks, so those ran uncompiled."] = None
+            return forward(*args, **kwargs)
+        args, kwargs = before(args, kwargs)
+        self.account.blocks.add(id(block))
+        for modules, name, stand_in in self._swaps[block]:
+            modules[name], self.jobs[stand_in._exit.job] = stand_in, stand_in._covered
+        try:
+            run = _compiled(forward.__func__, self._settings)
+            return run(block, *map(_dense, args), **{name: _dense(value) for name, value in kwargs.items()})
+        finally:
+            for modules, name, stand_in in self._swaps[block]:
+                modules[name] = stand_in._covered
+
+
+def _dense(value: Any) -> Any:
+    """A graph is made for certain strides, and the first block's tokens and a rank's rows may have others."""
+    if type(value) is tuple:
+        return tuple(map(_dense, value))
+    if not (isinstance(value, Tensor) and 1 < value.ndim <= 3):
+        return value
+    usual = value.is_contiguous() and value.stride(0) * len(value) == value.numel()  # even a batch of one has a stride
+    return value if usual else value.clone(memory_format=torch.contiguous_format)

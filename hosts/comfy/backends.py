@@ -1,0 +1,63 @@
+"""Puts one of ComfyUI's attention functions in the place of the one that it chose at its start."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from comfy.ldm.modules import attention
+
+OVERRIDE = "optimized_attention_override"
+TORCHS = "attention_pytorch", "attention_flash", "attention_xformers"  # exact, as torch's fused kernels are
+_PACKAGES = {"flash": "flash-attn", "sage": "sageattention", "sage3": "sageattn3", "xformers": "xformers"}
+_ALIASES = {"sdpa": "pytorch"}
+
+
+def names() -> list[str]:
+    """With those that this machine lacks, since a workflow may be for another."""
+    return list(dict.fromkeys(["pytorch", *_PACKAGES, *attention.REGISTERED_ATTENTION_FUNCTIONS]))
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An attention override. `theirs` is another pack's, which stays in front and is handed the function."""
+
+    name: str
+    function: Callable[..., Any]
+    theirs: Any
+
+    @staticmethod
+    def find(typed: str, theirs: Any) -> "Backend | None":
+        wanted = typed.strip(" \t\r\n\ufeff").casefold()
+        wanted = _ALIASES.get(wanted, wanted)
+        registered = attention.REGISTERED_ATTENTION_FUNCTIONS.items()
+        found = (Backend(name, one, theirs) for name, one in registered if name.casefold() == wanted)
+        return next(found, None)
+
+    def runs_on(self, device: Any) -> bool:
+        """Asked in the process that computes, which may be on another machine."""
+        installed = self.name in attention.REGISTERED_ATTENTION_FUNCTIONS
+        return self.name not in _PACKAGES or (installed and device.type != "cpu")
+
+    def __call__(self, stock: Any, q: Any, *args: Any, **kwargs: Any) -> Any:
+        function = self.function if self.runs_on(q.device) else stock
+        return (partial(self.theirs, function) if self.theirs else function)(q, *args, **kwargs)
+
+
+def unwrapped(options: Mapping[str, Any], stock: Any, device: Any) -> tuple[Any, Any]:
+    """The function that attends, and another pack's override if there is one."""
+    if not isinstance(override := options.get(OVERRIDE), Backend):
+        return stock, override
+    return override.function if override.runs_on(device) else stock, override.theirs
+
+
+def lacking(name: str) -> str:
+    advice = f" It needs a GPU and the package {_PACKAGES[name]}." if name in _PACKAGES else ""
+    return f"The backend {name[:80]!r} is not available, so ComfyUI's own choice attended.{advice}"
+
+
+def round_a_ring(backend: Backend) -> str:
+    if backend.theirs or backend.name == "pytorch":
+        return ""
+    instead = "torch's own kernel attended" if backend.function.__name__ in TORCHS else "ranks gathered all keys"
+    return f"{backend.name} gives no log-sum-exp for ring to merge by, so {instead}."

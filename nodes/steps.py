@@ -1,0 +1,87 @@
+"""The nodes that make each step cheaper."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..core.attention.orders import STORES, FastSettings
+from ..core.attention.plan import AttentionPlan
+from ..core.blocks.compiled import CompileSettings
+from ..core.plans import is_blank
+from ..hosts.comfy import backends
+from ..hosts.comfy.report import Reporter
+from ..hosts.comfy.requests import BACKEND, COMPILE, FAST
+from ..hosts.comfy.sampling import with_request
+from .cache import patch_schema
+
+_SIZES = {"auto": None, "fixed": False, "variable": True}
+
+
+class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        widgets = [
+            io.String.Input(
+                "plan", default="", optional=True,
+                tooltip="A plan from Calibrate Attention, linked or pasted. Without one, a modest policy is used.",
+            ),
+            io.Float.Input(
+                "memory_gb", default=FastSettings.memory_gb, min=0.0, max=4096.0, step=0.5, round=0.000001,
+                optional=True, tooltip="The most that is stored. Blocks for which there is no room attend in full.",
+            ),
+            io.Combo.Input(
+                "store", options=list(STORES), default="auto", optional=True, advanced=True,
+                tooltip="Where stored values wait. auto uses RAM if they would take over a fifth of the card.",
+            ),
+        ]  # fmt: skip
+        description = "Spares attention work, by windows and by reusing results across steps and between prompts."
+        return patch_schema("FastAttention", "Apply Fast Attention", description, widgets)
+
+    @classmethod
+    def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
+        settings = FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), **given)
+        return io.NodeOutput(with_request(model, FAST, settings, Reporter("Fast Attention", cls.hidden.unique_id)))
+
+
+class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        tooltip = "pytorch is SDPA. One that this machine lacks gives a notice, and ComfyUI's own choice is used."
+        backend = io.Combo.Input("backend", options=backends.names(), default="pytorch", optional=True, tooltip=tooltip)
+        description = "Chooses the attention kernel for this model, here and on its ranks."
+        return patch_schema("AttentionBackend", "Attention Backend", description, [backend])
+
+    @classmethod
+    def validate_inputs(cls, backend: Any = None) -> bool:
+        """In place of the check against the list, which lacks what other machines' packs register."""
+        return True
+
+    @classmethod
+    def execute(cls, model: Any, backend: Any = "pytorch") -> io.NodeOutput:
+        reporter = Reporter("Attention Backend", cls.hidden.unique_id)
+        return io.NodeOutput(with_request(model, BACKEND, str(backend), reporter))
+
+
+class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        widgets = [
+            io.String.Input("backend", default="inductor", optional=True, tooltip="Any backend of torch.compile."),
+            io.Combo.Input(
+                "sizes", options=list(_SIZES), default="auto", optional=True, advanced=True,
+                tooltip="fixed compiles for each size. variable compiles for all. auto does so once a size changes.",
+            ),
+            io.Boolean.Input(
+                "autotune", default=False, optional=True, advanced=True,
+                tooltip="Lets inductor try out matrix kernels, which takes much longer.",
+            ),
+        ]  # fmt: skip
+        description = "Compiles the model block by block, so that one graph serves all like blocks."
+        return patch_schema("Compile", "Compile Blocks", description, widgets)
+
+    @classmethod
+    def execute(
+        cls, model: Any, backend: str = "inductor", sizes: str = "auto", autotune: bool = False
+    ) -> io.NodeOutput:
+        settings = CompileSettings(backend.replace("\ufeff", "").strip().lower(), autotune, _SIZES[sizes])
+        return io.NodeOutput(with_request(model, COMPILE, settings, Reporter("Compile Blocks", cls.hidden.unique_id)))

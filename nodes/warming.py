@@ -1,0 +1,25 @@
+"""The node that a warm-up puts into its workflow. It is marked for developers, which keeps it out of the node menu."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..hosts.comfy import warm_up
+
+
+class WarmUpSteps(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id=warm_up.NODE,
+            display_name="Warm-up Steps",
+            category="Blockstride",
+            description="Cuts every sampling run of this model down to a few steps.",
+            is_dev_only=True,
+            inputs=[io.Model.Input("model"), io.Int.Input("steps", default=3, min=1, max=warm_up.MAX_STEPS)],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, steps: int) -> io.NodeOutput:
+        return io.NodeOutput(warm_up.shortened(model, steps))
