@@ -131,7 +131,8 @@ def install(python: Path, comfyui: Path) -> None:
 
 def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]") -> None:
     """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
-    names = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder", "controlnet"
+    names: tuple[str, ...] = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder", "controlnet"
+    names += "compile", "warm_up"
     aside = [f"tests/comfy/test_{name}.py" for name in names]
     records = "match_the_plain_run or unchanged_input or record"
     second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)

@@ -17,6 +17,13 @@ from .cache import patch_schema
 _SIZES = {"auto": None, "fixed": False, "variable": True}
 
 
+def memory_input() -> Any:
+    return io.Float.Input(
+        "memory_gb", default=FastSettings.memory_gb, min=0.0, max=4096.0, step=0.5, round=0.01, optional=True,
+        tooltip="The most that Fast Attention stores. Blocks for which there is no room attend in full.",
+    )  # fmt: skip
+
+
 class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -25,10 +32,7 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
                 "plan", default="", optional=True,
                 tooltip="A plan from Calibrate Attention, linked or pasted. Without one, a modest policy is used.",
             ),
-            io.Float.Input(
-                "memory_gb", default=FastSettings.memory_gb, min=0.0, max=4096.0, step=0.5, round=0.000001,
-                optional=True, tooltip="The most that is stored. Blocks for which there is no room attend in full.",
-            ),
+            memory_input(),
             io.Combo.Input(
                 "store", options=list(STORES), default="auto", optional=True, advanced=True,
                 tooltip="Where stored values wait. auto uses RAM if they would take over a fifth of the card.",

@@ -9,6 +9,7 @@ import torch
 from comfy import samplers
 from comfy_api.latest import io, ui
 
+from ..core.attention.orders import FastSettings
 from ..core.attention.plan import USUAL_WINDOW
 from ..core.cache.tuner import Tuner
 from ..core.chart import chart
@@ -19,6 +20,7 @@ from ..hosts.comfy.calibrating import calibrate
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import Job, Runs, scheduled, thinned
 from .cache import speedup_input
+from .steps import memory_input
 
 
 def _inputs(*goals: Any) -> list[Any]:
@@ -148,7 +150,7 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
             category="Blockstride",
             description="Runs your model and prompts three times, to plan which attention Fast Attention may spare.",
             is_output_node=True,
-            inputs=[*_inputs(*goals), *rare],
+            inputs=[*_inputs(*goals), *rare, memory_input()],
             outputs=[io.String.Output(display_name="plan")],
             hidden=[io.Hidden.unique_id],
         )
@@ -156,11 +158,12 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(
         cls, model: Any, threshold: float = 0.1, saving: float = 0.0, save_as: str = "", first_seed: int = 0,
-        window: float = USUAL_WINDOW, share_branches: bool = True, **sampling: Any,
+        window: float = USUAL_WINDOW, share_branches: bool = True, memory_gb: float = FastSettings.memory_gb,
+        **sampling: Any,
     ) -> io.NodeOutput:  # fmt: skip
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
         job, schedule = _sampling(model, **sampling)
-        found = calibrate(model, job, schedule(None), first_seed, window, threshold, saving, share_branches)
+        found = calibrate(model, job, schedule(None), first_seed, window, threshold, saving, share_branches, memory_gb)
         plan, saved = found.plan.to_json(), _saved(name, found.plan, found.notices)
         line = f"threshold {found.threshold:.3f} saves {found.saved:.0%} of the self-attention at {found.psnr:.1f} dB"
         figures = {"threshold": found.threshold, "saved": found.saved, "psnr": found.psnr, "plan": plan, "file": saved}

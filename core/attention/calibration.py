@@ -77,7 +77,7 @@ class Calibration:
                     choices[BOTH] = near[:1].expand_as(full), 2 * self._others + self._window
             letters = sorted(choices, key=lambda letter: choices[letter][1])
             results, size = torch.stack([choices[letter][0] for letter in letters]), full[0].norm(dim=-1)
-            good = self._after_guidance(results - full).norm(dim=-1) < threshold * size
+            good = torch.stack(list(map(self._error, letters, results - full))) < threshold * size
             good[letters.index(FULL)] = True
             picked = good.int().argmax(0)
             rows.append("".join(letters[at] for at in picked.tolist()))
@@ -100,6 +100,10 @@ class Calibration:
             low, high = (low, middle) if self.choose(middle)[1] >= saving else (middle, high)
         return high
 
-    def _after_guidance(self, errors: Tensor) -> Tensor:
-        """Guidance amplifies what the two sides' errors differ by."""
-        return torch.lerp(errors[:, 1], errors[:, 0], self._cfg)
+    def _error(self, choice: str, errors: Tensor) -> Tensor:
+        """Guidance amplifies what the sides' errors differ by: in full for sharing, which takes guidance itself away.
+
+        For a value that is carried forward, the root of cfg gave slightly better plans on trained miniatures.
+        """
+        weight = self._cfg if choice in (SHARE, BOTH) else math.sqrt(self._cfg)
+        return torch.as_tensor(torch.lerp(errors[1], errors[0], weight).norm(dim=-1))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..cache.schedule import Schedule
 from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, AttentionPlan, Rows
-from .window import cost
+from .window import box_of
 
 IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
 STORES = "auto", "device", "ram"
@@ -95,7 +95,8 @@ class Orders:
 
     def needs(self, size: int) -> int:
         """The bytes for all conditionings, if the picture's part of one attention's result has `size`."""
-        return min(int(self._room), size * self._company * sum(map(self._tensors, self._blocks)))
+        each = max(size * self._company, 1)
+        return each * min(int(self._room // each), sum(map(self._tensors, self._blocks)))
 
     def issue(
         self, sides: tuple[int, ...], conditioning: Hashable, view: Hashable, sigma: float, grid: tuple[int, ...],
@@ -124,7 +125,9 @@ class Orders:
         left = self._room - sum(held for _, _, held in self._admitted.values())
         room, held, blocks = min(left, self._room * conditionings / self._company), 0, []
         wanted = list(self._blocks)
-        if cost(grid, self._window) > 0.5 and all(set(own) <= {FULL, WINDOW} for own in self._blocks.values()):
+        if 2 * math.prod(box_of(grid, self._window)) > math.prod(grid) and all(
+            set(own) <= {FULL, WINDOW} for own in self._blocks.values()
+        ):
             self.notices["The picture has too few tokens for a window to save work."], wanted = None, []
         for block in sorted(
             wanted, key=lambda block: -len(self._blocks[block].replace(FULL, "")) / self._tensors(block)

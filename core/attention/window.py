@@ -33,8 +33,8 @@ class Picture:
         return self.start + math.prod(self.grid)
 
 
-def sides(grid: Sequence[int], share: float) -> list[int]:
-    """Of a box that holds about this share of the grid, and the same part of every axis that is long enough."""
+def box_of(grid: Sequence[int], share: float) -> list[int]:
+    """The sides of a box with about this share of the grid, and the same part of each axis that is long enough."""
     found = list(grid)
     for done, axis in enumerate(sorted(range(len(grid)), key=grid.__getitem__)):
         found[axis] = min(grid[axis], max(_LEAST_SIDE, round(grid[axis] * share ** (1 / (len(grid) - done)))))
@@ -42,41 +42,39 @@ def sides(grid: Sequence[int], share: float) -> list[int]:
     return found
 
 
-def cost(grid: Sequence[int], share: float) -> float:
-    """The share of the picture's attention to itself that is left, with the padding of uneven tiles."""
-    axes = zip(grid, sides(grid, share), strict=True)
-    return math.prod((n := _tiles(length, side)) * -(-length // n) * side / length**2 for length, side in axes)
-
-
-def _tiles(length: int, side: int) -> int:
-    return 1 if side == length else math.ceil(_TILES * length / side)
-
-
 class Window:
     """For the queries of a span of the picture's tokens."""
 
     def __init__(self, picture: Picture, share: float, own: Span, device: torch.device) -> None:
         tile, keys = torch.zeros(1, dtype=torch.long), torch.zeros(1, 1, dtype=torch.long)
-        for length, side in zip(picture.grid, sides(picture.grid, share), strict=True):
-            count = _tiles(length, side)
+        for length, side in zip(picture.grid, box_of(picture.grid, share), strict=True):
+            count = 1 if side == length else math.ceil(_TILES * length / side)
             firsts = torch.tensor([min(max((a + b - side) // 2, 0), length - side) for a, b in spans(length, count)])
             tile = (tile[:, None] * count + torch.repeat_interleave(torch.tensor(shares(length, count)))).flatten()
             keys = keys[:, None, :, None] * length + (firsts[:, None] + torch.arange(side))[None, :, None]
             keys = keys.flatten(2).flatten(0, 1)
-        used, tile, counts = tile[slice(*own)].unique(return_inverse=True, return_counts=True)
-        order, starts, width = tile.argsort(stable=True), counts.cumsum(0) - counts, int(counts.max())
-        others = torch.cat([torch.arange(picture.start), torch.arange(picture.stop, picture.total)])
-        # A tile with fewer queries than the widest repeats its last.
-        self._queries = order[starts[:, None] + torch.arange(width).minimum(counts[:, None] - 1)].to(device)
-        self._keys = torch.cat([keys[used] + picture.start, others.expand(len(used), -1)], 1).to(device)
-        self._places = (tile * width + order.argsort() - starts[tile]).to(device)
-        self._at_once = max(picture.total, _FEW_KEYS) // self._keys.shape[1]  # copies no more than k and v hold
-        self.pairs = self._queries.numel() * self._keys.shape[1]
+        tile, others = (
+            tile[slice(*own)],
+            torch.cat([torch.arange(picture.start), torch.arange(picture.stop, picture.total)]),
+        )
+        counts, order = tile.bincount(), tile.argsort(stable=True)
+        starts, places, done = counts.cumsum(0) - counts, torch.empty_like(tile), 0
+        at_once = max(picture.total, _FEW_KEYS) // (keys.shape[1] + len(others))  # copies no more than k and v hold
+        self._batches: list[tuple[Tensor, Tensor]] = []
+        # Tiles of like size go together, and one with fewer queries than the widest of them repeats its last.
+        for some in counts.argsort(descending=True, stable=True)[: counts.count_nonzero()].split(at_once):
+            slots = torch.arange(int(counts[some[0]])).minimum(counts[some, None] - 1)
+            queries = order[starts[some, None] + slots]
+            places[queries] = done + slots.shape[1] * torch.arange(len(some))[:, None] + slots
+            seen = torch.cat([keys[some] + picture.start, others.expand(len(some), -1)], 1)
+            self._batches.append((queries.to(device), seen.to(device)))
+            done += queries.numel()
+        self._places, self.pairs = places.to(device), done * (keys.shape[1] + len(others))
         """Of a query and a key, for one sample and head."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attend: Attend) -> Tensor:
         batch, results = len(q), []
-        for queries, keys in zip(self._queries.split(self._at_once), self._keys.split(self._at_once), strict=True):
+        for queries, keys in self._batches:
             seen = mask
             if mask is not None:
                 seen = mask[..., keys].movedim(3, 1).expand(batch, -1, -1, -1, -1).flatten(0, 1)

@@ -5,7 +5,6 @@ they always do. So a graph holds no decision, no exchange and no LoRA strength, 
 """
 
 import ast
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ from .seam import wrapped
 
 _MOST_GRAPHS = 64  # for one class of block. torch's own 8 would be used up by a few sizes and layouts.
 _MAX_NAME = 100
+_SCHEMA = "(str job, Tensor[] tensors, SymInt[] shape, str constants, Tensor(a!) turn) -> Tensor"
 _running: "ContextVar[Compiler]" = ContextVar("compiler")
 
 
@@ -39,7 +39,7 @@ def backends() -> list[str]:
     return list(torch.compiler.list_backends(exclude_tags=()))
 
 
-@torch.library.custom_op("blockstride::outside", mutates_args=["turn"])
+@torch.library.custom_op("blockstride::outside", mutates_args=["turn"], schema=_SCHEMA)
 def _outside(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor) -> Tensor:
     """Claiming to change `turn` keeps these in order, as collectives must be, and keeps CUDA graphs away."""
     result: Tensor = _running.get().jobs[job](*tensors, **_read(constants))
@@ -100,7 +100,6 @@ class Account:
     blocks: set[int] = field(default_factory=set)
     graphs: set[int] = field(default_factory=set)
     compiled: int = 0
-    seconds: float = 0
     notices: dict[str, None] = field(default_factory=dict)
 
 
@@ -109,7 +108,7 @@ def _backend(settings: CompileSettings) -> Callable[..., Any]:
     """torch keeps graphs by the identity of their backend."""
 
     def backend(graph: Any, inputs: Any) -> Callable[..., Any]:
-        account, start, notice = _running.get().account, time.perf_counter(), ""
+        notice = ""
         tuned = settings.autotune and settings.backend == "inductor"
         options = {"config_patches": torch._inductor.list_mode_options("max-autotune-no-cudagraphs")} if tuned else {}
         try:
@@ -119,7 +118,7 @@ def _backend(settings: CompileSettings) -> Callable[..., Any]:
         except Exception as error:  # a missing C++ compiler or Triton, most often
             cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300].rstrip(".")
             run, notice = graph.forward, f"{settings.backend} failed, so blocks ran uncompiled ({cause})."
-        account.compiled, account.seconds = account.compiled + 1, account.seconds + time.perf_counter() - start
+        _running.get().account.compiled += 1
 
         def counted(*args: Any) -> Any:
             now = _running.get().account

@@ -20,7 +20,7 @@ from .requests import FAST, PARALLEL, uncached
 from .sampling import with_request
 from .tuning import Job
 
-_RUNS, _NO_CAP = 3, 1e9
+_RUNS, _NO_CAP = 3, 1e9  # the run that measures stores next to nothing
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Calibrated:
 
 def calibrate(
     model: ModelPatcher, job: Job, sigmas: Tensor, seed: int, window: float, threshold: float, saving: float,
-    may_share: bool,
+    may_share: bool, memory_gb: float,
 ) -> Calibrated:  # fmt: skip
     """A `saving` above 0 goes before the threshold. It runs in this process, where all heads can be seen."""
     transformer, setup, start = (
@@ -54,15 +54,17 @@ def calibrate(
     for name in (PARALLEL, FAST):
         model.attachments.pop(name, None)
 
-    def run(done: int, seed: int, plan: AttentionPlan | None = None, watcher: Any = None) -> list[Tensor]:
+    def run(
+        done: int, seed: int, plan: AttentionPlan | None = None, watcher: Any = None, room: float = 0
+    ) -> list[Tensor]:
         def stepped(step: int, denoised: Any, x: Any, steps: int) -> None:
             bar.update_absolute(done * setup.steps + setup.steps * min(step + 1, steps) // steps)
 
-        settings, quiet = FastSettings(plan, _NO_CAP, "auto", watcher), Reporter("Calibrate Attention", None)
+        settings, quiet = FastSettings(plan, room, "auto", watcher), Reporter("Calibrate Attention", None)
         return job.run(with_request(model, FAST, settings, quiet) if plan else model, sigmas, seed % 2**64, stepped)
 
     recorder, watcher = Recorder(), FastAttention()
-    if not all(part.isfinite().all() for part in run(0, seed, plan, recorder)):
+    if not all(part.isfinite().all() for part in run(0, seed, plan, recorder, _NO_CAP)):
         raise ValueError("The plain run gives NaN or infinite values, so there is nothing to calibrate for.")
     if not recorder.seen:
         raise ValueError(" ".join(["No attention could be measured.", *recorder.notices]))
@@ -72,6 +74,12 @@ def calibrate(
     plan, notices = replace(plan, rows=tuple(rows)), list(recorder.notices)
     if expected < saving:
         notices.append(f"No threshold saves {saving:.0%}. Text, sound and references always attend in full.")
-    plain, planned = run(1, seed + 1), run(2, seed + 1, plan, watcher)
+    plain, planned = run(1, seed + 1), run(2, seed + 1, plan, watcher, memory_gb)
     score = min(psnr(ours, theirs) for ours, theirs in zip(planned, plain, strict=True) if theirs.numel())
-    return Calibrated(plan, threshold, watcher.work["saved"] / max(watcher.work["full"], 1), score, notices)
+    return Calibrated(
+        plan,
+        threshold,
+        watcher.work["saved"] / max(watcher.work["full"], 1),
+        score,
+        list(dict.fromkeys([*notices, *watcher.notices])),
+    )

@@ -13,6 +13,7 @@ from .ranks import POOL
 from .resident import Resident
 
 _NODE = "BlockstrideParallelConfig"
+_MOVED = "model", "guider"  # no others, since some packs' switches go by the order of their inputs
 
 
 def model_first(request: dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +31,8 @@ def model_first(request: dict[str, Any]) -> dict[str, Any]:
                 readers.setdefault(value[0], []).append((key, name))
     while waiting:
         for key, name in readers.pop(waiting.pop(), ()):
-            nodes[key]["inputs"][name] = nodes[key]["inputs"].pop(name)
+            if name in _MOVED:
+                nodes[key]["inputs"][name] = nodes[key]["inputs"].pop(name)
             waiting.append(key)
     return request
 

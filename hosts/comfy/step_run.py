@@ -122,6 +122,7 @@ class StepRun:
             self._planned = self.orders.needs(self._size(shapes[0]))
             large = self._planned > _ON_THE_DEVICE * get_total_memory(patcher.load_device)
             self._in_ram, attention = fast.store == "ram" or (fast.store == "auto" and large), fast.watcher or attention
+            attention.notices = self.orders.notices
         self._savings = Savings(self._model, family, patcher.load_device, steps.compile, attention, {})
 
     def adjust(self, options: dict[str, Any]) -> None:
@@ -207,4 +208,4 @@ def _compiled(settings: CompileSettings, saved: Sequence[Saved]) -> Summary:
         notices.append("Something changes from block to block or from call to call. TORCH_LOGS=recompiles tells what.")
     graphs = f"{figures['graphs']} {'graph' if figures['graphs'] == 1 else 'graphs'}"
     line = f"{graphs} of {settings.backend} for {figures['blocks']} blocks, {figures['new_graphs']} new"
-    return line, notices, figures | {"compile_seconds": max(one.seconds for one in accounts)}
+    return line, notices, figures

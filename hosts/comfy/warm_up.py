@@ -120,7 +120,10 @@ async def _runs(workflow: Any, sizes: Any, steps: Any) -> list[Run]:
     except RecursionError:
         raise ValueError("The workflow is nested too deeply.") from None
     for run in runs:
-        valid, error, _, by_node = await execution.validate_prompt(str(uuid.uuid4()), run.prompt, run.ends)
+        try:
+            valid, error, _, by_node = await execution.validate_prompt(str(uuid.uuid4()), run.prompt, run.ends)
+        except Exception as cause:
+            raise ValueError(f"ComfyUI can't read the workflow ({cause!r}).") from None
         if by_node or not valid:
             causes = (
                 f"{one['class_type']}: {e['message']}, {e['details']}"

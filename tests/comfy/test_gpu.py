@@ -33,6 +33,16 @@ def test_bands_on_cards_match_the_band_loop_in_one_process(gpu):
     assert gpu.sample("wan", ranks).differs_by(gpu.sample("wan", gpu.patch("band_loop", bands=3, warmup=1))) < 1e-4
 
 
+@pytest.mark.parametrize("degrees", [None, {"ulysses": 2}, {"tensor": 2}], ids=str)
+@pytest.mark.parametrize("store", ["device", "ram"])
+def test_windows_and_compiled_blocks_on_cards_match_the_cpu(gpu, comfy, degrees, store):
+    run, steps = {"steps": 8, "shape": (1, 16, 4, 12, 14)}, [comfy.lora(), ("FastAttention", {"store": store})]
+    ranks = [("ParallelConfig", {"devices": DEVICES, **degrees})] if degrees else []
+    card = gpu.sample("wan", *steps, *ranks, ("Compile", {}), **run)
+    assert card.report("Compile")["graphs"] == 1 and card.report("FastAttention")["saved"] > 0
+    assert card.error(comfy.sample("wan", *steps, **run)) < 1e-3
+
+
 def test_the_planner_measures_the_cards(gpu):
     assert "planner" in gpu.sample("wan", ("ParallelConfig", {"devices": DEVICES})).report("ParallelConfig")["reason"]
 

@@ -31,7 +31,7 @@ RELEASED = {
     "BlockstrideFastAttention": (["model:MODEL"], ["plan:STRING", "memory_gb:FLOAT", "store:COMBO"], ["MODEL"]),
     "BlockstrideCalibrateAttention": (
         ["model:MODEL", "positive:CONDITIONING", "latent_image:LATENT"],
-        f"{LINKS} threshold:FLOAT saving:FLOAT {SAMPLER} window:FLOAT share_branches:BOOLEAN".split(),
+        f"{LINKS} threshold:FLOAT saving:FLOAT {SAMPLER} window:FLOAT share_branches:BOOLEAN memory_gb:FLOAT".split(),
         ["STRING"],
     ),
     "BlockstrideAttentionBackend": (["model:MODEL"], ["backend:COMBO"], ["MODEL"]),

@@ -45,6 +45,15 @@ def test_a_server_warms_up_at_its_start_and_its_first_request_compiles_nothing(s
         assert (reports["BlockstrideCompile"]["new_graphs"], reports["BlockstrideParallelConfig"]["calls"]) == (0, 7)
         assert driver(server).ranks() == ranks
 
+        def blocks():
+            return server.run({"it": {"class_type": "CountCaches", "inputs": {"nonce": str(time.time())}}}).outputs[
+                "it"
+            ]
+
+        server.run(workflow(comfy, steps[1]))  # a graph must not keep the model that it was made from
+        server.get("/free", {"free_memory": True})
+        assert any(blocks()["blocks"] == [0] for _ in range(5))
+
 
 def test_a_running_server_warms_up_on_request_also_without_our_nodes(comfy, watch):
     calls = watch()

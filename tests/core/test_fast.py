@@ -91,7 +91,8 @@ def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
     for step, block in ((step, block) for step in range(8) for block in range(3)):
         exact = [asked(step, side, block).full()[:, -64:] for side in (0, 1)]
         errors = [results[step, side, block][:, -64:] - exact[side] for side in (0, 1)]
-        assert torch.lerp(errors[1], errors[0], 1.5).norm() < 0.11 * exact[0].norm()
+        weight = 1.5 if rows[step][block] in "SB" else math.sqrt(1.5)
+        assert torch.lerp(errors[1], errors[0], weight).norm() < 0.11 * exact[0].norm()
     assert attention.work["saved"] / (24 * (68**2 + 66**2) * 2) == pytest.approx(saving, abs=0.02)
     assert calibration.choose(calibration.threshold_for(0.7))[1] == pytest.approx(0.72, abs=0.021)
     assert not set("SB") & set("".join(Calibration(recorder, 8, 3, 1.5, may_share=False).choose(0.1)[0]))

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockstride.core.attention.window import Picture, Window, cost, sides
+from blockstride.core.attention.window import Picture, Window, box_of
 
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def drawn(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_query_sees_a_box_around_itself_and_all_that_is_no_picture(seed):
     _, picture, share = drawn(seed)
-    seen, box = visible(picture, share), sides(picture.grid, share)
+    seen, box = visible(picture, share), box_of(picture.grid, share)
     assert seen[:, : picture.start].all() and seen[:, picture.stop :].all()
     inside = seen[:, picture.start : picture.stop]
     assert inside.diagonal().all()
@@ -61,5 +61,5 @@ def test_an_eighth_window_multiplies_about_an_eighth_of_the_pairs(grid):
 
     window = Window(Picture(grid, 0, size), 1 / 8, (0, size), CPU)
     window(*torch.zeros(3, 1, size, 1, 1), None, count)
-    assert sum(pairs) == window.pairs == pytest.approx(cost(grid, 1 / 8) * size**2)
-    assert 0.11 < window.pairs / size**2 < 0.17
+    assert sum(pairs) == window.pairs
+    assert 0.11 < window.pairs / size**2 < 0.145

@@ -1,5 +1,6 @@
 """Nodes that stand in for other packs, and that look inside ComfyUI's process."""
 
+import gc
 import inspect
 import json
 import sys
@@ -46,7 +47,8 @@ class Inspect:
 
 class CountCaches(Inspect):
     def run(self, nonce, after=None):
-        return {"ui": {"live": [cache_patches.live_caches()]}}
+        models = sum(type(thing).__name__ == "WanAttentionBlock" for thing in gc.get_objects())
+        return {"ui": {"live": [cache_patches.live_caches()], "blocks": [models]}}
 
 
 class AskRanks(Inspect):
