@@ -140,5 +140,4 @@ def cases(devices: str) -> dict[str, Case]:
         "plan-demo-cfg": replace(half, cfg=4.0),
         "compile-wan": Case("steps", video, compiled, count, kind="Compile"),
         "compile-flux": Case("steps", still, compiled, count, kind="Compile"),
-        "compile-thin": Case("steps", flux("thin_flux", 1, 19, 38, 64), compiled, 4, kind="Compile"),
     }
