@@ -32,6 +32,10 @@ class FastSettings:
         if self.store not in STORES:
             raise ValueError(f"store is {self.store!r}. Choose {' or '.join(STORES)}.")
 
+    def in_ram(self, size: float, memory: float) -> bool:
+        """For so many bytes, on a device with so much memory."""
+        return self.store == "ram" or (self.store == "auto" and size > memory / 5)
+
 
 class Task(NamedTuple):
     """Of one block in one step."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..plans import Setup, numbers, read, written
+from ..plans import Setup, Unsuited, numbers, read, written
 
 FULL, SHARE, WINDOW, BOTH, REUSE = "FSWBR"
 CHOICES = {FULL: "full", SHARE: "share", WINDOW: "window", BOTH: "window and share", REUSE: "reuse"}
@@ -76,3 +76,24 @@ def built_in(sigmas: Sequence[float], depth: int) -> Rows:
             rows.append(FULL * depth)
             last = step
     return rows
+
+
+def policy(plan: AttentionPlan | None, run: Setup, depth: int, grid: Sequence[int]) -> tuple[Rows, float, list[str]]:
+    """The choices and the window for a run, and notices."""
+    try:
+        if plan is None:
+            return built_in(run.sigmas, depth), USUAL_WINDOW, []
+        rows, notices = plan.fitted(run)
+        if len(rows[0]) != depth:
+            raise Unsuited(f"it has choices for {len(rows[0])} blocks, and this model has {depth}")
+    except Unsuited as reason:
+        notice = f"The built-in policy ran in place of the plan, because {reason}."
+        return built_in(run.sigmas, depth), USUAL_WINDOW, [notice]
+    if tuple(plan.grid) != tuple(grid):
+        sizes = (" x ".join(map(str, one)) for one in (plan.grid, grid))
+        notices.append("The plan is for {} tokens, and its window was scaled to {}.".format(*sizes))
+    return rows, plan.window, notices
+
+
+def shares(rows: Rows) -> bool:
+    return any(SHARE in row or BOTH in row for row in rows)

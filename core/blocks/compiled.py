@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..parallel.tensor import is_linear
+from .family import Family
 from .seam import wrapped
 
 _MOST_GRAPHS = 64  # for one class of block. torch's own 8 would be used up by a few sizes and layouts.
@@ -34,9 +36,13 @@ class CompileSettings:
         if not 0 < len(self.backend) <= _MAX_NAME:
             raise ValueError(f"backend needs a name of 1 to {_MAX_NAME} characters, such as inductor.")
 
-
-def backends() -> list[str]:
-    return list(torch.compiler.list_backends(exclude_tags=()))
+    def available(self) -> tuple["CompileSettings | None", list[str]]:
+        """None if this machine lacks the backend; and notices."""
+        if self.backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+            usual = ", ".join(name for name in known if "_" not in name)
+            return None, [f"torch has no backend {self.backend!r}, but has {usual}."]
+        frozen = ["A CUDA graph would fix what attention decides, so none is made. Use inductor."]
+        return self, frozen * (self.backend == "cudagraphs")
 
 
 @torch.library.custom_op("blockstride::outside", mutates_args=["turn"], schema=_SCHEMA)
@@ -154,7 +160,7 @@ class Compiler:
         self._swaps: dict[nn.Module, list[tuple[Any, str, _Opaque]]] = {block: [] for block in blocks}
         for block, swaps in self._swaps.items():
             for path, layer in block.named_modules():
-                if (type(block), path) in places:
+                if (type(block), path) in places and not any(path.startswith(f"{s._exit.job}.") for _, _, s in swaps):
                     (parent, _, name), width = path.rpartition("."), getattr(layer, "out_features", None)
                     stand_in = _Opaque(layer, _width=widths.get(layer, width), _exit=Exit(path, self._turn))
                     swaps.append((block.get_submodule(parent)._modules, name, stand_in))
@@ -200,3 +206,23 @@ def _dense(value: Any) -> Any:
         return value
     usual = value.is_contiguous() and value.stride(0) * len(value) == value.numel()  # even a batch of one has a stride
     return value if usual else value.clone(memory_format=torch.contiguous_format)
+
+
+def blocks_of(model: nn.Module, family: Family | None) -> list[nn.Module]:
+    return [block for stage in family.stages for block in stage.of(model)] if family else list(_listed(model))
+
+
+def _listed(module: nn.Module) -> Iterator[nn.Module]:
+    """A UNet's stages are sequences, which it never calls whole."""
+    for child in module.children():
+        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.Sequential | nn.ModuleList)
+        yield from [child] if is_block and any(child.children()) else _listed(child)
+
+
+def is_unusual(layer: Any) -> bool:
+    """Whether it is a linear layer or a norm that is hooked, wrapped or quantised."""
+    weight = getattr(layer, "weight", None) if is_linear(layer) or "Norm" in type(layer).__name__ else None
+    if not isinstance(weight, Tensor):
+        return is_linear(layer)  # an offloaded one may have none yet
+    plain = type(weight) is nn.Parameter and weight.element_size() > 1
+    return not plain or bool(layer._forward_hooks) or "forward" in vars(layer)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ class Stage:
         if lost := streams - named if len(named) == len(parameters) else None:
             raise Misfit(f"{type(block).__name__} no longer has the argument {min(lost)}")
         for name in self.attention:
-            block.get_submodule(name)
+            attrgetter(name or "forward")(block)  # it may be None in some blocks
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Family:
     """The kind that a cache measures, by default the last of `tokens`; or two, for picture and sound."""
     picture: Locate | None = None
     """By default it is at the start of the last of `tokens`."""
+    alternating: bool = False
+    """Whether the stages take turns block by block, and the model rearranges the tokens between them."""
 
     @staticmethod
     def from_data(record: Mapping[str, Any]) -> "Family":
@@ -122,7 +125,8 @@ class Family:
 
     def blocks(self, model: nn.Module) -> list[tuple[Stage, nn.Module]]:
         """The main blocks, in order."""
-        return [(stage, block) for stage in self.stages if stage.role == "main" for block in stage.of(model)]
+        lists = [[(stage, block) for block in stage.of(model)] for stage in self.stages if stage.role == "main"]
+        return [one for some in (zip(*lists, strict=True) if self.alternating else lists) for one in some]
 
     def probed(self, tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> list[Tensor]:
         """The views of a block's tokens that a cache measures, each by itself."""

@@ -131,10 +131,8 @@ def seam(model: nn.Module, family: Family, layers: Sequence[Layer]) -> Iterator[
         return outputs[stage.returns] if isinstance(stage.returns, str) else tuple(map(outputs.get, stage.returns))
 
     with ExitStack() as stack:
-        start = 0
+        indices = {block: index for index, (_, block) in enumerate(family.blocks(model))}
         for stage in family.stages:
-            blocks = stage.of(model)
-            for index, block in enumerate(blocks, start):
-                stack.enter_context(wrapped(block, partial(enter, stage, block, index)))
-            start += len(blocks) if stage.role == "main" else 0
+            for block in stage.of(model):
+                stack.enter_context(wrapped(block, partial(enter, stage, block, indices.get(block, 0))))
         yield

@@ -51,9 +51,14 @@ class AutoCache:
         times = [flow_time(sigma, flow) for sigma in setup.sigmas]
         self._budget = Budget(pace or usual_pace(times), self._speedup, self._planned)
         self._velocities = Velocities(*self._kind)
-        self._before: tuple[Tensor, float, float, Hashable] | None = None
+        self._before: tuple[Tensor, float, float, Any] | None = None
         self._errors: dict[int, float] = {}
         self._off = False
+
+    def will_forecast(self, sigma: float, regime: Hashable) -> bool:
+        """For a host that must know before it has the latent, whose shape must not change."""
+        continues = self._before is not None and self._before[3][1] == regime and not self._off and sigma > 0
+        return continues and bool(self._velocities) and not self._budget.is_due(self._schedule.position(sigma))
 
     def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Callable[[], Tensor]) -> Tensor:
         """`model` gives `[predictions, *x.shape]`, and the first is judged. No forecast spans a change of `regime`."""

@@ -85,3 +85,10 @@ class InspectedCache:
         if not same:
             self.family, self._cache = replace(self.family, stages=()), None
             self._notice = f"Skipping blocks of {self.family.name} did not give its output back, so none was skipped."
+
+
+Cache = DBCache | DBPrune | InspectedCache
+
+
+def new_cache(settings: BlockSettings, family: Family | None, transformer: nn.Module) -> Cache:
+    return block_cache(settings, family, transformer) if family else InspectedCache(settings, transformer)

@@ -12,9 +12,12 @@ class Schedule:
     """It follows one run, so a sigma that the schedule holds twice is found where the run has got to."""
 
     def __init__(self, sigmas: Sequence[float]) -> None:
-        self.sigmas = list(sigmas)
-        self.steps = max(1, len(sigmas) - 1)
-        self._reached = 0
+        """Where the schedule is not known beforehand, the caller adds to `sigmas` as the run goes on."""
+        self.sigmas, self._reached = sigmas, 0
+
+    @property
+    def steps(self) -> int:
+        return max(1, len(self.sigmas) - 1)
 
     def position(self, sigma: float) -> float:
         """In steps: 2.5 is a call halfway through the third."""

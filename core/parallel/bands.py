@@ -25,10 +25,13 @@ class Bands(TorchFunctionMode):
     must be seeded alike.
     """
 
-    def __init__(self, group: Group, counts: Sequence[int]) -> None:
-        """Rank `i` has `counts[i]` of the latent's rows, at least `MIN_ROWS`."""
+    def __init__(self, group: Group, counts: Sequence[int], attends: bool = False) -> None:
+        """Rank `i` has `counts[i]` of the latent's rows, at least `MIN_ROWS`.
+
+        With `attends`, torch's attention sees all rows. Otherwise the caller sees to that, with `gather`.
+        """
         super().__init__()
-        self._group, self._counts = group, counts
+        self._group, self._counts, self._attends = group, counts, attends
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -38,6 +41,8 @@ class Bands(TorchFunctionMode):
             return self._convolve(func, args, kwargs)
         if func is F.pad and any(args[1][2:4]):
             return self._pad(func(*args, **kwargs), *args[1][2:4])
+        if func is F.scaled_dot_product_attention and self._attends:
+            return self._attend(*args, **kwargs)
         if func is torch.randn_like:
             return self._noise(args[0].shape, dtype=args[0].dtype, device=args[0].device)
         if func is torch.randn:
@@ -47,6 +52,15 @@ class Bands(TorchFunctionMode):
     def gather(self, band: Tensor) -> Tensor:
         """The whole picture, for attention's keys and values."""
         return self._group.gather(band, self._heights(band.shape), ROW_AXIS)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any) -> Tensor:
+        """Tokens are on the rows' axis. A mask must be causal by frame, which the first query shows."""
+        if attn_mask is not None:
+            area = int(attn_mask[0, 0, 0].isfinite().sum())
+            by_frame, areas = attn_mask[..., ::area], self._heights((area, 1))
+            attn_mask = torch.cat([by_frame.repeat_interleave(count, -1) for count in areas], -1)
+        keys, values = self.gather(torch.stack([key, value])).contiguous()
+        return F.scaled_dot_product_attention(query, keys, values, attn_mask, **rest)
 
     def _heights(self, shape: Sequence[int]) -> list[int]:
         return [count * shape[ROW_AXIS] // self._counts[self._group.rank] for count in self._counts]

@@ -33,6 +33,8 @@ class Meeting:
     """For those on the host's machine, which then talk over loopback."""
     network: tuple[str, int, str] | None = None
     """For a group with others: the address and port of the host's store, and this rank's own address."""
+    store: Any = None
+    """For processes that torchrun started: its store. The last of `network` is still their own address."""
 
 
 def own_device(device: str) -> torch.device:
@@ -93,8 +95,9 @@ class Group:
         options = kind.Options() if nccl else kind._Options()
         options._timeout = _PATIENCE
         with _talking():
-            network = meeting.network if any(map(machine_of, devices)) else None
-            store = c10d.TCPStore(*network[:2], timeout=_PATIENCE) if network else c10d.FileStore(meeting.file, -1)
+            network, store = meeting.network if any(map(machine_of, devices)) else None, meeting.store
+            if store is None:
+                store = c10d.TCPStore(*network[:2], timeout=_PATIENCE) if network else c10d.FileStore(meeting.file, -1)
             store = c10d.PrefixStore(str(numbers), store)
             if nccl:
                 options.global_ranks_in_group, options.group_name = numbers, str(numbers)

@@ -5,7 +5,7 @@ from functools import cache
 
 from ..workers.rank import Members, Rank
 from .group import Group
-from .layout import Layout
+from .layout import SEQUENCE, TEAM, Layout
 
 
 @dataclass(frozen=True)
@@ -32,3 +32,18 @@ class Mesh:
         self.layout, self.size = layout, layout.size
         self.index = cache(lambda *axes: layout.index(place, *axes))
         self.group, self.weights = cache(group), cache(layout.weights)
+
+
+def teams_of(layout: Layout, members: Members, *axes: str) -> list[tuple[list[int], Team]]:
+    """The places and the team along these axes, for each conditioning and share of the batch."""
+    crews = {first: layout.peers(first, *axes) for first in range(0, layout.size(), layout.size(*TEAM))}
+    return [
+        (some, Team(layout.along(first, *axes), tuple(members[at] for at in some))) for first, some in crews.items()
+    ]
+
+
+def groups_of(layout: Layout) -> list[tuple[int, ...]]:
+    """The places of all who will exchange."""
+    kinds = ("pipeline",), SEQUENCE, ("ring",), ("ulysses",), ("tensor",)
+    groups = {tuple(layout.peers(at, *axes)): None for axes in kinds for at in range(layout.size())}
+    return [group for group in groups if len(group) > 1]

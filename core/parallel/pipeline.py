@@ -51,7 +51,10 @@ def places(family: Family, model: nn.Module) -> dict[str, int]:
         stage.blocks: [f"{stage.blocks}.{name}" for name, _ in model.get_submodule(stage.blocks).named_children()]
         for stage in family.stages
     }
-    main = [path for stage in family.stages if stage.role == "main" for path in paths[stage.blocks]]
+    named = {
+        block: path for stage in family.stages for block, path in zip(stage.of(model), paths[stage.blocks], strict=True)
+    }
+    main = [named[block] for _, block in family.blocks(model)]
     sides = [paths[stage.blocks] for stage in family.stages if stage.role == "side"]
     found = {path: index * len(main) // len(side) for side in sides for index, path in enumerate(side)}
     return {path: index for index, path in enumerate(main)} | found

@@ -2,13 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 
+from ..workers.pool import Poll
 from ..workers.rank import Members, Rank
-from .planner import Link
+from ..workers.worker import members
+from .planner import Card, Link, Machine
 
 _SECONDS = 0.3
 _PARCEL = 16 << 20
@@ -55,3 +58,19 @@ def link(rank: Rank, pair: Members) -> Link:
         return _timed(lambda: group.exchange(parcel, sizes, sizes)(), rank.device, repeats)
 
     return Link(_PARCEL / swap(_PARCEL, 1), swap(64, 10))
+
+
+def machine(
+    pool: Any, poll: Poll, devices: Sequence[str], dtype: torch.dtype, memory: Callable[[str], float]
+) -> Machine:
+    workers = pool.start(devices, poll)
+    pairs = list(pairwise(workers))
+    pool.join(workers, pairs, poll)
+    together = pool.call(dict.fromkeys(workers, (flops, dtype)), poll)
+    alone, uploads = {}, {}
+    for device, worker in {worker.device: worker for worker in workers}.items():
+        (alone[device],) = pool.call({worker: (flops, dtype, 0 if worker.seat else torch.get_num_threads())}, poll)
+        (uploads[device],) = pool.call({worker: (upload,)}, poll)
+    cards = (Card(d, memory(d), alone[d], own, uploads[d]) for d, own in zip(devices, together, strict=True))
+    links = (pool.call(dict.fromkeys(pair, (link, members(pair))), poll)[0] for pair in pairs)
+    return Machine(tuple(cards), tuple(links))

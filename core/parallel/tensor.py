@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -83,14 +84,15 @@ def slice_block(
         module, prefix = modules[part.module], _joined(path, part.module)
         layers, counts = (
             list(_layers(part, module)),
-            {name: getattr(module, name) for name in (*part.heads, *part.sizes)},
+            {name: attrgetter(name)(module) for name in (*part.heads, *part.sizes)},
         )
         common = math.gcd(*counts.values(), *(width for _, _, segments, _ in layers for width in segments))
         units = common if part.heads else _units(common, len(weights))
         if not layers or units < len(weights):
             continue
         start, stop = spans(units, weights)[rank]
-        slices.sizes.update({_joined(prefix, name): count // units * (stop - start) for name, count in counts.items()})
+        own = {name: count for name, count in counts.items() if not name.startswith("config.")}  # all blocks share it
+        slices.sizes.update({_joined(prefix, name): count // units * (stop - start) for name, count in own.items()})
         for name, axis, segments, then in layers:
             starts = zip(accumulate(segments, initial=0), segments, strict=False)
             pieces = tuple((at + width // units * start, at + width // units * stop) for at, width in starts)
@@ -100,8 +102,9 @@ def slice_block(
         for name in (name for name in part.tables if getattr(module, name) is not None):
             each = counts[part.heads[0]] // units
             slices.tables[_joined(prefix, name)] = each * start, each * stop
+    within = tuple(f"{name}." for name, layer in modules.items() if is_linear(layer))  # as a LoRA's factors are
     for name, layer in modules.items():
-        if is_linear(layer) and (units := _units(layer.out_features, len(weights))):
+        if is_linear(layer) and not name.startswith(within) and (units := _units(layer.out_features, len(weights))):
             outputs = tuple(layer.out_features // units * count for count in shares(units, weights))
             piece = sum(outputs[:rank]), sum(outputs[: rank + 1])
             slices.cuts.setdefault(_joined(path, name), Cut(0, (piece,), layer.out_features, "gather", outputs))

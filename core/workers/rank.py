@@ -39,7 +39,9 @@ class Rank:
         self.inbox, self.outbox = Inbox(), Outbox(folders)
         self.kept: dict[Hashable, Any] = {}
         """What jobs leave for later ones."""
-        self._meeting = Meeting(os.path.join(folders[-1], "store") if folders else "", start["network"])
+        self._meeting = Meeting(
+            os.path.join(folders[-1], "store") if folders else "", start["network"], start.get("store")
+        )
         self._groups: dict[Members, Group] = {}
 
     @property

@@ -7,9 +7,7 @@ from torch import Tensor, nn
 
 from ...core.blocks.family import Family
 from ...core.blocks.seam import Layer, seam, wrapped
-from ...core.cache.dbcache import DBCache
-from ...core.cache.dbprune import DBPrune
-from ...core.cache.inspected import InspectedCache, block_cache
+from ...core.cache.inspected import InspectedCache, new_cache
 from ...core.cache.ledger import Ledger
 from ...core.cache.settings import BlockSettings, DBPruneSettings
 from . import conditionings, patches
@@ -17,11 +15,6 @@ from .footprint import footprint
 from .weights import unfetched
 
 TICKET = "blockstride_ticket"
-Cache = DBCache | DBPrune | InspectedCache
-
-
-def new_cache(settings: BlockSettings, family: Family | None, transformer: nn.Module) -> Cache:
-    return block_cache(settings, family, transformer) if family else InspectedCache(settings, transformer)
 
 
 class CacheRun:

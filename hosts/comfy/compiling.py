@@ -11,7 +11,7 @@ from comfy.ldm.modules import attention
 from comfy.model_management import throw_exception_if_processing_interrupted
 from torch import Tensor, nn
 
-from ...core.blocks.compiled import Compiler, CompileSettings, Exit
+from ...core.blocks.compiled import Compiler, CompileSettings, Exit, blocks_of, is_unusual
 from ...core.blocks.family import Family
 from ...core.parallel.tensor import is_linear
 from . import patches
@@ -27,21 +27,13 @@ def stock_settings(model_options: Mapping[str, Any]) -> CompileSettings | None:
     return CompileSettings(str(given["backend"])[:100], "max-autotune" in str(given.get("mode")), given.get("dynamic"))
 
 
-def _listed(module: nn.Module) -> Iterator[nn.Module]:
-    """A UNet's stages are sequences, which it never calls whole."""
-    for child in module.children():
-        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.Sequential | nn.ModuleList)
-        yield from [child] if is_block and any(child.children()) else _listed(child)
-
-
 def _opaque(device: torch.device, layer: Any) -> bool:
-    """Whether it is hooked, wrapped, quantised, offloaded or patched as it runs."""
-    weight = getattr(layer, "weight", None) if is_linear(layer) or "Norm" in type(layer).__name__ else None
-    if not isinstance(weight, Tensor):
-        return is_linear(layer)  # under dynamic VRAM it may have none yet
-    patched = any(getattr(layer, name, None) for name in ("weight_function", "bias_function", "_forward_hooks"))
-    unusual = type(weight) is not nn.Parameter or weight.element_size() == 1 or weight.device != device
-    return patched or unusual or hasattr(layer, "_v") or "forward" in vars(layer) or hasattr(layer, "quant_format")
+    """ComfyUI's layers may also be offloaded, or patched as they run."""
+    if not (is_linear(layer) or "Norm" in type(layer).__name__) or getattr(layer, "weight", None) is None:
+        return is_unusual(layer)
+    patched = getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None)
+    managed = layer.weight.device != device or hasattr(layer, "_v") or hasattr(layer, "quant_format")
+    return bool(is_unusual(layer) or patched or managed)
 
 
 @dataclass(frozen=True)
@@ -68,8 +60,7 @@ class Compiling:
         self, settings: CompileSettings, model: nn.Module, family: Family | None, device: torch.device,
         widths: Mapping[nn.Module, int],
     ) -> None:  # fmt: skip
-        blocks = [block for stage in family.stages for block in stage.of(model)] if family else list(_listed(model))
-        self._compiler = Compiler(settings, blocks, device, partial(_opaque, device), widths)
+        self._compiler = Compiler(settings, blocks_of(model, family), device, partial(_opaque, device), widths)
         self.account = self._compiler.account
         self._masks: dict[str, Any] = {}  # a record may make a mask a function, which a graph knows by its name
 

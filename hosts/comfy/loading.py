@@ -15,11 +15,12 @@ from comfy_aimdo import model_vbar
 from torch import nn
 
 from ...core.blocks.seam import wrapped
+from ...core.parallel.shares import Share, keep_only
 from ...core.parallel.tensor import Exchanges
 from ...core.workers.rank import Rank
 from . import model_files
 from .patches import network
-from .shares import Share, keep_only, own_patches
+from .shares import cut_weights, own_patches
 
 Usage = dict[int, int]
 """The bytes that each model has on the rank's device."""
@@ -120,7 +121,7 @@ def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, sett
 def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> None:
     if share:
         model_management.unload_model_and_clones(patcher)  # on a CPU, a text encoder counts as loaded at once
-        keep_only(network(patcher)[0], share)
+        keep_only(network(patcher)[0], share, cut_weights)
         patcher.size = 0  # it is counted again when asked for
     exchanges = Exchanges(network(patcher)[0], share.slices) if share else None
     rank.kept[key] = Model(patcher, patcher, share, exchanges)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from ...core.parallel.devices import machine_of
 from ...core.parallel.group import own_device
 from ...core.parallel.planner import USABLE, Card, Link, Machine
 from ...core.workers.rank import Rank
-from ...core.workers.worker import members
 from .ranks import POOL, poll
 
 _MAX_BYTES = 1 << 22
@@ -95,7 +93,7 @@ def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float]
     """`speeds` are the user's, and go before the measured ones. A damaged entry is measured again."""
     key = f"{', '.join(map(_name, devices))} in {dtype}"
     if not (machine := _read(devices, _stored().get(key, _known.get(key)))):
-        machine = _survey(devices, dtype)
+        machine = survey.machine(POOL, poll, devices, dtype, memory)
         try:
             _file().parent.mkdir(parents=True, exist_ok=True)
             draft = _file().with_suffix(f".{os.getpid()}")
@@ -108,22 +106,6 @@ def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float]
     best = max(machine.flops(len(devices)))
     cards = (replace(card, alone=best * own, together=best) for card, own in zip(machine.cards, speeds, strict=True))
     return replace(machine, cards=tuple(cards))
-
-
-def _survey(devices: Sequence[str], dtype: torch.dtype) -> Machine:
-    workers = POOL.start(devices, poll)
-    pairs = list(pairwise(workers))
-    POOL.join(workers, pairs, poll)
-    together = POOL.call(dict.fromkeys(workers, (survey.flops, dtype)), poll)
-    alone, upload = {}, {}
-    for device, worker in {worker.device: worker for worker in workers}.items():
-        (alone[device],) = POOL.call(
-            {worker: (survey.flops, dtype, 0 if worker.seat else torch.get_num_threads())}, poll
-        )
-        (upload[device],) = POOL.call({worker: (survey.upload,)}, poll)
-    cards = (Card(d, memory(d), alone[d], own, upload[d]) for d, own in zip(devices, together, strict=True))
-    links = (POOL.call(dict.fromkeys(pair, (survey.link, members(pair))), poll)[0] for pair in pairs)
-    return Machine(tuple(cards), tuple(links))
 
 
 def common_dtype(patcher: ModelPatcher, devices: Sequence[str]) -> torch.dtype | None:

@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_map_only
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.cache.settings import BlockSettings
+from ...core.engine.savings import Saved
 from ...core.parallel.batch import joined
 from ...core.parallel.fusion import Turns
 from ...core.parallel.group import transport
-from ...core.parallel.layout import SEQUENCE
-from ...core.parallel.mesh import Team
+from ...core.parallel.mesh import Team, groups_of
 from ...core.workers.lanes import Lanes
 from ...core.workers.wire import CannotSend, Known
 from ...core.workers.worker import Worker, members
@@ -35,7 +35,6 @@ from .placement import Placement
 from .ranks import POOL, poll
 from .resident import Resident, finish, hand_over, load
 from .rounds import Dealer
-from .savings import Saved
 from .standin import Invocation, StandIn, layers_on_ranks
 
 
@@ -65,6 +64,7 @@ class ParallelRun:
         self._watch = patches.ModuleWatch(patcher.model.modules())
 
         self._workers = POOL.start(layout.devices, poll)
+        self._groups = [[self._workers[at] for at in group] for group in groups_of(layout)]
         turns = Turns(sigmas.tolist(), placement.warmup_steps)
         self._dealer = Dealer(layout, self._workers, patcher.get_model_object("diffusion_model"), turns)
         self._lanes = Lanes(layout.cfg, self._round)
@@ -84,7 +84,7 @@ class ParallelRun:
             raise CannotSend("the guider also runs a second copy of it")
         workers, resident = self._workers, Resident.of(patcher)
         # The vote needs a group of all; CFG and data parallel alone need none.
-        POOL.join(workers, [*self._groups(), workers if self._cache else []], poll)
+        POOL.join(workers, [*self._groups, workers if self._cache else []], poll)
         placement = self._placement
         resident.send(patcher, workers, patcher.model_dtype(), "unet", placement.shares, bool(placement.dtype))
         parts = self._send_others()
@@ -131,17 +131,12 @@ class ParallelRun:
             )
         if layout.bands > 1 and not (self._tally["calls_in_bands"] or notices):
             notices.append("No call ran in bands, since the run ended within warmup_steps.")
-        links = sorted({transport([worker.device for worker in group]) for group in self._groups()})
+        links = sorted({transport([worker.device for worker in group]) for group in self._groups})
         line = f"{layout} over {' and '.join(links)}" if links else str(layout)
         figures = {"devices": list(layout.devices), **layout.degrees, "bands": layout.bands, **self._tally}
         figures |= {"speeds": list(layout.speeds or [1.0] * layout.size()), "weight_bytes": self._weights}
         figures |= {"overhead_seconds": statistics.median(self._overheads or [0])}
         return f"{line}, {self._tally['calls']} model calls", notices, figures
-
-    def _groups(self) -> list[list[Worker]]:
-        layout, kinds = self._layout, (("pipeline",), SEQUENCE, ("ring",), ("ulysses",), ("tensor",))
-        groups = {tuple(layout.peers(at, *axes)): None for axes in kinds for at in range(layout.size())}
-        return [[self._workers[at] for at in group] for group in groups if len(group) > 1]
 
     def close(self) -> None:
         self._lanes.close()

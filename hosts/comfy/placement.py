@@ -12,10 +12,11 @@ from ...core.blocks.family import Family
 from ...core.parallel.devices import MAX_RANKS
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig, Unfit
 from ...core.parallel.planner import Work, plan
+from ...core.parallel.shares import Share, check_holders, size_of
 from ...core.workers.pool import NoCollectives
 from . import conditionings, machine, patches, ranks
 from .footprint import hidden_state, repeated_blocks
-from .shares import Share, shares_of, size_of, why_not_tensor
+from .shares import shares_of, why_not_tensor
 
 _PRODUCTS = 16  # times the width squared, at most, in a block. The rest of its weights see few tokens or none.
 
@@ -43,16 +44,8 @@ def check(patcher: ModelPatcher, layout: Layout, family: Family | None, no_recor
         advice = "Set cfg or data in its place, or every degree to 1 for the planner to choose."
         raise Unfit(f"{layout.title} needs to know the model's blocks. {no_record}. {advice}")
     depth = len(family.blocks(patcher.get_model_object("diffusion_model")))
-    if layout.pipeline > depth:
-        advice = f"Set pipeline to {depth} or less, and use ulysses for the other ranks."
-        raise Unfit(f"pipeline is {layout.pipeline}, but the model has {depth} blocks. {advice}")
-    if layout.tensor > 1:
-        why = (
-            f"the patch {inside[0].partition('.')[0]} may need all heads" if inside else why_not_tensor(patcher, family)
-        )
-        if why:
-            advice = f"Set tensor to 1 and pipeline to {min(holders, depth)}, which also splits the weights."
-            raise Unfit(f"tensor {layout.tensor} can't slice this model, because {why}. {advice}")
+    patched = f"the patch {inside[0].partition('.')[0]} may need all heads" if inside else ""
+    check_holders(layout, depth, lambda: patched or why_not_tensor(patcher, family))
 
 
 def place(

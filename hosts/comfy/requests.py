@@ -12,8 +12,6 @@ FAST, BACKEND, COMPILE = "blockstride_fast_attention", "blockstride_backend", "b
 WORK_UNITS = (
     "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
 )
-Summary = tuple[str, list[str], dict[str, Any]]
-"""A line, its notices and its figures."""
 _STOCK_CACHES = "easycache", "lazycache"
 _RULE = "Of two {}s in a chain the later counts"
 

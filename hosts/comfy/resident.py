@@ -12,6 +12,7 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
 from ...core.parallel.devices import machine_of, on_its_machine
+from ...core.parallel.shares import Share
 from ...core.workers.pool import Job
 from ...core.workers.wire import CannotSend, Known, pack
 from ...core.workers.worker import Worker
@@ -19,7 +20,6 @@ from . import loading, model_files
 from .patches import check_modules, check_patcher, is_inside
 from .proxy import Proxy
 from .ranks import POOL, poll
-from .shares import Share
 
 _DTYPE_FLAGS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_FLAGS |= {f"float8_{kind}": f"fp8_{kind}" for kind in ("e4m3fn", "e5m2", "e8m0fnu")}

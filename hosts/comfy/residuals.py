@@ -17,7 +17,7 @@ from ...core.parallel.mesh import Mesh, Team
 from ...core.parallel.sequence import Sharding
 from ...core.workers.rank import Rank
 from . import loading
-from .attention import Router
+from .attention import Overriding
 from .families import family_of
 from .records import CONTROLNETS
 from .standin import Invocation
@@ -78,7 +78,7 @@ def _sharded(model: nn.Module, family: Family, mesh: Mesh, kwargs: dict[str, Any
         return sharding.joined(forward(rows.take(x, TOKEN_AXIS)), rows)
 
     with ExitStack() as stack:
-        stack.enter_context(seam(model, family, [sharding, _with_options, Router(sharding)]))
+        stack.enter_context(seam(model, family, [sharding, _with_options, Overriding(sharding)]))
         for path, layer in model.named_modules():
             if _HEADS.fullmatch(path):
                 stack.enter_context(wrapped(layer, head))

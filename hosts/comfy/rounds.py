@@ -7,17 +7,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...core.cache.ledger import Ticket
+from ...core.engine.passes import votings
 from ...core.parallel import batch
 from ...core.parallel.fusion import Fusing, Turns
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout
-from ...core.parallel.mesh import Team
+from ...core.parallel.mesh import Team, teams_of
 from ...core.parallel.rows import spans
 from ...core.workers.pool import Job
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import Worker, members
 from . import patches
 from .cache_run import TICKET
-from .evaluation import Voting, evaluate
+from .evaluation import evaluate
 from .loading import Hooks
 from .standin import Invocation
 
@@ -45,9 +46,7 @@ class Dealer:
         self.notices: dict[str, None] = {}
 
         def teams(*axes: str) -> list[tuple[Sequence[Worker], Team]]:
-            firsts = range(0, layout.size(), layout.size(*TEAM))
-            crews = {first: [workers[at] for at in layout.peers(first, *axes)] for first in firsts}
-            return [(some, Team(layout.along(first, *axes), members(some))) for first, some in crews.items()]
+            return [([workers[at] for at in some], team) for some, team in teams_of(layout, members(workers), *axes)]
 
         self._teams, self._unsplit = teams(*TEAM), teams("pipeline", "tensor")
 
@@ -57,20 +56,12 @@ class Dealer:
         options = {lane: call.kwargs["transformer_options"] for lane, (call, _) in calls.items()}
         tickets: dict[int, Ticket | None] = {lane: options[lane].get(TICKET) for lane in calls}
         dealt = {lane: self._deal(lane, call) for lane, (call, _) in calls.items()}
-        crews = {lane: members(worker for part in parts for worker in part.workers) for lane, parts in dealt.items()}
-        everyone = tuple(member for lane in calls if tickets[lane] for member in crews[lane])
-        side_by_side = any(ticket and ticket.leader and not ticket.leader.outcome for ticket in tickets.values())
+        voting = votings(tickets, {lane: [(part.team, part.share) for part in parts] for lane, parts in dealt.items()})
         jobs: dict[Worker, Job] = {}
         for lane, (_, hooks) in calls.items():
-            ticket, fusing = tickets[lane], self._fusing(options[lane], dealt[lane])
-            for part in dealt[lane]:
-                voting = None
-                if ticket:
-                    leader = next((other for other in calls if ticket.leader and tickets[other] is ticket.leader), lane)
-                    voters = everyone if side_by_side else () if ticket.leader else crews[lane]
-                    deciders = tuple(member for one in dealt[leader] for member in one.team.last_stage)
-                    voting = Voting(replace(ticket, company=ticket.company / part.share), voters, deciders)
-                jobs |= dict.fromkeys(part.workers, (evaluate, part.call, hooks, part.team, voting, fusing))
+            fusing = self._fusing(options[lane], dealt[lane])
+            for part, own in zip(dealt[lane], voting[lane], strict=True):
+                jobs |= dict.fromkeys(part.workers, (evaluate, part.call, hooks, part.team, own, fusing))
         return jobs, dealt
 
     def _deal(self, lane: int, call: Invocation) -> list[Dealt]:

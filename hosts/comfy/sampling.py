@@ -16,6 +16,7 @@ from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from ...core.blocks.family import Family, Misfit
 from ...core.cache.auto import AutoCacheSettings
 from ...core.cache.settings import BlockSettings
+from ...core.engine.savings import Summary
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig
 from ...core.workers.pool import NoCollectives
 from ...core.workers.wire import CannotSend
@@ -28,7 +29,7 @@ from .families import family_of, is_unet
 from .parallel_run import ParallelRun
 from .placement import Placement, check, place
 from .report import Reporter
-from .requests import BACKEND, CACHE, COMPILE, FAST, PARALLEL, WORK_UNITS, Request, Summary, attach, outranked
+from .requests import BACKEND, CACHE, COMPILE, FAST, PARALLEL, WORK_UNITS, Request, attach, outranked
 from .step_run import StepRun, Steps, settle
 
 CacheSettings = BlockSettings | AutoCacheSettings

@@ -1,9 +1,7 @@
 """What a process that runs the model keeps for Fast Attention and compilation, during one sampling run."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,26 +9,17 @@ from torch import nn
 
 from ...core.attention.fast import FastAttention
 from ...core.attention.orders import Order
-from ...core.blocks.compiled import Account, CompileSettings
+from ...core.attention.routes import Sparing
+from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.blocks.seam import Layer
+from ...core.engine.savings import Saved
 from ...core.parallel.sequence import Sharding
-from .attention import Router, Sparing
+from .attention import Overriding
 from .backends import OVERRIDE, Backend
 from .compiling import Compiling
 
 ORDER = "blockstride_order"
-
-
-@dataclass
-class Saved:
-    """So far in the run."""
-
-    work: Counter[str]
-    notices: dict[str, None]
-    held: int = 0
-    compiled: Account = field(default_factory=Account)
-    lacks_backend: bool = False
 
 
 class Savings:
@@ -57,5 +46,5 @@ class Savings:
         if order:
             self._attention.begin(order, bands)
         with self._compiling.applied(options) if self._compiling else nullcontext() as through:
-            yield [Router(sharding, sparing, through)] if sharding or sparing else []
+            yield [Overriding(sharding, sparing, through)] if sharding or sparing else []
         self.saved.held = max(self.saved.held, self._attention.held)

@@ -1,8 +1,7 @@
-"""The part of a model that one rank keeps under `pipeline` and `tensor`."""
+"""Cuts ComfyUI's weights and weight patches down to a rank's share."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 
 from ...core.blocks.family import Family
 from ...core.parallel.layout import Layout, Unfit
-from ...core.parallel.pipeline import balanced, divided, places
 from ...core.parallel.rows import Span, before, cut
-from ...core.parallel.tensor import Cut, Slices, is_linear, slice_block
+from ...core.parallel.shares import Share, cut_layer, shared_out
+from ...core.parallel.tensor import Cut, is_linear
 from .patches import network
 
 Patches = Mapping[str, Sequence[Any]]
@@ -23,61 +22,8 @@ Patches = Mapping[str, Sequence[Any]]
 _DORA_AT = {"lora": 4, "loha": 7, "lokr": 8}  # without DoRA, these add something that does not depend on the weight
 
 
-@dataclass(frozen=True)
-class Share:
-    owners: Mapping[str, int]
-    """The pipeline stage of each block, by path."""
-    stage: int
-    slices: Slices
-    first: bool
-    """Whether it has the biases that are added only once."""
-    size: float = dataclasses.field(compare=False)
-    """In bytes."""
-
-    @property
-    def foreign(self) -> tuple[str, ...]:
-        return tuple(path for path, owner in self.owners.items() if owner != self.stage)
-
-
-def size_of(module: nn.Module) -> int:
-    return sum(getattr(weight, "_qdata", weight).nbytes for weight in module.parameters())
-
-
 def shares_of(patcher: ModelPatcher, family: Family, team: Layout, rooms: Sequence[float]) -> list[Share]:
-    """For each rank of a team, given the bytes of weights that it has room for."""
-    (model, _), holders, total = network(patcher), team.size("pipeline", "tensor"), patcher.model_size()
-    indices = places(family, model)
-    sizes = {path: size_of(model.get_submodule(path)) for path in indices}
-    rooms = [max(room - (total - sum(sizes.values())), 1) for room in rooms]
-
-    def weights(axis: str) -> tuple[float, ...]:
-        across = holders / team.size(axis)
-        return balanced(sum(sizes.values()) / across, team.weights(axis), team.least(rooms, axis))
-
-    owners: dict[str, int] = {}
-    if team.pipeline > 1:
-        costs = [0.0] * len(family.blocks(model))
-        # Blocks take about the same time whatever their size, and with bands the slowest stage sets the pace.
-        by_time = team.bands > 1 and max(sizes.values()) * len(sizes) / holders < min(rooms)
-        for path, index in indices.items():
-            costs[index] += 1 if by_time else sizes[path]
-        stages = divided(costs, weights("pipeline"))
-        owners = {path: stages[index] for path, index in indices.items()}
-
-    def share(stage_index: int, index: int) -> Share:
-        slices, size = Slices(), total - sum(sizes[path] for path, owner in owners.items() if owner != stage_index)
-        for stage in family.stages if team.tensor > 1 else ():
-            for path, block in model.get_submodule(stage.blocks).named_children():
-                if owners.get(path := f"{stage.blocks}.{path}", stage_index) == stage_index:
-                    slice_block(slices, stage, path, block, across_heads, index)
-        for path, one in slices.cuts.items():
-            size -= size_of(model.get_submodule(path)) * (1 - before(one.width, one.pieces) / one.width)
-        return Share(owners, stage_index, slices, index == 0, size)
-
-    across_heads = weights("tensor")
-    keys = [(team.index(place, "pipeline"), team.index(place, "tensor")) for place in range(team.size())]
-    found = {key: share(*key) for key in set(keys)}
-    return [found[key] for key in keys]
+    return shared_out(network(patcher)[0], patcher.model_size(), family, team, rooms)
 
 
 def why_not_tensor(patcher: ModelPatcher, family: Family) -> str:
@@ -120,25 +66,10 @@ def _cut_weight(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:
     return QuantizedTensor(data, weight._layout_cls, params)
 
 
-def keep_only(model: nn.Module, share: Share) -> None:
-    """For good. Another stage's block keeps its attributes, but ComfyUI no longer finds weights in it."""
-    for path in share.foreign:
-        state = vars(model.get_submodule(path))
-        for name in ("_modules", "_parameters", "_buffers"):
-            state |= state[name]
-            state[name] = {}
-    for path, size in share.slices.sizes.items():
-        owner, _, name = path.rpartition(".")
-        setattr(model.get_submodule(owner), name, size)
-    for path, one in share.slices.cuts.items():
-        layer: Any = model.get_submodule(path)
-        layer.weight = nn.Parameter(_cut_weight(layer.weight, one.axis, one.pieces), requires_grad=False)
-        if getattr(layer, "bias", None) is not None and not (one.axis and share.first):
-            layer.bias = None if one.axis else nn.Parameter(_cut_weight(layer.bias, 0, one.pieces), requires_grad=False)
-        if one.then == "norm":
-            layer.normalized_shape = tuple(layer.weight.shape)
-        else:
-            layer.out_features, layer.in_features = layer._orig_shape = tuple(layer.weight.shape)
+def cut_weights(layer: Any, one: Cut, first: bool) -> None:
+    cut_layer(layer, one, first, _cut_weight)
+    if one.then != "norm":
+        layer._orig_shape = tuple(layer.weight.shape)
 
 
 def own_patches(patches: Patches, share: Share, prefix: str) -> Patches:

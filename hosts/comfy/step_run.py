@@ -1,7 +1,6 @@
 """One sampling run with Fast Attention, a backend or compilation, from the host's side."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,21 +12,19 @@ from torch import Tensor, nn
 
 from ...core.attention.fast import FastAttention
 from ...core.attention.orders import FastSettings, Orders
-from ...core.attention.plan import BOTH, SHARE, USUAL_WINDOW, Rows, built_in
-from ...core.blocks.compiled import CompileSettings, backends
+from ...core.attention.plan import USUAL_WINDOW, Rows, policy, shares
+from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.blocks.seam import seam, wrapped
+from ...core.engine.savings import Saved, Summary, of_attention, of_compiling
 from ...core.parallel.layout import Layout
-from ...core.plans import Setup, Unsuited
+from ...core.plans import Setup
 from . import conditionings, patches
 from .backends import OVERRIDE, Backend, lacking, round_a_ring
 from .compiling import STOCK_KEY, stock_settings
 from .footprint import attention_width, token_grid
-from .requests import BACKEND, COMPILE, FAST, WORK_UNITS, Summary
-from .savings import ORDER, Saved, Savings
-
-_MANY_GRAPHS = 24
-_ON_THE_DEVICE = 0.2  # of its memory, at most, where `store` is auto
+from .requests import BACKEND, COMPILE, FAST, WORK_UNITS
+from .savings import ORDER, Savings
 
 
 @dataclass
@@ -48,7 +45,7 @@ class Steps:
 
     @property
     def shares(self) -> bool:
-        return self.guided and any(SHARE in row or BOTH in row for row in self.rows)
+        return self.guided and shares(self.rows)
 
     def give_up(self, why: str) -> bool:
         """Returns whether there was anything that needs the model's blocks."""
@@ -71,7 +68,8 @@ def settle(guider: Any, family: Family | None, no_record: str, setup: Setup, sha
     if FAST in asked and family:
         model = patcher.get_model_object("diffusion_model")
         steps.guided = set(guider.conds) == {"positive", "negative"} and conditionings.has_negative(guider)
-        _plan(steps, asked[FAST], setup, len(family.blocks(model)), token_grid(model, shapes[0]))
+        steps.fast, size = asked[FAST], (len(family.blocks(model)), token_grid(model, shapes[0]))
+        steps.rows, steps.window, steps.notices[FAST] = policy(asked[FAST].plan, setup, *size)
     elif FAST in asked:
         steps.notices[FAST].append(f"{no_record}, so the picture's tokens can't be found.")
 
@@ -81,31 +79,10 @@ def settle(guider: Any, family: Family | None, no_record: str, setup: Setup, sha
     steps.compile = asked.get(COMPILE, stock)
     if patcher.get_additional_models_with_key("multigpu"):
         steps.give_up(WORK_UNITS)
-    if steps.compile and steps.compile.backend not in backends():
-        known = ", ".join(name for name in backends() if "_" not in name)
-        steps.notices[COMPILE].append(f"torch has no backend {steps.compile.backend!r}, but has {known}.")
-        steps.compile = None
-    elif steps.compile and steps.compile.backend == "cudagraphs":
-        steps.notices[COMPILE].append("A CUDA graph would fix what attention decides, so none is made. Use inductor.")
+    if steps.compile:
+        steps.compile, notices = steps.compile.available()
+        steps.notices[COMPILE] += notices
     return steps
-
-
-def _plan(steps: Steps, settings: FastSettings, setup: Setup, depth: int, grid: Sequence[int]) -> None:
-    steps.fast, steps.rows, notices = settings, built_in(setup.sigmas, depth), steps.notices[FAST]
-    if (plan := settings.plan) is None:
-        return
-    try:
-        rows, remarks = plan.fitted(setup)
-        if len(rows[0]) != depth:
-            raise Unsuited(f"it has choices for {len(rows[0])} blocks, and this model has {depth}")
-    except Unsuited as reason:
-        notices.append(f"The built-in policy ran in place of the plan, because {reason}.")
-        return
-    steps.rows, steps.window = rows, plan.window
-    notices += remarks
-    if tuple(plan.grid) != tuple(grid):
-        sizes = (" x ".join(map(str, one)) for one in (plan.grid, grid))
-        notices.append("The plan is for {} tokens, and its window was scaled to {}.".format(*sizes))
 
 
 class StepRun:
@@ -120,8 +97,8 @@ class StepRun:
             room, company = fast.memory_gb * 2**30, max(len(conditionings.live(guider)), 1)
             self.orders = Orders(steps.rows, steps.window, sigmas.tolist(), room, company, steps.guided)
             self._planned = self.orders.needs(self._size(shapes[0]))
-            large = self._planned > _ON_THE_DEVICE * get_total_memory(patcher.load_device)
-            self._in_ram, attention = fast.store == "ram" or (fast.store == "auto" and large), fast.watcher or attention
+            self._in_ram = fast.in_ram(self._planned, get_total_memory(patcher.load_device))
+            attention = fast.watcher or attention
             attention.notices = self.orders.notices
         self._savings = Savings(self._model, family, patcher.load_device, steps.compile, attention, {})
 
@@ -160,7 +137,7 @@ class StepRun:
     def summaries(self, layout: Layout, on_ranks: Sequence[Saved]) -> dict[str, Summary]:
         saved, steps, found = on_ranks or [self._savings.saved], self._steps, {}
         if self.orders is not None:
-            found[FAST] = _fast(self.orders, saved, self._planned)
+            found[FAST] = of_attention(self.orders, saved, self._planned)
         if steps.backend and any(one.lacks_backend for one in saved):
             found[BACKEND] = "not used", [lacking(steps.backend.name)], {}
         elif steps.backend:
@@ -171,7 +148,7 @@ class StepRun:
                 {"backend": steps.backend.name},
             )
         if steps.compile:
-            found[COMPILE] = _compiled(steps.compile, saved)
+            found[COMPILE] = of_compiling(steps.compile, saved)
         return found
 
     def close(self) -> None:
@@ -180,32 +157,3 @@ class StepRun:
 
     def _size(self, shape: Sequence[int]) -> int:
         return int(shape[0] * math.prod(token_grid(self._model, shape)) * self._width * self._dtype.itemsize)
-
-
-def _fast(orders: Orders, saved: Sequence[Saved], planned: int) -> Summary:
-    work: Counter[str] = Counter()
-    for one in saved:
-        work.update(one.work)
-    notices = list(dict.fromkeys([*orders.notices, *(notice for one in saved for notice in one.notices)]))
-    shares = {name: work[name] / max(work["full"], 1) for name in ("saved", "window", "reuse", "share")}
-    if not work["full"]:
-        notices.append("Its blocks did not use ComfyUI's attention.")
-    elif not (orders or notices):
-        notices.append("Every block attends in full in these steps. Calibrate Attention finds what can be spared.")
-    figures = shares | {"held_bytes": sum(one.held for one in saved), "planned_bytes": planned}
-    return f"saved {shares['saved']:.0%} of the self-attention", notices, figures
-
-
-def _compiled(settings: CompileSettings, saved: Sequence[Saved]) -> Summary:
-    """Each figure is that of the process with the most."""
-    accounts = [one.compiled for one in saved]
-    figures = {"graphs": max(len(one.graphs) for one in accounts), "blocks": max(len(one.blocks) for one in accounts)}
-    figures |= {"new_graphs": max(one.compiled for one in accounts)}
-    notices = list(dict.fromkeys(notice for one in accounts for notice in one.notices))
-    if not (figures["graphs"] or notices):
-        notices.append("No block was compiled: the model has no list of blocks, or torch could not trace them.")
-    if figures["new_graphs"] >= _MANY_GRAPHS:
-        notices.append("Something changes from block to block or from call to call. TORCH_LOGS=recompiles tells what.")
-    graphs = f"{figures['graphs']} {'graph' if figures['graphs'] == 1 else 'graphs'}"
-    line = f"{graphs} of {settings.backend} for {figures['blocks']} blocks, {figures['new_graphs']} new"
-    return line, notices, figures

@@ -20,6 +20,7 @@ from ...core.blocks.seam import wrapped
 from ...core.parallel.group import transport
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.pipeline import relayed
+from ...core.parallel.shares import size_of
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members
@@ -31,7 +32,7 @@ from .ranks import POOL, poll
 from .records import TEXT_BLOCKS
 from .report import Reporter
 from .resident import Resident, hand_over, residing
-from .shares import shares_of, size_of, why_not_tensor
+from .shares import shares_of, why_not_tensor
 
 
 @dataclass(frozen=True)

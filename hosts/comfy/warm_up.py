@@ -19,15 +19,14 @@ from comfy_execution.graph_utils import is_link
 
 import nodes
 
+from ...core.sizes import parse_sizes
 from ...core.workers.settings import text_of
 from .early import model_first
 from .tuning import thinned
 
 NODE = "BlockstrideWarmUpSteps"
-MAX_BYTES, MAX_SIZES, MAX_STEPS = 50_000_000, 64, 100
+MAX_BYTES, MAX_STEPS = 50_000_000, 100
 _STEPS = 3  # the fewest in which every layout has run as it will later
-_SIZE = r"(\d{1,6})x(\d{1,6})(?:x(\d{1,6}))?"
-_AXES = "width", "height", "length"
 Workflow = dict[str, dict[str, Any]]
 
 
@@ -56,19 +55,6 @@ def _parsed(data: bytes, what: str) -> Any:
         raise ValueError(f"{what} is nested too deeply.") from None
     except ValueError as error:
         raise ValueError(f"{what} is not valid JSON: {error}.") from None
-
-
-def _sizes(given: Any) -> list[dict[str, int]]:
-    text = " ".join(map(str, given)) if isinstance(given, list) else str(given or "")
-    words = re.sub(r" ?[x*\xd7] ?", "x", " ".join(re.sub("[,;\ufeff]", " ", text.lower()).split())).split()
-    if len(words) > MAX_SIZES:
-        raise ValueError(f"There are {len(words)} sizes, and may be {MAX_SIZES}.")
-    found = []
-    for word in dict.fromkeys(words):
-        if not (match := re.fullmatch(_SIZE, word)):
-            raise ValueError(f"{word[:40]!r} is no size. Write 1024x1024, or 832x480x33 with the number of frames.")
-        found.append({axis: int(value) for axis, value in zip(_AXES, match.groups(), strict=True) if value})
-    return found or [{}]
 
 
 def _checked(workflow: Any) -> Workflow:
@@ -116,7 +102,9 @@ async def _runs(workflow: Any, sizes: Any, steps: Any) -> list[Run]:
     if not re.fullmatch(r"\d{1,3}", str(steps).strip()) or not 0 < int(steps) <= MAX_STEPS:
         raise ValueError(f"steps is {str(steps)[:40]!r}. Set it to a whole number from 1 to {MAX_STEPS}.")
     try:
-        runs = [_run(_checked(workflow), size, int(steps)) for size in _sizes(sizes)]
+        runs = [
+            _run(_checked(workflow), size, int(steps)) for size in parse_sizes(sizes, ("width", "height", "length"))
+        ]
     except RecursionError:
         raise ValueError("The workflow is nested too deeply.") from None
     for run in runs:

@@ -1,0 +1,174 @@
+"""Routes a block's attention across the ranks and through Fast Attention. A host says how to reach that attention."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..blocks.family import Family, Misfit
+from ..blocks.seam import Call, Outputs, Run
+from ..parallel.fusion import Band
+from ..parallel.layout import SEQUENCE
+from ..parallel.mesh import Mesh
+from ..parallel.rows import Rows
+from ..parallel.sequence import Sharding
+from .fast import FastAttention, Question
+from .orders import Order
+from .ring import going_round, kernel_for, ring
+from .ulysses import ulysses
+from .window import Picture
+
+
+@dataclass(frozen=True)
+class Sparing:
+    """Fast Attention, for one model call."""
+
+    attention: FastAttention
+    order: Order
+    family: Family
+    model: nn.Module
+
+    def picture(self, call: Call) -> Picture | None:
+        """None if the block attends in full."""
+        counts = [call.totals.get(kind, 0) for kind in self.family.tokens]
+        if call.stage.role != "main" or call.index not in self.order.tasks or not counts[-1]:
+            return None
+        locate, total, size = self.family.picture, sum(counts), torch.Size(self.order.grid).numel()
+        start = locate(self.model, call.args, total, size) if locate else total - counts[-1]
+        if 0 <= start <= total - size:
+            return Picture(self.order.grid, start, total)
+        self.attention.notices["The model has fewer tokens than its latent suggests, so it attended in full."] = None
+        return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What attends in a plain run."""
+
+    attend: Callable[[Tensor, Tensor, Tensor, Any], Tensor]
+    """q, k, v and the result are `[batch, tokens, heads, dim]`. The last argument is the mask."""
+    like_torchs: bool
+    """Whether torch's own kernel may stand in for it."""
+    needs_order: bool = False
+    """Whether it may care for the order of the tokens, as another pack's override may."""
+    scale: float | None = None
+
+
+@dataclass
+class Route:
+    """Of one attention in one call of a block. The kernel gets whole sequences or whole windows."""
+
+    sharding: Sharding | None
+    sparing: Sparing | None
+    block: int
+    picture: Picture | None
+    how: str
+    called: bool = False
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor | None:
+        """None if there is nothing to change, and the host attends as it would without us."""
+        sharding = self.sharding
+        rows = self._rows(sharding, q.shape[1], k.shape[1]) if sharding else None
+        # A block may build a mask from its own rows. Where those are all rows, bands must still remember it.
+        has_mask = isinstance(mask, Tensor)
+        if sharding and rows and has_mask and (mask.shape[-1] != rows.total or mask.shape[-2:] == (1, k.shape[1])):
+            mask = sharding.gather(mask, rows, -1).contiguous()
+        total = rows.total if rows else k.shape[1]
+        spared, self.called = self._spared(q.shape[:3].numel(), total, q.shape == k.shape, mask), True
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None), mask: Any = mask) -> Tensor:
+            if has_mask and mask.ndim == 4 and mask.shape[1] > 1:
+                mask = mask[:, own]
+            if not spared:
+                return kernel.attend(q, k, v, mask)
+            mask = mask if mask is None or mask.ndim == 4 else mask.reshape(-1, 1, 1, total)
+            own_rows = rows.mine if rows and isinstance(sharding, Band) else [(0, total)]
+            return spared(own_rows, q, k, v, mask, kernel.attend)
+
+        if not (sharding and rows):
+            return attend(q, k, v) if spared else None
+        if self.how == "keys" or isinstance(sharding, Band):
+            k, v = sharding.gather(torch.stack([k, v]), rows, 2)
+            return attend(q, k, v) if self.how == "keys" else _with_own_queries(attend, q, k, v, mask, rows)
+        needs_all = mask is not None or kernel.needs_order or rows.has_copies or spared
+        if needs_all or sharding.mesh.layout.ring == 1:
+            # A ring never sees the whole sequence, which these need. Its ranks then trade heads as well.
+            mesh, order = sharding.mesh, rows if needs_all else None
+            return ulysses((q, k, v), attend, mesh.group(*SEQUENCE), rows.counts, mesh.weights(*SEQUENCE), order)
+        return round_a_ring(attend, (q, k, v), sharding.mesh, rows.counts, kernel)
+
+    def _rows(self, sharding: Sharding, queries: int, keys: int) -> Rows:
+        rows = sharding.rows
+        if keys != rows.counts[rows.rank] and "img" in rows.totals:  # SD3.5 also attends within the picture alone
+            rows = rows.only("img")
+        if keys != rows.counts[rows.rank] or (self.how == "heads" and queries != keys):
+            raise Misfit("a block attends to other tokens than its own")
+        return rows
+
+    def _spared(self, queries: int, keys: int, alike: bool, mask: Any) -> Callable[..., Tensor] | None:
+        """Fast Attention, if it serves this call: a block's first self-attention, with no mask but of keys."""
+        sparing, picture = self.sparing, self.picture
+        if sparing is None or self.how != "heads":
+            return None
+        sparing.attention.work["full"] += queries * keys
+        if picture is None or self.called:
+            return None
+        if not (
+            alike and keys == picture.total and (mask is None or (isinstance(mask, Tensor) and mask.shape[-2] == 1))
+        ):
+            sparing.attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
+            return None
+        return lambda *rest: sparing.attention(sparing.order, Question(self.block, picture, *rest))
+
+
+@dataclass(frozen=True)
+class Router(ABC):
+    """The innermost layer."""
+
+    sharding: Sharding | None = None
+    sparing: Sparing | None = None
+
+    @abstractmethod
+    def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
+        """Has the attention of the submodule `name` take the route, until the stack closes."""
+
+    def __call__(self, call: Call, run: Run) -> Outputs:
+        sharding = None if isinstance(self.sharding, Band) and call.stage.role == "prelude" else self.sharding
+        picture, routes = self.sparing.picture(call) if self.sparing else None, list[Route]()
+        with ExitStack() as stack:
+            for name, how in call.stage.attention.items():
+                if not name or getattr(call.block, name.partition(".")[0]) is not None:
+                    routes.append(Route(sharding, self.sparing, call.index, None if routes else picture, how))
+                    call = self.install(stack, call, name, routes[-1])
+            outputs = run(call)
+        if sharding and any(route.how == "heads" and not route.called for route in routes):
+            raise Misfit(f"its {type(call.block).__name__} does not use the usual attention, so tokens can't be split")
+        return outputs
+
+
+def _with_own_queries(attend: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, rows: Rows) -> Tensor:
+    if callable(mask):  # it tells queries by their place, so they must be there
+        rows.put(placed := torch.zeros_like(k), q, 1)
+        return rows.take(attend(placed, k, v), 1)
+    mask = rows.take(mask, -2) if mask is not None and mask.shape[-2] == rows.total else mask
+    return cast(Tensor, attend(q, k, v, mask=mask))
+
+
+def round_a_ring(attend: Any, qkv: Sequence[Tensor], mesh: Mesh, tokens: Sequence[int], kernel: Kernel) -> Tensor:
+    """Ulysses among neighbours, and a ring among those groups. Rank `i` has `tokens[i]`."""
+    width = mesh.layout.ulysses
+    counts = [tokens[at : at + width] for at in range(0, len(tokens), width)]
+
+    def round_it(q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None)) -> Any:
+        pieces = going_round(k, v, list(map(sum, counts)), mesh.group("ring"))
+        if fused := kernel.like_torchs and kernel_for(q, k, v, kernel.scale):
+            return ring(q, pieces, fused)
+        return attend(q, *torch.cat(list(pieces), 2))  # no log-sum-exp to merge by
+
+    if width == 1:
+        return cast(Tensor, round_it(qkv[0], qkv[1], qkv[2]))
+    return ulysses(qkv, round_it, mesh.group("ulysses"), counts[mesh.index("ring")], mesh.weights("ulysses"), None)

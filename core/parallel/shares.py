@@ -1,0 +1,108 @@
+"""The part of a model that one rank keeps under `pipeline` and `tensor`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ..blocks.family import Family
+from .layout import Layout, Unfit
+from .pipeline import balanced, divided, places
+from .rows import Span, before, cut
+from .tensor import Cut, Slices, slice_block
+
+
+@dataclass(frozen=True)
+class Share:
+    owners: Mapping[str, int]
+    """The pipeline stage of each block, by path."""
+    stage: int
+    slices: Slices
+    first: bool
+    """Whether it has the biases that are added only once."""
+    size: float = field(compare=False)
+    """In bytes."""
+
+    @property
+    def foreign(self) -> tuple[str, ...]:
+        return tuple(path for path, owner in self.owners.items() if owner != self.stage)
+
+
+def size_of(module: nn.Module) -> int:
+    return sum(getattr(weight, "_qdata", weight).nbytes for weight in module.parameters())
+
+
+def shared_out(model: nn.Module, total: float, family: Family, team: Layout, rooms: Sequence[float]) -> list[Share]:
+    """For each rank of a team, given the bytes of all weights and those that each rank has room for."""
+    holders, indices = team.size("pipeline", "tensor"), places(family, model)
+    sizes = {path: size_of(model.get_submodule(path)) for path in indices}
+    rooms = [max(room - (total - sum(sizes.values())), 1) for room in rooms]
+
+    def weights(axis: str) -> tuple[float, ...]:
+        across = holders / team.size(axis)
+        return balanced(sum(sizes.values()) / across, team.weights(axis), team.least(rooms, axis))
+
+    owners: dict[str, int] = {}
+    if team.pipeline > 1:
+        costs = [0.0] * len(family.blocks(model))
+        # Blocks take about the same time whatever their size, and with bands the slowest stage sets the pace.
+        by_time = team.bands > 1 and max(sizes.values()) * len(sizes) / holders < min(rooms)
+        for path, index in indices.items():
+            costs[index] += 1 if by_time else sizes[path]
+        stages = divided(costs, weights("pipeline"))
+        owners = {path: stages[index] for path, index in indices.items()}
+
+    def share(stage_index: int, index: int) -> Share:
+        slices, size = Slices(), total - sum(sizes[path] for path, owner in owners.items() if owner != stage_index)
+        for stage in family.stages if team.tensor > 1 else ():
+            for path, block in model.get_submodule(stage.blocks).named_children():
+                if owners.get(path := f"{stage.blocks}.{path}", stage_index) == stage_index:
+                    slice_block(slices, stage, path, block, across_heads, index)
+        for path, one in slices.cuts.items():
+            size -= size_of(model.get_submodule(path)) * (1 - before(one.width, one.pieces) / one.width)
+        return Share(owners, stage_index, slices, index == 0, size)
+
+    across_heads = weights("tensor")
+    keys = [(team.index(place, "pipeline"), team.index(place, "tensor")) for place in range(team.size())]
+    found = {key: share(*key) for key in set(keys)}
+    return [found[key] for key in keys]
+
+
+def check_holders(layout: Layout, depth: int, why_not_tensor: Callable[[], str]) -> None:
+    """Raises `Unfit`, naming a layout that works, if a model of so many blocks can't be shared out like this."""
+    if layout.pipeline > depth:
+        advice = f"Set pipeline to {depth} or less, and use ulysses for the other ranks."
+        raise Unfit(f"pipeline is {layout.pipeline}, but the model has {depth} blocks. {advice}")
+    if layout.tensor > 1 and (why := why_not_tensor()):
+        stages = min(layout.size("pipeline", "tensor"), depth)
+        advice = f"Set tensor to 1 and pipeline to {stages}, which also splits the weights."
+        raise Unfit(f"tensor {layout.tensor} can't slice this model, because {why}. {advice}")
+
+
+def _plain_cut(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:
+    return cut(weight.detach(), axis, pieces).contiguous()
+
+
+def cut_layer(layer: Any, one: Cut, first: bool, cut_weight: Callable[..., Any] = _plain_cut) -> None:
+    layer.weight = nn.Parameter(cut_weight(layer.weight, one.axis, one.pieces), requires_grad=False)
+    if getattr(layer, "bias", None) is not None and not (one.axis and first):
+        layer.bias = None if one.axis else nn.Parameter(cut_weight(layer.bias, 0, one.pieces), requires_grad=False)
+    if one.then == "norm":
+        layer.normalized_shape = tuple(layer.weight.shape)
+    else:
+        layer.out_features, layer.in_features = layer.weight.shape
+
+
+def keep_only(model: nn.Module, share: Share, cut_weights: Callable[[Any, Cut, bool], None]) -> None:
+    """For good. Another stage's block keeps its attributes, but nothing finds weights in it."""
+    for path in share.foreign:
+        state = vars(model.get_submodule(path))
+        for name in ("_modules", "_parameters", "_buffers"):
+            state |= state[name]
+            state[name] = {}
+    for path, size in share.slices.sizes.items():
+        owner, _, name = path.rpartition(".")
+        setattr(model.get_submodule(owner), name, size)
+    for path, one in share.slices.cuts.items():
+        cut_weights(model.get_submodule(path), one, share.first)
