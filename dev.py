@@ -27,6 +27,7 @@ COMMANDS = {
     "test": "run ruff, mypy and pytest; further arguments go to pytest",
     "bench": "measure speed ratios; see --help",
     "quality": "measure the caches' quality against work and time; see --help",
+    "rivals": "compare the library with cache-dit and diffusers' own caches and Ulysses; see --help",
     "faults": "run seeded prompts with faults planted in the ranks; see --help",
     "memory": "count the memory that each cache adds",
     "drift": "measure how far PipeFusion strays from the plain run",
@@ -36,7 +37,7 @@ COMMANDS = {
 }
 MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
 MODULES |= {"quality": "benchmarks.quality", "memory": "benchmarks.memory", "train-flux": "rig.train"}
-MODULES |= {"drift": "benchmarks.drift", "faults": "rig.campaign"}
+MODULES |= {"drift": "benchmarks.drift", "faults": "rig.campaign", "rivals": "benchmarks.rivals"}
 
 
 def link(name: Path, folder: Path) -> None:

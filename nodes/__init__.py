@@ -12,6 +12,7 @@ from ..hosts.comfy import early, installation, ranks, warm_up
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .demo import DemoPrompt
 from .parallel import ParallelConfigNode
+from .pipelines import LoadPipeline, RunPipeline
 from .stages import ParallelControlNet, ParallelTextEncoder, ParallelVAE, ParallelVAEDecode
 from .steps import ApplyFastAttention, AttentionBackend, CompileBlocks
 from .tuning import CalibrateAttention, LoadCachePlan, TuneCache
@@ -31,4 +32,4 @@ class Extension(ComfyExtension):  # type: ignore[misc]
         caches = ApplyAutoCache, ApplyDBCache, ApplyDBPrune, TuneCache, LoadCachePlan
         stages = ParallelVAEDecode, ParallelVAE, ParallelTextEncoder, ParallelControlNet
         steps = ApplyFastAttention, CalibrateAttention, AttentionBackend, CompileBlocks
-        return [*caches, *steps, ParallelConfigNode, *stages, DemoPrompt, WarmUpSteps]
+        return [*caches, *steps, ParallelConfigNode, *stages, LoadPipeline, RunPipeline, DemoPrompt, WarmUpSteps]

@@ -6,15 +6,13 @@ from comfy_api.latest import io
 
 from ..core.attention.orders import STORES, FastSettings
 from ..core.attention.plan import AttentionPlan
-from ..core.blocks.compiled import CompileSettings
+from ..core.blocks.compiled import SIZES, CompileSettings
 from ..core.plans import is_blank
 from ..hosts.comfy import backends
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.requests import BACKEND, COMPILE, FAST
 from ..hosts.comfy.sampling import with_request
 from .cache import patch_schema
-
-_SIZES = {"auto": None, "fixed": False, "variable": True}
 
 
 def memory_input() -> Any:
@@ -72,7 +70,7 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
         widgets = [
             io.String.Input("backend", default="inductor", optional=True, tooltip="Any backend of torch.compile."),
             io.Combo.Input(
-                "sizes", options=list(_SIZES), default="auto", optional=True, advanced=True,
+                "sizes", options=list(SIZES), default="auto", optional=True, advanced=True,
                 tooltip="fixed compiles for each size. variable compiles for all. auto does so once a size changes.",
             ),
             io.Boolean.Input(
@@ -87,5 +85,5 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
     def execute(
         cls, model: Any, backend: str = "inductor", sizes: str = "auto", autotune: bool = False
     ) -> io.NodeOutput:
-        settings = CompileSettings(backend.replace("\ufeff", "").strip().lower(), autotune, _SIZES[sizes])
+        settings = CompileSettings.typed(backend, sizes, autotune)
         return io.NodeOutput(with_request(model, COMPILE, settings, Reporter("Compile Blocks", cls.hidden.unique_id)))

@@ -17,6 +17,7 @@ from blockstride.rig import models, train
 from blockstride.rig.graph import Graph
 from blockstride.rig.miniatures import MINIATURES
 
+torch.set_num_threads(1)  # two lanes of tests share the cores, and idle threads would spin
 TEXT = 16
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack", "probes": ROOT / "tests" / "pack"}
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.

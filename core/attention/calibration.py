@@ -11,9 +11,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..plans import Setup
 from .fast import FastAttention, Question
 from .orders import Order
-from .plan import BOTH, FULL, REUSE, SHARE, WINDOW
+from .plan import BOTH, FULL, REUSE, SHARE, USUAL_WINDOW, WINDOW
 
 _NUMBERS = 2048
 _HIGHEST, _HALVINGS = 2.0, 10
@@ -28,8 +29,10 @@ def _picks(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
 class Recorder(FastAttention):
     """Of a step's calls, the first positive counts, and the negative that follows it."""
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = USUAL_WINDOW) -> None:
         super().__init__()
+        self._share = share
+        self.setup: Setup | None = None
         self.seen: dict[tuple[int, int, int], Tensor] = {}
         """By step, side and block: `[full and windowed, numbers]`."""
         self.grid: tuple[int, ...] = ()
@@ -37,11 +40,16 @@ class Recorder(FastAttention):
         """What the queries outside the picture and those in windows cost, as shares of full attention."""
         self._firsts: dict[int, Hashable] = {}
 
+    def rows(self, setup: Setup, depth: int) -> list[str]:
+        """Choices under which it is asked about every block in every step."""
+        self.setup = setup
+        return [REUSE * depth] * setup.steps
+
     def __call__(self, order: Order, asked: Question) -> Tensor:
         result, first = asked.full(), self._firsts.setdefault(order.step, order.key)
         self.grid, place = self.grid or order.grid, (order.step, int(order.key != first), asked.block)
         if first in (order.key, order.leader) and order.grid == self.grid and place not in self.seen:
-            (windowed, pairs), total = asked.windowed(order.window), asked.picture.total
+            (windowed, pairs), total = asked.windowed(self._share), asked.picture.total
             picks = _picks(windowed.shape, windowed.device)
             self.seen[place] = torch.stack([result[:, asked.own][picks], windowed[picks]])
             self.others, self.window = 1 - windowed.shape[1] / total, pairs / total**2

@@ -21,6 +21,7 @@ from .seam import wrapped
 
 _MOST_GRAPHS = 64  # for one class of block. torch's own 8 would be used up by a few sizes and layouts.
 _MAX_NAME = 100
+SIZES = {"auto": None, "fixed": False, "variable": True}
 _SCHEMA = "(str job, Tensor[] tensors, SymInt[] shape, str constants, Tensor(a!) turn) -> Tensor"
 _running: "ContextVar[Compiler]" = ContextVar("compiler")
 
@@ -35,6 +36,12 @@ class CompileSettings:
     def __post_init__(self) -> None:
         if not 0 < len(self.backend) <= _MAX_NAME:
             raise ValueError(f"backend needs a name of 1 to {_MAX_NAME} characters, such as inductor.")
+
+    @staticmethod
+    def typed(backend: str, sizes: str, autotune: bool) -> "CompileSettings":
+        if sizes not in SIZES:
+            raise ValueError(f"sizes is {sizes!r}. Choose {' or '.join(SIZES)}.")
+        return CompileSettings(backend.replace("\ufeff", "").strip().lower(), autotune, SIZES[sizes])
 
     def available(self) -> tuple["CompileSettings | None", list[str]]:
         """None if this machine lacks the backend; and notices."""

@@ -124,11 +124,12 @@ class _Pass:
         if not self.decided:  # a patch left the block before out
             self._decide(call, call.args)
         self.orderly &= self.track.fits(call)
+        stretch = len(self.ends)  # a kind may come back in a later stretch of the middle
         if self.orderly and not self._held:
             for kind, start in call.split(call.args).items():
                 adds = self._settings.is_residual(kind)
                 if self.skipping:
-                    self._held[kind] = self.track.forecast.advance(kind, start, self._ticket.sigma, adds)
+                    self._held[kind] = self.track.forecast.advance(f"{kind} {stretch}", start, self._ticket.sigma, adds)
                 else:
                     self._held[kind] = start.clone() if adds else None
         self.orderly &= self._held.keys() == call.totals.keys()
@@ -137,7 +138,8 @@ class _Pass:
             if self.skipping:
                 outputs = {**outputs, **call.join(self._held)}
             else:
-                self.residuals |= {kind: residual(self._held[kind], end) for kind, end in call.split(outputs).items()}
+                for kind, end in call.split(outputs).items():
+                    self.residuals[f"{kind} {stretch}"] = residual(self._held[kind], end)
             self._held = {}
             self.ends.remove(call.index)
         return outputs

@@ -34,6 +34,8 @@ def of_attention(orders: Orders, saved: Sequence[Saved], planned: int) -> Summar
         notices.append("Its blocks did not use the usual attention.")
     elif not (orders or notices):
         notices.append("Every block attends in full in these steps. Calibration finds what can be spared.")
+    elif work["saved"] < 0:
+        notices.append("Residuals were stored for steps that a cache then skipped. Use less of one or the other.")
     figures = shares | {"held_bytes": sum(one.held for one in saved), "planned_bytes": planned}
     return f"saved {shares['saved']:.0%} of the self-attention", notices, figures
 

@@ -99,7 +99,7 @@ def slice_block(
             slices.cuts[_joined(prefix, name)] = Cut(axis, pieces, sum(segments), then)
         if part.per_head:
             slices.heads[prefix] = (start, stop), units, part.per_head
-        for name in (name for name in part.tables if getattr(module, name) is not None):
+        for name in (name for name in part.tables if getattr(module, name, None) is not None):
             each = counts[part.heads[0]] // units
             slices.tables[_joined(prefix, name)] = each * start, each * stop
     within = tuple(f"{name}." for name, layer in modules.items() if is_linear(layer))  # as a LoRA's factors are

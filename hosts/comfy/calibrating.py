@@ -63,7 +63,7 @@ def calibrate(
         settings, quiet = FastSettings(plan, room, "auto", watcher), Reporter("Calibrate Attention", None)
         return job.run(with_request(model, FAST, settings, quiet) if plan else model, sigmas, seed % 2**64, stepped)
 
-    recorder, watcher = Recorder(), FastAttention()
+    recorder, watcher = Recorder(window), FastAttention()
     if not all(part.isfinite().all() for part in run(0, seed, plan, recorder, _NO_CAP)):
         raise ValueError("The plain run gives NaN or infinite values, so there is nothing to calibrate for.")
     if not recorder.seen:

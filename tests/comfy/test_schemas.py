@@ -7,6 +7,7 @@ BLOCKS += " start_percent:FLOAT end_percent:FLOAT important_tokens:FLOAT subsamp
 LINKS = "negative:CONDITIONING sampler:SAMPLER sigmas:SIGMAS"
 SAMPLER = "steps:INT cfg:FLOAT sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT add_noise:BOOLEAN"
 SAMPLER += " first_seed:INT"
+PICTURE = "guidance:FLOAT width:INT height:INT frames:INT batch_size:INT"
 DEGREES = "ulysses:INT cfg:INT ring:INT tensor:INT data:INT pipeline:INT"
 VAE = "mode:COMBO config:PARALLEL_CONFIG tile_size:INT overlap:INT temporal_size:INT temporal_overlap:INT"
 # Saved workflows hold widget values by position. Add to the end of these lists, and change nothing in them.
@@ -47,6 +48,12 @@ RELEASED = {
     "BlockstrideVAE": (["vae:VAE"], VAE.split(), ["VAE"]),
     "BlockstrideTextEncoder": (["clip:CLIP"], ["config:PARALLEL_CONFIG", "smallest_gb:FLOAT"], ["CLIP"]),
     "BlockstrideControlNet": (["control_net:CONTROL_NET"], ["config:PARALLEL_CONFIG"], ["CONTROL_NET"]),
+    "BlockstrideLoadPipeline": (["name:COMBO"], ["dtype:COMBO", "offload:COMBO"], ["BLOCKSTRIDE_PIPELINE"]),
+    "BlockstrideRunPipeline": (
+        ["pipeline:BLOCKSTRIDE_PIPELINE", "prompt:STRING"],
+        f"config:PARALLEL_CONFIG negative:STRING seed:INT steps:INT {PICTURE} speedup:FLOAT threshold:FLOAT".split(),
+        ["IMAGE"],
+    ),
     "BlockstrideDemoPrompt": (["text:STRING"], [], ["CONDITIONING"]),
 }
 

@@ -1,0 +1,1 @@
+"""Blockstride for diffusers pipelines. Importing it needs no ComfyUI."""

@@ -1,0 +1,194 @@
+"""The library's functions. Each takes a diffusers pipeline or a bare transformer, and arguments named as the nodes'."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.attention.calibration import Calibration, Recorder
+from ...core.attention.orders import FastSettings
+from ...core.attention.plan import USUAL_WINDOW, AttentionPlan
+from ...core.blocks.compiled import CompileSettings
+from ...core.blocks.family import Family
+from ...core.cache.auto import AutoCacheSettings
+from ...core.cache.plan import Plan
+from ...core.cache.settings import BlockSettings, DBCacheSettings, DBPruneSettings
+from ...core.parallel.devices import parse_devices, parse_speeds
+from ...core.parallel.layout import ParallelConfig
+from ...core.plans import is_blank
+from ...core.sizes import parse_sizes
+from . import placement
+from .attention import backend_named
+from .declared import modules_of
+from .model_run import BACKEND, CACHE, COMPILE, FAST, PARALLEL
+from .ranks import Ranks
+from .records import family_of
+from .session import Parallel, Session, denoisers, inner
+from .vae import MODES
+
+
+def _models(target: Any) -> list[nn.Module]:
+    if not (found := denoisers(target)) or not (isinstance(target, nn.Module) or hasattr(target, "scheduler")):
+        raise TypeError(
+            f"{type(target).__name__} is neither a diffusers pipeline with a transformer nor a transformer."
+        )
+    return list(map(inner, found.values()))
+
+
+def _session(target: Any) -> Session | None:
+    found: Session | None = vars(target).get("_blockstride") if hasattr(target, "__dict__") else None
+    return found if found and found.target is target else None
+
+
+def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None:
+    _models(target)
+    parts = [] if isinstance(target, nn.Module) else denoisers(target).values()
+    if any(map(_session, parts)) or (
+        not _session(target) and any("_call_impl" in vars(m) for m in denoisers(target).values())
+    ):
+        raise ValueError(
+            "Blockstride is already on for this transformer, by itself or in a pipeline. Disable that first."
+        )
+    session = _session(target) or Session(target)
+    if isinstance(settings, AutoCacheSettings | FastSettings) and session.bare and not (scheduler or session.scheduler):
+        raise ValueError("This needs to know the steps. Pass the pipeline, or your loop's scheduler as scheduler.")
+    session.change(name, settings, scheduler)
+    vars(target)["_blockstride"] = session
+
+
+def _checked(target: Any, settings: BlockSettings) -> BlockSettings:
+    for model in _models(target):
+        if family := family_of(model)[0]:
+            settings.middle(len(family.blocks(model)))
+    return settings
+
+
+def enable_cache(
+    target: Any, *, speedup: float | None = None, plan: str = "", scheduler: Any = None, **settings: Any
+) -> None:
+    """With `speedup` or `plan` it is Auto Cache, and otherwise DBCache with these settings."""
+    if speedup is None and is_blank(plan):
+        return change(target, CACHE, _checked(target, DBCacheSettings(**settings)), scheduler)
+    if settings:
+        raise ValueError(f"{min(settings)} is for the block cache, and speedup and plan for Auto Cache. Give one kind.")
+    auto = AutoCacheSettings(2.0 if speedup is None else speedup, None if is_blank(plan) else Plan.from_json(plan))
+    change(target, CACHE, auto, scheduler)
+
+
+def enable_pruning(target: Any, *, scheduler: Any = None, **settings: Any) -> None:
+    """DBPrune, in place of any other cache."""
+    change(target, CACHE, _checked(target, DBPruneSettings(**settings)), scheduler)
+
+
+def enable_fast_attention(
+    target: Any,
+    *,
+    plan: str = "",
+    memory_gb: float = FastSettings.memory_gb,
+    store: str = "auto",
+    scheduler: Any = None,
+) -> None:
+    change(
+        target,
+        FAST,
+        FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store),
+        scheduler,
+    )
+
+
+def enable_attention_backend(target: Any, backend: str = "native") -> None:
+    """Any that diffusers knows."""
+    change(target, BACKEND, backend_named(backend))
+
+
+def enable_compile(target: Any, *, backend: str = "inductor", sizes: str = "auto", autotune: bool = False) -> None:
+    change(target, COMPILE, CompileSettings.typed(backend, sizes, autotune))
+
+
+def enable_parallel(
+    target: Any, *, devices: Any = "auto", speeds: Any = "auto", plan: Mapping[str, Any] | None = None,
+    text_encoder: bool = False, controlnet: bool = False, vae: bool | str = False, smallest_gb: float = 2.0,
+    **degrees: int,
+) -> None:  # fmt: skip
+    """`plan` is a record in plain data, or a context-parallel plan in diffusers' format. `vae` may be a mode."""
+    texts = (", ".join(map(str, one)) if isinstance(one, list | tuple) else str(one) for one in (devices, speeds))
+    config = ParallelConfig(parse_devices(next(texts)), parse_speeds(next(texts)), **degrees)
+    mode = vae.strip().lower() if isinstance(vae, str) else "auto" * vae
+    if vae and mode not in MODES:
+        raise ValueError(f"vae is {vae!r}. Choose True, False or one of {', '.join(MODES)}.")
+    spread(target, Parallel(Ranks.of(config), None, None, text_encoder, controlnet, mode, smallest_gb), plan)
+
+
+def spread(target: Any, parallel: Parallel, plan: Mapping[str, Any] | None = None) -> None:
+    try:
+        record = Family.from_data(plan) if plan and "stages" in plan else None
+    except (TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"plan is not a valid record ({error!r}).") from None
+    layout, _ = parallel.ranks.fit()
+    for model in _models(target):
+        family, no_record = family_of(model, record)
+        if record and not family:
+            raise ValueError(f"{no_record}.")
+        if missing := next((path for path in plan or () if not (record or modules_of(model, path))), None):
+            raise ValueError(f"plan names {missing!r}, which {type(model).__name__} does not have.")
+        placement.check(model, layout, None if plan and not record else family, no_record or "A plan has no blocks")
+    change(target, PARALLEL, replace(parallel, record=record, declared=None if record else plan))
+    if len(layout.devices) > 1:
+        parallel.ranks.pool.start(layout.devices)  # they import torch while the script goes on
+
+
+def calibrate_attention(
+    pipe: Any, *, threshold: float = 0.1, saving: float = 0.0, window: float = USUAL_WINDOW,
+    share_branches: bool = True, **call: Any,
+) -> str:  # fmt: skip
+    """Calls the pipeline once with `call`, in this process and without caches, and returns a plan."""
+    (model, *others), recorder, earlier = _models(pipe), Recorder(window), _session(pipe)
+    family, no_record = family_of(model)
+    if family is None or others or isinstance(pipe, nn.Module):
+        raise ValueError(f"{no_record or 'It needs a pipeline with one transformer'}, so nothing can be calibrated.")
+    if earlier:
+        earlier.close()
+    session = Session(pipe)
+    try:
+        session.change(FAST, FastSettings(None, 1e9, "auto", recorder))
+        pipe(**{"output_type": "latent", **call})
+    finally:
+        session.close()
+        if earlier:
+            earlier.install()
+    if not (recorder.seen and (setup := recorder.setup)):
+        raise ValueError(" ".join(["No attention could be measured.", *recorder.notices]))
+    cfg = call.get("true_cfg_scale") or getattr(pipe, "_guidance_scale", 1.0)
+    calibration = Calibration(recorder, setup.steps, len(family.blocks(model)), cfg, share_branches)
+    rows, _ = calibration.choose(calibration.threshold_for(saving) if saving else threshold)
+    return AttentionPlan(setup, recorder.grid, window, rows).to_json()
+
+
+def warm_up(pipe: Any, sizes: Any = None, *, steps: int = 3, **call: Any) -> list[dict[str, Any]]:
+    """Calls the pipeline for a few steps at each size, such as `1024x1024` or `832x480x33`, and returns the reports."""
+    _models(pipe)
+    if isinstance(pipe, nn.Module):
+        raise TypeError("A warm-up calls a pipeline. For a bare transformer, call it once yourself.")
+    takes, found = inspect.signature(pipe.__call__).parameters, []
+    usual: dict[str, Any] = {} if "prompt_embeds" in call else {"prompt": "a photograph"}
+    for size in parse_sizes(sizes, ("width", "height", "video_length" if "video_length" in takes else "num_frames")):
+        own = {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(0)}
+        pipe(**usual | own | call | size)
+        found.append(report(pipe))
+    return found
+
+
+def report(target: Any) -> dict[str, dict[str, Any]]:
+    """What each thing that is on did in the latest call, with the keys of the nodes' reports."""
+    session = _session(target)
+    return session.report() if session else {}
+
+
+def disable(target: Any) -> None:
+    """Puts everything back as it was. The ranks forget the model, and stay for the next."""
+    if session := _session(target):
+        session.close()
+        del vars(target)["_blockstride"]

@@ -1,0 +1,114 @@
+"""Finds a model call's sigma, from the scheduler if there is one, and lets Auto Cache stand in at its steps."""
+
+import inspect
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.cache.auto import AutoCache, AutoCacheSettings
+from ...core.plans import Setup
+
+_SAMPLERS = {"FlowMatchEulerDiscrete": "euler", "EulerDiscrete": "euler", "DPMSolverMultistep": "dpmpp_2m"}
+_LEAST_SIGNAL = 1e-6  # some schedules start from pure noise, whose sigma has no end
+
+
+def _sigmas(scheduler: Any) -> list[float]:
+    timesteps, sigmas = scheduler.timesteps, getattr(scheduler, "sigmas", None)
+    if sigmas is not None and len(sigmas) == len(timesteps) + 1:
+        return list(map(float, sigmas.tolist()))
+    if (signal := getattr(scheduler, "alphas_cumprod", None)) is None:
+        return [*(timesteps / 1000).tolist(), 0.0]
+    signal = signal.cpu()[timesteps.long().cpu()].double().clamp(min=_LEAST_SIGNAL)
+    return [*((1 - signal) / signal).sqrt().tolist(), 0.0]
+
+
+class Clock:
+    """Of one run. With no scheduler, `sigmas` grows as the model is called."""
+
+    def __init__(self, scheduler: Any, timestep: Any, rising: bool) -> None:
+        """`rising` is for a model whose time runs from noise at 0 to the picture at 1."""
+        self.scheduler, self._rising, self._first = scheduler, rising, 0
+        self._timesteps = getattr(scheduler, "timesteps", None)
+        self._scale = 1000.0 if scheduler is None and _number(timestep) > 1.5 else 1.0
+        self.sigmas, self.sampler = [0.0], "unknown"
+        if scheduler is not None:
+            name = type(scheduler).__name__.removesuffix("Scheduler")
+            noisy = scheduler.config.get("stochastic_sampling") or "sde" in scheduler.config.get("algorithm_type", "")
+            self._first, self.sampler = (
+                self._index(timestep),
+                name.lower() if noisy else _SAMPLERS.get(name, name.lower()),
+            )
+            self.sigmas = _sigmas(scheduler)[self._first :]
+
+    def setup(self, model: str) -> Setup:
+        return Setup(model, self.sampler, self.sigmas)
+
+    def sigma(self, timestep: Any) -> float | None:
+        """None if the call belongs to another run."""
+        if self.scheduler is not None:
+            same = self.scheduler.timesteps is self._timesteps
+            return self.sigmas[self._index(timestep) - self._first] if same else None
+        sigma = 1 - _number(timestep) if self._rising else _number(timestep) / self._scale
+        if len(self.sigmas) == 1 or sigma < self.sigmas[-2]:
+            self.sigmas.insert(-1, sigma)
+        return sigma if sigma == self.sigmas[-2] else None
+
+    def _index(self, timestep: Any) -> int:
+        """A model is given the time in ways of its own, and rounded. So the scheduler's count goes first."""
+        scheduler = self.scheduler
+        if hasattr(scheduler, "step_index"):
+            counted = scheduler.step_index if scheduler.step_index is not None else scheduler.begin_index
+            return min(int(counted or 0), len(scheduler.timesteps) - 1)
+        return int((scheduler.timesteps.cpu() - _number(timestep)).abs().argmin())
+
+
+def _number(timestep: Any) -> float:
+    return float(torch.as_tensor(timestep).max())
+
+
+class Forecasting:
+    """Auto Cache, for one run. In a skipped step the model's calls return their last outputs, which go unused."""
+
+    def __init__(self, settings: AutoCacheSettings, clock: Clock, model: str) -> None:
+        config = clock.scheduler.config
+        self._flow = "FlowMatch" in type(clock.scheduler).__name__ or config.get("prediction_type") == "flow_prediction"
+        self._predicts, self._scaled = (
+            config.get("prediction_type"),
+            float(getattr(clock.scheduler, "init_noise_sigma", 1)) == 1,
+        )
+        self._cache = AutoCache(settings, clock.setup(model), self._flow)
+        self._outputs: dict[Hashable, Any] = {}
+        self._now: tuple[float, Hashable] | None = None
+        self.summary = self._cache.summary
+
+    def call(self, sigma: float, model: Hashable, key: Hashable, compute: Callable[[], Any]) -> Any:
+        self._now = sigma, model
+        if not (self._cache.will_forecast(sigma, model) and (model, key) in self._outputs):
+            self._outputs[model, key] = compute()
+        return self._outputs[model, key]
+
+    def step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Around the scheduler's step, which is given the guided prediction."""
+        bound, now, self._now = inspect.signature(stock).bind(*args, **kwargs), self._now, None
+        if now is None:
+            return stock(*args, **kwargs)
+        (sigma, model), output, x = now, bound.arguments["model_output"], bound.arguments["sample"].float()
+        if output.shape != x.shape or not sigma:
+            return stock(*args, **kwargs)
+        norm, computed = math.hypot(1, sigma), list[Tensor]()
+        x = x * norm if self._scaled and not self._flow else x
+        kept, weight = {"v_prediction": (norm**-2, -sigma / norm), "sample": (0.0, 1.0)}.get(
+            self._predicts, (1.0, -sigma)
+        )
+
+        def denoised() -> Tensor:
+            computed.append((kept * x + weight * output.float())[None])
+            return computed[0]
+
+        result = self._cache.predict(x, sigma, model, denoised)
+        if not computed or result is not computed[0]:
+            bound.arguments["model_output"] = ((result[0] - kept * x) / weight).to(output.dtype)
+        return stock(*bound.args, **bound.kwargs)

@@ -1,0 +1,274 @@
+"""All that has been switched on for one pipeline or bare transformer, and its hooks into them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, update_wrapper, wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.blocks.compiled import CompileSettings
+from ...core.blocks.family import Family
+from ...core.blocks.seam import wrapped
+from ...core.cache.auto import AutoCacheSettings
+from ...core.cache.settings import BlockSettings
+from ...core.engine.savings import Summary
+from .clock import Clock, Forecasting
+from .declared import Plan
+from .evaluation import Recipe
+from .model_run import BACKEND, CACHE, COMPILE, FAST, PARALLEL, ModelRun, Wishes, name_of
+from .ranks import Peers, Ranks
+from .records import family_of, first_tensor
+from .residence import Resident
+from .stages import ControlNet, Spread, TextEncoder, named
+from .vae import VAE
+
+_DENOISERS = "transformer", "transformer_2", "unet"
+_log = logging.getLogger("blockstride")
+
+
+@dataclass(frozen=True)
+class Parallel:
+    ranks: Ranks
+    record: Family | None = None
+    declared: Plan | None = None
+    text_encoder: bool = False
+    controlnet: bool = False
+    vae: str = ""
+    smallest_gb: float = 2.0
+
+
+def denoisers(target: Any) -> dict[str, nn.Module]:
+    """As the user holds them, which may be inside what `torch.compile` returns."""
+    if isinstance(target, nn.Module):
+        return {"transformer": target}
+    return {name: model for name in _DENOISERS if isinstance(model := getattr(target, name, None), nn.Module)}
+
+
+def inner(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+class Session:
+    def __init__(self, target: Any) -> None:
+        self.target, self.bare = target, isinstance(target, nn.Module)
+        self.settings: dict[str, Any] = {}
+        self.scheduler: Any = None
+        self._stack, self._installed = ExitStack(), list[Any]()
+        self._stages: list[Spread] = []
+        self._residents: dict[str, Resident] = {}
+        self._reports: dict[str, dict[str, Any]] = {}
+        self._runs: dict[str, ModelRun] = {}
+        self._clock: Clock | None = None
+        self._auto: Forecasting | None = None
+        self._context: str | None = None
+        self._in_call, self._guided, self._start, self._last = False, True, 0.0, 0.0
+
+    def change(self, name: str, settings: Any, scheduler: Any = None) -> None:
+        """None switches it off."""
+        self._finish()
+        earlier, self.scheduler = self.settings.pop(name, None), scheduler or self.scheduler
+        if settings is not None:  # an equal one keeps the models on the ranks
+            self.settings[name] = earlier if name == PARALLEL and earlier == settings else settings
+        self.install()
+
+    def close(self) -> None:
+        self._finish()
+        self._stack.close()
+        self._installed, self._stages, self._residents = [], [], {}
+
+    def report(self) -> dict[str, dict[str, Any]]:
+        self._write_up()
+        return dict(self._reports)
+
+    def _parts(self) -> list[Any]:
+        parts = [self.scheduler] if self.bare else list(self.target.components.values())
+        return [
+            *parts,
+            self.settings.get(PARALLEL),
+            *(one._compiled_call_impl for one in denoisers(self.target).values()),
+        ]
+
+    def install(self) -> None:
+        """Again whenever the user has swapped a part."""
+        if list(map(id, parts := self._parts())) == list(map(id, self._installed)):
+            return
+        self.close()
+        self._installed, stack, parallel = parts, self._stack, self.settings.get(PARALLEL)
+        for name, model in denoisers(self.target).items():
+            if parallel:
+                self._residents[name] = Resident(inner(model), parallel.ranks)
+                stack.callback(self._residents[name].come_home)
+            entry = "_compiled_call_impl" if model._compiled_call_impl else "_call_impl"
+            stack.enter_context(wrapped(model, partial(self._denoise, name, model), entry))
+            if hasattr(inner(model), "cache_context"):
+                stack.enter_context(wrapped(inner(model), self._named_call, "cache_context"))
+        if (scheduler := self.scheduler if self.bare else self.target.scheduler) is not None:
+            stock = scheduler.step
+            stack.enter_context(wrapped(scheduler, self._step, "step"))
+            update_wrapper(scheduler.step, stock)  # pipelines read its signature
+        if not self.bare:
+            stack.callback(object.__setattr__, self.target, "__class__", type(self.target))
+            object.__setattr__(self.target, "__class__", self._subclass(type(self.target)))
+            self._stages = list(self._spread(parallel)) if parallel else []
+        for stage in self._stages:
+            stage.install(stack)
+
+    def _spread(self, parallel: Parallel) -> Iterator[Spread]:
+        for name, part in self.target.components.items():
+            ranks, report = parallel.ranks, partial(self._say, name)
+            if name.startswith("text_encoder") and parallel.text_encoder and part is not None:
+                yield TextEncoder(part, ranks, report, parallel.smallest_gb)
+            elif name == "controlnet" and parallel.controlnet and part is not None:
+                yield from (ControlNet(one, ranks, report) for one in dict.fromkeys(getattr(part, "nets", [part])))
+            elif name == "vae" and parallel.vae and part is not None:
+                yield VAE(part, ranks, report, parallel.vae)
+
+    def _subclass(self, kind: Any) -> Any:
+        """Python looks for `__call__` on the class."""
+
+        @wraps(kind.__call__)
+        def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._one_call(kwargs):
+                return kind.__call__(pipe, *args, **kwargs)
+
+        def device(pipe: Any) -> Any:
+            """Where the parts were, before they went to wait in RAM."""
+            residents = *self._residents.values(), *(stage.resident for stage in self._stages)
+            return next((one.home for one in residents if one.home), None) or kind._execution_device.fget(pipe)
+
+        return type(
+            kind.__name__,
+            (kind,),
+            {"__call__": call, "_execution_device": property(device), "__module__": kind.__module__},
+        )
+
+    @contextmanager
+    def _one_call(self, kwargs: Mapping[str, Any]) -> Iterator[None]:
+        self._finish()
+        self.install()
+        negative = any(name.startswith("negative_prompt") and value is not None for name, value in kwargs.items())
+        self._reports, self._in_call, self._guided = {}, True, negative
+        if (parallel := self.settings.get(PARALLEL)) and isinstance(parallel.ranks.pool, Peers):
+            _seed_alike(parallel.ranks.pool)
+        try:
+            yield
+        finally:
+            self._finish()
+            self._in_call, self._guided = False, True
+            for stage in self._stages:
+                stage.resident.rest()
+                vars(stage).get("ready", []).clear()
+        for name, entry in self._reports.items():
+            if entry["notices"]:
+                _log.warning("Blockstride, %s: %s", name, " ".join(entry["notices"]))
+
+    @contextmanager
+    def _named_call(self, stock: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Iterator[None]:
+        self._context = name
+        try:
+            with stock(name, *args, **kwargs):
+                yield
+        finally:
+            self._context = None
+
+    @torch.no_grad()
+    def _denoise(self, name: str, outer: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A pipeline's model that is called from elsewhere, as by another pipeline, gets only the ranks."""
+        model, ours = inner(outer), self.bare or self._in_call
+        if not (ours or PARALLEL in self.settings):
+            return stock(*args, **kwargs)
+        kwargs = named(model, args, kwargs)
+        timestep = kwargs.get("timestep", kwargs.get("t", 0))
+        if (sigma := self._clock.sigma(timestep) if self._clock else None) is None:
+            self._finish()
+            scheduler = self.target.scheduler if self._in_call else self.scheduler
+            self._clock = clock = Clock(scheduler, timestep, "t" in kwargs)
+            sigma, self._start = clock.sigma(timestep) or 0.0, time.perf_counter()
+            if ours and isinstance(cache := self.settings.get(CACHE), AutoCacheSettings):
+                self._auto = Forecasting(cache, clock, name_of(model))
+        if name not in self._runs:
+            assert self._clock
+            for other in self._runs:  # under offloading, two experts take turns
+                self._residents[other].rest() if other in self._residents else None
+            wishes = self._wishes(outer, ours)
+            if wishes.ranks and isinstance(wishes.ranks.pool, Peers):
+                _check_alike(wishes.ranks.pool, first_tensor(kwargs))
+            self._runs[name] = ModelRun(model, self._residents.get(name), wishes, self._clock, kwargs, self._context)
+        compute = partial(self._compute, self._runs[name], model, kwargs, sigma)
+        key = self._context, first_tensor(kwargs).shape
+        return self._auto.call(sigma, name, key, compute) if self._auto else compute()
+
+    def _compute(self, run: ModelRun, model: nn.Module, kwargs: Mapping[str, Any], sigma: float) -> Any:
+        with ExitStack() as stack:
+            for block in _compiled_blocks(model):  # their graphs would hold our layers
+                stack.callback(vars(block).update, _compiled_call_impl=vars(block).pop("_compiled_call_impl"))
+            output, self._last = run.call(kwargs, self._context, sigma), time.perf_counter()
+            return output
+
+    def _step(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = self._auto.step(stock, *args, **kwargs) if self._auto else stock(*args, **kwargs)
+        scheduler = self._clock and self._clock.scheduler
+        if scheduler and (getattr(scheduler, "step_index", None) or 0) >= len(scheduler.timesteps):
+            self._finish()  # so the VAE has the room
+        return result
+
+    def _wishes(self, outer: Any, ours: bool) -> Wishes:
+        model, parallel, settings = inner(outer), self.settings.get(PARALLEL), self.settings if ours else {}
+        family, no_record = family_of(model, parallel and parallel.record)
+        cache = settings.get(CACHE) if isinstance(settings.get(CACHE), BlockSettings) else None
+        notices = {CACHE: [f"{no_record}, so the cache looked for its blocks itself."] * bool(cache and no_record)}
+        users = outer is not model or outer._compiled_call_impl or _compiled_blocks(model)
+        compile = settings.get(COMPILE) or (CompileSettings() if users else None)
+        compile, notices[COMPILE] = compile.available() if compile else (None, [])
+        declared = parallel and (parallel.declared or (None if family else getattr(model, "_cp_plan", None)))
+        family = None if declared else family
+        recipe = Recipe(family, declared, cache, settings.get(BACKEND), compile, bool(family and family.alternating))
+        guided = getattr(self.target, "do_classifier_free_guidance", self._guided) if self._in_call else True
+        return Wishes(recipe, no_record, settings.get(FAST), parallel and parallel.ranks, bool(guided), notices)
+
+    def _say(self, name: str, summary: Summary, seconds: float) -> None:
+        line, notices, figures = summary
+        notices = [notice.replace("ComfyUI's own process", "this process") for notice in notices]
+        self._reports[name] = {"summary": line, "notices": notices, "seconds": seconds, **figures}
+
+    def _write_up(self) -> None:
+        for place, (model, run) in enumerate(self._runs.items()):
+            found = run.summaries() | ({CACHE: self._auto.summary()} if self._auto and not place else {})
+            for name in (name for name in run.notices if name in found.keys() - {PARALLEL} or name in self.settings):
+                if name != CACHE or name in found or not self._auto:
+                    line, notices, figures = found.get(name, ("not used", [], {}))
+                    title = name if not place else f"{name} of {model}"
+                    self._say(title, (line, run.notices[name] + notices, figures), self._last - self._start)
+
+    def _finish(self) -> None:
+        self._write_up()
+        runs, self._runs, self._clock, self._auto = self._runs, {}, None, None
+        for name, run in runs.items():
+            run.close()
+            if name in self._residents:
+                self._residents[name].rest()
+
+
+def _compiled_blocks(model: nn.Module) -> list[nn.Module]:
+    lists = (child for child in model.children() if isinstance(child, nn.ModuleList))
+    return [block for some in lists for block in some if vars(block).get("_compiled_call_impl")]
+
+
+def _seed_alike(peers: Peers) -> None:
+    """Without a generator, each process would draw noise of its own."""
+    card = None if peers.rank.device.type == "cpu" else torch.get_device_module(peers.rank.device)
+    here, there = peers.everyones((torch.get_rng_state(), card and card.get_rng_state()))[0]
+    torch.set_rng_state(here)
+    if card and there is not None:
+        card.set_rng_state(there)
+
+
+def _check_alike(peers: Peers, latent: torch.Tensor) -> None:
+    first, *others = peers.everyones(latent.flatten()[:256].float().cpu())
+    if not all(one.shape == first.shape and torch.allclose(one, first, 0.01, 0.01) for one in others):
+        raise ValueError("The processes have different latents. Under torchrun, give all the same inputs and seed.")

@@ -1,0 +1,157 @@
+"""A pipeline's text encoders and ControlNets, on ranks."""
+
+import inspect
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ...core.blocks.family import Family, Stage
+from ...core.blocks.seam import wrapped
+from ...core.engine.savings import Summary
+from ...core.parallel.layout import TEAM, Layout
+from ...core.parallel.mesh import teams_of
+from ...core.parallel.shares import shared_out, size_of
+from ...core.workers.rank import Members, Rank
+from ...core.workers.wire import CannotSend
+from ...core.workers.worker import members
+from .evaluation import Recipe, begin, end, evaluate
+from .ranks import Ranks, rooms
+from .records import TEXT_BLOCKS, family_of, first_tensor
+from .residence import Resident, why_not_tensor
+
+Report = Callable[[Summary, float], None]
+
+
+def named(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments, by name and in the order of the signature."""
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    given = dict(zip(names[: len(args)], args, strict=True), **kwargs)
+    return {name: given[name] for name in names if name in given} | given
+
+
+class Spread(ABC):
+    """A module whose calls go to the ranks, or stay here with a notice."""
+
+    stays = False
+
+    def __init__(self, model: Any, ranks: Ranks, report: Report) -> None:
+        self.model, self.ranks, self._report = model, ranks, report
+        self.resident = Resident(model, ranks, self.stays)
+
+    def install(self, stack: ExitStack) -> None:
+        stack.callback(self.resident.come_home)
+        stack.enter_context(wrapped(self.model, self.call, "_call_impl"))
+
+    def call(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        (layout, notices), start = self.ranks.fit(), time.perf_counter()
+        try:
+            if len(layout.devices) > 1:
+                result, line, figures = self.on_ranks(Layout(layout.devices, layout.speeds), stock, args, kwargs)
+                self._report((line, notices, figures), time.perf_counter() - start)
+                return result
+        except CannotSend as error:
+            notices.append(f"It ran in this process, because {error}.")
+        self.resident.come_home()
+        result = stock(*args, **kwargs)
+        self._report(("one process", notices, {"devices": []}), time.perf_counter() - start)
+        return result
+
+    @abstractmethod
+    def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
+        """The result, and the report's line and figures. Raises `CannotSend`."""
+
+    def started(self, layout: Layout) -> list[Any]:
+        workers: list[Any] = self.ranks.pool.start(layout.devices, self.ranks.poll)
+        self.ranks.pool.join(workers, [workers], self.ranks.poll)
+        return workers
+
+
+def _beside(value: Any, like: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(first_tensor(like).device), value)
+
+
+class TextEncoder(Spread):
+    """Each rank runs the whole encoder, with a slice of every block."""
+
+    def __init__(self, model: nn.Module, ranks: Ranks, report: Report, smallest_gb: float) -> None:
+        super().__init__(model, ranks, report)
+        self._smallest_gb, self._generating = smallest_gb, False
+
+    def install(self, stack: ExitStack) -> None:
+        super().install(stack)
+        if hasattr(self.model, "generate"):
+            stack.enter_context(wrapped(self.model, self._generate, "generate"))
+
+    def _generate(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.resident.come_home()
+        self._generating = True
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self._generating = False
+
+    def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
+        model = self.model
+        lists = {path: one for path, one in model.named_modules() if isinstance(one, nn.ModuleList) and len(one)}
+        known = {path: parts for path, one in lists.items() if (parts := TEXT_BLOCKS.get(type(one[0]).__name__))}
+        if self._generating or kwargs.get("output_attentions"):
+            raise CannotSend("it generates text, or gives each head's attention")
+        if not known or any(getattr(lists[path][0], "is_decoder", False) for path in known):
+            raise CannotSend("it is no T5 encoder, Llama, Qwen, Gemma or Mistral")
+        if (size := sum(size_of(lists[path]) for path in known) / 2**30) < self._smallest_gb:
+            raise CannotSend(f"its blocks take {size:.2f} GB, and smallest_gb is {self._smallest_gb:g}")
+        if why := why_not_tensor([lists[path] for path in known]):
+            raise CannotSend(why)
+        family = Family("", ("txt",), [Stage(path, {"x": ("txt",)}, "x", parts=parts) for path, parts in known.items()])
+        layout = layout.with_degrees(tensor=len(layout.devices))
+        workers = self.started(layout)
+        held = self.resident.send(workers, shared_out(model, size_of(model), family, layout, rooms(layout.devices)))
+        job = _encode, self.resident.key, members(workers), args, kwargs
+        result = self.ranks.pool.call(dict.fromkeys(workers, job), self.ranks.poll)[0]
+        self.resident.rest()
+        if kwargs.get("output_hidden_states") and getattr(result, "hidden_states", ()) is None:
+            raise CannotSend("its copies on the ranks gave no hidden states")
+        figures = {"devices": list(layout.devices), "model_bytes": size_of(model), "weight_bytes": held}
+        return _beside(result, (args, kwargs)), str(layout), figures
+
+
+def _encode(rank: Rank, key: Any, team: Members, args: Any, kwargs: Any) -> Any:
+    """A rank's job. What the model kept for generating has only this rank's heads, so it is left out."""
+    kept = rank.kept[key]
+    kept.exchanges.group = rank.group(team)
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(rank.device), (args, kwargs))
+    output = kept.model(*args, **kwargs)
+    if isinstance(output, Mapping):
+        output = type(output)(**{name: one for name, one in output.items() if isinstance(one, Tensor | tuple)})
+    return output if rank.member == team[0] else None
+
+
+class ControlNet(Spread):
+    """Ranks share its tokens. It keeps every block's output, so they gather after each."""
+
+    def __init__(self, model: nn.Module, ranks: Ranks, report: Report) -> None:
+        super().__init__(model, ranks, report)
+        self.ready: list[Any] = []
+        """The ranks that have it, until the pipeline's call ends."""
+
+    def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
+        (family, no_record), pool, key = family_of(self.model), self.ranks.pool, self.resident.key
+        if family is None:
+            raise CannotSend(no_record)
+        layout = layout.with_degrees(ulysses=len(layout.devices))
+        if not (self.ready and set(self.ready) <= set(pool.workers)):
+            self.resident.send(workers := self.started(layout))
+            self.ready = workers
+        ((_, team),) = teams_of(layout, members(self.ready), *TEAM)
+        pool.tell(self.ready, begin, key, Recipe(family, whole=True))
+        job = evaluate, key, named(self.model, args, kwargs), None, team, None, None
+        try:
+            reply = pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0]
+        finally:
+            pool.tell(self.ready, end, key)
+        return _beside(reply.output, (args, kwargs)), str(layout), {"devices": list(layout.devices)}
