@@ -21,10 +21,6 @@ def __getattr__(name: str) -> Any:
     return getattr(api, name)
 
 
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_LIBRARY})
-
-
 def comfy_entrypoint() -> Any:
     from .nodes import Extension
 

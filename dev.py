@@ -134,7 +134,7 @@ def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, 
     """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
     names: tuple[str, ...] = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder", "controlnet"
     names += "compile", "warm_up"
-    aside = [f"tests/comfy/test_{name}.py" for name in names]
+    aside = [*(f"tests/comfy/test_{name}.py" for name in names), "tests/diffusers"]
     records = "match_the_plain_run or unchanged_input or record"
     second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)
 

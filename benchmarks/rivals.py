@@ -128,7 +128,7 @@ def caches(rounds: int) -> dict[str, list[Point]]:
 
 
 def one_rank(method: str) -> None:
-    """Under torchrun: the same four blocks of Wan 1.3B's width, alone and with each one's Ulysses."""
+    """Under torchrun: blocks of Wan 1.3B's width, whole in each process and then with one method's Ulysses."""
     rank, cards = int(os.environ["RANK"]), torch.cuda.device_count() > 1
     place: dict[str, Any] = {"device": f"cuda:{rank}", "dtype": torch.bfloat16} if cards else {}
     model = pipelines.randomised(
@@ -139,9 +139,8 @@ def one_rank(method: str) -> None:
     def call() -> tuple[torch.Tensor, float]:
         start = time.perf_counter()
         with torch.no_grad():
-            return model(latent, torch.tensor([500.0], device=latent.device), text)[
-                0
-            ].float().cpu(), time.perf_counter() - start
+            (result,) = model(latent, torch.tensor([500.0], device=latent.device), text, return_dict=False)
+        return result.float().cpu(), time.perf_counter() - start
 
     plain, alone = min((call() for _ in range(3)), key=lambda one: one[1])
     if method == "Blockstride":

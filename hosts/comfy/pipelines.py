@@ -15,7 +15,6 @@ import torch
 from comfy import model_management
 from comfy.utils import ProgressBar
 
-from ...core.blocks.seam import wrapped
 from ...core.parallel.layout import ParallelConfig
 from .ranks import POOL, poll
 
@@ -136,6 +135,7 @@ def run(
     """The pictures or frames, the library's report, and notices. The ranks are ComfyUI's, and keep the model."""
     _diffusers()
     from ..diffusers import api
+    from ..diffusers.clock import around_steps
     from ..diffusers.model_run import CACHE, PARALLEL
     from ..diffusers.ranks import Ranks
     from ..diffusers.session import Parallel
@@ -161,10 +161,8 @@ def run(
 
     if model_management.get_torch_device().type != "cpu":
         model_management.unload_all_models()
-    stock = pipe.scheduler.step
     try:
-        with wrapped(pipe.scheduler, stepped, "step"):
-            pipe.scheduler.step.__wrapped__ = stock  # pipelines read its signature
+        with around_steps(pipe.scheduler, stepped):
             images = torch.as_tensor(pipe(**arguments)[0])
     except BaseException:
         pipe.maybe_free_model_hooks()

@@ -2,7 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -23,6 +25,29 @@ def _sigmas(scheduler: Any) -> list[float]:
         return [*(timesteps / 1000).tolist(), 0.0]
     signal = signal.cpu()[timesteps.long().cpu()].double().clamp(min=_LEAST_SIGNAL)
     return [*((1 - signal) / signal).sqrt().tolist(), 0.0]
+
+
+@contextmanager
+def subclassed(one: Any, **members: Any) -> Iterator[None]:
+    """Gives an object a subclass of the same name. A copy of it then drags nothing of ours along."""
+    kind = type(one)
+    object.__setattr__(one, "__class__", type(kind.__name__, (kind,), members | {"__module__": kind.__module__}))
+    try:
+        yield
+    finally:
+        object.__setattr__(one, "__class__", kind)
+
+
+def around_steps(scheduler: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Turns `scheduler.step(...)` into `wrapper(original, ...)`."""
+    stock = type(scheduler).step
+
+    @wraps(stock)  # pipelines read its signature
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own = stock.__get__(self)
+        return wrapper(own, *args, **kwargs) if self is scheduler else own(*args, **kwargs)
+
+    return subclassed(scheduler, step=step)
 
 
 class Clock:

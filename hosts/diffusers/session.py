@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, update_wrapper, wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ...core.blocks.seam import wrapped
 from ...core.cache.auto import AutoCacheSettings
 from ...core.cache.settings import BlockSettings
 from ...core.engine.savings import Summary
-from .clock import Clock, Forecasting
+from .clock import Clock, Forecasting, around_steps, subclassed
 from .declared import Plan
 from .evaluation import Recipe
 from .model_run import BACKEND, CACHE, COMPILE, FAST, PARALLEL, ModelRun, Wishes, name_of
@@ -107,13 +107,10 @@ class Session:
             stack.enter_context(wrapped(model, partial(self._denoise, name, model), entry))
             if hasattr(inner(model), "cache_context"):
                 stack.enter_context(wrapped(inner(model), self._named_call, "cache_context"))
-        if (scheduler := self.scheduler if self.bare else self.target.scheduler) is not None:
-            stock = scheduler.step
-            stack.enter_context(wrapped(scheduler, self._step, "step"))
-            update_wrapper(scheduler.step, stock)  # pipelines read its signature
+        if self.bare and self.scheduler is not None:
+            stack.enter_context(around_steps(self.scheduler, self._step))
         if not self.bare:
-            stack.callback(object.__setattr__, self.target, "__class__", type(self.target))
-            object.__setattr__(self.target, "__class__", self._subclass(type(self.target)))
+            stack.enter_context(subclassed(self.target, **self._members(type(self.target))))
             self._stages = list(self._spread(parallel)) if parallel else []
         for stage in self._stages:
             stage.install(stack)
@@ -128,7 +125,7 @@ class Session:
             elif name == "vae" and parallel.vae and part is not None:
                 yield VAE(part, ranks, report, parallel.vae)
 
-    def _subclass(self, kind: Any) -> Any:
+    def _members(self, kind: Any) -> dict[str, Any]:
         """Python looks for `__call__` on the class."""
 
         @wraps(kind.__call__)
@@ -141,11 +138,7 @@ class Session:
             residents = *self._residents.values(), *(stage.resident for stage in self._stages)
             return next((one.home for one in residents if one.home), None) or kind._execution_device.fget(pipe)
 
-        return type(
-            kind.__name__,
-            (kind,),
-            {"__call__": call, "_execution_device": property(device), "__module__": kind.__module__},
-        )
+        return {"__call__": call, "_execution_device": property(device)}
 
     @contextmanager
     def _one_call(self, kwargs: Mapping[str, Any]) -> Iterator[None]:
@@ -156,13 +149,13 @@ class Session:
         if (parallel := self.settings.get(PARALLEL)) and isinstance(parallel.ranks.pool, Peers):
             _seed_alike(parallel.ranks.pool)
         try:
-            yield
+            with around_steps(self.target.scheduler, self._step):
+                yield
         finally:
             self._finish()
             self._in_call, self._guided = False, True
             for stage in self._stages:
-                stage.resident.rest()
-                vars(stage).get("ready", []).clear()
+                stage.rest()
         for name, entry in self._reports.items():
             if entry["notices"]:
                 _log.warning("Blockstride, %s: %s", name, " ".join(entry["notices"]))
@@ -193,8 +186,8 @@ class Session:
                 self._auto = Forecasting(cache, clock, name_of(model))
         if name not in self._runs:
             assert self._clock
-            for other in self._runs:  # under offloading, two experts take turns
-                self._residents[other].rest() if other in self._residents else None
+            for other in self._runs.keys() & self._residents:  # under offloading, two experts take turns
+                self._residents[other].rest()
             wishes = self._wishes(outer, ours)
             if wishes.ranks and isinstance(wishes.ranks.pool, Peers):
                 _check_alike(wishes.ranks.pool, first_tensor(kwargs))

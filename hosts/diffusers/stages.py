@@ -61,6 +61,10 @@ class Spread(ABC):
         self._report(("one process", notices, {"devices": []}), time.perf_counter() - start)
         return result
 
+    def rest(self) -> None:
+        """At the end of the pipeline's call."""
+        self.resident.rest()
+
     @abstractmethod
     def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
         """The result, and the report's line and figures. Raises `CannotSend`."""
@@ -138,6 +142,10 @@ class ControlNet(Spread):
         super().__init__(model, ranks, report)
         self.ready: list[Any] = []
         """The ranks that have it, until the pipeline's call ends."""
+
+    def rest(self) -> None:
+        super().rest()
+        self.ready = []
 
     def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
         (family, no_record), pool, key = family_of(self.model), self.ranks.pool, self.resident.key

@@ -1,3 +1,4 @@
+import copy
 import inspect
 import os
 import subprocess
@@ -36,10 +37,14 @@ def on_two(pipe, part="parallel"):
 def test_disable_restores_everything_and_a_second_call_replaces_the_first():
     def state():
         owners = pipe, pipe.scheduler, *pipe.transformer.modules(), *pipe.transformer.attn_processors.values()
-        return type(pipe), [
-            {name: id(one) for name, one in vars(owner).items() if callable(one) or "backend" in name}
-            for owner in owners
-        ]
+        return (
+            type(pipe),
+            type(pipe.scheduler),
+            [
+                {name: id(one) for name, one in vars(owner).items() if callable(one) or "backend" in name}
+                for owner in owners
+            ],
+        )
 
     pipe = WAN.build()
     plain, before, signature = WAN.run(pipe), state(), inspect.signature(pipe.__call__)
@@ -118,6 +123,20 @@ def test_cpu_offload_keeps_working(offload):
     assert all(error(WAN.run(pipe), cached) < 1e-5 and on_two(pipe) for _ in range(2))
     blockstride.disable(pipe)
     assert torch.equal(WAN.run(pipe), WAN.run(WAN.build())) and hasattr(pipe.transformer, "_hf_hook")
+
+
+def test_a_copy_of_the_scheduler_is_its_own():
+    def copy_it(pipe, step, timestep, given):
+        twin = copy.deepcopy(pipe.scheduler)
+        if step < 7:
+            twin.step(given["latents"], timestep, given["latents"])
+        return {}
+
+    pipe = WAN.build()
+    blockstride.enable_cache(pipe, speedup=2)
+    assert torch.equal(
+        WAN.run(pipe, num_inference_steps=8, callback_on_step_end=copy_it), WAN.run(pipe, num_inference_steps=8)
+    )
 
 
 def test_a_users_hook_is_never_dropped():
