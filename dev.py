@@ -24,7 +24,7 @@ CURRENT, OLDEST = PINNED
 WINDOWS_CUDA_WHEELS = "https://download.pytorch.org/whl/cu130"
 COMMANDS = {
     "demo": "run the demo workflow plain, cached and on two ranks; --serve leaves ComfyUI open on it",
-    "test": "run ruff, mypy and pytest; further arguments go to pytest",
+    "test": "run ruff, mypy and pytest; --all adds the long cases, and other arguments go to pytest",
     "bench": "measure speed ratios; see --help",
     "quality": "measure the caches' quality against work and time; see --help",
     "rivals": "compare the library with cache-dit and diffusers' own caches and Ulysses; see --help",
@@ -130,22 +130,25 @@ def install(python: Path, comfyui: Path) -> None:
     stamp.write_text(digest)
 
 
-def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]") -> None:
+def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]", everything: bool) -> None:
     """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
     names: tuple[str, ...] = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder", "controlnet"
     names += "compile", "warm_up"
     aside = [*(f"tests/comfy/test_{name}.py" for name in names), "tests/diffusers"]
-    records = "match_the_plain_run or unchanged_input or record"
+    records = "match_the_plain_run or unchanged_input or record" if everything else "ring_tensor or record"
+    chosen = [] if everything else ["-m", "not long"]
     second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)
 
     def quietly(arguments: "list[str]", env: "dict[str, str]") -> "subprocess.CompletedProcess[bytes]":
-        command = [str(pytest), "-p", "no:cacheprovider", *arguments]
+        command = [str(pytest), "-p", "no:cacheprovider", *chosen, *arguments]
         return subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
     with ThreadPoolExecutor(1) as lane:
         runs = [lane.submit(quietly, *one) for one in second]
         try:
-            codes = [subprocess.call([str(pytest), *(f"--ignore={path}" for path in aside)], cwd=ROOT, env=current)]
+            codes = [
+                subprocess.call([str(pytest), *chosen, *(f"--ignore={one}" for one in aside)], cwd=ROOT, env=current)
+            ]
         except KeyboardInterrupt:
             lane.shutdown(cancel_futures=True)
             raise
@@ -181,10 +184,11 @@ def main() -> None:
             settings = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"
             run(python, "-m", "mypy", *settings, "-p", "blockstride", cwd=path, env=env)
             pytest = python.with_name(f"pytest{python.suffix}")
+            everything, rest = "--all" in rest, [one for one in rest if one != "--all"]
             if rest or own:
                 run(pytest, *rest, cwd=ROOT, env=using(comfyui))
             else:
-                test_everything(pytest, using(comfyui), using(pinned_comfyui(python, OLDEST)))
+                test_everything(pytest, using(comfyui), using(pinned_comfyui(python, OLDEST)), everything)
         else:
             run(python, "-m", f"blockstride.{MODULES[command]}", *rest, cwd=path, env=using(comfyui))
 

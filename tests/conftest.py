@@ -1,6 +1,8 @@
 """One real ComfyUI serves most tests, with miniatures that load through its stock loaders."""
 
 import json
+import re
+import runpy
 import shutil
 import uuid
 from collections import Counter
@@ -25,6 +27,14 @@ FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--f
 OURS = "DBCache", "DBPrune", "AutoCache", "ParallelConfig", "FastAttention", "AttentionBackend", "Compile"
 DEMO = "blockstride_demo_transformer"
 TRAINED = {DEMO: (1, 16, 1, 16, 16), "rough": (1, 16, 1, 16, 16), "trained_flux": (1, 16, 16, 16)}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    patterns = runpy.run_path(str(ROOT / "tests" / "long.py"))["LONG"]
+    for item in items:
+        if any(re.search(pattern, item.nodeid) for pattern in patterns):
+            item.add_marker(pytest.mark.long)
 
 
 @dataclass

@@ -45,6 +45,7 @@ class Reporter:
         """
         frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
         frame = next((f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == _EXECUTE), None)
+        frames.close()  # it holds this frame, a cycle that would keep the sampler's model until the next collection
         if frame is None or "ui_outputs" not in frame.f_locals:
             return
         outputs, prompt, node = frame.f_locals["ui_outputs"], frame.f_locals["dynprompt"], self.node

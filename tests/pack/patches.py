@@ -185,7 +185,7 @@ def watch_loaded_models(model, path):
 
 
 def loaded():
-    return [[type(p.model).__name__, p.loaded_size()] for p in comfy.model_management.loaded_models()]
+    return [[type(p.model).__name__, p.loaded_size()] for p in comfy.model_management.loaded_models() if p]
 
 
 def watch_layer(model, path, layer):

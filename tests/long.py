@@ -1,0 +1,18 @@
+"""The cases that only `dev.py test --all` runs, as patterns of their ids. Each repeats a test on a near relative."""
+
+_RELATIVES = "wan_i2v|wan_fun|wan_5b|wan_camera|wan_s2v|wan_animate|lumina|chroma|hunyuan15|flux2|ltx"
+_RELATIVES += "|kandinsky|omnigen|ernie|cosmos"
+_USUAL_SAMPLERS = "euler|euler_ancestral|euler_cfg_pp|heun|dpm_2|dpm_adaptive|dpmpp_2m_sde|res_multistep|uni_pc"
+
+LONG = (
+    rf"comfy/test_conformance.py::(?!test_two_and_three|test_a_skip|test_the_record).*\[({_RELATIVES})\]",
+    rf"comfy/test_conformance.py::test_a_skip.*\[({_RELATIVES})-DBPrune\]",
+    r"comfy/test_conformance.py::test_two_and_three.*-face\]",
+    rf"test_the_planned_memory_is_near_what_is_held\[({_RELATIVES})-",
+    rf"test_every_sampler_gives_sound_output_with_each_node\[(?!({_USUAL_SAMPLERS})\])",
+    r"test_eight_ranks_do_too",
+    r"test_campaign.py",
+    r"test_under_every_axis_each_rank_does_half_of_the_controlnets_work\[(ring|data|pipeline)\]",
+    r"test_a_short_run_saves_work_or_says_why_not\[6-",
+    r"diffusers/test_families.py::test_a_cache_skips_the_same_on_ranks\[enable_cache-pipeline",
+)
