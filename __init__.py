@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .hosts.diffusers.api import *  # noqa: F403
 
+WEB_DIRECTORY = "web"
 _LIBRARY = {f"enable_{name}" for name in ("cache", "pruning", "fast_attention", "attention_backend", "compile")}
 _LIBRARY |= {"enable_parallel", "calibrate_attention", "warm_up", "report", "disable"}
 

@@ -1,16 +1,46 @@
-"""Blockstride's commands."""
+"""Blockstride's commands. Those that need torch import it when they run."""
 
 import argparse
+import io
 import logging
 import os
+import runpy
 import socket
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+if not __package__:  # python FOLDER
+    runpy.run_path(str(Path(__file__).with_name("blockstride.py")), run_name="__main__")
+    sys.exit()
 
 from .core.parallel.devices import parse_devices
 from .core.workers import agent, settings
 from .core.workers.link import Refused
+from .editor import files, rules
+from .editor.graph import NotAWorkflow
 from .hosts.comfy.installation import find_comfyui, versions
+
+
+def _accelerate(options: argparse.Namespace) -> None:
+    edit = rules.remove if options.remove else partial(rules.accelerate, cache=not options.no_cache)
+    try:
+        changes = files.edit_file(options.workflow, options.output, edit)
+    except NotAWorkflow as error:
+        raise ValueError(f"{options.workflow} can't be read as a workflow: {error}.") from None
+    lines = []
+    for title, items in (("Changed:", changes.changed), ("Left alone:", changes.left)):
+        lines += [title, *(f"  {item}" for item in items)] if items else []
+    lines += [changes.advice + " --no-cache leaves the cache out." * changes.cached] if changes.advice else []
+    print(*lines, sep="\n", file=sys.stdout if options.output.is_file() else sys.stderr)
+
+
+def _doctor(options: argparse.Namespace) -> None:
+    from .doctor.report import examine
+
+    if not examine(options.devices, options.comfyui, options.model, options.size, options.cfg):
+        sys.exit(1)
 
 
 def _worker(options: argparse.Namespace) -> None:
@@ -29,25 +59,53 @@ def _worker(options: argparse.Namespace) -> None:
         raise ValueError(f"{device} can't join {host}, because {refusal}.") from None
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="blockstride", description=__doc__)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="blockstride", description="Blockstride's commands.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    comfyui = "its folder here; by default COMFYUI_PATH, or the one that holds this pack"
+
+    def command(function: Callable[[argparse.Namespace], None], about: str) -> argparse.ArgumentParser:
+        one = commands.add_parser(function.__name__.lstrip("_"), help=about, description=about)
+        one.set_defaults(command=function)
+        return one
+
+    edit = command(_accelerate, "Put a cache, Parallel Config and Parallel VAE into a workflow, where they help.")
+    edit.add_argument("workflow", type=Path, metavar="IN", help="JSON in the canvas's or the API's format, or a PNG")
+    edit.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="JSON, or a PNG if IN is one")
+    ways = edit.add_mutually_exclusive_group()
+    ways.add_argument("--no-cache", action="store_true", help="add only what leaves the picture as it is")
+    ways.add_argument("--remove", action="store_true", help="take out what this command has added")
+
+    doctor = command(_doctor, "List versions, devices and links, and test that two ranks match one.")
+    doctor.add_argument("model", type=Path, nargs="?", help="a diffusion model's file, to time each layout on")
+    doctor.add_argument("--devices", default="auto", help="as in Parallel Config")
+    doctor.add_argument("--size", default="", help="for the model: 1024x1024, or 832x480x33 with frames")
+    doctor.add_argument("--cfg", type=float, default=1.0, help="for the model; above 1, CFG parallel is timed too")
+    doctor.add_argument("--comfyui", help=comfyui)
+
     about = "Offer a device of this machine to ComfyUI on another. Both need the same BLOCKSTRIDE_SECRET."
-    worker = commands.add_parser("worker", help=about, description=about)
+    worker = command(_worker, about)
     worker.add_argument("host", help="that ComfyUI's BLOCKSTRIDE_LISTEN, such as 10.0.0.1:29600")
     worker.add_argument("--name", default=socket.gethostname().partition(".")[0], help="this machine's, in workflows")
     worker.add_argument(
         "--device", default=os.environ.get("LOCAL_RANK", "0"), help="a number or cpu; by default torchrun's"
     )
-    worker.add_argument("--comfyui", help="its folder here; by default COMFYUI_PATH, or the one that holds this pack")
+    worker.add_argument("--comfyui", help=comfyui)
     worker.add_argument("--base-directory", help="as for ComfyUI, the folder that holds models/")
     worker.add_argument("--extra-model-paths-config", nargs="+", default=[], metavar="FILE", help="as for ComfyUI")
-    worker.set_defaults(command=_worker)
-    options = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe can't take every node's title
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options.command(options)
     except ValueError as error:
         sys.exit(f"Blockstride: {error}")
+    except OSError as error:
+        sys.exit(f"Blockstride: {error.filename}: {error.strerror}." if error.filename else f"Blockstride: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -132,9 +132,9 @@ def install(python: Path, comfyui: Path) -> None:
 
 def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]", everything: bool) -> None:
     """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
-    names: tuple[str, ...] = "every_cache", "auto_cache", "tune_cache", "workflows", "vae", "text_encoder", "controlnet"
+    names: tuple[str, ...] = "every_cache", "auto_cache", "tune_cache", "vae", "text_encoder", "controlnet"
     names += "compile", "warm_up"
-    aside = [*(f"tests/comfy/test_{name}.py" for name in names), "tests/diffusers"]
+    aside = [*(f"tests/comfy/test_{name}.py" for name in names), "tests/diffusers", "tests/web"]
     records = "match_the_plain_run or unchanged_input or record" if everything else "ring_tensor or record"
     chosen = [] if everything else ["-m", "not long"]
     second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)

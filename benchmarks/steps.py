@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..core.attention.fast import Question
 from ..core.attention.plan import AttentionPlan
 from ..core.attention.window import Picture
-from ..core.cache.tuner import psnr
+from ..core.likeness import psnr
 from ..core.plans import Setup
 from ..demo import vocabulary
 from ..rig import models

@@ -18,7 +18,7 @@ from comfy.nested_tensor import NestedTensor
 from comfy.utils import load_torch_file
 from torch import Tensor, nn
 
-from ..core.cache.tuner import psnr
+from ..core.likeness import psnr
 from ..demo import vocabulary
 from ..hosts.comfy.families import family_of
 from ..hosts.comfy.tuning import Job

@@ -41,6 +41,7 @@ class Server:
         flags: Sequence[str] = (),
         packs: Mapping[str, Path] | None = None,
         env: Mapping[str, str] | None = None,
+        comfyui: Path | None = None,
     ) -> None:
         packs = packs or {"blockstride": ROOT}
         (base / "custom_nodes").mkdir(parents=True)
@@ -50,7 +51,7 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.base, self.url, self.log = base, f"http://127.0.0.1:{port}", base / "comfyui.log"
-        command = [sys.executable, str(Path(os.environ["COMFYUI_PATH"]) / "main.py"), "--port", str(port)]
+        command = [sys.executable, str(Path(comfyui or os.environ["COMFYUI_PATH"]) / "main.py"), "--port", str(port)]
         command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:", "--disable-api-nodes"]
         command += ["--disable-all-custom-nodes", "--whitelist-custom-nodes", *packs, "--disable-auto-launch", *flags]
         environment = {**os.environ, "PYTHONPATH": "", "PYTHONUTF8": "1", **(env or {})}

@@ -8,8 +8,9 @@ import folder_paths
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from ..hosts.comfy import early, installation, ranks, warm_up
+from ..hosts.comfy import early, installation, ranks, routes, warm_up
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
+from .compare import Compare
 from .demo import DemoPrompt
 from .parallel import ParallelConfigNode
 from .pipelines import LoadPipeline, RunPipeline
@@ -26,10 +27,12 @@ class Extension(ComfyExtension):  # type: ignore[misc]
         ranks.open_lobby()
         if server := getattr(PromptServer, "instance", None):
             server.add_on_prompt_handler(early.model_first)
+            routes.install(server)
             warm_up.install(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         caches = ApplyAutoCache, ApplyDBCache, ApplyDBPrune, TuneCache, LoadCachePlan
         stages = ParallelVAEDecode, ParallelVAE, ParallelTextEncoder, ParallelControlNet
         steps = ApplyFastAttention, CalibrateAttention, AttentionBackend, CompileBlocks
-        return [*caches, *steps, ParallelConfigNode, *stages, LoadPipeline, RunPipeline, DemoPrompt, WarmUpSteps]
+        others = Compare, LoadPipeline, RunPipeline, DemoPrompt, WarmUpSteps
+        return [*caches, *steps, ParallelConfigNode, *stages, *others]

@@ -72,7 +72,7 @@ def patch_schema(name: str, title: str, description: str, widgets: list[Any]) ->
         display_name=title,
         category="Blockstride",
         description=description,
-        inputs=[io.Model.Input("model"), *widgets],
+        inputs=[io.Model.Input("model", tooltip="From any loader, before or after other patches."), *widgets],
         outputs=[io.Model.Output()],
         hidden=[io.Hidden.unique_id],
         not_idempotent=True,
@@ -90,7 +90,7 @@ class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
         settings = AutoCacheSettings(plan=None if is_blank(plan) else Plan.from_json(plan), **given)
-        return io.NodeOutput(with_cache(model, settings, Reporter("Auto Cache", cls.hidden.unique_id)))
+        return io.NodeOutput(with_cache(model, settings, Reporter("Auto Cache", cls.hidden.unique_id, panel=True)))
 
 
 class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
@@ -101,7 +101,8 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(with_cache(model, DBCacheSettings(**settings), Reporter("DBCache", cls.hidden.unique_id)))
+        reporter = Reporter("DBCache", cls.hidden.unique_id, panel=True)
+        return io.NodeOutput(with_cache(model, DBCacheSettings(**settings), reporter))
 
 
 class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
@@ -112,4 +113,5 @@ class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(with_cache(model, DBPruneSettings(**settings), Reporter("DBPrune", cls.hidden.unique_id)))
+        reporter = Reporter("DBPrune", cls.hidden.unique_id, panel=True)
+        return io.NodeOutput(with_cache(model, DBPruneSettings(**settings), reporter))

@@ -34,7 +34,7 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
             category="Blockstride",
             description="Spreads the model over worker ranks, one for each GPU. Without bands, it is exact.",
             inputs=[
-                io.Model.Input("model", optional=True),
+                io.Model.Input("model", optional=True, tooltip="Leave it out to make only a config for other nodes."),
                 io.String.Input(
                     "devices", default="auto", optional=True,
                     tooltip="auto for every GPU, or an entry for each rank: 0,1 or cpu,cpu, or name/0 elsewhere.",
@@ -69,4 +69,5 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
         if model is None:
             ranks.start_early(config)
             return io.NodeOutput(_NoModel(), config)
-        return io.NodeOutput(with_ranks(model, config, Reporter("Parallel Config", cls.hidden.unique_id)), config)
+        reporter = Reporter("Parallel Config", cls.hidden.unique_id, panel=True)
+        return io.NodeOutput(with_ranks(model, config, reporter), config)

@@ -60,12 +60,15 @@ class RunPipeline(io.ComfyNode):  # type: ignore[misc]
             category="Blockstride",
             description="Makes pictures or a video from text with a diffusers pipeline, with a cache and on ranks.",
             inputs=[
-                Pipeline.Input("pipeline"),
+                Pipeline.Input("pipeline", tooltip="From Load Diffusers Pipeline."),
                 io.String.Input("prompt", multiline=True, tooltip="What to show."),
                 Config.Input("config", optional=True, tooltip="From Parallel Config. Without it, one process works."),
                 io.String.Input("negative", default="", multiline=True, optional=True, tooltip="What to avoid."),
-                io.Int.Input("seed", default=0, min=0, max=2**64 - 1, optional=True, control_after_generate=True),
-                io.Int.Input("steps", default=20, min=1, max=10000, optional=True),
+                io.Int.Input(
+                    "seed", default=0, min=0, max=2**64 - 1, optional=True, control_after_generate=True,
+                    tooltip="Chooses the noise.",
+                ),
+                io.Int.Input("steps", default=20, min=1, max=10000, optional=True, tooltip="Steps of denoising."),
                 io.Float.Input(
                     "guidance", default=0.0, min=0.0, max=100.0, step=0.1, round=0.01, optional=True,
                     tooltip="0 leaves it to the pipeline. With a negative it is the real CFG scale.",
@@ -73,7 +76,10 @@ class RunPipeline(io.ComfyNode):  # type: ignore[misc]
                 _size("width", 16384),
                 _size("height", 16384),
                 _size("frames", 10000),
-                io.Int.Input("batch_size", default=1, min=1, max=4096, optional=True, advanced=True),
+                io.Int.Input(
+                    "batch_size", default=1, min=1, max=4096, optional=True, advanced=True,
+                    tooltip="How many to make at once.",
+                ),
                 io.Float.Input(
                     "speedup", default=1.0, min=1.0, max=20.0, step=0.1, round=0.01, optional=True,
                     tooltip="Above 1, Auto Cache makes so many times fewer model calls.",

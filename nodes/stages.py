@@ -23,7 +23,7 @@ def _vae_inputs() -> list[Any]:
         return io.Int.Input(name, **limits, optional=True, advanced=True, tooltip=tooltip)
 
     return [
-        io.Vae.Input("vae"),
+        io.Vae.Input("vae", tooltip="From any loader. It is not changed."),
         io.Combo.Input(
             "mode", options=list(choice.MODES), default="auto", optional=True,
             tooltip="exact gives the untiled result and tiled the stock tiled one. auto is exact where that fits.",
@@ -44,7 +44,7 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
             display_name="Parallel VAE Decode",
             category="Blockstride",
             description="Replaces VAE Decode and VAE Decode (Tiled). Ranks decode bands with no seams, or tiles.",
-            inputs=[io.Latent.Input("samples"), *_vae_inputs()],
+            inputs=[io.Latent.Input("samples", tooltip="The latent to decode."), *_vae_inputs()],
             outputs=[io.Image.Output()],
             hidden=[io.Hidden.unique_id],
             not_idempotent=True,
@@ -87,7 +87,7 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
             category="Blockstride",
             description="Spreads a large text encoder's weights and work over ranks, whichever node uses it.",
             inputs=[
-                io.Clip.Input("clip"),
+                io.Clip.Input("clip", tooltip="The text encoder, with any LoRAs."),
                 _config(),
                 io.Float.Input(
                     "smallest_gb", default=2.0, min=0.0, max=1000.0, step=0.1, optional=True, advanced=True,
@@ -114,7 +114,7 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
             category="Blockstride",
             description="Runs a ControlNet on the model's ranks, which share its tokens and keep its residuals.",
             inputs=[
-                io.ControlNet.Input("control_net"),
+                io.ControlNet.Input("control_net", tooltip="From the loader, before it is applied."),
                 _config("Gives the devices if the model is not on ranks. Without one, every GPU is used."),
             ],
             outputs=[io.ControlNet.Output()],

@@ -25,28 +25,32 @@ from .steps import memory_input
 
 def _inputs(*goals: Any) -> list[Any]:
     """Those of a sampler, around the node's own."""
+    same = {"optional": True, "tooltip": "Set it as on the sampler that will use the plan."}
     return [
-        io.Model.Input("model"),
-        io.Conditioning.Input("positive"),
-        io.Latent.Input("latent_image"),
-        io.Conditioning.Input("negative", optional=True),
+        io.Model.Input("model", tooltip="With the LoRAs and patches that the sampler gets."),
+        io.Conditioning.Input("positive", tooltip="A prompt that is typical of yours."),
+        io.Latent.Input("latent_image", tooltip="The sampler's latent."),
+        io.Conditioning.Input("negative", optional=True, tooltip="It may be left out at a cfg of 1."),
         io.Sampler.Input("sampler", optional=True, tooltip="Goes before sampler_name."),
         io.Sigmas.Input("sigmas", optional=True, tooltip="Goes before steps, scheduler and denoise."),
         *goals,
-        io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, optional=True),
-        io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, optional=True),
-        io.Combo.Input("sampler_name", options=samplers.KSampler.SAMPLERS, default="euler", optional=True),
-        io.Combo.Input("scheduler", options=samplers.KSampler.SCHEDULERS, default="simple", optional=True),
+        io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, **same),
+        io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, **same),
+        io.Combo.Input("sampler_name", options=samplers.KSampler.SAMPLERS, default="euler", **same),
+        io.Combo.Input("scheduler", options=samplers.KSampler.SCHEDULERS, default="simple", **same),
         io.String.Input(
             "save_as", default="", optional=True,
             tooltip="A name for Load Plan. The file goes to user/blockstride/plans. Empty saves none.",
         ),
-        io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, optional=True, advanced=True),
+        io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, advanced=True, **same),
         io.Boolean.Input(
             "add_noise", default=True, optional=True, advanced=True,
             tooltip="Switch off for a sampler that continues a noisy latent.",
         ),
-        io.Int.Input("first_seed", default=0, min=0, max=2**64 - 1, optional=True, advanced=True),
+        io.Int.Input(
+            "first_seed", default=0, min=0, max=2**64 - 1, optional=True, advanced=True,
+            tooltip="The runs use this seed and those after it.",
+        ),
     ]  # fmt: skip
 
 
@@ -181,7 +185,7 @@ class LoadCachePlan(io.ComfyNode):  # type: ignore[misc]
             display_name="Load Plan",
             category="Blockstride",
             description="Reads a plan that Tune Cache or Calibrate Attention saved in user/blockstride/plans.",
-            inputs=[io.Combo.Input("name", options=plan_files.names())],
+            inputs=[io.Combo.Input("name", options=plan_files.names(), tooltip="The name that it was saved as.")],
             outputs=[io.String.Output(display_name="plan")],
         )
 

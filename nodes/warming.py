@@ -16,7 +16,10 @@ class WarmUpSteps(io.ComfyNode):  # type: ignore[misc]
             category="Blockstride",
             description="Cuts every sampling run of this model down to a few steps.",
             is_dev_only=True,
-            inputs=[io.Model.Input("model"), io.Int.Input("steps", default=3, min=1, max=warm_up.MAX_STEPS)],
+            inputs=[
+                io.Model.Input("model", tooltip="The model on its way to a sampler."),
+                io.Int.Input("steps", default=3, min=1, max=warm_up.MAX_STEPS, tooltip="The most steps that run."),
+            ],
             outputs=[io.Model.Output()],
         )
 

@@ -48,15 +48,22 @@ def _model(file: str) -> str:
     raise LookupError(f"no rule tells which model {file} is")
 
 
-def classified() -> Iterator[tuple[str, set[str], set[str]]]:
-    """For each template with a sampler: its name, its models, and its nodes that keep them from the ranks."""
+def official() -> Iterator[tuple[str, Any]]:
+    """The name and workflow of each template with a sampler."""
     for path in sorted((files("comfyui_workflow_templates_json") / "templates").iterdir(), key=str):
         workflow = json.loads(path.read_text("utf-8")) if path.name.endswith(".json") else {}
         nodes = _nodes(workflow) if "nodes" in workflow else []
         if any(re.match(r"KSampler(Advanced)?$|SamplerCustom", node["type"]) for node in nodes):
-            loaded = [n["widgets_values"][0] for n in nodes if re.search("UNETLoader|CheckpointLoader", n["type"])]
-            models = {_model(file) for file in loaded if not file.startswith(_NOT_SAMPLED)}
-            yield path.name.removesuffix(".json"), models, {node["type"] for node in nodes} & ONE_PROCESS
+            yield path.name.removesuffix(".json"), workflow
+
+
+def classified() -> Iterator[tuple[str, set[str], set[str]]]:
+    """For each of those: its name, its models, and its nodes that keep them from the ranks."""
+    for name, workflow in official():
+        nodes = _nodes(workflow)
+        loaded = [n["widgets_values"][0] for n in nodes if re.search("UNETLoader|CheckpointLoader", n["type"])]
+        models = {_model(file) for file in loaded if not file.startswith(_NOT_SAMPLED)}
+        yield name, models, {node["type"] for node in nodes} & ONE_PROCESS
 
 
 if __name__ == "__main__":

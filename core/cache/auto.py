@@ -18,6 +18,7 @@ from .velocity import Velocities, flow_time
 # lms and ipndm_v lean on older velocities so hard that a correction does harm.
 CORRECTED = {"euler", "res_multistep", "dpmpp_2m", "ipndm", "deis", "gradient_estimation"}
 _POOR = 0.7  # the median error at which fewer steps tend to do as well
+_LITTLE = 4 / 3  # below this speed-up the report says why
 _ANOTHER_LATENT = 0.5  # a second call at one sigma moves the latent by far less than this share
 
 
@@ -103,9 +104,12 @@ class AutoCache:
         errors = [self._errors.get(step, math.nan) for step in range(steps)]
         figures = {"steps": steps, "skipped_steps": [step for step in range(steps) if step not in self._errors]}
         counts = {"calls": budget.calls, "computed_calls": budget.computed, "speedup": speedup}
-        measured = {"errors": [error if math.isfinite(error) else None for error in errors]}
+        measured: dict[str, Any] = {"errors": [error if math.isfinite(error) else None for error in errors]}
         finite = list(filter(math.isfinite, errors)) if speedup > 1 else []
         missed = f", forecasts off by about {statistics.median(finite):.0%}" if finite else ""
         if finite and statistics.median(finite) > _POOR:
             notices.append("Forecasts were poor. Lower speedup, use Tune Cache, or compare with simply fewer steps.")
+        if speedup < _LITTLE and not notices:
+            fix = "Tune it for a higher speed-up" if self._planned else "Raise speedup"
+            measured["advice"] = f"Little was saved, since {self._speedup:.3g}x was asked of {steps} steps. {fix}."
         return f"{line}, {speedup:.2f}x{missed}", notices, {**figures, **counts, **measured}

@@ -1,6 +1,7 @@
 """Tells a block cache what each model call of a sampling run is, and keeps the score. It holds no tensors."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from typing import Any
 from .limits import Limits
 from .schedule import Schedule
 from .settings import BlockSettings
+
+_LITTLE = 0.25  # of the blocks: where fewer were skipped, the report says why
 
 
 @dataclass
@@ -113,9 +116,24 @@ class Ledger:
         figures = {"steps": steps, "skipped_steps": shortened, "blocks": blocks, "skipped_blocks": skipped}
         figures |= {"changes": [measured.get(step) for step in range(steps)]}
         figures |= {"skips_by_block": [by_block[block] for block in range(max(by_block, default=-1) + 1)]}
+        first = {ticket.step: outcome for ticket, outcome in reversed(done)}
+        figures |= {"skips_by_step": [_runs(first[step].skipped) if step in first else [] for step in range(steps)]}
+        figures |= {"threshold": self._threshold}
+        figures |= {"advice": self._why_little(done)} if 0 < skipped < _LITTLE * blocks else {}
         figures |= {"held_bytes": max((outcome.held for _, outcome in done), default=0)}
         line = f"skipped {skipped} of {blocks} blocks, in {len(shortened)} of {steps} steps"
         return line, self._limits.notices + notices, figures
+
+    def _why_little(self, done: Sequence[tuple[Ticket, Outcome]]) -> str:
+        barred = {ticket.step for ticket, _ in done if not ticket.threshold}
+        changes = (change for ticket, outcome in done if ticket.threshold for change in outcome.changes.values())
+        if 2 * len(barred) > self._schedule.steps:
+            limits = " and ".join(filter(None, self._reasons))
+            return f"Little was saved, since {len(barred)} steps were ruled out by {limits}. Loosen that."
+        if over := [change for change in changes if self._threshold <= change < math.inf]:
+            half = f"Half of the changes over it were under {statistics.median(over):.3f}"
+            return f"Little was saved at a threshold of {self._threshold:g}. {half}. Raise it, or use Apply Auto Cache."
+        return "Little was saved, since most blocks always run. Lower first_blocks, last_blocks or keep_blocks."
 
     def _why_nothing(self, done: Sequence[tuple[Ticket, Outcome]]) -> str:
         asked = [outcome.change for ticket, outcome in done if ticket.threshold or not self._threshold]
@@ -127,3 +145,11 @@ class Ledger:
         if not self._threshold:
             return "The threshold is 0."
         return "No step had a like call before it to compare with, or a finite change. Try Apply Auto Cache."
+
+
+def _runs(blocks: Sequence[int]) -> list[list[int]]:
+    """The first and last of each unbroken run."""
+    found: list[list[int]] = []
+    for block in sorted(set(blocks)):
+        found.append([found.pop()[0] if found and found[-1][1] == block - 1 else block, block])
+    return found

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
+from ..likeness import IDENTICAL
 from ..plans import Setup
 from .auto import CORRECTED
 from .budget import fewest
@@ -16,16 +16,7 @@ from .plan import Plan
 from .search import Replay
 from .velocity import flow_time
 
-IDENTICAL = 100.0  # dB
 _CURVE = 1.5, 2.0, 3.0, 4.0
-
-
-def psnr(result: Tensor, reference: Tensor, peak: float | None = None) -> float:
-    """The mean over the batch. Without a `peak`, each reference's own range is taken, as for a latent."""
-    reference = reference.flatten(1).float()
-    errors = (result.flatten(1).float() - reference).square().mean(1)
-    decibels = 10 * torch.log10((peak or reference.amax(1) - reference.amin(1)) ** 2 / errors)
-    return float(torch.where(errors == 0, IDENTICAL, decibels.nan_to_num(0.0).clamp(0, IDENTICAL)).mean())
 
 
 class Sampling(Protocol):

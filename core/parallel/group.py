@@ -3,6 +3,8 @@
 Groups stand alone, with no default process group, so any ranks of a pool can form one and the pool can grow.
 """
 
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from .rows import shares
 
 Wait = Callable[[], None]
 _PATIENCE = timedelta(hours=1)  # the host notices a lost rank; a slow one must not trip this
+_MOST_STALLS = 4096  # more than one model call has
 
 
 class ExchangeError(RuntimeError):
@@ -62,11 +65,6 @@ def _talking() -> Iterator[None]:
         raise ExchangeError(str(error)) from error
 
 
-def _wait(work: Any) -> None:
-    with _talking():
-        work.wait()  # under NCCL only the stream waits
-
-
 def _after(waits: Sequence[Wait], result: Tensor) -> Tensor:
     for wait in waits:
         wait()
@@ -89,6 +87,8 @@ class Group:
         self.rank, self.size, self.device = rank, len(devices), own_device(devices[rank])
         self.sent = 0
         """The bytes that this rank has sent to others."""
+        self._seconds = 0.0
+        self._stalls: deque[tuple[Any, Any]] = deque(maxlen=_MOST_STALLS)
         nccl = self._nccl = transport(devices) == "NCCL"
         self._staged = not nccl and self.device.type != "cpu"
         kind = c10d.ProcessGroupNCCL if nccl else c10d.ProcessGroupGloo
@@ -107,6 +107,27 @@ class Group:
         if not self._passes_its_test():
             raise ExchangeError(f"{transport(devices)} garbled the data")
         self.sent = 0
+
+    def _wait(self, work: Any) -> None:
+        """Under NCCL only the stream waits, so there the time is between two events on it."""
+        start = self._mark() if self._nccl else time.perf_counter()
+        with _talking():
+            work.wait()
+        if self._nccl:
+            self._stalls.append((start, self._mark()))
+        else:
+            self._seconds += time.perf_counter() - start
+
+    def _mark(self) -> Any:
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def forget_waits(self) -> None:
+        self._seconds = 0.0
+        self._stalls.clear()
+
+    def waited(self) -> float:
+        """The seconds spent waiting for others since `forget_waits`. Ask once the device has finished its work."""
+        return self._seconds + sum(float(start.elapsed_time(end)) for start, end in self._stalls) / 1000
 
     def _passes_its_test(self) -> bool:
         """Uses every kind of exchange, with uneven sizes, and gives the same verdict on all ranks."""
@@ -134,7 +155,7 @@ class Group:
             with _talking():
                 options = dist.AllToAllOptions()
                 work = self._backend.alltoall_base(_bytes(received), _bytes(sent), expected, sizes, options)
-            return partial(_after, [partial(_wait, work)], received)
+            return partial(_after, [partial(self._wait, work)], received)
         return partial(_after, self._by_pairs(sent.split(list(sizes)), received.split(list(expected))), received)
 
     def send(self, parcel: Tensor, peer: int) -> Wait:
@@ -144,7 +165,7 @@ class Group:
         self.sent += parcel.nbytes
         parcel = _pinned(parcel).copy_(parcel) if self._staged else parcel
         with _talking():
-            return partial(_wait, self._backend.send([_bytes(parcel)], peer, 0))
+            return partial(self._wait, self._backend.send([_bytes(parcel)], peer, 0))
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Tensor:
         place = torch.empty(shape, dtype=dtype, device=self.device)
@@ -158,7 +179,7 @@ class Group:
             work = self._backend.recv([_bytes(landed)], peer, 0)
 
         def wait() -> None:
-            _wait(work)
+            self._wait(work)
             if landed is not place:
                 place.copy_(landed, non_blocking=True)
 
@@ -189,7 +210,7 @@ class Group:
         if self._nccl:
             self.sent += 2 * own.nbytes * (self.size - 1) // self.size
             with _talking():
-                return _after([partial(_wait, self._backend.allreduce([own]))], own)
+                return _after([partial(self._wait, self._backend.allreduce([own]))], own)
         flat, sizes = own.view(-1), shares(own.numel(), self.size)
         if self.size == 2:  # the same bytes in one exchange, not two
             theirs = [len(flat) * (peer != self.rank) for peer in range(2)]

@@ -43,7 +43,7 @@ class NoCollectives(CannotSend):
 
 
 class Pool:
-    """Grows as devices are asked for. One thread at a time may use it, except that any may `tell`."""
+    """Grows on demand. One thread at a time may use it, but any may `tell` or ask for `states`."""
 
     def __init__(self, set_up: Callable[[], tuple[str, Any]]) -> None:
         """`set_up` gives a module and its settings. A new rank first calls its `set_up(device, settings)`."""
@@ -112,6 +112,10 @@ class Pool:
             why = f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
             self._no_collectives[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
         raise NoCollectives(self.why_no_collectives(devices))
+
+    def states(self) -> list[tuple[str, str]]:
+        """Each rank's device and what it is doing. Any thread may ask."""
+        return [(worker.device, worker.state(worker in self._busy)) for worker in list(self.workers)]
 
     def why_no_collectives(self, devices: Sequence[str]) -> str:
         """Empty unless some of these have lately failed that test."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
+import psutil
 import torch
 
 from ..parallel.group import Group, Meeting, own_device
@@ -48,6 +49,20 @@ class Rank:
     def sent(self) -> int:
         """The bytes that it has sent to other ranks."""
         return sum(group.sent for group in self._groups.values())
+
+    def forget_waits(self) -> None:
+        for group in self._groups.values():
+            group.forget_waits()
+
+    def waited(self) -> float:
+        return sum(group.waited() for group in self._groups.values())
+
+    def memory(self) -> int:
+        """The bytes in use on its card by anyone, or on a CPU those of this process."""
+        if self.device.type == "cpu":
+            return int(psutil.Process().memory_info().rss)
+        free, total = torch.get_device_module(self.device).mem_get_info(self.device)
+        return int(total - free)
 
     def group(self, members: Members) -> Group:
         """Forms the group on first use, which every member must then do."""

@@ -41,12 +41,17 @@ class Worker:
         self.notes: dict[Any, Any] = {}
         """What the host knows about this process."""
         self._heard = self._worked = time.monotonic()
-        self._waits, self._place = False, ""
+        self._waits, self._place, self._answered = False, "", False
         run: Callable[[dict[str, Any], Deliver], Process | Seat] = seat.start if seat else Process
         self.process = run(start, self._receive)
 
     def __str__(self) -> str:
         return f"rank {self.number} on {self.device}"
+
+    def state(self, busy: bool) -> str:
+        if self.failed or not busy:
+            return "failed" if self.failed else "idle"
+        return "working" if self._answered else "starting"
 
     def send(self, wants_reply: bool, lent: bool, letter: Any) -> None:
         if wants_reply:
@@ -61,7 +66,7 @@ class Worker:
         elif status == "log":
             self._log.say(self, *rest)
         else:
-            self.failed |= status != "done"
+            self.failed, self._answered = self.failed or status != "done", True
             self._events.put((self, "failed", "", *rest, "") if status == "ended" else (self, *message))
 
     @staticmethod

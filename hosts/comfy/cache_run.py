@@ -36,7 +36,8 @@ class CacheRun:
             notices = ["first_blocks, last_blocks or keep_blocks leave no block to skip. Lower one."]
         if settings.text_cache != settings.cache and not any("txt" in stage.kinds for stage in cache.family.stages):
             notices.append("This model's blocks carry no text stream of its own, so text_cache does nothing.")
-        return line, notices, figures | {"planned_bytes": round(self._planned)}
+        depth = len(cache.family.blocks(self._transformer))
+        return line, notices, figures | {"planned_bytes": round(self._planned), "depth": depth}
 
     def close(self) -> None:
         """Whatever still refers to this run, as a traceback may, no longer keeps its tensors."""

@@ -11,7 +11,7 @@ from ...core.attention.calibration import Calibration, Recorder
 from ...core.attention.fast import FastAttention
 from ...core.attention.orders import FastSettings
 from ...core.attention.plan import REUSE, AttentionPlan
-from ...core.cache.tuner import psnr
+from ...core.likeness import psnr
 from .auto_run import setup_of
 from .families import family_of
 from .footprint import token_grid

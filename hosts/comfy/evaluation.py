@@ -35,7 +35,10 @@ from .weights import scaled_together, self_scaling, unfetched
 class Reply(Done):
     stateful_patch: str | None
     seconds: float
+    waited: float
+    """The part of `seconds` in which it waited for other ranks."""
     sent: int
+    memory: int
     saved: Saved
 
 
@@ -76,6 +79,7 @@ def evaluate(
 ) -> Reply:
     run: _Run = rank.kept["run"]
     start, sent, model, cache = time.perf_counter(), rank.sent, run.engine.model, run.engine.cache
+    rank.forget_waits()
     call = with_residuals(rank, call, team)
     loading.ready(run.model, hooks)
     options = call.kwargs.get("transformer_options", {})
@@ -102,5 +106,5 @@ def evaluate(
     done = run.engine.evaluate(rank, work, team, voting, fusing)
     if rank.device.type != "cpu":  # the reply's copy would wait anyway
         torch.accelerator.synchronize(rank.device)
-    spent = time.perf_counter() - start, rank.sent - sent
+    spent = time.perf_counter() - start, rank.waited(), rank.sent - sent, rank.memory()
     return Reply(done.output, done.outcome, done.in_bands, states.changed(), *spent, run.savings.saved)

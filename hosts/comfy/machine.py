@@ -48,6 +48,12 @@ def _describe(rank: Rank | None, name: str) -> dict[str, Any]:
     return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}", "memory": card.total_memory}
 
 
+def card(device: str) -> dict[str, Any]:
+    """One of this machine's GPUs, as people know it."""
+    found = torch.get_device_module(own := own_device(device)).get_device_properties(own)
+    return {"device": device, "name": found.name, "memory": found.total_memory}
+
+
 def _fact(device: str, name: str) -> Any:
     if not machine_of(device):
         return _describe(None, device)[name]

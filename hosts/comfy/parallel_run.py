@@ -74,6 +74,8 @@ class ParallelRun:
         self._tally: Counter[str] = Counter()
         self._overheads: list[float] = []
         self._weights: list[int] = []
+        self._seconds = 0.0
+        self._computing, self._memory = dict.fromkeys(self._workers, 0.0), dict.fromkeys(self._workers, 0)
         self._undo = ExitStack()
 
     def prepare(self, executor: Any, patcher: ModelPatcher, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,6 +138,8 @@ class ParallelRun:
         figures = {"devices": list(layout.devices), **layout.degrees, "bands": layout.bands, **self._tally}
         figures |= {"speeds": list(layout.speeds or [1.0] * layout.size()), "weight_bytes": self._weights}
         figures |= {"overhead_seconds": statistics.median(self._overheads or [0])}
+        figures |= {"compute_seconds": list(self._computing.values()), "memory_bytes": list(self._memory.values())}
+        figures |= {"wait_seconds": [max(self._seconds - own, 0.0) for own in self._computing.values()]}
         return f"{line}, {self._tally['calls']} model calls", notices, figures
 
     def close(self) -> None:
@@ -192,5 +196,10 @@ class ParallelRun:
             outputs[lane] = joined([one for one in found if one is not None], len(options.get("cond_or_uncond", [0])))
             self._tally.update(calls=1, calls_in_bands=int(first.in_bands))
         self._tally.update(rounds=1, exchanged_bytes=sum(reply.sent for reply in answers))
-        self._overheads.append(time.perf_counter() - start - max(reply.seconds for reply in answers))
+        for worker, reply in replies.items():
+            self._computing[worker] += reply.seconds - reply.waited
+            self._memory[worker] = max(self._memory[worker], reply.memory)
+        seconds = time.perf_counter() - start
+        self._seconds += seconds
+        self._overheads.append(seconds - max(reply.seconds for reply in answers))
         return outputs

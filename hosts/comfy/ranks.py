@@ -44,9 +44,12 @@ def gpus() -> Sequence[str]:
     return [str(device) for device in model_management.get_all_torch_devices() if device.type in ("cuda", "xpu")]
 
 
+def remote() -> Sequence[str]:
+    return sorted(seat.device for seat in list(POOL.lobby.seats)) if POOL.lobby else []
+
+
 def fit(config: ParallelConfig) -> tuple[Layout, list[str]]:
-    remote = sorted(seat.device for seat in POOL.lobby.seats) if POOL.lobby else []
-    return config.fit(gpus(), remote, settings.max_ranks())
+    return config.fit(gpus(), remote(), settings.max_ranks())
 
 
 def start_early(config: ParallelConfig) -> None:

@@ -1,9 +1,11 @@
 """Says what a node did: on the node, in the log and in the API's history."""
 
+import html
 import logging
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +14,31 @@ from server import PromptServer
 _EXECUTE = "execution", "execute"
 
 
+def _running_workflow(server: Any) -> Any:
+    """Its id, which tells the browser's tabs apart."""
+    for _, _, _, extra, *_ in list(server.prompt_queue.currently_running.values()):
+        with suppress(LookupError, TypeError):
+            return extra["extra_pnginfo"]["workflow"]["id"]
+
+
 @dataclass(frozen=True)
 class Reporter:
     title: str
     node: str | None
     """None keeps quiet."""
+    panel: bool = False
+    """Whether the node has a panel in web/, which shows its reports in place of the stock line of text."""
+
+    @property
+    def watched(self) -> bool:
+        return bool(self.node and getattr(getattr(PromptServer, "instance", None), "client_id", None))
+
+    def show(self, entry: Mapping[str, Any]) -> None:
+        """On the node's panel, in the browser that queued the prompt."""
+        if self.watched:
+            server = PromptServer.instance
+            message = {"node": self.node, "workflow": _running_workflow(server), "entry": entry}
+            server.send_sync("blockstride", message, server.client_id)
 
     def say(
         self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None,
@@ -32,8 +54,10 @@ class Reporter:
         logging.log(
             logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split())
         )
-        if server := getattr(PromptServer, "instance", None):
-            server.send_progress_text(text[0].upper() + text[1:], self.node, server.client_id)
+        if self.panel:
+            self.show(entry)
+        elif server := getattr(PromptServer, "instance", None):  # the frontend reads this text as HTML
+            server.send_progress_text(html.escape(text[0].upper() + text[1:], False), self.node, server.client_id)
         self._record(entry)
         return entry
 

@@ -26,6 +26,7 @@ from .cache_run import CacheRun
 from .conditionings import apart
 from .early import read_early
 from .families import family_of, is_unet
+from .live import Live
 from .parallel_run import ParallelRun
 from .placement import Placement, check, place
 from .report import Reporter
@@ -90,6 +91,10 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
         model = (spread.stand_in if spread else patcher).model
         try:
             cheaper.adjust(guider.model_options["transformer_options"])
+            runs = {name: run for name, run in {CACHE: cached, PARALLEL: spread}.items() if run}
+            panels = [(requests[name].reporter, run) for name, run in runs.items() if requests[name].reporter.watched]
+            if panels:
+                wrap(WrappersMP.PREDICT_NOISE, wrapper=Live(panels, setup.sigmas, placement.reason).predict)
             if cached:
                 wrap(WrappersMP.PREDICT_NOISE, wrapper=cached.predict)
             for run in (cheaper if steps.wanted else None, cached):
@@ -102,8 +107,8 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(apart, model, spread.together))
             elif layout.bands > 1 or (blocks and blocks.can_skip) or cheaper.orders:
                 wrap(WrappersMP.CALC_COND_BATCH, wrapper=partial(apart, model, lambda tasks: [t() for t in tasks]))
-            output, runs = sample(), {CACHE: cached, PARALLEL: spread}
-            summaries = {name: run.summary() for name, run in runs.items() if run}
+            output = sample()
+            summaries = {name: run.summary() for name, run in runs.items()}
             return output, summaries | cheaper.summaries(layout, list(spread.saved.values()) if spread else [])
         except BaseException as error:
             if cached or steps.fast:  # ComfyUI holds on to the error, and through its frames to the stored tensors

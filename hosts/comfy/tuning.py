@@ -17,8 +17,8 @@ from ...core.cache.auto import AutoCacheSettings
 from ...core.cache.plan import Plan
 from ...core.cache.schedule import Schedule
 from ...core.cache.search import sample_of
-from ...core.cache.tuner import psnr
 from ...core.cache.velocity import velocity
+from ...core.likeness import psnr
 from .auto_run import is_flow, streams_of
 from .report import Reporter
 from .requests import uncached

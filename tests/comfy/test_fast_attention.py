@@ -4,7 +4,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from blockstride.core.cache.tuner import psnr
+from blockstride.core.likeness import psnr
 from blockstride.demo.server import Failed
 from blockstride.rig.graph import Graph
 

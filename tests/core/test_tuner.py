@@ -6,7 +6,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from blockstride.core.cache.tuner import Tuner, psnr
+from blockstride.core.cache.tuner import Tuner
+from blockstride.core.likeness import psnr
 from blockstride.core.plans import Setup
 
 SIGMAS = [1 - step / 24 for step in range(25)]

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from . import axis_patches, cache_patches, patches, stages, step_patches
+from . import axis_patches, cache_patches, patches, stages, step_patches, validation  # noqa: F401
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 

@@ -136,7 +136,7 @@ def _spread(vae: Any, method: str, source: Tensor, settings: Settings, whole: Ru
                     raise
                 notices.append(f"There were no bands, because {error}.")
             except RankError as error:
-                if mode != "auto" or not (error.kind == "OutOfMemoryError" or "out of memory" in str(error)):
+                if not (error.kind == "OutOfMemoryError" or "out of memory" in str(error)):
                     raise
                 notices.append(f"A rank ran out of memory, so {then} took over.")
     except CannotSend as error:

@@ -1,0 +1,1 @@
+"""`blockstride doctor`: what this machine has, and whether ranks work on it."""

@@ -1,0 +1,43 @@
+"""The node that shows what an acceleration cost."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..core.likeness import IDENTICAL
+from ..hosts.comfy.comparing import compare, frames_of
+from ..hosts.comfy.report import Reporter
+
+
+class Compare(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="BlockstrideCompare",
+            display_name="Compare",
+            category="Blockstride",
+            description="Shows a plain and an accelerated result under a wipe, with their difference, PSNR and SSIM.",
+            is_output_node=True,
+            inputs=[
+                io.MultiType.Input("plain", [io.Image, io.Video], tooltip="The result without acceleration."),
+                io.MultiType.Input("accelerated", [io.Image, io.Video], tooltip="The same seed and size, with it."),
+                io.Float.Input(
+                    "gain", default=8.0, min=1.0, max=255.0, step=1.0, optional=True,
+                    tooltip="How many times brighter the difference map is than the difference.",
+                ),
+            ],
+            outputs=[
+                io.Image.Output(display_name="difference"),
+                io.Float.Output(display_name="psnr"),
+                io.Float.Output(display_name="ssim"),
+            ],
+            hidden=[io.Hidden.unique_id],
+        )  # fmt: skip
+
+    @classmethod
+    def execute(cls, plain: Any, accelerated: Any, gain: float = 8.0) -> io.NodeOutput:
+        difference, figures = compare(frames_of(plain), frames_of(accelerated), gain)
+        psnr, ssim = figures["psnr"], figures["ssim"]
+        line = "identical" if psnr == IDENTICAL else f"PSNR {psnr:.1f} dB, SSIM {ssim:.4f}"
+        entry = Reporter("Compare", cls.hidden.unique_id, panel=True).say(line, [], figures)
+        return io.NodeOutput(difference, psnr, ssim, ui={"blockstride": [entry]})

@@ -1,0 +1,102 @@
+"""ComfyUI's own frontend, in a real Chromium."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from blockstride.dev import ROOT
+
+# The frontend asks for files that a new user does not have, and says so itself before any extension has loaded.
+ITS_OWN = r"Failed to load resource.*(user\.css|userdata|/view\?|https?://(?!127))|graph accessed before init"
+
+
+class Canvas:
+    def __init__(self, page, server):
+        self.page, self.server, self.errors, self.js = page, server, [], page.evaluate
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("console", self._heard)
+
+    def _heard(self, message):
+        text = f"{message.text} {message.location['url']}"
+        if message.type == "error" and not re.search(ITS_OWN, text):
+            self.errors.append(text)
+
+    def set(self, name, value):
+        self.js("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
+
+    def open(self, workflow):
+        """A template's name, or a workflow in either format. It takes the place of the open one."""
+        if isinstance(workflow, str):
+            workflow = json.loads((ROOT / "workflows" / f"{workflow}.json").read_text())
+        load = """async ([text, inCanvasFormat]) => {
+            const tabs = app.extensionManager.workflow, earlier = tabs.activeWorkflow, data = JSON.parse(text);
+            await (inCanvasFormat ? app.loadGraphData(data) : app.loadApiJson(data, crypto.randomUUID()));
+            if (earlier !== tabs.activeWorkflow) await tabs.closeWorkflow(earlier);
+        }"""
+        self.js(load, [json.dumps(workflow), "nodes" in workflow])
+
+    def saved(self):
+        return json.loads(self.js("JSON.stringify(app.rootGraph.serialize())"))
+
+    def prompt(self):
+        nodes = json.loads(self.js("async () => JSON.stringify((await app.graphToPrompt()).output)"))
+        return {key: {"class_type": n.get("class_type"), "inputs": n["inputs"]} for key, n in nodes.items()}
+
+    def enter(self, node, **values):
+        """As typing does, which also tells the widget's listeners."""
+        script = """([id, values]) => {
+            for (const widget of app.canvas.graph.getNodeById(id).widgets.filter(({ name }) => name in values))
+                widget.callback?.((widget.value = values[widget.name]));
+        }"""
+        self.js(script, [node, values])
+
+    def panel(self, node):
+        mark = (
+            "id => app.canvas.graph.getNodeById(id).widgets.find(w => w.name == 'blockstride').element.id = `of${id}`"
+        )
+        return self.page.locator(f"#{self.js(mark, node)}")
+
+    def run(self):
+        self.page.get_by_test_id("queue-button").click()
+
+    def refusals(self, prompt):
+        """What ComfyUI's validation has against a prompt, which is not queued."""
+        return {tuple(one) for one in json.loads(self.server.get("/probes/validate", prompt))}
+
+
+@pytest.fixture(scope="module")
+def opened(comfy):
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None and not os.environ.get("CI"):
+        pytest.skip("Chromium is not installed")
+    settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False}
+    comfy.server.get("/settings", settings | {"LiteGraph.Canvas.MaximumFps": 5})  # it draws on the ranks' cores
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        canvas = Canvas(browser.new_page(viewport={"width": 1600, "height": 900}), comfy.server)
+        canvas.page.route(lambda url: not url.startswith(comfy.server.url), lambda route: route.abort())
+        canvas.page.goto(f"{comfy.server.url}/?template=blockstride_demo&source=blockstride")
+        loaded = "() => window.app?.vueAppReady && app.graph.nodes.some(n => n.type.startsWith('Blockstride'))"
+        canvas.page.wait_for_function(loaded, timeout=120_000)
+        yield canvas
+
+
+@pytest.fixture
+def classic(opened):
+    """A test fails on any error in the console."""
+    opened.set("Comfy.VueNodes.Enabled", False)
+    yield opened
+    opened.js("document.querySelector('dialog')?.close()")
+    errors, opened.errors = opened.errors, []
+    assert errors == []
+
+
+@pytest.fixture(params=["classic", "vue"])
+def canvas(classic, request):
+    classic.set("Comfy.VueNodes.Enabled", request.param == "vue")
+    yield classic
+    assert (classic.page.locator(".lg-node").count() > 0) == (request.param == "vue")

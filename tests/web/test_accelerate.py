@@ -1,0 +1,151 @@
+import copy
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from blockstride.editor import rules
+from blockstride.editor.steps import most_steps
+from blockstride.rig.templates import official
+
+OFFICIAL = dict(official())
+ADDED = "BlockstrideAutoCache", "BlockstrideParallelConfig", "BlockstrideVAE"
+SAMPLERS = r"KSampler(Advanced)?|SamplerCustom|\w+Guider"
+
+
+def command(canvas, name):
+    canvas.page.locator(".comfy-menu-button-wrapper").click()
+    canvas.page.get_by_role("menuitem", name="Edit", exact=True).hover()
+    canvas.page.get_by_role("menuitem", name=name).click()
+    dialog = canvas.page.get_by_role("dialog", name=name)
+    expect(dialog).to_be_visible(timeout=30_000)
+    return dialog
+
+
+def added(prompt):
+    return sorted(node["class_type"] for node in prompt.values() if node["class_type"] in ADDED)
+
+
+def without_ours(prompt):
+    def source(value):
+        while isinstance(value, list) and prompt.get(value[0], {}).get("class_type") in ADDED:
+            inputs = prompt[value[0]]["inputs"]
+            value = inputs.get("model") or inputs.get("vae")
+        return value
+
+    kept = {key: node for key, node in prompt.items() if node["class_type"] not in ADDED}
+    links = {key: {name: source(value) for name, value in node["inputs"].items()} for key, node in kept.items()}
+    return {key: {name: value for name, value in one.items() if value is not None} for key, one in links.items()}
+
+
+def until(canvas, count):
+    script = (
+        "async n => Object.values((await app.graphToPrompt()).output).filter(one => /^Blocks/.test(one.class_type))"
+    )
+    for _ in range(100):
+        if len(canvas.js(script)) == count:
+            return
+        canvas.page.wait_for_timeout(100)
+    pytest.fail(f"the workflow never had {count} of our nodes")
+
+
+def test_one_command_accelerates_one_undo_takes_it_back_and_another_command_removes_it(canvas):
+    canvas.open(OFFICIAL["video_wan2_2_14B_t2v"])
+    plain, tabs = canvas.prompt(), canvas.js("app.extensionManager.workflow.openWorkflows.length")
+    dialog = command(canvas, "Accelerate this workflow")
+    expect(dialog.get_by_role("listitem")).to_have_count(3)
+    expect(dialog).to_contain_text("Only the cache alters the picture")
+    dialog.get_by_role("button", name="Close").click()
+    fast = canvas.prompt()
+    assert added(fast) == sorted([*ADDED, *ADDED[:2]])
+    assert without_ours(fast) == without_ours(plain)
+    assert canvas.js("app.extensionManager.workflow.openWorkflows.length") == tabs
+    assert canvas.js("app.extensionManager.workflow.activeWorkflow.isModified")
+
+    dialog = command(canvas, "Accelerate this workflow")
+    expect(dialog.get_by_role("heading", level=3)).to_have_text(["Left alone"])
+    dialog.get_by_role("button", name="Close").click()
+    assert canvas.prompt() == fast
+    canvas.page.keyboard.press("Control+z")
+    until(canvas, 0)
+    assert canvas.prompt() == plain
+    canvas.page.keyboard.press("Control+y")
+    until(canvas, 5)
+    assert canvas.prompt() == fast
+
+    command(canvas, "Remove the acceleration").get_by_role("button", name="Close").click()
+    assert canvas.prompt() == plain
+
+
+def test_the_cache_can_be_left_out(classic):
+    classic.open(OFFICIAL["image_z_image_turbo"])
+    command(classic, "Accelerate this workflow").get_by_role("button", name="Leave the cache out").click()
+    expect(classic.page.locator("dialog")).to_contain_text("Nothing that was added alters the picture")
+    assert added(classic.prompt()) == list(ADDED[1:])
+    classic.page.get_by_role("button", name="Undo").click()
+    until(classic, 0)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(classic, comfy, inside):
+    classic.open("compare")
+    prepare = """inside => {
+        const graph = app.graph, link = (id, slot) => graph.getLink(graph.getNodeById(id).inputs[slot].link);
+        graph.remove(graph.getNodeById(2));
+        const point = graph.createReroute([500, 20], link(17, 0));
+        graph.getNodeById(1).connect(0, graph.getNodeById(7), 0, point.id);
+        graph.createReroute([900, 20], link(19, 1));
+        if (inside) graph.convertToSubgraph(new Set([...graph.nodes.filter(n => n.id != 1), ...graph.reroutes.values()]));
+    }"""
+    points = (
+        "[app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap(g => [...g.reroutes.values()].map(r => r.pos[0]))"
+    )
+    classic.js(prepare, inside)
+    plain, before = classic.prompt(), classic.js(points)
+    assert len(before) == 2
+    command(classic, "Accelerate this workflow").get_by_role("button", name="Close").click()
+    assert classic.js(points) == before
+    assert added(classic.prompt()) == sorted([*ADDED, ADDED[2]])
+    assert without_ours(classic.prompt()) == without_ours(plain)
+    assert classic.refusals(classic.prompt()) == set()
+    command(classic, "Remove the acceleration").get_by_role("button", name="Close").click()
+    assert (classic.prompt(), classic.js(points)) == (plain, before)
+
+
+def test_what_is_added_has_every_widget_of_its_node_in_order(comfy):
+    for kind in (rules.CACHE, rules.CONFIG, rules.VAE):
+        info = json.loads(comfy.server.get(f"/object_info/{kind.id}"))[kind.id]
+        specs = info["input"].get("required", {}) | info["input"]["optional"]
+        defaults = [(name, options["default"]) for name, (_, options) in specs.items() if "default" in options]
+        assert list((kind.widgets | ({"mode": "auto"} if kind is rules.VAE else {})).items()) == defaults
+        assert kind.inputs == {name: type for name, (type, options) in specs.items() if "default" not in options}
+        assert (kind.title, list(kind.outputs)) == (info["display_name"], info["output_name"])
+
+
+def check(canvas, plain, fast):
+    assert without_ours(fast) == without_ours(plain)
+    for node in fast.values():  # directly before the sampler, so after any switch
+        if re.fullmatch(SAMPLERS, node["class_type"] or "") and "model" in node["inputs"]:
+            assert fast[node["inputs"]["model"][0]]["class_type"] == "BlockstrideParallelConfig"
+    assert canvas.refusals(fast) <= canvas.refusals(plain)
+
+
+@pytest.mark.parametrize("name", OFFICIAL)
+def test_an_official_template_becomes_the_same_prompt_with_our_nodes_before_every_sampler(classic, name):
+    workflow = copy.deepcopy(OFFICIAL[name])
+    classic.open(workflow)
+    plain, known, classic.errors = classic.prompt(), set(classic.errors), []
+    steps = {}
+    for form in (workflow, plain):
+        nodes = (node for level in rules.opened(form).levels for node in level.nodes)
+        found = [node for node in nodes if re.fullmatch(SAMPLERS, node.kind)]
+        steps[form is plain] = {most_steps(rules.opened(form), node) for node in found}
+    assert steps[True] <= steps[False]  # values read by position are those that the frontend sends
+
+    rules.accelerate(workflow)
+    classic.open(workflow)
+    check(classic, plain, classic.prompt())
+    rules.accelerate(exported := copy.deepcopy(plain))
+    check(classic, plain, exported)
+    classic.errors = [error for error in classic.errors if error not in known]

@@ -1,0 +1,140 @@
+import json
+import re
+import uuid
+
+import pytest
+from playwright.sync_api import expect
+
+from blockstride.dev import ROOT
+
+SLOW = {"timeout": 180_000}
+HOSTILE = "<img src=x onerror=window.hacked=1>"
+# Every state that a panel passes through, however quickly.
+WATCH = """panel => {
+    window.states = [];
+    const bars = kind => panel.querySelector(`.blockstride-blocks .blockstride-${kind}`)?.getAttribute('d').match(/M/g);
+    new MutationObserver(() => states.push([bars('computed')?.length ?? 0, bars('skipped')?.length ?? 0]))
+        .observe(panel, { childList: true, subtree: true });
+}"""
+
+
+def seed():
+    return uuid.uuid4().int % 2**31
+
+
+def last_report(canvas, node):
+    (entry,) = json.loads(canvas.server.get("/history?max_items=1")).values()
+    return entry["outputs"][node]["blockstride"][-1]
+
+
+def finish(canvas):
+    canvas.js("window.done = false; app.api.addEventListener('execution_success', () => done = true, { once: true })")
+    canvas.run()
+    canvas.page.wait_for_function("done", **SLOW)
+
+
+def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(canvas):
+    canvas.open("blockstride_demo")
+    canvas.enter(3, devices="cpu,cpu", ulysses=2)
+    canvas.enter(7, seed=seed())
+    timeline, ranks, sizes = canvas.panel(2), canvas.panel(3), "[2, 3].map(id => [...app.graph.getNodeById(id).size])"
+    expect(ranks.locator("legend")).to_have_text(["Ulysses 2"])
+    timeline.evaluate(WATCH)
+    before = canvas.js(sizes)
+    finish(canvas)
+    expect(canvas.page.get_by_text("2 exact bands")).to_be_visible()
+    report, states = last_report(canvas, "2"), canvas.js("states")
+    assert len({steps for steps, _ in states}) > 3
+    assert states == sorted(states)
+    assert states[-1] == [30, len(report["skipped_steps"])]
+    assert report["skips_by_step"] == [[[1, 11]] * (step in report["skipped_steps"]) for step in range(30)]
+    expect(timeline).to_contain_text(f"{report['skipped_blocks'] / report['blocks']:.0%} of the work saved")
+    expect(timeline.locator(".blockstride-threshold")).to_be_attached()
+    timeline.locator(".blockstride-charts").hover(position={"x": 2, "y": 5})
+    expect(timeline).to_contain_text("Step 1: computed")
+
+    expect(ranks).to_contain_text("Ulysses 2 on cpu, cpu over gloo")
+    expect(ranks.locator(".blockstride-rank")).to_have_text([re.compile(r"cpuidle[1-9]\d?% · \d\.\d GB")] * 2)
+    assert canvas.js(sizes) == before
+    assert [len(node["widgets_values"]) for node in canvas.saved()["nodes"] if node["id"] in (2, 3)] == [18, 10]
+
+
+def test_a_cache_that_saves_little_says_what_to_change_and_only_in_its_own_tab(classic):
+    classic.open("blockstride_demo")
+    classic.enter(6, batch_size=1)
+    classic.enter(2, max_skips=2)
+    classic.enter(7, seed=seed())
+    finish(classic)
+    expect(classic.panel(2)).to_contain_text(re.compile("Little was saved, since .* by .*max_skips"))
+    ran = classic.saved()
+    classic.open("blockstride_demo")
+    expect(classic.panel(2)).to_contain_text("Run the workflow")
+    classic.open(ran)
+    expect(classic.panel(2)).to_contain_text("Little was saved")
+
+
+def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
+    canvas.open("blockstride_demo")
+    canvas.enter(6, batch_size=1)
+    canvas.enter(7, seed=seed(), steps=12)
+    canvas.js("() => { window.made = app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }")
+    finish(canvas)
+    canvas.js("app.canvas.openSubgraph(made.subgraph, made.node)")
+    cache, config = canvas.js("['Cache', 'Config'].map(end => made.subgraph.nodes.find(n => n.type.endsWith(end)).id)")
+    expect(canvas.panel(cache)).to_contain_text("of the work saved")
+    expect(canvas.panel(config)).to_contain_text("Found no GPU")
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_wrong_degrees_show_before_anything_is_queued(canvas, typed):
+    canvas.open("blockstride_demo")
+    expect(canvas.panel(3)).to_contain_text("This machine has no GPU")
+    canvas.enter(3, devices="cpu,cpu", ulysses=2, cfg=2)
+    if not typed:
+        canvas.open(canvas.saved())
+    expect(canvas.panel(3).get_by_role("alert")).to_contain_text("needs 4 ranks, but devices lists 2")
+    canvas.enter(3, devices="CPU cpu cpu cpu")
+    expect(canvas.panel(3).locator("legend")).to_have_text(["CFG 2", "Ulysses 2", "Ulysses 2"])
+
+
+def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
+    canvas.open("compare")
+    canvas.enter(6, batch_size=2)
+    for sampler, chosen in zip((7, 17), [seed()] * 2, strict=True):
+        canvas.enter(sampler, seed=chosen, steps=12)
+    finish(canvas)
+    panel, report = canvas.panel(10), last_report(canvas, "10")
+    expect(panel).to_contain_text(f"PSNR {report['psnr']:.1f} dB, SSIM {report['ssim']:.4f}")
+    expect(canvas.panel(2)).to_contain_text("of the work saved")
+    assert 15 < report["psnr"] < 70
+    expect(panel.get_by_alt_text("plain")).to_have_js_property("naturalWidth", 128)
+    wipe = panel.get_by_label("Wipe")
+    wipe.click(position={"x": 20, "y": 60})
+    assert float(wipe.input_value()) < 20
+    expect(panel.get_by_alt_text("plain")).to_have_css(
+        "clip-path", re.compile(rf" {100 - float(wipe.input_value()):g}%")
+    )
+    expect(panel.get_by_alt_text("difference")).to_be_hidden()
+    panel.get_by_role("button", name="Difference").click()
+    expect(panel.get_by_alt_text("difference")).to_be_visible()
+    panel.get_by_label("Frame").fill("1")
+    expect(panel).to_contain_text(f"Frame 2 of 2: {report['psnr_by_frame'][1]:.1f} dB")
+
+
+def test_markup_in_a_name_shows_as_text(canvas):
+    nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
+    nodes["7"]["inputs"] |= {"steps": 3, "seed": seed(), "model": ["11", 0]}
+    nodes["11"] = {"class_type": "BlockstrideAttentionBackend", "inputs": {"backend": HOSTILE, "model": ["12", 0]}}
+    nodes["12"] = {"class_type": "BlockstrideAutoCache", "inputs": {"model": ["3", 0]}}
+    plan = {"format": "blockstride-cache-plan", "version": 1, "model": HOSTILE, "sampler": "euler"}
+    nodes["12"]["inputs"]["plan"] = json.dumps(plan | {"sigmas": [1, 0.5, 0], "computed": [0, 1]})
+    canvas.open(nodes)
+    finish(canvas)
+    expect(canvas.panel(12)).to_contain_text(HOSTILE)
+    expect(canvas.page.get_by_text(re.compile("Not used.*<img src=x"))).to_be_attached()
+    canvas.enter(3, devices="<img/onerror=alert(1)>")
+    expect(canvas.panel(3).get_by_role("alert")).to_contain_text("<img/onerror=alert(1)>")
+    canvas.js("title => app.graph.getNodeById(7).title = title", HOSTILE)
+    canvas.js("app.extensionManager.command.execute('Blockstride.Accelerate')")
+    expect(canvas.page.locator("dialog")).to_contain_text(f"{HOSTILE} #7")
+    assert canvas.js("[window.hacked, document.querySelector('img[src=x]')]") == [None, None]

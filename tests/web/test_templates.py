@@ -1,0 +1,119 @@
+"""The shipped templates and help pages, in a real browser and through the API."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from blockstride.dev import ROOT
+
+WORKFLOWS = ROOT / "workflows"
+NAMES = sorted(path.stem for path in WORKFLOWS.glob("*.json"))
+
+
+def api_form(name):
+    return json.loads((WORKFLOWS / "api" / f"{name}.json").read_text())
+
+
+def test_every_template_is_listed_and_has_a_thumbnail(comfy):
+    assert sorted(json.loads(comfy.server.get("/workflow_templates"))["blockstride"]) == NAMES
+    assert len(NAMES) >= 13
+    for name in NAMES:
+        assert comfy.server.get(f"/api/workflow_templates/blockstride/{name}.jpg").startswith(b"\xff\xd8")
+
+
+def test_every_template_opens_as_its_api_twin_and_lacks_only_its_model_files(canvas):
+    for name in NAMES:
+        canvas.open(name)
+        assert canvas.prompt() == api_form(name), name
+        refused = canvas.refusals(api_form(name))
+        assert [one for one in refused if one[1] != "value_not_in_list" or "Loader" not in one[2]] == [], name
+
+
+def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
+    fill = """() => {
+        for (const kind of Object.keys(LiteGraph.registered_node_types).filter(one => one.startsWith('Blockstride'))) {
+            const node = app.graph.add(LiteGraph.createNode(kind));
+            node.widgets.filter(one => one.name != 'blockstride').forEach((widget, at) => {
+                const others = { number: at + 2, boolean: !widget.value, string: `<b>${at}</b>` };
+                widget.value = widget.type == 'combo' ? widget.options.values.at(-1) ?? '' : others[typeof widget.value];
+            });
+        }
+    }"""
+    canvas.open({"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
+    canvas.js(fill)
+    before, saved = canvas.prompt(), canvas.saved()
+    assert len(before) >= 19
+    canvas.open(saved)
+    assert canvas.prompt() == before
+    for node in saved["nodes"]:  # a panel takes no place among the values. A seed has a second widget.
+        assert len(node["widgets_values"] or []) - ("Run" in node["type"]) == len(before[str(node["id"])]["inputs"])
+
+
+def test_a_workflow_saved_with_fewer_widgets_gets_the_defaults_for_the_rest(classic):
+    saved = json.loads((WORKFLOWS / "blockstride_demo.json").read_text())
+    node = next(node for node in saved["nodes"] if node["type"] == "BlockstrideDBCache")
+    node["widgets_values"] = [0.2, *node["widgets_values"][1:5]]
+    classic.open(saved)
+    assert classic.prompt()["2"]["inputs"] == api_form("blockstride_demo")["2"]["inputs"] | {"threshold": 0.2}
+
+
+def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_the_workflow(classic):
+    classic.open("tune_cache")
+    classic.enter(6, batch_size=1)
+    classic.js("window.seen = []; app.api.addEventListener('progress', e => seen.push(e.detail))")
+    classic.run()
+    expect(classic.panel(2)).to_contain_text("by the plan", timeout=180_000)
+    classic.page.wait_for_function("() => app.graph.getNodeById(11).imgs?.length == 1")
+    progress = [event["value"] for event in classic.js("seen") if event["node"] == "11"]
+    assert len(set(progress)) > 5
+    assert progress == sorted(progress)
+    plan = classic.js("app.nodeOutputs['11'].blockstride[0].plan")
+    classic.js("() => { const node = app.graph.getNodeById(2); node.disconnectInput(node.findInputSlot('plan')) }")
+    classic.enter(2, plan=plan)
+    classic.open(classic.saved())
+    assert classic.prompt()["2"]["inputs"]["plan"] == plan
+
+
+@pytest.mark.parametrize(
+    ("name", "miniature"),
+    [
+        ("flux1_dev", "flux"),
+        ("pipefusion_flux1", "flux"),
+        ("wan21_text_to_video", "wan"),
+        ("wan22_text_to_video", "wan"),
+    ],
+)
+def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
+    nodes = {key: node for key, node in api_form(name).items() if "CLIPLoader" not in node["class_type"]}
+    small = {"unet_name": f"{miniature}.safetensors", "vae_name": f"{miniature}.safetensors", "devices": "cpu,cpu"}
+    small |= {"width": 64, "height": 64, "length": 5, "mode": "exact"} | ({} if "fusion" in name else {"ulysses": 2})
+    for key, node in nodes.items():
+        node["inputs"] = {name: small.get(name, value) for name, value in node["inputs"].items()}
+        node["inputs"] |= {"steps": 3} if node["class_type"] == "KSampler" else {}
+        if node["class_type"] == "CLIPTextEncode":
+            nodes[key] = {"class_type": "RigText", "inputs": {"seed": int(key), "tokens": 7, "width": 16}}
+    result = comfy.server.run(nodes)
+    assert result.outputs["10"]["images"]
+    assert [result.reports()[key]["devices"] for key in "39"] == [["cpu", "cpu"]] * 2
+    assert bool(result.reports()["3"]["calls_in_bands"]) == ("fusion" in name)
+
+
+def test_the_headless_example_prints_the_reports_and_the_files(comfy):
+    command = sys.executable, "-S", ROOT / "examples" / "headless.py", WORKFLOWS / "api" / "blockstride_demo.json"
+    printed = subprocess.check_output([*command, comfy.server.url], text=True)
+    assert "BlockstrideDBCache: skipped" in printed
+    assert printed.count("blockstride_demo_0") == 4
+
+
+def test_every_node_has_a_help_page_that_names_its_inputs_and_a_tooltip_on_each(comfy):
+    nodes = {key: one for key, one in json.loads(comfy.server.get("/object_info")).items() if "Blockstride" in key}
+    assert sorted(nodes) == sorted(path.stem for path in (ROOT / "web" / "docs").iterdir())
+    for key, node in nodes.items():
+        page = comfy.server.get(f"/extensions/blockstride/docs/{key}.md").decode()
+        assert page.startswith(f"# {node['display_name']}\n")
+        for name, (_, options) in (node["input"].get("required", {}) | node["input"].get("optional", {})).items():
+            assert options.get("tooltip"), f"{key}: {name}"
+            assert f"`{name}`" in page, f"{key}: {name}"
