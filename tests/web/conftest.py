@@ -10,8 +10,9 @@ from playwright.sync_api import sync_playwright
 
 from blockstride.dev import ROOT
 
-# The frontend asks for files that a new user does not have, and says so itself before any extension has loaded.
-ITS_OWN = r"Failed to load resource.*(user\.css|userdata|/view\?|https?://(?!127))|graph accessed before init"
+# The frontend's own errors: about a new user's files, the official templates' media and models, and its start.
+ITS_OWN = r"404.*(user\.css|userdata|/view\?|/templates/index)|core workflow templates|Content Security Policy"
+ITS_OWN += "|graph accessed before initialization"
 
 
 class Canvas:
@@ -81,7 +82,7 @@ def opened(comfy):
         canvas.page.route(lambda url: not url.startswith(comfy.server.url), lambda route: route.abort())
         canvas.page.goto(f"{comfy.server.url}/?template=blockstride_demo&source=blockstride")
         loaded = "() => window.app?.vueAppReady && app.graph.nodes.some(n => n.type.startsWith('Blockstride'))"
-        canvas.page.wait_for_function(loaded, timeout=120_000)
+        canvas.page.wait_for_function(loaded, timeout=60_000)
         yield canvas
 
 

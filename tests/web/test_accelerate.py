@@ -96,7 +96,7 @@ def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(cla
         const point = graph.createReroute([500, 20], link(17, 0));
         graph.getNodeById(1).connect(0, graph.getNodeById(7), 0, point.id);
         graph.createReroute([900, 20], link(19, 1));
-        if (inside) graph.convertToSubgraph(new Set([...graph.nodes.filter(n => n.id != 1), ...graph.reroutes.values()]));
+        if (inside) graph.convertToSubgraph(new Set([...graph.nodes.slice(1), ...graph.reroutes.values()]));
     }"""
     points = (
         "[app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap(g => [...g.reroutes.values()].map(r => r.pos[0]))"

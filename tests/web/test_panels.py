@@ -126,7 +126,7 @@ def test_markup_in_a_name_shows_as_text(canvas):
     nodes["7"]["inputs"] |= {"steps": 3, "seed": seed(), "model": ["11", 0]}
     nodes["11"] = {"class_type": "BlockstrideAttentionBackend", "inputs": {"backend": HOSTILE, "model": ["12", 0]}}
     nodes["12"] = {"class_type": "BlockstrideAutoCache", "inputs": {"model": ["3", 0]}}
-    plan = {"format": "blockstride-cache-plan", "version": 1, "model": HOSTILE, "sampler": "euler"}
+    plan = {"format": "blockstride-plan", "version": 1, "model": HOSTILE, "sampler": "euler"}
     nodes["12"]["inputs"]["plan"] = json.dumps(plan | {"sigmas": [1, 0.5, 0], "computed": [0, 1]})
     canvas.open(nodes)
     finish(canvas)

@@ -38,7 +38,8 @@ def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
             const node = app.graph.add(LiteGraph.createNode(kind));
             node.widgets.filter(one => one.name != 'blockstride').forEach((widget, at) => {
                 const others = { number: at + 2, boolean: !widget.value, string: `<b>${at}</b>` };
-                widget.value = widget.type == 'combo' ? widget.options.values.at(-1) ?? '' : others[typeof widget.value];
+                const last = widget.options.values?.at(-1) ?? '';
+                widget.value = widget.type == 'combo' ? last : others[typeof widget.value];
             });
         }
     }"""
@@ -102,7 +103,7 @@ def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
 
 
 def test_the_headless_example_prints_the_reports_and_the_files(comfy):
-    command = sys.executable, "-S", ROOT / "examples" / "headless.py", WORKFLOWS / "api" / "blockstride_demo.json"
+    command = sys.executable, "-S", WORKFLOWS / "api" / "headless.py", WORKFLOWS / "api" / "blockstride_demo.json"
     printed = subprocess.check_output([*command, comfy.server.url], text=True)
     assert "BlockstrideDBCache: skipped" in printed
     assert printed.count("blockstride_demo_0") == 4

@@ -1,6 +1,6 @@
 """Runs a workflow in the API's format on a running ComfyUI, and prints what Blockstride's nodes did.
 
-python examples/headless.py workflows/api/blockstride_demo.json [http://127.0.0.1:8188]
+python workflows/api/headless.py workflows/api/blockstride_demo.json [http://127.0.0.1:8188]
 """
 
 import json
