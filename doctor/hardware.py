@@ -40,7 +40,7 @@ def _card(device: str) -> Any:
 
 
 def devices() -> Iterator[str]:
-    yield f"cpu: {torch.get_num_threads()} threads, {psutil.virtual_memory().total / 2**30:.0f} GB of RAM"
+    yield f"cpu: {psutil.virtual_memory().total / 2**30:.0f} GB of RAM, threads: {torch.get_num_threads()}"
     yield from (f"{gpu}: {_card(gpu).name}, {_card(gpu).total_memory / 2**30:.0f} GB" for gpu in gpus())
     if torch.cuda.is_available():
         nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "absent"

@@ -3,6 +3,7 @@
 _RELATIVES = "wan_i2v|wan_fun|wan_5b|wan_camera|wan_s2v|wan_animate|lumina|chroma|hunyuan15|flux2|ltx"
 _RELATIVES += "|kandinsky|omnigen|ernie|cosmos"
 _USUAL_SAMPLERS = "euler|euler_ancestral|euler_cfg_pp|heun|dpm_2|dpm_adaptive|dpmpp_2m_sde|res_multistep|uni_pc"
+_TEMPLATES = "image_z_image_turbo|gsl_starter_1_2|video_wan2_2_14B_s2v|video_ltx2_3_t2v|flux_schnell|image_qwen_image"
 
 LONG = (
     rf"comfy/test_conformance.py::(?!test_two_and_three|test_a_skip|test_the_record).*\[({_RELATIVES})\]",
@@ -10,6 +11,8 @@ LONG = (
     r"comfy/test_conformance.py::test_two_and_three.*-face\]",
     rf"test_the_planned_memory_is_near_what_is_held\[({_RELATIVES})-",
     rf"test_every_sampler_gives_sound_output_with_each_node\[(?!({_USUAL_SAMPLERS})\])",
+    rf"test_an_official_template_becomes.*\[(?!({_TEMPLATES})\])",
+    r"test_it_tests_two_ranks_and_times_each_layout",
     r"test_eight_ranks_do_too",
     r"test_campaign.py",
     r"test_under_every_axis_each_rank_does_half_of_the_controlnets_work\[(ring|data|pipeline)\]",

@@ -51,7 +51,7 @@ def test_the_wheel_holds_the_whole_pack_and_imports_without_torch(clone, tmp_pat
     assert done.returncode == 0, done.stderr
     with zipfile.ZipFile(next(tmp_path.glob("blockstride-*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    for folder in ("core", "hosts", "nodes", "demo", "workflows"):
+    for folder in ("core", "hosts", "nodes", "demo", "doctor", "editor", "web", "workflows"):
         files = [path.relative_to(clone) for path in (clone / folder).rglob("*.*")]
         assert [path for path in files if not (tmp_path / "site" / "blockstride" / path).exists()] == []
     assert (

@@ -2,7 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { el } from "./dom.js";
+import { el, nextFrame } from "./dom.js";
 
 const saved = () => JSON.stringify((app.rootGraph ?? app.graph).serialize());
 const active = () => app.extensionManager.workflow.activeWorkflow;
@@ -11,9 +11,15 @@ const active = () => app.extensionManager.workflow.activeWorkflow;
 async function replace(workflow) {
   const tracker = active().changeTracker;
   (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
-  await tracker.updateState([workflow], tracker.undoQueue);
-  tracker.activeState = JSON.parse(saved()); // what the frontend fills in is no second change
-  tracker.redoQueue.length = 0;
+  tracker.beforeChange();
+  try {
+    await tracker.updateState([workflow], tracker.undoQueue);
+    await nextFrame(); // when switches take their types
+    tracker.activeState = JSON.parse(saved()); // what the frontend fills in is no second change
+    tracker.redoQueue.length = 0;
+  } finally {
+    tracker.afterChange();
+  }
 }
 
 function tell(title, { changed = [], left = [], advice, cached, error }) {

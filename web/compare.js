@@ -1,7 +1,7 @@
 // Compare's panel: a wipe between two results, and their difference, frame by frame.
 
 import { api } from "../../scripts/api.js";
-import { capital, el, fill } from "./dom.js";
+import { before, capital, el, fill } from "./dom.js";
 
 const FRAME_MS = 125;
 const address = (filename) => api.apiURL(`/view?${new URLSearchParams({ filename, type: "temp" })}`);
@@ -53,10 +53,6 @@ function viewer(entry) {
 export function comparison(body, node) {
   fill(body, el("p.empty", {}, "Run the workflow to compare the two results."));
   const show = (entry) => fill(body, el("p.headline", {}, capital(entry.summary)), viewer(entry));
-  const earlier = node.onExecuted; // for a result that ComfyUI serves from its cache
-  node.onExecuted = function (output) {
-    if (output?.blockstride) show(output.blockstride.at(-1));
-    return earlier?.call(this, output);
-  };
+  before(node, "onExecuted", (output) => output?.blockstride && show(output.blockstride.at(-1))); // from ComfyUI's cache
   return show;
 }

@@ -19,6 +19,16 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** Calls `action` before a callback of the frontend's, which others may have set too. */
+export function before(owner, name, action) {
+  const earlier = owner[name];
+  owner[name] = function (...args) {
+    action(...args);
+    return earlier?.apply(this, args);
+  };
+}
+
+export const nextFrame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const gigabytes = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GB`;

@@ -4,7 +4,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { commands } from "./accelerate.js";
 import { comparison } from "./compare.js";
-import { el } from "./dom.js";
+import { before, el, nextFrame } from "./dom.js";
 import { ranks } from "./ranks.js";
 import { timeline } from "./timeline.js";
 
@@ -26,6 +26,12 @@ function deliver({ node: path, workflow, entry }) {
   if (workflow && workflow !== root().id) return;
   const node = path.split(":").reduce((outer, id) => outer?.subgraph?.getNodeById(id), { subgraph: root() });
   shows.get(node)?.(entry);
+}
+
+/** After an undo, the Vue renderer goes on showing the panel of the earlier node with this id. */
+function mount(node, panel) {
+  const shown = document.querySelector(`.lg-node[data-node-id="${CSS.escape(node.id)}"] .blockstride-panel`);
+  if (shown && shown !== panel && app.canvas.graph.getNodeById(node.id) === node) shown.replaceWith(panel);
 }
 
 app.registerExtension({
@@ -55,6 +61,7 @@ app.registerExtension({
     node.addDOMWidget("blockstride", "blockstride", panel, options).serialize = false;
     node.setSize([Math.max(node.size[0], 340), node.computeSize()[1]]);
     shows.set(node, build(body, node));
+    before(node, "onAdded", () => nextFrame().then(() => mount(node, panel)));
   },
 
   afterConfigureGraph: () => latest.forEach(deliver),

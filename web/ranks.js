@@ -1,7 +1,7 @@
 // Parallel Config's panel: the devices, the layout, and what each rank is doing.
 
 import { api } from "../../scripts/api.js";
-import { capital, el, fill, gigabytes, key, notices, percent } from "./dom.js";
+import { before, capital, el, fill, gigabytes, key, notices, percent } from "./dom.js";
 
 // Outermost first, as ranks are numbered.
 const AXES = { cfg: "CFG", data: "data", pipeline: "pipeline", ring: "Ring", ulysses: "Ulysses", tensor: "tensor" };
@@ -52,14 +52,14 @@ function found(devices) {
 }
 
 export function ranks(body, node) {
-  let machine, report, reported, asked = 0;
+  let machine, report, asked = 0;
 
   /** A report describes the inputs that it was made with. For others, the server says what it would do. */
   function draw() {
     const query = queryOf(node);
     if (!machine) return;
     const unknown = { summary: "linked inputs decide the layout", notices: [], devices: [] };
-    const layout = report && reported === query ? report : query === null ? unknown : machine;
+    const layout = report?.query === query && !machine.error ? report : query === null ? unknown : machine;
     if (layout.error) return fill(body, el("p.error", { role: "alert" }, layout.error), found(machine.found));
     fill(
       body,
@@ -99,27 +99,21 @@ export function ranks(body, node) {
     if (last !== (last = queryOf(node))) later();
   }
 
-  const after = (owner, name, action) => {
-    const earlier = owner[name];
-    owner[name] = function (...args) {
-      action();
-      return earlier?.apply(this, args);
-    };
-  };
   const listeners = Object.entries({ status: onStatus, graphChanged: onChange });
   const shown = new ResizeObserver(() => later()); // as when its subgraph is opened
-  for (const widget of node.widgets) after(widget, "callback", () => later());
-  after(node, "onAdded", () => {
+  for (const widget of node.widgets) before(widget, "callback", () => later());
+  before(node, "onAdded", () => {
     for (const pair of listeners) api.addEventListener(...pair);
     shown.observe(body);
   });
-  after(node, "onRemoved", () => {
+  before(node, "onRemoved", () => {
     for (const pair of listeners) api.removeEventListener(...pair);
     shown.disconnect();
   });
 
   return (entry) => {
-    [report, reported] = [{ devices: [], ...entry }, queryOf(node)];
+    if (!("query" in entry)) entry.query = queryOf(node); // it is shown again after an undo or a change of tabs
+    report = { devices: [], ...entry };
     if (entry.steps_done) draw();
     else later();
   };

@@ -47,7 +47,7 @@ def scene(patcher: Any, width: int, height: int, length: int) -> tuple[Any, Any,
     extras = {"attention_mask": torch.ones(1, _TEXT_TOKENS).long()} if host == "LTXV" else {}
     texts = torch.randn(2, 1, _TEXT_TOKENS, _text_width(model), generator=noise)
     positive, negative = ([[text, {"pooled_output": pooled, **extras}]] for text in texts)
-    return positive, negative, _latent(patcher, *((width, height, length) if width else usual))
+    return positive, negative, _latent(patcher, *((width, height, length if video else 1) if width else usual))
 
 
 class DoctorScene:

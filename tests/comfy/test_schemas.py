@@ -54,6 +54,11 @@ RELEASED = {
         f"config:PARALLEL_CONFIG negative:STRING seed:INT steps:INT {PICTURE} speedup:FLOAT threshold:FLOAT".split(),
         ["IMAGE"],
     ),
+    "BlockstrideCompare": (
+        ["plain:IMAGE,VIDEO", "accelerated:IMAGE,VIDEO"],
+        ["gain:FLOAT"],
+        ["IMAGE", "FLOAT", "FLOAT"],
+    ),
     "BlockstrideDemoPrompt": (["text:STRING"], [], ["CONDITIONING"]),
 }
 

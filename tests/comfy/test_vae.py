@@ -190,6 +190,15 @@ def test_auto_is_exact_where_that_fits_and_tiled_where_not(comfy, change, notice
     assert ours.differs_by(plain) < EXACT
 
 
+def test_exact_stays_exact_when_a_rank_runs_out_of_memory(comfy):
+    def short(graph, vae):
+        return comfy.alter(graph, vae, "run_out_of_memory", -1)
+
+    ours = run(comfy, "wan22", (1, 48, 1, 8, 4), "BlockstrideVAEDecode", 2, short, mode="exact")
+    assert "ran out of memory, so ComfyUI's own process took over" in ours.notices("VAEDecode")
+    assert torch.equal(ours.value, run(comfy, "wan22", (1, 48, 1, 8, 4), "VAEDecode").value)
+
+
 def test_an_unknown_vae_of_some_size_gets_tiles_from_auto(comfy):
     def heavy(graph, vae):
         return comfy.alter(graph, vae, "disguise")

@@ -112,11 +112,12 @@ def log_layers(model, path):
 
 
 def run_out_of_memory(model, rows):
-    """On any input with more rows than these."""
+    """On a rank, on any input with more rows than these."""
+    host = os.getpid()
 
     class Short(type(model.decoder.conv1)):
         def __call__(self, x, *args):
-            if x.shape[-2] > rows:
+            if x.shape[-2] > rows and os.getpid() != host:
                 raise torch.OutOfMemoryError("the planted shortage")
             return super().__call__(x, *args)
 

@@ -1,6 +1,8 @@
 import copy
+import functools
 import json
 import re
+from collections import Counter
 
 import pytest
 from playwright.sync_api import expect
@@ -28,15 +30,20 @@ def added(prompt):
 
 
 def without_ours(prompt):
-    def source(value):
-        while isinstance(value, list) and prompt.get(value[0], {}).get("class_type") in ADDED:
-            inputs = prompt[value[0]]["inputs"]
-            value = inputs.get("model") or inputs.get("vae")
-        return value
+    """A digest of each other node with all that leads to it. Ids don't count, since the frontend renumbers some."""
 
-    kept = {key: node for key, node in prompt.items() if node["class_type"] not in ADDED}
-    links = {key: {name: source(value) for name, value in node["inputs"].items()} for key, node in kept.items()}
-    return {key: {name: value for name, value in one.items() if value is not None} for key, one in links.items()}
+    def source(value):
+        if not (isinstance(value, list) and value and value[0] in prompt):
+            return value
+        kind, inputs = prompt[value[0]]["class_type"], prompt[value[0]]["inputs"]
+        return source(inputs.get("model") or inputs.get("vae")) if kind in ADDED else (digest(value[0]), value[1])
+
+    @functools.cache
+    def digest(key):
+        inputs = {name: source(value) for name, value in prompt[key]["inputs"].items()}
+        return hash(repr((prompt[key]["class_type"], sorted(one for one in inputs.items() if one[1] is not None))))
+
+    return sorted(digest(key) for key, node in prompt.items() if node["class_type"] not in ADDED)
 
 
 def until(canvas, count):
@@ -70,7 +77,7 @@ def test_one_command_accelerates_one_undo_takes_it_back_and_another_command_remo
     canvas.page.keyboard.press("Control+z")
     until(canvas, 0)
     assert canvas.prompt() == plain
-    canvas.page.keyboard.press("Control+y")
+    canvas.js("app.extensionManager.command.execute('Comfy.Redo')")
     until(canvas, 5)
     assert canvas.prompt() == fast
 
@@ -128,7 +135,8 @@ def check(canvas, plain, fast):
     for node in fast.values():  # directly before the sampler, so after any switch
         if re.fullmatch(SAMPLERS, node["class_type"] or "") and "model" in node["inputs"]:
             assert fast[node["inputs"]["model"][0]]["class_type"] == "BlockstrideParallelConfig"
-    assert canvas.refusals(fast) <= canvas.refusals(plain)
+    errors, earlier = (Counter(one[1:] for one in canvas.refusals(prompt)) for prompt in (fast, plain))
+    assert errors <= earlier
 
 
 @pytest.mark.parametrize("name", OFFICIAL)

@@ -97,6 +97,16 @@ def test_wrong_degrees_show_before_anything_is_queued(canvas, typed):
     expect(canvas.panel(3).locator("legend")).to_have_text(["CFG 2", "Ulysses 2", "Ulysses 2"])
 
 
+def test_a_panel_lives_on_after_an_undo(canvas):
+    canvas.open("blockstride_demo")
+    for devices in ("cpu,cpu", "nonsense"):
+        canvas.enter(3, devices=devices)
+        canvas.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+    expect(canvas.panel(3).get_by_role("alert")).to_be_visible()
+    canvas.js("app.extensionManager.command.execute('Comfy.Undo')")
+    expect(canvas.page.get_by_text("The planner will choose among cpu, cpu")).to_be_visible()
+
+
 def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
     canvas.open("compare")
     canvas.enter(6, batch_size=2)

@@ -36,7 +36,7 @@ def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
     fill = """() => {
         for (const kind of Object.keys(LiteGraph.registered_node_types).filter(one => one.startsWith('Blockstride'))) {
             const node = app.graph.add(LiteGraph.createNode(kind));
-            node.widgets.filter(one => one.name != 'blockstride').forEach((widget, at) => {
+            node.widgets?.filter(one => one.name != 'blockstride').forEach((widget, at) => {
                 const others = { number: at + 2, boolean: !widget.value, string: `<b>${at}</b>` };
                 const last = widget.options.values?.at(-1) ?? '';
                 widget.value = widget.type == 'combo' ? last : others[typeof widget.value];
@@ -50,7 +50,7 @@ def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
     canvas.open(saved)
     assert canvas.prompt() == before
     for node in saved["nodes"]:  # a panel takes no place among the values. A seed has a second widget.
-        assert len(node["widgets_values"] or []) - ("Run" in node["type"]) == len(before[str(node["id"])]["inputs"])
+        assert len(node.get("widgets_values") or []) - ("Run" in node["type"]) == len(before[str(node["id"])]["inputs"])
 
 
 def test_a_workflow_saved_with_fewer_widgets_gets_the_defaults_for_the_rest(classic):
