@@ -1,6 +1,7 @@
 """Blockstride's commands. Those that need torch import it when they run."""
 
 import argparse
+import importlib.util
 import io
 import logging
 import os
@@ -20,6 +21,7 @@ from .core.workers import agent, settings
 from .core.workers.link import Refused
 from .editor import files, rules
 from .editor.graph import NotAWorkflow
+from .hosts.comfy import installing
 from .hosts.comfy.installation import find_comfyui, versions
 
 
@@ -41,6 +43,12 @@ def _doctor(options: argparse.Namespace) -> None:
 
     if not examine(options.devices, options.comfyui, options.model, options.size, options.cfg):
         sys.exit(1)
+
+
+def _install(options: argparse.Namespace) -> None:
+    print(f"The loader is in {installing.install(options.comfyui)}. Restart ComfyUI.")
+    if not importlib.util.find_spec("torch"):
+        print("This Python has no torch, so it is not ComfyUI's. That one needs the package cloudpickle.")
 
 
 def _worker(options: argparse.Namespace) -> None:
@@ -82,6 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--size", default="", help="for the model: 1024x1024, or 832x480x33 with frames")
     doctor.add_argument("--cfg", type=float, default=1.0, help="for the model; above 1, CFG parallel is timed too")
     doctor.add_argument("--comfyui", help=comfyui)
+
+    install = command(_install, "Let a ComfyUI load this copy, by a small folder in its custom_nodes.")
+    install.add_argument("comfyui", metavar="COMFYUI_DIR", help="the folder that holds custom_nodes")
 
     about = "Offer a device of this machine to ComfyUI on another. Both need the same BLOCKSTRIDE_SECRET."
     worker = command(_worker, about)

@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -24,8 +25,8 @@ CURRENT, OLDEST = PINNED
 WINDOWS_CUDA_WHEELS = "https://download.pytorch.org/whl/cu130"
 COMMANDS = {
     "demo": "run the demo workflow plain, cached and on two ranks; --serve leaves ComfyUI open on it",
-    "test": "run ruff, mypy and pytest; --all adds the long cases, and other arguments go to pytest",
-    "bench": "measure speed ratios; see --help",
+    "test": "run ruff, mypy and pytest; --all adds the long cases; --gpu tests the cards; the rest go to pytest",
+    "bench": "measure speed ratios; --gpu takes ten minutes on the cards; see --help",
     "quality": "measure the caches' quality against work and time; see --help",
     "rivals": "compare the library with cache-dit and diffusers' own caches and Ulysses; see --help",
     "faults": "run seeded prompts with faults planted in the ranks; see --help",
@@ -37,7 +38,8 @@ COMMANDS = {
 }
 MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
 MODULES |= {"quality": "benchmarks.quality", "memory": "benchmarks.memory", "train-flux": "rig.train"}
-MODULES |= {"drift": "benchmarks.drift", "faults": "rig.campaign", "rivals": "benchmarks.rivals"}
+MODULES |= {"drift": "benchmarks.drift", "faults": "rig.campaign", "rivals": "benchmarks.rivals", "test": "rig.gpu"}
+TORCH_ONLY = {"test": "rig.gpu", "bench": "benchmarks.plain"}
 
 
 def link(name: Path, folder: Path) -> None:
@@ -166,19 +168,23 @@ def main() -> None:
     command, rest = parser.parse_args(sys.argv[1:2]).command, sys.argv[2:]
     if sys.version_info < (3, 10):  # noqa: UP036
         raise SystemExit("Blockstride needs Python 3.10 or later.")
-    own, python = own_comfyui(), make_environment()
-    comfyui = own or pinned_comfyui(python, CURRENT)
-    install(python, comfyui)
 
     # The folder may have any name, and on the path its nodes/ would hide ComfyUI's. So it is imported through a link.
     with tempfile.TemporaryDirectory(prefix="blockstride-dev-") as path:
         link(Path(path) / "blockstride", ROOT)
-        env = {**os.environ, "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "1"}
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+        if command in TORCH_ONLY and "--torch-only" in rest:
+            if lacking := [name for name in ("torch", "cloudpickle", "numpy", "psutil") if not find_spec(name)]:
+                raise SystemExit(f"--torch-only uses this Python, which lacks {' and '.join(lacking)}.")
+            return run(sys.executable, "-m", f"blockstride.{TORCH_ONLY[command]}", *rest, cwd=path, env=env)
+        own, python, env["PYTHONPATH"] = own_comfyui(), make_environment(), ""
+        comfyui = own or pinned_comfyui(python, CURRENT)
+        install(python, comfyui)
 
         def using(comfyui: Path) -> "dict[str, str]":
             return {**env, "COMFYUI_PATH": str(comfyui), "PYTHONPATH": os.pathsep.join([path, str(comfyui)])}
 
-        if command == "test":
+        if command == "test" and "--gpu" not in rest:
             run(python, "-m", "ruff", "check", cwd=ROOT)
             run(python, "-m", "ruff", "format", "--check", "--quiet", cwd=ROOT)
             settings = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"

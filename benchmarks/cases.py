@@ -77,7 +77,7 @@ def cases(devices: str) -> dict[str, Case]:
     """A CPU gets a few blocks and about 2,000 tokens. A GPU gets more of both, so that a run takes seconds."""
     cpu = "cpu" in devices
     video, steps = ((2, 64, 64), 1) if cpu else ((9, 60, 104), 4)
-    short = wan("wan", 4 if cpu else 30, *video)
+    short = wan("wan", 4, *video) if cpu else wan("deep_wan", 30, *video)
     still = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
     # What runs outside the blocks is never skipped, so the caches are timed at the real depth.
     deep = wan("deep_wan", 30, *((1, 32, 32) if cpu else video))

@@ -19,7 +19,7 @@ from .cases import Case, Inputs
 
 Round = dict[str, dict[str, float]]
 AT_MOST: tuple[str, ...] = "share of the model", "milliseconds a call", "share of the plain peak", "times as long"
-AT_MOST += "seconds added", "times the model"
+AT_MOST += "seconds added", "times the model", "percent added", "times the model's growth"
 """The figures for which less is better."""
 
 

@@ -4,37 +4,44 @@ Each round runs every way once, one after another. A figure is the median of the
 """
 
 import argparse
-import json
-import platform
+import math
 import statistics
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-
+from ..core.parallel.cards import own_device
 from ..demo.server import Server
 from ..dev import ROOT, link
-from . import measures, stages, steps
+from ..rig import table
+from . import measures, stack, stages, steps
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack"}
+_ON_CARDS = "stack-wan", "wan", "idle-dbcache", "cfg-wan", "flux", "overhead-flux", "window"
+_GPU_SECONDS = 480  # no case starts after this, so that the last ends within ten minutes
 
 
-def server(folder: Path, card: int | None = None, threads: int = 1, exact_memory: bool = False) -> Server:
+def _cases(devices: str) -> dict[str, Case]:
+    return cases(devices) | stack.cases(devices) | stages.cases(devices) | steps.cases(devices)
+
+
+def server(folder: Path, cpu: bool, card: int | None = None, threads: int = 1, exact_memory: bool = False) -> Server:
     base = Path(tempfile.mkdtemp(dir=folder))
     link(base / "models", folder / "models")
-    flags = ["--use-pytorch-cross-attention"] + ([] if torch.cuda.is_available() else ["--cpu"])
+    flags = ["--use-pytorch-cross-attention", *(["--cpu"] if cpu else ["--bf16-unet", "--bf16-vae"])]
     flags += [] if card is None else ["--default-device", str(card)]
-    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)) if cpu else {}
     env |= {"MALLOC_MMAP_THRESHOLD_": "65536"} if exact_memory else {}  # so that glibc gives freed tensors back
     return Server(base, flags, PACKS, env)
 
 
-def show(case: Case, rounds: Sequence[measures.Round]) -> None:
+def rows_of(case: Case, rounds: Sequence[measures.Round]) -> Iterator[tuple[str, ...]]:
+    """The way, the figure's name, its median and range, and the verdict."""
+
     def values(way: str, figure: str) -> list[float]:
         return [one[way][figure] for one in rounds]
 
@@ -43,47 +50,61 @@ def show(case: Case, rounds: Sequence[measures.Round]) -> None:
         for one in rounds:
             one["planner"]["share of the best"] = one["planner"]["speed-up"] / one[best]["speed-up"]
     for way, figures in rounds[0].items():
-        print(f"  {way}")
         for figure in figures:
             median, target = statistics.median(values(way, figure)), way in case.ways and case.ways[way].target
-            line = f"    {figure:22} {median:8.4g}  ({min(values(way, figure)):.3g} to {max(values(way, figure)):.3g})"
+            verdict, span = "", f"{min(values(way, figure)):.3g} to {max(values(way, figure)):.3g}"
             if target and figure == list(figures)[-1]:
                 met = median <= target if figure in measures.AT_MOST else median >= target
-                line += f"  target {target}: {'met' if met else 'MISSED'}"
-            print(line, flush=True)
+                verdict = f"{target}: {'met' if met else 'MISSED'}"
+            yield way, figure, f"{median:.4g}", span if len(rounds) > 1 else "one round", verdict
+
+
+def _rounds(case: Case, servers: measures.Servers, count: int, deadline: float) -> list[measures.Round]:
+    """At least one. No further one starts that would end after the deadline."""
+    measure, rounds, start = (vars(steps) | vars(stack) | vars(measures))[case.measure], [], time.monotonic()
+    for done in range(1, 2 if case.measure in ("weights", "peak", "mapped") else count + 1):  # memory does not wander
+        rounds.append(measure(case, servers))
+        if time.monotonic() + (time.monotonic() - start) / done > deadline:
+            break
+    return rounds
 
 
 def main() -> None:
-    gpus = torch.cuda.device_count()
-    devices = ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
-    known = cases(devices) | stages.cases(devices) | steps.cases(devices)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=known, default=list(known))
+    table.add_options(parser)
+    parser.add_argument("--only", nargs="+", choices=_cases("cpu,cpu"))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     options = parser.parse_args()
-    hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else f"CPU ({platform.machine()}), one thread a rank"
-    print(f"{hardware}, torch {torch.__version__}. The ceiling is two plain runs at once.", flush=True)
+    devices = table.devices_of(options)[:2]
+    known, cpu, caption = _cases(",".join(devices)), "cpu" in devices, table.hardware(devices)
+    caption += f" {'fp32, one thread a rank' if cpu else 'bf16'}. The ceiling is two plain runs at once."
+    names = [name for name in options.only or (_ON_CARDS if options.gpu else known) if name in known]
+    end = time.monotonic() + (_GPU_SECONDS if options.gpu and not options.only else math.inf)
+    print(caption, flush=True)
 
-    results: dict[str, Any] = {}
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+    rows: list[Sequence[str]] = []
+    with ExitStack() as exits:
+        folder = Path(exits.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        exits.callback(table.write, "bench", caption, ("Case", "Way", "Figure", "Median", "Range", "Target"), rows)
         (folder / "models").mkdir()
-        pair = [stack.enter_context(server(folder, card)) for card in (None, 1 if gpus > 1 else None)]
-        two_threads = None if gpus else stack.enter_context(server(folder, threads=2))
-        servers = measures.Servers(pair[0], pair[1], two_threads, partial(server, folder, exact_memory=True))
-        for name in options.only:
-            case = known[name]
+        start = partial(server, folder, cpu)
+        pair = [exits.enter_context(start(card)) for card in (None, own_device(devices[1]).index or None)]
+        two_threads = exits.enter_context(start(threads=2)) if cpu else None
+        servers = measures.Servers(pair[0], pair[1], two_threads, partial(start, exact_memory=True))
+        for done, name in enumerate(names):
+            case, left = known[name], end - time.monotonic()
+            if left < 0:
+                rows.append((name, "", "not run, for lack of time", "", "", ""))
+                continue
             print(f"\n{name}: {case.subject.about}", flush=True)
             if not (path := folder / "models" / f"{case.subject.file}.safetensors").exists():
                 case.subject.write(path)
-            rounds = 1 if case.measure in ("weights", "peak", "mapped") else options.rounds  # memory does not wander
-            measure = (vars(steps) | vars(measures))[case.measure]
-            results[name] = [measure(case, servers) for _ in range(rounds)]
-            show(case, results[name])
+            rounds = _rounds(case, servers, options.rounds, time.monotonic() + left / (len(names) - done))
+            for at, row in enumerate(rows_of(case, rounds)):
+                rows.append(("" if at else f"{name}: {case.subject.about}", *row))
+                print("  {:14} {:30} {:>8}  {:18} {}".format(*row), flush=True)
             for one in filter(None, (*pair, two_threads)):
                 one.get("/free", {"free_memory": True})
-    (ROOT / "output").mkdir(exist_ok=True)
-    (ROOT / "output" / "bench.json").write_text(json.dumps({"hardware": hardware, "rounds": results}, indent=1))
 
 
 if __name__ == "__main__":

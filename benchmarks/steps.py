@@ -131,7 +131,7 @@ def cases(devices: str) -> dict[str, Case]:
     demo = Subject("the embedded model, 20 steps", "diffusion_models/demo", copy, ())
     half = Case("planned", demo, {"calibrated": Way({"saving": 0.5}, 30), "built in": Way({})})
     compiled, count = {"inductor": Way({"backend": "inductor"})}, 1 if cpu else 4
-    video = wan("wan", 4, 2, 64, 64) if cpu else wan("wan", 30, 9, 60, 104)
+    video = wan("wan", 4, 2, 64, 64) if cpu else wan("deep_wan", 30, 9, 60, 104)
     still = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
     return {
         "window": Case("kernel", nothing, shapes),

@@ -3,11 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
 
 Point = tuple[float, float]
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#7b3fb5"
 _WIDTH, _HEIGHT, _ZOOM = 640, 440, 2  # drawn large and reduced, for smooth lines
+
+
+def as_image(picture: Image.Image) -> torch.Tensor:
+    """`[1, height, width, colours]`, from 0 to 1."""
+    return torch.from_numpy(np.array(picture))[None] / 255
 
 
 def _ticks(values: Sequence[float]) -> list[float]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from torch import nn
+
 from .cache.schedule import same_sigma
 
 FORMAT, VERSION = "blockstride-plan", 1
@@ -53,6 +55,12 @@ class Setup:
         if run.sampler != self.sampler:
             notices.append(f"The plan was tuned with {self.sampler}, and may suit {run.sampler} less.")
         return notices
+
+
+def model_name(kind: type, network: nn.Module) -> str:
+    """A model is known by its kind and its number of blocks, so a plan also serves its fine-tunes and quantisations."""
+    depth = sum(len(child) for child in network.children() if isinstance(child, nn.ModuleList))
+    return f"{kind.__name__} with {depth} blocks"
 
 
 def written(setup: Setup, own: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from ..core import likeness
 from ..dev import ROOT
 from .server import Failed, Result, Server, Workflow
 
@@ -47,8 +48,7 @@ def pictures(server: Server, result: Result) -> np.ndarray:
 
 
 def psnr(picture: np.ndarray, reference: np.ndarray) -> float:
-    error = np.mean((picture.astype(float) - reference) ** 2)
-    return float(10 * np.log10(255**2 / error)) if error else float("inf")
+    return likeness.psnr(torch.from_numpy(picture)[None], torch.from_numpy(reference)[None], 255)
 
 
 def side_by_side(columns: dict[str, np.ndarray]) -> Image.Image:
@@ -70,8 +70,8 @@ def compare(server: Server, devices: str) -> dict[str, np.ndarray]:
         server.run(warm_up)
         result = server.run(variant(cache=cache, devices=ranks))
         columns[name] = pictures(server, result)
-        quality = psnr(columns[name], columns["plain"])
-        shown = "" if name == "plain" else f"{quality:.1f} dB" if quality < float("inf") else "identical"
+        pair = columns[name], columns["plain"]
+        shown = "" if name == "plain" else "identical" if np.array_equal(*pair) else f"{psnr(*pair):.1f} dB"
         work = [" ".join([report["summary"], *report["notices"]]) for report in result.reports().values()]
         print(f"{name:10} {result.seconds:5.2f} s {shown:>10}  {'; '.join(work) or 'every block'}", flush=True)
     return columns

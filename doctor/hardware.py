@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.attention.ring import going_round, kernel_for, ring
 from ..core.attention.ulysses import ulysses
-from ..core.parallel import survey
-from ..core.parallel.group import own_device, transport
+from ..core.parallel import cards, survey
+from ..core.parallel.group import transport
 from ..core.parallel.rows import shares
 from ..core.workers.pool import Pool
 from ..core.workers.rank import Members, Rank
@@ -22,37 +20,23 @@ _TOKENS, _HEADS, _DIM = 1001, 5, 64  # neither divides evenly
 _ROUNDING = {torch.float32: 1e-4, torch.float16: 5e-3}
 
 
-def gpus() -> list[str]:
-    kind = getattr(torch.accelerator.current_accelerator(), "type", "")
-    return [f"cuda:{at}" for at in range(torch.accelerator.device_count())] if kind in ("cuda", "xpu") else []
-
-
 def chosen(listed: Sequence[str] | None) -> list[str]:
     """At least two ranks, which share a device if there is only one."""
-    if missing := sorted(set(listed or ()) - {"cpu", *gpus()}):
+    numbered = [f"cuda:{at}" for at in range(len(cards.gpus()))]  # as `parse_devices` names any make
+    if missing := sorted(set(listed or ()) - {"cpu", *numbered}):
         raise ValueError(f"This machine has no {' or '.join(missing)}.")
-    found = list(listed or gpus() or ["cpu"])
+    found = list(listed or numbered or ["cpu"])
     return found * 2 if len(found) == 1 else found
 
 
-def _card(device: str) -> Any:
-    return torch.get_device_module(own := own_device(device)).get_device_properties(own)
-
-
 def devices() -> Iterator[str]:
-    yield f"cpu: {psutil.virtual_memory().total / 2**30:.0f} GB of RAM, threads: {torch.get_num_threads()}"
-    yield from (f"{gpu}: {_card(gpu).name}, {_card(gpu).total_memory / 2**30:.0f} GB" for gpu in gpus())
+    yield f"cpu: {cards.memory('cpu') / 2**30:.0f} GB of RAM, threads: {torch.get_num_threads()}"
+    yield from (f"{gpu}: {cards.properties(gpu).name}, {cards.memory(gpu) / 2**30:.0f} GB" for gpu in cards.gpus())
     if torch.cuda.is_available():
         nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "absent"
         yield f"{f'ROCm {torch.version.hip}' if torch.version.hip else f'CUDA {torch.version.cuda}'}, NCCL {nccl}"
-    elif not gpus():
+    elif not cards.gpus():
         yield "torch sees no GPU"
-
-
-def set_up(device: str, settings: None) -> None:
-    """A new rank's first call."""
-    if device != "cpu":
-        torch.accelerator.set_device_index(own_device(device).index)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, heads: slice | None = None) -> Tensor:
@@ -73,7 +57,7 @@ def _errors(rank: Rank, team: Members, dtype: torch.dtype) -> dict[str, float]:
 
 
 def tested(ranks: Sequence[str]) -> Iterator[str]:
-    pool, dtype = Pool(lambda: (__name__, None)), torch.float32 if "cpu" in ranks else torch.float16
+    pool, dtype = Pool(lambda: (cards.__name__, None)), torch.float32 if "cpu" in ranks else torch.float16
     try:
         machine = survey.machine(pool, lambda: None, ranks, dtype, lambda device: 0)
         for card in {card.device: card for card in machine.cards}.values():

@@ -70,6 +70,6 @@ def examine(devices: str, folder: str | None, model: Path | None, size: str, cfg
     well = _section("Devices", hardware.devices())
     well &= _section("Links and self-test", hardware.tested(chosen))
     if comfyui:
-        timed = chosen if listed or len(hardware.gpus()) > 1 else chosen[:1]
+        timed = chosen if listed or len(set(chosen)) > 1 else chosen[:1]
         well &= _section("In ComfyUI", layouts.tested(comfyui, chosen, timed, model, shape, cfg))
     return well

@@ -4,7 +4,6 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.likeness import IDENTICAL
 from ..hosts.comfy.comparing import compare, frames_of
 from ..hosts.comfy.report import Reporter
 
@@ -38,6 +37,6 @@ class Compare(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, plain: Any, accelerated: Any, gain: float = 8.0) -> io.NodeOutput:
         difference, figures = compare(frames_of(plain), frames_of(accelerated), gain)
         psnr, ssim = figures["psnr"], figures["ssim"]
-        line = "identical" if psnr == IDENTICAL else f"PSNR {psnr:.1f} dB, SSIM {ssim:.4f}"
+        line = f"PSNR {psnr:.1f} dB, SSIM {ssim:.4f}" if difference.any() else "identical"
         entry = Reporter("Compare", cls.hidden.unique_id, panel=True).say(line, [], figures)
         return io.NodeOutput(difference, psnr, ssim, ui={"blockstride": [entry]})

@@ -4,15 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
 from comfy import samplers
 from comfy_api.latest import io, ui
 
 from ..core.attention.orders import FastSettings
 from ..core.attention.plan import USUAL_WINDOW
 from ..core.cache.tuner import Tuner
-from ..core.chart import chart
+from ..core.chart import as_image, chart
 from ..core.plans import MAX_STEPS
 from ..hosts.comfy import plan_files
 from ..hosts.comfy.auto_run import is_flow, setup_of
@@ -115,8 +113,7 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         lines = {"tuned plan": [(point.plan.speedup, point.psnr) for point in curve]}
         lines["fewer steps"] = [(point.plan.speedup, point.fewer_steps) for point in curve]
         title, ring = f"{setup.model}, {setup.sampler}, {setup.steps} steps", (plan.speedup, chosen.psnr)
-        drawn = chart(title, ("times fewer model calls", "PSNR of the latent, dB"), lines, ring)
-        picture = torch.from_numpy(np.array(drawn))[None] / 255
+        picture = as_image(chart(title, ("times fewer model calls", "PSNR of the latent, dB"), lines, ring))
         line = f"{plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give {chosen.fewer_steps:.1f} dB"
         figures = {"speedup": plan.speedup, "psnr": chosen.psnr, "plan": plan.to_json(), "file": saved, "curve": lines}
         entry = Reporter("Tune Cache", cls.hidden.unique_id).say(

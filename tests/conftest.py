@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shutil
+import sys
 import uuid
 from collections import Counter
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ import pytest
 import torch
 
 from blockstride.demo.server import Server
-from blockstride.dev import ROOT
+from blockstride.dev import ROOT, link
 from blockstride.rig import models, train
 from blockstride.rig.graph import Graph
 from blockstride.rig.miniatures import MINIATURES
 
 torch.set_num_threads(1)  # two lanes of tests share the cores, and idle threads would spin
+collect_ignore = ["diffusers", "comfy/test_pipelines.py"] * (sys.version_info < (3, 11))  # as diffusers 0.43 needs
 TEXT = 16
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack", "probes": ROOT / "tests" / "pack"}
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
@@ -31,10 +33,12 @@ TRAINED = {DEMO: (1, 16, 1, 16, 16), "rough": (1, 16, 1, 16, 16), "trained_flux"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    patterns = runpy.run_path(str(ROOT / "tests" / "long.py"))["LONG"]
+    lists = runpy.run_path(str(ROOT / "tests" / "selection.py"))
     for item in items:
-        if any(re.search(pattern, item.nodeid) for pattern in patterns):
+        if any(re.search(pattern, item.nodeid) for pattern in lists["LONG"]):
             item.add_marker(pytest.mark.long)
+        if sys.platform != "linux" and any(re.search(pattern, item.nodeid) for pattern in lists["LINUX"]):
+            item.add_marker(pytest.mark.skip("needs Linux"))
 
 
 @dataclass
@@ -216,11 +220,11 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def start_comfyui(tmp_path_factory, model_folder):
-    def start(*flags, pack="blockstride", env=None):
+    def start(*flags, pack="blockstride", env=None, usual=FLAGS):
         base = tmp_path_factory.mktemp("comfyui")
-        (base / "models").symlink_to(model_folder)
+        link(base / "models", model_folder)
         packs = {pack if name == "blockstride" else name: folder for name, folder in PACKS.items()}
-        return Server(base, [*FLAGS, *flags], packs, {"OMP_NUM_THREADS": "1", **(env or {})})
+        return Server(base, [*usual, *flags], packs, {"OMP_NUM_THREADS": "1", **(env or {})})
 
     return start
 

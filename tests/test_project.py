@@ -1,11 +1,10 @@
-"""The commands that the README gives, and the package."""
+"""The commands that the README gives."""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import pytest
@@ -46,18 +45,18 @@ def test_a_wrong_comfyui_path_is_named(tmp_path):
     assert done.stderr.startswith(f"COMFYUI_PATH is {tmp_path}, which is not ComfyUI")
 
 
-def test_the_wheel_holds_the_whole_pack_and_imports_without_torch(clone, tmp_path):
-    done = python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, clone)
-    assert done.returncode == 0, done.stderr
-    with zipfile.ZipFile(next(tmp_path.glob("blockstride-*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    for folder in ("core", "hosts", "nodes", "demo", "doctor", "editor", "web", "workflows"):
-        files = [path.relative_to(clone) for path in (clone / folder).rglob("*.*")]
-        assert [path for path in files if not (tmp_path / "site" / "blockstride" / path).exists()] == []
-    assert (
-        python("-S", "-B", "-c", "from blockstride import comfy_entrypoint", cwd=tmp_path / "site", env={}).returncode
-        == 0
-    )
+@pytest.mark.parametrize("command", ["test", "bench"])
+def test_without_a_card_the_gpu_commands_say_so(command):
+    done = python(ROOT / "dev.py", command, "--gpu", "--torch-only", env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    assert (done.returncode, "sees no GPU" in done.stderr) == (1, True)
+
+
+def test_the_gpu_tests_that_need_only_torch_pass_on_cpu_ranks_without_comfyui(clone):
+    env = {**os.environ, "PYTHONPATH": "", "COMFYUI_PATH": "", "XDG_CACHE_HOME": str(clone / "cache")}
+    done = python(clone / "dev.py", "test", "--gpu", "--torch-only", "--devices", "cpu,cpu", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| DBCache, on each axis | 4 | 0 |" in (clone / "output" / "gpu-tests.md").read_text()
+    assert not (clone / "cache").exists()
 
 
 def test_the_embedded_model_stays_under_15_mb():

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..cache.forecast import stored
+from ..cache.schedule import IDLE_TURNS
 from ..parallel.rows import Span, before
-from .orders import IDLE_TURNS, Order
+from .orders import Order
 from .plan import BOTH, CHOICES, FULL, REUSE, SHARE, WINDOW
 from .window import Attend, Picture, window_for
 

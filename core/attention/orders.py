@@ -9,11 +9,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..cache.schedule import Schedule
+from ..cache.schedule import IDLE_TURNS, Schedule
 from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, AttentionPlan, Rows
 from .window import box_of
 
-IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
 STORES = "auto", "device", "ram"
 POSITIVE, NEGATIVE = (0,), (1,)
 

@@ -52,16 +52,18 @@ class CompileSettings:
         return self, frozen * (self.backend == "cudagraphs")
 
 
-@torch.library.custom_op("blockstride::outside", mutates_args=["turn"], schema=_SCHEMA)
 def _outside(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor) -> Tensor:
     """Claiming to change `turn` keeps these in order, as collectives must be, and keeps CUDA graphs away."""
     result: Tensor = _running.get().jobs[job](*tensors, **_read(constants))
     return result.to(tensors[0].dtype).contiguous()
 
 
-@_outside.register_fake
-def _(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor) -> Tensor:
-    return tensors[0].new_empty(shape)
+@cache
+def _register() -> object:
+    """Not on import, since torch takes a fifth of a second over it."""
+    operation = torch.library.custom_op("blockstride::outside", _outside, mutates_args=["turn"], schema=_SCHEMA)
+    operation.register_fake(lambda job, tensors, shape, *_: tensors[0].new_empty(shape))
+    return operation
 
 
 _read = cache(ast.literal_eval)
@@ -76,7 +78,7 @@ class Exit:
 
     def __call__(self, tensors: Sequence[Tensor], shape: Sequence[int], **constants: Any) -> Tensor:
         text = "".join([f"{name!r}: {value!r}, " for name, value in constants.items()])
-        result: Tensor = _outside(self.job, tensors, shape, f"{{{text}}}", self.turn)
+        result: Tensor = torch.ops.blockstride.outside(self.job, tensors, shape, f"{{{text}}}", self.turn)
         return result
 
 
@@ -159,6 +161,7 @@ class Compiler:
         opaque: Callable[[nn.Module], bool], widths: Mapping[nn.Module, int],
     ) -> None:  # fmt: skip
         """A layer that is `opaque` in one block stays outside in all like it. `widths` are of gathered outputs."""
+        _register()
         self._settings, self._turn, self.account = settings, torch.zeros(1, device=device), Account()
         self.jobs: dict[str, Callable[..., Any]] = {}
         places = {

@@ -21,10 +21,10 @@ from ..blocks.seam import Call, Layer, Outputs, Run
 from .forecast import Forecast, residual, stored
 from .ledger import Outcome, Ticket
 from .measure import Vote, relative, sums
+from .schedule import IDLE_TURNS
 from .settings import DBCacheSettings
 
 T = TypeVar("T")
-IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
 
 
 @dataclass

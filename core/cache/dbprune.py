@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ..blocks.family import Family
 from ..blocks.seam import Call, Layer, Outputs, Run
-from .dbcache import IDLE_TURNS
 from .forecast import POINTS, Forecast, residual, stored
 from .ledger import Outcome, Ticket
 from .measure import Vote, relative, sums
+from .schedule import IDLE_TURNS
 from .settings import DBPruneSettings
 
 T = TypeVar("T")

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
+
+IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
 
 
 def same_sigma(first: float, second: float) -> bool:
@@ -21,7 +24,7 @@ class Schedule:
 
     def position(self, sigma: float) -> float:
         """In steps: 2.5 is a call halfway through the third."""
-        for step in (*range(self._reached, len(self.sigmas)), *reversed(range(self._reached))):
+        for step in chain(range(self._reached, len(self.sigmas)), reversed(range(self._reached))):
             start, end = self.sigmas[step], self.sigmas[min(step + 1, len(self.sigmas) - 1)]
             at_start = same_sigma(sigma, start)
             if at_start or (min(start, end) < sigma < max(start, end) and not same_sigma(sigma, end)):

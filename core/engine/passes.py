@@ -168,4 +168,4 @@ def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:
         return relative(sums)
     own = torch.zeros(SUMS, device=rank.device) if sums is None else sums
     ballots = rank.group(voting.voters).stack(own).cpu()
-    return relative(ballots[[voter in voting.deciders for voter in voting.voters]].sum(0))
+    return relative(ballots[[at for at, voter in enumerate(voting.voters) if voter in voting.deciders]].sum(0))

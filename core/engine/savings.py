@@ -40,6 +40,12 @@ def of_attention(orders: Orders, saved: Sequence[Saved], planned: int) -> Summar
     return f"saved {shares['saved']:.0%} of the self-attention", notices, figures
 
 
+def of_backend(name: str, saved: Sequence[Saved], if_lacking: str, notice: str) -> Summary:
+    if any(one.lacks_backend for one in saved):
+        return "not used", [if_lacking], {}
+    return f"attended with {name}", [notice] * bool(notice), {"backend": name}
+
+
 def of_compiling(settings: CompileSettings, saved: Sequence[Saved]) -> Summary:
     """Each figure is that of the process with the most."""
     accounts = [one.compiled for one in saved]

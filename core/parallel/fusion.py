@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..blocks.family import Family, Misfit
 from ..blocks.seam import TOKEN_AXIS, Call, Outputs, Run, wrapped
-from ..cache.schedule import Schedule
+from ..cache.schedule import IDLE_TURNS, Schedule
 from .layout import SEQUENCE
 from .mesh import Mesh
 from .rows import Rows, paste
@@ -24,7 +24,7 @@ from .sequence import Sharding
 
 Memory = dict[Hashable, Tensor]
 """The keys and values of one conditioning, for each attention of this rank's blocks."""
-_IDLE_TURNS = 3  # more than a block cache's, so that no block is skipped in the pass that fills its memory
+_IDLE_TURNS = IDLE_TURNS + 1  # so that no block is skipped in the pass that fills its memory
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from itertools import combinations
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .cards import own_device
 from .devices import machine_of, on_its_machine
 from .rows import shares
 
@@ -38,16 +40,6 @@ class Meeting:
     """For a group with others: the address and port of the host's store, and this rank's own address."""
     store: Any = None
     """For processes that torchrun started: its store. The last of `network` is still their own address."""
-
-
-def own_device(device: str) -> torch.device:
-    """A GPU is of whatever make this machine has."""
-    kind, _, index = on_its_machine(device).partition(":")
-    return (
-        torch.device(kind)
-        if kind == "cpu"
-        else torch.device(getattr(torch.accelerator.current_accelerator(), "type", kind), int(index))
-    )
 
 
 def transport(devices: Sequence[str]) -> str:
@@ -87,7 +79,7 @@ class Group:
         self.rank, self.size, self.device = rank, len(devices), own_device(devices[rank])
         self.sent = 0
         """The bytes that this rank has sent to others."""
-        self._seconds = 0.0
+        self._seconds, self._paired = 0.0, False
         self._stalls: deque[tuple[Any, Any]] = deque(maxlen=_MOST_STALLS)
         nccl = self._nccl = transport(devices) == "NCCL"
         self._staged = not nccl and self.device.type != "cpu"
@@ -130,18 +122,27 @@ class Group:
         return self._seconds + sum(float(start.elapsed_time(end)) for start, end in self._stalls) / 1000
 
     def _passes_its_test(self) -> bool:
-        """Uses every kind of exchange, with uneven sizes, and gives the same verdict on all ranks."""
+        """Uses every collective, with uneven sizes, and gives the same verdict on all ranks."""
         rank, size, peers = self.rank, self.size, range(self.size)
         own = torch.full((rank + 1,), float(rank), device=self.device)
         everyone = [float(peer) for peer in peers for _ in range(peer + 1)]
         gathered = self.gather(own, [peer + 1 for peer in peers])
         traded = self.exchange(own.repeat(size), [rank + 1] * size, [peer + 1 for peer in peers])()
-        total, before = self.add(own[:1].repeat(size)), self.receive([rank], own.dtype, rank - 1)
-        if rank + 1 < size:
-            self.send(own, rank + 1)()
-        found = [one.tolist() for one in (gathered, traded, total, before)]
-        right = found == [everyone, everyone, [sum(peers)] * size, [rank - 1] * rank]
+        found = [one.tolist() for one in (gathered, traded, self.add(own[:1].repeat(size)))]
+        right = found == [everyone, everyone, [sum(peers)] * size]
         return bool(self.stack(torch.tensor(right, device=self.device)).all())
+
+    def connect_pairs(self) -> None:
+        """For a group that will `send`. NCCL gives each pair a communicator when it first does, out of free memory.
+
+        So that is done before the weights fill the card, and all ranks take the pairs in one order.
+        """
+        for low, high in () if self._paired else combinations(range(self.size), 2):
+            if self.rank == low:
+                self.send(torch.full((1,), low, device=self.device), high)()
+            elif self.rank == high and self.receive([1], torch.long, low).item() != low:
+                raise ExchangeError("a pair of ranks garbled the data")
+        self._paired = True
 
     def exchange(self, sent: Tensor, sizes: Sequence[int], expected: Sequence[int]) -> Callable[[], Tensor]:
         """Starts an all-to-all of a flat tensor, and returns the function that waits for the result.

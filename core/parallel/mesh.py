@@ -1,11 +1,17 @@
 """The ranks that make a model call together, and one rank's view of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 from ..workers.rank import Members, Rank
 from .group import Group
 from .layout import SEQUENCE, TEAM, Layout
+
+T = TypeVar("T")
+PIPELINES = [("pipeline",)]
+_TALKERS = *PIPELINES, SEQUENCE, ("ring",), ("ulysses",), ("tensor",)
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,7 @@ def teams_of(layout: Layout, members: Members, *axes: str) -> list[tuple[list[in
     ]
 
 
-def groups_of(layout: Layout) -> list[tuple[int, ...]]:
-    """The places of all who will exchange."""
-    kinds = ("pipeline",), SEQUENCE, ("ring",), ("ulysses",), ("tensor",)
+def groups_of(layout: Layout, workers: Sequence[T], kinds: Sequence[tuple[str, ...]] = _TALKERS) -> list[list[T]]:
+    """Those who will exchange, or only those along some `kinds` of axes."""
     groups = {tuple(layout.peers(at, *axes)): None for axes in kinds for at in range(layout.size())}
-    return [group for group in groups if len(group) > 1]
+    return [[workers[at] for at in group] for group in groups if len(group) > 1]

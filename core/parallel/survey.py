@@ -11,6 +11,7 @@ import torch
 from ..workers.pool import Poll
 from ..workers.rank import Members, Rank
 from ..workers.worker import members
+from .cards import wait_for
 from .planner import Card, Link, Machine
 
 _SECONDS = 0.3
@@ -24,8 +25,7 @@ def _timed(work: Callable[[], Any], device: torch.device, repeats: int) -> float
         start = time.perf_counter()
         for _ in range(repeats):
             work()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+        wait_for(device)
         rounds.append((time.perf_counter() - start) / repeats)
     return sorted(rounds[1:])[2]
 

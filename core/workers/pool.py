@@ -24,6 +24,7 @@ from .worker import Log, Worker, members
 
 Job = tuple[Any, ...]
 """A function and its arguments. The rank passes itself first."""
+Groups = Sequence[Sequence[Worker]]
 Poll = Callable[[], None]
 """Called while waiting. It raises to cancel."""
 _POLL_SECONDS = 0.05
@@ -90,11 +91,14 @@ class Pool:
         start |= {"package": PACKAGE, "network": network, "freeze_seconds": self._freeze_seconds}
         return Worker(start, seat, self._events, self._log)
 
-    def join(self, workers: Sequence[Worker], groups: Sequence[Sequence[Worker]], poll: Poll) -> None:
-        """Waits for the workers to be up, shares the host's CPU threads among them, and forms and tests the groups."""
+    def join(self, workers: Sequence[Worker], groups: Groups, poll: Poll, pipelines: Groups = ()) -> None:
+        """Waits for the workers to be up, shares the host's CPU threads among them, and forms and tests the groups.
+
+        `pipelines` are those of them whose ranks will also send to single peers.
+        """
         threads = max(1, torch.get_num_threads() // max(sum(not worker.seat for worker in workers), 1))
         self.call({worker: (_set_threads, None if worker.seat else threads) for worker in workers}, poll)
-        jobs = {w: (_form, [members(group) for group in groups if w in group and len(group) > 1]) for w in workers}
+        jobs = {worker: (form, *(own_groups(worker, some) for some in (groups, pipelines))) for worker in workers}
         devices = [worker.device for worker in workers]
         if not any(len(group) > 1 for group in groups):
             return
@@ -278,11 +282,17 @@ def _set_threads(rank: Rank, threads: int | None) -> None:
         torch.set_num_threads(threads)
 
 
-def _form(rank: Rank, groups: list[Members]) -> str:
+def own_groups(worker: Worker, groups: Groups) -> list[Members]:
+    return [members(group) for group in groups if worker in group and len(group) > 1]
+
+
+def form(rank: Rank, groups: list[Members], pipelines: list[Members]) -> str:
     """Returns what went wrong."""
     try:
         for group in groups:
             rank.group(group)
+        for group in pipelines:
+            rank.group(group).connect_pairs()
     except ExchangeError as error:
         return str(error).strip().partition("\n")[0][:200] or "no reason was given"
     return ""

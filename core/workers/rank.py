@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import psutil
 import torch
 
-from ..parallel.group import Group, Meeting, own_device
+from ..parallel.cards import own_device
+from ..parallel.group import Group, Meeting
 from .wire import Inbox, Outbox, pack, unpack
 
 Members = tuple[tuple[int, str], ...]

@@ -9,20 +9,17 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ...core.cache.auto import AutoCache, AutoCacheSettings
-from ...core.plans import Setup
-from . import patches
+from ...core.plans import Setup, model_name
+from . import conditionings, patches
 
 _HOOKS = "sampler_post_cfg_function"
 
 
 def setup_of(patcher: ModelPatcher, sampler: Any, sigmas: Tensor) -> Setup:
-    """A model is known by its kind and its number of blocks, so a plan also serves its fine-tunes and quantisations."""
-    transformer = patcher.get_model_object("diffusion_model")
-    depth = sum(len(child) for child in transformer.children() if isinstance(child, torch.nn.ModuleList))
     name = getattr(getattr(sampler, "sampler_function", None), "__name__", type(sampler).__name__)
     name = name.removeprefix("sample_").removesuffix("_function").lower()
     churns = getattr(sampler, "extra_options", {}).get("s_churn")
-    model = f"{type(patcher.model.model_config).__name__} with {depth} blocks"
+    model = model_name(type(patcher.model.model_config), patcher.get_model_object("diffusion_model"))
     return Setup(model, f"{name} with churn" if churns else name, sigmas.tolist())
 
 
@@ -37,11 +34,9 @@ def streams_of(shapes: Sequence[Sequence[int]]) -> list[int]:
 
 def _switches(cond: dict[str, Any], sigma: float) -> Iterator[bool]:
     yield cond.get("timestep_end", 0) <= sigma <= cond.get("timestep_start", math.inf)
-    control = cond.get("control")
-    while control is not None:
+    for control in conditionings.controls(cond):
         high, low = getattr(control, "timestep_range", None) or (math.inf, 0)
         yield low <= sigma <= high
-        control = getattr(control, "previous_controlnet", None)
 
 
 def _regime(guider: Any, sigma: float, options: dict[str, Any]) -> Hashable:

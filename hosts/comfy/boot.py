@@ -1,5 +1,6 @@
 """Sets a rank up as ComfyUI's `main.py` sets up its own process. The order of the imports is the point."""
 
+import inspect
 import os
 import pickle
 import sys
@@ -22,26 +23,39 @@ def set_up(device: str, settings: dict[str, Any]) -> None:
         if "cudaMallocAsync" in os.environ.get(name, ""):
             os.environ[name] = ",".join(part for part in os.environ[name].split(",") if "cudaMallocAsync" not in part)
 
-    dynamic = settings["dynamic_vram"] and not args.cpu
-    if dynamic:
-        from comfy_aimdo import control
+    dynamic = settings["dynamic_vram"] and not args.cpu and start_dynamic_vram(args)
+    from ...core.parallel import cards
 
-        reserved = None if args.reserve_vram is None else int(args.reserve_vram * 2**30)
-        control.init(simple_vram_headroom=reserved, nvml_pressure=not args.disable_nvml_pressure)
-
-    import torch
-
-    if not args.cpu:
-        torch.accelerator.set_device_index(int(device.partition(":")[2]))
-
+    cards.set_up(device)
     from comfy import memory_management, model_patcher
 
-    if dynamic and control.init_devices([(torch.device(device).index, int(args.vram_headroom * 2**30))]):
-        control.set_log_warning()
+    if dynamic and give_dynamic_vram(args, cards.own_device(device).index):
         model_patcher.CoreModelPatcher = model_patcher.ModelPatcherDynamic
         memory_management.aimdo_enabled = True
-
     import comfy.sd  # noqa: F401  (slow, so better now than when the first job waits)
+
+
+def start_dynamic_vram(args: Any) -> bool:
+    """Before torch is imported. Older versions of ComfyUI and of its library have fewer settings."""
+    from comfy_aimdo import control
+
+    wanted = {"simple_vram_headroom": None if args.reserve_vram is None else int(args.reserve_vram * 2**30)}
+    wanted |= {"nvml_pressure": not args.disable_nvml_pressure} if "disable_nvml_pressure" in args else {}
+    known = inspect.signature(control.init).parameters
+    return bool(control.init(**{name: value for name, value in wanted.items() if name in known}))
+
+
+def give_dynamic_vram(args: Any, card: int) -> bool:
+    from comfy_aimdo import control
+
+    headroom = int(getattr(args, "vram_headroom", 0) * 2**30)
+    try:
+        ready = control.init_devices([(card, headroom) if headroom else card])
+    except TypeError:
+        ready = control.init_devices([card])
+    if ready:
+        control.set_log_warning()
+    return bool(ready)
 
 
 def _use_own_folders(args: Any, root: str, base: str, *configs: str) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.blocks.family import Family
-from ...core.blocks.seam import Layer, seam, wrapped
+from ...core.blocks.seam import Layer, seam
 from ...core.cache.inspected import InspectedCache, new_cache
 from ...core.cache.ledger import Ledger
 from ...core.cache.settings import BlockSettings, DBPruneSettings
 from . import conditionings, patches
-from .footprint import footprint
+from .footprint import footprint, reserving
 from .weights import unfetched
 
 TICKET = "blockstride_ticket"
@@ -45,7 +45,7 @@ class CacheRun:
 
     def prepare(self, model: nn.Module, sharers: int, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The PREPARE_SAMPLING wrapper: ComfyUI leaves room for the cache when it decides what to load."""
-        with wrapped(model, lambda stock, *a, **kw: stock(*a, **kw) + self._planned / sharers, "memory_required"):
+        with reserving(model, self._planned / sharers):
             return executor(*args, **kwargs)
 
     def predict(self, executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """A sampler's conditionings: how many run in a step, and evaluating each by itself."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,14 @@ def live(guider: Any) -> list[Any]:
     """Those that will run."""
     unused = not has_negative(guider) and set(guider.conds) == {"positive", "negative"}
     return [cond for name, group in guider.conds.items() for cond in group if not (unused and name == "negative")]
+
+
+def controls(cond: Any) -> Iterator[Any]:
+    """Its chain of ControlNets."""
+    control = cond.get("control")
+    while control is not None:
+        yield control
+        control = getattr(control, "previous_controlnet", None)
 
 
 def at_once(conds: Sequence[Any]) -> int:

@@ -18,7 +18,7 @@ from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.mesh import Team
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import Worker, members
-from . import ranks, residuals
+from . import conditionings, ranks, residuals
 from .families import family_of
 from .ranks import POOL, poll
 from .records import CONTROLNETS
@@ -33,7 +33,7 @@ _MERGING = "strength", "strength_type", "global_average_pooling"
 def on_ranks(control: Any, config: ParallelConfig, reporter: Reporter) -> Any:
     kind = type(control).__bases__[-1] if isinstance(control, _Parallel) else type(control)
     if kind not in [getattr(controlnet, name, None) for name in _KINDS] or "get_control" in vars(control):
-        reporter.say("one process", [f"Blockstride can't move this kind ({kind.__name__}) to ranks."], {"devices": []})
+        reporter.stayed(f"Blockstride can't move this kind ({kind.__name__}) to ranks.")
         return control
     ranks.start_early(config)
     copy = control.copy().set_previous_controlnet(control.previous_controlnet)
@@ -44,12 +44,8 @@ def on_ranks(control: Any, config: ParallelConfig, reporter: Reporter) -> Any:
 @contextmanager
 def placed_with(conds: Mapping[str, Any], workers: Sequence[Worker], key: int) -> Iterator[list["_Parallel"]]:
     """Has the Parallel ControlNets of a run join the ranks of its model."""
-    found = []
-    for cond in (cond for group in conds.values() for cond in group):
-        control = cond.get("control")
-        while control is not None:
-            found += [control] if isinstance(control, _Parallel) else []
-            control = getattr(control, "previous_controlnet", None)
+    every = (control for group in conds.values() for cond in group for control in conditionings.controls(cond))
+    found = [control for control in every if isinstance(control, _Parallel)]
     try:
         for control in found:
             control.beside = workers, key

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...core.attention.fast import FastAttention
@@ -17,6 +16,7 @@ from ...core.cache.inspected import new_cache
 from ...core.cache.settings import BlockSettings
 from ...core.engine.passes import Done, Engine, Voting, Work
 from ...core.engine.savings import Saved
+from ...core.parallel.cards import wait_for
 from ...core.parallel.fusion import Fusing
 from ...core.parallel.group import Group
 from ...core.parallel.layout import SEQUENCE
@@ -104,7 +104,6 @@ def evaluate(
 
     work = Work(function, call.args, call.kwargs, inside, patches.between_blocks(options))
     done = run.engine.evaluate(rank, work, team, voting, fusing)
-    if rank.device.type != "cpu":  # the reply's copy would wait anyway
-        torch.accelerator.synchronize(rank.device)
+    wait_for(rank.device)  # the reply's copy would anyway
     spent = time.perf_counter() - start, rank.waited(), rank.sent - sent, rank.memory()
     return Reply(done.output, done.outcome, done.in_bands, states.changed(), *spent, run.savings.saved)

@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 
 from ...core.blocks.family import Family
+from ...core.blocks.seam import wrapped
 from ...core.cache.forecast import POINTS
 from ...core.cache.settings import BlockSettings, DBPruneSettings
 
@@ -59,6 +61,11 @@ def hidden_state(model: Any, blocks: Sequence[nn.Module], shapes: Sequence[Any],
     text = max(text, _PADDED_TEXT.get(type(model).__name__, 0))
     tokens = (sum(math.prod(shape[2:]) for shape in shapes) + references) / area + text
     return tokens, _width(blocks)
+
+
+def reserving(model: nn.Module, size: float) -> AbstractContextManager[None]:
+    """Adds so many bytes to what ComfyUI expects the model's work to need."""
+    return wrapped(model, lambda stock, *args, **kwargs: stock(*args, **kwargs) + size, "memory_required")
 
 
 def footprint(

@@ -12,9 +12,13 @@ PACK = Path(__file__).parents[2]
 DEMO_MODELS = {kind: str(PACK / "demo" / "models" / kind) for kind in ("diffusion_models", "vae")}
 
 
+def typed_folder(text: str) -> Path:
+    return Path(os.path.expanduser(text.strip().strip('"')))
+
+
 def find_comfyui(given: str | None = None) -> Path:
-    text = (given or os.environ.get("COMFYUI_PATH", "")).strip().strip('"')
-    if not ((root := Path(text) if text else PACK.parents[1]) / "comfy" / "sd.py").is_file():
+    text = (given or os.environ.get("COMFYUI_PATH", "")).strip()
+    if not ((root := typed_folder(text) if text else PACK.parents[1]) / "comfy" / "sd.py").is_file():
         raise ValueError(f"{root} is not ComfyUI's folder. Name that with --comfyui.")
     return root.resolve()
 

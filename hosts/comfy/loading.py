@@ -147,15 +147,14 @@ def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None
     patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
 
 
-def load(rank: Rank, keys: Sequence[int], memory: float, least: float, pinners: int) -> tuple[Usage, int]:
-    """Puts models on the device, leaving `memory` for their work. Also returns what is then free.
+def load(rank: Rank, keys: Sequence[int], room: dict[str, float], pinners: int) -> tuple[Usage, int]:
+    """Puts models on the device, with `room` for `load_models_gpu`. Also returns what is then free.
 
     So many processes share the machine's budget of pinned memory.
     """
     if _PINNED_BUDGET > 0:
         model_management.MAX_PINNED_MEMORY = _PINNED_BUDGET / pinners
     patchers = [rank.kept[key].patcher for key in keys]
-    room = {"memory_required": memory, "minimum_memory_required": least}
     rank.kept[keys[0]].loaded = patchers, room
     model_management.load_models_gpu(patchers, **room)
     return _usage(rank), patchers[0].get_free_memory(rank.device)

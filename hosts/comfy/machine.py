@@ -14,10 +14,9 @@ import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
-from ...core.parallel import survey
-from ...core.parallel.devices import machine_of
-from ...core.parallel.group import own_device
-from ...core.parallel.planner import USABLE, Card, Link, Machine
+from ...core.parallel import cards, survey
+from ...core.parallel.devices import machine_of, on_its_machine
+from ...core.parallel.planner import Card, Link, Machine
 from ...core.workers.rank import Rank
 from .ranks import POOL, poll
 
@@ -35,23 +34,14 @@ def _dtypes(device: torch.device) -> list[torch.dtype]:
     return [dtype for dtype, has in zip(_HALVES, asks, strict=True) if has(device)]
 
 
-def _describe(rank: Rank | None, name: str) -> dict[str, Any]:
-    """Asking makes no context on the card."""
-    device = own_device(name)
-    facts: dict[str, Any] = {"dtypes": _dtypes(device)} if rank else {}
-    if device.type == "cpu":
-        return facts | {
-            "name": f"cpu with {torch.get_num_threads()} threads",
-            "memory": model_management.get_total_memory(device),
-        }
-    card = torch.get_device_module(device).get_device_properties(device)
-    return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}", "memory": card.total_memory}
-
-
-def card(device: str) -> dict[str, Any]:
-    """One of this machine's GPUs, as people know it."""
-    found = torch.get_device_module(own := own_device(device)).get_device_properties(own)
-    return {"device": device, "name": found.name, "memory": found.total_memory}
+def _describe(rank: Rank | None, device: str) -> dict[str, Any]:
+    facts: dict[str, Any] = {"memory": cards.memory(device)} | (
+        {"dtypes": _dtypes(cards.own_device(device))} if rank else {}
+    )
+    if on_its_machine(device) == "cpu":
+        return facts | {"name": f"cpu with {torch.get_num_threads()} threads"}
+    card = cards.properties(device)
+    return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}"}
 
 
 def _fact(device: str, name: str) -> Any:
@@ -65,13 +55,12 @@ def _fact(device: str, name: str) -> Any:
 
 
 def memory(device: str) -> float:
-    """The total, which unlike the free memory is the same in every run."""
+    """Of any machine's."""
     return float(_fact(device, "memory"))
 
 
 def rooms(devices: Sequence[str]) -> list[float]:
-    """What a rank on each may plan with."""
-    return [USABLE * memory(device) / devices.count(device) for device in devices]
+    return cards.rooms(devices, memory)
 
 
 def _name(device: str) -> str:
@@ -90,8 +79,8 @@ def _read(devices: Sequence[str], entry: Any) -> Machine | None:
         figures = [[float(card[name]) for name in ("alone", "together", "upload")] for card in entry["cards"]]
         links = [[float(link[name]) for name in ("bandwidth", "latency")] for link in entry["links"]]
         if len(links) == len(devices) - 1 and all(0 < x < math.inf for row in figures + links for x in row):
-            cards = (Card(device, memory(device), *row) for device, row in zip(devices, figures, strict=True))
-            return Machine(tuple(cards), tuple(Link(*row) for row in links))
+            found = (Card(device, memory(device), *row) for device, row in zip(devices, figures, strict=True))
+            return Machine(tuple(found), tuple(Link(*row) for row in links))
     return None
 
 
@@ -110,8 +99,8 @@ def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float]
     if not speeds:
         return machine
     best = max(machine.flops(len(devices)))
-    cards = (replace(card, alone=best * own, together=best) for card, own in zip(machine.cards, speeds, strict=True))
-    return replace(machine, cards=tuple(cards))
+    given = (replace(card, alone=best * own, together=best) for card, own in zip(machine.cards, speeds, strict=True))
+    return replace(machine, cards=tuple(given))
 
 
 def common_dtype(patcher: ModelPatcher, devices: Sequence[str]) -> torch.dtype | None:

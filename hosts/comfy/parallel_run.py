@@ -13,16 +13,16 @@ from comfy.model_management import cuda_device_context, loaded_models
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.cache.settings import BlockSettings
 from ...core.engine.savings import Saved
 from ...core.parallel.batch import joined
+from ...core.parallel.cards import moved
 from ...core.parallel.fusion import Turns
 from ...core.parallel.group import transport
-from ...core.parallel.mesh import Team, groups_of
+from ...core.parallel.mesh import PIPELINES, Team, groups_of
 from ...core.workers.lanes import Lanes
 from ...core.workers.wire import CannotSend, Known
 from ...core.workers.worker import Worker, members
@@ -64,7 +64,7 @@ class ParallelRun:
         self._watch = patches.ModuleWatch(patcher.model.modules())
 
         self._workers = POOL.start(layout.devices, poll)
-        self._groups = [[self._workers[at] for at in group] for group in groups_of(layout)]
+        self._groups = groups_of(layout, self._workers)
         turns = Turns(sigmas.tolist(), placement.warmup_steps)
         self._dealer = Dealer(layout, self._workers, patcher.get_model_object("diffusion_model"), turns)
         self._lanes = Lanes(layout.cfg, self._round)
@@ -86,7 +86,9 @@ class ParallelRun:
             raise CannotSend("the guider also runs a second copy of it")
         workers, resident = self._workers, Resident.of(patcher)
         # The vote needs a group of all; CFG and data parallel alone need none.
-        POOL.join(workers, [*self._groups, workers if self._cache else []], poll)
+        POOL.join(
+            workers, [*self._groups, workers if self._cache else []], poll, groups_of(self._layout, workers, PIPELINES)
+        )
         placement = self._placement
         resident.send(patcher, workers, patcher.model_dtype(), "unet", placement.shares, bool(placement.dtype))
         parts = self._send_others()
@@ -173,7 +175,7 @@ class ParallelRun:
     def _here(self, reply: Reply) -> Any:
         if reply.stateful_patch:
             raise CannotSend(f"the patch {reply.stateful_patch} keeps state from call to call")
-        return tree_map_only(Tensor, lambda tensor: tensor.to(self._patcher.load_device), reply.output)
+        return moved(reply.output, self._patcher.load_device)
 
     def _round(self, calls: Mapping[int, tuple[Invocation, Hooks | None]]) -> dict[int, Any]:
         """Gives each lane's model call to its teams."""

@@ -10,7 +10,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ...core.blocks.family import Family
 from ...core.parallel.devices import MAX_RANKS
-from ...core.parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig, Unfit
+from ...core.parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig, Unfit, sides_together
 from ...core.parallel.planner import Work, plan
 from ...core.parallel.shares import Share, check_holders, size_of
 from ...core.workers.pool import NoCollectives
@@ -71,8 +71,7 @@ def _place(
     if together:
         work = replace(work, limits={**work.limits, "cfg": 1})
     if together and layout.cfg > 1:
-        layout = layout.with_degrees(cfg=1, ulysses=layout.ulysses * layout.cfg)
-        notices.append("The attention plan lets the negative use the positive's results, so ulysses took cfg's ranks.")
+        layout = sides_together(layout, notices)
 
     def measured() -> Any:
         return machine.measured(layout.devices, dtype or machine.compute_dtype(patcher), layout.speeds)

@@ -61,6 +61,10 @@ class Reporter:
         self._record(entry)
         return entry
 
+    def stayed(self, notice: str) -> None:
+        """For a parallel node that leaves the work to ComfyUI's own process."""
+        self.say("one process", [notice], {"devices": []})
+
     def _record(self, entry: dict[str, Any]) -> None:
         """A node that patches a model has returned, perhaps many prompts ago, by the time its work is done.
 

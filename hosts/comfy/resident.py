@@ -159,7 +159,9 @@ def _give(jobs: Mapping[Worker, Job], what: str, known: Known | None = None) -> 
         raise CannotSend(f"{what} can't be sent to ranks ({error})") from error
 
 
-def load(residents: Sequence[Resident], workers: Sequence[Worker], memory: float, least_memory: float) -> float:
+def load(
+    residents: Sequence[Resident], workers: Sequence[Worker], memory: float, least_memory: float, whole: bool = False
+) -> float:
     """Puts the weights on the devices, and returns the bytes that the tightest rank has left."""
     sharing, keys = Counter(worker.device for worker in workers), [resident.key for resident in residents]
     pinners = Counter(["", *(machine_of(worker.device) for worker in POOL.workers)])  # the host is one
@@ -171,7 +173,8 @@ def load(residents: Sequence[Resident], workers: Sequence[Worker], memory: float
         for worker in turn:
             worker.notes["usage"] = dict.fromkeys(keys, 0) | worker.notes.get("usage", {})  # in case of a cancel
             count = sharing[worker.device]
-            jobs[worker] = loading.load, keys, memory * count, least_memory * count, pinners[machine_of(worker.device)]
+            room = {"memory_required": memory * count, "minimum_memory_required": least_memory * count}
+            jobs[worker] = loading.load, keys, room | {"force_full_load": whole}, pinners[machine_of(worker.device)]
         for worker, (usage, room) in zip(turn, POOL.call(jobs, poll), strict=True):
             worker.notes["usage"], free[worker.device] = usage, room / sharing[worker.device]
     return float(min(free.values()))
@@ -205,15 +208,18 @@ def finish(patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
 @contextmanager
 def residing(
     patcher: ModelPatcher, workers: Sequence[Worker], memory: float, together: bool, dtype: Any = None,
-    shares: Sequence[Share | None] = (),
+    shares: Sequence[Share | None] = (), whole: bool = False,
 ) -> Iterator[int]:  # fmt: skip
-    """Has a model that was handed over ready on the ranks, with `memory` for its work, and gives its key."""
+    """Has a model that was handed over ready on the ranks, with `memory` for its work, and gives its key.
+
+    With `whole`, none of it is offloaded.
+    """
     resident = Resident.of(patcher)
     try:
-        POOL.join(workers, [workers] if together else [], poll)
+        POOL.join(workers, [workers] * together, poll, [workers] * any(share and share.owners for share in shares))
         resident.send(patcher, workers, dtype, shares=shares)
         model_management.load_models_gpu(resident.proxies(patcher, workers), memory_required=memory)
-        load([resident], workers, memory, memory)
+        load([resident], workers, memory, memory, whole)
         yield resident.key
     finally:
         finish(patcher, workers)

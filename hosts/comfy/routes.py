@@ -6,11 +6,12 @@ from typing import Any
 
 from aiohttp import web
 
+from ...core.parallel import cards
 from ...core.parallel.devices import parse_devices, parse_speeds
 from ...core.parallel.layout import AXES, ParallelConfig
 from ...editor import files, rules
 from ...editor.graph import NotAWorkflow
-from . import machine, ranks
+from . import ranks
 
 _EDITS: dict[str, files.Edit] = {"accelerate": rules.accelerate, "remove": rules.remove}
 _EDITS["exact"] = lambda workflow: rules.accelerate(workflow, cache=False)
@@ -35,7 +36,8 @@ def _whole(name: str, text: str) -> int:
 
 async def _layout(request: web.Request) -> web.Response:
     """What Parallel Config would do with the inputs in the query. It starts nothing."""
-    given, found = request.query, [machine.card(device) for device in ranks.gpus()]
+    given = request.query
+    found = [{"device": gpu, "name": cards.properties(gpu).name, "memory": cards.memory(gpu)} for gpu in ranks.gpus()]
     answer: dict[str, Any] = {"found": [*found, *({"device": device} for device in ranks.remote())]}
     answer["ranks"] = [{"device": device, "state": state} for device, state in ranks.POOL.states()]
     try:

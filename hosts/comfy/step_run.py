@@ -15,14 +15,14 @@ from ...core.attention.orders import FastSettings, Orders
 from ...core.attention.plan import USUAL_WINDOW, Rows, policy, shares
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
-from ...core.blocks.seam import seam, wrapped
-from ...core.engine.savings import Saved, Summary, of_attention, of_compiling
+from ...core.blocks.seam import seam
+from ...core.engine.savings import Saved, Summary, of_attention, of_backend, of_compiling
 from ...core.parallel.layout import Layout
 from ...core.plans import Setup
 from . import conditionings, patches
 from .backends import OVERRIDE, Backend, lacking, round_a_ring
 from .compiling import STOCK_KEY, stock_settings
-from .footprint import attention_width, token_grid
+from .footprint import attention_width, reserving, token_grid
 from .requests import BACKEND, COMPILE, FAST, WORK_UNITS
 from .savings import ORDER, Savings
 
@@ -111,8 +111,7 @@ class StepRun:
 
     def prepare(self, model: nn.Module, sharers: int, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The PREPARE_SAMPLING wrapper: ComfyUI leaves room for the stored tensors when it decides what to load."""
-        room = 0 if self._in_ram else self._planned / sharers
-        with wrapped(model, lambda stock, *a, **kw: stock(*a, **kw) + room, "memory_required"):
+        with reserving(model, 0 if self._in_ram else self._planned / sharers):
             return executor(*args, **kwargs)
 
     def apply(self, model: nn.Module, remote: bool, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -138,15 +137,9 @@ class StepRun:
         saved, steps, found = on_ranks or [self._savings.saved], self._steps, {}
         if self.orders is not None:
             found[FAST] = of_attention(self.orders, saved, self._planned)
-        if steps.backend and any(one.lacks_backend for one in saved):
-            found[BACKEND] = "not used", [lacking(steps.backend.name)], {}
-        elif steps.backend:
-            notice = round_a_ring(steps.backend) if layout.ring > 1 else ""
-            found[BACKEND] = (
-                f"attended with {steps.backend.name}",
-                [notice] * bool(notice),
-                {"backend": steps.backend.name},
-            )
+        if backend := steps.backend:
+            notice = round_a_ring(backend) if layout.ring > 1 else ""
+            found[BACKEND] = of_backend(backend.name, saved, lacking(backend.name), notice)
         if steps.compile:
             found[COMPILE] = of_compiling(steps.compile, saved)
         return found

@@ -15,12 +15,12 @@ from comfy.sd import CLIP
 from comfy.sd1_clip import SDClipModel
 from torch import nn
 
-from ...core.blocks.family import Family, Stage
+from ...core.blocks.encoders import encoder_family
+from ...core.blocks.family import Family
 from ...core.blocks.seam import wrapped
 from ...core.parallel.group import transport
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.pipeline import relayed
-from ...core.parallel.shares import size_of
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members
@@ -44,8 +44,7 @@ class Settings:
 
 def on_ranks(clip: Any, settings: Settings) -> Any:
     if type(clip) not in (CLIP, ParallelCLIP):
-        notice = f"Blockstride can't move this kind ({type(clip).__name__}) to ranks."
-        settings.reporter.say("one process", [notice], {"devices": []})
+        settings.reporter.stayed(f"Blockstride can't move this kind ({type(clip).__name__}) to ranks.")
         return clip
     ranks.start_early(settings.config)
     return _parallel(copy.copy(clip), settings)
@@ -69,7 +68,7 @@ class ParallelCLIP(CLIP):  # type: ignore[misc]
         return self._spread(tokens, lambda clip: clip.encode_from_tokens_scheduled(tokens, *args, **kwargs))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        self.blockstride.reporter.say("one process", ["Text is generated in ComfyUI's own process."], {"devices": []})
+        self.blockstride.reporter.stayed("Text is generated in ComfyUI's own process.")
         return super().generate(*args, **kwargs)
 
     def _spread(self, tokens: Any, encode: Callable[[Any], Any]) -> Any:
@@ -78,7 +77,7 @@ class ParallelCLIP(CLIP):  # type: ignore[misc]
         result, line, figures = None, "one process", {"devices": list[str]()}
         try:
             if len(layout.devices) > 1:
-                family = _family(self.patcher.model, settings.smallest_gb)
+                family = encoder_family(self.patcher.model, _parts_of, settings.smallest_gb)
                 if why := why_not_tensor(self.patcher, family):
                     notices.append(f"It was split by layers, which saves memory and no time, because {why}.")
                 most = len(family.blocks(self.patcher.model)) if why else len(layout.devices)
@@ -93,15 +92,8 @@ class ParallelCLIP(CLIP):  # type: ignore[misc]
         return result
 
 
-def _family(model: nn.Module, smallest_gb: float) -> Family:
-    """A stage for each encoder in it whose blocks have a record."""
-    lists = {path: one for path, one in model.named_modules() if isinstance(one, nn.ModuleList) and len(one)}
-    known = {path: parts for path, one in lists.items() if (parts := TEXT_BLOCKS.get(name_of(one[0])))}
-    if not known:
-        raise CannotSend("it is no T5, Llama, Qwen, Gemma or Mistral")
-    if (size := sum(size_of(lists[path]) for path in known) / 2**30) < smallest_gb:
-        raise CannotSend(f"its blocks take {size:.2f} GB, and smallest_gb is {smallest_gb:g}")
-    return Family("", ("txt",), [Stage(path, {"x": ("txt",)}, "x", parts=parts) for path, parts in known.items()])
+def _parts_of(block: nn.Module) -> Any:
+    return TEXT_BLOCKS.get(name_of(block))
 
 
 def _encode_on(layout: Layout, family: Family, clip: CLIP, tokens: Any, encode: Callable[[Any], Any]) -> Any:
@@ -173,7 +165,7 @@ def _encode(rank: Rank, key: int, team: Members, hooks: Hooks | None, switches: 
     with ExitStack() as stack:
         for (path, owner), (_, after) in pairwise([*owners.items(), ("", -1)]):
             stack.enter_context(wrapped(model.get_submodule(path), partial(relayed, group, owner, owner != after)))
-        for block in (module for module in model.modules() if name_of(module) in TEXT_BLOCKS):
+        for block in (module for module in model.modules() if _parts_of(module)):
             stack.enter_context(wrapped(block, no_generating))
         try:
             result = model.encode_token_weights(tokens)

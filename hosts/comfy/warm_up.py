@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import json
 import logging
 import re
 import time
@@ -21,11 +20,13 @@ import nodes
 
 from ...core.sizes import parse_sizes
 from ...core.workers.settings import text_of
+from ...editor.files import MAX_BYTES, parsed
+from ...editor.graph import NotAWorkflow
 from .early import model_first
 from .tuning import thinned
 
 NODE = "BlockstrideWarmUpSteps"
-MAX_BYTES, MAX_STEPS = 50_000_000, 100
+MAX_STEPS = 100
 _STEPS = 3  # the fewest in which every layout has run as it will later
 Workflow = dict[str, dict[str, Any]]
 
@@ -47,14 +48,10 @@ class Run:
 
 
 def _parsed(data: bytes, what: str) -> Any:
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"{what} is larger than {MAX_BYTES:,} bytes.")
     try:
-        return json.loads(data)
-    except RecursionError:
-        raise ValueError(f"{what} is nested too deeply.") from None
-    except ValueError as error:
-        raise ValueError(f"{what} is not valid JSON: {error}.") from None
+        return parsed(data)
+    except NotAWorkflow as error:
+        raise ValueError(f"{what} can't be read: {error}.") from None
 
 
 def _checked(workflow: Any) -> Workflow:
@@ -101,12 +98,7 @@ async def _runs(workflow: Any, sizes: Any, steps: Any) -> list[Run]:
     """Raises `ValueError` before anything is queued."""
     if not re.fullmatch(r"\d{1,3}", str(steps).strip()) or not 0 < int(steps) <= MAX_STEPS:
         raise ValueError(f"steps is {str(steps)[:40]!r}. Set it to a whole number from 1 to {MAX_STEPS}.")
-    try:
-        runs = [
-            _run(_checked(workflow), size, int(steps)) for size in parse_sizes(sizes, ("width", "height", "length"))
-        ]
-    except RecursionError:
-        raise ValueError("The workflow is nested too deeply.") from None
+    runs = [_run(_checked(workflow), size, int(steps)) for size in parse_sizes(sizes, ("width", "height", "length"))]
     for run in runs:
         try:
             valid, error, _, by_node = await execution.validate_prompt(str(uuid.uuid4()), run.prompt, run.ends)

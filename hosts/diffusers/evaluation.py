@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from ...core.attention.fast import FastAttention
 from ...core.attention.orders import Order
@@ -18,6 +17,7 @@ from ...core.cache.inspected import new_cache
 from ...core.cache.settings import BlockSettings
 from ...core.engine.passes import Done, Engine, Voting, Work
 from ...core.engine.savings import Saved
+from ...core.parallel.cards import moved
 from ...core.parallel.fusion import Fusing
 from ...core.parallel.layout import SEQUENCE
 from ...core.parallel.mesh import Mesh, Team
@@ -98,7 +98,7 @@ def evaluate(
         return [Catching(sharding, sparing, run.compiler)] if sharding or sparing or run.processors else []
 
     function: Callable[..., Any] = nn.Module._call_impl.__get__(model)
-    kwargs = kwargs if run.own else tree_map_only(Tensor, lambda tensor: tensor.to(rank.device), kwargs)
+    kwargs = kwargs if run.own else moved(kwargs, rank.device)
     done = run.engine.evaluate(rank, Work(function, (), kwargs, inside, recipe.whole), team, voting, fusing)
     run.saved.held = max(run.saved.held, run.attention.held)
     return Reply(done.output, done.outcome, done.in_bands, run.saved, rank.sent - sent)

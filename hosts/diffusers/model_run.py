@@ -16,19 +16,22 @@ from ...core.attention.plan import policy, shares
 from ...core.blocks.family import Misfit
 from ...core.cache.ledger import Ledger, Ticket
 from ...core.engine.passes import votings
-from ...core.engine.savings import Saved, Summary, of_attention, of_compiling
+from ...core.engine.savings import Saved, Summary, of_attention, of_backend, of_compiling
+from ...core.parallel.cards import memory, moved
 from ...core.parallel.fusion import Fusing, Turns
 from ...core.parallel.layout import TEAM, Layout
-from ...core.parallel.mesh import groups_of, teams_of
+from ...core.parallel.mesh import PIPELINES, groups_of, teams_of
 from ...core.parallel.rows import spans
+from ...core.plans import model_name
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members
 from . import batch
 from .attention import serves_a_ring
 from .clock import Clock
 from .evaluation import Recipe, begin, end, evaluate
+from .peers import Peers
 from .placement import Placement, place, width_of
-from .ranks import Peers, Ranks, memory
+from .ranks import Ranks
 from .records import first_tensor, grid_of
 from .residence import Kept, Resident
 
@@ -38,8 +41,7 @@ _SIDES = {"cond": POSITIVE, "uncond": NEGATIVE}  # as pipelines name their calls
 
 def name_of(model: nn.Module) -> str:
     """As a plan knows it."""
-    depth = sum(len(child) for child in model.children() if isinstance(child, nn.ModuleList))
-    return f"{type(model).__name__} with {depth} blocks"
+    return model_name(type(model), model)
 
 
 class _Later(Tensor):
@@ -112,8 +114,8 @@ class ModelRun:
         view += batch.samples_in(kwargs), str(kwargs.get("skip_layers"))
         ticket, order = self._ledger.issue(context, view, sigma) if self._ledger else None, None
         if self._orders is not None and self._fast:
-            in_ram = (
-                self._fast.in_ram(self._planned, memory(str(self._device))) if self._device.type == "cuda" else False
+            in_ram = self._device.type in ("cuda", "xpu") and self._fast.in_ram(
+                self._planned, memory(str(self._device))
             )
             order = self._orders.issue(
                 side or POSITIVE, context, view, sigma, self._grid(kwargs), self._size(kwargs), in_ram
@@ -149,12 +151,10 @@ class ModelRun:
             found[FAST] = of_attention(self._orders, saved, self._planned)
         if recipe.compile and saved:
             found[COMPILE] = of_compiling(recipe.compile, saved)
-        if recipe.backend and any(one.lacks_backend for one in saved):
-            found[BACKEND] = "not used", [f"The backend {recipe.backend.value!r} is not installed."], {}
-        elif recipe.backend:
+        if recipe.backend:
             name, gathers = recipe.backend.value, layout.ring > 1 and not serves_a_ring(recipe.backend)
             notice = f"{name} gives no log-sum-exp for ring to merge by, so ranks gathered all keys."
-            found[BACKEND] = f"attended with {name}", [notice] * gathers, {"backend": name}
+            found[BACKEND] = of_backend(name, saved, f"The backend {name!r} is not installed.", notice * gathers)
         figures: dict[str, Any] = {"reason": self._placement.reason} if self._placement.reason else {}
         found[PARALLEL] = "one process", [], figures | {"devices": []}
         if layout.size() > 1:
@@ -180,8 +180,8 @@ class ModelRun:
         if ranks and resident and layout.size() > 1:
             self._pool, self._poll, self._key = ranks.pool, ranks.poll, resident.key
             workers = ranks.pool.start(layout.devices, ranks.poll)
-            groups = [[workers[at] for at in group] for group in groups_of(layout)]
-            ranks.pool.join(workers, [*groups, workers if self._recipe.cache else []], ranks.poll)
+            groups = [*groups_of(layout, workers), workers if self._recipe.cache else []]
+            ranks.pool.join(workers, groups, ranks.poll, groups_of(layout, workers, PIPELINES))
             self._weights, self._workers = resident.send(workers, self._placement.shares), workers
             ranks.pool.call(dict.fromkeys(workers, (begin, self._key, self._recipe)), ranks.poll)
         else:
@@ -246,7 +246,7 @@ class ModelRun:
             own_replies = [replies[self._workers[at]] for places, *_ in dealt[lane] for at in places]
             call.output = batch.joined([reply.output for reply in own_replies if reply.output is not None])
             if layout.size() > 1:
-                call.output = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), call.output)
+                call.output = moved(call.output, self._device)
             if call.ticket:
                 call.ticket.outcome = own_replies[0].outcome
             self._tally.update(calls=1, calls_in_bands=int(own_replies[0].in_bands))

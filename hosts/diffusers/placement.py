@@ -12,13 +12,14 @@ from torch import nn
 from ...core.blocks.compiled import blocks_of
 from ...core.blocks.family import Family
 from ...core.parallel import survey
+from ...core.parallel.cards import memory, rooms
 from ...core.parallel.devices import MAX_RANKS
-from ...core.parallel.layout import SEQUENCE, TEAM, Layout, Unfit
+from ...core.parallel.layout import SEQUENCE, TEAM, Layout, Unfit, sides_together
 from ...core.parallel.planner import Work, plan
 from ...core.parallel.shares import Share, check_holders, shared_out, size_of
 from .batch import samples_in
 from .evaluation import Recipe
-from .ranks import Ranks, memory, rooms
+from .ranks import Ranks
 from .records import first_tensor
 from .residence import why_not_tensor
 
@@ -76,8 +77,7 @@ def place(
         layout = layout.with_degrees(ring=1, ulysses=1, cfg=layout.size("cfg", *SEQUENCE))
         notices.append(f"{no_record}, so ranks share its conditionings and batch, and not its tokens. Pass a plan.")
     elif together and layout.cfg > 1:
-        layout = layout.with_degrees(cfg=1, ulysses=layout.ulysses * layout.cfg)
-        notices.append("The attention plan lets the negative use the positive's results, so ulysses took cfg's ranks.")
+        layout = sides_together(layout, notices)
     if layout.bands > 1 and recipe.whole:
         layout = replace(layout, bands=1)
         notices.append("The model rearranges its tokens between blocks, so it ran exactly, without bands.")

@@ -16,7 +16,8 @@ from ...core.parallel.shares import Share, cut_layer, keep_only, size_of
 from ...core.parallel.tensor import Cut, Exchanges, is_linear
 from ...core.workers.rank import Rank
 from ...core.workers.wire import CannotSend
-from .ranks import Peers, Ranks
+from .peers import Peers
+from .ranks import Ranks
 
 _SCALARS = bool, int, float, str, type(None)
 _LORA_STATE = "scaling", "_active_adapter", "_disable_adapters"  # these change with no change of a weight

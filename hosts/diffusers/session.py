@@ -21,7 +21,8 @@ from .clock import Clock, Forecasting, around_steps, subclassed
 from .declared import Plan
 from .evaluation import Recipe
 from .model_run import BACKEND, CACHE, COMPILE, FAST, PARALLEL, ModelRun, Wishes, name_of
-from .ranks import Peers, Ranks
+from .peers import Peers
+from .ranks import Ranks
 from .records import family_of, first_tensor
 from .residence import Resident
 from .stages import ControlNet, Spread, TextEncoder, named

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from ...core.blocks.family import Family, Stage
+from ...core.blocks.encoders import encoder_family
 from ...core.blocks.seam import wrapped
 from ...core.engine.savings import Summary
+from ...core.parallel.cards import moved, rooms
 from ...core.parallel.layout import TEAM, Layout
 from ...core.parallel.mesh import teams_of
 from ...core.parallel.shares import shared_out, size_of
@@ -20,7 +20,7 @@ from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members
 from .evaluation import Recipe, begin, end, evaluate
-from .ranks import Ranks, rooms
+from .ranks import Ranks
 from .records import TEXT_BLOCKS, family_of, first_tensor
 from .residence import Resident, why_not_tensor
 
@@ -75,10 +75,6 @@ class Spread(ABC):
         return workers
 
 
-def _beside(value: Any, like: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(first_tensor(like).device), value)
-
-
 class TextEncoder(Spread):
     """Each rank runs the whole encoder, with a slice of every block."""
 
@@ -101,17 +97,13 @@ class TextEncoder(Spread):
 
     def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
         model = self.model
-        lists = {path: one for path, one in model.named_modules() if isinstance(one, nn.ModuleList) and len(one)}
-        known = {path: parts for path, one in lists.items() if (parts := TEXT_BLOCKS.get(type(one[0]).__name__))}
         if self._generating or kwargs.get("output_attentions"):
             raise CannotSend("it generates text, or gives each head's attention")
-        if not known or any(getattr(lists[path][0], "is_decoder", False) for path in known):
-            raise CannotSend("it is no T5 encoder, Llama, Qwen, Gemma or Mistral")
-        if (size := sum(size_of(lists[path]) for path in known) / 2**30) < self._smallest_gb:
-            raise CannotSend(f"its blocks take {size:.2f} GB, and smallest_gb is {self._smallest_gb:g}")
-        if why := why_not_tensor([lists[path] for path in known]):
+        family = encoder_family(model, lambda block: TEXT_BLOCKS.get(type(block).__name__), self._smallest_gb)
+        if any(getattr(block, "is_decoder", False) for _, block in family.blocks(model)):
+            raise CannotSend("it is no T5 encoder, but has a decoder too")
+        if why := why_not_tensor([block for _, block in family.blocks(model)]):
             raise CannotSend(why)
-        family = Family("", ("txt",), [Stage(path, {"x": ("txt",)}, "x", parts=parts) for path, parts in known.items()])
         layout = layout.with_degrees(tensor=len(layout.devices))
         workers = self.started(layout)
         held = self.resident.send(workers, shared_out(model, size_of(model), family, layout, rooms(layout.devices)))
@@ -121,14 +113,14 @@ class TextEncoder(Spread):
         if kwargs.get("output_hidden_states") and getattr(result, "hidden_states", ()) is None:
             raise CannotSend("its copies on the ranks gave no hidden states")
         figures = {"devices": list(layout.devices), "model_bytes": size_of(model), "weight_bytes": held}
-        return _beside(result, (args, kwargs)), str(layout), figures
+        return moved(result, first_tensor((args, kwargs)).device), str(layout), figures
 
 
 def _encode(rank: Rank, key: Any, team: Members, args: Any, kwargs: Any) -> Any:
     """A rank's job. What the model kept for generating has only this rank's heads, so it is left out."""
     kept = rank.kept[key]
     kept.exchanges.group = rank.group(team)
-    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(rank.device), (args, kwargs))
+    args, kwargs = moved((args, kwargs), rank.device)
     output = kept.model(*args, **kwargs)
     if isinstance(output, Mapping):
         output = type(output)(**{name: one for name, one in output.items() if isinstance(one, Tensor | tuple)})
@@ -162,4 +154,4 @@ class ControlNet(Spread):
             reply = pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0]
         finally:
             pool.tell(self.ready, end, key)
-        return _beside(reply.output, (args, kwargs)), str(layout), {"devices": list(layout.devices)}
+        return moved(reply.output, first_tensor((args, kwargs)).device), str(layout), {"devices": list(layout.devices)}

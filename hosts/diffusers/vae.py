@@ -9,10 +9,10 @@ import torch
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...core.blocks.seam import wrapped
 from ...core.parallel.bands import MIN_ROWS, ROW_AXIS, Bands
+from ...core.parallel.cards import moved
 from ...core.parallel.layout import Layout
 from ...core.parallel.rows import shares
 from ...core.workers.rank import Members, Rank
@@ -128,16 +128,12 @@ def _tiling(model: Any, mode: str) -> Iterator[None]:
             model.use_tiling = before
 
 
-def _here(rank: Rank, value: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(rank.device), value)
-
-
 def _band(rank: Rank, key: Any, method: str, team: Members, counts: Sequence[int], args: Any, kwargs: Any) -> Any:
     """A rank's job. A decoder that draws noise draws it for the whole picture, so all ranks need one seed."""
     devices = [] if rank.device.type == "cpu" else [rank.device]
     with torch.random.fork_rng(devices, device_type=rank.device.type), Bands(rank.group(team), counts, attends=True):
         torch.manual_seed(0)
-        (result,) = getattr(rank.kept[key].model, method)(*_here(rank, args), **kwargs)
+        (result,) = getattr(rank.kept[key].model, method)(*moved(args, rank.device), **kwargs)
     return getattr(result, "parameters", result)
 
 
@@ -147,7 +143,8 @@ def _tiles(rank: Rank, key: Any, half: str, tiles: Sequence[Tile]) -> list[list[
     for tile in tiles:
         results, carried = [], None
         for args, kwargs in tile:
-            result = module(*_here(rank, args), **kwargs | ({"conv_cache": carried} if "conv_cache" in kwargs else {}))
+            kwargs = kwargs | ({"conv_cache": carried} if "conv_cache" in kwargs else {})
+            result = module(*moved(args, rank.device), **kwargs)
             result, carried = result if "conv_cache" in kwargs else (result, None)
             results.append(result.cpu())
         tile[0][1].get("feat_cache", []).clear()

@@ -2,7 +2,9 @@
 
 import re
 import sys
+import time
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +94,33 @@ class RigPeaks:
         return {"ui": {"peaks": [_peak(), *pool.call(dict.fromkeys(pool.workers, (_peak,)), lambda: None)]}}
 
 
+class RigClock:
+    """Adds up the time inside a Wan's blocks, below any layer of ours. The next RigSave tells it."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    seconds = 0.0
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL", {})}}
+
+    def run(self, model: Any) -> tuple[Any]:
+        def now() -> float:
+            torch.cuda.synchronize() if torch.cuda.is_available() else None
+            return time.perf_counter()
+
+        def clocked(forward: Any, *args: Any, **kwargs: Any) -> Any:
+            start, output = now(), forward(*args, **kwargs)
+            RigClock.seconds += now() - start
+            return output
+
+        model = model.clone()
+        for index, block in enumerate(model.get_model_object("diffusion_model").blocks):
+            forward = partial(clocked, type(block).forward, block)
+            model.add_object_patch(f"diffusion_model.blocks.{index}.forward", forward)
+        return (model,)
+
+
 class RigSave:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -107,9 +136,10 @@ class RigSave:
             value = torch.cat([part.flatten().float() for part in parts])
         tensor = value["samples"] if isinstance(value, dict) else value
         torch.save(torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor, path)
-        return {"ui": {"saved": [str(path)]}}
+        seconds, RigClock.seconds = RigClock.seconds, 0.0
+        return {"ui": {"saved": [str(path)], "in_blocks": [seconds]}}
 
 
 NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (RigText, RigLatent, RigPixels, RigFresh, RigPeaks, RigSave, RigEncoder)
+    node.__name__: node for node in (RigText, RigLatent, RigPixels, RigFresh, RigPeaks, RigClock, RigSave, RigEncoder)
 }

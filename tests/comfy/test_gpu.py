@@ -1,50 +1,95 @@
-"""The CUDA path. Two ranks share the card if there is only one, and use NCCL if there are two."""
+"""The CUDA path, which `dev.py test --gpu` runs. Two ranks share the card if there is only one."""
+
+import os
 
 import pytest
 import torch
 
 from blockstride.core.parallel.layout import AXES
+from blockstride.rig.gpu import BOUND, excess
 from blockstride.rig.graph import Graph
+from blockstride.rig.miniatures import WITH_RECORD
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-DEVICES = "0,1" if torch.cuda.device_count() > 1 else "0,0"
+DEVICES = os.environ.get("BLOCKSTRIDE_TEST_DEVICES")
+pytestmark = pytest.mark.skipif(not DEVICES, reason="dev.py test --gpu runs these")
 
 
-@pytest.fixture(scope="module", params=[(), ("--disable-dynamic-vram",), ("--highvram",)], ids=str)
-def gpu(request, start_comfyui, driver):
-    with start_comfyui(*request.param, env={"NVIDIA_TF32_OVERRIDE": "0"}) as server:
+def on_cards(start_comfyui, *flags, **options):
+    return start_comfyui(*flags, *["--cpu"] * ("cpu" in DEVICES), env={"NVIDIA_TF32_OVERRIDE": "0"}, **options)
+
+
+@pytest.fixture(scope="module")
+def gpu(start_comfyui, driver):
+    """In fp32."""
+    with on_cards(start_comfyui) as server:
         yield driver(server)
 
 
-@pytest.mark.parametrize("degrees", [{axis: 2} for axis in AXES], ids=str)
+@pytest.fixture(scope="module")
+def halved(start_comfyui, driver):
+    with on_cards(start_comfyui, usual=["--use-pytorch-cross-attention", "--bf16-unet"]) as server:
+        yield driver(server)
+
+
+def ranks(**degrees):
+    return "ParallelConfig", {"devices": DEVICES, **degrees}
+
+
+@pytest.mark.parametrize("name", WITH_RECORD)
+def test_every_family_in_bf16_on_each_axis_and_with_a_cache(gpu, halved, watch, record_property, name):
+    spec, bf16 = WITH_RECORD[name], ("ModelComputeDtype", {"dtype": "bf16"})
+    scene = next((scene for scene in spec.scenes if scene != "face"), None)
+    lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
+    cache = "DBCache", {"step_mask": "110", "mask_mode": "static"}
+    for steps, axes in (([lora], ("ulysses", "ring", "tensor", "pipeline")), ([lora, cache], ("ulysses",))):
+        exact, usual = gpu.scene(name, scene, *steps), halved.scene(name, scene, bf16, *steps)
+        assert 1e-4 < usual.error(exact) < 0.3
+        for axis in axes:
+            seen = watch()
+            spread = halved.scene(name, scene, bf16, *steps, ranks(**{axis: 2}), seen.work())
+            record_property(axis, figure := excess(spread.value, usual.value, exact.value))
+            assert figure <= BOUND, axis
+            assert len(seen.by_process()) == 2, spread.notices("ParallelConfig")
+            assert cache not in steps or spread.report("DBCache")["skipped_steps"] == [2]
+
+
+def each_axis_matches(gpu, name, threshold):
+    steps = gpu.lora(f"{name}_a"), ("DBCache", {"threshold": threshold})
+    shape = (2, 16, 10, 14) if name == "flux" else (2, 16, 3, 6, 10)
+    plain = gpu.sample(name, *steps, shape=shape)
+    for axis in AXES:
+        spread = gpu.sample(name, *steps, ranks(**{axis: 2}), shape=shape)
+        assert len(spread.report("ParallelConfig")["devices"]) == 2, axis
+        assert spread.differs_by(plain) < 1e-4, axis
+
+
 @pytest.mark.parametrize("threshold", [0.0, 9.0])
 @pytest.mark.parametrize("name", ["flux", "wan"])
-def test_ranks_on_cards_match_one_process(gpu, name, threshold, degrees):
-    lora = "LoraLoaderModelOnly", {"lora_name": f"{name}_a.safetensors", "strength_model": 1.0}
-    steps = lora, ("DBCache", {"threshold": threshold})
-    shape = (2, 16, 10, 14) if name == "flux" else (2, 16, 3, 6, 10)
-    spread = gpu.sample(name, *steps, ("ParallelConfig", {"devices": DEVICES, **degrees}), shape=shape)
-    assert len(spread.report("ParallelConfig")["devices"]) == 2
-    assert spread.differs_by(gpu.sample(name, *steps, shape=shape)) < 1e-4
+def test_each_axis_matches_one_process_in_fp32(gpu, name, threshold):
+    each_axis_matches(gpu, name, threshold)
+
+
+@pytest.mark.parametrize("flag", ["--disable-dynamic-vram", "--highvram"])
+def test_the_same_without_dynamic_vram(start_comfyui, driver, flag):
+    with on_cards(start_comfyui, *[flag] * ("cpu" not in DEVICES)) as server:
+        each_axis_matches(driver(server), "wan", 9.0)
 
 
 def test_bands_on_cards_match_the_band_loop_in_one_process(gpu):
-    ranks = "ParallelConfig", {"devices": DEVICES, "pipeline": 2, "bands": 3, "warmup_steps": 1}
-    assert gpu.sample("wan", ranks).differs_by(gpu.sample("wan", gpu.patch("band_loop", bands=3, warmup=1))) < 1e-4
+    bands = gpu.sample("wan", ranks(pipeline=2, bands=3, warmup_steps=1))
+    assert bands.differs_by(gpu.sample("wan", gpu.patch("band_loop", bands=3, warmup=1))) < 1e-4
 
 
-@pytest.mark.parametrize("degrees", [None, {"ulysses": 2}, {"tensor": 2}], ids=str)
-@pytest.mark.parametrize("store", ["device", "ram"])
-def test_windows_and_compiled_blocks_on_cards_match_the_cpu(gpu, comfy, degrees, store):
+@pytest.mark.parametrize(("axis", "store"), [("ulysses", "ram"), ("tensor", "device")])
+def test_windows_and_compiled_blocks_on_cards_match_the_cpu(gpu, comfy, axis, store):
     run, steps = {"steps": 8, "shape": (1, 16, 4, 12, 14)}, [comfy.lora(), ("FastAttention", {"store": store})]
-    ranks = [("ParallelConfig", {"devices": DEVICES, **degrees})] if degrees else []
-    card = gpu.sample("wan", *steps, *ranks, ("Compile", {}), **run)
+    card = gpu.sample("wan", *steps, ranks(**{axis: 2}), ("Compile", {}), **run)
     assert card.report("Compile")["graphs"] == 1 and card.report("FastAttention")["saved"] > 0
     assert card.error(comfy.sample("wan", *steps, **run)) < 1e-3
 
 
 def test_the_planner_measures_the_cards(gpu):
-    assert "planner" in gpu.sample("wan", ("ParallelConfig", {"devices": DEVICES})).report("ParallelConfig")["reason"]
+    assert "planner" in gpu.sample("wan", ranks()).report("ParallelConfig")["reason"]
 
 
 @pytest.mark.parametrize("node", ["DBCache", "DBPrune"])

@@ -93,7 +93,7 @@ def test_unloading_models_reaches_the_ranks(comfy):
     until(lambda: not any(on_ranks(Graph())))  # the host has let go of the models, so the ranks have too
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
 def test_nothing_is_left_behind_when_comfyui_ends(start_comfyui, driver, tmp_path, ending):
     """From a folder with an awkward name, and with a cancel while the ranks start."""
     with start_comfyui("--cpu", pack="Block-stride v0.1 é", env={"TMPDIR": str(tmp_path)}) as server:
@@ -108,7 +108,7 @@ def test_nothing_is_left_behind_when_comfyui_ends(start_comfyui, driver, tmp_pat
         assert len(ranks) == 2
         assert list(tmp_path.glob("blockstride-*"))
         assert all(c.laddr.ip == "127.0.0.1" for rank in ranks for c in rank.net_connections())
-        server.process.send_signal(ending)
+        server.process.send_signal(getattr(signal, ending))
         server.process.wait(60)
         until(lambda: all(map(gone, ranks)))
     assert not list(tmp_path.glob("blockstride-*"))

@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import comfy.model_management
 import comfy.model_patcher
 import comfy.nested_tensor
 import comfy.ops
@@ -35,7 +36,7 @@ def load_narrow(path, host, config, disable_dynamic=False):
     settings.set_inference_dtype(torch.float32, None)
     model = settings.get_model({})
     model.diffusion_model.load_state_dict(comfy.utils.load_torch_file(path))
-    patcher = comfy.model_patcher.ModelPatcher(model, CPU, CPU)
+    patcher = comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), CPU)
     patcher.cached_patcher_init = load_narrow, (path, host, config)
     return patcher
 

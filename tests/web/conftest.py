@@ -71,7 +71,8 @@ class Canvas:
 
 @pytest.fixture(scope="module")
 def opened(comfy):
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    names = "chromium", "chromium-browser", "google-chrome", r"C:\Program Files\Google\Chrome\Application\chrome.exe"
+    program = next(filter(None, map(shutil.which, names)), None)
     if program is None and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
     settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False}

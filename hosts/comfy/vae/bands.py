@@ -1,6 +1,6 @@
 """Encodes and decodes in bands of rows, one for each rank, with the untiled result.
 
-A rank never holds all the frames. The model is given, or gets back, only their top left pixel, while the frames
+A rank holds the frames a few at a time. The model is given, or gets back, only their top left pixel, while the frames
 themselves pass between the host and the layer that uses or makes them. That pixel also proves that the model does
 nothing else to them.
 """
@@ -152,7 +152,7 @@ class InBands:
             raise TooLarge(f"A band would need {memory / 2**30:.1f} GB")
         hand_over(vae.patcher, devices)
         self._workers = POOL.start(devices, poll)
-        return residing(vae.patcher, self._workers, memory, True, vae.vae_dtype)
+        return residing(vae.patcher, self._workers, memory, True, vae.vae_dtype, whole=vae.disable_offload)
 
     def _chunk(self) -> int:
         return int(getattr(_home(self._vae.first_stage_model), _CHUNK, lambda device: 0)(self._vae.device))

@@ -88,9 +88,7 @@ def _plain(vae: Any) -> Any:
 
 def on_ranks(vae: Any, settings: Settings) -> Any:
     if why := _why_not(_plain(vae)):
-        settings.reporter.say(
-            "one process", [f"The VAE stays in ComfyUI's own process, because {why}."], {"devices": []}
-        )
+        settings.reporter.stayed(f"The VAE stays in ComfyUI's own process, because {why}.")
         return vae
     ranks.start_early(settings.config)
     return _as(ParallelVAE, vars(vae) | {"blockstride": settings})
@@ -99,7 +97,7 @@ def on_ranks(vae: Any, settings: Settings) -> Any:
 def decode(vae: Any, latent: Tensor, settings: Settings, options: Any = None) -> Any:
     """What `vae.decode(latent)` returns."""
     if options:
-        settings.reporter.say("one process", ["A decode with options runs in ComfyUI's own process."], {"devices": []})
+        settings.reporter.stayed("A decode with options runs in ComfyUI's own process.")
         return _plain(vae).decode(latent, options)
     latent = latent[:, :, 0] if getattr(vae, "latent_dim", None) == 2 and latent.ndim == 5 else latent
 

@@ -63,7 +63,9 @@ def in_tiles(
 
     def results(stack: ExitStack) -> Iterator[Tensor]:
         """The weights load only now, after ComfyUI has made its room for the front."""
-        key = stack.enter_context(residing(vae.patcher, workers, memory, False, vae.vae_dtype))
+        key = stack.enter_context(
+            residing(vae.patcher, workers, memory, False, vae.vae_dtype, whole=vae.disable_offload)
+        )
         ready = (tile if own else prepared(vae, method, tile) for tile in tiles)
         jobs = ((_tile, key, name, number, tile) for number, tile in enumerate(ready))
         for result in POOL.deal(workers, jobs, poll, home if own else vae.output_device):

@@ -1,10 +1,11 @@
-"""The cases that only `dev.py test --all` runs, as patterns of their ids. Each repeats a test on a near relative."""
+"""Which tests run where, as patterns of their ids."""
 
 _RELATIVES = "wan_i2v|wan_fun|wan_5b|wan_camera|wan_s2v|wan_animate|lumina|chroma|hunyuan15|flux2|ltx"
 _RELATIVES += "|kandinsky|omnigen|ernie|cosmos"
 _USUAL_SAMPLERS = "euler|euler_ancestral|euler_cfg_pp|heun|dpm_2|dpm_adaptive|dpmpp_2m_sde|res_multistep|uni_pc"
 _TEMPLATES = "image_z_image_turbo|gsl_starter_1_2|video_wan2_2_14B_s2v|video_ltx2_3_t2v|flux_schnell|image_qwen_image"
 
+# Only `dev.py test --all` runs these. Each repeats a test on a near relative, or takes long.
 LONG = (
     rf"comfy/test_conformance.py::(?!test_two_and_three|test_a_skip|test_the_record).*\[({_RELATIVES})\]",
     rf"comfy/test_conformance.py::test_a_skip.*\[({_RELATIVES})-DBPrune\]",
@@ -19,3 +20,5 @@ LONG = (
     r"test_a_short_run_saves_work_or_says_why_not\[6-",
     r"diffusers/test_families.py::test_a_cache_skips_the_same_on_ranks\[enable_cache-pipeline",
 )
+# These use signals, /dev/shm, namespaces or file modes.
+LINUX = "test_lifetime.py", "test_machines.py", "test_campaign.py", "core/test_pool.py", "inductor", "torchrun"

@@ -1,0 +1,129 @@
+"""The cases for a cache, ranks and the parallel VAE together, with their measures."""
+
+import os
+import statistics
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..rig import models
+from ..rig.graph import Graph
+from .cases import TEXT, Case, Inputs, Way, wan
+from .measures import Round, Servers, report_of, timed
+
+
+@dataclass(frozen=True)
+class StackCase(Case):
+    """A node's inputs here are `devices`, and the parts to use: `sample` with `cache` and `ranks`, and `decode`."""
+
+    vae: str = "wan"
+
+    def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
+        graph, (channels, frames, height, width), node = Graph(), self.subject.latent, node or {}
+        value = graph.latent(1, channels, *((1, 8, 8) if warm_up else (frames, height, width)), scale=1.0)
+        if node.get("sample"):
+            model = graph.model(self.subject.file.partition("/")[2])
+            if node.get("cache"):  # random weights say nothing about when to skip, so a mask does
+                mask = {"step_mask": "10" * (self.steps // 2), "mask_mode": "static"}
+                model = graph.add("BlockstrideDBCache", model=model, **mask)
+            if node.get("ranks"):
+                model = graph.add("BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2)
+            text = graph.text(0, 8 if warm_up else TEXT[0], TEXT[1])
+            value = graph.sample(model, text, text, value, steps=1 if warm_up else self.steps, cfg=1.0)
+        if node.get("decode") == "parallel":
+            config = [graph.add("BlockstrideParallelConfig", devices=node["devices"])[0], 1]
+            value = graph.add(
+                "BlockstrideVAEDecode", samples=value, vae=graph.vae(self.vae), config=config, mode="exact"
+            )
+        elif node.get("decode"):
+            value = graph.add("VAEDecode", samples=value, vae=graph.vae(self.vae))
+        graph.add("RigSave", value=value)
+        return graph.nodes
+
+
+_ALL = {"sample": True, "cache": True, "ranks": True, "decode": "parallel"}
+
+
+def _seconds(case: Case, servers: Servers, **parts: Any) -> float:
+    (way,) = case.ways.values()
+    result = timed(servers.main, case, {**way.node, **parts})
+    for report in result.reports().values():
+        if len(report.get("devices", "ok")) != 2 or not report.get("skipped_blocks", 1):
+            raise SystemExit(f"A node was not used: {report['notices']}")
+    return result.seconds
+
+
+def stack(case: Case, servers: Servers) -> Round:
+    """Each gain is timed on its own stage. Together they should give the sampler's product, and the decode's own.
+
+    The product of the three gains of the whole prompt is a lower bar, since each is diluted by the other stage.
+    """
+    cached, sampling, spread = (_seconds(case, servers, sample=True, **{p: True}) for p in ("cache", "plain", "ranks"))
+    together = _seconds(case, servers, **_ALL)
+    decoding, banded = (_seconds(case, servers, decode=how) for how in ("plain", "parallel"))
+    whole = sampling + decoding
+    diluted = whole**3 / (cached + decoding) / (spread + decoding) / (sampling + banded)
+    figures = {"cache": sampling / cached, "ranks": sampling / spread, "VAE": decoding / banded}
+    figures |= {"speed-up": whole / together, "share of the prompts' product": whole / together / diluted}
+    figures |= {"share of the product": (cached * spread / sampling + banded) / together}
+    return {"plain": {"seconds sampling": sampling, "seconds decoding": decoding}, next(iter(case.ways)): figures}
+
+
+def idle(case: Case, servers: Servers) -> Round:
+    """A machine's noise is more than the target. So the blocks are also clocked, and the time outside them compared."""
+
+    def run(node: Inputs | None) -> tuple[float, float]:
+        nodes = case.workflow(node)
+        nodes["RigClock"] = {"class_type": "RigClock", "inputs": {"model": nodes["KSampler"]["inputs"]["model"]}}
+        nodes["KSampler"]["inputs"]["model"] = ["RigClock", 0]
+        result = servers.main.run(nodes)
+        if node and (report_of(result)["skipped_blocks"] or report_of(result)["changes"][-1] is None):
+            raise SystemExit("The cache was to measure every step and skip none.")
+        return result.seconds, result.seconds - result.outputs["RigSave"]["in_blocks"][0]
+
+    servers.main.run(case.workflow(warm_up=True))
+    (plain, outside), found = run(None), {}
+    for name, way in case.ways.items():
+        seconds, own = run(way.node)
+        found[name] = {"times as long": seconds / plain, "percent added": 100 * (own - outside) / plain}
+    return found
+
+
+def growth(case: Case, servers: Servers) -> Round:
+    """On a narrow model, beside which any cost of ours that grows faster would show."""
+    (channels, frames, *size), plain = case.subject.latent, {"sample": True, "decode": "plain"}
+    longer = replace(case.subject, latent=(channels, 10 * frames, *size))
+    larger = {"steps": replace(case, steps=10 * case.steps), "tokens": replace(case, subject=longer)}
+    small = [statistics.median(_seconds(case, servers, **parts) for _ in range(3)) for parts in (plain, _ALL)]
+    figures = {}
+    for name, large in larger.items():
+        figures[f"{name}, plain"] = _seconds(large, servers, **plain) / small[0]
+        figures[f"{name}, ours"] = _seconds(large, servers, **_ALL) / small[1]
+    worst = max(figures[f"{name}, ours"] / figures[f"{name}, plain"] for name in larger)
+    return {next(iter(case.ways)): figures | {"times the model's growth": worst}}
+
+
+def cases(devices: str) -> dict[str, Case]:
+    cpu = "cpu" in devices
+    whole = wan("deep_wan", 30, *((2, 32, 32) if cpu else (9, 60, 104)))
+
+    def with_vae(path: Path) -> None:
+        if not (model := path.with_stem("deep_wan")).exists():
+            whole.write(model)
+        os.link(model, path)
+        models.wan_vae(path.parents[1] / "vae/wan.safetensors", 96)
+
+    def narrow(path: Path) -> None:
+        models.wan(path, dim=256, num_heads=2, ffn_dim=1024, num_layers=12)
+        models.wan_vae(path.parents[1] / "vae/narrow.safetensors", 8)
+
+    subject = replace(whole, file="diffusion_models/stack_wan", write=with_vae)
+    small = replace(wan("narrow", 12, 2, 16, 16), about="a narrow Wan, 128 tokens", write=narrow)
+    measuring = {"threshold": 1e-9, "warmup_steps": 0}
+    deep, steps = wan("deep_wan", 30, *((1, 32, 32) if cpu else (9, 60, 104))), 4 if cpu else 10
+    return {
+        "stack-wan": StackCase("stack", subject, {"together": Way({"devices": devices}, 0.92)}, steps),
+        "idle-dbcache": Case("idle", deep, {"DBCache": Way(measuring, 1)}, 3, kind="DBCache"),
+        "idle-dbprune": Case("idle", deep, {"DBPrune": Way(measuring | {"memory_gb": 64}, 1)}, 3, kind="DBPrune"),
+        "growth": StackCase("growth", small, {"together": Way({"devices": devices}, 1)}, 10, vae="narrow"),
+    }

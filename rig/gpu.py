@@ -1,0 +1,102 @@
+"""Tests the ranks on this machine's cards, in bf16: first with torch alone, then every family in ComfyUI.
+
+A result passes if it is at most twice as far from the fp32 result as one process's bf16 result is.
+"""
+
+import argparse
+import os
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.cache.settings import DBCacheSettings, DBPruneSettings
+from ..core.parallel.layout import Degrees
+from ..dev import ROOT
+from . import plain, table
+
+BOUND = 2
+Row = tuple[str, int, int, str]
+"""What was tested, the cases that passed and failed, and the worst figure."""
+_EAGER: Any = {"threshold": 9.0, "warmup_steps": 2}
+_MODES = {
+    "No cache": plain.Run(),
+    "DBCache": plain.Run(cache=DBCacheSettings(**_EAGER)),
+    "DBCache in RAM": plain.Run(cache=DBCacheSettings(**_EAGER, store="ram")),
+    "DBPrune": plain.Run(cache=DBPruneSettings(**_EAGER)),
+    "Windows": plain.Run(windows="device"),
+    "Windows in RAM": plain.Run(windows="ram"),
+}
+
+
+def excess(result: Tensor, usual: Tensor, exact: Tensor) -> float:
+    """How many times as far from `exact` it is as `usual` is."""
+    return float(((result.float() - exact).norm() / (usual.float() - exact).norm()).nan_to_num(torch.inf))
+
+
+def _row(name: str, figures: list[float]) -> Row:
+    passed = sum(figure <= BOUND for figure in figures)
+    return name, passed, len(figures) - passed, f"{max(figures):.2f}"
+
+
+def with_torch(ranks: plain.Ranks, count: int) -> Iterator[Row]:
+    """A case also fails if nothing was exchanged, or if a cache or the bands did nothing."""
+
+    def figures(run: plain.Run, layouts: list[dict[str, int]]) -> Iterator[float]:
+        usual, exact = ranks.sample(run), ranks.sample(replace(run, dtype=torch.float32))
+        for degrees in layouts:
+            result = ranks.sample(replace(run, degrees=degrees))
+            worked = result.sent > 100 and bool(result.spared) == (run != plain.Run())
+            figure = excess(result.output, usual.output, exact.output) if worked else torch.inf
+            print(f"  {Degrees(**degrees).title}: {figure:.2f}", flush=True)
+            yield figure
+
+    for name, run in _MODES.items():
+        print(name, flush=True)
+        yield _row(f"{name}, on each axis", list(figures(run, plain.layouts(count))))
+    yield _row("PipeFusion, on an unchanged input", list(figures(plain.Run(still=True), [{"pipeline": 2, "bands": 3}])))
+    decodes = (ranks.decode(*one) for one in ((torch.bfloat16, count), (torch.bfloat16, 1), (torch.float32, 1)))
+    yield _row("A decoder in bands", [excess(*decodes)])
+
+
+def in_comfyui(devices: tuple[str, ...], arguments: list[str]) -> Iterator[Row]:
+    import pytest
+
+    outcomes, figures = defaultdict[str, Counter[str]](Counter), defaultdict[str, list[float]](list)
+
+    class Collector:
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            name = report.head_line.partition("[")[0].removeprefix("test_").replace("_", " ")
+            outcomes[name][report.outcome] += report.when == "call" or report.failed
+            figures[name] += [value for _, value in report.user_properties]
+
+    os.environ["BLOCKSTRIDE_TEST_DEVICES"] = ",".join(devices[:2])
+    os.chdir(ROOT)
+    code = pytest.main(["tests/comfy/test_gpu.py", *arguments], [Collector()])
+    for name, counts in outcomes.items():
+        worst = f"{max(figures[name]):.2f}" if figures[name] else ""
+        yield f"ComfyUI: {name}", counts["passed"], counts["failed"], worst
+    if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        yield "ComfyUI: pytest did not finish", 0, 1, ""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="dev.py test", description=__doc__)
+    table.add_options(parser)
+    options, rest = parser.parse_known_args()
+    devices = table.devices_of(options)
+    with closing(plain.Ranks(devices)) as ranks:
+        rows = list(with_torch(ranks, len(devices)))
+    rows += [] if options.torch_only else in_comfyui(devices, rest)
+    header = "Test", "Passed", "Failed", f"Worst error, in times one process's (at most {BOUND})"
+    table.write("gpu-tests", table.hardware(devices), header, rows)
+    sys.exit(any(failed for _, _, failed, _ in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""A rank starts dynamic VRAM with whatever ComfyUI's own flags and library offer."""
+
+import argparse
+import copy
+
+import pytest
+from comfy.cli_args import args
+from comfy_aimdo import control
+
+from blockstride.hosts.comfy import boot
+
+
+def test_this_comfyuis_flags_reach_the_real_librarys_functions(monkeypatch):
+    class Native:
+        """In place of the shared library, which needs a card."""
+
+        def __getattr__(self, name):
+            return lambda *given: calls.setdefault(name, given) is not None
+
+    calls, flags = {}, copy.copy(args)
+    flags.reserve_vram, flags.vram_headroom = 2.0, 1.0
+    monkeypatch.setattr(control, "lib", Native())
+    monkeypatch.setattr(control, "devctxs", [])
+    assert boot.start_dynamic_vram(flags) and boot.give_dynamic_vram(flags, 3)
+    assert calls["set_simple_vram_headroom"] == (2**31,)
+    assert [list(one) for one in calls["init"][:2]] == [[3], [2**30]]
+
+
+@pytest.mark.parametrize("flags", [{}, {"vram_headroom": 1.0, "disable_nvml_pressure": False}])
+def test_the_older_library_of_comfyui_0_24_gets_only_what_it_takes(monkeypatch, flags):
+    cards = []
+    monkeypatch.setattr(control, "init", lambda implementation=None: True)
+    monkeypatch.setattr(control, "init_devices", lambda ids: cards.extend([int(one) for one in ids]) is None)
+    monkeypatch.setattr(control, "set_log_warning", lambda: None)
+    older = argparse.Namespace(reserve_vram=1.0, **flags)
+    assert boot.start_dynamic_vram(older) and boot.give_dynamic_vram(older, 1)
+    assert cards == [1]

@@ -1,0 +1,251 @@
+"""A rank's work on torch's fake tensors, which have a device and a shape but no values.
+
+They are on cuda:1, so an operation fails if one of its tensors is on the CPU or on the first card. Whatever would make
+our code wait for the card is noted. No collective is carried out.
+"""
+
+import copy
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from blockstride.core.attention import fast
+from blockstride.core.attention.orders import POSITIVE, Orders
+from blockstride.core.attention.window import Window
+from blockstride.core.cache.auto import AutoCache, AutoCacheSettings
+from blockstride.core.cache.ledger import Ledger
+from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
+from blockstride.core.engine.passes import votings
+from blockstride.core.parallel import group as groups
+from blockstride.core.parallel.bands import Bands
+from blockstride.core.parallel.fusion import Turns
+from blockstride.core.parallel.layout import Layout
+from blockstride.core.parallel.mesh import Team
+from blockstride.core.plans import Setup
+from blockstride.core.workers.rank import Rank
+from blockstride.doctor.pack import scene
+from blockstride.rig import models
+from blockstride.rig.miniatures import WITH_RECORD
+
+pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
+CARD, CPU, SIGMAS = torch.device("cuda:1"), torch.device("cpu"), [1.0, 0.8, 0.6, 0.4, 0.2, 0.0]
+OURS = {Path(groups.__file__).parents[2] / folder for folder in ("core", "hosts")}
+aten = torch.ops.aten
+
+
+class Waits(list):
+    """The names of the functions of ours that waited for the card. What the model itself does is not counted."""
+
+    def note(self):
+        frame = sys._getframe(2)
+        while frame.f_globals["__name__"].startswith("torch") or frame.f_code.co_name.startswith("__torch_"):
+            frame = frame.f_back
+        if OURS & set(Path(frame.f_code.co_filename).parents):
+            self.append(frame.f_code.co_name)
+
+
+class Reads(TorchFunctionMode):
+    """Gives a value to those who ask the card for one."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self.waits = waits
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("tolist", "item", "__bool__", "__float__", "__int__") and hasattr(args[0], "fake_mode"):
+            if args[0].is_cuda:
+                self.waits.note()
+            with unset_fake_temporarily():
+                return func(torch.ones(args[0].shape, dtype=args[0].dtype))
+        if func is torch.tensor and torch.device((kwargs or {}).get("device") or CPU) != CPU:
+            self.waits.note()
+        return func(*args, **kwargs or {})
+
+
+class Copies(TorchDispatchMode):
+    def __init__(self, waits):
+        super().__init__()
+        self.waits = waits
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is aten.batch_norm_update_stats.default:  # it has no fake kernel
+            assert {one.device for one in args[:3]} == {CARD}
+            return torch.empty_like(args[1]), torch.empty_like(args[1])
+        result, kwargs = func(*args, **kwargs or {}), kwargs or {}
+        kinds = {one.device.type for one in tree_leaves((args, result)) if torch.is_tensor(one) and one.ndim}
+        unhurried = kwargs.get("non_blocking") or (func is aten.copy_.default and any(args[2:]))
+        if len(kinds) > 1 and not (unhurried or func is aten.empty_like.default):
+            self.waits.note()
+        return result
+
+
+class Backend:
+    """Checks what NCCL or gloo would be given."""
+
+    Options = _Options = SimpleNamespace
+
+    def __init__(self, *args):
+        pass
+
+    def take(self, *tensors):
+        assert all(one.device == self.home and one.is_contiguous() for one in tensors)
+        return SimpleNamespace(wait=lambda: None)
+
+    def alltoall_base(self, received, sent, expected, sizes, options):
+        assert (len(received), len(sent)) == (sum(expected), sum(sizes))
+        return self.take(received, sent)
+
+    def send(self, tensors, *rest):
+        return self.take(*tensors)
+
+    recv = allreduce = send
+
+
+def window(picture, share, span, device):
+    """Its indices need values, so they are worked out for real. Those that it moves to its device go to the card."""
+    assert device == CARD
+    with unset_fake_temporarily():
+        made = Window(picture, share, span, torch.device("meta"))
+    vars(made).update(tree_map_only(torch.Tensor, lambda one: on_card(one) if one.is_meta else one, vars(made)))
+    return made
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    """Gives the first of two ranks, their members and the waits. Ranks that share a card use gloo."""
+    for name, home in (("ProcessGroupNCCL", CARD), ("ProcessGroupGloo", CPU)):
+        kind = type(name, (Backend,), {"home": home, "create_device": dict})
+        monkeypatch.setattr(torch.distributed, name, kind, raising=False)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(groups.Group, "_passes_its_test", lambda self: True)
+    monkeypatch.setattr(groups.Group, "_mark", lambda self: SimpleNamespace(elapsed_time=lambda end: 0))
+    monkeypatch.setattr(FakeTensor, "tolist", torch.Tensor.tolist)  # its own asks for each number by itself
+    monkeypatch.setattr(fast, "window_for", window)
+    monkeypatch.setattr(Rank, "memory", lambda self: 0)
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)  # once, after a model call
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda like: True)
+
+    @contextmanager
+    def enter(other="cuda:0"):
+        rank = Rank({"number": 0, "device": "cuda:1", "folders": [str(tmp_path)], "network": None}, None, None)
+        with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True), Reads(waits := Waits()), Copies(waits):
+            yield rank, ((0, "cuda:1"), (1, other)), waits
+
+    return enter
+
+
+def on_card(value):
+    def like(tensor):
+        return torch.empty(
+            tensor.shape, dtype=torch.bfloat16 if tensor.is_floating_point() else tensor.dtype, device=CARD
+        )
+
+    return tree_map_only(torch.Tensor, like, value)
+
+
+@pytest.fixture(scope="module", params=["flux1", "wan_t2v", "qwen"])
+def subject(request):
+    """A miniature's patcher, and the arguments with which a real sampler calls it."""
+    from comfy import model_patcher, sample
+
+    spec, calls = WITH_RECORD[request.param], []
+    patcher = model_patcher.ModelPatcher(models.build(spec.host, spec.config), CPU, CPU)
+    positive, negative, latent = scene(patcher, 192, 192, 9)
+    patcher.model.diffusion_model.forward = lambda *args, **kwargs: calls.append((args, kwargs)) or args[0]
+    sample.sample(patcher, latent["samples"], 1, 1, "euler", "simple", positive, negative, latent["samples"])
+    del patcher.model.diffusion_model.forward
+    return patcher, calls[0]
+
+
+def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
+    """The waits in each step after the first two, which set things up."""
+    from blockstride.hosts.comfy import evaluation, families, footprint, loading, savings, shares, standin
+
+    (original, call), layout, found = subject, Layout(("cuda:1", other), **degrees), []
+    patcher = type(original)(copy.deepcopy(original.model.diffusion_model).eval(), CARD, CPU)
+    model, patcher.model = patcher.model, torch.nn.ModuleDict({"diffusion_model": patcher.model})
+    family, grid = families.family_of(model)[0], footprint.token_grid(model, call[0][0].shape)
+    share = shares.shares_of(patcher, family, layout, [1e12] * 2)[0] if layout.size("tensor", "pipeline") > 1 else None
+    ledger, turns, depth = cache and Ledger(cache, SIGMAS), Turns(SIGMAS, 1), len(family.blocks(model))
+    orders = Orders([one * depth for one in "FWRWF"], 0.125, SIGMAS, 1e12, 1, False)
+    loading._keep(SimpleNamespace(kept=(kept := {})), 0, patcher, share)
+    with card(other) as (rank, members, waits):
+        for own in (vars(module)[kind] for module in model.modules() for kind in ("_parameters", "_buffers")):
+            own.update(on_card(own))
+        rank.kept = kept
+        getattr(model, "patch_embedding", SimpleNamespace()).comfy_cast_weights = True  # Wan gives it fp32
+        evaluation.begin(rank, 0, family, cache, None, [])
+        team = Team(layout, members[: layout.size()])
+        for sigma in SIGMAS[:-1]:
+            (args, kwargs), ticket = on_card(call), ledger and ledger.issue(0, 0, sigma)
+            if windows:
+                order = orders.issue(POSITIVE, 0, 0, sigma, grid, 1, windows == "ram")
+                kwargs["transformer_options"][savings.ORDER] = order
+            voting, fusing = votings({0: ticket}, {0: [(team, 1)]})[0][0], turns.issue(0, sigma)
+            invocation = standin.Invocation("forward", args, kwargs)
+            reply = evaluation.evaluate(rank, invocation, None, team, voting, fusing if layout.bands > 1 else None)
+            assert reply.output is None or reply.output.device == CARD
+            found.append(list(waits))
+            waits.clear()
+    assert (rank.sent > 0, reply.saved.work["saved"] > 0) == (layout.size() > 1, bool(windows))
+    assert not cache or reply.outcome.blocks_skipped
+    return found[2:]
+
+
+@pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"ring": 2}, {"tensor": 2}, {"pipeline": 2, "bands": 2}], ids=str)
+def test_over_nccl_no_axis_waits_for_the_card(card, subject, degrees):
+    assert steps(card, subject, degrees) == [[]] * 3
+
+
+def test_on_a_shared_card_only_what_is_sent_waits_for_it(card, subject):
+    assert {name for step in steps(card, subject, {"ulysses": 2}, other="cuda:1") for name in step} == {"send"}
+
+
+@pytest.mark.parametrize("store", ["device", "ram"])
+def test_a_block_cache_waits_once_for_each_decision_and_windows_never(card, subject, store):
+    eager = {"threshold": 9.0, "warmup_steps": 2, "store": store, "important_tokens": 0.1}
+    assert steps(card, subject, {}, DBCacheSettings(**eager)) == [["relative"]] * 3
+    assert steps(card, subject, {"ulysses": 2}, DBCacheSettings(**eager)) == [["_vote"]] * 3
+    assert {name for step in steps(card, subject, {}, DBPruneSettings(**eager)) for name in step} == {"relative"}
+    assert steps(card, subject, {}, windows=store) == [[]] * 3
+
+
+def test_auto_cache_waits_once_in_a_computed_step_and_never_in_a_forecast(card):
+    sigmas = torch.linspace(1, 0, 13).tolist()
+    with card() as (_, _, waits):
+        cache, x = AutoCache(AutoCacheSettings(), Setup("", "euler", sigmas), True), torch.empty(1, 4, 8, device=CARD)
+        for sigma in sigmas[:-1]:
+            assert cache.predict(x, sigma, (), lambda: x[None] * 2).device == CARD
+    computed = cache.summary()[2]["computed_calls"]
+    assert (waits, computed < 12) == (["_judge"] * (computed - 1), True)
+
+
+def test_a_vaes_bands_never_wait_for_the_card(card):
+    from comfy.ldm.modules.diffusionmodules.model import ResnetBlock
+
+    block = ResnetBlock(in_channels=32, out_channels=32, temb_channels=0)
+    with card() as (rank, members, waits), Bands(rank.group(members), [4, 3]):
+        for module in block.modules():
+            module._parameters.update(on_card(module._parameters))
+        for width in (8, 512):  # a small band is copied, and a large one is not
+            assert block(torch.empty(1, 32, 4, width, dtype=torch.bfloat16, device=CARD)).device == CARD
+    assert (waits, rank.sent > 0) == ([], True)
+
+
+def test_a_stray_tensor_and_a_stray_wait_are_caught(card, subject, monkeypatch):
+    from blockstride.core.cache import dbcache
+
+    for device in (CPU, "cuda:0"):
+        with card(), pytest.raises(RuntimeError, match=r"[Dd]evice"):
+            torch.empty(2, device=CARD) + torch.empty(2, device=device)
+    monkeypatch.setattr(dbcache, "stored", lambda tensor, in_ram: tensor.cpu())
+    monkeypatch.setattr(sys.modules[steps.__module__], "OURS", {Path(__file__).parent})
+    assert "<lambda>" in steps(card, subject, {}, DBCacheSettings(threshold=9.0, warmup_steps=3))[0]
