@@ -5,6 +5,7 @@ our code wait for the card is noted. No collective is carried out.
 """
 
 import copy
+import functools
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -128,7 +129,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(groups.Group, "_passes_its_test", lambda self: True)
     monkeypatch.setattr(groups.Group, "_mark", lambda self: SimpleNamespace(elapsed_time=lambda end: 0))
     monkeypatch.setattr(FakeTensor, "tolist", torch.Tensor.tolist)  # its own asks for each number by itself
-    monkeypatch.setattr(fast, "window_for", window)
+    monkeypatch.setattr(fast, "window_for", functools.cache(window))
     monkeypatch.setattr(Rank, "memory", lambda self: 0)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)  # once, after a model call
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda like: True)

@@ -41,12 +41,20 @@ def test_every_family_in_bf16_on_each_axis_and_with_a_cache(gpu, halved, watch, 
     scene = next((scene for scene in spec.scenes if scene != "face"), None)
     lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
     cache = "DBCache", {"step_mask": "110", "mask_mode": "static"}
+
+    def round_guidance(graph, *texts):
+        """bf16 would round the usual 3,500, which random weights turn into a large error."""
+        return [graph.add("FluxGuidance", conditioning=text, guidance=1.0) for text in texts]
+
+    def run(where, *steps):
+        return where.scene(name, scene, *steps, conditioning=round_guidance)
+
     for steps, axes in (([lora], ("ulysses", "ring", "tensor", "pipeline")), ([lora, cache], ("ulysses",))):
-        exact, usual = gpu.scene(name, scene, *steps), halved.scene(name, scene, bf16, *steps)
-        assert 1e-4 < usual.error(exact) < 0.3
+        exact, usual = run(gpu, *steps), run(halved, bf16, *steps)
+        assert 1e-4 < usual.error(exact) < 0.1
         for axis in axes:
             seen = watch()
-            spread = halved.scene(name, scene, bf16, *steps, ranks(**{axis: 2}), seen.work())
+            spread = run(halved, bf16, *steps, ranks(**{axis: 2}), seen.work())
             record_property(axis, figure := excess(spread.value, usual.value, exact.value))
             assert figure <= BOUND, axis
             assert len(seen.by_process()) == 2, spread.notices("ParallelConfig")
