@@ -18,7 +18,8 @@ from ..core.cache.tuner import Tuner
 from ..hosts.comfy.auto_run import setup_of
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.sampling import CacheSettings, with_cache
-from ..hosts.comfy.tuning import Runs, thinned
+from ..hosts.comfy.schedules import thinned
+from ..hosts.comfy.tuning import Runs
 
 SPEEDUPS = 1.5, 2.0, 3.0, 4.0
 SOLVERS = "euler", "res_multistep", "ipndm", "ipndm_v", "uni_pc"

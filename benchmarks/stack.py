@@ -1,11 +1,17 @@
-"""The cases for a cache, ranks and the parallel VAE together, with their measures."""
+"""The cases for a cache, ranks and the parallel VAE together, and for the pack's fixed costs, with their measures."""
 
+import compileall
 import os
+import shutil
 import statistics
+import subprocess
+import sys
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..dev import ROOT
 from ..rig import models
 from ..rig.graph import Graph
 from .cases import TEXT, Case, Inputs, Way, wan
@@ -103,6 +109,17 @@ def growth(case: Case, servers: Servers) -> Round:
     return {next(iter(case.ways)): figures | {"times the model's growth": worst}}
 
 
+def start(case: Case, servers: Servers) -> Round:
+    """Of a copy with its bytecode, as every start but the first finds it."""
+    with tempfile.TemporaryDirectory() as folder:
+        pack = shutil.copytree(ROOT, Path(folder, "pack"), ignore=shutil.ignore_patterns(".*", "output"))
+        compileall.compile_dir(pack, quiet=1)
+        Path(folder, "user").mkdir()
+        script = sys.executable, "-m", f"{__package__}.start", str(pack), "--cpu", "--base-directory", folder
+        stock, ours = map(float, subprocess.check_output(script, stderr=subprocess.DEVNULL).split()[-2:])
+    return {"plain": {"seconds for ComfyUI's own nodes": stock}, next(iter(case.ways)): {"seconds added": ours}}
+
+
 def cases(devices: str) -> dict[str, Case]:
     cpu = "cpu" in devices
     whole = wan("deep_wan", 30, *((2, 32, 32) if cpu else (9, 60, 104)))
@@ -126,4 +143,5 @@ def cases(devices: str) -> dict[str, Case]:
         "idle-dbcache": Case("idle", deep, {"DBCache": Way(measuring, 1)}, 3, kind="DBCache"),
         "idle-dbprune": Case("idle", deep, {"DBPrune": Way(measuring | {"memory_gb": 64}, 1)}, 3, kind="DBPrune"),
         "growth": StackCase("growth", small, {"together": Way({"devices": devices}, 1)}, 10, vae="narrow"),
+        "start": Case("start", replace(small, about="loading the pack"), {"Blockstride": Way({}, 0.1)}),
     }

@@ -2,13 +2,14 @@
 
 Workflows store widget values by position, so a new input goes last and is optional. A node whose output reports
 later is `not_idempotent`, or ComfyUI would give it the cached output of a twin with another id.
+The engine is imported where a node runs, since importing all of it would slow ComfyUI's start.
 """
 
 import folder_paths
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from ..hosts.comfy import early, installation, ranks, routes, warm_up
+from ..hosts.comfy import input_order, installation, ranks, routes, warm_up
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .compare import Compare
 from .demo import DemoPrompt
@@ -26,7 +27,7 @@ class Extension(ComfyExtension):  # type: ignore[misc]
             folder_paths.add_model_folder_path(kind, folder)
         ranks.open_lobby()
         if server := getattr(PromptServer, "instance", None):
-            server.add_on_prompt_handler(early.model_first)
+            server.add_on_prompt_handler(input_order.model_first)
             routes.install(server)
             warm_up.install(server)
 

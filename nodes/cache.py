@@ -10,7 +10,6 @@ from ..core.cache.plan import Plan
 from ..core.cache.settings import CHOICES, BlockSettings, DBCacheSettings, DBPruneSettings
 from ..core.plans import is_blank
 from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.sampling import with_cache
 
 _FACE = {"threshold", "first_blocks", "last_blocks"}
 _WIDGETS: dict[str, tuple[tuple[float, float] | None, str]] = {  # range and tooltip
@@ -89,6 +88,8 @@ class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
+        from ..hosts.comfy.sampling import with_cache
+
         settings = AutoCacheSettings(plan=None if is_blank(plan) else Plan.from_json(plan), **given)
         return io.NodeOutput(with_cache(model, settings, Reporter("Auto Cache", cls.hidden.unique_id, panel=True)))
 
@@ -101,6 +102,8 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        from ..hosts.comfy.sampling import with_cache
+
         reporter = Reporter("DBCache", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_cache(model, DBCacheSettings(**settings), reporter))
 
@@ -113,5 +116,7 @@ class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        from ..hosts.comfy.sampling import with_cache
+
         reporter = Reporter("DBPrune", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_cache(model, DBPruneSettings(**settings), reporter))

@@ -8,7 +8,6 @@ from ..core.parallel.devices import MAX_RANKS, parse_devices, parse_speeds
 from ..core.parallel.layout import MAX_BANDS, ParallelConfig
 from ..hosts.comfy import ranks
 from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.sampling import with_ranks
 
 Config = io.Custom("PARALLEL_CONFIG")
 
@@ -65,6 +64,8 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: int) -> io.NodeOutput:
+        from ..hosts.comfy.sampling import with_ranks
+
         config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)
         if model is None:
             ranks.start_early(config)

@@ -5,9 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.parallel.layout import ParallelConfig
-from ..hosts.comfy import control, text
 from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.vae import choice
+from ..hosts.comfy.vae.settings import MODES, Settings
 from .parallel import Config
 
 _EVERY_GPU = ParallelConfig()
@@ -19,13 +18,13 @@ def _config(tooltip: str = "Gives the devices. Without one, every GPU is used.")
 
 def _vae_inputs() -> list[Any]:
     def size(name: str, least: int, step: int, tooltip: str) -> Any:
-        limits = {"default": getattr(choice.Settings, name), "min": least, "max": 4096, "step": step}
+        limits = {"default": getattr(Settings, name), "min": least, "max": 4096, "step": step}
         return io.Int.Input(name, **limits, optional=True, advanced=True, tooltip=tooltip)
 
     return [
         io.Vae.Input("vae", tooltip="From any loader. It is not changed."),
         io.Combo.Input(
-            "mode", options=list(choice.MODES), default="auto", optional=True,
+            "mode", options=list(MODES), default="auto", optional=True,
             tooltip="exact gives the untiled result and tiled the stock tiled one. auto is exact where that fits.",
         ),
         _config(),
@@ -52,8 +51,10 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, samples: Any, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
+        from ..hosts.comfy.vae import choice
+
         latent = samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
-        settings = choice.Settings(config, Reporter("Parallel VAE Decode", cls.hidden.unique_id), **inputs)
+        settings = Settings(config, Reporter("Parallel VAE Decode", cls.hidden.unique_id), **inputs)
         images = choice.decode(vae, latent, settings)
         return io.NodeOutput(images.flatten(0, 1) if images.ndim == 5 else images)
 
@@ -74,7 +75,9 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
-        settings = choice.Settings(config, Reporter("Parallel VAE", cls.hidden.unique_id), **inputs)
+        from ..hosts.comfy.vae import choice
+
+        settings = Settings(config, Reporter("Parallel VAE", cls.hidden.unique_id), **inputs)
         return io.NodeOutput(choice.on_ranks(vae, settings))
 
 
@@ -101,6 +104,8 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, clip: Any, config: ParallelConfig = _EVERY_GPU, smallest_gb: float = 2.0) -> io.NodeOutput:
+        from ..hosts.comfy import text
+
         reporter = Reporter("Parallel Text Encoder", cls.hidden.unique_id)
         return io.NodeOutput(text.on_ranks(clip, text.Settings(config, smallest_gb, reporter)))
 
@@ -124,5 +129,7 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, control_net: Any, config: ParallelConfig = _EVERY_GPU) -> io.NodeOutput:
+        from ..hosts.comfy import control
+
         reporter = Reporter("Parallel ControlNet", cls.hidden.unique_id)
         return io.NodeOutput(control.on_ranks(control_net, config, reporter))

@@ -11,7 +11,6 @@ from ..core.plans import is_blank
 from ..hosts.comfy import backends
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.requests import BACKEND, COMPILE, FAST
-from ..hosts.comfy.sampling import with_request
 from .cache import patch_schema
 
 
@@ -41,6 +40,8 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
+        from ..hosts.comfy.sampling import with_request
+
         settings = FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), **given)
         return io.NodeOutput(with_request(model, FAST, settings, Reporter("Fast Attention", cls.hidden.unique_id)))
 
@@ -60,6 +61,8 @@ class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, backend: Any = "pytorch") -> io.NodeOutput:
+        from ..hosts.comfy.sampling import with_request
+
         reporter = Reporter("Attention Backend", cls.hidden.unique_id)
         return io.NodeOutput(with_request(model, BACKEND, str(backend), reporter))
 
@@ -85,5 +88,7 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
     def execute(
         cls, model: Any, backend: str = "inductor", sizes: str = "auto", autotune: bool = False
     ) -> io.NodeOutput:
+        from ..hosts.comfy.sampling import with_request
+
         settings = CompileSettings.typed(backend, sizes, autotune)
         return io.NodeOutput(with_request(model, COMPILE, settings, Reporter("Compile Blocks", cls.hidden.unique_id)))

@@ -2,23 +2,22 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from comfy import samplers
 from comfy_api.latest import io, ui
 
 from ..core.attention.orders import FastSettings
 from ..core.attention.plan import USUAL_WINDOW
-from ..core.cache.tuner import Tuner
-from ..core.chart import as_image, chart
 from ..core.plans import MAX_STEPS
 from ..hosts.comfy import plan_files
-from ..hosts.comfy.auto_run import is_flow, setup_of
-from ..hosts.comfy.calibrating import calibrate
 from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.tuning import Job, Runs, scheduled, thinned
+from ..hosts.comfy.schedules import scheduled, thinned
 from .cache import speedup_input
 from .steps import memory_input
+
+if TYPE_CHECKING:
+    from ..hosts.comfy.tuning import Job
 
 
 def _inputs(*goals: Any) -> list[Any]:
@@ -56,8 +55,10 @@ def _sampling(
     model: Any, positive: Any, latent_image: Any, negative: Any = None, sampler: Any = None, sigmas: Any = None,
     steps: int = 20, cfg: float = 1.0, sampler_name: str = "euler", scheduler: str = "simple", denoise: float = 1.0,
     add_noise: bool = True,
-) -> tuple[Job, Callable[[int | None], Any]]:  # fmt: skip
+) -> tuple["Job", Callable[[int | None], Any]]:  # fmt: skip
     """Also gives the schedule for so many steps, or for None the user's own."""
+    from ..hosts.comfy.tuning import Job
+
     if negative is None and cfg != 1:
         raise ValueError(f"cfg is {cfg:g}, which needs a negative. Connect one, or set cfg to 1.")
 
@@ -103,6 +104,11 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         cls, model: Any, speedup: float = 2.0, psnr_floor: float = 0.0, save_as: str = "", first_seed: int = 0,
         seeds: int = 2, **sampling: Any,
     ) -> io.NodeOutput:  # fmt: skip
+        from ..core.cache.tuner import Tuner
+        from ..core.chart import as_image, chart
+        from ..hosts.comfy.auto_run import is_flow, setup_of
+        from ..hosts.comfy.tuning import Runs
+
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
         job, schedule = _sampling(model, **sampling)
         setup = setup_of(model, job.sampler, schedule(None))
@@ -162,6 +168,8 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
         window: float = USUAL_WINDOW, share_branches: bool = True, memory_gb: float = FastSettings.memory_gb,
         **sampling: Any,
     ) -> io.NodeOutput:  # fmt: skip
+        from ..hosts.comfy.calibrating import calibrate
+
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
         job, schedule = _sampling(model, **sampling)
         found = calibrate(model, job, schedule(None), first_seed, window, threshold, saving, share_branches, memory_gb)

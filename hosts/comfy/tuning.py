@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import comfy.sample
-import numpy as np
 import torch
-from comfy import model_management, samplers
+from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from comfy.utils import ProgressBar
@@ -23,17 +22,6 @@ from .auto_run import is_flow, streams_of
 from .report import Reporter
 from .requests import uncached
 from .sampling import with_cache
-
-
-def scheduled(model: ModelPatcher, sampler: str, scheduler: str, steps: int, denoise: float) -> Tensor:
-    """The sigmas that KSampler would use."""
-    return torch.as_tensor(samplers.KSampler(model, steps, "cpu", sampler, scheduler, denoise).sigmas)
-
-
-def thinned(sigmas: Tensor, steps: int) -> Tensor:
-    """A schedule of the same shape, with other steps."""
-    places = np.linspace(0, len(sigmas) - 1, steps + 1)
-    return torch.tensor(np.interp(places, range(len(sigmas)), sigmas.tolist()), dtype=torch.float32)
 
 
 @dataclass(frozen=True)

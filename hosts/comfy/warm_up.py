@@ -22,8 +22,8 @@ from ...core.sizes import parse_sizes
 from ...core.workers.settings import text_of
 from ...editor.files import MAX_BYTES, parsed
 from ...editor.graph import NotAWorkflow
-from .early import model_first
-from .tuning import thinned
+from .input_order import model_first
+from .schedules import thinned
 
 NODE = "BlockstrideWarmUpSteps"
 MAX_STEPS = 100

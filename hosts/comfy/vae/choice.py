@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,35 +12,19 @@ from nodes import VAEDecodeTiled, VAEEncodeTiled
 
 from ....core.parallel.bands import MIN_ROWS
 from ....core.parallel.group import transport
-from ....core.parallel.layout import Layout, ParallelConfig
+from ....core.parallel.layout import Layout
 from ....core.workers.pool import NoCollectives, RankError
 from ....core.workers.wire import CannotSend
 from .. import ranks
-from ..report import Reporter
 from .bands import InBands, TooLarge, kind_of
+from .settings import Settings
 from .tiles import in_tiles, tiles_itself
 
-MODES = ("auto", "exact", "tiled")
 SMALLEST_PIXELS = 512 * 512
 """In all frames of a sample. Below that, exchanges would cost a GPU more than they save."""
 _TINY_BYTES = 64 * 2**20  # such a VAE, as TAESD, is quicker than the blending of its tiles
 _CALLS = {"encode", "decode", "encode_tiled", "decode_tiled"}
 Run = Callable[[VAE], Tensor]
-
-
-@dataclass(frozen=True)
-class Settings:
-    config: ParallelConfig
-    reporter: Reporter
-    mode: str = "auto"
-    tile_size: int = 512
-    overlap: int = 64
-    temporal_size: int = 64
-    temporal_overlap: int = 8
-
-    @property
-    def tiles(self) -> tuple[int, int, int, int]:
-        return self.tile_size, min(self.overlap, self.tile_size // 4), self.temporal_size, self.temporal_overlap
 
 
 class ParallelVAE(VAE):  # type: ignore[misc]
