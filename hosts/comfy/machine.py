@@ -15,7 +15,7 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
 from ...core.parallel import cards, survey
-from ...core.parallel.devices import machine_of, on_its_machine
+from ...core.parallel.devices import machine_of
 from ...core.parallel.planner import Card, Link, Machine
 from ...core.workers.rank import Rank
 from .ranks import POOL, poll
@@ -35,13 +35,15 @@ def _dtypes(device: torch.device) -> list[torch.dtype]:
 
 
 def _describe(rank: Rank | None, device: str) -> dict[str, Any]:
-    facts: dict[str, Any] = {"memory": cards.memory(device)} | (
-        {"dtypes": _dtypes(cards.own_device(device))} if rank else {}
-    )
-    if on_its_machine(device) == "cpu":
-        return facts | {"name": f"cpu with {torch.get_num_threads()} threads"}
+    own = cards.own_device(device)
+    facts: dict[str, Any] = {"dtypes": _dtypes(own)} if rank else {}
+    if own.type == "cpu":
+        return facts | {
+            "name": f"cpu with {torch.get_num_threads()} threads",
+            "memory": model_management.get_total_memory(own),
+        }
     card = cards.properties(device)
-    return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}"}
+    return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}", "memory": card.total_memory}
 
 
 def _fact(device: str, name: str) -> Any:

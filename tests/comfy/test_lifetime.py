@@ -43,19 +43,19 @@ def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
             comfy.server.submit(graph.nodes, "me")
             while True:
                 data = (await socket.receive(timeout=120)).data
-                if isinstance(data, bytes) and data[3] == 3:
-                    texts[data[8 : 8 + data[7]].decode()] = data[8 + data[7] :].decode()
-                elif isinstance(data, bytes):
+                if isinstance(data, bytes):
                     previews += 1
                 elif (message := json.loads(data))["type"] == "progress":
                     progress.append(message["data"]["value"])
+                elif message["type"] == "blockstride":
+                    texts[message["data"]["node"]] = message["data"]["entry"]["summary"]
                 elif message["type"] in ("execution_success", "execution_error"):
                     return progress, previews, texts
 
     progress, previews, texts = asyncio.run(listen())
     assert progress[-1] == 4
     assert previews >= 1
-    assert texts["BlockstrideDBCache"].startswith("Skipped 12 of 32 blocks, in 2 of 4 steps, ")
+    assert texts["BlockstrideDBCache"].startswith("skipped 12 of 32 blocks, in 2 of 4 steps, ")
     assert texts["BlockstrideParallelConfig"].startswith("Ulysses 2 on cpu, cpu over gloo, 8 model calls, ")
     log = comfy.server.log.read_text()[logged:]
     assert (
