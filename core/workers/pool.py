@@ -135,7 +135,7 @@ class Pool:
         refused: tuple[type, ...] = (),
         known: Known | None = None,
         lend: bool = False,
-        meanwhile: Callable[[], None] = lambda: None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> list[Any]:
         """Runs the jobs at once and returns their results, with tensors from a card on `device`.
 
@@ -156,7 +156,9 @@ class Pool:
         for worker, job in jobs.items():
             self._busy.add(worker)
             worker.send(True, lend, (whole_letters if worker.seat else shared_letters)[id(job)])
-        meanwhile()
+        if meanwhile:
+            time.sleep(0.001)  # the threads that write the jobs need the interpreter first
+            meanwhile()
         start = time.monotonic()
         replies = dict(self._next(poll, seconds, start) for _ in jobs)
         return [unpack(replies[worker], device or torch.device("cpu"), inbox=worker.inbox) for worker in jobs]
