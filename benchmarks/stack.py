@@ -3,7 +3,6 @@
 import compileall
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -97,14 +96,14 @@ def idle(case: Case, servers: Servers) -> Round:
 
 def growth(case: Case, servers: Servers) -> Round:
     """On a narrow model, beside which any cost of ours that grows faster would show."""
-    (channels, frames, *size), plain = case.subject.latent, {"sample": True, "decode": "plain"}
+    (channels, frames, *size), figures = case.subject.latent, {}
     longer = replace(case.subject, latent=(channels, 10 * frames, *size))
     larger = {"steps": replace(case, steps=10 * case.steps), "tokens": replace(case, subject=longer)}
-    small = [statistics.median(_seconds(case, servers, **parts) for _ in range(3)) for parts in (plain, _ALL)]
-    figures = {}
     for name, large in larger.items():
-        figures[f"{name}, plain"] = _seconds(large, servers, **plain) / small[0]
-        figures[f"{name}, ours"] = _seconds(large, servers, **_ALL) / small[1]
+        for way, parts in {"plain": {"sample": True, "decode": "plain"}, "ours": _ALL}.items():
+            parts = parts | {"decode": ""} if name == "steps" else parts  # a decode does not grow with the steps
+            before, seconds, after = (_seconds(one, servers, **parts) for one in (case, large, case))
+            figures[f"{name}, {way}"] = 2 * seconds / (before + after)
     worst = max(figures[f"{name}, ours"] / figures[f"{name}, plain"] for name in larger)
     return {next(iter(case.ways)): figures | {"times the model's growth": worst}}
 

@@ -3,10 +3,13 @@
 Groups stand alone, with no default process group, so any ranks of a pool can form one and the pool can grow.
 """
 
+import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -57,6 +60,19 @@ def _talking() -> Iterator[None]:
         raise ExchangeError(str(error)) from error
 
 
+def _gloo_device(address: str) -> Any:
+    """Its thread spins while a sender holds their lock, so it must not take the sender's core when it wakes.
+
+    A new thread inherits its maker's policy, and one under SCHED_BATCH preempts nobody.
+    """
+    create = partial(cast(Any, dist).ProcessGroupGloo.create_device, hostname=address)
+    if sys.platform == "linux":
+        with suppress(OSError), ThreadPoolExecutor(1) as maker:
+            maker.submit(os.sched_setscheduler, 0, os.SCHED_BATCH, os.sched_param(0)).result()
+            return maker.submit(create).result()
+    return create()
+
+
 def _after(waits: Sequence[Wait], result: Tensor) -> Tensor:
     for wait in waits:
         wait()
@@ -94,7 +110,7 @@ class Group:
             if nccl:
                 options.global_ranks_in_group, options.group_name = numbers, str(numbers)
             else:
-                options._devices = [kind.create_device(hostname=network[2] if network else "127.0.0.1")]
+                options._devices = [_gloo_device(network[2] if network else "127.0.0.1")]
             self._backend = kind(store, rank, self.size, options)
         if not self._passes_its_test():
             raise ExchangeError(f"{transport(devices)} garbled the data")
