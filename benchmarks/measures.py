@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,18 +54,21 @@ def _ranks_of(server: Server) -> list[Any]:
 
 @contextmanager
 def _slowed(server: Server) -> Iterator[None]:
-    cores = psutil.Process().cpu_affinity()
+    def pin(process: Any, cores: list[int]) -> None:
+        for thread in process.threads():
+            with suppress(psutil.NoSuchProcess):  # a rank's watchdog is a new thread at every beat
+                psutil.Process(thread.id).cpu_affinity(cores)
+
+    cores, (first, second, *_) = psutil.Process().cpu_affinity(), _ranks_of(server)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as busy:
-        threads = [[psutil.Process(thread.id) for thread in rank.threads()] for rank in _ranks_of(server)]
         try:
-            for core, some in zip(cores, (threads[0], [*threads[1], psutil.Process(busy.pid)]), strict=False):
-                for thread in some:
-                    thread.cpu_affinity([core])
+            for process, core in ((first, cores[0]), (second, cores[1]), (psutil.Process(busy.pid), cores[1])):
+                pin(process, [core])
             yield
         finally:
             busy.kill()
-            for thread in (thread for some in threads for thread in some):
-                thread.cpu_affinity(cores)
+            for process in (first, second):
+                pin(process, cores)
 
 
 def _traffic(case: Case, report: Any) -> dict[str, float]:
