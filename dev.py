@@ -137,6 +137,7 @@ def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, 
     names: tuple[str, ...] = "every_cache", "auto_cache", "tune_cache", "vae", "text_encoder", "controlnet"
     names += "compile", "warm_up"
     aside = [*(f"tests/comfy/test_{name}.py" for name in names), "tests/diffusers", "tests/web"]
+    aside += ["tests/test_project.py"]
     records = "match_the_plain_run or unchanged_input or record" if everything else "ring_tensor or record"
     chosen = [] if everything else ["-m", "not long"]
     second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)
