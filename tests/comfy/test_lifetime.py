@@ -31,7 +31,8 @@ def gone(process):
 
 
 def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
-    graph = comfy.workflow("flux", ("DBCache", {"threshold": 9.0}), comfy.parallel(2), steps=4)
+    without_panel = "AttentionBackend", {"backend": "pytorch"}
+    graph = comfy.workflow("flux", without_panel, ("DBCache", {"threshold": 9.0}), comfy.parallel(2), steps=4)
     logged = len(comfy.server.log.read_text())
 
     async def listen():
@@ -43,7 +44,9 @@ def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
             comfy.server.submit(graph.nodes, "me")
             while True:
                 data = (await socket.receive(timeout=120)).data
-                if isinstance(data, bytes):
+                if isinstance(data, bytes) and data[3] == 3:
+                    texts[data[8 : 8 + data[7]].decode()] = data[8 + data[7] :].decode()
+                elif isinstance(data, bytes):
                     previews += 1
                 elif (message := json.loads(data))["type"] == "progress":
                     progress.append(message["data"]["value"])
@@ -55,6 +58,7 @@ def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
     progress, previews, texts = asyncio.run(listen())
     assert progress[-1] == 4
     assert previews >= 1
+    assert "pytorch" in texts["BlockstrideAttentionBackend"].lower()
     assert texts["BlockstrideDBCache"].startswith("skipped 12 of 32 blocks, in 2 of 4 steps, ")
     assert texts["BlockstrideParallelConfig"].startswith("Ulysses 2 on cpu, cpu over gloo, 8 model calls, ")
     log = comfy.server.log.read_text()[logged:]
