@@ -5,13 +5,17 @@ Needs only Python. The environment lives in your cache folder; your own ComfyUI 
 
 import argparse
 import hashlib
+import json
+import lzma
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,10 +27,12 @@ PINNED = {
 }
 CURRENT, OLDEST = PINNED
 WINDOWS_CUDA_WHEELS = "https://download.pytorch.org/whl/cu130"
+MANIFEST = "blockstride-bundle.json"
 COMMANDS = {
-    "demo": "run the demo workflow plain, cached and on two ranks; --serve leaves ComfyUI open on it",
+    "demo": "run the demo workflow plain, cached and on two ranks; --real uses published weights; see --help",
     "test": "run ruff, mypy and pytest; --all adds the long cases; --gpu tests the cards; the rest go to pytest",
     "bench": "measure speed ratios; --gpu takes ten minutes on the cards; see --help",
+    "bundle": "pack ComfyUI for a GPU machine with no network, where test --gpu and bench --gpu take --bundle FILE",
     "quality": "measure the caches' quality against work and time; see --help",
     "rivals": "compare the library with cache-dit and diffusers' own caches and Ulysses; see --help",
     "faults": "run seeded prompts with faults planted in the ranks; see --help",
@@ -39,6 +45,7 @@ COMMANDS = {
 MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
 MODULES |= {"quality": "benchmarks.quality", "memory": "benchmarks.memory", "train-flux": "rig.train"}
 MODULES |= {"drift": "benchmarks.drift", "faults": "rig.campaign", "rivals": "benchmarks.rivals", "test": "rig.gpu"}
+MODULES |= {"bundle": "rig.bundle"}
 TORCH_ONLY = {"test": "rig.gpu", "bench": "benchmarks.plain"}
 
 
@@ -114,6 +121,29 @@ def pinned_comfyui(python: Path, version: str) -> Path:
     return home
 
 
+def bundled_comfyui(file: Path) -> Path:
+    """Unpacks it, once, and checks that it suits this Python."""
+    try:
+        home = cache_folder() / f"bundle-{hashlib.sha256(file.read_bytes()).hexdigest()[:12]}"
+        if not home.exists():
+            home.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=home.parent) as name, tarfile.open(file, "r:xz") as archive:
+                archive.extractall(work := Path(name, "ComfyUI"), filter="data")
+                (work / MANIFEST).stat()
+                work.rename(home)
+    except (OSError, EOFError, lzma.LZMAError, tarfile.TarError) as error:
+        raise SystemExit(f"{file} is not a whole file from `python dev.py bundle` ({error}).") from None
+    made, python = json.loads((home / MANIFEST).read_bytes()), "{}.{}".format(*sys.version_info)
+    if (made["python"], made["machine"]) != (python, platform.machine()):
+        raise SystemExit(
+            f"{file} is for Python {made['python']} on {made['machine']}. "
+            f"Make it again with --python {python} --machine {platform.machine()}."
+        )
+    if lacking := [name for name in made["expects"] if not (find_spec(name) or PathFinder.find_spec(name, [str(home)]))]:
+        raise SystemExit(f"This Python lacks {', '.join(lacking)}. Make the bundle again, and --add their packages.")
+    return home
+
+
 def install(python: Path, comfyui: Path) -> None:
     files = comfyui / "requirements.txt", ROOT / "requirements.txt", ROOT / "requirements-dev.txt"
     lines = [line for file in files for line in file.read_text(encoding="utf-8-sig").splitlines()]
@@ -167,24 +197,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=COMMANDS)
     command, rest = parser.parse_args(sys.argv[1:2]).command, sys.argv[2:]
+    parser = argparse.ArgumentParser(prog=f"dev.py {command}", add_help=False, allow_abbrev=False)
+    parser.add_argument("--bundle", type=Path, metavar="FILE")
+    options, rest = parser.parse_known_args(rest)
+    if (bundle := options.bundle) and not (command in TORCH_ONLY and "--gpu" in rest):
+        parser.error("--bundle is for test --gpu and bench --gpu")
     if sys.version_info < (3, 10):  # noqa: UP036
         raise SystemExit("Blockstride needs Python 3.10 or later.")
 
     # The folder may have any name, and on the path its nodes/ would hide ComfyUI's. So it is imported through a link.
     with tempfile.TemporaryDirectory(prefix="blockstride-dev-") as path:
         link(Path(path) / "blockstride", ROOT)
-        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-        if command in TORCH_ONLY and "--torch-only" in rest:
-            if lacking := [name for name in ("torch", "cloudpickle", "numpy", "psutil") if not find_spec(name)]:
-                raise SystemExit(f"--torch-only uses this Python, which lacks {' and '.join(lacking)}.")
-            return run(sys.executable, "-m", f"blockstride.{TORCH_ONLY[command]}", *rest, cwd=path, env=env)
-        own, python, env["PYTHONPATH"] = own_comfyui(), make_environment(), ""
-        comfyui = own or pinned_comfyui(python, CURRENT)
-        install(python, comfyui)
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "BLOCKSTRIDE_CALLED_IN": os.getcwd()}
 
         def using(comfyui: Path) -> "dict[str, str]":
             return {**env, "COMFYUI_PATH": str(comfyui), "PYTHONPATH": os.pathsep.join([path, str(comfyui)])}
 
+        if command in TORCH_ONLY and "--torch-only" in rest:
+            if lacking := [name for name in ("torch", "cloudpickle", "numpy", "psutil") if not find_spec(name)]:
+                raise SystemExit(f"--torch-only uses this Python, which lacks {' and '.join(lacking)}.")
+            return run(sys.executable, "-m", f"blockstride.{TORCH_ONLY[command]}", *rest, cwd=path, env=env)
+        module = f"blockstride.{MODULES[command]}"
+        if bundle:
+            # Every start of ComfyUI and of a rank would compile it again, and ten minutes are short.
+            env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache_folder() / "bytecode")}
+            return run(sys.executable, "-m", module, *rest, cwd=path, env=using(bundled_comfyui(bundle)))
+        own, python, env["PYTHONPATH"] = own_comfyui(), make_environment(), ""
+        comfyui = own or pinned_comfyui(python, CURRENT)
+        if command != "bundle":
+            install(python, comfyui)
         if command == "test" and "--gpu" not in rest:
             run(python, "-m", "ruff", "check", cwd=ROOT)
             run(python, "-m", "ruff", "format", "--check", "--quiet", cwd=ROOT)
@@ -197,7 +238,7 @@ def main() -> None:
             else:
                 test_everything(pytest, using(comfyui), using(pinned_comfyui(python, OLDEST)), everything)
         else:
-            run(python, "-m", f"blockstride.{MODULES[command]}", *rest, cwd=path, env=using(comfyui))
+            run(python, "-m", module, *rest, cwd=path, env=using(comfyui))
 
 
 if __name__ == "__main__":

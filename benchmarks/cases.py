@@ -35,7 +35,7 @@ class Way:
 @dataclass(frozen=True)
 class Case:
     measure: str
-    """A function in `measures.py` or `steps.py`."""
+    """A function in `measures.py`, or in the module that has the case."""
     subject: Subject
     ways: Mapping[str, Way]
     steps: int = 1

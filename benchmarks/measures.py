@@ -28,7 +28,8 @@ class Servers:
     main: Server
     twin: Server
     two_threads: Server | None
-    fresh: Callable[[], AbstractContextManager[Server]]
+    fresh: Callable[..., AbstractContextManager[Server]]
+    """Its arguments are further flags for ComfyUI."""
 
 
 def timed(server: Server, case: Case, node: Inputs | None = None) -> Result:

@@ -18,7 +18,7 @@ _ROUNDS = 3
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     table.add_options(parser)
-    devices = table.devices_of(parser.parse_args())
+    devices = table.devices_of(options := parser.parse_args())
     run = plain.Run(depth=30, heads=12, head_width=128, hidden=8960, grid=(9, 30, 52))
     if "cpu" in devices:
         run = replace(run, dtype=torch.float32, depth=2, grid=(4, 8, 8))
@@ -28,18 +28,20 @@ def main() -> None:
     ways["DBCache that skips two steps"] = replace(run, cache=DBCacheSettings(threshold=9, warmup_steps=2))
     ways["Windows in three steps"] = replace(run, windows="device")
     gains: dict[str, list[float]] = {name: [] for name in ways}
+    what = f"{run.steps} steps of {run.depth} blocks on {math.prod(run.grid):,} tokens in {str(run.dtype)[6:]}"
+    caption = f"{table.hardware(devices)} {what}. Medians of up to {_ROUNDS} rounds."
+    results = table.Table(options, "bench-torch", caption, ("Way", "Speed-up", "Range"))
     with closing(plain.Ranks(devices)) as ranks:
         for way in ways.values():  # loads the kernels
             ranks.sample(replace(way, depth=min(run.depth, 8), steps=2))
         for _ in range(_ROUNDS):
             seconds = ranks.sample(run).seconds
+            results.put("", (f"One rank, in {seconds:.2f} s", 1, ""))
             for name, way in ways.items():
-                gains[name].append(seconds / ranks.sample(way).seconds)
-                print(f"{name}: {gains[name][-1]:.3f}", flush=True)
-    what = f"{run.steps} steps of {run.depth} blocks on {math.prod(run.grid):,} tokens in {str(run.dtype)[6:]}"
-    caption = f"{table.hardware(devices)} {what} take one rank {seconds:.2f} s. Medians of {_ROUNDS} rounds."
-    rows = [(name, f"{statistics.median(all):.3f}", f"{min(all):.3f} to {max(all):.3f}") for name, all in gains.items()]
-    table.write("bench-torch", caption, ("Way", "Speed-up", "Range"), rows)
+                (own := gains[name]).append(seconds / ranks.sample(way).seconds)
+                print(f"{name}: {own[-1]:.3f}", flush=True)
+                results.put(name, (name, f"{statistics.median(own):.3f}", f"{min(own):.3f} to {max(own):.3f}"))
+    results.finish()
 
 
 if __name__ == "__main__":

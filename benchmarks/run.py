@@ -8,31 +8,34 @@ import math
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from ..core.parallel.cards import own_device
-from ..demo.server import Server
+from ..demo.server import Failed, Server
 from ..dev import ROOT, link
 from ..rig import table
-from . import measures, stack, stages, steps
+from . import full_size, measures, stack, stages, steps
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack"}
-_ON_CARDS = "stack-wan", "wan", "idle-dbcache", "cfg-wan", "flux", "overhead-flux", "window"
+_ON_CARDS = *full_size.NAMES, "stack-wan", "wan", "idle-dbcache", "cfg-wan", "flux", "overhead-flux", "window"
 _GPU_SECONDS = 480  # no case starts after this, so that the last ends within ten minutes
 
 
 def _cases(devices: str) -> dict[str, Case]:
-    return cases(devices) | stack.cases(devices) | stages.cases(devices) | steps.cases(devices)
+    return cases(devices) | stack.cases(devices) | stages.cases(devices) | steps.cases(devices) | full_size.cases(devices)
 
 
-def server(folder: Path, cpu: bool, card: int | None = None, threads: int = 1, exact_memory: bool = False) -> Server:
+def server(
+    folder: Path, cpu: bool, *more: str, card: int | None = None, threads: int = 1, exact_memory: bool = False
+) -> Server:
     base = Path(tempfile.mkdtemp(dir=folder))
     link(base / "models", folder / "models")
-    flags = ["--use-pytorch-cross-attention", *(["--cpu"] if cpu else ["--bf16-unet", "--bf16-vae"])]
+    flags = ["--use-pytorch-cross-attention", *(["--cpu"] if cpu else ["--bf16-unet", "--bf16-vae"]), *more]
     flags += [] if card is None else ["--default-device", str(card)]
     env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)) if cpu else {}
     env |= {"MALLOC_MMAP_THRESHOLD_": "65536"} if exact_memory else {}  # so that glibc gives freed tensors back
@@ -59,14 +62,30 @@ def rows_of(case: Case, rounds: Sequence[measures.Round]) -> Iterator[tuple[str,
             yield way, figure, f"{median:.4g}", span if len(rounds) > 1 else "one round", verdict
 
 
-def _rounds(case: Case, servers: measures.Servers, count: int, deadline: float) -> list[measures.Round]:
+def _rounds(case: Case, servers: measures.Servers, count: int, deadline: float) -> Iterator[measures.Round]:
     """At least one. No further one starts that would end after the deadline."""
-    measure, rounds, start = (vars(steps) | vars(stack) | vars(measures))[case.measure], [], time.monotonic()
+    measure, start = (vars(steps) | vars(stack) | vars(full_size) | vars(measures))[case.measure], time.monotonic()
     for done in range(1, 2 if case.measure in ("weights", "peak", "mapped") else count + 1):  # memory does not wander
-        rounds.append(measure(case, servers))
+        yield measure(case, servers)
         if time.monotonic() + (time.monotonic() - start) / done > deadline:
             break
-    return rounds
+
+
+def _run(name: str, case: Case, rounds: Iterator[measures.Round], results: table.Table) -> bool:
+    """Whether it ran. The table follows each round."""
+    title, done, rows = f"{name}: {case.subject.about}", [], []
+    try:
+        for one in rounds:
+            done.append(one)
+            rows = list(rows_of(case, done))
+            results.put(name, *(("" if at else title, *row) for at, row in enumerate(rows)))
+    except (Failed, SystemExit) as error:  # the other cases still have something to tell
+        traceback.print_exc()
+        results.put(f"{name} failed", (title, "", f"FAILED: {' '.join(str(error).split())[-500:]}", "", "", ""))
+        return False
+    for row in rows:
+        print("  {:14} {:30} {:>8}  {:18} {}".format(*row), flush=True)
+    return True
 
 
 def main() -> None:
@@ -82,29 +101,28 @@ def main() -> None:
     end = time.monotonic() + (_GPU_SECONDS if options.gpu and not options.only else math.inf)
     print(caption, flush=True)
 
-    rows: list[Sequence[str]] = []
+    results, failed = table.Table(options, "bench", caption, ("Case", "Way", "Figure", "Median", "Range", "Target")), False
     with ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        exits.callback(table.write, "bench", caption, ("Case", "Way", "Figure", "Median", "Range", "Target"), rows)
         (folder / "models").mkdir()
         start = partial(server, folder, cpu)
-        pair = [exits.enter_context(start(card)) for card in (None, own_device(devices[1]).index or None)]
+        pair = [exits.enter_context(start(card=card)) for card in (None, own_device(devices[1]).index or None)]
         two_threads = exits.enter_context(start(threads=2)) if cpu else None
         servers = measures.Servers(pair[0], pair[1], two_threads, partial(start, exact_memory=True))
         for done, name in enumerate(names):
             case, left = known[name], end - time.monotonic()
             if left < 0:
-                rows.append((name, "", "not run, for lack of time", "", "", ""))
+                results.put(name, (name, "", "not run, for lack of time", "", "", ""))
                 continue
             print(f"\n{name}: {case.subject.about}", flush=True)
             if not (path := folder / "models" / f"{case.subject.file}.safetensors").exists():
                 case.subject.write(path)
             rounds = _rounds(case, servers, options.rounds, time.monotonic() + left / (len(names) - done))
-            for at, row in enumerate(rows_of(case, rounds)):
-                rows.append(("" if at else f"{name}: {case.subject.about}", *row))
-                print("  {:14} {:30} {:>8}  {:18} {}".format(*row), flush=True)
+            failed |= not _run(name, case, rounds, results)
             for one in filter(None, (*pair, two_threads)):
                 one.get("/free", {"free_memory": True})
+    results.finish()
+    raise SystemExit(failed)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Tests the ranks on this machine's cards, in bf16: first with torch alone, then every family in ComfyUI.
 
-A result passes if it is at most twice as far from the fp32 result as one process's bf16 result is.
+A result passes if it is at most twice as far from the fp32 result as one process's bf16 result is. Further
+arguments go to pytest, and leave out the cases with torch alone.
 """
 
 import argparse
 import os
 import sys
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -64,25 +66,31 @@ def with_torch(ranks: plain.Ranks, count: int) -> Iterator[Row]:
     yield _row("A decoder in bands", [excess(*decodes)])
 
 
-def in_comfyui(devices: tuple[str, ...], arguments: list[str]) -> Iterator[Row]:
+def in_comfyui(devices: tuple[str, ...], arguments: list[str], results: table.Table) -> bool:
+    """Whether all passed. Each failure goes to a file beside the table at once."""
     import pytest
 
     outcomes, figures = defaultdict[str, Counter[str]](Counter), defaultdict[str, list[float]](list)
+    (failures := results.path.with_name("gpu-failures.txt")).unlink(missing_ok=True)
 
     class Collector:
         def pytest_runtest_logreport(self, report: Any) -> None:
             name = report.head_line.partition("[")[0].removeprefix("test_").replace("_", " ")
             outcomes[name][report.outcome] += report.when == "call" or report.failed
             figures[name] += [value for _, value in report.user_properties]
+            worst = f"{max(figures[name]):.2f}" if figures[name] else ""
+            results.put(name, (f"ComfyUI: {name}", outcomes[name]["passed"], outcomes[name]["failed"], worst))
+            if report.failed:
+                with failures.open("a", encoding="utf-8") as file:
+                    print(report.nodeid, report.longreprtext, "", sep="\n", file=file)
 
     os.environ["BLOCKSTRIDE_TEST_DEVICES"] = ",".join(devices[:2])
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a machine's own Python may hold any
     os.chdir(ROOT)
-    code = pytest.main(["tests/comfy/test_gpu.py", *arguments], [Collector()])
-    for name, counts in outcomes.items():
-        worst = f"{max(figures[name]):.2f}" if figures[name] else ""
-        yield f"ComfyUI: {name}", counts["passed"], counts["failed"], worst
+    code = pytest.main(["tests/comfy/test_gpu.py", "-v", "-p", "no:cacheprovider", *arguments], [Collector()])
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        yield "ComfyUI: pytest did not finish", 0, 1, ""
+        results.put("pytest", ("ComfyUI: pytest did not finish", 0, 1, ""))
+    return bool(code == pytest.ExitCode.OK)
 
 
 def main() -> None:
@@ -90,12 +98,19 @@ def main() -> None:
     table.add_options(parser)
     options, rest = parser.parse_known_args()
     devices = table.devices_of(options)
-    with closing(plain.Ranks(devices)) as ranks:
-        rows = list(with_torch(ranks, len(devices)))
-    rows += [] if options.torch_only else in_comfyui(devices, rest)
     header = "Test", "Passed", "Failed", f"Worst error, in times one process's (at most {BOUND})"
-    table.write("gpu-tests", table.hardware(devices), header, rows)
-    sys.exit(any(failed for _, _, failed, _ in rows))
+    results, failed = table.Table(options, "gpu-tests", table.hardware(devices), header), 0
+    try:
+        with closing(plain.Ranks(devices)) as ranks:
+            for row in () if rest else with_torch(ranks, len(devices)):
+                results.put(row[0], row)
+                failed += row[2]
+    except Exception as error:  # ComfyUI's cases still have something to tell
+        traceback.print_exc()
+        results.put("torch", (f"With torch alone: {' '.join(repr(error).split())}", 0, failed := 1, ""))
+    failed += not (options.torch_only or in_comfyui(devices, rest, results))
+    results.finish()
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

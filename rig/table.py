@@ -1,8 +1,11 @@
 """What the GPU tests and the benchmarks share: their devices, and the Markdown that they write."""
 
 import argparse
+import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
 
 import torch
 
@@ -11,11 +14,15 @@ from ..core.parallel.devices import parse_devices
 from ..core.parallel.group import transport
 from ..dev import ROOT
 
+Row = Sequence[object]
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", action="store_true", help="on this machine's cards, in bf16, within ten minutes")
     parser.add_argument("--torch-only", action="store_true", help="only what needs no ComfyUI, with this Python")
     parser.add_argument("--devices", default="auto", help="as in Parallel Config; cpu,cpu rehearses --gpu")
+    parser.add_argument("--bundle", metavar="FILE", help="run from this file of `dev.py bundle`, with this Python")
+    parser.add_argument("--output", default=ROOT / "output", metavar="FOLDER", help="where the results are written")
 
 
 def devices_of(options: argparse.Namespace) -> tuple[str, ...]:
@@ -40,8 +47,28 @@ def hardware(devices: Sequence[str]) -> str:
     )
 
 
-def write(name: str, caption: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)]
-    (path := ROOT / "output" / f"{name}.md").parent.mkdir(exist_ok=True)
-    path.write_text(text := "\n".join([caption, "", *lines, ""]), "utf-8")
-    print(f"\n{text}\nThis table is in {path}", flush=True)
+class Table:
+    """Its file is written again with each row, so a run that is cut off leaves all that it had found."""
+
+    def __init__(self, options: argparse.Namespace, name: str, caption: str, header: Sequence[str]) -> None:
+        self.path = Path(os.environ.get("BLOCKSTRIDE_CALLED_IN", ""), options.output, f"{name}.md").absolute()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._caption, self._header = caption, header
+        self._rows: dict[str, Sequence[Row]] = {}
+        self._write(finished=False)
+
+    def put(self, key: str, *rows: Row) -> None:
+        """They replace the earlier rows of that key."""
+        self._rows[key] = rows
+        self._write(finished=False)
+
+    def finish(self) -> None:
+        print(f"\n{self._write(finished=True)}\nThis table is in {self.path}", flush=True)
+
+    def _write(self, finished: bool) -> str:
+        rows = self._header, ["---"] * len(self._header), *chain(*self._rows.values())
+        lines = [f"| {' | '.join(map(str, row))} |" for row in rows]
+        text = "\n".join([self._caption + " This run has not finished." * (not finished), "", *lines, ""])
+        (draft := self.path.with_suffix(".part")).write_text(text, "utf-8")
+        draft.replace(self.path)
+        return text

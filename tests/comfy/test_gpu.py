@@ -1,4 +1,7 @@
-"""The CUDA path, which `dev.py test --gpu` runs. Two ranks share the card if there is only one."""
+"""The CUDA path, which `dev.py test --gpu` runs. Two ranks share the card if there is only one.
+
+What most users meet comes first, since a run may be cut off.
+"""
 
 import os
 
@@ -6,6 +9,7 @@ import pytest
 import torch
 
 from blockstride.core.parallel.layout import AXES
+from blockstride.rig import models
 from blockstride.rig.gpu import BOUND, excess
 from blockstride.rig.graph import Graph
 from blockstride.rig.miniatures import WITH_RECORD
@@ -35,30 +39,60 @@ def ranks(**degrees):
     return "ParallelConfig", {"devices": DEVICES, **degrees}
 
 
-@pytest.mark.parametrize("name", WITH_RECORD)
-def test_every_family_in_bf16_on_each_axis_and_with_a_cache(gpu, halved, watch, record_property, name):
-    spec, bf16 = WITH_RECORD[name], ("ModelComputeDtype", {"dtype": "bf16"})
-    scene = next((scene for scene in spec.scenes if scene != "face"), None)
-    lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
-    cache = "DBCache", {"step_mask": "110", "mask_mode": "static"}
+CACHES = {
+    "AutoCache": {},
+    "DBCache": {"threshold": 9.0, "warmup_steps": 2},
+    "DBPrune": {"threshold": 9.0, "warmup_steps": 2},
+}
 
-    def round_guidance(graph, *texts):
-        """bf16 would round the usual 3,500, which random weights turn into a large error."""
-        return [graph.add("FluxGuidance", conditioning=text, guidance=1.0) for text in texts]
 
+@pytest.fixture(scope="module")
+def wide(model_folder):
+    """Dynamic VRAM leaves layers of under 16 KB alone, and ConvRot rotates groups of 256."""
+    folder = model_folder / "diffusion_models"
+    models.wan(folder / "wide.safetensors", dim=256, num_heads=2, ffn_dim=512, num_layers=6, text_dim=16)
+    models.lora(model_folder / "loras/wide.safetensors", "blocks.1.ffn.0", 512, 256)
+    for name, options in {"int8": {}, "convrot": {"per_channel": True, "convrot": True}}.items():
+        models.quantised(folder / "wide.safetensors", folder / f"{name}.safetensors", "int8_tensorwise", **options)
+
+
+def test_dynamic_vram_is_on_as_for_users(gpu):
+    assert ("DynamicVRAM support detected" in gpu.server.log.read_text("utf-8")) == ("cpu" not in DEVICES)
+
+
+@pytest.mark.parametrize("node", CACHES)
+def test_each_cache_on_a_card_matches_the_cpu(gpu, comfy, wide, watch, node):
     def run(where, *steps):
-        return where.scene(name, scene, *steps, conditioning=round_guidance)
+        seen = watch()
+        return where.sample("wide", where.lora("wide"), *steps, seen.work(), steps=8), seen.by_process().total()
 
-    for steps, axes in (([lora], ("ulysses", "ring", "tensor", "pipeline")), ([lora, cache], ("ulysses",))):
-        exact, usual = run(gpu, *steps), run(halved, bf16, *steps)
-        assert 1e-4 < usual.error(exact) < 0.1
-        for axis in axes:
-            seen = watch()
-            spread = run(halved, bf16, *steps, ranks(**{axis: 2}), seen.work())
-            record_property(axis, figure := excess(spread.value, usual.value, exact.value))
-            assert figure <= BOUND, axis
-            assert len(seen.by_process()) == 2, spread.notices("ParallelConfig")
-            assert cache not in steps or spread.report("DBCache")["skipped_steps"] == [2]
+    (card, work), (cpu, _), (_, all_work) = run(gpu, (node, CACHES[node])), run(comfy, (node, CACHES[node])), run(gpu)
+    assert card.error(cpu) < 1e-3
+    assert work < 0.8 * all_work
+
+
+@pytest.mark.parametrize("name", ["int8", "convrot"])
+@pytest.mark.parametrize("node", ["ranks", *CACHES, "Compile"])
+def test_int8_with_a_lora_is_as_near_to_full_precision_with_each_node(gpu, wide, record_property, name, node):
+    step = ranks(ulysses=2) if node == "ranks" else (node, CACHES.get(node, {}))
+    alone = [step] * (node in CACHES)  # what a cache changes is no fault of int8
+    exact, usual = gpu.sample("wide", gpu.lora("wide"), *alone, steps=6), gpu.sample(name, gpu.lora("wide"), steps=6)
+    yardstick = usual.error(gpu.sample("wide", gpu.lora("wide"), steps=6))
+    ours = gpu.sample(name, gpu.lora("wide"), step, steps=6)
+    record_property(node, figure := ours.error(exact) / yardstick)
+    assert figure <= BOUND
+    report = ours.report(step[0])
+    assert report["ulysses"] == 2 if node == "ranks" else report.get("graphs") or ours.differs_by(usual) > 1e-4
+
+
+def test_a_card_that_is_too_small_gives_the_same_with_each_node(gpu, start_comfyui, driver, wide):
+    """All of the card is reserved, so every weight is fetched for every use."""
+    gibibytes = 0 if "cpu" in DEVICES else torch.cuda.get_device_properties(0).total_memory / 2**30
+    with on_cards(start_comfyui, "--reserve-vram", str(gibibytes)) as server:
+        for steps in ([], *([one] for one in CACHES.items()), [ranks(ulysses=2)], [("Compile", {})]):
+            small, large = (one.sample("wide", one.lora("wide"), *steps, steps=6) for one in (driver(server), gpu))
+            assert small.error(large) < 1e-3, steps
+            assert [small.notices(kind) for kind, _ in steps] == [large.notices(kind) for kind, _ in steps]
 
 
 def each_axis_matches(gpu, name, threshold):
@@ -109,11 +143,6 @@ def test_a_store_in_ram_gives_the_same_result_as_on_the_card(gpu, node, forecast
     assert torch.equal(ram.value, card.value)
 
 
-def test_auto_cache_on_a_card_matches_the_cpu(gpu, comfy):
-    card, cpu = (one.sample("wan", ("AutoCache", {}), steps=8) for one in (gpu, comfy))
-    assert card.error(cpu) < 1e-2
-
-
 @pytest.mark.parametrize(("name", "shape"), [("flux", (1, 16, 12, 9)), ("wan", (1, 16, 4, 7, 5))])
 def test_bands_on_cards_match_the_untiled_decode(gpu, name, shape):
     spread = gpu.decode(name, shape, DEVICES)
@@ -134,3 +163,29 @@ def test_encodes_on_cards_match_the_stock_ones(gpu, mode):
     spread = encode(True)
     assert len(spread.report("VAE")["devices"]) == 2
     assert spread.differs_by(encode(False)) < 1e-4
+
+
+@pytest.mark.parametrize("name", WITH_RECORD)
+def test_every_family_in_bf16_on_each_axis_and_with_a_cache(gpu, halved, watch, record_property, name):
+    spec, bf16 = WITH_RECORD[name], ("ModelComputeDtype", {"dtype": "bf16"})
+    scene = next((scene for scene in spec.scenes if scene != "face"), None)
+    lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
+    cache = "DBCache", {"step_mask": "110", "mask_mode": "static"}
+
+    def round_guidance(graph, *texts):
+        """bf16 would round the usual 3,500, which random weights turn into a large error."""
+        return [graph.add("FluxGuidance", conditioning=text, guidance=1.0) for text in texts]
+
+    def run(where, *steps):
+        return where.scene(name, scene, *steps, conditioning=round_guidance)
+
+    for steps, axes in (([lora], ("ulysses", "ring", "tensor", "pipeline")), ([lora, cache], ("ulysses",))):
+        exact, usual = run(gpu, *steps), run(halved, bf16, *steps)
+        assert 1e-4 < usual.error(exact) < 0.1
+        for axis in axes:
+            seen = watch()
+            spread = run(halved, bf16, *steps, ranks(**{axis: 2}), seen.work())
+            record_property(axis, figure := excess(spread.value, usual.value, exact.value))
+            assert figure <= BOUND, axis
+            assert len(seen.by_process()) == 2, spread.notices("ParallelConfig")
+            assert cache not in steps or spread.report("DBCache")["skipped_steps"] == [2]
