@@ -11,7 +11,7 @@ from torch import nn
 
 from .cache.schedule import same_sigma
 
-FORMAT, VERSION = "blockstride-plan", 1
+FORMAT, VERSION = "blockstride-plan", 2
 MAX_CHARACTERS, MAX_STEPS, _MAX_NAME = 1_000_000, 10_000, 200
 _OVERHANG = 0.1  # how far a run may reach outside the plan's sigmas, as a share of their range
 
@@ -63,8 +63,8 @@ def model_name(kind: type, network: nn.Module) -> str:
     return f"{kind.__name__} with {depth} blocks"
 
 
-def written(setup: Setup, own: Mapping[str, Any]) -> str:
-    fields = {"format": FORMAT, "version": VERSION, "model": setup.model, "sampler": setup.sampler}
+def written(setup: Setup, own: Mapping[str, Any], version: int = 1) -> str:
+    fields = {"format": FORMAT, "version": version, "model": setup.model, "sampler": setup.sampler}
     fields |= {"sigmas": [float(f"{sigma:.8g}") for sigma in setup.sigmas], **own}
     return "{\n" + ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in fields.items()) + "\n}\n"
 
@@ -85,8 +85,8 @@ def read(text: str) -> tuple[Setup, dict[str, Any]]:
         raise ValueError(f"The plan is not valid JSON: {error}. Copy all of it again.") from None
     if not isinstance(fields, dict) or str(fields.get("format")).strip().lower() != FORMAT:
         raise ValueError(f'This is not a plan from Blockstride: it lacks "format": "{FORMAT}".')
-    if (version := numbers("version", [fields.get("version")], whole=True)[0]) != VERSION:
-        raise ValueError(f"The plan has version {version}, and this Blockstride reads {VERSION}. Update it.")
+    if not 1 <= (version := numbers("version", [fields.get("version")], whole=True)[0]) <= VERSION:
+        raise ValueError(f"The plan has version {version}, and this Blockstride reads 1 to {VERSION}. Update it.")
     model, sampler = _name("model", fields.get("model")), _name("sampler", fields.get("sampler")).lower()
     return Setup(model, sampler, numbers("sigmas", fields.get("sigmas"))), fields
 

@@ -6,10 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..plans import Setup, Unsuited
-from .budget import Budget, fewest, usual_pace
+from .budget import Budget, affordable, fewest
+from .noise import FreshNoise
+from .pace import clock, usual_pace
 from .plan import Plan
 from .schedule import Schedule, same_sigma
 from .velocity import Velocities, flow_time
@@ -19,6 +22,7 @@ from .velocity import Velocities, flow_time
 CORRECTED = {"euler", "res_multistep", "dpmpp_2m", "ipndm", "deis", "gradient_estimation"}
 _POOR = 0.7  # the median error at which fewer steps tend to do as well
 _LITTLE = 4 / 3  # below this speed-up the report says why
+_NOISY_MOST, _NOISY_FEWEST = 1.6, 14  # the speed-up and the computed steps with which fresh noise is allowed for
 _ANOTHER_LATENT = 0.5  # a second call at one sigma moves the latent by far less than this share
 
 
@@ -35,7 +39,10 @@ class AutoCacheSettings:
 class AutoCache:
     """The state of one sampling run."""
 
-    def __init__(self, settings: AutoCacheSettings, setup: Setup, flow: bool, streams: Sequence[int] = ()) -> None:
+    def __init__(
+        self, settings: AutoCacheSettings, setup: Setup, flow: bool, streams: Sequence[int] = (), moves: bool = True
+    ) -> None:
+        """`moves` is whether the host can call its model at another latent and sigma than the sampler's."""
         self._schedule, self._speedup = Schedule(setup.sigmas), settings.speedup
         self._notices: list[str] = []
         self._kind = flow, setup.sampler in CORRECTED, streams
@@ -50,8 +57,12 @@ class AutoCache:
             self._notices.append("dpm_adaptive picks its own steps, and may take more of them among forecasts.")
         self._planned = pace is not None
         times = [flow_time(sigma, flow) for sigma in setup.sigmas]
-        self._budget = Budget(pace or usual_pace(times), self._speedup, self._planned)
+        count = max(affordable(setup.steps, self._speedup), fewest(setup.steps))
+        self._clock = clock(times)
+        self._budget = Budget(pace or usual_pace(times, count), self._speedup, self._planned)
         self._velocities = Velocities(*self._kind)
+        self._noise = None if setup.sampler in CORRECTED or self._speedup == 1 else FreshNoise(flow)
+        self._moves = moves
         self._before: tuple[Tensor, float, float, Any] | None = None
         self._errors: dict[int, float] = {}
         self._off = False
@@ -59,23 +70,50 @@ class AutoCache:
     def will_forecast(self, sigma: float, regime: Hashable) -> bool:
         """For a host that must know before it has the latent, whose shape must not change."""
         continues = self._before is not None and self._before[3][1] == regime and not self._off and sigma > 0
-        return continues and bool(self._velocities) and not self._budget.is_due(self._schedule.position(sigma))
+        return continues and bool(self._velocities) and not self._budget.is_due
 
-    def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Callable[[], Tensor]) -> Tensor:
+    def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Callable[[Tensor, float], Tensor]) -> Tensor:
         """`model` gives `[predictions, *x.shape]`, and the first is judged. No forecast spans a change of `regime`."""
         position = self._schedule.position(sigma)
         step = min(int(position), self._schedule.steps - 1)
-        if self._breaks(x, sigma, position, (x.shape, regime)):
+        if breaks := self._breaks(x, sigma, position, (x.shape, regime)):
             self._velocities = Velocities(*self._kind)
-        if self._velocities and not self._budget.is_due(position):
-            self._budget.skip()
-            return self._velocities.forecast(x, sigma)
-        denoised = model()
-        if sigma > 0 and self._speedup > 1 and not self._off:
-            denoised = self._velocities.observe(x, sigma, denoised, self._schedule.sigmas[step + 1])
-        self._errors[step] = self._velocities.error
-        self._budget.spend(position, self._velocities.error)
+        self._moves &= position == self._budget.calls  # with several calls a step, their weights are unknown
+        if self._noise and not self._off:
+            self._noise.measure(x, sigma)
+            if breaks or not self._moves:
+                self._noise.forget()
+        if self._velocities and not self._budget.is_due:
+            denoised = self._forecast(x, sigma, position)
+        else:
+            denoised = self._compute(x, sigma, position, model)
+            self._errors[step] = self._velocities.error
+            self._budget.spend(position, self._velocities.error)
+        if self._noise and not self._off:
+            self._noise.remember(x, sigma, denoised[0])
         return denoised
+
+    def _forecast(self, x: Tensor, sigma: float, position: float) -> Tensor:
+        self._budget.skip()
+        denoised = self._velocities.forecast(x, sigma, self._place(position))
+        if self._noise and self._noise.is_added:
+            self._noise.skip(x, sigma, self._next_sigma(position), denoised)
+        return denoised
+
+    def _compute(self, x: Tensor, sigma: float, position: float, model: Callable[[Tensor, float], Tensor]) -> Tensor:
+        if sigma <= 0 or self._speedup == 1 or self._off:
+            return model(x, sigma)
+        next_sigma = self._next_sigma(position)
+        if self._noise and self._noise.is_pending:
+            x, sigma = self._noise.centre(x, sigma, next_sigma)
+        denoised = self._velocities.observe(x, sigma, self._place(position), model(x, sigma), next_sigma)
+        return self._noise.mend(denoised) if self._noise else denoised
+
+    def _place(self, position: float) -> float:
+        return float(np.interp(position, range(len(self._clock)), self._clock))
+
+    def _next_sigma(self, position: float) -> float:
+        return self._schedule.sigmas[min(int(position) + 1, self._schedule.steps)]
 
     def _breaks(self, x: Tensor, sigma: float, position: float, regime: Hashable) -> bool:
         """Whether this call does not continue the one before."""
@@ -109,6 +147,12 @@ class AutoCache:
         missed = f", forecasts off by about {statistics.median(finite):.0%}" if finite else ""
         if finite and statistics.median(finite) > _POOR:
             notices.append("Forecasts were poor. Lower speedup, use Tune Cache, or compare with simply fewer steps.")
+        allowed_for = self._moves and speedup <= _NOISY_MOST and budget.computed >= _NOISY_FEWEST
+        if self._noise and self._noise.is_added and speedup > 1 and not allowed_for:
+            notices.append(
+                "This sampler adds fresh noise, which can't be forecast, so details will differ from the plain run's. "
+                "A sampler that adds none, such as euler or dpmpp_2m, keeps the picture."
+            )
         if speedup < _LITTLE and not notices:
             fix = "Tune it for a higher speed-up" if self._planned else "Raise speedup"
             measured["advice"] = f"Little was saved, since {self._speedup:.3g}x was asked of {steps} steps. {fix}."

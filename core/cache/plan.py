@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..plans import Setup, numbers, read, written
+from .pace import pace_of
 
 
 @dataclass(frozen=True)
@@ -17,21 +18,22 @@ class Plan:
     def __post_init__(self) -> None:
         self.setup.check()
         last = self.setup.steps - 1
-        if [*self.computed[:1], *self.computed[-1:]] != [0, last] or any(a >= b for a, b in pairwise(self.computed)):
-            raise ValueError(f"A plan's computed steps must rise from 0 to {last}, the last step of its sigmas.")
+        if [*self.computed[:1]] != [0] or any(a >= b for a, b in pairwise([*self.computed, last + 1])):
+            raise ValueError(f"A plan's computed steps must rise from 0 to at most {last}, the last step of its sigmas.")
 
     @property
     def speedup(self) -> float:
         return self.setup.steps / len(self.computed)
 
     def pace(self, run: Setup) -> tuple[list[float], list[str]]:
-        """For each step of `run`, how many of the plan's computed steps lie above its sigma; and notices."""
+        """For each sigma of `run`, how many of the plan's strides lie above it; and notices."""
         own, notices = self.setup, self.setup.suits(run)
-        counts = np.interp(range(own.steps + 1), [*self.computed, own.steps], range(len(self.computed) + 1))
-        return np.interp(run.sigmas[:-1], own.sigmas[::-1], counts[::-1]).tolist(), notices
+        return np.interp(run.sigmas, own.sigmas[::-1], pace_of(self.computed, own.steps)[::-1]).tolist(), notices
 
     def to_json(self) -> str:
-        return written(self.setup, {"computed": list(self.computed)})
+        """Version 1, which every release reads, must compute the last step."""
+        version = 1 if self.computed[-1] == self.setup.steps - 1 else 2
+        return written(self.setup, {"computed": list(self.computed)}, version)
 
     @staticmethod
     def from_json(text: str) -> "Plan":

@@ -9,15 +9,12 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .budget import usual_steps
-from .forecast import weights
-from .velocity import HOLD_BELOW, interpolation
+from .pace import Vector, clock, usual_steps
+from .velocity import HOLD_BELOW, extrapolation, interpolation
 
 Steps = tuple[int, ...]
-Vector = NDArray[np.float64]
 _SAMPLES = 1 << 16  # of each stream's numbers are recorded
 _FEEDBACK = 0.3, 0.0, 3.0  # how much an error counts for each computed step that it enters, beside the final latent's
 
@@ -43,11 +40,8 @@ class Replay:
     ) -> None:
         """Each of the tensors is `[steps, numbers]`, for one stream of one run."""
         sizes = [track.double().norm() for track in velocities]
-        self._times, self._velocities, self._pictures = (
-            times,
-            _condensed(velocities, sizes),
-            _condensed(pictures, sizes),
-        )
+        self._times, self._places = times, clock(times)
+        self._velocities, self._pictures = _condensed(velocities, sizes), _condensed(pictures, sizes)
         moves = np.linalg.norm(np.diff(self._pictures, axis=0), axis=1) / times[1:-1]
         turns = np.linalg.norm(np.diff(self._velocities, axis=0), axis=1)
         self._corrects, self._holds = corrects, not corrects and np.median(moves - HOLD_BELOW * turns) < 0
@@ -55,10 +49,12 @@ class Replay:
 
     def proposals(self, count: int, poll: Callable[[], None]) -> list[Steps]:
         """The best choices of so many steps that the replay finds, the likeliest first, then Auto Cache's own."""
-        usual = tuple(usual_steps(self._times, count))
-        return list(dict.fromkeys([*(self._descend(usual, feedback, poll) for feedback in _FEEDBACK), usual]))
+        usual = (*usual_steps(self._times, count), len(self._velocities))
+        found = [*(self._descend(usual, feedback, poll) for feedback in _FEEDBACK), usual]
+        return list(dict.fromkeys(steps[:-1] for steps in found))
 
     def _descend(self, steps: Steps, feedback: float, poll: Callable[[], None]) -> Steps:
+        """Here and below, `steps` also has the end of the run."""
         best, improved = self._cost(steps, feedback), True
         while improved:
             improved = False
@@ -77,15 +73,16 @@ class Replay:
 
     def _stretch(self, steps: Steps) -> Vector:
         """How far the skips between the last two of `steps` move the latent, before and after the correction."""
-        times, known = [self._times[step] for step in steps], self._velocities[list(steps)]
+        places, known = [self._places[step] for step in steps], self._velocities.take(steps, 0, mode="clip")
+        corrects = self._corrects and steps[-1] < len(self._velocities)
         drift = np.zeros((2, known.shape[1]))
         for step in range(steps[-2] + 1, steps[-1]):
-            time = self._times[step]
+            time, place = self._times[step], self._places[step]
             if self._holds:
                 errors = [(self._pictures[step] - self._pictures[steps[-2]]) / time] * 2
             else:
-                used = weights("linear", times[:-1], time) @ known[:-1]
-                mended = interpolation(times, time) @ known if self._corrects else used
+                used = extrapolation(places[:-1], place) @ known[:-1]
+                mended = interpolation(places, place) @ known if corrects else used
                 errors = [used - self._velocities[step], mended - self._velocities[step]]
             drift += (self._times[step + 1] - time) * np.array(errors)
         return drift

@@ -45,6 +45,15 @@ def _regime(guider: Any, sigma: float, options: dict[str, Any]) -> Hashable:
     return switches, repr(getattr(guider, "cfg", None)), patches.signature(options.get("transformer_options", {}))
 
 
+def _rescheduled(options: dict[str, Any], sigma: float, at: float) -> dict[str, Any]:
+    """Some models and patches look a call's sigma up in the schedule, to learn its step."""
+    inner = options.get("transformer_options", {})
+    if (sigmas := inner.get("sample_sigmas")) is None:
+        return options
+    moved = sigmas.masked_fill(torch.isclose(sigmas, sigmas.new_tensor(sigma)), at)
+    return options | {"transformer_options": inner | {"sample_sigmas": moved}}
+
+
 class AutoRun:
     def __init__(self, settings: AutoCacheSettings, patcher: ModelPatcher, setup: Setup, streams: list[int]) -> None:
         self._cache = AutoCache(settings, setup, is_flow(patcher), streams)
@@ -69,11 +78,11 @@ class AutoRun:
             sides[:] = args["cond_denoised"], args["uncond_denoised"]
             return args["denoised"]
 
-        def model() -> Tensor:
+        def model(latent: Tensor, at: float) -> Tensor:
             nonlocal computed
-            computed = True
-            denoised = executor(x, timestep, options | {_HOOKS: [*options[_HOOKS], tap]} if hooks else options, seed)
-            return torch.stack([denoised, *sides])
+            computed, own = True, options | {_HOOKS: [*options[_HOOKS], tap]} if hooks else options
+            call = (timestep, own) if at == sigma else (torch.full_like(timestep, at), _rescheduled(own, sigma, at))
+            return torch.stack([executor(latent, *call, seed), *sides])
 
         denoised, *unguided = self._cache.predict(x, sigma, (len(hooks), _regime(guider, sigma, options)), model)
         if unguided and not computed:

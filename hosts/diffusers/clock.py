@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 from ...core.cache.auto import AutoCache, AutoCacheSettings
 from ...core.plans import Setup
 
-_SAMPLERS = {"FlowMatchEulerDiscrete": "euler", "EulerDiscrete": "euler", "DPMSolverMultistep": "dpmpp_2m"}
+_SAMPLERS = dict.fromkeys(["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler")
+_SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis"}
 _LEAST_SIGNAL = 1e-6  # some schedules start from pure noise, whose sigma has no end
 
 
@@ -104,10 +106,13 @@ class Forecasting:
             config.get("prediction_type"),
             float(getattr(clock.scheduler, "init_noise_sigma", 1)) == 1,
         )
-        self._cache = AutoCache(settings, clock.setup(model), self._flow)
+        self._settings, self._setup = settings, clock.setup(model)
+        self._cache = AutoCache(settings, self._setup, self._flow, moves=False)
         self._outputs: dict[Hashable, Any] = {}
         self._now: tuple[float, Hashable] | None = None
-        self.summary = self._cache.summary
+
+    def summary(self) -> tuple[str, list[str], dict[str, Any]]:
+        return self._cache.summary()
 
     def call(self, sigma: float, model: Hashable, key: Hashable, compute: Callable[[], Any]) -> Any:
         self._now = sigma, model
@@ -120,6 +125,9 @@ class Forecasting:
         bound, now, self._now = inspect.signature(stock).bind(*args, **kwargs), self._now, None
         if now is None:
             return stock(*args, **kwargs)
+        if self._setup.sampler == "euler" and (bound.arguments.get("eta") or bound.arguments.get("s_churn")):
+            self._setup = replace(self._setup, sampler="euler with churn")  # only the first step can tell
+            self._cache = AutoCache(self._settings, self._setup, self._flow, moves=False)
         (sigma, model), output, x = now, bound.arguments["model_output"], bound.arguments["sample"].float()
         if output.shape != x.shape or not sigma:
             return stock(*args, **kwargs)
@@ -129,7 +137,7 @@ class Forecasting:
             self._predicts, (1.0, -sigma)
         )
 
-        def denoised() -> Tensor:
+        def denoised(*where: Any) -> Tensor:
             computed.append((kept * x + weight * output.float())[None])
             return computed[0]
 
