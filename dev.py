@@ -139,7 +139,9 @@ def bundled_comfyui(file: Path) -> Path:
             f"{file} is for Python {made['python']} on {made['machine']}. "
             f"Make it again with --python {python} --machine {platform.machine()}."
         )
-    if lacking := [name for name in made["expects"] if not (find_spec(name) or PathFinder.find_spec(name, [str(home)]))]:
+    if lacking := [
+        name for name in made["expects"] if not (find_spec(name) or PathFinder.find_spec(name, [str(home)]))
+    ]:
         raise SystemExit(f"This Python lacks {', '.join(lacking)}. Make the bundle again, and --add their packages.")
     return home
 

@@ -10,18 +10,20 @@ from .subjects import SCORING, TUNING, Subject  # isort: skip  (it sets ComfyUI'
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
+from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..core.cache.auto import AutoCacheSettings
+from ..core.cache.plan import Plan
 from ..core.cache.settings import DBCacheSettings, DBPruneSettings
 from ..core.cache.tuner import Tuner
-from ..hosts.comfy.auto_run import setup_of
+from ..hosts.comfy.auto_run import is_flow, setup_of
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.sampling import CacheSettings, with_cache
-from ..hosts.comfy.schedules import thinned
+from ..hosts.comfy.schedules import scheduled, thinned
 from ..hosts.comfy.tuning import Runs
 
-SPEEDUPS = 1.5, 2.0, 3.0, 4.0
+SPEEDUPS = 1.5, 2.0, 3.0
 SOLVERS = "euler", "res_multistep", "ipndm", "ipndm_v", "uni_pc"
 _WINDOWS = (0.15, 0.95), (0.0, 0.95), (0.0, 0.85)
 _THRESHOLDS = 1.0, 0.6, 0.35, 0.2, 0.1, 0.05
@@ -34,6 +36,8 @@ class Scene:
     cfg: float = 1.0
     sampler: str = "euler"
     seeds: int = 8
+    scheduler: str | None = None
+    """ComfyUI's, in place of the slices' sigmas, which then give only the number of steps."""
 
 
 @dataclass(frozen=True)
@@ -55,31 +59,52 @@ def _with_a_copy(executor: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 class Contest:
     def __init__(self, subject: Subject, scene: Scene) -> None:
         self._subject, self._scene = subject, scene
-        self._job, self._slices = subject.job(SCORING, scene.cfg, scene.sampler), list(map(torch.tensor, scene.slices))
+        self._job = subject.job(SCORING, scene.cfg, scene.sampler)
+        self._slices = [self._scheduled(len(one) - 1) if scene.scheduler else torch.tensor(one) for one in scene.slices]
         subject.sample(subject.model, self._job, [thinned(self._slices[0], 1)])  # a warm-up
         self._plain = subject.sample(subject.model, self._job, self._slices)
 
-    def points(self) -> Iterator[Point]:
+    def baselines(self) -> Iterator[Point]:
+        """Auto Cache, and at the very work that it did, the two things that need no choice of steps."""
+        model, (sigmas, *later) = self._subject.model, self._slices
         for speedup in SPEEDUPS:
-            yield self.ours("Auto Cache", f"{speedup:g}", AutoCacheSettings(speedup))
+            yield (ours := self.ours("Auto Cache", f"{speedup:g}", AutoCacheSettings(speedup)))
+            counts = [max(1, round((len(one) - 1) / ours.work)) for one in self._slices]
+            yield replace(self.fewer(self._scene.sampler, counts), method="fewer steps", setting=ours.setting)
+            if not later:
+                even = [index * (len(sigmas) - 1) // counts[0] for index in range(counts[0])]
+                plan = Plan(setup_of(model, self._job.sampler, sigmas), even)
+                yield self.ours("even spacing", ours.setting, AutoCacheSettings(plan=plan))
+
+    def solvers(self, speedups: Sequence[float] = SPEEDUPS) -> Iterator[Point]:
+        for counts in dict.fromkeys(tuple(max(1, round((len(s) - 1) / x)) for s in self._slices) for x in speedups):
+            for solver in SOLVERS:
+                yield self.fewer(solver, counts)
+
+    def rivals(self) -> Iterator[Point]:
+        """A UNet has no blocks to skip, and this one no place for EasyCache."""
         yield from self._tuned()
-        for name, usual in (("DBCache", DBCacheSettings()), ("DBPrune", DBPruneSettings())):
+        blocks = self._subject.has_blocks
+        for name, usual in (("DBCache", DBCacheSettings()), ("DBPrune", DBPruneSettings())) * blocks:
             for times in (0.5, 1, 2, 4):
                 settings = replace(usual, threshold=times * usual.threshold)
                 yield self.ours(name, "default" if times == 1 else f"{settings.threshold:g}", settings)
-        for node in (EasyCacheNode, LazyCacheNode):
+        for node in [EasyCacheNode] * blocks + [LazyCacheNode]:
             for window in _WINDOWS:
                 yield from _until_slow(partial(self._stock, node, window), _THRESHOLDS)
-        for counts in dict.fromkeys(tuple(max(1, round((len(s) - 1) / x)) for s in self._slices) for x in SPEEDUPS):
-            for solver in SOLVERS:
-                yield self.fewer(solver, counts)
 
     def ours(self, method: str, setting: str, settings: CacheSettings) -> Point:
         return self._point(method, setting, with_cache(self._subject.model, settings, Reporter(method, None)))
 
     def fewer(self, solver: str, counts: Sequence[int]) -> Point:
-        job, slices = self._subject.job(SCORING, self._scene.cfg, solver), list(map(thinned, self._slices, counts))
-        return self._point("fewer steps", solver, self._subject.model, job, slices)
+        """On the same sigmas thinned out, or on the scheduler's own for so many steps, whichever is better."""
+        job, ways = self._subject.job(SCORING, self._scene.cfg, solver), [list(map(thinned, self._slices, counts))]
+        ways += [[self._scheduled(counts[0])]] if self._scene.scheduler else []
+        points = [self._point("best solver", solver, self._subject.model, job, slices) for slices in ways]
+        return max(points, key=lambda point: point.psnr[0])
+
+    def _scheduled(self, steps: int) -> Tensor:
+        return scheduled(self._subject.model, self._scene.sampler, str(self._scene.scheduler), steps, 1.0)
 
     def _tuned(self) -> Iterator[Point]:
         """As the node does it, for 3x, on other prompts and seeds."""
@@ -87,7 +112,7 @@ class Contest:
         if not later and len(sigmas) > 4:
             job = self._subject.job(TUNING, self._scene.cfg, self._scene.sampler)
             runs = Runs(model, job, lambda steps: thinned(sigmas, steps) if steps else sigmas, TUNING)
-            for point in Tuner(runs, setup_of(model, job.sampler, sigmas), True, seeds=1).tune(3.0, 0.0)[1]:
+            for point in Tuner(runs, setup_of(model, job.sampler, sigmas), is_flow(model), seeds=1).tune(3.0, 0.0)[1]:
                 yield self.ours("tuned plan", str(list(point.plan.computed)), AutoCacheSettings(plan=point.plan))
 
     def _stock(self, node: Any, window: tuple[float, float], threshold: float) -> Point:

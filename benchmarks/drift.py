@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ..demo.run import pictures, psnr, variant
+from ..demo.pictures import pictures, psnr
+from ..demo.run import variant
 from ..demo.server import Server
 
 

@@ -27,7 +27,9 @@ _GPU_SECONDS = 480  # no case starts after this, so that the last ends within te
 
 
 def _cases(devices: str) -> dict[str, Case]:
-    return cases(devices) | stack.cases(devices) | stages.cases(devices) | steps.cases(devices) | full_size.cases(devices)
+    return (
+        cases(devices) | stack.cases(devices) | stages.cases(devices) | steps.cases(devices) | full_size.cases(devices)
+    )
 
 
 def server(
@@ -101,7 +103,10 @@ def main() -> None:
     end = time.monotonic() + (_GPU_SECONDS if options.gpu and not options.only else math.inf)
     print(caption, flush=True)
 
-    results, failed = table.Table(options, "bench", caption, ("Case", "Way", "Figure", "Median", "Range", "Target")), False
+    results, failed = (
+        table.Table(options, "bench", caption, ("Case", "Way", "Figure", "Median", "Range", "Target")),
+        False,
+    )
     with ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         (folder / "models").mkdir()

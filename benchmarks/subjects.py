@@ -1,4 +1,4 @@
-"""The miniatures that the quality benchmark samples, in this process, through ComfyUI's own samplers."""
+"""The models that the quality benchmark samples, in this process, through ComfyUI's own samplers."""
 
 import random
 import tempfile
@@ -19,12 +19,12 @@ from comfy.utils import load_torch_file
 from torch import Tensor, nn
 
 from ..core.likeness import psnr
-from ..demo import vocabulary
+from ..demo import pack, published, vocabulary
 from ..hosts.comfy.families import family_of
 from ..hosts.comfy.tuning import Job
 from ..rig.miniatures import WITH_RECORD
 
-SCORING, TUNING = 1000, 2000
+SCORING, TUNING = 4000, 2000
 """Where prompts and noise come from. No default was chosen on either."""
 
 
@@ -37,6 +37,8 @@ class Sample:
 
 
 def _load(name: str) -> Any:
+    if name == "ddpm":
+        return pack.load(str(published.fetch(published.UNET)))
     if name == "flux":  # too narrow for the stock loader to detect
         model, cpu = models.build("Flux", train.CONFIG), torch.device("cpu")
         model.diffusion_model.load_state_dict(load_torch_file(str(train.FILE)))
@@ -60,8 +62,10 @@ class Subject:
         self._vae = comfy.sd.VAE(load_torch_file(str(next(models.DEMO.parents[1].glob("vae/*")))), dtype=torch.float32)
         transformer = self.model.model.diffusion_model
         family, _ = family_of(transformer)
-        assert family
-        for _, block in family.blocks(transformer):
+        self.has_blocks = name != "ddpm"
+        for block in (
+            [block for _, block in family.blocks(transformer)] if family and self.has_blocks else [transformer]
+        ):
             next(m for m in block.modules() if isinstance(m, nn.Linear)).register_forward_hook(self._count)
 
     def _count(self, layer: nn.Module, args: Any, output: Tensor) -> None:
@@ -73,6 +77,8 @@ class Subject:
         prompts = [" ".join(rng.choice(words) for words in vocabulary.SLOTS.values()) for _ in range(self._seeds)]
         text = torch.stack([vocabulary.embed(prompt) for prompt in prompts])
         latent: Any = torch.zeros(self._seeds, 16, *[1] * (self._name != "flux"), 16, 16)
+        if self._name == "ddpm":
+            latent = torch.zeros(self._seeds, 3, 32, 32)
         if self._name == "minimax":
             text = text[:1, :, :16]
             latent = NestedTensor([torch.zeros(1, 24, 4, 16, 16), torch.zeros(1, 32, 2, 8)])
@@ -86,6 +92,8 @@ class Subject:
             latents = job.run(model, sigmas, SCORING)
             job = replace(job, latent={"samples": latents[0]}, add_noise=False)
         seconds = time.perf_counter() - start
+        if self._name == "ddpm":
+            return Sample([pack.pictures(latents[0])], self._blocks, seconds)
         if self._name == "flux":  # it was trained in the demo's latent space
             latents = [latent_formats.Wan21().process_out(latent_formats.Flux().process_in(latents[0])[:, :, None])]
         return Sample(latents if len(latents) > 1 else [self._pictures(latents[0])], self._blocks, seconds)

@@ -1,20 +1,19 @@
 """Posts the demo workflow to a headless ComfyUI three ways: plain, cached and on two ranks."""
 
 import argparse
-import io
 import json
+import os
 import tempfile
-import urllib.parse
 import webbrowser
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
 
-from ..core import likeness
 from ..dev import ROOT
-from .server import Failed, Result, Server, Workflow
+from . import real
+from .pictures import likeness_of, pictures, side_by_side
+from .server import Failed, Server, Workflow
 
 TEMPLATE = "blockstride_demo"
 OUTPUT = ROOT / "output"
@@ -40,27 +39,6 @@ def variant(*, cache: bool, devices: str | None, seed: int | None = None) -> Wor
     return workflow
 
 
-def pictures(server: Server, result: Result) -> np.ndarray:
-    """The batch, one picture under another."""
-    (files,) = (output["images"] for output in result.outputs.values() if "images" in output)
-    opened = [Image.open(io.BytesIO(server.get(f"/view?{urllib.parse.urlencode(file)}"))) for file in files]
-    return np.concatenate([np.asarray(picture) for picture in opened])
-
-
-def psnr(picture: np.ndarray, reference: np.ndarray) -> float:
-    return likeness.psnr(torch.from_numpy(picture)[None], torch.from_numpy(reference)[None], 255)
-
-
-def side_by_side(columns: dict[str, np.ndarray]) -> Image.Image:
-    height, width = (2 * size for size in next(iter(columns.values())).shape[:2])
-    sheet = Image.new("RGB", (len(columns) * (width + 8) + 8, height + 40), "white")
-    for index, (name, column) in enumerate(columns.items()):
-        left = 8 + index * (width + 8)
-        sheet.paste(Image.fromarray(column).resize((width, height), Image.Resampling.LANCZOS), (left, 32))
-        ImageDraw.Draw(sheet).text((left, 6), name, "black", font_size=18)
-    return sheet
-
-
 def compare(server: Server, devices: str) -> dict[str, np.ndarray]:
     columns: dict[str, np.ndarray] = {}
     print(f"\n{'':10} {'time':>7} {'PSNR':>10}  work done", flush=True)
@@ -70,25 +48,45 @@ def compare(server: Server, devices: str) -> dict[str, np.ndarray]:
         server.run(warm_up)
         result = server.run(variant(cache=cache, devices=ranks))
         columns[name] = pictures(server, result)
-        pair = columns[name], columns["plain"]
-        shown = "" if name == "plain" else "identical" if np.array_equal(*pair) else f"{psnr(*pair):.1f} dB"
+        shown = "" if name == "plain" else likeness_of(columns[name], columns["plain"])
         work = [" ".join([report["summary"], *report["notices"]]) for report in result.reports().values()]
         print(f"{name:10} {result.seconds:5.2f} s {shown:>10}  {'; '.join(work) or 'every block'}", flush=True)
     return columns
 
 
+def on_published_weights(flags: list[str], devices: str, file: Path, output: Path) -> None:
+    picture, packs = real.opened(file), {"blockstride": ROOT, "ddpm": real.PACK}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
+        flags = [*flags, *real.model_paths(Path(base))]
+        print("Starting ComfyUI.", flush=True)
+        with Server(Path(base), flags, packs) as server:
+            for settings in real.SAMPLERS:
+                side_by_side(real.compare_sampler(server, devices, *settings)).save(output / f"real_{settings[0]}.png")
+            side_by_side(real.compare_vae(server, devices, picture)).save(output / "real_vae.png")
+    print(f"\nThe pictures are in {output / 'real_*.png'}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py demo", description=__doc__)
-    parser.add_argument("--serve", action="store_true", help="then leave ComfyUI open on the workflow")
-    serve = parser.parse_args().serve
-    gpus = torch.cuda.device_count()
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--serve", action="store_true", help="then leave ComfyUI open on the workflow")
+    way.add_argument("--real", action="store_true", help="use published weights instead, a download of 480 MB")
+    parser.add_argument("--picture", metavar="FILE", help="for --real's VAE; by default, ComfyUI's example")
+    options = parser.parse_args()
+    serve, gpus = options.serve, torch.cuda.device_count()
     flags = ["--output-directory", str(OUTPUT), "--user-directory", str(OUTPUT / "user")] if serve else []
     flags += [] if gpus or torch.backends.mps.is_available() else ["--cpu", "--use-pytorch-cross-attention"]
+    devices = ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
     (OUTPUT / "user" if serve else OUTPUT).mkdir(parents=True, exist_ok=True)
+    if options.real:
+        file = options.picture or Path(os.environ["COMFYUI_PATH"], "input", "example.png")
+        return on_published_weights(flags, devices, Path(os.environ["BLOCKSTRIDE_CALLED_IN"], file), OUTPUT)
+    if options.picture:
+        parser.error("--picture is for --real")
 
     print("Starting ComfyUI.", flush=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base, Server(Path(base), flags) as server:
-        side_by_side(compare(server, ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)])).save(OUTPUT / "demo.png")
+        side_by_side(compare(server, devices)).save(OUTPUT / "demo.png")
         print(f"\nThe pictures are in {OUTPUT / 'demo.png'}")
         print("The model is tiny, so this shows that ranks are exact, not what they gain. For that: dev.py bench")
         if serve:

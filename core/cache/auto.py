@@ -19,7 +19,7 @@ from .velocity import Velocities, flow_time
 
 # These call the model once a step, add no noise, and move the latent by about the step size times each velocity.
 # lms and ipndm_v lean on older velocities so hard that a correction does harm.
-CORRECTED = {"euler", "res_multistep", "dpmpp_2m", "ipndm", "deis", "gradient_estimation"}
+CORRECTED = {"euler", "res_multistep", "dpmpp_2m", "ipndm", "deis", "gradient_estimation", "unipc", "unipc_bh2"}
 _POOR = 0.7  # the median error at which fewer steps tend to do as well
 _LITTLE = 4 / 3  # below this speed-up the report says why
 _NOISY_MOST, _NOISY_FEWEST = 1.6, 14  # the speed-up and the computed steps with which fresh noise is allowed for

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
-_FAINT = 0.025  # a picture that is a smaller share of the latent than this is hardly seen in the noise
+_FAINT = 0.01  # a picture that is a smaller share of the latent than this is hardly seen in the noise
 _BY_STEPS = 0.5  # of the clock follows the steps, since a schedule is dense where its makers saw the model change
 _BLIND = 1.5  # the first stride costs so much more, since it has no slope to follow
+_GENEROUS = 0.6  # a budget above this share of the steps measures the slope at once, by computing the second step
 _FINEST = 200  # steps; a longer run is paced as one of this length
 
 
@@ -50,6 +51,8 @@ def usual_steps(times: Sequence[float], count: int) -> list[int]:
         costs[:step, step + 1 : -1] += size * np.outer(before, after[:-1])
         costs[:step, -1] += size * before**2
     costs[0] *= _BLIND
+    if count > max(1, _GENEROUS * len(sizes)):
+        costs[0, 2:] = np.inf
     return cheapest(costs, count)
 
 

@@ -19,7 +19,7 @@ class Plan:
         self.setup.check()
         last = self.setup.steps - 1
         if [*self.computed[:1]] != [0] or any(a >= b for a, b in pairwise([*self.computed, last + 1])):
-            raise ValueError(f"A plan's computed steps must rise from 0 to at most {last}, the last step of its sigmas.")
+            raise ValueError(f"A plan's computed steps must rise from 0 to at most {last}, its last step.")
 
     @property
     def speedup(self) -> float:

@@ -67,6 +67,10 @@ def load(path: str, disable_dynamic: bool = False) -> Any:
     return patcher
 
 
+def pictures(latent: torch.Tensor) -> torch.Tensor:
+    return (latent.movedim(1, -1) / 2 + 0.5).clamp(0, 1)
+
+
 class LoadDDPM:
     """Gives the model, and the empty prompt and latent that a sampler asks for."""
 
@@ -81,4 +85,17 @@ class LoadDDPM:
         return model, [[torch.zeros(1, 1, 1), {}]], {"samples": torch.zeros(batch, 3, 32, 32)}
 
 
-NODE_CLASS_MAPPINGS = {"LoadDDPM": LoadDDPM}
+class DDPMPictures:
+    """The model's latents are pixels, from -1 to 1."""
+
+    RETURN_TYPES, FUNCTION = ("IMAGE",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"samples": ("LATENT",)}}
+
+    def run(self, samples: dict[str, torch.Tensor]) -> tuple[torch.Tensor]:
+        return (pictures(samples["samples"]),)
+
+
+NODE_CLASS_MAPPINGS = {"LoadDDPM": LoadDDPM, "DDPMPictures": DDPMPictures}

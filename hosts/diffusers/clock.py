@@ -15,7 +15,7 @@ from ...core.cache.auto import AutoCache, AutoCacheSettings
 from ...core.plans import Setup
 
 _SAMPLERS = dict.fromkeys(["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler")
-_SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis"}
+_SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis", "UniPCMultistep": "unipc"}
 _LEAST_SIGNAL = 1e-6  # some schedules start from pure noise, whose sigma has no end
 
 

@@ -224,7 +224,7 @@ def test_auto_cache_waits_once_in_a_computed_step_and_never_in_a_forecast(card):
     with card() as (_, _, waits):
         cache, x = AutoCache(AutoCacheSettings(), Setup("", "euler", sigmas), True), torch.empty(1, 4, 8, device=CARD)
         for sigma in sigmas[:-1]:
-            assert cache.predict(x, sigma, (), lambda: x[None] * 2).device == CARD
+            assert cache.predict(x, sigma, (), lambda x, sigma: x[None] * 2).device == CARD
     computed = cache.summary()[2]["computed_calls"]
     assert (waits, computed < 12) == (["_judge"] * (computed - 1), True)
 

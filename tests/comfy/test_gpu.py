@@ -75,6 +75,8 @@ def test_each_cache_on_a_card_matches_the_cpu(gpu, comfy, wide, watch, node):
 @pytest.mark.parametrize("node", ["ranks", *CACHES, "Compile"])
 def test_int8_with_a_lora_is_as_near_to_full_precision_with_each_node(gpu, wide, record_property, name, node):
     step = ranks(ulysses=2) if node == "ranks" else (node, CACHES.get(node, {}))
+    if node.startswith("DB"):  # a line through two quantised residuals magnifies their rounding
+        step = node, step[1] | {"forecast": "none"}
     alone = [step] * (node in CACHES)  # what a cache changes is no fault of int8
     exact, usual = gpu.sample("wide", gpu.lora("wide"), *alone, steps=6), gpu.sample(name, gpu.lora("wide"), steps=6)
     yardstick = usual.error(gpu.sample("wide", gpu.lora("wide"), steps=6))

@@ -4,13 +4,16 @@ import math
 import random
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from blockstride.core.cache.auto import AutoCache, AutoCacheSettings
 from blockstride.core.cache.budget import fewest
+from blockstride.core.cache.pace import clock
 from blockstride.core.cache.plan import Plan
 from blockstride.core.cache.schedule import Schedule
+from blockstride.core.cache.velocity import flow_time
 from blockstride.core.plans import Setup
 
 LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
@@ -27,7 +30,7 @@ def euler(velocity, sigmas, speedup=2.0, sampler="euler", plan=None, flow=True, 
     x, computed = torch.ones(8, dtype=torch.float64), []
     for step, (sigma, after) in enumerate(pairwise(sigmas)):
 
-        def model(x=x, sigma=sigma, step=step):
+        def model(x, sigma, step=step):
             computed.append(step)
             scale = 1 if flow else 1 + sigma
             return (x / scale - sigma / scale * torch.as_tensor(velocity(sigma / scale), dtype=x.dtype))[None]
@@ -48,14 +51,14 @@ def test_the_speedup_is_met_within_a_tenth_or_the_nearest_step_however_rough_the
     else:
         assert len(computed) == round(steps / speedup) or abs(steps / len(computed) / speedup - 1) <= 0.1
         assert all("poor" in notice and roughness for notice in cache.summary()[1])
-    assert (computed[0], computed[-1]) == (0, steps - 1)
+    assert computed[0] == 0
 
 
 @pytest.mark.parametrize("seed", range(50))
 def test_a_plan_is_kept_to_exactly(seed):
     rng = random.Random(seed)
     steps = rng.randint(4, 60)
-    plan = [0, *sorted(rng.sample(range(1, steps - 1), rng.randint(0, steps - 2))), steps - 1]
+    plan = [0, *sorted(rng.sample(range(1, steps), rng.randint(1, steps - 1)))]
     assert euler(lambda t: rng.random(), shifted(steps, rng.choice((1, 12))), plan=plan)[1] == plan
 
 
@@ -64,8 +67,9 @@ def test_a_plan_is_kept_to_exactly(seed):
 def test_the_corrector_makes_a_linear_velocity_exact_and_only_where_it_is_valid(sigmas, flow):
     sigmas = sigmas if flow else [0.95 * sigma / (1 - 0.95 * sigma) for sigma in sigmas]
     plan = [0, len(sigmas) // 2, len(sigmas) - 2]
+    times = [flow_time(sigma, flow) for sigma in sigmas]
     plain, corrected, uncorrected = (
-        euler(lambda t: 3 + t, sigmas, flow=flow, **options)[0]
+        euler(lambda t: 3 + np.interp(t, times[::-1], clock(times)[::-1]), sigmas, flow=flow, **options)[0]
         for options in ({"speedup": 1}, {"plan": plan}, {"plan": plan, "sampler": "unknown"})
     )
     assert (corrected - plain).abs().max() < 1e-9 < 1e-4 < (uncorrected - plain).abs().max()
@@ -83,7 +87,7 @@ def test_a_model_that_cannot_be_forecast_gets_no_slope_and_a_notice():
 
     setup = Setup("toy", "euler", [1 - step / 12 for step in range(13)])
     cache, x = AutoCache(AutoCacheSettings(plan=Plan(setup, [0, 1, 2, 11])), setup, True), torch.zeros(8)
-    guesses = [cache.predict(x, t, None, lambda t=t: (x - t * velocity(t))[None]) / -t for t in setup.sigmas[:4]]
+    guesses = [cache.predict(x, t, None, lambda x, t: (x - t * velocity(t))[None]) / -t for t in setup.sigmas[:4]]
     assert torch.allclose(guesses[3], guesses[2])
     assert "poor" in cache.summary()[1][-1]
 

@@ -27,6 +27,12 @@ def test_version_1_is_read_and_written():
     assert PLAN.to_json() == VERSION_1
 
 
+def test_only_a_plan_that_skips_the_last_step_needs_version_2():
+    plan = Plan(PLAN.setup, (0, 2))
+    assert json.loads(plan.to_json()) == json.loads(changed(version=2, computed=[0, 2]))
+    assert Plan.from_json(plan.to_json()) == plan
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -48,13 +54,13 @@ def test_a_plan_reads_the_same_as_people_save_and_paste_it(text):
         ("[]", "not a plan"),
         ("[" * 100_000, "nested too deeply"),
         (" " * MAX_CHARACTERS + VERSION_1, "longer than 1,000,000"),
-        (changed(version=2), "version 2.*Update"),
+        (changed(version=3), "version 3.*Update"),
         (changed(model=None), '"model" must be a text'),
         (changed(sigmas=[1, float("nan"), 0]), "NaN, which is not a number"),
         (changed(sigmas=[1, 1, 0.5, 0.2, 0]), "must fall"),
         (changed(computed=[0, True, 3]), "true, which is not a whole number"),
-        (changed(computed=[0, 2]), "rise from 0 to 3"),
-        (changed(computed=[]), "rise from 0 to 3"),
+        (changed(computed=[0, 4]), "rise from 0 to at most 3"),
+        (changed(computed=[]), "rise from 0 to at most 3"),
         (VERSION_1.replace("{", '{"computed": [0, 3],'), "'computed' twice"),
     ],
     ids=lambda value: value[:20],

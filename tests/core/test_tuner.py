@@ -6,11 +6,13 @@ from itertools import pairwise
 import pytest
 import torch
 
+from blockstride.core.cache.pace import clock
 from blockstride.core.cache.tuner import Tuner
 from blockstride.core.likeness import psnr
 from blockstride.core.plans import Setup
 
 SIGMAS = [1 - step / 24 for step in range(25)]
+PLACES = clock(SIGMAS)
 
 
 class Sampling:
@@ -20,7 +22,7 @@ class Sampling:
         self.reports, self.cancel_at = [], cancel_at
 
     def record(self, seed):
-        track = torch.tensor([[1.0, sigma, abs(sigma - SIGMAS[7])] for sigma in SIGMAS[:-1]])
+        track = torch.tensor([[1.0, place, abs(place - PLACES[7])] for place in PLACES[:-1]])
         return [track], [track]
 
     def planned(self, seed, plan):
