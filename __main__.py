@@ -19,10 +19,10 @@ if not __package__:  # python FOLDER
 from .core.parallel.devices import parse_devices
 from .core.workers import agent, settings
 from .core.workers.link import Refused
-from .editor import files, rules
-from .editor.graph import NotAWorkflow
-from .hosts.comfy import installing
-from .hosts.comfy.installation import find_comfyui, versions
+from .hosts.comfy.install import write_loader
+from .hosts.comfy.install.paths import find_comfyui, versions
+from .tools.editor import files, rules
+from .tools.editor.graph import NotAWorkflow
 
 
 def _accelerate(options: argparse.Namespace) -> None:
@@ -39,14 +39,14 @@ def _accelerate(options: argparse.Namespace) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> None:
-    from .doctor.report import examine
+    from .tools.doctor.report import examine
 
     if not examine(options.devices, options.comfyui, options.model, options.size, options.cfg):
         sys.exit(1)
 
 
 def _install(options: argparse.Namespace) -> None:
-    print(f"The loader is in {installing.install(options.comfyui)}. Restart ComfyUI.")
+    print(f"The loader is in {write_loader.install(options.comfyui)}. Restart ComfyUI.")
     if not importlib.util.find_spec("torch"):
         print("This Python has no torch, so it is not ComfyUI's. That one needs the package cloudpickle.")
 

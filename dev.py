@@ -42,11 +42,11 @@ COMMANDS = {
     "train": "train the demo's vae or transformer again",
     "train-flux": "train the second miniature again",
 }
-MODULES = {"demo": "demo.run", "bench": "benchmarks.run", "train": "demo.train", "templates": "rig.templates"}
-MODULES |= {"quality": "benchmarks.quality", "memory": "benchmarks.memory", "train-flux": "rig.train"}
-MODULES |= {"drift": "benchmarks.drift", "faults": "rig.campaign", "rivals": "benchmarks.rivals", "test": "rig.gpu"}
-MODULES |= {"bundle": "rig.bundle"}
-TORCH_ONLY = {"test": "rig.gpu", "bench": "benchmarks.plain"}
+MODULES = {"demo": "demo.run", "train": "demo.train", "bench": "benchmarks.run"}
+MODULES |= {name: f"benchmarks.{name}" for name in ("quality", "memory", "drift", "rivals")}
+MODULES |= {"test": "testbed.gpu", "bundle": "testbed.bundle", "faults": "testbed.campaign"}
+MODULES |= {"templates": "testbed.templates", "train-flux": "testbed.train"}
+TORCH_ONLY = {"test": "testbed.gpu", "bench": "benchmarks.plain"}
 
 
 def link(name: Path, folder: Path) -> None:

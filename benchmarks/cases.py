@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..rig import models
-from ..rig.graph import Graph
+from ..testbed import models
+from ..testbed.graph import Graph
 
 TEXT = 512, 4096  # tokens and width, as T5 gives them to both families
 Inputs = Mapping[str, Any]

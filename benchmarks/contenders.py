@@ -13,15 +13,15 @@ from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from ..core.cache.auto import AutoCacheSettings
 from ..core.cache.plan import Plan
 from ..core.cache.settings import DBCacheSettings, DBPruneSettings
 from ..core.cache.tuner import Tuner
-from ..hosts.comfy.auto_run import is_flow, setup_of
-from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.sampling import CacheSettings, with_cache
-from ..hosts.comfy.schedules import scheduled, thinned
-from ..hosts.comfy.tuning import Runs
+from ..core.techniques.auto_cache import AutoCacheSettings
+from ..hosts.comfy.sampling.forecasting import is_flow, setup_of
+from ..hosts.comfy.sampling.wrappers import CacheSettings, with_cache
+from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.tuning.runs import Runs
+from ..hosts.comfy.tuning.schedules import scheduled, thinned
 
 SPEEDUPS = 1.5, 2.0, 3.0
 SOLVERS = "euler", "res_multistep", "ipndm", "ipndm_v", "uni_pc"

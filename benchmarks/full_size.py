@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from ..demo.server import Result, Server
-from ..rig import models
+from ..testbed import models
 from .cases import Case, Inputs, Way, wan
 from .measures import Round, Servers
 

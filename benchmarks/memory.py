@@ -10,10 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..core.cache.auto import AutoCacheSettings
 from ..core.cache.settings import DBCacheSettings, DBPruneSettings
-from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.sampling import with_cache
+from ..core.techniques.auto_cache import AutoCacheSettings
+from ..hosts.comfy.sampling.wrappers import with_cache
+from ..hosts.comfy.server.report import Reporter
 
 _SEEDS = 4
 _LATENT, _STATE = _SEEDS * 16 * 16 * 16 * 4, _SEEDS * 64 * 128 * 4  # bytes

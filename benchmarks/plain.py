@@ -10,7 +10,7 @@ import torch
 
 from ..core.cache.settings import DBCacheSettings
 from ..core.parallel.layout import Degrees
-from ..rig import plain, table
+from ..testbed import plain, table
 
 _ROUNDS = 3
 

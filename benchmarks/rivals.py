@@ -26,7 +26,7 @@ from ..core.likeness import psnr
 from ..demo import vocabulary
 from ..dev import ROOT
 from ..hosts.diffusers import api
-from ..rig import pipelines
+from ..testbed import pipelines
 
 _STEPS, _SEEDS, _TARGETS, _LEAD = 28, 4, (2, 3), 3
 Setting = tuple[str, Callable[[Any], Any]]

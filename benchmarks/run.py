@@ -17,11 +17,11 @@ from pathlib import Path
 from ..core.parallel.cards import own_device
 from ..demo.server import Failed, Server
 from ..dev import ROOT, link
-from ..rig import table
+from ..testbed import table
 from . import full_size, measures, stack, stages, steps
 from .cases import Case, cases
 
-PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack"}
+PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack"}
 _ON_CARDS = *full_size.NAMES, "stack-wan", "wan", "idle-dbcache", "cfg-wan", "flux", "overhead-flux", "window"
 _GPU_SECONDS = 480  # no case starts after this, so that the last ends within ten minutes
 

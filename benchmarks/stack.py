@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..dev import ROOT
-from ..rig import models
-from ..rig.graph import Graph
+from ..testbed import models
+from ..testbed.graph import Graph
 from .cases import TEXT, Case, Inputs, Way, wan
 from .measures import Round, Servers, report_of, timed
 

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..rig import models
-from ..rig.graph import Graph, Link
+from ..testbed import models
+from ..testbed.graph import Graph, Link
 from .cases import TEXT, Case, Inputs, Subject, Way, flux
 
 _T5_XXL = {"d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_heads": 64, "vocab_size": 32128, "model_type": "t5"}

@@ -19,8 +19,8 @@ from ..core.attention.window import Picture
 from ..core.likeness import psnr
 from ..core.plans import Setup
 from ..demo import vocabulary
-from ..rig import models
-from ..rig.graph import Graph
+from ..testbed import models
+from ..testbed.graph import Graph
 from .cases import Case, Inputs, Subject, Way, flux, wan
 from .measures import Round, Servers, error_of, report_of, timed
 

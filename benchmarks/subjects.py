@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..rig import models, train  # isort: skip  (it sets ComfyUI's flags)
+from ..testbed import models, train  # isort: skip  (it sets ComfyUI's flags)
 
 import comfy.sd
 import torch
@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from ..core.likeness import psnr
 from ..demo import pack, published, vocabulary
-from ..hosts.comfy.families import family_of
-from ..hosts.comfy.tuning import Job
-from ..rig.miniatures import WITH_RECORD
+from ..hosts.comfy.models.families import family_of
+from ..hosts.comfy.tuning.runs import Job
+from ..testbed.miniatures import WITH_RECORD
 
 SCORING, TUNING = 4000, 2000
 """Where prompts and noise come from. No default was chosen on either."""

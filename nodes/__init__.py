@@ -9,7 +9,9 @@ import folder_paths
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from ..hosts.comfy import input_order, installation, ranks, routes, warm_up
+from ..hosts.comfy.install import paths
+from ..hosts.comfy.ranks import pool
+from ..hosts.comfy.server import input_order, routes, warm_up
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .compare import Compare
 from .demo import DemoPrompt
@@ -23,9 +25,9 @@ from .warming import WarmUpSteps
 
 class Extension(ComfyExtension):  # type: ignore[misc]
     async def on_load(self) -> None:
-        for kind, folder in installation.DEMO_MODELS.items():
+        for kind, folder in paths.DEMO_MODELS.items():
             folder_paths.add_model_folder_path(kind, folder)
-        ranks.open_lobby()
+        pool.open_lobby()
         if server := getattr(PromptServer, "instance", None):
             server.add_on_prompt_handler(input_order.model_first)
             routes.install(server)

@@ -5,11 +5,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.cache.auto import AutoCacheSettings
 from ..core.cache.plan import Plan
 from ..core.cache.settings import CHOICES, BlockSettings, DBCacheSettings, DBPruneSettings
 from ..core.plans import is_blank
-from ..hosts.comfy.report import Reporter
+from ..core.techniques.auto_cache import AutoCacheSettings
+from ..hosts.comfy.server.report import Reporter
 
 _FACE = {"threshold", "first_blocks", "last_blocks"}
 _WIDGETS: dict[str, tuple[tuple[float, float] | None, str]] = {  # range and tooltip
@@ -88,7 +88,7 @@ class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling import with_cache
+        from ..hosts.comfy.sampling.wrappers import with_cache
 
         settings = AutoCacheSettings(plan=None if is_blank(plan) else Plan.from_json(plan), **given)
         return io.NodeOutput(with_cache(model, settings, Reporter("Auto Cache", cls.hidden.unique_id, panel=True)))
@@ -102,7 +102,7 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling import with_cache
+        from ..hosts.comfy.sampling.wrappers import with_cache
 
         reporter = Reporter("DBCache", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_cache(model, DBCacheSettings(**settings), reporter))
@@ -116,7 +116,7 @@ class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling import with_cache
+        from ..hosts.comfy.sampling.wrappers import with_cache
 
         reporter = Reporter("DBPrune", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_cache(model, DBPruneSettings(**settings), reporter))

@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..hosts.comfy.comparing import compare, frames_of
-from ..hosts.comfy.report import Reporter
+from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.tuning.comparing import compare, frames_of
 
 
 class Compare(io.ComfyNode):  # type: ignore[misc]

@@ -6,8 +6,8 @@ from comfy_api.latest import io
 
 from ..core.parallel.devices import MAX_RANKS, parse_devices, parse_speeds
 from ..core.parallel.layout import MAX_BANDS, ParallelConfig
-from ..hosts.comfy import ranks
-from ..hosts.comfy.report import Reporter
+from ..hosts.comfy.ranks import pool
+from ..hosts.comfy.server.report import Reporter
 
 Config = io.Custom("PARALLEL_CONFIG")
 
@@ -64,11 +64,11 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: int) -> io.NodeOutput:
-        from ..hosts.comfy.sampling import with_ranks
+        from ..hosts.comfy.sampling.wrappers import with_ranks
 
         config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)
         if model is None:
-            ranks.start_early(config)
+            pool.start_early(config)
             return io.NodeOutput(_NoModel(), config)
         reporter = Reporter("Parallel Config", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_ranks(model, config, reporter), config)

@@ -5,8 +5,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..hosts.comfy import pipelines
-from ..hosts.comfy.report import Reporter
+from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.stages import pipelines
 from .parallel import Config
 
 Pipeline = io.Custom("BLOCKSTRIDE_PIPELINE")

@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.parallel.layout import ParallelConfig
-from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.vae.settings import MODES, Settings
+from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.stages.vae.settings import MODES, Settings
 from .parallel import Config
 
 _EVERY_GPU = ParallelConfig()
@@ -51,7 +51,7 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, samples: Any, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
-        from ..hosts.comfy.vae import choice
+        from ..hosts.comfy.stages.vae import choice
 
         latent = samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
         settings = Settings(config, Reporter("Parallel VAE Decode", cls.hidden.unique_id), **inputs)
@@ -75,7 +75,7 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
-        from ..hosts.comfy.vae import choice
+        from ..hosts.comfy.stages.vae import choice
 
         settings = Settings(config, Reporter("Parallel VAE", cls.hidden.unique_id), **inputs)
         return io.NodeOutput(choice.on_ranks(vae, settings))
@@ -104,10 +104,10 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, clip: Any, config: ParallelConfig = _EVERY_GPU, smallest_gb: float = 2.0) -> io.NodeOutput:
-        from ..hosts.comfy import text
+        from ..hosts.comfy.stages import text_encoder
 
         reporter = Reporter("Parallel Text Encoder", cls.hidden.unique_id)
-        return io.NodeOutput(text.on_ranks(clip, text.Settings(config, smallest_gb, reporter)))
+        return io.NodeOutput(text_encoder.on_ranks(clip, text_encoder.Settings(config, smallest_gb, reporter)))
 
 
 class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
@@ -129,7 +129,7 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, control_net: Any, config: ParallelConfig = _EVERY_GPU) -> io.NodeOutput:
-        from ..hosts.comfy import control
+        from ..hosts.comfy.stages import controlnet
 
         reporter = Reporter("Parallel ControlNet", cls.hidden.unique_id)
-        return io.NodeOutput(control.on_ranks(control_net, config, reporter))
+        return io.NodeOutput(controlnet.on_ranks(control_net, config, reporter))

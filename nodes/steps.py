@@ -8,9 +8,9 @@ from ..core.attention.orders import STORES, FastSettings
 from ..core.attention.plan import AttentionPlan
 from ..core.blocks.compiled import SIZES, CompileSettings
 from ..core.plans import is_blank
-from ..hosts.comfy import backends
-from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.requests import BACKEND, COMPILE, FAST
+from ..hosts.comfy.models import backends
+from ..hosts.comfy.sampling.requests import BACKEND, COMPILE, FAST
+from ..hosts.comfy.server.report import Reporter
 from .cache import patch_schema
 
 
@@ -40,7 +40,7 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling import with_request
+        from ..hosts.comfy.sampling.wrappers import with_request
 
         settings = FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), **given)
         return io.NodeOutput(with_request(model, FAST, settings, Reporter("Fast Attention", cls.hidden.unique_id)))
@@ -61,7 +61,7 @@ class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, backend: Any = "pytorch") -> io.NodeOutput:
-        from ..hosts.comfy.sampling import with_request
+        from ..hosts.comfy.sampling.wrappers import with_request
 
         reporter = Reporter("Attention Backend", cls.hidden.unique_id)
         return io.NodeOutput(with_request(model, BACKEND, str(backend), reporter))
@@ -88,7 +88,7 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
     def execute(
         cls, model: Any, backend: str = "inductor", sizes: str = "auto", autotune: bool = False
     ) -> io.NodeOutput:
-        from ..hosts.comfy.sampling import with_request
+        from ..hosts.comfy.sampling.wrappers import with_request
 
         settings = CompileSettings.typed(backend, sizes, autotune)
         return io.NodeOutput(with_request(model, COMPILE, settings, Reporter("Compile Blocks", cls.hidden.unique_id)))

@@ -10,14 +10,14 @@ from comfy_api.latest import io, ui
 from ..core.attention.orders import FastSettings
 from ..core.attention.plan import USUAL_WINDOW
 from ..core.plans import MAX_STEPS
-from ..hosts.comfy import plan_files
-from ..hosts.comfy.report import Reporter
-from ..hosts.comfy.schedules import scheduled, thinned
+from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.tuning import plan_files
+from ..hosts.comfy.tuning.schedules import scheduled, thinned
 from .cache import speedup_input
 from .steps import memory_input
 
 if TYPE_CHECKING:
-    from ..hosts.comfy.tuning import Job
+    from ..hosts.comfy.tuning.runs import Job
 
 
 def _inputs(*goals: Any) -> list[Any]:
@@ -57,7 +57,7 @@ def _sampling(
     add_noise: bool = True,
 ) -> tuple["Job", Callable[[int | None], Any]]:  # fmt: skip
     """Also gives the schedule for so many steps, or for None the user's own."""
-    from ..hosts.comfy.tuning import Job
+    from ..hosts.comfy.tuning.runs import Job
 
     if negative is None and cfg != 1:
         raise ValueError(f"cfg is {cfg:g}, which needs a negative. Connect one, or set cfg to 1.")
@@ -106,8 +106,8 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:  # fmt: skip
         from ..core.cache.tuner import Tuner
         from ..core.chart import as_image, chart
-        from ..hosts.comfy.auto_run import is_flow, setup_of
-        from ..hosts.comfy.tuning import Runs
+        from ..hosts.comfy.sampling.forecasting import is_flow, setup_of
+        from ..hosts.comfy.tuning.runs import Runs
 
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
         job, schedule = _sampling(model, **sampling)
@@ -168,7 +168,7 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
         window: float = USUAL_WINDOW, share_branches: bool = True, memory_gb: float = FastSettings.memory_gb,
         **sampling: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        from ..hosts.comfy.calibrating import calibrate
+        from ..hosts.comfy.tuning.calibrating import calibrate
 
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
         job, schedule = _sampling(model, **sampling)

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..hosts.comfy import warm_up
+from ..hosts.comfy.server import warm_up
 
 
 class WarmUpSteps(io.ComfyNode):  # type: ignore[misc]

@@ -16,14 +16,14 @@ import torch
 
 from blockstride.demo.server import Server
 from blockstride.dev import ROOT, link
-from blockstride.rig import models, train
-from blockstride.rig.graph import Graph
-from blockstride.rig.miniatures import MINIATURES
+from blockstride.testbed import models, train
+from blockstride.testbed.graph import Graph
+from blockstride.testbed.miniatures import MINIATURES
 
 torch.set_num_threads(1)  # two lanes of tests share the cores, and idle threads would spin
 collect_ignore = ["diffusers", "comfy/test_pipelines.py"] * (sys.version_info < (3, 11))  # as diffusers 0.43 needs
 TEXT = 16
-PACKS = {"blockstride": ROOT, "rig": ROOT / "rig" / "pack", "probes": ROOT / "tests" / "pack"}
+PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack", "probes": ROOT / "tests" / "pack"}
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
 OURS = "DBCache", "DBPrune", "AutoCache", "ParallelConfig", "FastAttention", "AttentionBackend", "Compile"

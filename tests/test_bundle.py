@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from blockstride.dev import MANIFEST, ROOT
-from blockstride.rig import bundle
-from blockstride.rig.table import Table
+from blockstride.testbed import bundle
+from blockstride.testbed.table import Table
 
 PYTHON = "{}.{}".format(*sys.version_info)
 

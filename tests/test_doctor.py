@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from blockstride.dev import ROOT
-from blockstride.doctor import hardware
-from blockstride.doctor.pack import scene
-from blockstride.rig import models
-from blockstride.rig.miniatures import WITH_RECORD
+from blockstride.testbed import models
+from blockstride.testbed.miniatures import WITH_RECORD
+from blockstride.tools.doctor import hardware
+from blockstride.tools.doctor.pack import scene
 
 
 def doctor(*arguments, flags="-B", **env):

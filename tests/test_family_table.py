@@ -3,9 +3,9 @@
 from collections import Counter
 
 from blockstride.dev import ROOT
-from blockstride.hosts.comfy.families import family_of
-from blockstride.rig import models, templates
-from blockstride.rig.miniatures import WITH_RECORD
+from blockstride.hosts.comfy.models.families import family_of
+from blockstride.testbed import models, templates
+from blockstride.testbed.miniatures import WITH_RECORD
 
 
 def table():

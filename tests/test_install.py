@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from blockstride.demo.run import variant
 from blockstride.demo.server import Server
 from blockstride.dev import ROOT
-from blockstride.hosts.comfy.installation import VERSION
+from blockstride.hosts.comfy.install.paths import VERSION
 
 
 def run(*command, **options):
@@ -41,7 +41,7 @@ def install(site, folder):
 
 
 def test_the_package_holds_the_whole_pack_and_imports_without_torch(site):
-    for folder in ("core", "hosts", "nodes", "demo", "doctor", "editor", "web", "workflows"):
+    for folder in ("core", "hosts", "nodes", "demo", "tools", "web", "workflows"):
         files = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"]
         assert [path for path in files if not (site / "blockstride" / path).exists()] == []
     assert run(sys.executable, "-ESB", "-c", "from blockstride import comfy_entrypoint", cwd=site).returncode == 0

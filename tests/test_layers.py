@@ -12,14 +12,14 @@ TORCH = "torch numpy psutil cloudpickle PIL"
 COMFYUI = "comfy comfy_aimdo comfy_api comfy_execution comfy_extras execution folder_paths nodes server utils aiohttp"
 # What each layer may import, besides itself and the standard library.
 MAY_IMPORT = {
-    "editor": "",
+    "tools/editor": "",
     "core": TORCH,
     "hosts/diffusers": f".core {TORCH} diffusers",
-    "hosts/comfy": f".core .editor {TORCH} {COMFYUI}",
+    "hosts/comfy": f".core .tools.editor {TORCH} {COMFYUI}",
     "nodes": ".core .hosts.comfy .demo.vocabulary comfy comfy_api folder_paths server",
-    "doctor": f".core .demo.server .hosts.comfy.installation {TORCH} comfy comfy_extras",
+    "tools/doctor": f".core .demo.server .hosts.comfy.install {TORCH} comfy comfy_extras",
 }
-EXCEPTIONS = {"hosts/comfy/pipelines.py": ".hosts.diffusers"}  # inside a function, so ComfyUI needs no diffusers
+EXCEPTIONS = {"hosts/comfy/stages/pipelines.py": ".hosts.diffusers"}  # inside a function, so ComfyUI needs no diffusers
 
 
 def imports(path):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..blocks.family import Family, Misfit
 from ..blocks.seam import Call, Outputs, Run
-from ..parallel.fusion import Band
 from ..parallel.layout import SEQUENCE
 from ..parallel.mesh import Mesh
+from ..parallel.pipefusion import Band
 from ..parallel.rows import Rows
 from ..parallel.sequence import Sharding
 from .fast import FastAttention, Question

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
-from ..parallel.shares import size_of
+from ..parallel.weight_shares import size_of
 from ..workers.wire import CannotSend
 from .family import Family, Part, Stage
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .pace import Vector, cheapest
+from .spacing import Vector, cheapest
 
 _TOLERANCE = 0.9  # of the speed-up asked for; the rest is for rounding up, and a reserve for rough stretches
 _USUAL, _HARMLESS = 2.0, 0.05  # an error is usual up to so many times the median, or up to this share of the velocity

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..plans import Setup, numbers, read, written
-from .pace import pace_of
+from .spacing import pace_of
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .pace import Vector, clock, usual_steps
+from .spacing import Vector, clock, usual_steps
 from .velocity import HOLD_BELOW, extrapolation, interpolation
 
 Steps = tuple[int, ...]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..likeness import IDENTICAL
 from ..plans import Setup
-from .auto import CORRECTED
+from ..techniques.auto_cache import CORRECTED
 from .budget import fewest
 from .plan import Plan
 from .search import Replay

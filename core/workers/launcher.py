@@ -60,7 +60,7 @@ def main() -> None:
             reply("log", record.levelno, self.format(record))
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[ToTheHost()])
-    importlib.import_module(f"{package}.core.workers.pulse").start(reply, start["freeze_seconds"])
+    importlib.import_module(f"{package}.core.workers.heartbeat").start(reply, start["freeze_seconds"])
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # it would listen on a fixed port
     if not start["network"]:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -17,8 +17,8 @@ import torch
 from ..parallel.devices import machine_of
 from ..parallel.group import ExchangeError
 from . import settings, shared
-from .lobby import Lobby
 from .rank import Members, Paused, Rank, abandon, resume
+from .remote_ranks import Lobby
 from .wire import PACKAGE, CannotSend, Known, Outbox, pack, unpack
 from .worker import Log, Worker, members
 

@@ -7,10 +7,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from .lobby import Seat
+from .heartbeat import BEAT_SECONDS
 from .process import Deliver, Process
-from .pulse import BEAT_SECONDS
 from .rank import Members
+from .remote_ranks import Seat
 from .wire import Inbox, Outbox
 
 _REMEMBERED = 1000

@@ -13,17 +13,17 @@ from ...core.attention.orders import FastSettings
 from ...core.attention.plan import USUAL_WINDOW, AttentionPlan
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
-from ...core.cache.auto import AutoCacheSettings
 from ...core.cache.plan import Plan
 from ...core.cache.settings import BlockSettings, DBCacheSettings, DBPruneSettings
 from ...core.parallel.devices import parse_devices, parse_speeds
 from ...core.parallel.layout import ParallelConfig
 from ...core.plans import is_blank
 from ...core.sizes import parse_sizes
+from ...core.techniques.auto_cache import AutoCacheSettings
 from . import placement
 from .attention import backend_named
-from .declared import modules_of
-from .model_run import BACKEND, CACHE, COMPILE, FAST, PARALLEL
+from .cp_plan import modules_of
+from .host import BACKEND, CACHE, COMPILE, FAST, PARALLEL
 from .ranks import Ranks
 from .records import family_of
 from .session import Parallel, Session, denoisers, inner

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.cache.auto import AutoCache, AutoCacheSettings
 from ...core.plans import Setup
+from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
 
 _SAMPLERS = dict.fromkeys(["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler")
 _SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis", "UniPCMultistep": "unipc"}

@@ -16,12 +16,12 @@ from ...core.parallel.cards import memory, rooms
 from ...core.parallel.devices import MAX_RANKS
 from ...core.parallel.layout import SEQUENCE, TEAM, Layout, Unfit, sides_together
 from ...core.parallel.planner import Work, plan
-from ...core.parallel.shares import Share, check_holders, shared_out, size_of
+from ...core.parallel.weight_shares import Share, check_holders, shared_out, size_of
 from .batch import samples_in
-from .evaluation import Recipe
+from .calls import Recipe
 from .ranks import Ranks
 from .records import first_tensor
-from .residence import why_not_tensor
+from .send_model import why_not_tensor
 
 _STATES = 24  # hidden states that a block has at once, generously
 _measured = cache(survey.machine)

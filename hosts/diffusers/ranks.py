@@ -8,8 +8,8 @@ from ...core.parallel import cards
 from ...core.parallel.devices import machine_of
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.workers import settings
+from ...core.workers.peers import Peers, of_torchrun
 from ...core.workers.pool import Poll, Pool
-from .peers import Peers, of_torchrun
 
 
 def set_up(device: str, settings: None) -> None:

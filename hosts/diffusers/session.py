@@ -14,17 +14,17 @@ from torch import nn
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.blocks.seam import wrapped
-from ...core.cache.auto import AutoCacheSettings
 from ...core.cache.settings import BlockSettings
-from ...core.engine.savings import Summary
+from ...core.run.savings import Summary
+from ...core.techniques.auto_cache import AutoCacheSettings
+from ...core.workers.peers import Peers
+from .calls import Recipe
 from .clock import Clock, Forecasting, around_steps, subclassed
-from .declared import Plan
-from .evaluation import Recipe
-from .model_run import BACKEND, CACHE, COMPILE, FAST, PARALLEL, ModelRun, Wishes, name_of
-from .peers import Peers
+from .cp_plan import Plan
+from .host import BACKEND, CACHE, COMPILE, FAST, PARALLEL, ModelRun, Wishes, name_of
 from .ranks import Ranks
 from .records import family_of, first_tensor
-from .residence import Resident
+from .send_model import Resident
 from .stages import ControlNet, Spread, TextEncoder, named
 from .vae import VAE
 

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from ...core.blocks.encoders import encoder_family
 from ...core.blocks.seam import wrapped
-from ...core.engine.savings import Summary
 from ...core.parallel.cards import moved, rooms
 from ...core.parallel.layout import TEAM, Layout
 from ...core.parallel.mesh import teams_of
-from ...core.parallel.shares import shared_out, size_of
+from ...core.parallel.weight_shares import shared_out, size_of
+from ...core.run.savings import Summary
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members
-from .evaluation import Recipe, begin, end, evaluate
+from .calls import Recipe, begin, end, evaluate
 from .ranks import Ranks
 from .records import TEXT_BLOCKS, family_of, first_tensor
-from .residence import Resident, why_not_tensor
+from .send_model import Resident, why_not_tensor
 
 Report = Callable[[Summary, float], None]
 

@@ -11,10 +11,10 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from torch import Tensor
 
 from ...core.blocks.seam import wrapped
-from ...core.parallel.bands import MIN_ROWS, ROW_AXIS, Bands
 from ...core.parallel.cards import moved
 from ...core.parallel.layout import Layout
 from ...core.parallel.rows import shares
+from ...core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members

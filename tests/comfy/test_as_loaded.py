@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from blockstride.demo.server import Failed
-from blockstride.rig import models
+from blockstride.testbed import models
 
 EXACT = 1e-4
 WAN = {"dim": 256, "num_heads": 2, "ffn_dim": 256, "num_layers": 3, "text_dim": 16}

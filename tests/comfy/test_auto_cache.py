@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from blockstride.rig.miniatures import MINIATURES
+from blockstride.testbed.miniatures import MINIATURES
 
 DEMO = "blockstride_demo_transformer"
 SHIFT = "ModelSamplingSD3", {"shift": 3.0}

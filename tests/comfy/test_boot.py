@@ -7,7 +7,7 @@ import pytest
 from comfy.cli_args import args
 from comfy_aimdo import control
 
-from blockstride.hosts.comfy import boot
+from blockstride.hosts.comfy.ranks import boot
 
 
 def test_this_comfyuis_flags_reach_the_real_librarys_functions(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from blockstride.demo.server import Failed
-from blockstride.rig.miniatures import WITH_RECORD
+from blockstride.testbed.miniatures import WITH_RECORD
 
 DEMO = "blockstride_demo_transformer"
 block_caches = pytest.mark.parametrize("node", ["DBCache", "DBPrune"])

@@ -1,4 +1,4 @@
-from blockstride.rig import campaign
+from blockstride.testbed import campaign
 
 
 def test_a_short_campaign_meets_every_kind_of_fault_and_every_phase(tmp_path):

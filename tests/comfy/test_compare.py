@@ -3,7 +3,7 @@ import torch
 from kornia import metrics
 
 from blockstride.demo.server import Failed
-from blockstride.rig.graph import Graph
+from blockstride.testbed.graph import Graph
 
 
 def compare(comfy, frames=3, video=False, **inputs):

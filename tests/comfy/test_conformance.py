@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from blockstride.hosts.comfy.families import family_of
-from blockstride.hosts.comfy.records import RECORDS
-from blockstride.rig import models
-from blockstride.rig.miniatures import MINIATURES, WITH_RECORD, WITHOUT_RECORD
+from blockstride.hosts.comfy.models.families import family_of
+from blockstride.hosts.comfy.models.records import RECORDS
+from blockstride.testbed import models
+from blockstride.testbed.miniatures import MINIATURES, WITH_RECORD, WITHOUT_RECORD
 
 EXACT = 1e-4
 SCENES = [(name, scene) for name, spec in WITH_RECORD.items() for scene in (None, *spec.scenes)]

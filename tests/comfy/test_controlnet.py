@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from blockstride.rig import models
-from blockstride.rig.miniatures import MINIATURES
+from blockstride.testbed import models
+from blockstride.testbed.miniatures import MINIATURES
 
 EXACT = 1e-4
 UNET = {"in_channels": 4, "model_channels": 32, "channel_mult": [1], "num_res_blocks": [1], "transformer_depth": [1]}

@@ -8,7 +8,7 @@ import torch
 from comfy.samplers import KSampler
 
 from blockstride.demo.server import Failed
-from blockstride.rig.graph import Graph
+from blockstride.testbed.graph import Graph
 
 DEMO = "blockstride_demo_transformer"
 EAGER = {"AutoCache": {"speedup": 2.0}, "DBCache": {"threshold": 9.0}, "DBPrune": {"threshold": 9.0}}

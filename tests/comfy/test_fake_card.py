@@ -21,20 +21,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from blockstride.core.attention import fast
 from blockstride.core.attention.orders import POSITIVE, Orders
 from blockstride.core.attention.window import Window
-from blockstride.core.cache.auto import AutoCache, AutoCacheSettings
 from blockstride.core.cache.ledger import Ledger
 from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
-from blockstride.core.engine.passes import votings
 from blockstride.core.parallel import group as groups
-from blockstride.core.parallel.bands import Bands
-from blockstride.core.parallel.fusion import Turns
 from blockstride.core.parallel.layout import Layout
 from blockstride.core.parallel.mesh import Team
+from blockstride.core.parallel.pipefusion import Turns
+from blockstride.core.parallel.vae_bands import Bands
 from blockstride.core.plans import Setup
+from blockstride.core.run.engine import votings
+from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from blockstride.core.workers.rank import Rank
-from blockstride.doctor.pack import scene
-from blockstride.rig import models
-from blockstride.rig.miniatures import WITH_RECORD
+from blockstride.testbed import models
+from blockstride.testbed.miniatures import WITH_RECORD
+from blockstride.tools.doctor.pack import scene
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
 CARD, CPU, SIGMAS = torch.device("cuda:1"), torch.device("cpu"), [1.0, 0.8, 0.6, 0.4, 0.2, 0.0]
@@ -168,22 +168,26 @@ def subject(request):
 
 def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
     """The waits in each step after the first two, which set things up."""
-    from blockstride.hosts.comfy import evaluation, families, footprint, loading, savings, shares, standin
+    from blockstride.hosts.comfy.models import cut_weights, families, sizes
+    from blockstride.hosts.comfy.ranks import model_jobs
+    from blockstride.hosts.comfy.sampling import calls, savings, stand_in
 
     (original, call), layout, found = subject, Layout(("cuda:1", other), **degrees), []
     patcher = type(original)(copy.deepcopy(original.model.diffusion_model).eval(), CARD, CPU)
     model, patcher.model = patcher.model, torch.nn.ModuleDict({"diffusion_model": patcher.model})
-    family, grid = families.family_of(model)[0], footprint.token_grid(model, call[0][0].shape)
-    share = shares.shares_of(patcher, family, layout, [1e12] * 2)[0] if layout.size("tensor", "pipeline") > 1 else None
+    family, grid = families.family_of(model)[0], sizes.token_grid(model, call[0][0].shape)
+    share = (
+        cut_weights.shares_of(patcher, family, layout, [1e12] * 2)[0] if layout.size("tensor", "pipeline") > 1 else None
+    )
     ledger, turns, depth = cache and Ledger(cache, SIGMAS), Turns(SIGMAS, 1), len(family.blocks(model))
     orders = Orders([one * depth for one in "FWRWF"], 0.125, SIGMAS, 1e12, 1, False)
-    loading._keep(SimpleNamespace(kept=(kept := {})), 0, patcher, share)
+    model_jobs._keep(SimpleNamespace(kept=(kept := {})), 0, patcher, share)
     with card(other) as (rank, members, waits):
         for own in (vars(module)[kind] for module in model.modules() for kind in ("_parameters", "_buffers")):
             own.update(on_card(own))
         rank.kept = kept
         getattr(model, "patch_embedding", SimpleNamespace()).comfy_cast_weights = True  # Wan gives it fp32
-        evaluation.begin(rank, 0, family, cache, None, [])
+        calls.begin(rank, 0, family, cache, None, [])
         team = Team(layout, members[: layout.size()])
         for sigma in SIGMAS[:-1]:
             (args, kwargs), ticket = on_card(call), ledger and ledger.issue(0, 0, sigma)
@@ -191,8 +195,8 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
                 order = orders.issue(POSITIVE, 0, 0, sigma, grid, 1, windows == "ram")
                 kwargs["transformer_options"][savings.ORDER] = order
             voting, fusing = votings({0: ticket}, {0: [(team, 1)]})[0][0], turns.issue(0, sigma)
-            invocation = standin.Invocation("forward", args, kwargs)
-            reply = evaluation.evaluate(rank, invocation, None, team, voting, fusing if layout.bands > 1 else None)
+            invocation = stand_in.Invocation("forward", args, kwargs)
+            reply = calls.evaluate(rank, invocation, None, team, voting, fusing if layout.bands > 1 else None)
             assert reply.output is None or reply.output.device == CARD
             found.append(list(waits))
             waits.clear()

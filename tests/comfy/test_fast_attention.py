@@ -6,7 +6,7 @@ import pytest
 
 from blockstride.core.likeness import psnr
 from blockstride.demo.server import Failed
-from blockstride.rig.graph import Graph
+from blockstride.testbed.graph import Graph
 
 DEMO = "blockstride_demo_transformer"
 SHAPES = {"wan": (2, 16, 4, 12, 14), "flux": (2, 16, 14, 18)}

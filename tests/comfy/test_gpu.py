@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from blockstride.core.parallel.layout import AXES
-from blockstride.rig import models
-from blockstride.rig.gpu import BOUND, excess
-from blockstride.rig.graph import Graph
-from blockstride.rig.miniatures import WITH_RECORD
+from blockstride.testbed import models
+from blockstride.testbed.gpu import BOUND, excess
+from blockstride.testbed.graph import Graph
+from blockstride.testbed.miniatures import WITH_RECORD
 
 DEVICES = os.environ.get("BLOCKSTRIDE_TEST_DEVICES")
 pytestmark = pytest.mark.skipif(not DEVICES, reason="dev.py test --gpu runs these")

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from blockstride.demo.server import Failed
-from blockstride.rig.graph import Graph
+from blockstride.testbed.graph import Graph
 
 
 def until(condition, seconds=60):

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from blockstride.demo.server import Failed
-from blockstride.rig import models
-from blockstride.rig.graph import Graph
+from blockstride.testbed import models
+from blockstride.testbed.graph import Graph
 
 EXACT, SECRET = 1e-4, "a secret that is long enough"
 

@@ -5,8 +5,8 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from blockstride.core.workers.wire import CannotSend
-from blockstride.hosts.comfy.resident import hand_over
-from blockstride.rig.graph import Graph
+from blockstride.hosts.comfy.ranks.send_model import hand_over
+from blockstride.testbed.graph import Graph
 
 EXACT = 1e-4
 

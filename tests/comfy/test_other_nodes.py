@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from blockstride.rig import models
-from blockstride.rig.graph import Graph
+from blockstride.testbed import models
+from blockstride.testbed.graph import Graph
 
 EXACT = 1e-4
 EASY_CACHE = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from blockstride.demo.server import Failed
-from blockstride.rig import pipelines
-from blockstride.rig.graph import Graph
+from blockstride.testbed import pipelines
+from blockstride.testbed.graph import Graph
 
 CALL = {
     "prompt": "a red house",

@@ -7,9 +7,9 @@ import torch
 from comfy import model_sampling, samplers
 from comfy.k_diffusion import sampling
 
-from blockstride.core.cache.auto import AutoCache, AutoCacheSettings
 from blockstride.core.plans import Setup
-from blockstride.hosts.comfy.schedules import thinned
+from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
+from blockstride.hosts.comfy.tuning.schedules import thinned
 
 MEANS, SPREADS = torch.randn(3, 1, 1, 1, generator=torch.Generator().manual_seed(0)) / 2, torch.tensor([0.2, 0.4, 0.6])
 

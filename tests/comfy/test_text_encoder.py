@@ -7,8 +7,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer, T5EncoderModel
 
-from blockstride.rig import models
-from blockstride.rig.graph import Graph
+from blockstride.testbed import models
+from blockstride.testbed.graph import Graph
 
 EXACT = 1e-4
 PROMPT = "a (red:1.4) house on (grass:0.6) at noon"

@@ -6,8 +6,8 @@ import aiohttp
 import pytest
 import torch
 
-from blockstride.rig import models
-from blockstride.rig.graph import Graph
+from blockstride.testbed import models
+from blockstride.testbed.graph import Graph
 
 EXACT = 1e-4
 FILES = "flux", "wan"

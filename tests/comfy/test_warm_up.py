@@ -4,7 +4,7 @@ import time
 import pytest
 
 from blockstride.demo.server import Failed
-from blockstride.rig.graph import Graph
+from blockstride.testbed.graph import Graph
 
 
 def workflow(comfy, *steps, side=128, slow_text=False):

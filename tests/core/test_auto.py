@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from blockstride.core.cache.auto import AutoCache, AutoCacheSettings
 from blockstride.core.cache.budget import fewest
-from blockstride.core.cache.pace import clock
 from blockstride.core.cache.plan import Plan
 from blockstride.core.cache.schedule import Schedule
+from blockstride.core.cache.spacing import clock
 from blockstride.core.cache.velocity import flow_time
 from blockstride.core.plans import Setup
+from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
 
 LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
 

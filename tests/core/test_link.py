@@ -9,7 +9,7 @@ import pytest
 
 from blockstride.core.workers import agent, settings
 from blockstride.core.workers.link import Link, Refused
-from blockstride.core.workers.lobby import Lobby
+from blockstride.core.workers.remote_ranks import Lobby
 
 SECRET, VERSIONS = b"a secret that is long enough", {"ComfyUI": "1"}
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from blockstride.core.cache.pace import clock
+from blockstride.core.cache.spacing import clock
 from blockstride.core.cache.tuner import Tuner
 from blockstride.core.likeness import psnr
 from blockstride.core.plans import Setup

@@ -6,7 +6,7 @@ import torch
 
 import blockstride
 from blockstride.demo import vocabulary
-from blockstride.rig import pipelines
+from blockstride.testbed import pipelines
 
 
 def blocks_run(name, enable):

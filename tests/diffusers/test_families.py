@@ -7,7 +7,7 @@ import torch
 
 import blockstride
 from blockstride.hosts.diffusers.stages import named
-from blockstride.rig.pipelines import MINIATURES
+from blockstride.testbed.pipelines import MINIATURES
 
 each_family = pytest.mark.parametrize("name", MINIATURES)
 SKIPPING = {"threshold": 100.0, "warmup_steps": 2, "max_skips_in_a_row": 1}

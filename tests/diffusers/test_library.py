@@ -15,7 +15,7 @@ from peft import LoraConfig
 import blockstride
 from blockstride.dev import ROOT, link
 from blockstride.hosts.diffusers.ranks import POOL
-from blockstride.rig.pipelines import MINIATURES, WIDTH, noise, randomised
+from blockstride.testbed.pipelines import MINIATURES, WIDTH, noise, randomised
 
 WAN, FLUX = MINIATURES["wan"], MINIATURES["flux1"]
 SKIPPING = {"threshold": 100.0, "warmup_steps": 2, "max_skips_in_a_row": 1}
@@ -316,7 +316,7 @@ def test_bad_input_is_refused_and_changes_nothing(call, message):
 
 SCRIPT = """
     import importlib.util, os, torch, blockstride
-    from blockstride.rig.pipelines import MINIATURES, vae
+    from blockstride.testbed.pipelines import MINIATURES, vae
 
     assert importlib.util.find_spec("comfy") is None
     spec = MINIATURES["wan"]

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 import blockstride
-from blockstride.rig import pipelines
-from blockstride.rig.pipelines import MINIATURES, noise, randomised
+from blockstride.testbed import pipelines
+from blockstride.testbed.pipelines import MINIATURES, noise, randomised
 
 T5 = "google-t5/t5-small"
 

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from blockstride.dev import ROOT
-from blockstride.editor import rules
-from blockstride.rig.templates import official
+from blockstride.testbed.templates import official
+from blockstride.tools.editor import rules
 
 CANVAS = dict(official())["flux_schnell"] | {"unknown to us": {"名前": "é 🎨", "seed": 2**64 - 1}}
 API = {"1": {"class_type": "UNETLoader", "inputs": {"unet_name": "模型 é.safetensors"}}}

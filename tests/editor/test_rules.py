@@ -5,9 +5,9 @@ import uuid
 
 import pytest
 
-from blockstride.editor import placing, rules
-from blockstride.editor.graph import MARK, NotAWorkflow, ancestors
-from blockstride.rig.templates import official
+from blockstride.testbed.templates import official
+from blockstride.tools.editor import placing, rules
+from blockstride.tools.editor.graph import MARK, NotAWorkflow, ancestors
 
 OFFICIAL = dict(official())
 CACHE, CONFIG, VAE = rules.CACHE.id, rules.CONFIG.id, rules.VAE.id

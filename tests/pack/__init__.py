@@ -55,7 +55,7 @@ class AskRanks(Inspect):
     """The bytes that each of a rank's models has loaded, by the rank's own count."""
 
     def run(self, nonce, after=None):
-        pool = next(module.POOL for name, module in sys.modules.items() if name.endswith(".hosts.comfy.ranks"))
+        pool = next(module.POOL for name, module in sys.modules.items() if name.endswith(".hosts.comfy.ranks.pool"))
         job = (lambda rank: [model.patcher.loaded_size() for model in rank.kept.values()],)
         return {"ui": {"bytes": pool.call(dict.fromkeys(pool.workers, job), lambda: None)}}
 

@@ -50,7 +50,7 @@ def _counting(path):
 
 
 def _tell_ranks(job):
-    pool = next(one.POOL for name, one in sys.modules.items() if name.endswith(".hosts.comfy.ranks"))
+    pool = next(one.POOL for name, one in sys.modules.items() if name.endswith(".hosts.comfy.ranks.pool"))
     pool.tell(pool.workers, job)
 
 

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 from playwright.sync_api import expect
 
-from blockstride.editor import rules
-from blockstride.editor.steps import most_steps
-from blockstride.rig.templates import official
+from blockstride.testbed.templates import official
+from blockstride.tools.editor import rules
+from blockstride.tools.editor.steps import most_steps
 
 OFFICIAL = dict(official())
 ADDED = "BlockstrideAutoCache", "BlockstrideParallelConfig", "BlockstrideVAE"

@@ -1,1 +1,0 @@
-"""One model call on one rank, with every layer in its place. Both hosts run their models through it."""

@@ -1,0 +1,1 @@
+"""One sampling run, for any host: it numbers the model calls, places them, dispatches them and reports."""

@@ -1,0 +1,1 @@
+"""Finds ComfyUI and installs the loader. It imports neither ComfyUI nor torch."""

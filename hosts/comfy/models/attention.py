@@ -1,0 +1,104 @@
+"""Reaches a block's attention by ComfyUI's attention override."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....core.attention.routes import Kernel, Route, Router
+from ....core.blocks.compiled import Cover
+from ....core.blocks.seam import Call, wrapped
+from .backends import OVERRIDE, TORCHS, unwrapped
+
+Override = Callable[..., Any]
+Through = Callable[[str, Override, Mapping[str, Any]], Override]
+"""Gives what a block calls in place of an override, given that one's name and the options that it expects."""
+
+
+@dataclass(frozen=True)
+class Overriding(Router):
+    through: Through | None = None
+
+    def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
+        options, module = call.args.get("transformer_options"), call.block.get_submodule(name)
+        override: Override = partial(_attend, route, options or {})
+        changes: dict[str, Any] = {OVERRIDE: self.through(name, override, options or {}) if self.through else override}
+        if options is None:
+            stack.enter_context(_rebound(module, changes, within=bool(name), compiled=bool(self.through)))
+            return call
+        if route.sharding and "img_slice" in options:
+            changes["img_slice"] = [route.sharding.rows.position(row) for row in options["img_slice"]]
+        if not name:
+            return call.with_args(transformer_options={**options, **changes})
+        if self.through:
+            stack.enter_context(_Routed(module, changes).in_place(call.block, name))
+        else:
+            stack.enter_context(wrapped(module, partial(_with_options, changes)))
+        return call
+
+
+def _with_options(changes: Mapping[str, Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if "transformer_options" in kwargs:
+        kwargs["transformer_options"] = {**kwargs["transformer_options"], **changes}
+    return forward(*args, **kwargs)
+
+
+class _Routed(Cover):
+    def __init__(self, module: nn.Module, changes: Mapping[str, Any]) -> None:
+        super().__init__(module, _changes=changes)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_options(self._changes, self._covered, *args, **kwargs)
+
+
+@contextmanager
+def _rebound(module: nn.Module, changes: Mapping[str, Any], within: bool, compiled: bool) -> Iterator[None]:
+    """For a model that passes no options down: its file's attention gets them, if need be only `within` the module."""
+
+    def bound() -> AbstractContextManager[None]:
+        with_options = partial(_with_options, changes, transformer_options={})
+        return wrapped(sys.modules[type(module).__module__], with_options, "optimized_attention")
+
+    def forward(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with bound():
+            return stock(*args, **kwargs)
+
+    with wrapped(module, torch.compiler.disable(forward) if compiled else forward) if within else bound():
+        yield
+
+
+def _ours(tensor: Tensor, heads: int, heads_first: bool) -> Tensor:
+    """To `[batch, tokens, heads, dim]`."""
+    return tensor.transpose(1, 2) if heads_first else tensor.flatten(2).unflatten(2, (heads, -1))
+
+
+def _hosts(tensor: Tensor, heads_first: bool) -> Tensor:
+    return tensor.transpose(1, 2) if heads_first else tensor.flatten(2)
+
+
+def _attend(
+    route: Route, options: Mapping[str, Any], stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None,
+    **kw: Any,
+) -> Any:  # fmt: skip
+    stock, theirs = unwrapped(options, stock, q.device)
+    attention, kw["transformer_options"] = partial(theirs, stock) if theirs else stock, options
+    heads_first, heads_first_out = kw.get("skip_reshape", False), kw.get("skip_output_reshape", False)
+
+    def plain(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+        count, qkv = q.shape[2], [_hosts(tensor, heads_first) for tensor in (q, k, v)]
+        if callable(mask):  # a record has put the model's own way of masking here
+            result = mask(*qkv, count, attn_precision=kw.get("attn_precision"), transformer_options=options)
+        else:
+            result = attention(*qkv, count, mask=mask, **kw)
+        return _ours(result, count, heads_first_out)
+
+    kernel = Kernel(plain, getattr(stock, "__name__", "") in TORCHS, theirs is not None, kw.get("scale"))
+    result = route(
+        _ours(q, heads, heads_first), _ours(k, heads, heads_first), _ours(v, heads, heads_first), mask, kernel
+    )
+    return attention(q, k, v, heads, mask=mask, **kw) if result is None else _hosts(result, heads_first_out)

@@ -1,0 +1,100 @@
+"""Compiles ComfyUI's blocks: which they are, what stays outside their graphs, and how attention gets out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from comfy.ldm.modules import attention
+from comfy.model_management import throw_exception_if_processing_interrupted
+from torch import Tensor, nn
+
+from ....core.blocks.compiled import Compiler, CompileSettings, Exit, blocks_of, is_unusual
+from ....core.blocks.family import Family
+from ....core.parallel.tensor import is_linear
+from . import patches
+from .backends import OVERRIDE
+
+STOCK_KEY, _STOCK_SETTINGS = "torch.compile", "torch_compile_kwargs"
+
+
+def stock_settings(model_options: Mapping[str, Any]) -> CompileSettings | None:
+    """Those of TorchCompileModel, and of other packs' nodes that use ComfyUI's helper."""
+    if (given := model_options.get(_STOCK_SETTINGS)) is None:
+        return None
+    return CompileSettings(str(given["backend"])[:100], "max-autotune" in str(given.get("mode")), given.get("dynamic"))
+
+
+def _opaque(device: torch.device, layer: Any) -> bool:
+    """ComfyUI's layers may also be offloaded, or patched as they run."""
+    if not (is_linear(layer) or "Norm" in type(layer).__name__) or getattr(layer, "weight", None) is None:
+        return is_unusual(layer)
+    patched = getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None)
+    managed = layer.weight.device != device or hasattr(layer, "_v") or hasattr(layer, "quant_format")
+    return bool(is_unusual(layer) or patched or managed)
+
+
+@dataclass(frozen=True)
+class _Door:
+    """The attention override that a graph sees."""
+
+    way_out: Exit
+
+    def __call__(self, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None, **kw: Any) -> Tensor:
+        del kw["transformer_options"]
+        batch, tokens, dim = (
+            (q.shape[0], *q.shape[2:]) if kw.get("skip_reshape") else (*q.shape[:2], q.shape[2] // heads)
+        )
+        shape = [batch, heads, tokens, dim] if kw.get("skip_output_reshape") else [batch, tokens, heads * dim]
+        kw["attn_precision"] = kw.get("attn_precision") == torch.float32
+        tensors, named = ([q, k, v, mask], None) if isinstance(mask, Tensor) else ([q, k, v], mask)
+        return self.way_out(tensors, shape, stock=stock.__name__, heads=heads, mask=named, **kw)
+
+
+class Compiling:
+    """Made once the weights are loaded."""
+
+    def __init__(
+        self, settings: CompileSettings, model: nn.Module, family: Family | None, device: torch.device,
+        widths: Mapping[nn.Module, int],
+    ) -> None:  # fmt: skip
+        self._compiler = Compiler(settings, blocks_of(model, family), device, partial(_opaque, device), widths)
+        self.account = self._compiler.account
+        self._masks: dict[str, Any] = {}  # a record may make a mask a function, which a graph knows by its name
+
+    @contextmanager
+    def applied(self, options: patches.Options) -> Iterator[Any]:
+        """For one model call. It gives the router's `through`."""
+        if names := patches.in_blocks(options):  # they read the block's number and the sigma, which a graph would fix
+            notice = f"The patch {names[0].partition('.')[0]} runs inside blocks, so its calls ran uncompiled."
+            self.account.notices[notice] = None
+            yield None
+            return
+        with self._compiler.applied(self._before):
+            yield self._through
+
+    def _through(self, name: str, override: Any, options: patches.Options) -> _Door:
+        return _Door(self._compiler.exit(f"attention {name}", partial(self._attend, override, options)))
+
+    def _attend(self, override: Any, options: Any, *tensors: Tensor, stock: str, heads: int, **kw: Any) -> Any:
+        """The other side of a door."""
+        function = getattr(attention, stock, attention.optimized_attention)
+        kw["mask"] = tensors[3] if len(tensors) > 3 else self._masks.get(kw["mask"])
+        kw |= {"attn_precision": torch.float32 if kw["attn_precision"] else None, "transformer_options": options}
+        return (partial(override, function) if override else function)(*tensors[:3], heads, **kw)
+
+    def _before(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        throw_exception_if_processing_interrupted()  # ComfyUI's layers don't look while they are compiled
+        self._masks = {name: value for name, value in kwargs.items() if isinstance(value, partial) and "mask" in name}
+        kwargs |= {name: name for name in self._masks}
+
+        def with_door(options: Any) -> Any:
+            if not (isinstance(options, dict) and "sigmas" in options):
+                return options
+            if not isinstance(override := options.get(OVERRIDE), _Door):
+                override = self._through("elsewhere", override, options)
+            return {**patches.for_ranks(options), OVERRIDE: override}
+
+        return list(map(with_door, args)), {name: with_door(value) for name, value in kwargs.items()}

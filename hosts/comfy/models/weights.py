@@ -1,0 +1,55 @@
+"""What skipping and splitting must mind in the way that ComfyUI keeps weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....core.blocks.family import Family
+from ....core.blocks.seam import wrapped
+from ....core.parallel.group import Group
+
+_NVFP4_RANGE = 448.0 * 6.0  # the largest block scale times the largest element
+
+
+@contextmanager
+def unfetched(model: nn.Module, family: Family, skips: Callable[[nn.Module], bool]) -> Iterator[None]:
+    """Some models fetch a block's offloaded weights before they call it, by its `modules()`. A skipped one has none."""
+
+    def modules(block: nn.Module, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return iter(()) if skips(block) else stock(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for _, block in family.blocks(model):
+            stack.enter_context(wrapped(block, partial(modules, block), "modules"))
+        yield
+
+
+def self_scaling(model: nn.Module, family: Family, group: Group) -> list[nn.Module]:
+    """The layers that quantise their input by its own largest value, which depends on all rows."""
+    modules = (module for stage in family.stages for block in stage.of(model) for module in block.modules())
+    layers = [
+        m for m in modules if getattr(m, "quant_format", None) == "nvfp4" and getattr(m, "input_scale", None) is None
+    ]
+    quantising = sum(not layer._full_precision_mm for layer in layers)  # that depends on the card
+    return layers if layers and group.sum(torch.tensor(quantising, device=group.device)).item() else []
+
+
+@contextmanager
+def scaled_together(layers: list[nn.Module], group: Group) -> Iterator[None]:
+    def forward(layer: Any, stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        smoothing = getattr(layer, "pre_quant_scale", None)
+        largest = (x if smoothing is None else x * smoothing.to(x)).abs().amax()
+        vars(layer)["input_scale"] = group.stack(largest).amax() / _NVFP4_RANGE
+        try:
+            return stock(x, *args, **kwargs)
+        finally:
+            del vars(layer)["input_scale"]
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(wrapped(layer, partial(forward, layer)))
+        yield

@@ -1,0 +1,1 @@
+"""ComfyUI's pool of ranks, and how models get there."""

@@ -1,0 +1,127 @@
+"""What the devices can do. They are measured once, and the result is stored, so that plans stay the same."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+from comfy import model_management
+from comfy.model_patcher import ModelPatcher
+
+from ....core.parallel import cards, survey
+from ....core.parallel.devices import machine_of
+from ....core.parallel.planner import Card, Link, Machine
+from ....core.workers.rank import Rank
+from .pool import POOL, poll
+
+_MAX_BYTES = 1 << 22
+_HALVES = torch.bfloat16, torch.float16
+_known: dict[str, Any] = {}  # stands in for the file where that can't be written
+
+
+def _file() -> Path:
+    return Path(folder_paths.get_user_directory(), "blockstride", "devices.json")
+
+
+def _dtypes(device: torch.device) -> list[torch.dtype]:
+    asks = model_management.should_use_bf16, model_management.should_use_fp16
+    return [dtype for dtype, has in zip(_HALVES, asks, strict=True) if has(device)]
+
+
+def _describe(rank: Rank | None, device: str) -> dict[str, Any]:
+    own = cards.own_device(device)
+    facts: dict[str, Any] = {"dtypes": _dtypes(own)} if rank else {}
+    if own.type == "cpu":
+        return facts | {
+            "name": f"cpu with {torch.get_num_threads()} threads",
+            "memory": model_management.get_total_memory(own),
+        }
+    card = cards.properties(device)
+    return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}", "memory": card.total_memory}
+
+
+def _fact(device: str, name: str) -> Any:
+    if not machine_of(device):
+        return _describe(None, device)[name]
+    (worker,) = POOL.start([device], poll)
+    assert worker.seat
+    if not worker.seat.facts:
+        (worker.seat.facts,) = POOL.call({worker: (_describe, device)}, poll)
+    return worker.seat.facts[name]
+
+
+def memory(device: str) -> float:
+    """Of any machine's."""
+    return float(_fact(device, "memory"))
+
+
+def rooms(devices: Sequence[str]) -> list[float]:
+    return cards.rooms(devices, memory)
+
+
+def _name(device: str) -> str:
+    return f"{machine_of(device)} {_fact(device, 'name')}".strip()
+
+
+def _stored() -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError), _file().open("rb") as file:
+        if isinstance(found := json.loads(file.read(_MAX_BYTES)), dict):
+            return found
+    return {}
+
+
+def _read(devices: Sequence[str], entry: Any) -> Machine | None:
+    with suppress(TypeError, KeyError, ValueError, OverflowError):
+        figures = [[float(card[name]) for name in ("alone", "together", "upload")] for card in entry["cards"]]
+        links = [[float(link[name]) for name in ("bandwidth", "latency")] for link in entry["links"]]
+        if len(links) == len(devices) - 1 and all(0 < x < math.inf for row in figures + links for x in row):
+            found = (Card(device, memory(device), *row) for device, row in zip(devices, figures, strict=True))
+            return Machine(tuple(found), tuple(Link(*row) for row in links))
+    return None
+
+
+def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float] = ()) -> Machine:
+    """`speeds` are the user's, and go before the measured ones. A damaged entry is measured again."""
+    key = f"{', '.join(map(_name, devices))} in {dtype}"
+    if not (machine := _read(devices, _stored().get(key, _known.get(key)))):
+        machine = survey.machine(POOL, poll, devices, dtype, memory)
+        try:
+            _file().parent.mkdir(parents=True, exist_ok=True)
+            draft = _file().with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps(_stored() | {key: asdict(machine)}, indent=1))
+            draft.replace(_file())
+        except OSError:
+            _known[key] = asdict(machine)
+    if not speeds:
+        return machine
+    best = max(machine.flops(len(devices)))
+    given = (replace(card, alone=best * own, together=best) for card, own in zip(machine.cards, speeds, strict=True))
+    return replace(machine, cards=tuple(given))
+
+
+def common_dtype(patcher: ModelPatcher, devices: Sequence[str]) -> torch.dtype | None:
+    """The dtype to compute in, if ComfyUI chose one for its own card that another of these lacks."""
+
+    def has(device: Any, dtype: torch.dtype) -> bool:
+        if dtype not in _HALVES:
+            return True
+        if machine_of(str(device)):
+            return dtype in _fact(device, "dtypes")
+        return dtype in _dtypes(torch.device(device) if isinstance(device, str) else device)
+
+    chosen = compute_dtype(patcher)
+    if not has(patcher.load_device, chosen) or all(has(device, chosen) for device in devices):
+        return None  # in the first case the user has asked for it
+    allowed = patcher.model.model_config.supported_inference_dtypes
+    return next((dtype for dtype in _HALVES if dtype in allowed and all(has(d, dtype) for d in devices)), torch.float32)
+
+
+def compute_dtype(patcher: ModelPatcher) -> torch.dtype:
+    dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
+    return dtype

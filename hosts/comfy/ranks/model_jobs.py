@@ -1,0 +1,203 @@
+"""Jobs that keep models on a rank. The rank's own copy of ComfyUI manages their memory."""
+
+import gc
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial, partialmethod
+from typing import Any, NamedTuple
+
+import torch
+from comfy import memory_management, model_management, model_patcher, model_prefetch
+from comfy.cli_args import args
+from comfy.model_patcher import ModelPatcher
+from comfy_aimdo import model_vbar
+from torch import nn
+
+from ....core.blocks.seam import wrapped
+from ....core.parallel.tensor import Exchanges
+from ....core.parallel.weight_shares import Share, keep_only
+from ....core.workers.rank import Rank
+from ..models.cut_weights import cut_weights, own_patches
+from ..models.patches import network
+from . import model_files
+
+Usage = dict[int, int]
+"""The bytes that each model has on the rank's device."""
+_PINNED_BUDGET = model_management.MAX_PINNED_MEMORY
+_FIRST_DEVICES = "unet_inital_load_device", "unet_offload_device", "text_encoder_initial_device"
+
+
+class Hook(NamedTuple):
+    """As much of a hook LoRA as a patcher reads. `hook_ref` is its place in the patcher's `hook_patches`."""
+
+    hook_ref: int
+    strength: float
+
+
+class Hooks(NamedTuple):
+    hooks: tuple[Hook, ...]
+
+    @staticmethod
+    def of(patcher: ModelPatcher, group: Any) -> "Hooks | None":
+        refs, active = list(patcher.hook_patches), getattr(group, "hooks", ())
+        found = tuple(Hook(refs.index(hook.hook_ref), hook.strength) for hook in active if hook.hook_ref in refs)
+        return Hooks(found) if found else None
+
+
+@dataclass
+class Model:
+    original: ModelPatcher
+    patcher: ModelPatcher
+    share: Share | None
+    exchanges: Exchanges | None
+    loaded: tuple[list[ModelPatcher], dict[str, float]] | None = None
+    """While it is in use, what it was loaded with."""
+
+
+def read(
+    rank: Rank,
+    key: int,
+    share: Share | None,
+    recipe: tuple[Any, ...],
+    dtype_flag: str | None,
+    dynamic: bool,
+    early: bool = False,
+) -> None:
+    """Loads a model from its file, in the host's dtype and not the one that this card would choose.
+
+    `early` is before ComfyUI has made room on the card, and also has the system fetch the file from the disk.
+    """
+    drop(rank, key)
+    loader, arguments, *place = model_files.found_here(recipe)
+    if early:
+        model_files.fetch(arguments)
+    options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {}
+    casts: dict[nn.Module, dict[str, torch.dtype]] = {}
+    layer: Any = nn.Module  # a rank has one thread, so all this may change for the length of the load
+    before, stock = dict(vars(args)), layer._load_from_state_dict
+    vars(args).update({dtype_flag: True} if dtype_flag else {})
+    layer._load_from_state_dict = partialmethod(_keep_mapped, stock, casts if share else None)
+    try:
+        with ExitStack() as stack:
+            for name in _FIRST_DEVICES if share or early else ():  # or all goes to the card
+                stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
+            loaded = loader(*arguments, **options)
+    finally:
+        vars(args).update(before)
+        layer._load_from_state_dict = stock
+    patcher = loaded[place[0]] if place else loaded
+    _keep(rank, key, patcher, share)
+    for module in patcher.model.modules():
+        for name, dtype in casts.get(module, {}).items():
+            if (weight := getattr(module, name)) is not None:
+                weight.data = weight.data.to(dtype)
+
+
+def _keep_mapped(module: Any, stock: Any, casts: Any, weights: Any, prefix: str, metadata: Any, *rest: Any) -> Any:
+    """Without dynamic VRAM a layer copies its weights from the file. If no dtype changes, it may share the pages.
+
+    With `casts`, it does so anyway, and the change is noted there: only the rank's share will need it.
+    """
+    own = {name: (old, weights.get(prefix + name)) for name, old in module._parameters.items() if old is not None}
+    plain = all(type(new) is torch.Tensor and new.device == old.device for old, new in own.values())
+    if own and plain and not module._buffers and not metadata.get("assign_to_params_buffers"):
+        changed = {name: old.dtype for name, (old, new) in own.items() if old.dtype != new.dtype}
+        if changed and casts is not None:
+            casts[module] = changed
+        metadata = {**metadata, "assign_to_params_buffers": casts is not None or not changed}
+    return stock(module, weights, prefix, metadata, *rest)
+
+
+def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, settings: dict[str, Any]) -> None:
+    """Keeps a model that was sent whole. `kind` is its patcher's class, or None for ComfyUI's choice."""
+    drop(rank, key)
+    model.device = cpu = torch.device("cpu")
+    patcher = (kind or model_patcher.CoreModelPatcher)(model, rank.device, cpu)
+    vars(patcher).update(settings)
+    _keep(rank, key, patcher, share)
+
+
+def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> None:
+    if share:
+        model_management.unload_model_and_clones(patcher)  # on a CPU, a text encoder counts as loaded at once
+        keep_only(network(patcher)[0], share, cut_weights)
+        patcher.size = 0  # it is counted again when asked for
+    exchanges = Exchanges(network(patcher)[0], share.slices) if share else None
+    rank.kept[key] = Model(patcher, patcher, share, exchanges)
+
+
+def part(rank: Rank, key: int, path: str | None) -> Any:
+    """A submodule of a model, or for None its patcher."""
+    patcher = rank.kept[key].patcher
+    return patcher if path is None else patcher.model.get_submodule(path)
+
+
+def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None:
+    """`changes` are attributes of the host's patcher."""
+    model = rank.kept[key]
+    model.patcher.eject_model()
+    model.patcher = patcher = model.original.clone()
+    vars(patcher).update(changes)
+    if model.share:
+        own = partial(own_patches, share=model.share, prefix=network(patcher)[1])
+        patcher.patches = own(patcher.patches)
+        patcher.hook_patches = {hook: own(some) for hook, some in patcher.hook_patches.items()}
+    # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself is told to.
+    patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
+
+
+def load(rank: Rank, keys: Sequence[int], room: dict[str, float], pinners: int) -> tuple[Usage, int]:
+    """Puts models on the device, with `room` for `load_models_gpu`. Also returns what is then free.
+
+    So many processes share the machine's budget of pinned memory.
+    """
+    if _PINNED_BUDGET > 0:
+        model_management.MAX_PINNED_MEMORY = _PINNED_BUDGET / pinners
+    patchers = [rank.kept[key].patcher for key in keys]
+    rank.kept[keys[0]].loaded = patchers, room
+    model_management.load_models_gpu(patchers, **room)
+    return _usage(rank), patchers[0].get_free_memory(rank.device)
+
+
+def ready(model: Model, hooks: Hooks | None = None) -> None:
+    """Loads it again if its room was needed in the middle of a run, since an unloaded model has lost its LoRAs."""
+    (patchers, room), loaded = model.loaded or ([], {}), model_management.loaded_models()
+    if any(patcher not in loaded for patcher in patchers):
+        model_management.load_models_gpu(patchers, **room)
+    if hooks != model.patcher.current_hooks:
+        model.patcher.patch_hooks(hooks)
+
+
+def unload(rank: Rank, key: int, size: float | None) -> Usage:
+    """Moves `size` bytes of a model off the device, or all of it."""
+    patcher = rank.kept[key].patcher
+    if size is None:
+        model_management.unload_model_and_clones(patcher)
+    else:
+        patcher.partially_unload(patcher.offload_device, size)
+    model_management.soft_empty_cache()
+    return _usage(rank)
+
+
+def drop(rank: Rank, key: int) -> None:
+    if key in rank.kept:
+        unload(rank, key, None)
+        del rank.kept[key]
+        gc.collect()
+
+
+def tidy(rank: Rank, key: int) -> None:
+    """What ComfyUI does after each node. The allocator's spare blocks go too, since the host can't reclaim them."""
+    if model := rank.kept.get(key):
+        model.loaded = None
+        model.patcher.clean_hooks()
+    if memory_management.aimdo_enabled:
+        model_management.reset_cast_buffers()
+        model_prefetch.cleanup_prefetch_queues()
+        model_vbar.vbars_reset_watermark_limits()
+    model_management.soft_empty_cache()
+
+
+def _usage(rank: Rank) -> Usage:
+    return {key: model.patcher.loaded_size() for key, model in rank.kept.items() if isinstance(key, int)}

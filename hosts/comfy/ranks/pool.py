@@ -1,0 +1,59 @@
+"""The one pool that all nodes share."""
+
+import logging
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from comfy import memory_management, model_management
+from comfy.cli_args import args
+
+from ....core.parallel.layout import Layout, ParallelConfig
+from ....core.workers import settings
+from ....core.workers.pool import Pool
+from ....core.workers.remote_ranks import Lobby
+from ..install import paths
+from . import boot
+
+_ROOT = Path(model_management.__file__).parents[1]
+
+
+def _set_up() -> tuple[str, dict[str, Any]]:
+    return boot.__name__, {
+        "root": str(_ROOT),
+        "args": pickle.dumps(vars(args)),  # its enums can't be read before the rank has a path
+        "dynamic_vram": memory_management.aimdo_enabled,
+    }
+
+
+POOL = Pool(_set_up)
+poll = model_management.throw_exception_if_processing_interrupted
+
+
+def open_lobby() -> None:
+    """If the operator has asked for remote ranks. A mistake there must not take the nodes away."""
+    try:
+        if address := settings.listen():
+            POOL.lobby = Lobby(address, settings.secret(), paths.versions(_ROOT))
+            logging.info("Blockstride: other machines may join at %s.", address)
+    except (ValueError, OSError) as error:
+        logging.error("Blockstride: no other machine can join. %s", error)
+
+
+def gpus() -> Sequence[str]:
+    return [str(device) for device in model_management.get_all_torch_devices() if device.type in ("cuda", "xpu")]
+
+
+def remote() -> Sequence[str]:
+    return sorted(seat.device for seat in list(POOL.lobby.seats)) if POOL.lobby else []
+
+
+def fit(config: ParallelConfig) -> tuple[Layout, list[str]]:
+    return config.fit(gpus(), remote(), settings.max_ranks())
+
+
+def start_early(config: ParallelConfig) -> None:
+    """Lets the ranks import torch while the rest of the workflow loads and encodes."""
+    if len(devices := fit(config)[0].devices) > 1:
+        POOL.start(devices)

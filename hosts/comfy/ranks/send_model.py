@@ -1,0 +1,225 @@
+"""A model that lives on ranks, as the host sees it."""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from comfy import model_management
+from comfy.model_patcher import ModelPatcher
+
+from ....core.parallel.devices import machine_of, on_its_machine
+from ....core.parallel.weight_shares import Share
+from ....core.workers.pool import Job
+from ....core.workers.wire import CannotSend, Known, pack
+from ....core.workers.worker import Worker
+from ..models.patches import check_modules, check_patcher, is_inside
+from . import model_files, model_jobs
+from .memory_proxy import Proxy
+from .pool import POOL, poll
+
+_DTYPE_FLAGS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_DTYPE_FLAGS |= {f"float8_{kind}": f"fp8_{kind}" for kind in ("e4m3fn", "e5m2", "e8m0fnu")}
+_CARRIED = "patches", "patches_uuid", "force_cast_weights", "weight_wrapper_patches", "injections", "hook_mode"
+_OF_THIS_PROCESS = {  # what dynamic VRAM leaves on modules
+    *("_v", "_v_weight", "_v_bias", "_v_signature", "_pin", "_pins", "_pin_state", "_prefetch"),
+    *("dynamic_vbars", "dynamic_pins", "dynamic_patchers"),
+}
+_NOTHING = object()
+_keys = itertools.count()
+_residents: "weakref.WeakKeyDictionary[torch.nn.Module, Resident]" = weakref.WeakKeyDictionary()
+
+
+class Resident:
+    """Ranks keep a model for as long as the host keeps its own."""
+
+    def __init__(self) -> None:
+        self.key = next(_keys)
+        self._proxies: dict[str, Proxy] = {}
+
+    @staticmethod
+    def of(patcher: ModelPatcher) -> "Resident":
+        if patcher.model not in _residents:
+            resident = _residents[patcher.model] = Resident()
+            weakref.finalize(patcher.model, _forget, resident.key).atexit = False
+        return _residents[patcher.model]
+
+    def proxies(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> list[Proxy]:
+        """What to give `load_models_gpu`, after `send` and before `load`."""
+        sizes = dict.fromkeys((worker.device for worker in workers), 0)
+        for worker in (worker for worker in workers if not worker.seat):
+            share = worker.notes[self.key, "share"]
+            sizes[worker.device] += int(share.size) if share else patcher.model_size()
+        for device, size in sizes.items():
+            if device not in self._proxies:
+                self._proxies[device] = Proxy(self.key, device)
+            self._proxies[device].size = max(size, self._proxies[device].loaded_size())
+        return [self._proxies[device] for device in sizes]
+
+    def parts(self, patcher: ModelPatcher) -> Known:
+        """Lets what refers to the model, or to a layer of it, refer to the rank's own."""
+        modules = {id(module): (model_jobs.part, self.key, path) for path, module in patcher.model.named_modules()}
+        return {id(patcher): (model_jobs.part, self.key, None), **modules}
+
+    def read_early(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
+        """Has ranks that know nothing of a diffusion model read all of it, and does not wait."""
+        new = [worker for worker in workers if not worker.seat and (self.key, "share") not in worker.notes]
+        recipe, flag = patcher.cached_patcher_init, _flag(patcher.model_dtype(), "unet")
+        job = model_jobs.read, self.key, None, recipe, flag, patcher.is_dynamic(), True
+        if new and recipe and not pack(job, (ModelPatcher,)).tensors:
+            POOL.tell(new, *job)
+            for worker in new:
+                worker.notes[self.key, "share"] = None
+
+    def send(
+        self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any = None, part: str = "vae",
+        shares: Sequence[Share | None] = (), cast: bool = False,
+    ) -> None:  # fmt: skip
+        """Gives the model, or each its share, to the ranks that lack it, and its patches to those that lack them.
+
+        A `dtype` is for the `unet` or the `vae`, as in ComfyUI's flags. With `cast`, inputs will come in another dtype.
+        The host's own copy must be unloaded.
+        """
+        wanted = dict(itertools.zip_longest(workers, shares))
+        if new := {w: share for w, share in wanted.items() if w.notes.get((self.key, "share"), _NOTHING) != share}:
+            for worker in new:  # a cancel from here on leaves the rank's model unknown
+                worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
+                worker.notes.get("usage", {}).pop(self.key, None)
+            if recipes := _recipes(patcher, new):
+                jobs: dict[Worker, Job] = {}
+                for remote, recipe in recipes.items():
+                    some = {worker: share for worker, share in new.items() if bool(worker.seat) == remote}
+                    jobs |= self._jobs(some, model_jobs.read, recipe, _flag(dtype, part), patcher.is_dynamic())
+                _give(jobs, "its loader")
+            else:
+                self._send_whole(patcher, new)
+            for worker, share in new.items():
+                worker.notes[self.key, "share"] = share
+
+        may_cast = cast or (part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None)
+        changes = {name: getattr(patcher, name) for name in _CARRIED}
+        changes["object_patches"] = {
+            name: value for name, value in patcher.object_patches.items() if is_inside(patcher, name)
+        }
+        changes["hook_patches"] = dict(enumerate(patcher.hook_patches.values()))
+        injections = [weakref.ref(injection) for group in patcher.injections.values() for injection in group]
+        version: tuple[Any, ...] = patcher.patches_uuid, patcher.force_cast_weights, may_cast, patcher.hook_mode
+        version += injections, changes["object_patches"], list(patcher.hook_patches)
+        if stale := [worker for worker in workers if worker.notes.get(self.key) != version]:
+            for worker in stale:  # a cancel from here on leaves the rank's patches unknown
+                worker.notes[self.key] = None
+            jobs = dict.fromkeys(stale, (model_jobs.patch, self.key, changes, may_cast))
+            _give(jobs, "its weight patches", self.parts(patcher))
+            for worker in stale:
+                worker.notes[self.key] = version
+
+    def _jobs(self, shares: Mapping[Worker, Share | None], function: Any, *args: Any) -> dict[Worker, Job]:
+        """Ranks with one share get one job, which is pickled once."""
+        jobs = {id(share): (function, self.key, share, *args) for share in shares.values()}
+        return {worker: jobs[id(share)] for worker, share in shares.items()}
+
+    def _send_whole(self, patcher: ModelPatcher, shares: Mapping[Worker, Share | None]) -> None:
+        """For a loader that left no recipe. The ranks share one copy of the weights."""
+        usual = vars(ModelPatcher(torch.nn.Module(), patcher.load_device, patcher.offload_device))
+        settings = {
+            k: v for k, v in vars(patcher).items() if k not in usual and isinstance(v, bool | int | float | str)
+        }
+        states = [vars(module) for module in patcher.model.modules()]
+        handles = [(state, name, state.pop(name)) for state in states for name in _OF_THIS_PROCESS & state.keys()]
+        try:
+            kind = None if patcher.is_dynamic() else type(patcher)
+            _give(self._jobs(shares, model_jobs.adopt, patcher.model, kind, settings), "the model itself")
+        finally:
+            for state, name, value in handles:
+                state[name] = value
+
+
+def _flag(dtype: Any, part: str) -> str | None:
+    return f"{_DTYPE_FLAGS[str(dtype).removeprefix('torch.')]}_{part}" if dtype else None
+
+
+def _recipes(patcher: ModelPatcher, workers: Iterable[Worker]) -> dict[bool, Any]:
+    """How ranks here, and those on other machines, can load the model themselves. Empty if some can't."""
+    recipes = {False: patcher.cached_patcher_init} if patcher.cached_patcher_init else {}
+    if recipes and any(worker.seat for worker in workers):
+        try:
+            recipes[True] = model_files.by_name(recipes[False], poll)
+        except CannotSend:
+            return {}
+    return recipes
+
+
+def _give(jobs: Mapping[Worker, Job], what: str, known: Known | None = None) -> None:
+    try:
+        POOL.call(jobs, poll, refused=(ModelPatcher,), known=known, lend=True)
+    except CannotSend as error:
+        raise CannotSend(f"{what} can't be sent to ranks ({error})") from error
+
+
+def load(
+    residents: Sequence[Resident], workers: Sequence[Worker], memory: float, least_memory: float, whole: bool = False
+) -> float:
+    """Puts the weights on the devices, and returns the bytes that the tightest rank has left."""
+    sharing, keys = Counter(worker.device for worker in workers), [resident.key for resident in residents]
+    pinners = Counter(["", *(machine_of(worker.device) for worker in POOL.workers)])  # the host is one
+    waiting, free = list(workers), {}
+    while waiting:  # ranks on one card load in turn, so that each sees what the last has taken
+        turn = list({w if on_its_machine(w.device) == "cpu" else w.device: w for w in waiting}.values())
+        waiting = [worker for worker in waiting if worker not in turn]
+        jobs = {}
+        for worker in turn:
+            worker.notes["usage"] = dict.fromkeys(keys, 0) | worker.notes.get("usage", {})  # in case of a cancel
+            count = sharing[worker.device]
+            room = {"memory_required": memory * count, "minimum_memory_required": least_memory * count}
+            jobs[worker] = model_jobs.load, keys, room | {"force_full_load": whole}, pinners[machine_of(worker.device)]
+        for worker, (usage, room) in zip(turn, POOL.call(jobs, poll), strict=True):
+            worker.notes["usage"], free[worker.device] = usage, room / sharing[worker.device]
+    return float(min(free.values()))
+
+
+def _forget(key: int) -> None:
+    POOL.tell(list(POOL.workers), model_jobs.drop, key)
+
+
+def hand_over(patcher: ModelPatcher, devices: Sequence[str]) -> None:
+    """Raises `CannotSend` unless ranks on these devices may take the model over.
+
+    The host's own weights leave its card, where an earlier run or `--highvram` put them.
+    """
+    if patcher.load_device.type == "cpu" and set(map(on_its_machine, devices)) != {"cpu"}:
+        raise CannotSend("it is assigned to the CPU")
+    check_patcher(patcher)
+    model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
+    if patcher.offload_device.type != "cpu":
+        patcher.model.to("cpu")
+        patcher.model.device = torch.device("cpu")
+        model_management.soft_empty_cache()
+    check_modules(patcher.model.modules())  # only now, since unloading undoes the patches of other clones
+
+
+def finish(patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
+    POOL.tell(workers, model_jobs.tidy, Resident.of(patcher).key)
+    POOL.rest()
+
+
+@contextmanager
+def residing(
+    patcher: ModelPatcher, workers: Sequence[Worker], memory: float, together: bool, dtype: Any = None,
+    shares: Sequence[Share | None] = (), whole: bool = False,
+) -> Iterator[int]:  # fmt: skip
+    """Has a model that was handed over ready on the ranks, with `memory` for its work, and gives its key.
+
+    With `whole`, none of it is offloaded.
+    """
+    resident = Resident.of(patcher)
+    try:
+        POOL.join(workers, [workers] * together, poll, [workers] * any(share and share.owners for share in shares))
+        resident.send(patcher, workers, dtype, shares=shares)
+        model_management.load_models_gpu(resident.proxies(patcher, workers), memory_required=memory)
+        load([resident], workers, memory, memory, whole)
+        yield resident.key
+    finally:
+        finish(patcher, workers)

@@ -1,0 +1,1 @@
+"""Where our nodes meet a sampler: ComfyUI as the host of a run."""

@@ -1,0 +1,80 @@
+"""A sampler's conditionings: how many run in a step, and evaluating each by itself."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from comfy.samplers import get_area_and_mult
+from torch import Tensor
+
+from ..models import patches
+
+
+def has_negative(guider: Any) -> bool:
+    """At a cfg of 1 it does not run."""
+    return getattr(guider, "cfg", None) != 1 or bool(guider.model_options.get("disable_cfg1_optimization"))
+
+
+def live(guider: Any) -> list[Any]:
+    """Those that will run."""
+    unused = not has_negative(guider) and set(guider.conds) == {"positive", "negative"}
+    return [cond for name, group in guider.conds.items() for cond in group if not (unused and name == "negative")]
+
+
+def controls(cond: Any) -> Iterator[Any]:
+    """Its chain of ControlNets."""
+    control = cond.get("control")
+    while control is not None:
+        yield control
+        control = getattr(control, "previous_controlnet", None)
+
+
+def at_once(conds: Sequence[Any]) -> int:
+    """In most steps, since some have a start and an end."""
+    spans = [(cond.get("start_percent", 0), cond.get("end_percent", 1)) for cond in conds]
+    return max(1, statistics.median_low(sum(a <= (at + 0.5) / 20 <= b for a, b in spans) for at in range(20)))
+
+
+def apart(
+    ours: Any, run: Callable[[Sequence[Any]], list[Any]], executor: Any, model: Any, conds: Any, *rest: Any
+) -> Any:
+    """The CALC_COND_BATCH wrapper: evaluates each conditioning by itself.
+
+    ComfyUI batches them or not by free memory and prompt length, which must decide neither what the cache skips nor
+    whether ranks work. Patches inside blocks, such as NAG, may need the batch, and keep it.
+    """
+    x, sigma, options = rest
+    pieces = [(side, piece) for side, group in enumerate(conds) if group for piece in _pieces(group, x, sigma)]
+    if model is not ours or len(pieces) < 2 or patches.in_blocks(options.get("transformer_options", {})):
+        return executor(model, conds, *rest)
+    alone = [[group if other == side else None for other in range(len(conds))] for side, (group, _) in pieces]
+    results = run([partial(executor, model, one, *rest) for one in alone])
+    sides: list[list[Any]] = [[] for _ in conds]
+    for (side, (_, weight)), result in zip(pieces, results, strict=True):
+        sides[side].append((result[side], weight))
+    return [_blended(found) if found else torch.zeros_like(x) for found in sides]
+
+
+def _pieces(group: list[Any], x: Tensor, sigma: Tensor) -> list[tuple[list[Any], Tensor | None]]:
+    """The regions of one side that are in effect, with their weights. A default region depends on the others."""
+    if len(group) == 1 or any("default" in cond for cond in group):
+        return [(group, None)]
+    found: list[tuple[list[Any], Tensor | None]] = []
+    for cond in group:
+        if region := get_area_and_mult(cond, x, sigma):
+            view = weight = torch.zeros_like(x)
+            axes = len(region.area or ()) // 2
+            for axis in range(axes):
+                view = view.narrow(2 + axis, region.area[axes + axis], region.area[axis])
+            view += region.mult
+            found.append(([cond], weight))
+    return found
+
+
+def _blended(results: list[Any]) -> Any:
+    if len(results) == 1:
+        return results[0][0]
+    total: Any = sum(weight for _, weight in results)
+    return sum(result * weight for result, weight in results) / torch.where(total == 0, 1, total)

@@ -1,0 +1,1 @@
+"""What we add to ComfyUI's server: routes, reports, panels and the warm-up."""

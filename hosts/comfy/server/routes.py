@@ -1,0 +1,59 @@
+"""What web/ asks of the server."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Any
+
+from aiohttp import web
+
+from ....core.parallel import cards
+from ....core.parallel.devices import parse_devices, parse_speeds
+from ....core.parallel.layout import AXES, ParallelConfig
+from ....tools.editor import files, rules
+from ....tools.editor.graph import NotAWorkflow
+from ..ranks import pool
+
+_EDITS: dict[str, files.Edit] = {"accelerate": rules.accelerate, "remove": rules.remove}
+_EDITS["exact"] = lambda workflow: rules.accelerate(workflow, cache=False)
+
+
+async def _edit(request: web.Request) -> web.Response:
+    def work(text: bytes) -> dict[str, Any]:
+        changes = _EDITS[request.match_info["how"]](workflow := files.parsed(text))
+        return {"workflow": workflow, **asdict(changes)}
+
+    try:
+        return web.json_response(await asyncio.to_thread(work, await request.read()))
+    except NotAWorkflow as error:
+        return web.json_response({"error": f"The workflow can't be changed, because {error}."}, status=400)
+
+
+def _whole(name: str, text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise ValueError(f"{name} is {text[:40]!r}. Set it to a whole number from 1 up.")
+    return int(text)
+
+
+async def _layout(request: web.Request) -> web.Response:
+    """What Parallel Config would do with the inputs in the query. It starts nothing."""
+    given = request.query
+    found = [{"device": gpu, "name": cards.properties(gpu).name, "memory": cards.memory(gpu)} for gpu in pool.gpus()]
+    answer: dict[str, Any] = {"found": [*found, *({"device": device} for device in pool.remote())]}
+    answer["ranks"] = [{"device": device, "state": state} for device, state in pool.POOL.states()]
+    try:
+        degrees = {name: _whole(name, given[name].strip()) for name in (*AXES, "bands") if name in given}
+        config = ParallelConfig(
+            parse_devices(given.get("devices", "")), parse_speeds(given.get("speeds", "")), **degrees
+        )
+        layout, notices = pool.fit(config)
+    except ValueError as error:
+        return web.json_response(answer | {"error": str(error)})
+    planned = layout.size() == 1 and len(layout.devices) > 1
+    line = f"the planner will choose among {', '.join(layout.devices)}" if planned else str(layout)
+    devices = list(layout.devices) if planned or layout.size() > 1 else []
+    return web.json_response(answer | {"summary": line, "notices": notices, "devices": devices, **layout.degrees})
+
+
+def install(server: Any) -> None:
+    server.routes.post(f"/blockstride/edit/{{how:{'|'.join(_EDITS)}}}")(_edit)
+    server.routes.get("/blockstride/layout")(_layout)

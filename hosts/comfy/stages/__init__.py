@@ -1,0 +1,1 @@
+"""The rest of a workflow on ranks: VAEs, text encoders, ControlNets and diffusers pipelines."""

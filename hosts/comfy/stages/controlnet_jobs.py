@@ -1,0 +1,91 @@
+"""Works out a ControlNet's residuals on ranks."""
+
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from comfy.controlnet import ControlBase
+from torch import Tensor, nn
+
+from ....core.blocks.family import Family
+from ....core.blocks.seam import TOKEN_AXIS, Call, Outputs, Run, seam, wrapped
+from ....core.parallel.layout import Layout
+from ....core.parallel.mesh import Mesh, Team
+from ....core.parallel.sequence import Sharding
+from ....core.workers.rank import Rank
+from ..models.attention import Overriding
+from ..models.families import family_of
+from ..models.records import CONTROLNETS
+from ..ranks import model_jobs
+from ..sampling.stand_in import Invocation
+
+_HEADS = re.compile(r"controlnet(_single)?_blocks\.\d+|.*\.after_proj")  # they turn a block's output into a residual
+
+
+class Recipe(NamedTuple):
+    """One call of a control model. It is a tuple so that `data` finds the batch in it."""
+
+    key: int
+    base: int | None
+    """The model whose embedders it borrows."""
+    kwargs: dict[str, Any]
+    merge: dict[str, Any]
+    """The attributes that `control_merge` reads."""
+    previous: Any
+    """The recipe or the residuals of the ControlNet before it in a chain."""
+
+
+def with_residuals(rank: Rank, call: Invocation, team: Team) -> Invocation:
+    kwargs = {name: residuals(rank, value, team) for name, value in call.kwargs.items()}
+    return Invocation(call.method, tuple(residuals(rank, value, team) for value in call.args), kwargs)
+
+
+def for_the_host(rank: Rank, recipe: Recipe, team: Team) -> Any:
+    found = residuals(rank, recipe, team)
+    return found if rank.number == team.members[0][0] else None
+
+
+def borrow(rank: Rank, key: int, path: str, weights: dict[str, Tensor]) -> None:
+    model_jobs.part(rank, key, path).load_state_dict(weights, strict=False)
+
+
+def residuals(rank: Rank, recipe: Any, team: Team) -> Any:
+    """Whole on every rank of the team, so they suit any layout of the model. Anything but a recipe is returned."""
+    if not isinstance(recipe, Recipe):
+        return recipe
+    previous, kwargs, merger = residuals(rank, recipe.previous, team), dict(recipe.kwargs), ControlBase()
+    if recipe.base is not None:
+        kwargs["base_model"] = model_jobs.part(rank, recipe.base, "diffusion_model")
+    kept = rank.kept[recipe.key]
+    model_jobs.ready(kept)
+    model, layout = kept.patcher.model, team.layout
+    if layout.size("pipeline", "tensor") > 1:
+        team = replace(team, layout=Layout(layout.devices, layout.speeds, ulysses=layout.size()))
+    family = family_of(model, CONTROLNETS)[0] if layout.size() > 1 else None
+    control = _sharded(model, family, Mesh(team, rank), kwargs) if family else model(**kwargs)
+    vars(merger).update(recipe.merge)
+    return merger.control_merge(control, previous, None)
+
+
+def _sharded(model: nn.Module, family: Family, mesh: Mesh, kwargs: dict[str, Any]) -> Any:
+    sharding = Sharding(family, len(family.blocks(model)), mesh, whole=False)
+
+    def head(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+        rows = sharding.rows.only("img")
+        return sharding.joined(forward(rows.take(x, TOKEN_AXIS)), rows)
+
+    with ExitStack() as stack:
+        stack.enter_context(seam(model, family, [sharding, _with_options, Overriding(sharding)]))
+        for path, layer in model.named_modules():
+            if _HEADS.fullmatch(path):
+                stack.enter_context(wrapped(layer, head))
+        return model(**kwargs)
+
+
+def _with_options(call: Call, run: Run) -> Outputs:
+    """Control models pass their blocks no options, and the attention override travels in those."""
+    takes = inspect.signature(type(call.block).forward).parameters.keys() & {"transformer_options", "kwargs"}
+    return run(call.with_args(transformer_options={}) if takes else call)

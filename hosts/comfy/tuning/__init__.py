@@ -1,0 +1,1 @@
+"""The nodes that make runs of their own, to tune, calibrate and compare."""

@@ -1,0 +1,104 @@
+"""The runs that Tune Cache makes, through ComfyUI's own sampling."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.sample
+import torch
+from comfy import model_management
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
+from comfy.utils import ProgressBar
+from torch import Tensor
+
+from ....core.cache.plan import Plan
+from ....core.cache.schedule import Schedule
+from ....core.cache.search import sample_of
+from ....core.cache.velocity import velocity
+from ....core.likeness import psnr
+from ....core.techniques.auto_cache import AutoCacheSettings
+from ..sampling.forecasting import is_flow, streams_of
+from ..sampling.requests import uncached
+from ..sampling.wrappers import with_cache
+from ..server.report import Reporter
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a sampler node is given, but for the model, the sigmas and the seed."""
+
+    positive: Any
+    negative: Any
+    latent: Mapping[str, Any]
+    cfg: float
+    sampler: Any
+    add_noise: bool = True
+
+    def start(self, model: ModelPatcher) -> Any:
+        ratios = (self.latent.get(f"downscale_ratio_{axis}") for axis in ("spacial", "temporal"))
+        return comfy.sample.fix_empty_latent_channels(model, self.latent["samples"], *ratios)
+
+    def run(self, model: ModelPatcher, sigmas: Tensor, seed: int, callback: Any = None) -> list[Tensor]:
+        """The picture's latent, and the sound's if there is one."""
+        start = self.start(model)
+        noise = comfy.sample.prepare_noise(start, seed, self.latent.get("batch_index")) * self.add_noise
+        inputs = model, noise, self.cfg, self.sampler, sigmas.clone(), self.positive, self.negative, start
+        result = comfy.sample.sample_custom(*inputs, self.latent.get("noise_mask"), callback, True, seed)
+        return list(result.unbind()) if result.is_nested else [result]
+
+
+class Runs:
+    """A `Sampling` for the tuner. With video and audio, a score is that of the worse."""
+
+    def __init__(self, model: ModelPatcher, job: Job, sigmas: Callable[[int | None], Tensor], seed: int) -> None:
+        """`sigmas` gives the schedule for fewer steps, or for None the user's own."""
+        self._model, self._job, self._sigmas, self._seed = uncached(model), job, sigmas, seed
+        self._plain: dict[int, list[Tensor]] = {}
+        self._bar, self._done = ProgressBar(1), 0
+
+    def progress(self, done: int, total: int) -> None:
+        model_management.throw_exception_if_processing_interrupted()
+        if (done, total) != (self._done, self._bar.total):
+            self._done = done
+            self._bar.update_absolute(done, total)
+
+    def record(self, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        model, sigmas, start = self._model.clone(), self._sigmas(None), self._job.start(self._model)
+        streams = streams_of([part.shape for part in start.unbind()] if start.is_nested else [])
+        schedule, flow = Schedule(sigmas.tolist()), is_flow(model)
+        seen: dict[int, list[list[Tensor]]] = {}
+
+        def watch(executor: Any, x: Tensor, timestep: Tensor, *args: Any, **kwargs: Any) -> Any:
+            denoised, sigma = executor(x, timestep, *args, **kwargs), float(timestep.flatten()[0])
+            if sigma > 0 and (step := schedule.step(sigma)) not in seen:
+                seen[step] = [sample_of(value, streams) for value in (velocity(x, denoised, sigma, flow), denoised)]
+            return denoised
+
+        model.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, "blockstride_tuning", watch)
+        self._plain[seed] = self._run(model, sigmas, seed, schedule.steps)
+        if not all(part.isfinite().all() for part in self._plain[seed]):
+            raise ValueError("The plain run gives NaN or infinite values, so there is nothing to tune for.")
+        steps = [seen[min(seen, key=lambda near: abs(near - step))] for step in range(schedule.steps)]
+        velocities, pictures = zip(*steps, strict=True)
+        return _by_stream(velocities), _by_stream(pictures)
+
+    def planned(self, seed: int, plan: Plan) -> float:
+        model = with_cache(self._model, AutoCacheSettings(plan=plan), Reporter("Tune Cache", None))
+        return self._score(seed, self._run(model, self._sigmas(None), seed, len(plan.computed)))
+
+    def shortened(self, seed: int, steps: int) -> float:
+        return self._score(seed, self._run(self._model, self._sigmas(steps), seed, steps))
+
+    def _score(self, seed: int, result: Sequence[Tensor]) -> float:
+        return min(psnr(ours, plain) for ours, plain in zip(result, self._plain[seed], strict=True) if plain.numel())
+
+    def _run(self, model: ModelPatcher, sigmas: Tensor, seed: int, work: int) -> list[Tensor]:
+        def stepped(step: int, denoised: Any, x: Any, steps: int) -> None:
+            self._bar.update_absolute(self._done + work * min(step + 1, steps) // steps)
+
+        return self._job.run(model, sigmas, (self._seed + seed) % 2**64, stepped)
+
+
+def _by_stream(steps: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [torch.stack(stream) for stream in zip(*steps, strict=True)]
