@@ -14,12 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..core.cache.plan import Plan
-from ..core.cache.settings import DBCacheSettings, DBPruneSettings
+from ..core.cache.settings import BlockSettings, DBCacheSettings, DBPruneSettings
 from ..core.cache.tuner import Tuner
 from ..core.techniques.auto_cache import AutoCacheSettings
-from ..hosts.comfy.sampling.forecasting import is_flow, setup_of
-from ..hosts.comfy.sampling.wrappers import CacheSettings, with_cache
-from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.sampling.workload import is_flow, setup_of
 from ..hosts.comfy.tuning.runs import Runs
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
 
@@ -93,8 +91,8 @@ class Contest:
             for window in _WINDOWS:
                 yield from _until_slow(partial(self._stock, node, window), _THRESHOLDS)
 
-    def ours(self, method: str, setting: str, settings: CacheSettings) -> Point:
-        return self._point(method, setting, with_cache(self._subject.model, settings, Reporter(method, None)))
+    def ours(self, method: str, setting: str, settings: AutoCacheSettings | BlockSettings) -> Point:
+        return self._point(method, setting, self._subject.cached(settings))
 
     def fewer(self, solver: str, counts: Sequence[int]) -> Point:
         """On the same sigmas thinned out, or on the scheduler's own for so many steps, whichever is better."""

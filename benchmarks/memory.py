@@ -12,8 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from ..core.cache.settings import DBCacheSettings, DBPruneSettings
 from ..core.techniques.auto_cache import AutoCacheSettings
-from ..hosts.comfy.sampling.wrappers import with_cache
-from ..hosts.comfy.server.report import Reporter
 
 _SEEDS = 4
 _LATENT, _STATE = _SEEDS * 16 * 16 * 16 * 4, _SEEDS * 64 * 128 * 4  # bytes
@@ -52,9 +50,7 @@ def main() -> None:
         ("DBPrune", DBPruneSettings(), 11 * _STATE, "hidden states for each block that may be pruned"),
         ("Auto Cache", AutoCacheSettings(), _LATENT, "latents"),
     ):
-        print(
-            f"  {name:11}{(peak(with_cache(subject.model, settings, Reporter(name, None))) - plain) / size:5.1f} {unit}"
-        )
+        print(f"  {name:11}{(peak(subject.cached(settings)) - plain) / size:5.1f} {unit}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     table.add_options(parser)
     devices = table.devices_of(options := parser.parse_args())
-    run = plain.Run(depth=30, heads=12, head_width=128, hidden=8960, grid=(9, 30, 52))
+    run = plain.Case(depth=30, heads=12, head_width=128, hidden=8960, grid=(9, 30, 52))
     if "cpu" in devices:
         run = replace(run, dtype=torch.float32, depth=2, grid=(4, 8, 8))
     layouts = [*plain.layouts(len(devices)), {"pipeline": 2, "bands": 4}]

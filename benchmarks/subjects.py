@@ -18,9 +18,14 @@ from comfy.nested_tensor import NestedTensor
 from comfy.utils import load_torch_file
 from torch import Tensor, nn
 
+from ..core.cache.settings import BlockSettings
 from ..core.likeness import psnr
+from ..core.techniques.auto_cache import AutoCache, AutoCacheSettings
+from ..core.techniques.block_cache import BlockCache
 from ..demo import pack, published, vocabulary
 from ..hosts.comfy.models.families import family_of
+from ..hosts.comfy.sampling.requests import with_technique
+from ..hosts.comfy.server.report import Reporter
 from ..hosts.comfy.tuning.runs import Job
 from ..testbed.miniatures import WITH_RECORD
 
@@ -70,6 +75,10 @@ class Subject:
 
     def _count(self, layer: nn.Module, args: Any, output: Tensor) -> None:
         self._blocks += 1 if self._name == "minimax" else len(output) // self._seeds
+
+    def cached(self, settings: AutoCacheSettings | BlockSettings) -> Any:
+        kind = BlockCache if isinstance(settings, BlockSettings) else AutoCache
+        return with_technique(self.model, kind, settings, Reporter("", None))
 
     def job(self, source: int, cfg: float, sampler: str) -> Job:
         """A batch of seeds, each with a prompt of its own. MiniMax H3 takes only one."""

@@ -17,7 +17,7 @@ _OVERHANG = 0.1  # how far a run may reach outside the plan's sigmas, as a share
 
 
 class Unsuited(Exception):
-    """A plan says nothing about this run."""
+    """A plan or a technique does not apply to this run, for the reason given."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from comfy_api.latest import io
 from ..core.cache.plan import Plan
 from ..core.cache.settings import CHOICES, BlockSettings, DBCacheSettings, DBPruneSettings
 from ..core.plans import is_blank
-from ..core.techniques.auto_cache import AutoCacheSettings
+from ..core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from ..hosts.comfy.server.report import Reporter
 
 _FACE = {"threshold", "first_blocks", "last_blocks"}
@@ -88,10 +88,11 @@ class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling.wrappers import with_cache
+        from ..hosts.comfy.sampling.requests import with_technique
 
         settings = AutoCacheSettings(plan=None if is_blank(plan) else Plan.from_json(plan), **given)
-        return io.NodeOutput(with_cache(model, settings, Reporter("Auto Cache", cls.hidden.unique_id, panel=True)))
+        reporter = Reporter("Auto Cache", cls.hidden.unique_id, panel=True)
+        return io.NodeOutput(with_technique(model, AutoCache, settings, reporter))
 
 
 class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
@@ -102,10 +103,11 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling.wrappers import with_cache
+        from ..core.techniques.block_cache import BlockCache
+        from ..hosts.comfy.sampling.requests import with_technique
 
         reporter = Reporter("DBCache", cls.hidden.unique_id, panel=True)
-        return io.NodeOutput(with_cache(model, DBCacheSettings(**settings), reporter))
+        return io.NodeOutput(with_technique(model, BlockCache, DBCacheSettings(**settings), reporter))
 
 
 class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
@@ -116,7 +118,8 @@ class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling.wrappers import with_cache
+        from ..core.techniques.block_cache import BlockCache
+        from ..hosts.comfy.sampling.requests import with_technique
 
         reporter = Reporter("DBPrune", cls.hidden.unique_id, panel=True)
-        return io.NodeOutput(with_cache(model, DBPruneSettings(**settings), reporter))
+        return io.NodeOutput(with_technique(model, BlockCache, DBPruneSettings(**settings), reporter))

@@ -64,7 +64,7 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: int) -> io.NodeOutput:
-        from ..hosts.comfy.sampling.wrappers import with_ranks
+        from ..hosts.comfy.sampling.requests import with_ranks
 
         config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)
         if model is None:

@@ -9,7 +9,6 @@ from ..core.attention.plan import AttentionPlan
 from ..core.blocks.compiled import SIZES, CompileSettings
 from ..core.plans import is_blank
 from ..hosts.comfy.models import backends
-from ..hosts.comfy.sampling.requests import BACKEND, COMPILE, FAST
 from ..hosts.comfy.server.report import Reporter
 from .cache import patch_schema
 
@@ -40,10 +39,12 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
-        from ..hosts.comfy.sampling.wrappers import with_request
+        from ..core.techniques.fast_attention import FastAttention
+        from ..hosts.comfy.sampling.requests import with_technique
 
         settings = FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), **given)
-        return io.NodeOutput(with_request(model, FAST, settings, Reporter("Fast Attention", cls.hidden.unique_id)))
+        reporter = Reporter("Fast Attention", cls.hidden.unique_id)
+        return io.NodeOutput(with_technique(model, FastAttention, settings, reporter))
 
 
 class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
@@ -61,10 +62,11 @@ class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, backend: Any = "pytorch") -> io.NodeOutput:
-        from ..hosts.comfy.sampling.wrappers import with_request
+        from ..core.techniques.backend import Backend
+        from ..hosts.comfy.sampling.requests import with_technique
 
         reporter = Reporter("Attention Backend", cls.hidden.unique_id)
-        return io.NodeOutput(with_request(model, BACKEND, str(backend), reporter))
+        return io.NodeOutput(with_technique(model, Backend, str(backend), reporter))
 
 
 class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
@@ -88,7 +90,9 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
     def execute(
         cls, model: Any, backend: str = "inductor", sizes: str = "auto", autotune: bool = False
     ) -> io.NodeOutput:
-        from ..hosts.comfy.sampling.wrappers import with_request
+        from ..core.techniques.compilation import Compilation
+        from ..hosts.comfy.sampling.requests import with_technique
 
         settings = CompileSettings.typed(backend, sizes, autotune)
-        return io.NodeOutput(with_request(model, COMPILE, settings, Reporter("Compile Blocks", cls.hidden.unique_id)))
+        reporter = Reporter("Compile Blocks", cls.hidden.unique_id)
+        return io.NodeOutput(with_technique(model, Compilation, settings, reporter))

@@ -106,7 +106,7 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:  # fmt: skip
         from ..core.cache.tuner import Tuner
         from ..core.chart import as_image, chart
-        from ..hosts.comfy.sampling.forecasting import is_flow, setup_of
+        from ..hosts.comfy.sampling.workload import is_flow, setup_of
         from ..hosts.comfy.tuning.runs import Runs
 
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""

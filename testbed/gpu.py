@@ -27,12 +27,12 @@ Row = tuple[str, int, int, str]
 """What was tested, the cases that passed and failed, and the worst figure."""
 _EAGER: Any = {"threshold": 9.0, "warmup_steps": 2}
 _MODES = {
-    "No cache": plain.Run(),
-    "DBCache": plain.Run(cache=DBCacheSettings(**_EAGER)),
-    "DBCache in RAM": plain.Run(cache=DBCacheSettings(**_EAGER, store="ram")),
-    "DBPrune": plain.Run(cache=DBPruneSettings(**_EAGER)),
-    "Windows": plain.Run(windows="device"),
-    "Windows in RAM": plain.Run(windows="ram"),
+    "No cache": plain.Case(),
+    "DBCache": plain.Case(cache=DBCacheSettings(**_EAGER)),
+    "DBCache in RAM": plain.Case(cache=DBCacheSettings(**_EAGER, store="ram")),
+    "DBPrune": plain.Case(cache=DBPruneSettings(**_EAGER)),
+    "Windows": plain.Case(windows="device"),
+    "Windows in RAM": plain.Case(windows="ram"),
 }
 
 
@@ -49,11 +49,11 @@ def _row(name: str, figures: list[float]) -> Row:
 def with_torch(ranks: plain.Ranks, count: int) -> Iterator[Row]:
     """A case also fails if nothing was exchanged, or if a cache or the bands did nothing."""
 
-    def figures(run: plain.Run, layouts: list[dict[str, int]]) -> Iterator[float]:
+    def figures(run: plain.Case, layouts: list[dict[str, int]]) -> Iterator[float]:
         usual, exact = ranks.sample(run), ranks.sample(replace(run, dtype=torch.float32))
         for degrees in layouts:
             result = ranks.sample(replace(run, degrees=degrees))
-            worked = result.sent > 100 and bool(result.spared) == (run != plain.Run())
+            worked = result.sent > 100 and bool(result.spared) == (run != plain.Case())
             figure = excess(result.output, usual.output, exact.output) if worked else torch.inf
             print(f"  {Degrees(**degrees).title}: {figure:.2f}", flush=True)
             yield figure
@@ -61,7 +61,9 @@ def with_torch(ranks: plain.Ranks, count: int) -> Iterator[Row]:
     for name, run in _MODES.items():
         print(name, flush=True)
         yield _row(f"{name}, on each axis", list(figures(run, plain.layouts(count))))
-    yield _row("PipeFusion, on an unchanged input", list(figures(plain.Run(still=True), [{"pipeline": 2, "bands": 3}])))
+    yield _row(
+        "PipeFusion, on an unchanged input", list(figures(plain.Case(still=True), [{"pipeline": 2, "bands": 3}]))
+    )
     decodes = (ranks.decode(*one) for one in ((torch.bfloat16, count), (torch.bfloat16, 1), (torch.float32, 1)))
     yield _row("A decoder in bands", [excess(*decodes)])
 

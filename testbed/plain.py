@@ -1,95 +1,48 @@
-"""A transformer and a decoder in plain torch, and the jobs that run them on ranks. Neither host is needed."""
+"""The least host that there can be, for a transformer and a decoder in plain torch. It needs nothing but torch."""
 
-import copy
 import math
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.attention.fast import FastAttention
-from ..core.attention.orders import POSITIVE, Orders
-from ..core.attention.plan import FULL, USUAL_WINDOW, WINDOW
-from ..core.attention.routes import Kernel, Route, Router, Sparing
-from ..core.blocks.family import Family, Part, Stage, along
-from ..core.blocks.seam import Call, wrapped
-from ..core.cache.inspected import new_cache
-from ..core.cache.ledger import Ledger
+from ..core.attention.orders import FastSettings
+from ..core.attention.plan import FULL, USUAL_WINDOW, WINDOW, AttentionPlan
+from ..core.blocks.seam import Layer
 from ..core.cache.settings import BlockSettings
-from ..core.parallel import cards
-from ..core.parallel.layout import Layout
-from ..core.parallel.mesh import PIPELINES, Team, groups_of
-from ..core.parallel.pipefusion import Turns
-from ..core.parallel.rows import shares
+from ..core.parallel import cards, survey
+from ..core.parallel.layout import Layout, ParallelConfig
+from ..core.parallel.mesh import Team
+from ..core.parallel.planner import Machine
+from ..core.parallel.rows import Span, shares
 from ..core.parallel.tensor import Exchanges
 from ..core.parallel.vae_bands import ROW_AXIS, Bands
-from ..core.parallel.weight_shares import cut_layer, keep_only, shared_out, size_of
-from ..core.run.engine import Engine, Work, votings
+from ..core.parallel.weight_shares import Share, cut_layer, keep_only
+from ..core.plans import Setup
+from ..core.run.call import Label
+from ..core.run.engine import Adapter, Pass, Work
+from ..core.run.host import Host, HostCall
+from ..core.run.placement import Placement
+from ..core.run.run import PARALLEL, Run
+from ..core.run.technique import Wish
+from ..core.run.workload import Workload
+from ..core.techniques.block_cache import BlockCache
+from ..core.techniques.fast_attention import FastAttention
 from ..core.workers.pool import Pool
 from ..core.workers.rank import Members, Rank
 from ..core.workers.worker import members
+from .plain_model import FAMILY, Block, Routing, Transformer
 
-_PARTS = Part("attention", ("q", "k", "v"), ("o",), ("heads",)), Part("mlp", ("0",), ("2",))
-_STAGE = Stage("blocks", {"x": ("img",)}, "x", {"place": along(1)}, attention={"attention": "heads"}, parts=_PARTS)
-FAMILY = Family("plain", ("img",), [_STAGE])
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
-
-
-class Attention(nn.Module):
-    attend = staticmethod(_attend)
-
-    def __init__(self, heads: int, width: int) -> None:
-        super().__init__()
-        self.heads, (self.q, self.k, self.v, self.o) = heads, (nn.Linear(width, width) for _ in range(4))
-
-    def forward(self, x: Tensor) -> Any:
-        q, k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.q, self.k, self.v))
-        return self.o(self.attend(6 * q, k, v).flatten(2))  # sharp, so that a wrong key shows
-
-
-class Block(nn.Module):
-    def __init__(self, heads: int, width: int, hidden: int) -> None:
-        super().__init__()
-        self.norm, self.attention = nn.LayerNorm(width), Attention(heads, width)
-        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
-
-    def forward(self, x: Tensor, place: Tensor) -> Any:
-        x = x + self.attention(self.norm(x) + place)
-        return x + self.mlp(self.norm(x))
-
-
-class Transformer(nn.Module):
-    def __init__(self, block: Block, depth: int) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(copy.deepcopy(block) for _ in range(depth))
-
-    def forward(self, x: Tensor, place: Tensor) -> Tensor:
-        result = x
-        for block in self.blocks:
-            result = block(result, place)
-        return result - x
-
-
-class _Routing(Router):
-    def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
-        def attend(stock: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
-            result = route(q, k, v, None, Kernel(stock, like_torchs=True))
-            return stock(q, k, v) if result is None else result
-
-        stack.enter_context(wrapped(call.block.get_submodule(name), attend, "attend"))
-        return call
+_measured = cache(survey.machine)
 
 
 @dataclass(frozen=True)
-class Run:
+class Case:
     """By default a miniature, whose heads and tokens don't divide evenly."""
 
     dtype: torch.dtype = torch.bfloat16
@@ -111,50 +64,109 @@ class Run:
 class Result:
     output: Any
     seconds: float
-    spared: int
-    """Skipped blocks, calls in bands and pairs of a query and a key that were saved."""
+    spared: float
+    """Skipped blocks, calls in bands and the share of attention that was saved."""
     sent: int
 
 
-def _sample(rank: Rank, run: Run, team: Team) -> Result:
+def _transformer(case: Case, device: Any) -> Transformer:
     torch.manual_seed(0)
-    width, layout, sent = run.heads * run.head_width, team.layout, rank.sent
-    model = Transformer(Block(run.heads, width, run.hidden).to(rank.device, run.dtype), run.depth)
-    noise, picture, place = torch.randn(3, 1, math.prod(run.grid), width).to(rank.device, run.dtype)
-    share = None
-    if layout.size("pipeline", "tensor") > 1:
-        share = shared_out(model, size_of(model), FAMILY, layout, cards.rooms(layout.devices))[rank.number]
-        keep_only(model, share, cut_layer)
-    cache, attention = new_cache(run.cache, FAMILY, model) if run.cache else None, FastAttention()
-    engine = Engine(model, FAMILY, cache, share, Exchanges(model, share.slices) if share else None)
-    sigmas = torch.linspace(1, 0, run.steps + 1).tolist()
-    ledger, turns = Ledger(run.cache, sigmas) if run.cache else None, Turns(sigmas, 1)
-    orders = Orders([FULL * run.depth] + [WINDOW * run.depth] * (run.steps - 1), USUAL_WINDOW, sigmas, 1e12, 1, False)
-
-    def inside(sigma: float, stack: ExitStack, mesh: Any, family: Any, sharding: Any, bands: int) -> list[Any]:
-        if not run.windows:
-            return [_Routing(sharding)] if sharding else []
-        attention.begin(order := orders.issue(POSITIVE, 0, 0, sigma, run.grid, 1, run.windows == "ram"), bands)
-        return [_Routing(sharding, Sparing(attention, order, FAMILY, model))]
-
-    _wait_for_all(rank, team.members)
-    start, spared = time.perf_counter(), 0
-    for sigma in sigmas[:-1]:
-        ticket = ledger.issue(0, 0, sigma) if ledger else None
-        fusing = turns.issue(0, sigma) if layout.bands > 1 else None
-        work = Work(model, (picture.lerp(noise, 1 if run.still else sigma), place), {}, partial(inside, sigma))
-        done = engine.evaluate(rank, work, team, votings({0: ticket}, {0: [(team, 1.0)]})[0][0], fusing)
-        if ticket and done.outcome:
-            ticket.outcome, spared = done.outcome, spared + done.outcome.blocks_skipped
-        spared += done.in_bands
-        _wait_for_all(rank, team.members)  # as a sampler's step would
-    return Result(done.output, time.perf_counter() - start, spared + attention.work["saved"], rank.sent - sent)
+    return Transformer(Block(case.heads, case.heads * case.head_width, case.hidden).to(device, case.dtype), case.depth)
 
 
-def _wait_for_all(rank: Rank, team: Members) -> None:
-    cards.wait_for(rank.device)
-    if len(team) > 1:
-        rank.group(team).stack(torch.zeros(1, device=rank.device)).tolist()
+class PlainAdapter(Adapter):
+    """A payload is a sigma, and whether the whole output is wanted. Each process makes the model and inputs itself."""
+
+    def __init__(self, case: Case, share: Share | None, rank: Rank | torch.device) -> None:
+        device = rank.device if isinstance(rank, Rank) else rank
+        self.model, self.share = _transformer(case, device), share
+        self._inputs = torch.randn(3, 1, math.prod(case.grid), case.heads * case.head_width).to(device, case.dtype)
+        if share:
+            keep_only(self.model, share, cut_layer)
+            self.exchanges = Exchanges(self.model, share.slices)
+
+    def work(self, payload: tuple[float, bool], team: Team) -> Work:
+        (sigma, whole), (noise, picture, place) = payload, self._inputs
+
+        def inside(stack: ExitStack, one: Pass) -> list[Layer]:
+            return [Routing(one.sharding, one.attention)] if one.sharding or one.attention else []
+
+        return Work(
+            lambda x: self.model(x, place)[:, : None if whole else 1], (picture.lerp(noise, sigma),), {}, inside
+        )
+
+
+class PlainWorkload(Workload):
+    family, no_record, flow, guided = FAMILY, "", True, False
+    batch = conditionings = at_once = 1
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, self.model, self.device, self.dtype = case, _transformer(case, "meta"), device, case.dtype
+        self.setup, self.fingerprint = Setup("plain", "euler", torch.linspace(1, 0, case.steps + 1).tolist()), case.grid
+
+    def grid(self) -> tuple[int, ...]:
+        return self.case.grid
+
+    def tokens(self) -> list[float]:
+        return [math.prod(self.case.grid)]
+
+    def sigma_at(self, share: float) -> float:
+        return 1 - share
+
+    def device_memory(self) -> float:
+        return cards.memory(str(self.device))
+
+
+class PlainHost(Host):
+    memory, has_dtype = staticmethod(cards.memory), staticmethod(cards.has_dtype)
+
+    def __init__(self, workload: PlainWorkload, pool: Pool) -> None:
+        super().__init__(workload)
+        self._case, self.pool, self.poll = workload.case, pool, _never
+
+    def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
+        return config.fit(cards.gpus())
+
+    def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
+        return _measured(self.pool, self.poll, tuple(devices), dtype, cards.memory)
+
+    def why_not_tensor(self) -> str:
+        return ""
+
+    def at_home(self) -> Adapter:
+        return PlainAdapter(self._case, None, self.workload.device)
+
+    def send(self, workers: Sequence[Any], placement: Placement, begin: Callable[..., None]) -> None:
+        adapters = (partial(PlainAdapter, self._case, share) for share in placement.shares)
+        self.pool.call({worker: (begin, one) for worker, one in zip(workers, adapters, strict=True)}, self.poll)
+
+    def cut(self, call: HostCall, span: Span) -> Any:
+        raise ValueError("A plain case has one sample.")
+
+    def joined(self, call: HostCall, outputs: Sequence[Any]) -> Any:
+        return outputs[0]
+
+
+def _sample(case: Case, pool: Pool, devices: tuple[str, ...]) -> Result:
+    workload = PlainWorkload(case, cards.own_device(devices[0]))
+    wishes, sigmas = [Wish(BlockCache, case.cache)] if case.cache else [], workload.setup.sigmas
+    if case.windows:
+        rows = [FULL * case.depth] + [WINDOW * case.depth] * (case.steps - 1)
+        plan = AttentionPlan(workload.setup, case.grid, USUAL_WINDOW, rows)
+        wishes.append(Wish(FastAttention, FastSettings(plan, 1e3, case.windows)))
+    config = ParallelConfig(devices, warmup_steps=1, **cast(Any, case.degrees)) if case.degrees else None
+    with closing(Run(PlainHost(workload, pool), wishes, config)) as run, torch.inference_mode():
+        run.begin()
+        cards.wait_for(workload.device)
+        start = time.perf_counter()
+        for sigma in sigmas[:-1]:
+            payload = 1 if case.still else sigma, sigma == sigmas[-2]
+            (output,) = run.call([HostCall(payload, Label(sigma, grid=case.grid))])
+            cards.wait_for(workload.device)  # as a sampler's step would
+        seconds = time.perf_counter() - start
+        figures = {key: value for name in (*run.techniques, PARALLEL) for key, value in run.summary(name)[2].items()}
+    spared = sum(figures.get(name, 0) for name in ("skipped_blocks", "calls_in_bands", "saved"))
+    return Result(output.cpu(), seconds, spared, figures.get("exchanged_bytes", 0))
 
 
 def _decode(rank: Rank, dtype: torch.dtype, team: Members) -> Tensor:
@@ -178,14 +190,14 @@ class Ranks:
         self._devices, self._pool = devices, Pool(lambda: (cards.__name__, None))
         self._workers = self._pool.start(devices)
 
-    def sample(self, run: Run) -> Result:
-        """With no degrees, it is the first rank alone."""
-        layout = Layout(self._devices).with_degrees(**run.degrees)
-        some = self._workers[: layout.size()]
-        self._pool.join(self._workers, [*groups_of(layout, some), some], _never, groups_of(layout, some, PIPELINES))
-        results = self._pool.call(dict.fromkeys(some, (_sample, run, Team(layout, members(some)))), _never)
-        answer: Result = next(result for result in results if result.output is not None)
-        return replace(answer, sent=sum(result.sent for result in results))
+    def sample(self, case: Case) -> Result:
+        """With no degrees it runs in this process, on a rank's share of the threads."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(threads if case.degrees else max(threads // len(self._devices), 1))
+        try:
+            return _sample(case, self._pool, self._devices)
+        finally:
+            torch.set_num_threads(threads)
 
     def decode(self, dtype: torch.dtype, ranks: int) -> Tensor:
         self._pool.join(some := self._workers[:ranks], [some], _never)

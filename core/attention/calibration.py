@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..plans import Setup
-from .fast import FastAttention, Question
+from .fast import CachedAttention, Question
 from .orders import Order
 from .plan import BOTH, FULL, REUSE, SHARE, USUAL_WINDOW, WINDOW
 
@@ -26,7 +26,7 @@ def _picks(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.randint(length, (_NUMBERS,), generator=generator).to(device) for length in shape)
 
 
-class Recorder(FastAttention):
+class Recorder(CachedAttention):
     """Of a step's calls, the first positive counts, and the negative that follows it."""
 
     def __init__(self, share: float = USUAL_WINDOW) -> None:
@@ -35,6 +35,7 @@ class Recorder(FastAttention):
         self.setup: Setup | None = None
         self.seen: dict[tuple[int, int, int], Tensor] = {}
         """By step, side and block: `[full and windowed, numbers]`."""
+        self.depth = 0
         self.grid: tuple[int, ...] = ()
         self.others = self.window = 0.0
         """What the queries outside the picture and those in windows cost, as shares of full attention."""
@@ -42,13 +43,13 @@ class Recorder(FastAttention):
 
     def rows(self, setup: Setup, depth: int) -> list[str]:
         """Choices under which it is asked about every block in every step."""
-        self.setup = setup
+        self.setup, self.depth = setup, depth
         return [REUSE * depth] * setup.steps
 
     def __call__(self, order: Order, asked: Question) -> Tensor:
-        result, first = asked.full(), self._firsts.setdefault(order.step, order.key)
-        self.grid, place = self.grid or order.grid, (order.step, int(order.key != first), asked.block)
-        if first in (order.key, order.leader) and order.grid == self.grid and place not in self.seen:
+        result, first = asked.full(), self._firsts.setdefault(order.call.step, order.call.key)
+        self.grid, place = self.grid or order.call.grid, (order.call.step, int(order.call.key != first), asked.block)
+        if first in (order.call.key, order.leader) and order.call.grid == self.grid and place not in self.seen:
             (windowed, pairs), total = asked.windowed(self._share), asked.picture.total
             picks = _picks(windowed.shape, windowed.device)
             self.seen[place] = torch.stack([result[:, asked.own][picks], windowed[picks]])

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..cache.forecast import stored
-from ..cache.schedule import IDLE_TURNS
 from ..parallel.rows import Span, before
 from .orders import Order
 from .plan import BOTH, CHOICES, FULL, REUSE, SHARE, WINDOW
@@ -72,12 +71,11 @@ class _Kept:
 
 @dataclass
 class _Track:
-    turn: int
     bands: int
     blocks: dict[Hashable, _Kept] = field(default_factory=dict)
 
 
-class FastAttention:
+class CachedAttention:
     """One process's stored tensors, for one sampling run."""
 
     def __init__(self) -> None:
@@ -93,16 +91,16 @@ class FastAttention:
         return sum(tensor.nbytes for tensor in tensors.values())
 
     def begin(self, order: Order, bands: int) -> None:
-        self._tracks = {key: old for key, old in self._tracks.items() if order.turn - old.turn <= IDLE_TURNS}
-        old = self._tracks.get(order.key)
-        self._tracks[order.key] = _Track(order.turn, bands, old.blocks if old and old.bands == bands else {})
+        self._tracks = {key: old for key, old in self._tracks.items() if key in order.call.live}
+        old = self._tracks.get(order.call.key)
+        self._tracks[order.call.key] = _Track(bands, old.blocks if old and old.bands == bands else {})
 
     def __call__(self, order: Order, asked: Question) -> Tensor:
         task, own, (batch, _, heads, _) = order.tasks[asked.block], asked.own, asked.q.shape
         if own.start == own.stop:
             return asked.full()
         slot, pairs = (asked.block, asked.span), (own.stop - own.start) * asked.picture.total
-        kept, theirs = self._tracks[order.key].blocks.setdefault(slot, _Kept()), _Kept()
+        kept, theirs = self._tracks[order.call.key].blocks.setdefault(slot, _Kept()), _Kept()
         if task.choice in (SHARE, BOTH) and order.leader in self._tracks:
             theirs = self._tracks[order.leader].blocks.get(slot, theirs)
 
@@ -110,14 +108,14 @@ class FastAttention:
             return one.value.to(asked.q.device, non_blocking=True)
 
         def keep(value: Tensor) -> _Stored:
-            return _Stored(stored(value, order.in_ram), order.step, order.turn)
+            return _Stored(stored(value, order.in_ram), order.call.step, order.call.turn)
 
         if task.choice == REUSE and kept.output and kept.output.step >= task.since:
             done, spent, result = REUSE, 0, asked.around(here(kept.output))
-        elif theirs.output and theirs.output.turn == order.turn:
+        elif theirs.output and theirs.output.turn == order.call.turn:
             done, spent, result = SHARE, 0, asked.around(here(theirs.output))
             kept.output = theirs.output
-            if theirs.residual and theirs.residual.turn == order.turn:
+            if theirs.residual and theirs.residual.turn == order.call.turn:
                 kept.residual = theirs.residual
         elif task.choice in (WINDOW, BOTH) and kept.residual and kept.residual.step >= task.since:
             done, (picture, spent) = WINDOW, asked.windowed(order.window)

@@ -4,17 +4,15 @@ One process decides for all ranks, from whole sizes, so the layout has no say in
 """
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..cache.schedule import IDLE_TURNS, Schedule
+from ..run.call import NEGATIVE, POSITIVE, ModelCall
 from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, AttentionPlan, Rows
 from .window import box_of
 
 STORES = "auto", "device", "ram"
-POSITIVE, NEGATIVE = (0,), (1,)
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class FastSettings:
     memory_gb: float = 8.0
     store: str = "auto"
     watcher: Any = None
-    """A `FastAttention` that serves in place of the usual one, in this process."""
+    """A `CachedAttention` that serves in place of the usual one, in this process."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.memory_gb < math.inf:
@@ -50,13 +48,9 @@ class Task(NamedTuple):
 class Order:
     """One model call."""
 
-    key: Hashable
-    """Calls with one key continue each other from step to step."""
-    leader: Hashable
+    call: ModelCall
+    leader: int | None
     """For a negative, the key of the positive that it may share with."""
-    turn: int
-    step: int
-    grid: tuple[int, ...]
     window: float
     in_ram: bool
     tasks: Mapping[int, Task]
@@ -76,56 +70,43 @@ def _tasks(choices: Sequence[str], lends: bool) -> list[Task]:
 
 
 class Orders:
-    def __init__(
-        self, rows: Rows, window: float, sigmas: Sequence[float], room: float, company: int, guided: bool
-    ) -> None:
+    def __init__(self, rows: Rows, window: float, room: float, company: int, guided: bool) -> None:
         """`room` is in bytes, for `company` conditionings. `guided` says that they are a positive and a negative."""
-        self._window, self._schedule, self._room, self._company = window, Schedule(sigmas), room, company
+        self._window, self._room, self._company = window, room, company
         blocks = {block: "".join(choices) for block, choices in enumerate(zip(*rows, strict=True))}
         if not guided:
             blocks = {block: own.replace(SHARE, FULL).replace(BOTH, WINDOW) for block, own in blocks.items()}
         self._blocks = {block: own for block, own in blocks.items() if set(own) != {FULL}}
         self._tasks = {block: _tasks(own, guided) for block, own in self._blocks.items()}
-        self._sigma, self._turn = math.nan, 0
-        self._seen: Counter[Hashable] = Counter()
-        self._leaders: dict[Hashable, Hashable] = {}
-        self._admitted: dict[Hashable, tuple[int, list[int], int]] = {}
+        self._leaders: dict[tuple[int, int], int] = {}
+        self._admitted: dict[int, tuple[list[int], int]] = {}
         self.notices: dict[str, None] = {}
 
     def __bool__(self) -> bool:
         """Whether any attention is not full."""
         return bool(self._blocks)
 
-    def needs(self, size: int) -> int:
+    def needs(self, size: int, windows: int) -> int:
         """The bytes for all conditionings, if the picture's part of one attention's result has `size`."""
         each = max(size * self._company, 1)
-        return each * min(int(self._room // each), sum(map(self._tensors, self._blocks)))
+        return each * min(int(self._room // each), windows * sum(map(self._tensors, self._blocks)))
 
-    def issue(
-        self, sides: tuple[int, ...], conditioning: Hashable, view: Hashable, sigma: float, grid: tuple[int, ...],
-        size: int, in_ram: bool,
-    ) -> Order:  # fmt: skip
-        """`view` tells apart passes over one conditioning, such as windows. Like passes, as of tiles, are counted."""
-        if sigma != self._sigma:
-            self._sigma, self._turn, self._seen, self._leaders = sigma, self._turn + 1, Counter(), {}
-            self._admitted = {key: old for key, old in self._admitted.items() if self._turn - old[0] <= IDLE_TURNS}
-        self._seen[conditioning, view] += 1
-        place, step = (view, self._seen[conditioning, view]), self._schedule.step(sigma)
-        key = conditioning, place
-        _, blocks, held = self._admitted.get(key) or self._admit(grid, size, len(sides))
-        self._admitted[key] = self._turn, blocks, held
-        if sides == POSITIVE:
-            self._leaders.setdefault(place, key)
-        leader = self._leaders.get(place) if sides == NEGATIVE else None
-        tasks = {block: self._tasks[block][step] for block in blocks}
-        return Order(key, leader, self._turn, step, grid, self._window, in_ram, tasks)
+    def issue(self, call: ModelCall, size: int, in_ram: bool) -> Order:
+        self._admitted = {key: old for key, old in self._admitted.items() if key in call.live}
+        if call.key not in self._admitted:
+            self._admitted[call.key] = self._admit(call.grid, size, len(call.sides))
+        if call.sides == POSITIVE:
+            self._leaders.setdefault((call.turn, call.place), call.key)
+        leader = self._leaders.get((call.turn, call.place)) if call.sides == NEGATIVE else None
+        tasks = {block: self._tasks[block][call.step] for block in self._admitted[call.key][0]}
+        return Order(call, leader, self._window, in_ram or call.spills, tasks)
 
     def _tensors(self, block: int) -> int:
         return sum(bool(set(self._blocks[block]) & some) for some in ({WINDOW, BOTH}, {REUSE, SHARE, BOTH}))
 
-    def _admit(self, grid: tuple[int, ...], size: int, conditionings: int) -> tuple[int, list[int], int]:
+    def _admit(self, grid: tuple[int, ...], size: int, conditionings: int) -> tuple[list[int], int]:
         """The blocks that save the most for their bytes come first."""
-        left = self._room - sum(held for _, _, held in self._admitted.values())
+        left = self._room - sum(held for _, held in self._admitted.values())
         room, held, blocks = min(left, self._room * conditionings / self._company), 0, []
         wanted = list(self._blocks)
         if 2 * math.prod(box_of(grid, self._window)) > math.prod(grid) and all(
@@ -142,4 +123,4 @@ class Orders:
             more = size * self._company / conditionings * sum(map(self._tensors, wanted)) / 2**30
             notice = f"memory_gb had room for only some blocks, and the rest attended in full. All need {more:.3g} GB."
             self.notices[notice] = None
-        return self._turn, blocks, held
+        return blocks, held

@@ -1,48 +1,41 @@
-"""Routes a block's attention across the ranks and through Fast Attention. A host says how to reach that attention."""
+"""Routes a block's attention across the ranks and through a technique. A host says how to reach that attention."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..blocks.family import Family, Misfit
+from ..blocks.family import Misfit
 from ..blocks.seam import Call, Outputs, Run
 from ..parallel.layout import SEQUENCE
 from ..parallel.mesh import Mesh
 from ..parallel.pipefusion import Band
 from ..parallel.rows import Rows
 from ..parallel.sequence import Sharding
-from .fast import FastAttention, Question
-from .orders import Order
 from .ring import going_round, kernel_for, ring
 from .ulysses import ulysses
-from .window import Picture
 
 
-@dataclass(frozen=True)
-class Sparing:
-    """Fast Attention, for one model call."""
+class Asked(NamedTuple):
+    """One call of a self-attention, before ranks exchange anything."""
 
-    attention: FastAttention
-    order: Order
-    family: Family
-    model: nn.Module
+    call: Call
+    is_first: bool
+    """In its block."""
+    queries: int
+    """Of this rank, over all samples and heads."""
+    keys: int
+    """Of the whole sequence."""
+    is_square: bool
+    mask: Any
 
-    def picture(self, call: Call) -> Picture | None:
-        """None if the block attends in full."""
-        counts = [call.totals.get(kind, 0) for kind in self.family.tokens]
-        if call.stage.role != "main" or call.index not in self.order.tasks or not counts[-1]:
-            return None
-        locate, total, size = self.family.picture, sum(counts), torch.Size(self.order.grid).numel()
-        start = locate(self.model, call.args, total, size) if locate else total - counts[-1]
-        if 0 <= start <= total - size:
-            return Picture(self.order.grid, start, total)
-        self.attention.notices["The model has fewer tokens than its latent suggests, so it attended in full."] = None
-        return None
+
+AttentionLayer = Callable[[Asked], Callable[..., Tensor] | None]
+"""May give what attends in the kernel's place. That gets q's rows, q, k, v, the mask and `Kernel.attend`."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +56,9 @@ class Route:
     """Of one attention in one call of a block. The kernel gets whole sequences or whole windows."""
 
     sharding: Sharding | None
-    sparing: Sparing | None
-    block: int
-    picture: Picture | None
+    layer: AttentionLayer | None
+    call: Call
+    is_first: bool
     how: str
     called: bool = False
 
@@ -77,8 +70,11 @@ class Route:
         has_mask = isinstance(mask, Tensor)
         if sharding and rows and has_mask and (mask.shape[-1] != rows.total or mask.shape[-2:] == (1, k.shape[1])):
             mask = sharding.gather(mask, rows, -1).contiguous()
-        total = rows.total if rows else k.shape[1]
-        spared, self.called = self._spared(q.shape[:3].numel(), total, q.shape == k.shape, mask), True
+        total, is_square = rows.total if rows else k.shape[1], q.shape[:2] == k.shape[:2]
+        asked = Asked(self.call, self.is_first and not self.called, q.shape[:3].numel(), total, is_square, mask)
+        spared, self.called = self.layer(asked) if self.layer and self.how == "heads" else None, True
+        if sharding or spared:
+            k, v = for_each_head(q, k, v)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None), mask: Any = mask) -> Tensor:
             if has_mask and mask.ndim == 4 and mask.shape[1] > 1:
@@ -109,28 +105,13 @@ class Route:
             raise Misfit("a block attends to other tokens than its own")
         return rows
 
-    def _spared(self, queries: int, keys: int, alike: bool, mask: Any) -> Callable[..., Tensor] | None:
-        """Fast Attention, if it serves this call: a block's first self-attention, with no mask but of keys."""
-        sparing, picture = self.sparing, self.picture
-        if sparing is None or self.how != "heads":
-            return None
-        sparing.attention.work["full"] += queries * keys
-        if picture is None or self.called:
-            return None
-        if not (
-            alike and keys == picture.total and (mask is None or (isinstance(mask, Tensor) and mask.shape[-2] == 1))
-        ):
-            sparing.attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
-            return None
-        return lambda *rest: sparing.attention(sparing.order, Question(self.block, picture, *rest))
-
 
 @dataclass(frozen=True)
 class Router(ABC):
     """The innermost layer."""
 
     sharding: Sharding | None = None
-    sparing: Sparing | None = None
+    layer: AttentionLayer | None = None
 
     @abstractmethod
     def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
@@ -138,16 +119,22 @@ class Router(ABC):
 
     def __call__(self, call: Call, run: Run) -> Outputs:
         sharding = None if isinstance(self.sharding, Band) and call.stage.role == "prelude" else self.sharding
-        picture, routes = self.sparing.picture(call) if self.sparing else None, list[Route]()
+        routes = list[Route]()
         with ExitStack() as stack:
             for name, how in call.stage.attention.items():
                 if not name or getattr(call.block, name.partition(".")[0]) is not None:
-                    routes.append(Route(sharding, self.sparing, call.index, None if routes else picture, how))
+                    routes.append(Route(sharding, self.layer, call, not routes, how))
                     call = self.install(stack, call, name, routes[-1])
             outputs = run(call)
         if sharding and any(route.how == "heads" and not route.called for route in routes):
             raise Misfit(f"its {type(call.block).__name__} does not use the usual attention, so tokens can't be split")
         return outputs
+
+
+def for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Grouped-query attention has fewer heads of keys and values than of queries."""
+    group = q.shape[2] // k.shape[2]
+    return (k, v) if group == 1 else (k.repeat_interleave(group, 2), v.repeat_interleave(group, 2))
 
 
 def _with_own_queries(attend: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, rows: Rows) -> Tensor:

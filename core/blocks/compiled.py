@@ -43,14 +43,6 @@ class CompileSettings:
             raise ValueError(f"sizes is {sizes!r}. Choose {' or '.join(SIZES)}.")
         return CompileSettings(backend.replace("\ufeff", "").strip().lower(), autotune, SIZES[sizes])
 
-    def available(self) -> tuple["CompileSettings | None", list[str]]:
-        """None if this machine lacks the backend; and notices."""
-        if self.backend not in (known := torch.compiler.list_backends(exclude_tags=())):
-            usual = ", ".join(name for name in known if "_" not in name)
-            return None, [f"torch has no backend {self.backend!r}, but has {usual}."]
-        frozen = ["A CUDA graph would fix what attention decides, so none is made. Use inductor."]
-        return self, frozen * (self.backend == "cudagraphs")
-
 
 def _outside(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor) -> Tensor:
     """Claiming to change `turn` keeps these in order, as collectives must be, and keeps CUDA graphs away."""
@@ -164,6 +156,8 @@ class Compiler:
         _register()
         self._settings, self._turn, self.account = settings, torch.zeros(1, device=device), Account()
         self.jobs: dict[str, Callable[..., Any]] = {}
+        self.before: Callable[..., tuple[Any, Any]] | None = None
+        """A host's way to change a block's arguments, in one model call."""
         places = {
             (type(block), path) for block in blocks for path, one in block.named_modules() if path and opaque(one)
         }
@@ -181,22 +175,23 @@ class Compiler:
         return Exit(name, self._turn)
 
     @contextmanager
-    def applied(self, before: Callable[..., tuple[Any, Any]]) -> Iterator[None]:
-        """For one model call, inside the seam. `before` may change a block's arguments."""
+    def applied(self) -> Iterator[None]:
+        """For one model call, inside the seam."""
         token = _running.set(self)
         with ExitStack() as stack:
             stack.callback(_running.reset, token)
             stack.callback(self.jobs.clear)
+            stack.callback(setattr, self, "before", None)
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=True))
             for block in self._swaps:
-                stack.enter_context(wrapped(block, partial(self._forward, block, before)))
+                stack.enter_context(wrapped(block, partial(self._forward, block)))
             yield
 
-    def _forward(self, block: nn.Module, before: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(forward, "__self__", None) is not block:
             self.account.notices["Another pack wraps some blocks, so those ran uncompiled."] = None
             return forward(*args, **kwargs)
-        args, kwargs = before(args, kwargs)
+        args, kwargs = self.before(args, kwargs) if self.before else (args, kwargs)
         self.account.blocks.add(id(block))
         for modules, name, stand_in in self._swaps[block]:
             modules[name], self.jobs[stand_in._exit.job] = stand_in, stand_in._covered

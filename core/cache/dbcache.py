@@ -9,7 +9,7 @@ stored output.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -21,7 +21,6 @@ from ..blocks.seam import Call, Layer, Outputs, Run
 from .forecast import Forecast, residual, stored
 from .ledger import Outcome, Ticket
 from .measure import Vote, relative, sums
-from .schedule import IDLE_TURNS
 from .settings import DBCacheSettings
 
 T = TypeVar("T")
@@ -32,7 +31,6 @@ class _Track:
     """What one key remembers."""
 
     forecast: Forecast
-    turn: int = 0
     totals: dict[str, int] = field(default_factory=dict)
     probe: list[Tensor] = field(default_factory=list)
 
@@ -49,7 +47,7 @@ class DBCache:
         self.ends = {index for index in family.breaks(model) if index in self.middle} | set(self.middle[-1:])
         """Where the kinds of token change, one residual ends and the next begins."""
         self._middle_blocks = {blocks[index][1] for index in self.middle}
-        self._tracks: dict[Hashable, _Track] = {}
+        self._tracks: dict[tuple[int, int, int], _Track] = {}
         self._pass: _Pass | None = None
 
     def skips(self, block: nn.Module) -> bool:
@@ -60,13 +58,13 @@ class DBCache:
         """Whether it looks at what this block gives."""
         return call.stage.role == "side" or call.index in self.ends or call.index == self.middle.start - 1
 
-    def new_track(self) -> _Track:
-        return _Track(Forecast(self.settings.forecast, self.settings.store == "ram"))
+    def new_track(self, ticket: Ticket) -> _Track:
+        return _Track(Forecast(self.settings.forecast, ticket.in_ram))
 
     def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
         """Calls `model` with the layers to put on its seam, votes exactly once, and fills in `ticket.outcome`."""
-        self._tracks = {key: old for key, old in self._tracks.items() if ticket.turn - old.turn <= IDLE_TURNS}
-        track = self._tracks.pop(ticket.key) if ticket.key in self._tracks else self.new_track()
+        self._tracks = {key: old for key, old in self._tracks.items() if ticket.keeps(key)}
+        track = self._tracks.pop(ticket.key) if ticket.key in self._tracks else self.new_track(ticket)
         layer = self._pass = _Pass(self, ticket, track, vote)
         try:
             result = model([layer])
@@ -77,8 +75,8 @@ class DBCache:
             vote(None)
         if not layer.ends and layer.orderly:
             if not layer.skipping:
-                layer.track.forecast.add(ticket.sigma, layer.residuals)
-            layer.track.turn, self._tracks[ticket.key] = ticket.turn, layer.track
+                layer.track.forecast.add(ticket.call.sigma, layer.residuals)
+            self._tracks[ticket.key] = layer.track
             outcome.held = sum(
                 x.nbytes for kept in self._tracks.values() for x in (*kept.probe, *kept.forecast.tensors)
             )
@@ -129,7 +127,9 @@ class _Pass:
             for kind, start in call.split(call.args).items():
                 adds = self._settings.is_residual(kind)
                 if self.skipping:
-                    self._held[kind] = self.track.forecast.advance(f"{kind} {stretch}", start, self._ticket.sigma, adds)
+                    self._held[kind] = self.track.forecast.advance(
+                        f"{kind} {stretch}", start, self._ticket.call.sigma, adds
+                    )
                 else:
                     self._held[kind] = start.clone() if adds else None
         self.orderly &= self._held.keys() == call.totals.keys()
@@ -157,7 +157,7 @@ class _Pass:
 
     def _decide(self, call: Call, streams: Mapping[str, Any]) -> None:
         if not self.track.fits(call):
-            self.track = self._cache.new_track()
+            self.track = self._cache.new_track(self._ticket)
         ticket, track, settings = self._ticket, self.track, self._settings
         entry, self._entry, self.decided = self._entry, [], True
         probe = [] if ticket.leader else self._probed(call, streams)
@@ -169,9 +169,9 @@ class _Pass:
         self.outcome.changes[first] = change
         self.skipping = bool(ticket.threshold and track.forecast) and change < ticket.threshold
         if not self.skipping:
-            track.forecast.make_room(ticket.sigma)
+            track.forecast.make_room(ticket.call.sigma)
             own = probe if settings.probe == "residual" else [part.clone() for part in probe]
-            track.probe = [stored(part, settings.store == "ram") for part in own]
+            track.probe = [stored(part, ticket.in_ram) for part in own]
 
     def _side(self, call: Call, run: Run) -> Outputs:
         """A side stream needs a residual of its own only if some of its blocks run after the middle."""
@@ -185,7 +185,7 @@ class _Pass:
         if name in self._branches:
             start = self._branches.pop(name)
             if self.skipping:
-                call = call.with_args(**{stream: self.track.forecast.advance(name, start, self._ticket.sigma)})
+                call = call.with_args(**{stream: self.track.forecast.advance(name, start, self._ticket.call.sigma)})
             else:
                 self.residuals[name] = residual(start, value)
         return self._count(call, run, skip=False)

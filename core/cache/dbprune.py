@@ -6,7 +6,7 @@ own residual. Whatever is added between blocks (ControlNet, VACE, adapters) ther
 
 import math
 import statistics
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -17,7 +17,6 @@ from ..blocks.seam import Call, Layer, Outputs, Run
 from .forecast import POINTS, Forecast, residual, stored
 from .ledger import Outcome, Ticket
 from .measure import Vote, relative, sums
-from .schedule import IDLE_TURNS
 from .settings import DBPruneSettings
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class DBPrune:
     def __init__(self, settings: DBPruneSettings, family: Family, model: nn.Module) -> None:
         self.settings, self.family = settings, family
         self.middle = settings.prunable(len(family.blocks(model)))
-        self._tracks: dict[Hashable, tuple[int, dict[int, _Block]]] = {}
+        self._tracks: dict[tuple[int, int, int], dict[int, _Block]] = {}
 
     def skips(self, block: nn.Module) -> bool:
         """Never known before the block is reached."""
@@ -57,17 +56,17 @@ class DBPrune:
         Where the ticket allows skips it votes once for every block that may be pruned, and otherwise never.
         """
         limit = self.settings.memory_gb * 2**30
-        _, blocks = self._tracks.pop(ticket.key, (0, {}))
+        blocks = self._tracks.pop(ticket.key, {})
         others = 0.0
-        for key, (turn, theirs) in reversed(list(self._tracks.items())):
+        for key, theirs in reversed(list(self._tracks.items())):
             others += sum(block.cost for block in theirs.values())
-            if ticket.turn - turn > IDLE_TURNS or others > limit * (1.000001 - 1 / ticket.company):
+            if not ticket.keeps(key) or others > limit * (1.000001 - 1 / ticket.company):
                 del self._tracks[key]
         layer = _Pass(self, ticket, blocks, limit / ticket.company, vote)
         result = model([layer])
         layer.abstain(math.inf)
-        self._tracks[ticket.key], ticket.outcome = (ticket.turn, layer.blocks), layer.outcome
-        every = [block for _, blocks in self._tracks.values() for block in blocks.values()]
+        self._tracks[ticket.key], ticket.outcome = layer.blocks, layer.outcome
+        every = [block for blocks in self._tracks.values() for block in blocks.values()]
         layer.outcome.held = sum(tensor.nbytes for block in every for tensor in (*block.probe, *block.forecast.tensors))
         return result
 
@@ -105,16 +104,16 @@ class _Pass:
                 len(self.outcome.skipped),
             )
             advance = block.forecast.advance
-            ends = {kind: advance(kind, x, ticket.sigma, settings.is_residual(kind)) for kind, x in tokens.items()}
+            ends = {kind: advance(kind, x, ticket.call.sigma, settings.is_residual(kind)) for kind, x in tokens.items()}
             return {**call.unchanged(), **call.join(ends)}
 
-        block.forecast.make_room(ticket.sigma)
+        block.forecast.make_room(ticket.call.sigma)
         block.probe = []  # freed before the new one is made; blocks may work in place, hence the copies
-        block.probe = [] if ticket.leader else [stored(part.clone(), settings.store == "ram") for part in probe]
+        block.probe = [] if ticket.leader else [stored(part.clone(), ticket.in_ram) for part in probe]
         starts = {kind: x.clone() for kind, x in tokens.items() if settings.is_residual(kind)}
         outputs = run(call)
         block.forecast.add(
-            ticket.sigma, {kind: residual(starts.get(kind), x) for kind, x in call.split(outputs).items()}
+            ticket.call.sigma, {kind: residual(starts.get(kind), x) for kind, x in call.split(outputs).items()}
         )
         return outputs
 
@@ -126,7 +125,7 @@ class _Pass:
         if block is None or block.totals != call.totals:
             size = sum(x.nbytes / x.shape[-2] * call.totals[kind] for kind, x in tokens.items() if x.numel())
             cost = size * (POINTS[settings.forecast] + 1 / settings.subsample)
-            block = _Block(Forecast(settings.forecast, settings.store == "ram"), dict(call.totals), cost)
+            block = _Block(Forecast(settings.forecast, self._ticket.in_ram), dict(call.totals), cost)
         if block.cost > self._room:
             limit = f"memory_gb is {settings.memory_gb:g}, which has no room for some blocks, so those always ran."
             self.outcome.notice = f"{limit} Raise it, and set store to ram if the card is full."

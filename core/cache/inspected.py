@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..blocks.family import Family
 from ..blocks.inspection import Inspection
-from ..blocks.seam import Layer
+from ..blocks.seam import Call, Layer
 from .dbcache import DBCache
 from .dbprune import DBPrune
 from .ledger import Outcome, Ticket
@@ -45,8 +45,11 @@ class InspectedCache:
     def skips(self, block: nn.Module) -> bool:
         return bool(self._cache and self._cache.skips(block))
 
+    def reads(self, call: Call) -> bool:
+        return bool(self._cache and self._cache.reads(call))
+
     def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
-        if self._cache and ticket.turn != self._first_turn:
+        if self._cache and ticket.call.turn != self._first_turn:
             result = self._cache.evaluate(ticket, model, vote)
             if not self._proved and ticket.outcome and ticket.outcome.blocks_run and self._cache.middle:
                 self._prove(self._cache, ticket, model, result)
@@ -59,7 +62,7 @@ class InspectedCache:
         return result
 
     def _inspect(self, ticket: Ticket, model: Callable[[list[Layer]], T]) -> T:
-        self._first_turn, inspection = ticket.turn, Inspection(self._model)
+        self._first_turn, inspection = ticket.call.turn, Inspection(self._model)
         with inspection.watching():
             result = model([])
         if family := inspection.family():

@@ -3,10 +3,11 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..run.call import ModelCall
 from .limits import Limits
 from .schedule import Schedule
 from .settings import BlockSettings
@@ -35,18 +36,25 @@ class Outcome:
 class Ticket:
     """One model call."""
 
-    key: Hashable
-    """Calls with one key continue each other from step to step."""
-    turn: int
-    step: int
-    sigma: float
+    call: ModelCall
     threshold: float
     """0 where a limit forbids a skip, and infinite where a mask forces one."""
     company: float
     """How many calls of this size a turn is expected to have."""
     leader: "Ticket | None"
     """The call whose measure decides for this one too, or None if this one measures."""
+    in_ram: bool = False
+    band: tuple[int, int] = 0, 1
+    """Which of how many passes through the model."""
     outcome: Outcome | None = None
+
+    @property
+    def key(self) -> tuple[int, int, int]:
+        return self.call.key, *self.band
+
+    def keeps(self, key: tuple[int, int, int]) -> bool:
+        """Whether what is stored under a ticket's key is still of use."""
+        return key[0] in self.call.live and (key[0] != self.call.key or key[2] == self.band[1])
 
     def going_by(self, block: int, own: float) -> float:
         """The leader's change, if it has finished. One that runs beside this call has cast the vote `own`."""
@@ -65,38 +73,28 @@ class Ledger:
         settings: BlockSettings,
         sigmas: Sequence[float],
         sigma_at: Callable[[float], float] = lambda share: 1 - share,
-        company: int = 1,
         follow: bool = True,
     ) -> None:
-        self._threshold, self._schedule, self._company = settings.threshold, Schedule(sigmas), company
+        self._threshold, self._schedule, self._in_ram = settings.threshold, Schedule(sigmas), settings.store == "ram"
         self._limits, self._follow = Limits(settings, self._schedule.steps, sigma_at), follow
         self._tickets: list[Ticket] = []
-        self._turn = 0
-        self._seen: Counter[Hashable] = Counter()
-        self._leaders: dict[Hashable, Ticket] = {}
-        self._skipped: dict[Hashable, dict[int, float]] = {}
+        self._leaders: dict[int, Ticket] = {}
+        self._skipped: dict[int, dict[int, float]] = {}
         self._reasons: dict[str, None] = {}
 
-    def next_turn(self) -> None:
-        """The sampler asks for a new prediction."""
-        for place, ticket in self._leaders.items():
-            if ticket.outcome and ticket.outcome.blocks_skipped:
-                self._skipped[place][ticket.step] = ticket.outcome.change
-        self._turn, self._company = self._turn + 1, self._seen.total() or self._company
-        self._seen.clear()
-        self._leaders.clear()
-
-    def issue(self, conditioning: Hashable, view: Hashable, sigma: float) -> Ticket:
-        """`view` tells apart passes over one conditioning, such as windows. Like passes, as of tiles, are counted."""
-        if self._leaders and sigma != self._tickets[-1].sigma:
-            self.next_turn()
-        self._seen[conditioning, view] += 1
-        place, step = (view, self._seen[conditioning, view]), self._schedule.step(sigma)
-        reason = self._limits.forbid(step, sigma, self._skipped.setdefault(place, {}))
-        threshold = 0.0 if reason else math.inf if self._limits.force(step) else self._threshold
-        company, leader = max(self._company, self._seen.total()), self._leaders.get(place) if self._follow else None
-        ticket = Ticket((conditioning, place), self._turn, step, sigma, threshold, company, leader)
-        self._leaders.setdefault(place, ticket)
+    def issue(self, call: ModelCall) -> Ticket:
+        if self._tickets and call.turn != self._tickets[-1].call.turn:
+            for place, last in self._leaders.items():
+                if last.outcome and last.outcome.blocks_skipped:
+                    self._skipped[place][last.call.step] = last.outcome.change
+            self._leaders.clear()
+        reason = self._limits.forbid(call.step, call.sigma, self._skipped.setdefault(call.place, {}))
+        threshold = 0.0 if reason else math.inf if self._limits.force(call.step) else self._threshold
+        ticket = Ticket(call, threshold, call.company, None, self._in_ram or call.spills)
+        if (leader := self._leaders.get(call.place)) is None or leader.call is call:  # a call may be made again
+            self._leaders[call.place] = ticket
+        elif self._follow:
+            ticket.leader = leader
         self._tickets.append(ticket)
         self._reasons[reason] = None
         return ticket
@@ -104,19 +102,21 @@ class Ledger:
     def summary(self) -> tuple[str, list[str], dict[str, Any]]:
         """A line, its notices and its figures."""
         done, steps = [(ticket, ticket.outcome) for ticket in self._tickets if ticket.outcome], self._schedule.steps
-        computed = {ticket.step for ticket, outcome in done if not outcome.blocks_skipped}
-        shortened = sorted({ticket.step for ticket, outcome in done if outcome.blocks_skipped} - computed)
+        computed = {ticket.call.step for ticket, outcome in done if not outcome.blocks_skipped}
+        shortened = sorted({ticket.call.step for ticket, outcome in done if outcome.blocks_skipped} - computed)
         skipped = sum(outcome.blocks_skipped for _, outcome in done)
         blocks = skipped + sum(outcome.blocks_run for _, outcome in done)
         notices = sorted({outcome.notice for _, outcome in done} - {""})
         if not (skipped or notices):
             notices.append(self._why_nothing(done))
-        measured = {ticket.step: outcome.change for ticket, outcome in reversed(done) if math.isfinite(outcome.change)}
+        measured = {
+            ticket.call.step: outcome.change for ticket, outcome in reversed(done) if math.isfinite(outcome.change)
+        }
         by_block = Counter(block for _, outcome in done for block in outcome.skipped)
         figures = {"steps": steps, "skipped_steps": shortened, "blocks": blocks, "skipped_blocks": skipped}
         figures |= {"changes": [measured.get(step) for step in range(steps)]}
         figures |= {"skips_by_block": [by_block[block] for block in range(max(by_block, default=-1) + 1)]}
-        first = {ticket.step: outcome for ticket, outcome in reversed(done)}
+        first = {ticket.call.step: outcome for ticket, outcome in reversed(done)}
         figures |= {"skips_by_step": [_runs(first[step].skipped) if step in first else [] for step in range(steps)]}
         figures |= {"threshold": self._threshold}
         figures |= {"advice": self._why_little(done)} if 0 < skipped < _LITTLE * blocks else {}
@@ -125,7 +125,7 @@ class Ledger:
         return line, self._limits.notices + notices, figures
 
     def _why_little(self, done: Sequence[tuple[Ticket, Outcome]]) -> str:
-        barred = {ticket.step for ticket, _ in done if not ticket.threshold}
+        barred = {ticket.call.step for ticket, _ in done if not ticket.threshold}
         changes = (change for ticket, outcome in done if ticket.threshold for change in outcome.changes.values())
         if 2 * len(barred) > self._schedule.steps:
             limits = " and ".join(filter(None, self._reasons))

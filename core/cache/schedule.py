@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from itertools import chain
 
-IDLE_TURNS = 2  # context windows move, and the state of one that has gone must not pile up
-
 
 def same_sigma(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-4)

@@ -69,6 +69,10 @@ class BlockSettings:
             )
         return range(first, depth - self.last_blocks)
 
+    def prunable(self, depth: int) -> list[int]:
+        """Those of them that the user has not asked to keep."""
+        return list(self.middle(depth))
+
     def warmup(self, steps: int) -> int:
         """The first steps settle the composition, and a forecast needs two of them."""
         return self.warmup_steps if self.warmup_steps >= 0 else max(2, round(steps / 6))

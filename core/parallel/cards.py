@@ -35,6 +35,13 @@ def memory(device: str) -> float:
     return float(psutil.virtual_memory().total if on_its_machine(device) == "cpu" else properties(device).total_memory)
 
 
+def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
+    """NVIDIA's cards before Ampere only emulate bf16."""
+    own = own_device(device) if isinstance(device, str) else device
+    is_nvidia = own.type == "cuda" and not torch.version.hip
+    return not (dtype == torch.bfloat16 and is_nvidia and torch.cuda.get_device_properties(own).major < 8)
+
+
 def rooms(devices: Sequence[str], total: Callable[[str], float] = memory) -> list[float]:
     """What a rank on each may plan with."""
     return [USABLE * total(device) / devices.count(device) for device in devices]

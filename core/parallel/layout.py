@@ -168,11 +168,5 @@ class ParallelConfig(Degrees):
         return layout, notices
 
 
-def sides_together(layout: Layout, notices: list[str]) -> Layout:
-    """For a run whose negative needs what the positive left on its ranks. It adds a notice."""
-    notices.append("The attention plan lets the negative use the positive's results, so ulysses took cfg's ranks.")
-    return layout.with_degrees(cfg=1, ulysses=layout.ulysses * layout.cfg)
-
-
 def _named(degrees: Mapping[str, int]) -> str:
     return " x ".join(f"{axis} {degree}" for axis, degree in reversed(list(degrees.items())) if degree > 1)

@@ -7,8 +7,7 @@ them from memory: fresh for the bands before, and from the last step for those a
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 
 from ..blocks.family import Family, Misfit
 from ..blocks.seam import TOKEN_AXIS, Call, Outputs, Run, wrapped
-from ..cache.schedule import IDLE_TURNS, Schedule
 from .layout import SEQUENCE
 from .mesh import Mesh
 from .rows import Rows, paste
@@ -24,46 +22,30 @@ from .sequence import Sharding
 
 Memory = dict[Hashable, Tensor]
 """The keys and values of one conditioning, for each attention of this rank's blocks."""
-_IDLE_TURNS = IDLE_TURNS + 1  # so that no block is skipped in the pass that fills its memory
 
 
-@dataclass(frozen=True)
-class Fusing:
+class Fusing(NamedTuple):
     """One model call."""
 
-    key: Hashable
-    turn: int
+    key: int
+    live: frozenset[int]
     warm: bool
     """Whether the warm-up steps are over."""
-
-
-class Turns:
-    """Tells which calls continue each other from step to step."""
-
-    def __init__(self, sigmas: list[float], warmup_steps: int) -> None:
-        self._schedule, self._warmup_steps = Schedule(sigmas), warmup_steps
-        self._sigma, self._turn = -1.0, 0
-        self._seen: Counter[Hashable] = Counter()
-
-    def issue(self, view: Hashable, sigma: float) -> Fusing:
-        if sigma != self._sigma:
-            self._sigma, self._turn, self._seen = sigma, self._turn + 1, Counter()
-        self._seen[view] += 1  # like passes at one sigma, as of tiles, are told apart by their order
-        return Fusing((view, self._seen[view]), self._turn, self._schedule.step(sigma) >= self._warmup_steps)
 
 
 class Memories:
     """A rank's, for one sampling run."""
 
     def __init__(self) -> None:
-        self._kept: dict[Hashable, tuple[int, Memory]] = {}
+        self._kept: dict[int, Memory] = {}
+        self.opening: list[Any] = []
+        """For `opening_once`, in the latest call."""
 
     def recall(self, fusing: Fusing) -> tuple[Memory, bool]:
         """Also says whether the call may run in bands. If not, it is exact, and fills the memory."""
-        self._kept = {key: kept for key, kept in self._kept.items() if fusing.turn - kept[0] <= _IDLE_TURNS}
-        known, (_, memory) = fusing.key in self._kept, self._kept.get(fusing.key, (0, {}))
-        self._kept[fusing.key] = fusing.turn, memory
-        return memory, known and fusing.warm
+        self._kept, self.opening = {key: kept for key, kept in self._kept.items() if key in fusing.live}, []
+        known = fusing.key in self._kept
+        return self._kept.setdefault(fusing.key, {}), known and fusing.warm
 
 
 class Band(Sharding):

@@ -12,6 +12,7 @@ USABLE = 0.9
 _UNSPLIT = 0.02  # of a call: embedders, the output head, and what each rank repeats
 _CALL_SECONDS = 0.005  # to reach the ranks and come back
 _BLOCK_SECONDS = 0.0005  # to launch a block's kernels, however small they are
+_WHOLE_STATES = 4  # between blocks a stream keeps its length: the first input, the latest output and a gathered copy
 _WORTH_A_DEVICE = 1.03
 _ALIKE = 0.85
 
@@ -50,6 +51,12 @@ class Machine:
             total[card.device] += card.together  # type: ignore[assignment]
         return [min(card.alone, total[card.device] / sharers[card.device]) for card in self.cards[:count]]
 
+    def with_speeds(self, speeds: Sequence[float]) -> "Machine":
+        """The user's, if there are any, in place of the measured ones."""
+        best = max(self.flops(len(self.cards)))
+        given = (replace(card, alone=best * own, together=best) for card, own in zip(self.cards, speeds, strict=True))
+        return replace(self, cards=tuple(given)) if speeds else self
+
     def speeds(self, count: int) -> tuple[float, ...]:
         """Relative, and in coarse steps, so that the noise of measuring does not make like cards unequal."""
         flops = self.flops(count)
@@ -79,6 +86,12 @@ class Work:
     limits: Mapping[str, int]
     """The highest degree that each axis may have."""
 
+    def activation_share(self, layout: Layout) -> float:
+        """How much of the activations the rank with the most tokens has."""
+        whole = min(_WHOLE_STATES * self.tokens * self.width * self.itemsize / max(self.activations, 1), 1)
+        weights = layout.weights(*SEQUENCE) if self.limits["ring"] > 1 else [1.0]
+        return whole + (1 - whole) * max(weights) / sum(weights)
+
 
 def traffic(work: Work, layout: Layout) -> dict[str, tuple[float, float]]:
     """For one sample and conditioning, the bytes and the messages that a token's way through the blocks waits for."""
@@ -99,7 +112,8 @@ def overflow(work: Work, machine: Machine, layout: Layout) -> float:
     rooms = [USABLE * card.memory / sharers[card.device] for card in cards]
     room = sum(rooms) / len(rooms) if holders == layout.size() else min(rooms)
     weights = work.outside_blocks + work.in_blocks / holders
-    return min(max(weights + work.activations * -(-work.batch // layout.data) - room, 0), weights)
+    activations = work.activations * work.activation_share(layout) * -(-work.batch // layout.data)
+    return min(max(weights + activations - room, 0), weights)
 
 
 def seconds(work: Work, machine: Machine, layout: Layout) -> float:

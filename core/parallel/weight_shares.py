@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..blocks.family import Family
-from .layout import Layout, Unfit
+from .layout import Layout
 from .pipeline import balanced, divided, places
 from .rows import Span, before, cut
 from .tensor import Cut, Slices, slice_block
@@ -67,17 +67,6 @@ def shared_out(model: nn.Module, total: float, family: Family, team: Layout, roo
     keys = [(team.index(place, "pipeline"), team.index(place, "tensor")) for place in range(team.size())]
     found = {key: share(*key) for key in set(keys)}
     return [found[key] for key in keys]
-
-
-def check_holders(layout: Layout, depth: int, why_not_tensor: Callable[[], str]) -> None:
-    """Raises `Unfit`, naming a layout that works, if a model of so many blocks can't be shared out like this."""
-    if layout.pipeline > depth:
-        advice = f"Set pipeline to {depth} or less, and use ulysses for the other ranks."
-        raise Unfit(f"pipeline is {layout.pipeline}, but the model has {depth} blocks. {advice}")
-    if layout.tensor > 1 and (why := why_not_tensor()):
-        stages = min(layout.size("pipeline", "tensor"), depth)
-        advice = f"Set tensor to 1 and pipeline to {stages}, which also splits the weights."
-        raise Unfit(f"tensor {layout.tensor} can't slice this model, because {why}. {advice}")
 
 
 def _plain_cut(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:

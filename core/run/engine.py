@@ -1,22 +1,21 @@
-"""A rank's part of one model call: a pass through the model for each band, and the cache's vote."""
+"""A rank's part of a run: for each model call, a pass through the model for each band, inside the techniques."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
+from ..attention.routes import AttentionLayer
+from ..blocks.compiled import Compiler, is_unusual
 from ..blocks.family import Family, Misfit
 from ..blocks.seam import Call, Layer, seam
-from ..cache.dbcache import DBCache
-from ..cache.dbprune import DBPrune
-from ..cache.inspected import Cache
-from ..cache.ledger import Outcome, Ticket
-from ..cache.measure import SUMS, relative
+from ..parallel.cards import wait_for
 from ..parallel.layout import SEQUENCE
 from ..parallel.mesh import Mesh, Team
 from ..parallel.pipefusion import Band, Fusing, Memories, Memory
@@ -24,148 +23,157 @@ from ..parallel.pipeline import Forms, Pipeline
 from ..parallel.sequence import Sharding
 from ..parallel.tensor import Exchanges
 from ..parallel.weight_shares import Share
-from ..workers.rank import Members, Rank
-
-Inside = Callable[[ExitStack, Mesh, Family | None, Sharding | None, int], list[Layer]]
-"""Enters what the host needs for one pass, given the number of bands, and returns its innermost layers."""
+from ..workers.rank import Rank
+from .call import Needs
 
 
 @dataclass(frozen=True)
-class Voting:
-    ticket: Ticket
-    voters: Members
-    """The ranks that exchange their sums. A call whose leader has finished needs none."""
-    deciders: Members
-    """Those whose probes decide for this call."""
+class Pass:
+    """One way through the model. Techniques add to it, and the host's `Work.inside` reads it."""
+
+    mesh: Mesh
+    needs: Needs
+    family: Family | None
+    band: int
+    bands: int
+    layers: tuple[Layer, ...] = ()
+    """Around each block."""
+    reads: Callable[[Call], bool] | None = None
+    """Whether those look at what a block gives."""
+    skips: Callable[[nn.Module], bool] | None = None
+    """Whether they will skip a block, so that its weights need not be fetched."""
+    attention: AttentionLayer | None = None
+    backend: Any = None
+    compiler: Compiler | None = None
+    sharding: Sharding | None = None
 
 
-def votings(
-    tickets: Mapping[int, Ticket | None], teams: Mapping[int, Sequence[tuple[Team, float]]]
-) -> dict[int, list[Voting | None]]:
-    """For the calls of one round, by lane: one for each of its teams, which has that share of the batch."""
-    crews = {lane: tuple(member for team, _ in some for member in team.members) for lane, some in teams.items()}
-    everyone = tuple(member for lane, ticket in tickets.items() if ticket for member in crews[lane])
-    side_by_side = any(ticket and ticket.leader and not ticket.leader.outcome for ticket in tickets.values())
+class OnRank(ABC):
+    """A technique's side in a process that runs the model. It holds the stored tensors."""
 
-    def voting(lane: int, share: float) -> Voting | None:
-        if (ticket := tickets[lane]) is None:
-            return None
-        leader = next((other for other in tickets if ticket.leader and tickets[other] is ticket.leader), lane)
-        voters = everyone if side_by_side else () if ticket.leader else crews[lane]
-        deciders = tuple(member for team, _ in teams[leader] for member in team.last_stage)
-        return Voting(replace(ticket, company=ticket.company / share), voters, deciders)
+    account: Any = None
+    """Goes back to the host after each call."""
 
-    return {lane: [voting(lane, share) for _, share in some] for lane, some in teams.items()}
+    @abstractmethod
+    def around(self, order: Any, one: Pass, proceed: Callable[[Pass], Any]) -> Any: ...
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """One model call, as a rank is to make it."""
 
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    inside: Inside
-    whole: bool = False
-    """Whether something between the blocks may look at any token."""
+    inside: Callable[[ExitStack, Pass], list[Layer]]
+    """Enters what the host needs for one pass, and returns the innermost layers, which reach the attention."""
+    refusal: Callable[[], str] = str
+    """Afterwards, why the result can't stand for the host's own."""
 
 
-@dataclass(frozen=True)
-class Done:
-    output: Any
-    """From one rank of a team, and None from the others."""
-    outcome: Outcome | None
-    in_bands: bool
-
-
-@dataclass
-class Engine:
-    """What a rank keeps for one model and sampling run."""
+class Adapter(ABC):
+    """A host's side in a process that runs the model."""
 
     model: nn.Module
-    family: Family | None
-    cache: Cache | None
     share: Share | None = None
     exchanges: Exchanges | None = None
-    forms: Forms = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        owners = self.share.owners if self.share else {}
+    @abstractmethod
+    def work(self, payload: Any, team: Team) -> Work: ...
+
+    def is_opaque(self, layer: nn.Module) -> bool:
+        """Whether it must stay outside a compiled graph."""
+        return is_unusual(layer)
+
+
+class Reply(NamedTuple):
+    output: Any
+    """From one rank of a team, and None from the others."""
+    accounts: Mapping[str, Any]
+    in_bands: bool
+    refusal: str
+    seconds: float
+    waited: float
+    """The part of `seconds` in which it waited for other ranks."""
+    sent: int
+    memory: int
+
+
+class Engine:
+    """What a rank keeps for one run."""
+
+    def __init__(self, rank: Rank, adapter: Adapter, family: Family | None, makers: Mapping[str, Any]) -> None:
+        self.rank, self.adapter, self.model, self.family = rank, adapter, adapter.model, family
+        owners = adapter.share.owners if adapter.share else {}
         self.owners = {self.model.get_submodule(path): owner for path, owner in owners.items()}
-        self._meshes: dict[Team, Mesh] = {}
-        self._memories = Memories()
-
-    def evaluate(self, rank: Rank, work: Work, team: Team, voting: Voting | None, fusing: Fusing | None) -> Done:
-        if team not in self._meshes:
-            self._meshes[team] = Mesh(team, rank)
-        (memory, in_bands), first = self._memories.recall(fusing) if fusing else (None, False), None
-        passes = _Passes(self, work, self._meshes[team], memory, team.layout.bands if in_bands else 1)
-        for band in range(passes.bands):
-            if self.cache and voting:
-                ticket = voting.ticket
-                if in_bands:  # each band has its own store, and the first decides for all
-                    ticket = replace(ticket, key=(ticket.key, band), company=ticket.company * passes.bands)
-                    ticket.leader = first or ticket.leader
-                vote = relative if first else partial(_vote, rank, voting)
-                output, first = self.cache.evaluate(ticket, partial(passes.forward, band), vote), first or ticket
-            else:
-                output = passes.forward(band, [])
-        return Done(output if passes.finish() else None, first.outcome if first else None, in_bands)
+        self.depth = len(family.blocks(self.model)) if family else 0
+        self.meshes: dict[Team, Mesh] = {}
+        self.forms: Forms = {}
+        self.memories = Memories()
+        self.techniques: dict[str, OnRank] = {name: make(self) for name, make in makers.items()}
 
 
-class _Passes:
-    def __init__(self, engine: Engine, work: Work, mesh: Mesh, memory: Memory | None, bands: int) -> None:
-        self._engine, self._work, self._mesh, self._memory, self.bands = engine, work, mesh, memory, bands
-        self._pipelines: list[Pipeline] = []
-        self._opening: list[Any] = []
-        if engine.exchanges and mesh.size("tensor") > 1:
-            engine.exchanges.group = mesh.group("tensor")
-
-    def forward(self, band: int, cached: Sequence[Layer]) -> Any:
-        """The layers are, from the outside in: rows, the cache, the pipeline, attention's router, and a graph."""
-        engine, mesh, work, layers = self._engine, self._mesh, self._work, list(cached)
-        model, family = engine.model, engine.cache.family if engine.cache else engine.family
-        sharding = self._sharding(engine.family, len(engine.family.blocks(model)), band) if engine.family else None
-        if mesh.size("pipeline") > 1:
-            self._pipelines.append(Pipeline(engine.owners, mesh.group("pipeline"), engine.forms, self._watched))
-            layers.append(self._pipelines[-1])
-        if sharding:
-            layers.insert(0, sharding)
-        args, kwargs = work.args, work.kwargs
-        if band < self.bands - 1:  # a model may change its arguments
-            args, kwargs = tree_map_only(Tensor, Tensor.clone, args), tree_map(lambda leaf: leaf, kwargs)
-        with ExitStack() as stack:
-            layers += work.inside(stack, mesh, family, sharding, self.bands)
-            if family and layers:
-                stack.enter_context(seam(model, family, layers))
-            if isinstance(sharding, Band) and self.bands > 1:
-                stack.enter_context(sharding.opening_once(model, self._opening))
-            output = work.function(*args, **kwargs)
-        if sharding and not sharding.gathered:
-            raise Misfit("it left out its last block, where ranks join their tokens")
-        return output
-
-    def finish(self) -> bool:
-        """Returns whether this rank is the one to answer."""
-        for wait in (wait for pipeline in self._pipelines for wait in pipeline.sending):
-            wait()
-        stage = self._pipelines[-1].finisher if self._pipelines else 0
-        return bool(self._mesh.index("pipeline") == stage and not self._mesh.index(*SEQUENCE, "tensor"))
-
-    def _sharding(self, family: Family, depth: int, band: int) -> Sharding | None:
-        if self._memory is not None:
-            return Band(family, depth, self._mesh, self._memory, band, self.bands)
-        return Sharding(family, depth, self._mesh, self._work.whole) if self._mesh.size(*SEQUENCE) > 1 else None
-
-    def _watched(self, call: Call) -> bool:
-        cache = self._engine.cache
-        return self._work.whole or (isinstance(cache, DBCache | DBPrune) and cache.reads(call))
+def begin(
+    rank: Rank, adapter: Callable[[Rank], Adapter], key: Hashable, family: Family | None, makers: Mapping[str, Any]
+) -> None:
+    """`makers` are the techniques' `on_rank`, outermost first."""
+    rank.kept[key] = Engine(rank, adapter(rank), family, makers)
 
 
-def _vote(rank: Rank, voting: Voting, sums: Tensor | None) -> float:
-    """Every rank adds the same numbers in the same order, so all decide alike."""
-    if len(voting.voters) <= 1:
-        return relative(sums)
-    own = torch.zeros(SUMS, device=rank.device) if sums is None else sums
-    ballots = rank.group(voting.voters).stack(own).cpu()
-    return relative(ballots[[at for at, voter in enumerate(voting.voters) if voter in voting.deciders]].sum(0))
+def end(rank: Rank, key: Hashable) -> None:
+    if engine := rank.kept.pop(key, None):
+        engine.techniques.clear()  # their tensors go now, whatever still refers to the engine
+
+
+def evaluate(
+    rank: Rank, key: Hashable, payload: Any, team: Team, needs: Needs, orders: Mapping[str, Any], fusing: Fusing | None
+) -> Reply:
+    engine: Engine = rank.kept[key]
+    start, sent = time.perf_counter(), rank.sent
+    rank.forget_waits()
+    work, mesh = engine.adapter.work(payload, team), engine.meshes.get(team) or Mesh(team, rank)
+    engine.meshes[team] = mesh
+    if engine.adapter.exchanges and mesh.size("tensor") > 1:
+        engine.adapter.exchanges.group = mesh.group("tensor")
+    memory, in_bands = engine.memories.recall(fusing) if fusing else (None, False)
+    bands, pipelines = team.layout.bands if in_bands else 1, list[Pipeline]()
+
+    proceed: Callable[[Pass], Any] = partial(_forward, engine, work, memory, pipelines)
+    for name, technique in reversed(engine.techniques.items()):
+        proceed = partial(technique.around, orders[name], proceed=proceed) if name in orders else proceed
+    for band in range(bands):
+        output = proceed(Pass(mesh, needs, engine.family, band, bands))
+
+    for wait in (wait for pipeline in pipelines for wait in pipeline.sending):
+        wait()
+    answers = mesh.index("pipeline") == (pipelines[-1].finisher if pipelines else 0)
+    output = output if answers and not mesh.index(*SEQUENCE, "tensor") else None
+    if not rank.alone:  # the reply's copy would wait anyway
+        wait_for(rank.device)
+    spent = time.perf_counter() - start, rank.waited(), rank.sent - sent, 0 if rank.alone else rank.memory()
+    return Reply(output, {name: engine.techniques[name].account for name in orders}, in_bands, work.refusal(), *spent)
+
+
+def _forward(engine: Engine, work: Work, memory: Memory | None, pipelines: list[Pipeline], one: Pass) -> Any:
+    """The layers are, from the outside in: rows, the techniques', the pipeline, and the host's way to attention."""
+    model, family, mesh, layers = engine.model, engine.family, one.mesh, list(one.layers)
+    whole, args, kwargs = one.needs.between_blocks or bool(family and family.alternating), work.args, work.kwargs
+    if family and memory is not None:
+        one = replace(one, sharding=Band(family, engine.depth, mesh, memory, one.band, one.bands))
+    elif family and mesh.size(*SEQUENCE) > 1:
+        one = replace(one, sharding=Sharding(family, engine.depth, mesh, whole))
+    if mesh.size("pipeline") > 1:
+        watched = one.reads if one.reads and not whole else lambda call: whole
+        pipelines.append(Pipeline(engine.owners, mesh.group("pipeline"), engine.forms, watched))
+        layers.append(pipelines[-1])
+    if one.band < one.bands - 1:  # a model may change its arguments
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, args), tree_map(lambda leaf: leaf, kwargs)
+    with ExitStack() as stack:
+        layers = [*filter(None, [one.sharding]), *layers, *work.inside(stack, one)]
+        if one.family and layers:
+            stack.enter_context(seam(model, one.family, layers))
+        if isinstance(one.sharding, Band) and one.bands > 1:
+            stack.enter_context(one.sharding.opening_once(model, engine.memories.opening))
+        output = work.function(*args, **kwargs)
+    if one.sharding and not one.sharding.gathered:
+        raise Misfit("it left out its last block, where ranks join their tokens")
+    return output

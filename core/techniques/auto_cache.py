@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,11 @@ from ..cache.plan import Plan
 from ..cache.schedule import Schedule, same_sigma
 from ..cache.spacing import clock, usual_pace
 from ..cache.velocity import Velocities, flow_time
-from ..plans import Setup, Unsuited
+from ..parallel.layout import Layout
+from ..plans import Unsuited
+from ..run.call import is_another_latent
+from ..run.technique import Offer, Predict, Summary, Technique
+from ..run.workload import Workload
 
 # These call the model once a step, add no noise, and move the latent by about the step size times each velocity.
 # lms and ipndm_v lean on older velocities so hard that a correction does harm.
@@ -23,7 +27,6 @@ CORRECTED = {"euler", "res_multistep", "dpmpp_2m", "ipndm", "deis", "gradient_es
 _POOR = 0.7  # the median error at which fewer steps tend to do as well
 _LITTLE = 4 / 3  # below this speed-up the report says why
 _NOISY_MOST, _NOISY_FEWEST = 1.6, 14  # the speed-up and the computed steps with which fresh noise is allowed for
-_ANOTHER_LATENT = 0.5  # a second call at one sigma moves the latent by far less than this share
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,14 @@ class AutoCacheSettings:
             raise ValueError(f"speedup is {self.speedup}. Set it to a number from 1 up.")
 
 
-class AutoCache:
-    """The state of one sampling run."""
+class AutoCache(Technique):
+    name, unused, predicts = "cache", "skipped nothing", True
 
-    def __init__(
-        self, settings: AutoCacheSettings, setup: Setup, flow: bool, streams: Sequence[int] = (), moves: bool = True
-    ) -> None:
-        """`moves` is whether the host can call its model at another latent and sigma than the sampler's."""
+    def __init__(self, settings: AutoCacheSettings, workload: Workload) -> None:
+        setup, flow = workload.setup, workload.flow
         self._schedule, self._speedup = Schedule(setup.sigmas), settings.speedup
         self._notices: list[str] = []
-        self._kind = flow, setup.sampler in CORRECTED, streams
+        self._kind = flow, setup.sampler in CORRECTED, workload.streams
         pace = None
         if settings.plan:
             try:
@@ -62,18 +63,17 @@ class AutoCache:
         self._budget = Budget(pace or usual_pace(times, count), self._speedup, self._planned)
         self._velocities = Velocities(*self._kind)
         self._noise = None if setup.sampler in CORRECTED or self._speedup == 1 else FreshNoise(flow)
-        self._moves = moves
+        self._moves, self.offer = workload.moves_calls, Offer(max(setup.steps, 1) / max(count, 1))
         self._before: tuple[Tensor, float, float, Any] | None = None
         self._errors: dict[int, float] = {}
         self._off = False
 
     def will_forecast(self, sigma: float, regime: Hashable) -> bool:
-        """For a host that must know before it has the latent, whose shape must not change."""
         continues = self._before is not None and self._before[3][1] == regime and not self._off and sigma > 0
         return continues and bool(self._velocities) and not self._budget.is_due
 
-    def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Callable[[Tensor, float], Tensor]) -> Tensor:
-        """`model` gives `[predictions, *x.shape]`, and the first is judged. No forecast spans a change of `regime`."""
+    def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Predict) -> Tensor:
+        """The first prediction is judged. No forecast spans a change of `regime`."""
         position = self._schedule.position(sigma)
         step = min(int(position), self._schedule.steps - 1)
         if breaks := self._breaks(x, sigma, position, (x.shape, regime)):
@@ -100,7 +100,7 @@ class AutoCache:
             self._noise.skip(x, sigma, self._next_sigma(position), denoised)
         return denoised
 
-    def _compute(self, x: Tensor, sigma: float, position: float, model: Callable[[Tensor, float], Tensor]) -> Tensor:
+    def _compute(self, x: Tensor, sigma: float, position: float, model: Predict) -> Tensor:
         if sigma <= 0 or self._speedup == 1 or self._off:
             return model(x, sigma)
         next_sigma = self._next_sigma(position)
@@ -122,11 +122,10 @@ class AutoCache:
             return False
         old_x, old_sigma, old_position, old_regime = before
         if self._budget.calls == 1 and same_sigma(sigma, old_sigma):
-            self._off = regime != old_regime or bool((x - old_x).norm() > _ANOTHER_LATENT * x.norm())
+            self._off = regime != old_regime or is_another_latent(x, old_x)
         return self._off or regime != old_regime or position < old_position - 1 or sigma <= 0
 
-    def summary(self) -> tuple[str, list[str], dict[str, Any]]:
-        """A line, its notices and its figures."""
+    def summary(self, layout: Layout, accounts: Sequence[Any]) -> Summary:
         budget, steps, notices = self._budget, self._schedule.steps, list(self._notices)
         speedup = budget.calls / budget.computed if budget.computed else 1.0
         if self._off:

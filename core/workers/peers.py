@@ -16,9 +16,9 @@ from torch.distributed.rendezvous import rendezvous
 from ..blocks.family import Misfit
 from ..parallel import cards
 from ..parallel.devices import on_its_machine
-from .pool import Groups, Job, Poll, form, own_groups
+from .pool import Groups, Job, MisfitOnRanks, Poll, form, own_groups
 from .rank import Rank
-from .wire import CannotSend, Outbox, pack, unpack
+from .wire import Outbox, pack, unpack
 from .worker import members
 
 _worlds = count()
@@ -40,6 +40,17 @@ class Peers:
         self._me, network = self.workers[number], ("", 0, socket.gethostname())
         start = {"number": number, "device": devices[number], "folders": [], "network": network, "store": store}
         self.rank = Rank(start, lambda: None, lambda: None)
+
+    @staticmethod
+    def alone(device: torch.device) -> "Peers":
+        """A pool of one. Its jobs are plain calls, so nothing is pickled or copied."""
+        peers = Peers(["cpu"])
+        peers.rank.device, peers.rank.alone = device, True
+        return peers
+
+    def why_no_collectives(self, devices: Sequence[str]) -> str:
+        """Processes that run one script can't go on without them."""
+        return ""
 
     def start(self, devices: Sequence[str], poll: Poll | None = None) -> list[Any]:
         return self.workers[: len(devices)]
@@ -65,7 +76,7 @@ class Peers:
         except Misfit as error:  # all meet it at the same block
             results = self.everyones(error, device)
         if misfit := next((result for result in results if isinstance(result, Misfit)), None):
-            raise CannotSend(str(misfit))
+            raise MisfitOnRanks(str(misfit))
         return [results[worker.number] for worker in jobs]
 
     def everyones(self, value: Any, device: torch.device | None = None) -> list[Any]:

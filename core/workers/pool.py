@@ -28,6 +28,7 @@ Groups = Sequence[Sequence[Worker]]
 Poll = Callable[[], None]
 """Called while waiting. It raises to cancel."""
 _POLL_SECONDS = 0.05
+_AGREE_SECONDS = 2
 _JOIN_SECONDS = 60
 _RETEST_SECONDS = 600
 
@@ -41,6 +42,10 @@ class RankError(RuntimeError):
 
 class NoCollectives(CannotSend):
     """Ranks work, but failed the test of talking to each other."""
+
+
+class MisfitOnRanks(CannotSend):
+    """A job found that the model does not do what its record says."""
 
 
 class Pool:
@@ -160,7 +165,7 @@ class Pool:
             time.sleep(0.001)  # the threads that write the jobs need the interpreter first
             meanwhile()
         start = time.monotonic()
-        replies = dict(self._next(poll, seconds, start) for _ in jobs)
+        replies = dict(self._next(poll, seconds, start, len(jobs)) for _ in jobs)
         return [unpack(replies[worker], device or torch.device("cpu"), inbox=worker.inbox) for worker in jobs]
 
     def converse(
@@ -243,8 +248,8 @@ class Pool:
         while self._busy:
             self._next(poll)
 
-    def _next(self, poll: Poll, seconds: float | None = None, start: float = 0) -> tuple[Worker, Any]:
-        """The next reply, which is due so many seconds after `start`."""
+    def _next(self, poll: Poll, seconds: float | None = None, start: float = 0, asked: int = 0) -> tuple[Worker, Any]:
+        """The next reply, which is due so many seconds after `start`. So many ranks were `asked` together."""
         while True:
             try:
                 worker, status, *rest = self._events.get(timeout=_POLL_SECONDS)
@@ -260,8 +265,23 @@ class Pool:
                 continue
             if status == "failed":
                 raise self._failure(worker, *rest)
+            if status == "misfit":
+                raise self._misfit(worker, rest[0], len(self._busy) == asked)
             self._busy.remove(worker)
             return worker, rest[0]
+
+    def _misfit(self, worker: Worker, cause: str, is_first_reply: bool) -> Exception:
+        """The ranks stay if all have met it. Otherwise some wait for an exchange that will never come."""
+        self._busy.remove(worker)
+        with suppress(queue.Empty):
+            while is_first_reply and self._busy:
+                other, *said = self._events.get(timeout=_AGREE_SECONDS)
+                if said != ["misfit", cause]:
+                    break
+                self._busy.remove(other)
+        if self._busy or not is_first_reply:
+            self.close()
+        return MisfitOnRanks(cause)
 
     def _failure(self, worker: Worker, kind: str, cause: str, trace: str) -> Exception:
         with suppress(queue.Empty):
@@ -270,7 +290,7 @@ class Pool:
                 if status == "failed" and other is not worker:
                     worker, (kind, cause, trace) = other, rest
         self.close()
-        if kind in ("CannotSend", "Misfit"):
+        if kind == "CannotSend":
             return CannotSend(cause)
         if trace:
             logging.error("Blockstride %s: %s", worker, trace)

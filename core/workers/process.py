@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 Deliver = Callable[[tuple[Any, ...]], None]
-"""Gets each message from a rank: `done`, `failed`, `beat` or `log`, and last of all `ended`."""
+"""Gets each message from a rank: `done`, `misfit`, `failed`, `beat` or `log`, and last of all `ended`."""
 _LINE_BYTES = 4096
 
 

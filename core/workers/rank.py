@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import psutil
 import torch
 
+from ..blocks.family import Misfit
 from ..parallel.cards import own_device
 from ..parallel.group import Group, Meeting
 from .wire import Inbox, Outbox, pack, unpack
@@ -36,6 +37,8 @@ class Rank:
     def __init__(self, start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
         folders, self._receive, self._reply = start["folders"], receive, reply
         self.number: int = start["number"]
+        self.alone = False
+        """Whether it is the host's own process, as a pool of one."""
         self.member = self.number, start["device"]
         self.device = own_device(start["device"])
         self.inbox, self.outbox = Inbox(), Outbox(folders)
@@ -83,9 +86,15 @@ class Rank:
     def run_next(self) -> None:
         wants_reply, lent, letter = self._receive()
         function, *args = unpack(letter, self.device, self, lent, self.inbox)
-        result = function(self, *args)
-        if wants_reply:
-            self._answer(result)
+        try:
+            result = function(self, *args)
+        except Misfit as error:
+            if not wants_reply:
+                raise
+            self._reply("misfit", str(error))  # if all ranks say so, none is left waiting, and they may stay
+        else:
+            if wants_reply:
+                self._answer(result)
 
     def _answer(self, value: Any) -> None:
         self._reply("done", *self.outbox.post([pack(value)]))

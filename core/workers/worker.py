@@ -66,7 +66,7 @@ class Worker:
         elif status == "log":
             self._log.say(self, *rest)
         else:
-            self.failed, self._answered = self.failed or status != "done", True
+            self.failed, self._answered = self.failed or status not in ("done", "misfit"), True
             self._events.put((self, "failed", "", *rest, "") if status == "ended" else (self, *message))
 
     @staticmethod

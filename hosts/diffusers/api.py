@@ -1,31 +1,39 @@
 """The library's functions. Each takes a diffusers pipeline or a bare transformer, and arguments named as the nodes'."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...core.attention.calibration import Calibration, Recorder
 from ...core.attention.orders import FastSettings
 from ...core.attention.plan import USUAL_WINDOW, AttentionPlan
-from ...core.blocks.compiled import CompileSettings
+from ...core.blocks.compiled import CompileSettings, blocks_of
 from ...core.blocks.family import Family
 from ...core.cache.plan import Plan
-from ...core.cache.settings import BlockSettings, DBCacheSettings, DBPruneSettings
+from ...core.cache.settings import DBCacheSettings, DBPruneSettings
 from ...core.parallel.devices import parse_devices, parse_speeds
 from ...core.parallel.layout import ParallelConfig
 from ...core.plans import is_blank
+from ...core.run import placement
+from ...core.run.run import PARALLEL
+from ...core.run.technique import Technique, Wish
 from ...core.sizes import parse_sizes
-from ...core.techniques.auto_cache import AutoCacheSettings
-from . import placement
-from .attention import backend_named
+from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
+from ...core.techniques.backend import Backend
+from ...core.techniques.block_cache import BlockCache
+from ...core.techniques.compilation import Compilation
+from ...core.techniques.fast_attention import FastAttention
+from . import tuning
+from .attention import Choice
 from .cp_plan import modules_of
-from .host import BACKEND, CACHE, COMPILE, FAST, PARALLEL
 from .ranks import Ranks
 from .records import family_of
+from .send_model import why_not_tensor
 from .session import Parallel, Session, denoisers, inner
 from .vae import MODES
 
@@ -43,7 +51,7 @@ def _session(target: Any) -> Session | None:
     return found if found and found.target is target else None
 
 
-def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None:
+def _own_session(target: Any) -> Session:
     _models(target)
     parts = [] if isinstance(target, nn.Module) else denoisers(target).values()
     if any(map(_session, parts)) or (
@@ -52,18 +60,34 @@ def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None
         raise ValueError(
             "Blockstride is already on for this transformer, by itself or in a pipeline. Disable that first."
         )
-    session = _session(target) or Session(target)
-    if isinstance(settings, AutoCacheSettings | FastSettings) and session.bare and not (scheduler or session.scheduler):
+    return _session(target) or Session(target)
+
+
+def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None:
+    """`settings` are a `Wish`, or for the ranks a `Parallel`. None switches it off."""
+    session, needs_steps = _own_session(target), getattr(settings, "kind", None) in (AutoCache, FastAttention)
+    if needs_steps and session.bare and not (scheduler or session.scheduler):
         raise ValueError("This needs to know the steps. Pass the pipeline, or your loop's scheduler as scheduler.")
     session.change(name, settings, scheduler)
     vars(target)["_blockstride"] = session
 
 
-def _checked(target: Any, settings: BlockSettings) -> BlockSettings:
+def _enable(target: Any, kind: type[Technique], settings: Any, scheduler: Any = None) -> None:
     for model in _models(target):
         if family := family_of(model)[0]:
-            settings.middle(len(family.blocks(model)))
-    return settings
+            kind.check(settings, len(family.blocks(model)))
+    change(target, kind.name, Wish(kind, settings), scheduler)
+
+
+@contextmanager
+def _for_own_calls(pipe: Any) -> Iterator[Session]:
+    """It leaves the pipeline as it found it."""
+    session = _own_session(pipe)
+    try:
+        yield session
+    finally:
+        if session is not _session(pipe):
+            session.close()
 
 
 def enable_cache(
@@ -71,16 +95,16 @@ def enable_cache(
 ) -> None:
     """With `speedup` or `plan` it is Auto Cache, and otherwise DBCache with these settings."""
     if speedup is None and is_blank(plan):
-        return change(target, CACHE, _checked(target, DBCacheSettings(**settings)), scheduler)
+        return _enable(target, BlockCache, DBCacheSettings(**settings), scheduler)
     if settings:
         raise ValueError(f"{min(settings)} is for the block cache, and speedup and plan for Auto Cache. Give one kind.")
     auto = AutoCacheSettings(2.0 if speedup is None else speedup, None if is_blank(plan) else Plan.from_json(plan))
-    change(target, CACHE, auto, scheduler)
+    _enable(target, AutoCache, auto, scheduler)
 
 
 def enable_pruning(target: Any, *, scheduler: Any = None, **settings: Any) -> None:
     """DBPrune, in place of any other cache."""
-    change(target, CACHE, _checked(target, DBPruneSettings(**settings)), scheduler)
+    _enable(target, BlockCache, DBPruneSettings(**settings), scheduler)
 
 
 def enable_fast_attention(
@@ -91,21 +115,17 @@ def enable_fast_attention(
     store: str = "auto",
     scheduler: Any = None,
 ) -> None:
-    change(
-        target,
-        FAST,
-        FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store),
-        scheduler,
-    )
+    settings = FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store)
+    _enable(target, FastAttention, settings, scheduler)
 
 
 def enable_attention_backend(target: Any, backend: str = "native") -> None:
     """Any that diffusers knows."""
-    change(target, BACKEND, backend_named(backend))
+    _enable(target, Backend, Choice.named(backend))
 
 
 def enable_compile(target: Any, *, backend: str = "inductor", sizes: str = "auto", autotune: bool = False) -> None:
-    change(target, COMPILE, CompileSettings.typed(backend, sizes, autotune))
+    _enable(target, Compilation, CompileSettings.typed(backend, sizes, autotune))
 
 
 def enable_parallel(
@@ -134,7 +154,10 @@ def spread(target: Any, parallel: Parallel, plan: Mapping[str, Any] | None = Non
             raise ValueError(f"{no_record}.")
         if missing := next((path for path in plan or () if not (record or modules_of(model, path))), None):
             raise ValueError(f"plan names {missing!r}, which {type(model).__name__} does not have.")
-        placement.check(model, layout, None if plan and not record else family, no_record or "A plan has no blocks")
+        why, family = partial(why_not_tensor, blocks_of(model, family)), None if plan and not record else family
+        placement.check(
+            layout, model, family, f"{no_record or 'A plan has no blocks'}, and no record is given as plan", why
+        )
     change(target, PARALLEL, replace(parallel, record=record, declared=None if record else plan))
     if len(layout.devices) > 1:
         parallel.ranks.pool.start(layout.devices)  # they import torch while the script goes on
@@ -145,26 +168,26 @@ def calibrate_attention(
     share_branches: bool = True, **call: Any,
 ) -> str:  # fmt: skip
     """Calls the pipeline once with `call`, in this process and without caches, and returns a plan."""
-    (model, *others), recorder, earlier = _models(pipe), Recorder(window), _session(pipe)
+    model, *others = _models(pipe)
     family, no_record = family_of(model)
     if family is None or others or isinstance(pipe, nn.Module):
         raise ValueError(f"{no_record or 'It needs a pipeline with one transformer'}, so nothing can be calibrated.")
-    if earlier:
-        earlier.close()
-    session = Session(pipe)
-    try:
-        session.change(FAST, FastSettings(None, 1e9, "auto", recorder))
-        pipe(**{"output_type": "latent", **call})
-    finally:
-        session.close()
-        if earlier:
-            earlier.install()
-    if not (recorder.seen and (setup := recorder.setup)):
-        raise ValueError(" ".join(["No attention could be measured.", *recorder.notices]))
-    cfg = call.get("true_cfg_scale") or getattr(pipe, "_guidance_scale", 1.0)
-    calibration = Calibration(recorder, setup.steps, len(family.blocks(model)), cfg, share_branches)
-    rows, _ = calibration.choose(calibration.threshold_for(saving) if saving else threshold)
-    return AttentionPlan(setup, recorder.grid, window, rows).to_json()
+    with _for_own_calls(pipe) as session:
+        return tuning.calibrated(session, call, threshold, saving, window, share_branches)
+
+
+def tune_cache(
+    pipe: Any, *, speedup: float = 2.0, psnr_floor: float = 0.0, first_seed: int = 0, seeds: int = 2, **call: Any
+) -> str:
+    """Calls the pipeline with `call` for about ten runs' time, and returns a plan for `enable_cache`."""
+    if isinstance(pipe, nn.Module):
+        raise TypeError("Tuning calls a pipeline many times, so it can't take a bare transformer.")
+    if not (isinstance(seeds, int) and seeds >= 1 and psnr_floor >= 0):
+        raise ValueError(f"seeds is {seeds!r} and psnr_floor {psnr_floor!r}. Set them from 1 and from 0 up.")
+    if fixed := next((name for name in ("generator", "latents") if call.get(name) is not None), None):
+        raise ValueError(f"Tuning draws its own noise, so it takes no {fixed}. Set first_seed in its place.")
+    with _for_own_calls(pipe) as session:
+        return tuning.tuned(session, call, AutoCacheSettings(speedup).speedup, psnr_floor, first_seed, seeds)
 
 
 def warm_up(pipe: Any, sizes: Any = None, *, steps: int = 3, **call: Any) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Reaches a block's attention in diffusers, and compiles its blocks.
+"""Reaches a block's attention in diffusers.
 
 For the length of a block, its processor is set to torch's attention, whose call is then caught. The backend that was
 asked for attends from there, so the older processors, which know of no backends, get one too.
@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ...core.attention.routes import Kernel, Route, Router
+from ...core.attention.routes import Kernel, Route, Router, for_each_head
 from ...core.blocks.compiled import Compiler, Cover, Exit
+from ...core.blocks.family import Misfit
 from ...core.blocks.seam import Call
 
 _NATIVE = AttentionBackendName.NATIVE
@@ -29,24 +30,36 @@ _ALIASES = {"sdpa": "native", "pytorch": "native"}
 _LIKE_TORCHS = "native", "flash", "xformers", "_flash_3"
 
 
-def backend_named(typed: str) -> Any:
-    """Raises `ValueError` for a name that diffusers does not know."""
-    name = typed.replace("\ufeff", "").strip().lower()
-    if (name := _ALIASES.get(name, name)) not in (known := [one.value for one in AttentionBackendName]):
-        raise ValueError(f"backend is {typed[:80]!r}. Choose one of {', '.join(known)}.")
-    return AttentionBackendName(name)
+@dataclass(frozen=True)
+class Choice:
+    """One of diffusers' backends."""
 
+    kernel: Any
+    on_blocks = True
 
-def is_usable(backend: Any) -> bool:
-    try:
-        with attention_backend(backend):
-            return True
-    except (RuntimeError, OSError):
-        return False
+    @staticmethod
+    def named(typed: str) -> "Choice":
+        name = typed.replace("\ufeff", "").strip().lower()
+        if (name := _ALIASES.get(name, name)) not in (known := [one.value for one in AttentionBackendName]):
+            raise ValueError(f"backend is {typed[:80]!r}. Choose one of {', '.join(known)}.")
+        return Choice(AttentionBackendName(name))
 
+    @property
+    def name(self) -> str:
+        return str(self.kernel.value)
 
-def serves_a_ring(backend: Any) -> bool:
-    return backend.value in _LIKE_TORCHS
+    def runs_on(self, device: Any) -> bool:
+        try:
+            with attention_backend(self.kernel):
+                return True
+        except (RuntimeError, OSError):
+            return False
+
+    def lacking(self) -> str:
+        return f"The backend {self.name!r} is not installed."
+
+    def in_a_ring(self) -> str:
+        return "" if self.name in _LIKE_TORCHS else "ranks gathered all keys"
 
 
 @contextmanager
@@ -62,27 +75,41 @@ def set_to(processor: Any, backend: Any) -> Iterator[None]:
             own["_attention_backend"] = before
 
 
-def kernel_of(backend: Any, scale: float | None = None) -> Kernel:
+def _causal() -> None:
+    """Stands for `is_causal` as a mask. To a route, a mask that is a function needs all tokens in their order."""
+
+
+def kernel_of(backend: Any, scale: float | None = None, dropout: float = 0.0) -> Kernel:
     backend = AttentionBackendName(backend or _AttentionBackendRegistry.get_active_backend()[0])
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Any:
-        return dispatch_attention_fn(q, k, v, mask, scale=scale, backend=backend)
+        causal, (k, v) = mask is _causal, for_each_head(q, k, v)
+        return dispatch_attention_fn(q, k, v, None if causal else mask, dropout, causal, scale, backend=backend)
 
-    return Kernel(attend, serves_a_ring(backend), scale=scale)
+    return Kernel(attend, backend.value in _LIKE_TORCHS and not dropout, scale=scale)
 
 
-def _attend(route: Route, backend: Any, *tensors: Tensor, scale: float | None) -> Tensor:
+def _attend(route: Route, backend: Any, *tensors: Tensor, scale: float | None, dropout: float, causal: bool) -> Tensor:
     """All are `[batch, tokens, heads, dim]`, but for a mask after them."""
-    (q, k, v), mask, kernel = tensors[:3], tensors[3] if len(tensors) > 3 else None, kernel_of(backend, scale)
+    (q, k, v), kernel = tensors[:3], kernel_of(backend, scale, dropout)
+    mask = tensors[3] if len(tensors) > 3 else _causal if causal else None
+    if causal and route.sharding and route.how == "keys":
+        raise Misfit("its attention across streams is causal, which ranks can't split")
     result = route(q, k, v, mask, kernel)
     return kernel.attend(q, k, v, mask) if result is None else result
 
 
 def _as_given(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any
-) -> tuple[list[Tensor], Any]:
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False,
+    scale: float | None = None, enable_gqa: bool = False,
+) -> tuple[list[Tensor], dict[str, Any]]:  # fmt: skip
+    """All of torch's arguments. The shapes show whether heads are grouped."""
     tensors = [query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)]
-    return tensors if attn_mask is None else [*tensors, attn_mask], rest.get("scale")
+    return tensors if attn_mask is None else [*tensors, attn_mask], {
+        "scale": scale,
+        "dropout": dropout_p,
+        "causal": is_causal,
+    }
 
 
 class _Catching(TorchFunctionMode):
@@ -95,10 +122,10 @@ class _Catching(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not scaled_dot_product_attention or self.caught:
             return func(*args, **(kwargs or {}))
-        self.caught, (tensors, scale) = True, _as_given(*args, **(kwargs or {}))
+        self.caught, (tensors, rest) = True, _as_given(*args, **(kwargs or {}))
         if isinstance(self.attend, Exit):
-            return self.attend(tensors, tensors[0].shape, scale=scale).transpose(1, 2)
-        return self.attend(*tensors, scale=scale).transpose(1, 2)
+            return self.attend(tensors, tensors[0].shape, **rest).transpose(1, 2)
+        return self.attend(*tensors, **rest).transpose(1, 2)
 
 
 class _Routed(Cover):

@@ -1,18 +1,13 @@
-"""Finds a model call's sigma, from the scheduler if there is one, and lets Auto Cache stand in at its steps."""
+"""Finds a model call's sigma, from the scheduler if there is one."""
 
-import inspect
-import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...core.plans import Setup
-from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
 
 _SAMPLERS = dict.fromkeys(["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler")
 _SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis", "UniPCMultistep": "unipc"}
@@ -60,9 +55,10 @@ class Clock:
         self.scheduler, self._rising, self._first = scheduler, rising, 0
         self._timesteps = getattr(scheduler, "timesteps", None)
         self._scale = 1000.0 if scheduler is None and _number(timestep) > 1.5 else 1.0
-        self.sigmas, self.sampler = [0.0], "unknown"
+        self.sigmas, self.sampler, self.is_flow = [0.0], "unknown", True
         if scheduler is not None:
             name = type(scheduler).__name__.removesuffix("Scheduler")
+            self.is_flow = "FlowMatch" in name or scheduler.config.get("prediction_type") == "flow_prediction"
             noisy = scheduler.config.get("stochastic_sampling") or "sde" in scheduler.config.get("algorithm_type", "")
             self._first, self.sampler = (
                 self._index(timestep),
@@ -94,54 +90,3 @@ class Clock:
 
 def _number(timestep: Any) -> float:
     return float(torch.as_tensor(timestep).max())
-
-
-class Forecasting:
-    """Auto Cache, for one run. In a skipped step the model's calls return their last outputs, which go unused."""
-
-    def __init__(self, settings: AutoCacheSettings, clock: Clock, model: str) -> None:
-        config = clock.scheduler.config
-        self._flow = "FlowMatch" in type(clock.scheduler).__name__ or config.get("prediction_type") == "flow_prediction"
-        self._predicts, self._scaled = (
-            config.get("prediction_type"),
-            float(getattr(clock.scheduler, "init_noise_sigma", 1)) == 1,
-        )
-        self._settings, self._setup = settings, clock.setup(model)
-        self._cache = AutoCache(settings, self._setup, self._flow, moves=False)
-        self._outputs: dict[Hashable, Any] = {}
-        self._now: tuple[float, Hashable] | None = None
-
-    def summary(self) -> tuple[str, list[str], dict[str, Any]]:
-        return self._cache.summary()
-
-    def call(self, sigma: float, model: Hashable, key: Hashable, compute: Callable[[], Any]) -> Any:
-        self._now = sigma, model
-        if not (self._cache.will_forecast(sigma, model) and (model, key) in self._outputs):
-            self._outputs[model, key] = compute()
-        return self._outputs[model, key]
-
-    def step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Around the scheduler's step, which is given the guided prediction."""
-        bound, now, self._now = inspect.signature(stock).bind(*args, **kwargs), self._now, None
-        if now is None:
-            return stock(*args, **kwargs)
-        if self._setup.sampler == "euler" and (bound.arguments.get("eta") or bound.arguments.get("s_churn")):
-            self._setup = replace(self._setup, sampler="euler with churn")  # only the first step can tell
-            self._cache = AutoCache(self._settings, self._setup, self._flow, moves=False)
-        (sigma, model), output, x = now, bound.arguments["model_output"], bound.arguments["sample"].float()
-        if output.shape != x.shape or not sigma:
-            return stock(*args, **kwargs)
-        norm, computed = math.hypot(1, sigma), list[Tensor]()
-        x = x * norm if self._scaled and not self._flow else x
-        kept, weight = {"v_prediction": (norm**-2, -sigma / norm), "sample": (0.0, 1.0)}.get(
-            self._predicts, (1.0, -sigma)
-        )
-
-        def denoised(*where: Any) -> Tensor:
-            computed.append((kept * x + weight * output.float())[None])
-            return computed[0]
-
-        result = self._cache.predict(x, sigma, model, denoised)
-        if not computed or result is not computed[0]:
-            bound.arguments["model_output"] = ((result[0] - kept * x) / weight).to(output.dtype)
-        return stock(*bound.args, **bound.kwargs)

@@ -125,10 +125,12 @@ def _move(own: Sequence[tuple[str, str, Tensor]], device: torch.device, module: 
         vars(module)[kind][name] = tensor.to(device)
 
 
-def _adopt(rank: Rank, key: Any, model: nn.Module, share: Share | None, by_layer: bool) -> None:
+def _adopt(rank: Rank, key: Any, model: nn.Module, share: Share | None, by_layer: bool, dtype: Any) -> None:
     drop(rank, key)
     if share:
         keep_only(model, share, _cut_with_loras)
+    if dtype:
+        nn.Module.to(model, dtype)
     for module in model.modules() if by_layer else ():
         if own := list(_own_tensors(module)):
             module.register_forward_pre_hook(partial(_move, own, rank.device))
@@ -170,14 +172,14 @@ class Resident:
     """While ranks have the model, the user's own waits in RAM, unless `stays`."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, stays: bool = False) -> None:
-        self._model, self._ranks, self._stays, self.key = model, ranks, stays, ("diffusers", next(_keys))
+        self._model, self.ranks, self._stays, self.key = model, ranks, stays, ("diffusers", next(_keys))
         self.home: torch.device | None = None
         self._workers: Sequence[Any] = ()
         weakref.finalize(self, _forget, ranks.pool, self.key).atexit = False
 
-    def send(self, workers: Sequence[Any], shares: Sequence[Share | None] = ()) -> list[int]:
+    def send(self, workers: Sequence[Any], shares: Sequence[Share | None] = (), dtype: Any = None) -> list[int]:
         """Has it ready on these ranks, and returns the bytes that each holds. Raises `CannotSend`."""
-        model, pool, poll = self._model, self._ranks.pool, self._ranks.poll
+        model, pool, poll = self._model, self.ranks.pool, self.ranks.poll
         check(model)
         hooks, device = [hook for one in model.modules() for hook in _accelerates(one)], next(model.parameters()).device
         if not (hooks or self._stays or device.type == "cpu") and (any(shares) or not isinstance(pool, Peers)):
@@ -187,11 +189,11 @@ class Resident:
         for hook in hooks:  # as its own call would
             if earlier := getattr(hook, "prev_module_hook", None):
                 earlier.offload()
-        stamp, self._workers = _stamp(model), workers
+        stamp, self._workers = (_stamp(model), dtype), workers
         wanted = {worker: (stamp, share) for worker, share in itertools.zip_longest(workers, shares)}
         if stale := [worker for worker in workers if worker.notes.get(self.key) != wanted[worker]]:
             own, by_layer = twin(model, {}), any(weight.is_meta for weight in model.parameters())
-            jobs = {id(share): (_adopt, self.key, own, share, by_layer) for _, share in wanted.values()}
+            jobs = {id(share): (_adopt, self.key, own, share, by_layer, dtype) for _, share in wanted.values()}
             for worker in stale:  # a cancel from here on leaves the rank's model unknown
                 worker.notes[self.key] = None
             pool.call({worker: jobs[id(wanted[worker][1])] for worker in stale}, poll, lend=True)
@@ -204,10 +206,10 @@ class Resident:
     def rest(self) -> None:
         """Under model offloading, the ranks' copies leave their cards too."""
         if _accelerates(self._model):
-            self._ranks.pool.tell(self._workers, _offload, self.key)
+            self.ranks.pool.tell(self._workers, _offload, self.key)
 
     def come_home(self) -> None:
-        _forget(self._ranks.pool, self.key)
+        _forget(self.ranks.pool, self.key)
         if self.home is not None:
             nn.Module.to(self._model, self.home)
             self.home = None

@@ -14,19 +14,21 @@ from torch import nn
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.blocks.seam import wrapped
-from ...core.cache.settings import BlockSettings
-from ...core.run.savings import Summary
-from ...core.techniques.auto_cache import AutoCacheSettings
+from ...core.run.run import PARALLEL, Run
+from ...core.run.technique import Summary, Wish
+from ...core.techniques.compilation import Compilation
 from ...core.workers.peers import Peers
-from .calls import Recipe
-from .clock import Clock, Forecasting, around_steps, subclassed
+from .clock import Clock, around_steps, subclassed
 from .cp_plan import Plan
-from .host import BACKEND, CACHE, COMPILE, FAST, PARALLEL, ModelRun, Wishes, name_of
+from .denoiser import Denoiser
+from .forecasting import Forecasting
+from .host import DiffusersHost
 from .ranks import Ranks
-from .records import family_of, first_tensor
+from .records import first_tensor
 from .send_model import Resident
 from .stages import ControlNet, Spread, TextEncoder, named
 from .vae import VAE
+from .workload import DiffusersWorkload
 
 _DENOISERS = "transformer", "transformer_2", "unet"
 _log = logging.getLogger("blockstride")
@@ -63,7 +65,8 @@ class Session:
         self._stages: list[Spread] = []
         self._residents: dict[str, Resident] = {}
         self._reports: dict[str, dict[str, Any]] = {}
-        self._runs: dict[str, ModelRun] = {}
+        self._runs: dict[str, tuple[Denoiser, list[str]]] = {}
+        """By model, each with the names of its reports."""
         self._clock: Clock | None = None
         self._auto: Forecasting | None = None
         self._context: str | None = None
@@ -183,47 +186,50 @@ class Session:
             scheduler = self.target.scheduler if self._in_call else self.scheduler
             self._clock = clock = Clock(scheduler, timestep, "t" in kwargs)
             sigma, self._start = clock.sigma(timestep) or 0.0, time.perf_counter()
-            if ours and isinstance(cache := self.settings.get(CACHE), AutoCacheSettings):
-                self._auto = Forecasting(cache, clock, name_of(model))
         if name not in self._runs:
-            assert self._clock
-            for other in self._runs.keys() & self._residents:  # under offloading, two experts take turns
-                self._residents[other].rest()
-            wishes = self._wishes(outer, ours)
-            if wishes.ranks and isinstance(wishes.ranks.pool, Peers):
-                _check_alike(wishes.ranks.pool, first_tensor(kwargs))
-            self._runs[name] = ModelRun(model, self._residents.get(name), wishes, self._clock, kwargs, self._context)
-        compute = partial(self._compute, self._runs[name], model, kwargs, sigma)
+            self._begin(name, outer, kwargs, ours)
+        compute = partial(self._compute, self._runs[name][0], model, kwargs, sigma)
         key = self._context, first_tensor(kwargs).shape
         return self._auto.call(sigma, name, key, compute) if self._auto else compute()
 
-    def _compute(self, run: ModelRun, model: nn.Module, kwargs: Mapping[str, Any], sigma: float) -> Any:
+    def _compute(self, denoiser: Denoiser, model: nn.Module, kwargs: Mapping[str, Any], sigma: float) -> Any:
         with ExitStack() as stack:
             for block in _compiled_blocks(model):  # their graphs would hold our layers
                 stack.callback(vars(block).update, _compiled_call_impl=vars(block).pop("_compiled_call_impl"))
-            output, self._last = run.call(kwargs, self._context, sigma), time.perf_counter()
+            output, self._last = denoiser.call(kwargs, self._context, sigma), time.perf_counter()
             return output
 
     def _step(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = self._auto.step(stock, *args, **kwargs) if self._auto else stock(*args, **kwargs)
+        for denoiser, _ in self._runs.values():
+            denoiser.run.numbering.end_turn()
         scheduler = self._clock and self._clock.scheduler
         if scheduler and (getattr(scheduler, "step_index", None) or 0) >= len(scheduler.timesteps):
             self._finish()  # so the VAE has the room
         return result
 
-    def _wishes(self, outer: Any, ours: bool) -> Wishes:
-        model, parallel, settings = inner(outer), self.settings.get(PARALLEL), self.settings if ours else {}
-        family, no_record = family_of(model, parallel and parallel.record)
-        cache = settings.get(CACHE) if isinstance(settings.get(CACHE), BlockSettings) else None
-        notices = {CACHE: [f"{no_record}, so the cache looked for its blocks itself."] * bool(cache and no_record)}
-        users = outer is not model or outer._compiled_call_impl or _compiled_blocks(model)
-        compile = settings.get(COMPILE) or (CompileSettings() if users else None)
-        compile, notices[COMPILE] = compile.available() if compile else (None, [])
-        declared = parallel and (parallel.declared or (None if family else getattr(model, "_cp_plan", None)))
-        family = None if declared else family
-        recipe = Recipe(family, declared, cache, settings.get(BACKEND), compile, bool(family and family.alternating))
+    def _begin(self, name: str, outer: Any, kwargs: Mapping[str, Any], ours: bool) -> None:
+        """What predicts spans all experts, and so belongs to the first one's run."""
+        assert self._clock
+        model, parallel = inner(outer), self.settings.get(PARALLEL)
+        for other in self._runs.keys() & self._residents:  # under offloading, two experts take turns
+            self._residents[other].rest()
+        if parallel and isinstance(parallel.ranks.pool, Peers):
+            _check_alike(parallel.ranks.pool, first_tensor(kwargs))
+        given = [one for one in self.settings.values() if ours and isinstance(one, Wish)]
+        wishes = {wish.kind.name: wish for wish in given if not (self._runs and wish.kind.predicts)}
+        if outer is not model or outer._compiled_call_impl or _compiled_blocks(model):
+            wishes.setdefault(Compilation.name, Wish(Compilation, CompileSettings()))
         guided = getattr(self.target, "do_classifier_free_guidance", self._guided) if self._in_call else True
-        return Wishes(recipe, no_record, settings.get(FAST), parallel and parallel.ranks, bool(guided), notices)
+        guided = bool(guided) and self._context == "cond"
+        record, declared = (parallel.record, parallel.declared) if parallel else (None, None)
+        workload = DiffusersWorkload(model, record, declared, self._clock, kwargs, guided)
+        run = Run(
+            DiffusersHost(workload, self._residents.get(name)), wishes.values(), parallel and parallel.ranks.config
+        )
+        self._runs[name] = Denoiser(run, workload), [*wishes, *[PARALLEL] * bool(parallel)]
+        if any(technique.predicts for technique in run.techniques.values()):
+            self._auto = Forecasting(run, self._clock.scheduler)
 
     def _say(self, name: str, summary: Summary, seconds: float) -> None:
         line, notices, figures = summary
@@ -231,19 +237,15 @@ class Session:
         self._reports[name] = {"summary": line, "notices": notices, "seconds": seconds, **figures}
 
     def _write_up(self) -> None:
-        for place, (model, run) in enumerate(self._runs.items()):
-            found = run.summaries() | ({CACHE: self._auto.summary()} if self._auto and not place else {})
-            for name in (name for name in run.notices if name in found.keys() - {PARALLEL} or name in self.settings):
-                if name != CACHE or name in found or not self._auto:
-                    line, notices, figures = found.get(name, ("not used", [], {}))
-                    title = name if not place else f"{name} of {model}"
-                    self._say(title, (line, run.notices[name] + notices, figures), self._last - self._start)
+        for place, (model, (denoiser, names)) in enumerate(self._runs.items()):
+            for name in names:
+                self._say(f"{name} of {model}" if place else name, denoiser.run.summary(name), self._last - self._start)
 
     def _finish(self) -> None:
         self._write_up()
         runs, self._runs, self._clock, self._auto = self._runs, {}, None, None
-        for name, run in runs.items():
-            run.close()
+        for name, (denoiser, _) in runs.items():
+            denoiser.run.close()
             if name in self._residents:
                 self._residents[name].rest()
 

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,11 +16,13 @@ from ...core.parallel.cards import moved, rooms
 from ...core.parallel.layout import TEAM, Layout
 from ...core.parallel.mesh import teams_of
 from ...core.parallel.weight_shares import shared_out, size_of
-from ...core.run.savings import Summary
+from ...core.run import engine
+from ...core.run.call import Needs
+from ...core.run.technique import Summary
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members
-from .calls import Recipe, begin, end, evaluate
+from .calls import OnARank
 from .ranks import Ranks
 from .records import TEXT_BLOCKS, family_of, first_tensor
 from .send_model import Resident, why_not_tensor
@@ -148,10 +151,11 @@ class ControlNet(Spread):
             self.resident.send(workers := self.started(layout))
             self.ready = workers
         ((_, team),) = teams_of(layout, members(self.ready), *TEAM)
-        pool.tell(self.ready, begin, key, Recipe(family, whole=True))
-        job = evaluate, key, named(self.model, args, kwargs), None, team, None, None
+        pool.tell(self.ready, engine.begin, partial(OnARank, key, None, None), (key, "run"), family, {})
+        needs = Needs(between_blocks=True)
+        job: Any = engine.evaluate, (key, "run"), named(self.model, args, kwargs), team, needs, {}, None
         try:
             reply = pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0]
         finally:
-            pool.tell(self.ready, end, key)
+            pool.tell(self.ready, engine.end, (key, "run"))
         return moved(reply.output, first_tensor((args, kwargs)).device), str(layout), {"devices": list(layout.devices)}

@@ -7,6 +7,7 @@ our code wait for the card is noted. No collective is carried out.
 import copy
 import functools
 import sys
+from collections import namedtuple
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,18 +20,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blockstride.core.attention import fast
-from blockstride.core.attention.orders import POSITIVE, Orders
+from blockstride.core.attention.orders import FastSettings
+from blockstride.core.attention.plan import AttentionPlan
 from blockstride.core.attention.window import Window
-from blockstride.core.cache.ledger import Ledger
 from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
 from blockstride.core.parallel import group as groups
 from blockstride.core.parallel.layout import Layout
-from blockstride.core.parallel.mesh import Team
-from blockstride.core.parallel.pipefusion import Turns
 from blockstride.core.parallel.vae_bands import Bands
 from blockstride.core.plans import Setup
-from blockstride.core.run.engine import votings
+from blockstride.core.run import engine
+from blockstride.core.run.call import Label, Numbering
+from blockstride.core.run.dispatch import Dispatcher
+from blockstride.core.run.host import HostCall
 from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
+from blockstride.core.techniques.block_cache import BlockCache
+from blockstride.core.techniques.fast_attention import FastAttention
 from blockstride.core.workers.rank import Rank
 from blockstride.testbed import models
 from blockstride.testbed.miniatures import WITH_RECORD
@@ -166,42 +170,60 @@ def subject(request):
     return patcher, calls[0]
 
 
+class FirstRank:
+    """A host whose pool runs only the first rank's jobs, in this process."""
+
+    key, poll = "run", None
+
+    def __init__(self, rank):
+        self.rank = rank
+
+    def call(self, jobs, *calls):
+        function, *args = next(iter(jobs.values()))
+        reply = function(self.rank, *args)
+        assert reply.output is None or reply.output.device == CARD
+        return [reply._replace(output=True)] * len(jobs)
+
+    def joined(self, call, outputs):
+        return None
+
+
 def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
     """The waits in each step after the first two, which set things up."""
-    from blockstride.hosts.comfy.models import cut_weights, families, sizes
+    from blockstride.hosts.comfy.models import cut_weights
     from blockstride.hosts.comfy.ranks import model_jobs
-    from blockstride.hosts.comfy.sampling import calls, savings, stand_in
+    from blockstride.hosts.comfy.sampling import calls, stand_in, workload
 
     (original, call), layout, found = subject, Layout(("cuda:1", other), **degrees), []
+    guider = SimpleNamespace(model_patcher=original, conds={"positive": [{}]}, model_options={})
+    load = workload.ComfyWorkload(guider, Setup("", "euler", SIGMAS), [call[0][0].shape])
     patcher = type(original)(copy.deepcopy(original.model.diffusion_model).eval(), CARD, CPU)
     model, patcher.model = patcher.model, torch.nn.ModuleDict({"diffusion_model": patcher.model})
-    family, grid = families.family_of(model)[0], sizes.token_grid(model, call[0][0].shape)
-    share = (
-        cut_weights.shares_of(patcher, family, layout, [1e12] * 2)[0] if layout.size("tensor", "pipeline") > 1 else None
-    )
-    ledger, turns, depth = cache and Ledger(cache, SIGMAS), Turns(SIGMAS, 1), len(family.blocks(model))
-    orders = Orders([one * depth for one in "FWRWF"], 0.125, SIGMAS, 1e12, 1, False)
+    holders = layout.size("tensor", "pipeline")
+    share = cut_weights.shares_of(patcher, load.family, layout, [1e12] * 2)[0] if holders > 1 else None
+    plan = AttentionPlan(load.setup, load.grid(), 0.125, [one * len(load.blocks) for one in "FWRWF"])
+    techniques = {"cache": BlockCache(cache, load)} if cache else {}
+    techniques |= {"fast": FastAttention(FastSettings(plan, store=windows), load)} if windows else {}
     model_jobs._keep(SimpleNamespace(kept=(kept := {})), 0, patcher, share)
     with card(other) as (rank, members, waits):
         for own in (vars(module)[kind] for module in model.modules() for kind in ("_parameters", "_buffers")):
             own.update(on_card(own))
-        rank.kept = kept
+        rank.kept, host, numbering = kept, FirstRank(rank), Numbering(SIGMAS)
         getattr(model, "patch_embedding", SimpleNamespace()).comfy_cast_weights = True  # Wan gives it fp32
-        calls.begin(rank, 0, family, cache, None, [])
-        team = Team(layout, members[: layout.size()])
+        makers = {name: technique.on_rank for name, technique in techniques.items()}
+        engine.begin(rank, functools.partial(calls.OnARank, 0, []), host.key, load.family, makers)
+        workers = [namedtuple("Worker", "number device")(*member) for member in members[: layout.size()]]
+        dispatcher = Dispatcher(host, host, workers, layout, 1)
         for sigma in SIGMAS[:-1]:
-            (args, kwargs), ticket = on_card(call), ledger and ledger.issue(0, 0, sigma)
-            if windows:
-                order = orders.issue(POSITIVE, 0, 0, sigma, grid, 1, windows == "ram")
-                kwargs["transformer_options"][savings.ORDER] = order
-            voting, fusing = votings({0: ticket}, {0: [(team, 1)]})[0][0], turns.issue(0, sigma)
-            invocation = stand_in.Invocation("forward", args, kwargs)
-            reply = calls.evaluate(rank, invocation, None, team, voting, fusing if layout.bands > 1 else None)
-            assert reply.output is None or reply.output.device == CARD
+            label = Label(sigma, grid=load.grid())
+            payload = stand_in.Invocation("forward", *on_card(call)), None
+            dispatcher.round([HostCall(payload, label)], [numbering.number(label)], techniques)
             found.append(list(waits))
             waits.clear()
-    assert (rank.sent > 0, reply.saved.work["saved"] > 0) == (layout.size() > 1, bool(windows))
-    assert not cache or reply.outcome.blocks_skipped
+    figures = {name: one.summary(layout, [*dispatcher.accounts[name].values()])[2] for name, one in techniques.items()}
+    assert (rank.sent > 0) == (layout.size() > 1)
+    assert not windows or figures["fast"]["saved"] > 0
+    assert not cache or figures["cache"]["skipped_blocks"]
     return found[2:]
 
 
@@ -226,10 +248,11 @@ def test_a_block_cache_waits_once_for_each_decision_and_windows_never(card, subj
 def test_auto_cache_waits_once_in_a_computed_step_and_never_in_a_forecast(card):
     sigmas = torch.linspace(1, 0, 13).tolist()
     with card() as (_, _, waits):
-        cache, x = AutoCache(AutoCacheSettings(), Setup("", "euler", sigmas), True), torch.empty(1, 4, 8, device=CARD)
+        workload = SimpleNamespace(setup=Setup("", "euler", sigmas), flow=True, streams=(), moves_calls=True)
+        cache, x = AutoCache(AutoCacheSettings(), workload), torch.empty(1, 4, 8, device=CARD)
         for sigma in sigmas[:-1]:
             assert cache.predict(x, sigma, (), lambda x, sigma: x[None] * 2).device == CARD
-    computed = cache.summary()[2]["computed_calls"]
+    computed = cache.summary(None, [])[2]["computed_calls"]
     assert (waits, computed < 12) == (["_judge"] * (computed - 1), True)
 
 

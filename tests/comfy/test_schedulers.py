@@ -33,7 +33,10 @@ def denoised(x, sigma, flow):
 def sample(kind, sigmas, speedup=1.0, sampler="euler", moves=True):
     """Returns the result, the sigmas at which the model was called, and the notices."""
     flow, calls, generator = kind == "flow", [], torch.Generator().manual_seed(1)
-    cache = AutoCache(AutoCacheSettings(speedup), Setup("", sampler, sigmas.tolist()), flow, moves=moves)
+    setup = Setup("", sampler, sigmas.tolist())
+    cache = AutoCache(
+        AutoCacheSettings(speedup), SimpleNamespace(setup=setup, flow=flow, streams=(), moves_calls=moves)
+    )
 
     def computed(x, sigma):
         calls.append(sigma)
@@ -51,7 +54,7 @@ def sample(kind, sigmas, speedup=1.0, sampler="euler", moves=True):
     start = noise() * sigmas[0] + 0.4 * noise() * (1 - sigmas[0] if flow else 1)
     more = {} if sampler == "euler" else {"noise_sampler": noise}
     result = getattr(sampling, f"sample_{sampler}")(model, start, sigmas, disable=True, **more)
-    return result, calls, " ".join(cache.summary()[1])
+    return result, calls, " ".join(cache.summary(None, [])[1])
 
 
 @pytest.mark.parametrize("part", [slice(None), slice(-13, None), slice(13)], ids=["whole", "low denoise", "first"])

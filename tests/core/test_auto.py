@@ -3,6 +3,7 @@
 import math
 import random
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,7 +27,10 @@ def shifted(steps, shift=3.0):
 def euler(velocity, sigmas, speedup=2.0, sampler="euler", plan=None, flow=True, streams=()):
     """Returns the last latent, the computed steps and the cache."""
     setup = Setup("toy", sampler, sigmas)
-    cache = AutoCache(AutoCacheSettings(speedup, plan and Plan(setup, plan)), setup, flow, streams)
+    cache = AutoCache(
+        AutoCacheSettings(speedup, plan and Plan(setup, plan)),
+        SimpleNamespace(setup=setup, flow=flow, streams=streams, moves_calls=True),
+    )
     x, computed = torch.ones(8, dtype=torch.float64), []
     for step, (sigma, after) in enumerate(pairwise(sigmas)):
 
@@ -47,10 +51,10 @@ def test_the_speedup_is_met_within_a_tenth_or_the_nearest_step_however_rough_the
     _, computed, cache = euler(lambda t: 1 + t * t + roughness * rng.random() ** 6, sigmas, speedup)
     if round(steps / speedup) < fewest(steps):
         assert len(computed) == fewest(steps)
-        assert "out of reach" in cache.summary()[1][0]
+        assert "out of reach" in cache.summary(None, [])[1][0]
     else:
         assert len(computed) == round(steps / speedup) or abs(steps / len(computed) / speedup - 1) <= 0.1
-        assert all("poor" in notice and roughness for notice in cache.summary()[1])
+        assert all("poor" in notice and roughness for notice in cache.summary(None, [])[1])
     assert computed[0] == 0
 
 
@@ -86,10 +90,16 @@ def test_a_model_that_cannot_be_forecast_gets_no_slope_and_a_notice():
         return (-1.0) ** round(t * 12)
 
     setup = Setup("toy", "euler", [1 - step / 12 for step in range(13)])
-    cache, x = AutoCache(AutoCacheSettings(plan=Plan(setup, [0, 1, 2, 11])), setup, True), torch.zeros(8)
+    cache, x = (
+        AutoCache(
+            AutoCacheSettings(plan=Plan(setup, [0, 1, 2, 11])),
+            SimpleNamespace(setup=setup, flow=True, streams=(), moves_calls=True),
+        ),
+        torch.zeros(8),
+    )
     guesses = [cache.predict(x, t, None, lambda x, t: (x - t * velocity(t))[None]) / -t for t in setup.sigmas[:4]]
     assert torch.allclose(guesses[3], guesses[2])
-    assert "poor" in cache.summary()[1][-1]
+    assert "poor" in cache.summary(None, [])[1][-1]
 
 
 def test_rough_audio_is_noticed_beside_much_larger_video():

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from blockstride.core.attention.calibration import Calibration, Recorder
-from blockstride.core.attention.fast import FastAttention, Question
+from blockstride.core.attention.fast import CachedAttention, Question
 from blockstride.core.attention.orders import Orders
 from blockstride.core.attention.plan import AttentionPlan, built_in
 from blockstride.core.attention.window import Picture
 from blockstride.core.cache.plan import Plan
 from blockstride.core.plans import Setup, Unsuited
+from blockstride.core.run.call import Label, Numbering
 
 GRID, TEXT = (8, 8), (4, 2)
 SIZE = 64 * 2 * 4 * 4
@@ -35,9 +36,9 @@ def falling(steps):
 
 def play(rows, attention, skipped=(), room=1e9):
     sigmas, results = falling(len(rows)), {}
-    orders = Orders(rows, 1 / 8, sigmas, room, 2, True)
+    orders, numbering = Orders(rows, 1 / 8, room, 2, True), Numbering(sigmas, 2)
     for step, side in ((step, side) for step in range(len(rows)) for side in (0, 1) if step not in skipped):
-        order = orders.issue((side,), side, None, sigmas[step], GRID, SIZE, False)
+        order = orders.issue(numbering.number(Label(sigmas[step], side, None, (side,), GRID)), SIZE, False)
         attention.begin(order, 1)
         for block in order.tasks:
             results[step, side, block] = attention(order, asked(step, side, block)).clone()
@@ -61,7 +62,7 @@ def by_the_definition(choices, step, side):
 @pytest.mark.parametrize("seed", range(25))
 def test_each_choice_gives_what_it_is_defined_to_and_the_text_stays_exact(seed):
     choices = ["S" if seed % 2 else "F", *random.Random(seed).choices("FSWBR", k=7)]
-    results = play(choices, FastAttention())
+    results = play(choices, CachedAttention())
     assert len(results) == 16
     for (step, side, _), result in results.items():
         torch.testing.assert_close(result[:, -64:], by_the_definition(choices, step, side))
@@ -70,18 +71,18 @@ def test_each_choice_gives_what_it_is_defined_to_and_the_text_stays_exact(seed):
 
 @pytest.mark.parametrize("choice", "WR")
 def test_a_block_whose_full_step_a_cache_skipped_makes_up_for_it(choice):
-    results = play(["F", choice, "F", choice, choice], FastAttention(), skipped={2})
+    results = play(["F", choice, "F", choice, choice], CachedAttention(), skipped={2})
     assert torch.equal(results[3, 0, 0], asked(3, 0).full())
     torch.testing.assert_close(results[4, 0, 0][:, -64:], by_the_definition(f"FFFF{choice}", 4, 0))
 
 
 def test_under_a_cap_the_blocks_that_save_most_are_kept():
-    results = play(["FFF", "WWR", "FWW", "FWF"], FastAttention(), room=2 * SIZE)
+    results = play(["FFF", "WWR", "FWW", "FWF"], CachedAttention(), room=2 * SIZE)
     assert {block for _, _, block in results} == {1}
 
 
 def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
-    recorder, attention = Recorder(), FastAttention()
+    recorder, attention = Recorder(), CachedAttention()
     play(["RRR"] * 8, recorder)
     calibration = Calibration(recorder, 8, 3, 1.5, may_share=True)
     assert calibration.choose(0) == (["FFF"] * 8, 0)
@@ -117,7 +118,7 @@ def test_a_plan_reads_back_also_as_people_type_it():
         ({"window": 0}, "window is 0"),
         ({"window": math.nan}, "not a number"),
         ({"grid": []}, "one to three numbers"),
-        ({"version": 2}, "has version 2"),
+        ({"version": 3}, "has version 3"),
     ],
 )
 def test_a_damaged_plan_is_refused_with_the_cause(change, message):

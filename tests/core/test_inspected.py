@@ -8,6 +8,7 @@ from blockstride.core.blocks.seam import seam
 from blockstride.core.cache.inspected import InspectedCache
 from blockstride.core.cache.ledger import Ledger
 from blockstride.core.cache.settings import DBCacheSettings
+from blockstride.core.run.call import Label, Numbering
 
 
 class Block(nn.Linear):
@@ -37,13 +38,14 @@ def sample(model):
         Ledger(settings, sigmas),
         torch.randn(1, 23, 8).split(20, 1),
     )
+    numbering = Numbering(sigmas)
     for sigma in sigmas[:-1]:
 
         def forward(layers, sigma=sigma):
             with seam(model, cache.family, layers):
                 return model(x * sigma, text)
 
-        output = cache.evaluate(ledger.issue(0, 0, sigma), forward)
+        output = cache.evaluate(ledger.issue(numbering.number(Label(sigma))), forward)
     return cache, ledger.summary(), torch.equal(output, model(x * sigma, text))
 
 

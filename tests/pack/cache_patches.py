@@ -112,5 +112,5 @@ def watch_planning(model, path):
 def live_caches():
     """The stores that still hold tensors, with no help from the garbage collector."""
     stores = [thing for thing in gc.get_objects() if type(thing).__name__ in ("Forecast", "Velocities")]
-    stores += [thing.held for thing in gc.get_objects() if type(thing).__name__ == "FastAttention"]
+    stores += [thing.held for thing in gc.get_objects() if type(thing).__name__ == "CachedAttention"]
     return sum(map(bool, stores))

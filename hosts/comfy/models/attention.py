@@ -98,7 +98,7 @@ def _attend(
         return _ours(result, count, heads_first_out)
 
     kernel = Kernel(plain, getattr(stock, "__name__", "") in TORCHS, theirs is not None, kw.get("scale"))
-    result = route(
-        _ours(q, heads, heads_first), _ours(k, heads, heads_first), _ours(v, heads, heads_first), mask, kernel
-    )
+    key_heads = heads if heads_first else heads * k.shape[2:].numel() // q.shape[2:].numel()
+    keys, values = (_ours(tensor, key_heads, heads_first) for tensor in (k, v))
+    result = route(_ours(q, heads, heads_first), keys, values, mask, kernel)
     return attention(q, k, v, heads, mask=mask, **kw) if result is None else _hosts(result, heads_first_out)

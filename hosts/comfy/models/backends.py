@@ -19,25 +19,33 @@ def names() -> list[str]:
 
 
 @dataclass(frozen=True)
-class Backend:
+class Choice:
     """An attention override. `theirs` is another pack's, which stays in front and is handed the function."""
 
     name: str
     function: Callable[..., Any]
     theirs: Any
+    on_blocks = False
 
     @staticmethod
-    def find(typed: str, theirs: Any) -> "Backend | None":
+    def find(typed: str, theirs: Any) -> "Choice | None":
         wanted = typed.strip(" \t\r\n\ufeff").casefold()
         wanted = _ALIASES.get(wanted, wanted)
         registered = attention.REGISTERED_ATTENTION_FUNCTIONS.items()
-        found = (Backend(name, one, theirs) for name, one in registered if name.casefold() == wanted)
+        found = (Choice(name, one, theirs) for name, one in registered if name.casefold() == wanted)
         return next(found, None)
 
     def runs_on(self, device: Any) -> bool:
-        """Asked in the process that computes, which may be on another machine."""
         installed = self.name in attention.REGISTERED_ATTENTION_FUNCTIONS
         return self.name not in _PACKAGES or (installed and device.type != "cpu")
+
+    def lacking(self) -> str:
+        return lacking(self.name)
+
+    def in_a_ring(self) -> str:
+        if self.theirs or self.name == "pytorch":
+            return ""
+        return "torch's own kernel attended" if self.function.__name__ in TORCHS else "ranks gathered all keys"
 
     def __call__(self, stock: Any, q: Any, *args: Any, **kwargs: Any) -> Any:
         function = self.function if self.runs_on(q.device) else stock
@@ -46,7 +54,7 @@ class Backend:
 
 def unwrapped(options: Mapping[str, Any], stock: Any, device: Any) -> tuple[Any, Any]:
     """The function that attends, and another pack's override if there is one."""
-    if not isinstance(override := options.get(OVERRIDE), Backend):
+    if not isinstance(override := options.get(OVERRIDE), Choice):
         return stock, override
     return override.function if override.runs_on(device) else stock, override.theirs
 
@@ -54,10 +62,3 @@ def unwrapped(options: Mapping[str, Any], stock: Any, device: Any) -> tuple[Any,
 def lacking(name: str) -> str:
     advice = f" It needs a GPU and the package {_PACKAGES[name]}." if name in _PACKAGES else ""
     return f"The backend {name[:80]!r} is not available, so ComfyUI's own choice attended.{advice}"
-
-
-def round_a_ring(backend: Backend) -> str:
-    if backend.theirs or backend.name == "pytorch":
-        return ""
-    instead = "torch's own kernel attended" if backend.function.__name__ in TORCHS else "ranks gathered all keys"
-    return f"{backend.name} gives no log-sum-exp for ring to merge by, so {instead}."

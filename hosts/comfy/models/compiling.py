@@ -1,7 +1,6 @@
 """Compiles ComfyUI's blocks: which they are, what stays outside their graphs, and how attention gets out."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 import torch
 from comfy.ldm.modules import attention
 from comfy.model_management import throw_exception_if_processing_interrupted
-from torch import Tensor, nn
+from torch import Tensor
 
-from ....core.blocks.compiled import Compiler, CompileSettings, Exit, blocks_of, is_unusual
-from ....core.blocks.family import Family
+from ....core.blocks.compiled import Compiler, CompileSettings, Exit, is_unusual
 from ....core.parallel.tensor import is_linear
 from . import patches
 from .backends import OVERRIDE
@@ -27,7 +25,7 @@ def stock_settings(model_options: Mapping[str, Any]) -> CompileSettings | None:
     return CompileSettings(str(given["backend"])[:100], "max-autotune" in str(given.get("mode")), given.get("dynamic"))
 
 
-def _opaque(device: torch.device, layer: Any) -> bool:
+def is_opaque(device: torch.device, layer: Any) -> bool:
     """ComfyUI's layers may also be offloaded, or patched as they run."""
     if not (is_linear(layer) or "Norm" in type(layer).__name__) or getattr(layer, "weight", None) is None:
         return is_unusual(layer)
@@ -53,29 +51,14 @@ class _Door:
         return self.way_out(tensors, shape, stock=stock.__name__, heads=heads, mask=named, **kw)
 
 
-class Compiling:
-    """Made once the weights are loaded."""
+class Doors:
+    """For one model call: every attention leaves the graph through a door, and runs as it always does."""
 
-    def __init__(
-        self, settings: CompileSettings, model: nn.Module, family: Family | None, device: torch.device,
-        widths: Mapping[nn.Module, int],
-    ) -> None:  # fmt: skip
-        self._compiler = Compiler(settings, blocks_of(model, family), device, partial(_opaque, device), widths)
-        self.account = self._compiler.account
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler, compiler.before = compiler, self._before
         self._masks: dict[str, Any] = {}  # a record may make a mask a function, which a graph knows by its name
 
-    @contextmanager
-    def applied(self, options: patches.Options) -> Iterator[Any]:
-        """For one model call. It gives the router's `through`."""
-        if names := patches.in_blocks(options):  # they read the block's number and the sigma, which a graph would fix
-            notice = f"The patch {names[0].partition('.')[0]} runs inside blocks, so its calls ran uncompiled."
-            self.account.notices[notice] = None
-            yield None
-            return
-        with self._compiler.applied(self._before):
-            yield self._through
-
-    def _through(self, name: str, override: Any, options: patches.Options) -> _Door:
+    def through(self, name: str, override: Any, options: patches.Options) -> _Door:
         return _Door(self._compiler.exit(f"attention {name}", partial(self._attend, override, options)))
 
     def _attend(self, override: Any, options: Any, *tensors: Tensor, stock: str, heads: int, **kw: Any) -> Any:
@@ -94,7 +77,7 @@ class Compiling:
             if not (isinstance(options, dict) and "sigmas" in options):
                 return options
             if not isinstance(override := options.get(OVERRIDE), _Door):
-                override = self._through("elsewhere", override, options)
+                override = self.through("elsewhere", override, options)
             return {**patches.for_ranks(options), OVERRIDE: override}
 
         return list(map(with_door, args)), {name: with_door(value) for name, value in kwargs.items()}

@@ -29,8 +29,6 @@ def shares_of(patcher: ModelPatcher, family: Family, team: Layout, rooms: Sequen
 def why_not_tensor(patcher: ModelPatcher, family: Family) -> str:
     """Empty if the model can be sliced faithfully."""
     model, prefix = network(patcher)
-    if not all(stage.parts for stage in family.stages):
-        return "its record names no parts to slice"
     if any(patcher.injections.values()) or patcher.weight_wrapper_patches:
         return "a bypass LoRA or a weight wrapper works on whole layers"
     blocks = {f"{prefix}{stage.blocks}": model.get_submodule(stage.blocks) for stage in family.stages}

@@ -10,6 +10,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
+from ....core.run.call import Needs
 from ....core.workers.wire import CannotSend, Known, pack
 
 Options = Mapping[str, Any]
@@ -38,28 +39,24 @@ def in_blocks(options: Options) -> list[str]:
     return [_name(patch) for kind, patches in kinds.items() if kind not in _OUTSIDE_BLOCKS for patch in patches]
 
 
-def need_all_tokens(options: Options) -> list[str]:
-    """Those of them that may look across tokens."""
-    return [name.partition(".")[0] for name in in_blocks(options) if name not in _ROW_BY_ROW]
-
-
-def between_blocks(options: Options) -> bool:
-    return bool(options.get("patches", {}).get("double_block") or any(options.get("patches_replace", {}).values()))
-
-
-def need_whole_batch(model: nn.Module, options: Options) -> str:
-    """Why samples may depend on each other or on their place in the batch, if they may."""
+def needs(model: nn.Module, options: Options) -> Needs:
+    inside, batch = in_blocks(options), ""
+    across_tokens = [name for name in inside if name not in _ROW_BY_ROW]
+    across_samples = [name for name in map(_name, _patches(options)) if name not in _ROW_BY_ROW | _SAMPLE_BY_SAMPLE]
+    heads, tokens, samples = (
+        next(iter(some), "").partition(".")[0] for some in (inside, across_tokens, across_samples)
+    )
     if getattr(model, "use_temporal_resblocks", False):
-        return "This model's batch is the frames of one video"
-    found = (patch for patch in _patches(options) if _name(patch) not in _ROW_BY_ROW | _SAMPLE_BY_SAMPLE)
-    return next((f"The patch {_name(patch).partition('.')[0]} may look across samples" for patch in found), "")
+        batch = "This model's batch is the frames of one video"
+    elif samples:
+        batch = f"The patch {samples} may look across samples"
+    between = options.get("patches", {}).get("double_block") or any(options.get("patches_replace", {}).values())
+    return Needs(heads, tokens, batch, bool(between))
 
 
-def identity(options: Options, shape: Any) -> tuple[Hashable, Hashable]:
-    """A call's conditionings, and what tells apart several passes over them, such as windows."""
-    window = tuple(getattr(options.get("context_window"), "index_list", ()))
-    conditioning = tuple(options.get("cond_or_uncond", ())), tuple(options.get("uuids", ()))
-    return conditioning, (tuple(shape), window, signature(options))
+def sides_in(options: Options) -> int:
+    """How many conditionings a call's batch holds, one after another."""
+    return len(options.get("cond_or_uncond", [0]))
 
 
 def signature(options: Options) -> Hashable:

@@ -1,7 +1,7 @@
 """What skipping and splitting must mind in the way that ComfyUI keeps weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,11 @@ from ....core.blocks.seam import wrapped
 from ....core.parallel.group import Group
 
 _NVFP4_RANGE = 448.0 * 6.0  # the largest block scale times the largest element
+
+
+def reserving(model: nn.Module, size: float) -> AbstractContextManager[None]:
+    """Adds so many bytes to what ComfyUI expects the model's work to need."""
+    return wrapped(model, lambda stock, *args, **kwargs: stock(*args, **kwargs) + size, "memory_required")
 
 
 @contextmanager

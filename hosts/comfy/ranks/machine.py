@@ -5,14 +5,13 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import folder_paths
 import torch
 from comfy import model_management
-from comfy.model_patcher import ModelPatcher
 
 from ....core.parallel import cards, survey
 from ....core.parallel.devices import machine_of
@@ -86,8 +85,8 @@ def _read(devices: Sequence[str], entry: Any) -> Machine | None:
     return None
 
 
-def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float] = ()) -> Machine:
-    """`speeds` are the user's, and go before the measured ones. A damaged entry is measured again."""
+def measured(devices: Sequence[str], dtype: torch.dtype) -> Machine:
+    """A damaged entry is measured again."""
     key = f"{', '.join(map(_name, devices))} in {dtype}"
     if not (machine := _read(devices, _stored().get(key, _known.get(key)))):
         machine = survey.machine(POOL, poll, devices, dtype, memory)
@@ -98,30 +97,10 @@ def measured(devices: Sequence[str], dtype: torch.dtype, speeds: Sequence[float]
             draft.replace(_file())
         except OSError:
             _known[key] = asdict(machine)
-    if not speeds:
-        return machine
-    best = max(machine.flops(len(devices)))
-    given = (replace(card, alone=best * own, together=best) for card, own in zip(machine.cards, speeds, strict=True))
-    return replace(machine, cards=tuple(given))
+    return machine
 
 
-def common_dtype(patcher: ModelPatcher, devices: Sequence[str]) -> torch.dtype | None:
-    """The dtype to compute in, if ComfyUI chose one for its own card that another of these lacks."""
-
-    def has(device: Any, dtype: torch.dtype) -> bool:
-        if dtype not in _HALVES:
-            return True
-        if machine_of(str(device)):
-            return dtype in _fact(device, "dtypes")
-        return dtype in _dtypes(torch.device(device) if isinstance(device, str) else device)
-
-    chosen = compute_dtype(patcher)
-    if not has(patcher.load_device, chosen) or all(has(device, chosen) for device in devices):
-        return None  # in the first case the user has asked for it
-    allowed = patcher.model.model_config.supported_inference_dtypes
-    return next((dtype for dtype in _HALVES if dtype in allowed and all(has(d, dtype) for d in devices)), torch.float32)
-
-
-def compute_dtype(patcher: ModelPatcher) -> torch.dtype:
-    dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
-    return dtype
+def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
+    if dtype not in _HALVES:
+        return True
+    return dtype in (_fact(str(device), "dtypes") if machine_of(str(device)) else _dtypes(torch.device(device)))

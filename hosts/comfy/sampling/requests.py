@@ -1,62 +1,62 @@
-"""What a node leaves on a model, and the rule for chains: of two nodes of one kind, the later counts."""
+"""What a node calls. It only leaves a request on the model, so the order of nodes does not matter.
 
-from dataclasses import dataclass
+Of two requests with one name in a chain, the later counts.
+"""
+
+from functools import partial
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 
+from ....core.parallel.layout import ParallelConfig
+from ....core.run.placement import check
+from ....core.run.run import PARALLEL
+from ....core.run.technique import Technique, Wish
+from ..models.families import family_of
+from ..ranks import pool
+from ..ranks.preload import read_early
 from ..server.report import Reporter
-
-CACHE, PARALLEL = "blockstride_cache", "blockstride_parallel"
-FAST, BACKEND, COMPILE = "blockstride_fast_attention", "blockstride_backend", "blockstride_compile"
-WORK_UNITS = (
-    "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
-)
-_STOCK_CACHES = "easycache", "lazycache"
-_RULE = "Of two {}s in a chain the later counts"
+from .host import why_not_tensor
+from .wishes import CACHE, RULE, Request, requests_of, stock_cache
+from .wrappers import KEY, sample
 
 
-@dataclass(frozen=True)
-class Request:
-    settings: Any
-    reporter: Reporter
-    replaced: tuple[Reporter, ...]
-    notices: tuple[str, ...]
-    kind: str
-
-    def report(self, line: str, notices: list[str], figures: dict[str, Any], seconds: float, reason: str = "") -> None:
-        self.reporter.say(line, [*self.notices, *notices], figures, seconds, reason)
-        for reporter in self.replaced:
-            reporter.say("not used", [f"{_RULE.format(self.kind)}: node {self.reporter.node}."])
+def with_technique(model: ModelPatcher, kind: type[Technique], settings: Any, reporter: Reporter) -> ModelPatcher:
+    transformer = model.get_model_object("diffusion_model")
+    if family := family_of(transformer)[0]:
+        kind.check(settings, len(family.blocks(transformer)))  # a bad setting fails on its own node
+    return _with_request(model, kind.name, Wish(kind, settings), reporter)
 
 
-def stock_cache(model: ModelPatcher) -> str:
-    """The name of ComfyUI's own cache node, if the model has one."""
-    holder = model.model_options["transformer_options"].get("easycache")
-    return "" if holder is None else str(getattr(holder, "name", "EasyCache"))
+def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
+    (layout, _), transformer = pool.fit(config), model.get_model_object("diffusion_model")
+    if family := family_of(transformer)[0]:  # and again when sampling starts, for the patches after this node
+        check(layout, transformer, family, "", partial(why_not_tensor, model, family))
+    pool.start_early(config)
+    read_early(model, layout)
+    return _with_request(model, PARALLEL, config, reporter)
 
 
-def outranked(model: ModelPatcher) -> str:
-    """Why our cache stands down, if it does. A stock cache before it is gone by now."""
-    return f"{_RULE.format('cache')}: {stock_cache(model)}." if stock_cache(model) else ""
-
-
-def uncached(model: ModelPatcher) -> ModelPatcher:
+def without(model: ModelPatcher, *names: str) -> ModelPatcher:
+    """Without our cache, it also has none of ComfyUI's own."""
     model = model.clone()
-    model.attachments.pop(CACHE, None)
-    model.model_options["transformer_options"].pop("easycache", None)
-    for kind in list(model.wrappers):
-        for key in _STOCK_CACHES:
+    for name in names:
+        model.attachments.pop(f"{KEY}_{name}", None)
+    if CACHE in names:
+        model.model_options["transformer_options"].pop("easycache", None)
+        for kind, key in [(kind, key) for kind in model.wrappers for key in ("easycache", "lazycache")]:
             model.remove_wrappers_with_key(kind, key)
     return model
 
 
-def attach(model: ModelPatcher, name: str, settings: Any, reporter: Reporter) -> ModelPatcher:
-    earlier, stock = model.get_attachment(name), stock_cache(model) if name == CACHE else ""
+def _with_request(model: ModelPatcher, name: str, wish: Any, reporter: Reporter) -> ModelPatcher:
+    earlier = requests_of(model).get(name)
     replaced, notices = ((*earlier.replaced, earlier.reporter), earlier.notices) if earlier else ((), ())
-    if stock:
-        notices = (f"{_RULE.format('cache')}, so the {stock} before this node is off.",)
-    model = uncached(model) if name == CACHE else model.clone()
-    kind = {CACHE: "cache", PARALLEL: "Parallel Config"}.get(name, f"{reporter.title} node")
-    model.set_attachments(name, Request(settings, reporter, replaced, notices, kind))
+    if name == CACHE and (stock := stock_cache(model)):
+        notices = (f"{RULE.format('cache')}, so the {stock} before this node is off.",)
+    model = without(model, name)
+    model.set_attachments(f"{KEY}_{name}", Request(name, wish, reporter, replaced, notices))
+    model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, sample)
     return model

@@ -41,16 +41,14 @@ class Reporter:
             server.send_sync("blockstride", message, server.client_id)
 
     def say(
-        self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None,
-        reason: str = "",
-    ) -> dict[str, Any]:  # fmt: skip
+        self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None
+    ) -> dict[str, Any]:
         """Returns the history's entry. A node that has a `ui` output of its own must put it there."""
         summary = line if seconds is None else f"{line}, {seconds:.1f} s"
-        entry = {"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})}
-        entry |= {"reason": reason} if reason else {}
+        entry: dict[str, Any] = {"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})}
         if self.node is None:
             return entry
-        text = " ".join(filter(None, [f"{summary}.", reason, *notices]))
+        text = " ".join(filter(None, [f"{summary}.", entry.get("reason"), *notices]))
         logging.log(
             logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split())
         )

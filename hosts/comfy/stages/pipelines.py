@@ -136,7 +136,6 @@ def run(
     _diffusers()
     from ...diffusers import api
     from ...diffusers.clock import around_steps
-    from ...diffusers.host import CACHE, PARALLEL
     from ...diffusers.ranks import Ranks
     from ...diffusers.session import Parallel
 
@@ -145,13 +144,13 @@ def run(
         ProgressBar(picture.steps),
         0,
     )
-    api.change(pipe, CACHE, None)
+    api.change(pipe, "cache", None)
     if cache:
         api.enable_cache(pipe, **cache)  # type: ignore[arg-type]
     if config:
         api.spread(pipe, Parallel(Ranks(config, POOL, poll), text_encoder=True, vae="auto"))
     else:
-        api.change(pipe, PARALLEL, None)
+        api.change(pipe, "parallel", None)
 
     def stepped(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal done

@@ -8,15 +8,16 @@ from comfy.utils import ProgressBar
 from torch import Tensor
 
 from ....core.attention.calibration import Calibration, Recorder
-from ....core.attention.fast import FastAttention
+from ....core.attention.fast import CachedAttention
 from ....core.attention.orders import FastSettings
 from ....core.attention.plan import REUSE, AttentionPlan
 from ....core.likeness import psnr
+from ....core.run.run import PARALLEL
+from ....core.techniques.auto_cache import AutoCache
+from ....core.techniques.fast_attention import FastAttention
 from ..models.families import family_of
-from ..models.sizes import token_grid
-from ..sampling.forecasting import setup_of
-from ..sampling.requests import FAST, PARALLEL, uncached
-from ..sampling.wrappers import with_request
+from ..sampling.requests import with_technique, without
+from ..sampling.workload import setup_of, token_grid
 from ..server.report import Reporter
 from .runs import Job
 
@@ -50,9 +51,7 @@ def calibrate(
         token_grid(transformer, (start.unbind()[0] if start.is_nested else start).shape),
     )
     plan, bar = AttentionPlan(setup, grid, window, [REUSE * depth] * setup.steps), ProgressBar(_RUNS * setup.steps)
-    model = uncached(model)
-    for name in (PARALLEL, FAST):
-        model.attachments.pop(name, None)
+    model = without(model, AutoCache.name, PARALLEL, FastAttention.name)
 
     def run(
         done: int, seed: int, plan: AttentionPlan | None = None, watcher: Any = None, room: float = 0
@@ -61,9 +60,10 @@ def calibrate(
             bar.update_absolute(done * setup.steps + setup.steps * min(step + 1, steps) // steps)
 
         settings, quiet = FastSettings(plan, room, "auto", watcher), Reporter("Calibrate Attention", None)
-        return job.run(with_request(model, FAST, settings, quiet) if plan else model, sigmas, seed % 2**64, stepped)
+        own = with_technique(model, FastAttention, settings, quiet) if plan else model
+        return job.run(own, sigmas, seed % 2**64, stepped)
 
-    recorder, watcher = Recorder(window), FastAttention()
+    recorder, watcher = Recorder(window), CachedAttention()
     if not all(part.isfinite().all() for part in run(0, seed, plan, recorder, _NO_CAP)):
         raise ValueError("The plain run gives NaN or infinite values, so there is nothing to calibrate for.")
     if not recorder.seen:

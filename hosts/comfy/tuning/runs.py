@@ -5,23 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import comfy.sample
-import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrappersMP
 from comfy.utils import ProgressBar
 from torch import Tensor
 
 from ....core.cache.plan import Plan
-from ....core.cache.schedule import Schedule
-from ....core.cache.search import sample_of
-from ....core.cache.velocity import velocity
 from ....core.likeness import psnr
-from ....core.techniques.auto_cache import AutoCacheSettings
-from ..sampling.forecasting import is_flow, streams_of
-from ..sampling.requests import uncached
-from ..sampling.wrappers import with_cache
+from ....core.techniques.auto_cache import AutoCache, AutoCacheSettings
+from ....core.techniques.recording import Recording, Tape
+from ..sampling.requests import with_technique, without
 from ..server.report import Reporter
+
+_QUIET = Reporter("Tune Cache", None)
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Runs:
 
     def __init__(self, model: ModelPatcher, job: Job, sigmas: Callable[[int | None], Tensor], seed: int) -> None:
         """`sigmas` gives the schedule for fewer steps, or for None the user's own."""
-        self._model, self._job, self._sigmas, self._seed = uncached(model), job, sigmas, seed
+        self._model, self._job, self._sigmas, self._seed = without(model, AutoCache.name), job, sigmas, seed
         self._plain: dict[int, list[Tensor]] = {}
         self._bar, self._done = ProgressBar(1), 0
 
@@ -64,27 +60,12 @@ class Runs:
             self._bar.update_absolute(done, total)
 
     def record(self, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        model, sigmas, start = self._model.clone(), self._sigmas(None), self._job.start(self._model)
-        streams = streams_of([part.shape for part in start.unbind()] if start.is_nested else [])
-        schedule, flow = Schedule(sigmas.tolist()), is_flow(model)
-        seen: dict[int, list[list[Tensor]]] = {}
-
-        def watch(executor: Any, x: Tensor, timestep: Tensor, *args: Any, **kwargs: Any) -> Any:
-            denoised, sigma = executor(x, timestep, *args, **kwargs), float(timestep.flatten()[0])
-            if sigma > 0 and (step := schedule.step(sigma)) not in seen:
-                seen[step] = [sample_of(value, streams) for value in (velocity(x, denoised, sigma, flow), denoised)]
-            return denoised
-
-        model.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, "blockstride_tuning", watch)
-        self._plain[seed] = self._run(model, sigmas, seed, schedule.steps)
-        if not all(part.isfinite().all() for part in self._plain[seed]):
-            raise ValueError("The plain run gives NaN or infinite values, so there is nothing to tune for.")
-        steps = [seen[min(seen, key=lambda near: abs(near - step))] for step in range(schedule.steps)]
-        velocities, pictures = zip(*steps, strict=True)
-        return _by_stream(velocities), _by_stream(pictures)
+        model, sigmas = with_technique(self._model, Recording, tape := Tape(), _QUIET), self._sigmas(None)
+        self._plain[seed] = self._run(model, sigmas, seed, len(sigmas) - 1)
+        return tape.tracks()
 
     def planned(self, seed: int, plan: Plan) -> float:
-        model = with_cache(self._model, AutoCacheSettings(plan=plan), Reporter("Tune Cache", None))
+        model = with_technique(self._model, AutoCache, AutoCacheSettings(plan=plan), _QUIET)
         return self._score(seed, self._run(model, self._sigmas(None), seed, len(plan.computed)))
 
     def shortened(self, seed: int, steps: int) -> float:
@@ -98,7 +79,3 @@ class Runs:
             self._bar.update_absolute(self._done + work * min(step + 1, steps) // steps)
 
         return self._job.run(model, sigmas, (self._seed + seed) % 2**64, stepped)
-
-
-def _by_stream(steps: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    return [torch.stack(stream) for stream in zip(*steps, strict=True)]

@@ -1,0 +1,156 @@
+"""One sampling run of one model."""
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from ..blocks.family import Misfit
+from ..parallel.layout import TEAM, Layout, ParallelConfig
+from ..parallel.mesh import PIPELINES, groups_of
+from ..plans import Unsuited
+from ..workers.peers import Peers
+from ..workers.pool import MisfitOnRanks, NoCollectives
+from ..workers.wire import CannotSend
+from . import engine
+from .call import Numbering
+from .dispatch import Dispatcher
+from .host import Host, HostCall
+from .placement import Placement, place
+from .technique import Predict, Summary, Technique, Wish
+
+PARALLEL = "parallel"
+SETBACKS = CannotSend, Misfit
+"""What `give_up` takes."""
+_HERE = Layout(("cpu",))
+_misfits: WeakKeyDictionary[nn.Module, dict[Hashable, str]] = WeakKeyDictionary()
+
+
+class Run:
+    def __init__(self, host: Host, wishes: Iterable[Wish], config: ParallelConfig | None) -> None:
+        self.host, self._config = host, config
+        self._wishes, self._unused = {wish.kind.name: wish for wish in wishes}, dict[str, str]()
+        self._dispatcher: Dispatcher | None = None
+        self._begun = False
+        self.restart()
+        self._place()
+
+    def restart(self) -> None:
+        """With nothing remembered of the calls so far."""
+        load, self._spilled = self.host.workload, 0
+        self.numbering = Numbering(load.setup.sigmas, max(load.conditionings, 1), load.room)
+        self.techniques: dict[str, Technique] = {}
+        self.start(name for name in self._wishes if name not in self._unused)
+
+    def start(self, names: Iterable[str]) -> None:
+        """Makes these techniques anew, for the workload as it is now."""
+        for name in list(names):
+            try:
+                self.techniques[name] = self._wishes[name].kind(self._wishes[name].settings, self.host.workload)
+            except Unsuited as reason:
+                self._unused[name] = str(reason)
+        self.offers = [technique.offer for technique in self.techniques.values()]
+
+    def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Predict) -> Tensor:
+        for technique in self.techniques.values():
+            model = partial(technique.predict, regime=regime, model=model)
+        return model(x, sigma)
+
+    def begin(self) -> Dispatcher:
+        """Has the model and the techniques ready where they will run, unless they are."""
+        if self._dispatcher and self._begun:
+            return self._dispatcher
+        host, layout = self.host, self.placement.layout
+        inner_last = sorted(self.techniques.values(), key=lambda technique: technique.on_blocks)
+        makers = {technique.name: technique.on_rank for technique in inner_last if technique.on_rank}
+        job = partial(engine.begin, key=host.key, family=host.workload.family, makers=makers)
+        if layout.size() == 1:
+            alone = Peers.alone(host.workload.device)
+            self._dispatcher, self._begun = Dispatcher(host, alone, alone.workers, _HERE, 0), True
+            job(alone.rank, lambda rank: host.at_home())
+            return self._dispatcher
+        assert self._config
+        workers = host.pool.start(layout.devices, host.poll)
+        groups = [*groups_of(layout, workers), workers if any(offer.votes for offer in self.offers) else []]
+        host.pool.join(workers, groups, host.poll, groups_of(layout, workers, PIPELINES))
+        self._dispatcher, self._begun = Dispatcher(host, host.pool, workers, layout, self._config.warmup_steps), True
+        host.send(workers, self.placement, job)
+        return self._dispatcher
+
+    def call(self, calls: Sequence[HostCall]) -> list[Any]:
+        """Makes the calls, side by side if they have lanes, and returns their outputs."""
+        numbers = [call.label and self.numbering.number(call.label) for call in calls]
+        self._spilled += sum(number.spills for number in numbers if number)
+        while True:
+            try:
+                dispatcher = self.begin()
+                width = len(calls) if dispatcher.layout.cfg > 1 else 1
+                rounds = [slice(at, at + width) for at in range(0, len(calls), width)]
+                return [one for at in rounds for one in dispatcher.round(calls[at], numbers[at], self.techniques)]
+            except SETBACKS as error:
+                if self.host.restarts:
+                    raise
+                self.give_up(error)
+
+    def give_up(self, error: Exception) -> None:
+        """Only what is to blame goes: the exchange, the ranks, or the techniques that hook the blocks."""
+        self.end()
+        layout, misfit = self.placement.layout, isinstance(error, Misfit | MisfitOnRanks)
+        hooking = [name for name, technique in self.techniques.items() if technique.on_blocks]
+        if isinstance(error, NoCollectives) and layout.size(*TEAM) > 1:
+            self._place()
+        elif misfit and hooking and layout.size(*TEAM) == 1:
+            self._unused |= dict.fromkeys(hooking, f"It does not fit this model, because {error}.")
+            self.techniques = {name: one for name, one in self.techniques.items() if name not in hooking}
+        elif layout.size() > 1:
+            if misfit:
+                _misfits.setdefault(self.host.workload.model, {})[self._circumstances()] = str(error)
+            self._stay_here(str(error))
+        else:
+            raise error
+        self._dispatcher = None
+
+    def summary(self, name: str) -> Summary:
+        """Of a technique that was wished for, or of the ranks. It may be asked for at any time before `close`."""
+        dispatcher, placement = self._dispatcher, self.placement
+        if name == PARALLEL:
+            on_ranks = dispatcher and dispatcher.layout.size() > 1 and dispatcher.summary()
+            line, notices, figures = on_ranks or ("one process", [], {"devices": []})
+            reason = {"reason": placement.reason} if placement.reason else {}
+            return line, [*placement.notices, *notices], figures | reason
+        if name in self._unused:
+            return self._wishes[name].kind.unused, [self._unused[name]], {}
+        technique, accounts = self.techniques[name], list(dispatcher.accounts[name].values()) if dispatcher else []
+        line, notices, figures = technique.summary(placement.layout, accounts)
+        spilled = {"spilled_calls": self._spilled} if technique.offer.memory else {}
+        return line, notices, figures | {"most_gain": technique.offer.gain, **spilled}
+
+    def end(self) -> None:
+        """Frees what the ranks hold for the run."""
+        if self._dispatcher and self._begun:
+            self._dispatcher.pool.tell(self._dispatcher.workers, engine.end, self.host.key)
+            self._dispatcher.pool.rest()
+        self._begun = False
+
+    def close(self) -> None:
+        """Whatever still refers to the run, as a traceback may, no longer keeps its tensors."""
+        self.end()
+        self.techniques, self._dispatcher = {}, None
+
+    def _place(self) -> None:
+        self.placement = place(self._config, self.host, self.offers) if self._config else Placement(_HERE)
+        if (known := _misfits.get(self.host.workload.model)) and (cause := known.get(self._circumstances())):
+            self._stay_here(cause)
+
+    def _stay_here(self, cause: str) -> None:
+        notice = f"The model ran in ComfyUI's own process, because {cause}."
+        self.placement = Placement(_HERE, [*self.placement.notices, notice])
+
+    def _circumstances(self) -> Hashable:
+        """A misfit would come again under the same ones. A record's functions are made anew for each run."""
+        load = self.host.workload
+        record = re.sub(r" at 0x\w+", "", repr(load.family))
+        return self.placement.layout.title, record, load.fingerprint, frozenset(self.techniques)

@@ -1,0 +1,110 @@
+"""What a sampling run will ask of its model, as far as can be told before it starts."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..blocks.family import Family
+from ..parallel.weight_shares import size_of
+from ..plans import Setup
+from .call import Needs
+
+_PRODUCTS = 16  # times the width squared, at most, in a block. The rest of its weights see few tokens or none.
+_STATES = 24  # hidden states that a block has at once, generously
+
+
+class Workload(ABC):
+    """A host sets the attributes. The methods are called only by what needs them, so any model can take Auto Cache."""
+
+    model: nn.Module
+    family: Family | None
+    no_record: str
+    """Why there is no family."""
+    setup: Setup
+    flow: bool
+    device: torch.device
+    dtype: torch.dtype
+    batch: int
+    conditionings: int
+    at_once: int
+    """Those of the conditionings that most steps have."""
+    guided: bool
+    """Whether they are one positive and one negative."""
+    fingerprint: Hashable
+    """Equal in two runs if they have the same sizes and patches."""
+    needs = Needs()
+    streams: Sequence[int] = ()
+    """The lengths of video and audio, where the latent's last axis packs both."""
+    windows = 1
+    """The most calls that a conditioning takes in a turn. Sizes are those of one."""
+    room = math.inf
+    """For `Numbering`."""
+    is_unet = False
+    has_cp_plan = False
+    """Whether the host can split its tokens without a record."""
+    batches_sides = False
+    """Whether positive and negative may come as one batch, which `cfg` then shares."""
+    moves_calls = True
+    """Whether the model can be called at another latent and sigma than the sampler's."""
+
+    @abstractmethod
+    def grid(self) -> tuple[int, ...]:
+        """The picture's tokens along its axes. Empty if they can't be found."""
+
+    @abstractmethod
+    def tokens(self) -> Sequence[float]:
+        """Of one sample, for each conditioning."""
+
+    @abstractmethod
+    def sigma_at(self, share: float) -> float:
+        """For `start_percent` and `end_percent`."""
+
+    @abstractmethod
+    def device_memory(self) -> float: ...
+
+    def picture_samples(self) -> int:
+        return self.batch
+
+    def activations(self) -> float:
+        """The bytes that a call needs for one sample."""
+        return _STATES * max(self.tokens()) * self.width * self.dtype.itemsize
+
+    def weights(self) -> float:
+        return size_of(self.model)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """With no record, the longest list is the best guess."""
+        if self.family:
+            return [block for _, block in self.family.blocks(self.model)]
+        return max((list(one) for one in self.model.modules() if isinstance(one, nn.ModuleList)), key=len, default=[])
+
+    @cached_property
+    def width(self) -> int:
+        """What most of the blocks' layers take in."""
+        layers = (layer for block in self.blocks for layer in block.modules() if hasattr(layer, "in_features"))
+        widths = Counter[Any](layer.in_features for layer in layers)
+        return int(max(widths, key=widths.__getitem__, default=0))
+
+    @cached_property
+    def attention(self) -> tuple[int, int]:
+        """Its heads, and the width of all together, which is not the tokens' own in every model."""
+        for stage, block in self.family.blocks(self.model)[:1] if self.family else ():
+            for part in (part for part in stage.parts if part.heads):
+                module = block.get_submodule(part.module)
+                closing = dict[str, Any](module.named_modules()).get(part.closes[0])
+                return getattr(module, part.heads[-1]), getattr(closing, "in_features", self.width)
+        counts = (getattr(module, "heads", None) for block in self.blocks for module in block.modules())
+        return next((count for count in counts if isinstance(count, int)), max(self.width // 64, 1)), self.width
+
+    @cached_property
+    def products(self) -> float:
+        """The weights that each token is multiplied by."""
+        weights = sum(weight.numel() for block in self.blocks for weight in block.parameters())
+        return min(weights, _PRODUCTS * self.width**2 * len(self.blocks))

@@ -1,0 +1,105 @@
+"""Fast Attention: windows, and results that are reused from the last step or from the positive."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..attention.calibration import Recorder
+from ..attention.fast import CachedAttention, Question
+from ..attention.orders import FastSettings, Order, Orders
+from ..attention.plan import FULL, policy, shares
+from ..attention.routes import Asked
+from ..attention.window import Picture
+from ..parallel.layout import Layout
+from ..plans import Unsuited
+from ..run.call import ModelCall
+from ..run.engine import Engine, OnRank, Pass
+from ..run.technique import Offer, Summary, Technique
+from ..run.workload import Workload
+
+
+class _Account(NamedTuple):
+    work: Counter[str]
+    notices: dict[str, None]
+    held: int = 0
+
+
+class FastAttention(Technique):
+    name, on_blocks = "fast_attention", True
+
+    def __init__(self, settings: FastSettings, workload: Workload) -> None:
+        if not (workload.family and (grid := workload.grid())):
+            why = workload.no_record or f"Blockstride knows no shape of {type(workload.model).__name__}'s latent"
+            raise Unsuited(f"{why}, so the picture's tokens can't be found.")
+        setup, depth, width = workload.setup, len(workload.blocks), workload.attention[1]
+        rows, window, self._notices = policy(settings.plan, setup, depth, grid)
+        rows = settings.watcher.rows(setup, depth) if isinstance(settings.watcher, Recorder) else rows
+        company, self._token_bytes = max(workload.conditionings, 1), width * workload.dtype.itemsize
+        self._orders = Orders(rows, window, settings.memory_gb * 2**30, company, workload.guided)
+        if settings.watcher:
+            settings.watcher.notices = self._orders.notices
+        tokens = workload.picture_samples() * math.prod(grid)
+        self._planned = self._orders.needs(tokens * self._token_bytes, workload.windows)
+        self._in_ram = settings.in_ram(self._planned, workload.device_memory())
+
+        attention = 2 * max(workload.tokens()) * width * depth
+        spared = (
+            (1 - "".join(rows).count(FULL) / max(len(rows) * depth, 1)) * attention / (attention + workload.products)
+        )
+        memory, together = 0 if self._in_ram else self._planned, workload.guided and shares(rows)
+        self.offer = Offer(1 / (1 - spared), memory, bool(self._orders), together)
+        self.on_rank = partial(_Stores, settings.watcher)
+
+    def order(self, call: ModelCall) -> Order:
+        return self._orders.issue(call, call.samples * math.prod(call.grid) * self._token_bytes, self._in_ram)
+
+    def summary(self, layout: Layout, accounts: Sequence[_Account]) -> Summary:
+        work = Counter[str]()
+        for account in accounts:
+            work.update(account.work)
+        notices = list(dict.fromkeys([*self._orders.notices, *(notice for one in accounts for notice in one.notices)]))
+        parts = {name: work[name] / max(work["full"], 1) for name in ("saved", "window", "reuse", "share")}
+        if not work["full"]:
+            notices.append("Its blocks did not use the usual attention.")
+        elif not (self._orders or notices):
+            notices.append("Every block attends in full in these steps. Calibration finds what can be spared.")
+        elif work["saved"] < 0:
+            notices.append("Residuals were stored for steps that a cache then skipped. Use less of one or the other.")
+        figures = parts | {"held_bytes": sum(one.held for one in accounts), "planned_bytes": self._planned}
+        return f"saved {parts['saved']:.0%} of the self-attention", self._notices + notices, figures
+
+
+class _Stores(OnRank):
+    def __init__(self, watcher: CachedAttention | None, engine: Engine) -> None:
+        assert engine.family
+        self._attention, self._family, self._model = watcher or CachedAttention(), engine.family, engine.model
+        self.account = _Account(self._attention.work, self._attention.notices)
+
+    def around(self, order: Order, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
+        self._attention.begin(order, one.bands)
+        output = proceed(replace(one, attention=partial(self._serve, order)))
+        self.account = self.account._replace(held=max(self.account.held, self._attention.held))
+        return output
+
+    def _serve(self, order: Order, asked: Asked) -> Callable[..., Tensor] | None:
+        """It serves a block's first self-attention, with no mask but of keys."""
+        attention, call, mask = self._attention, asked.call, asked.mask
+        attention.work["full"] += asked.queries * asked.keys
+        counts = [call.totals.get(kind, 0) for kind in self._family.tokens]
+        if not asked.is_first or call.stage.role != "main" or call.index not in order.tasks or not counts[-1]:
+            return None
+        locate, total, size = self._family.picture, sum(counts), math.prod(order.call.grid)
+        start = locate(self._model, call.args, total, size) if locate else total - counts[-1]
+        of_keys = mask is None or (isinstance(mask, Tensor) and mask.shape[-2] == 1)
+        if not 0 <= start <= total - size:
+            attention.notices["The model has fewer tokens than its latent suggests, so it attended in full."] = None
+        elif not (asked.is_square and asked.keys == total and of_keys):
+            attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
+        else:
+            return lambda *rest: attention(order, Question(call.index, Picture(order.call.grid, start, total), *rest))
+        return None

@@ -1,0 +1,109 @@
+"""Has ComfyUI sample with a stand-in while the model is on ranks, and passes its calls to the run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from comfy import sampler_helpers
+from comfy.model_management import cuda_device_context, loaded_models
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ....core.parallel.layout import SEQUENCE
+from ....core.run.host import HostCall
+from ....core.run.run import Run
+from ....core.workers.side_by_side import Lanes
+from ....core.workers.wire import CannotSend
+from ..models import patches
+from ..models.weights import reserving
+from ..ranks.model_jobs import Hooks
+from ..ranks.send_model import Resident, finish, load
+from ..stages.controlnet import for_ranks, placed_with
+from .host import ComfyHost
+from .stand_in import Invocation, StandIn, layers_on_ranks
+
+LABEL = "blockstride_label"
+"""Under this key, a call's label travels in its `transformer_options` to the stand-in."""
+
+
+class OnRanks:
+    """Raises `CannotSend`, at the start or in any model call, on meeting something that would not reach the ranks."""
+
+    def __init__(self, run: Run, host: ComfyHost) -> None:
+        self._run, self._host, self._patcher, self._placement = run, host, host.patcher, run.placement
+        host.hand_over(run.placement.layout.devices)
+        self._lanes, self._undo = Lanes(run.placement.layout.cfg, self._round), ExitStack()
+        self.stand_in = StandIn.of(host.patcher, self._remote)
+        if run.placement.dtype:
+            self.stand_in.object_patches["manual_cast_dtype"] = run.placement.dtype
+
+    def prepare(self, executor: Any, patcher: ModelPatcher, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+        """The PREPARE_SAMPLING wrapper. ComfyUI makes room on its own card, and each rank on its own."""
+        if patcher is not self._patcher:
+            return executor(patcher, shape, conds, *args, **kwargs)
+        if any(other and other.model is patcher.model for other in loaded_models()):
+            raise CannotSend("the guider also runs a second copy of it")
+        workers, key, placement = self._run.begin().workers, Resident.of(patcher).key, self._placement
+        self._undo.callback(finish, patcher, workers)
+        controls, layout = self._undo.enter_context(placed_with(conds, workers, key)), placement.layout
+        needed = list(dict.fromkeys([patcher, *(model for patch in self._host.guests for model in patch.models())]))
+        proxies = [proxy for model in needed for proxy in Resident.of(model).proxies(model, workers)]
+        self.stand_in.set_additional_models("blockstride", proxies)
+        stores = sum(offer.memory for offer in self._run.offers) / layout.size(*SEQUENCE)
+        with reserving(self.stand_in.model, stores):
+            prepared = executor(self.stand_in, shape, conds, *args, **kwargs)
+        self.stand_in.pre_run()
+        memory, least = (
+            (size * placement.activation_share + stores) / layout.data + placement.reserve
+            for size in sampler_helpers.estimate_memory(self.stand_in, shape, conds)
+        )
+        needed += [control.control_model_wrapped for control in controls if control.workers]
+        residents = [Resident.of(model) for model in dict.fromkeys(needed)]
+        free = load(residents, workers, memory if layout.cfg == 1 else least, least)
+        self.stand_in.free_on_ranks = (free - placement.reserve) * layout.data
+        self._host.weight_bytes = [worker.notes["usage"][key] for worker in workers]
+        self._undo.enter_context(layers_on_ranks(patcher, self._remote))
+        return prepared
+
+    def together(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Runs tasks that call the model, as many at once as there are lanes."""
+        inference, grad, width = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), self._placement.layout.cfg
+        device = self._patcher.load_device
+
+        def as_here(task: Callable[[], Any]) -> Callable[[], Any]:
+            def in_lane() -> Any:  # these modes belong to a thread
+                with torch.inference_mode(inference), torch.set_grad_enabled(grad), cuda_device_context(device):
+                    return task()
+
+            return in_lane
+
+        waves = [[as_here(task) for task in tasks[at : at + width]] for at in range(0, len(tasks), width)]
+        return [result for wave in waves for result in self._lanes.run(wave)]
+
+    def close(self) -> None:
+        self._lanes.close()
+        self.stand_in.retire()
+        self._run.end()
+        self._undo.close()
+        del self._lanes  # it refers back to this, and the model must not wait for the garbage collector
+
+    def _remote(self, call: Invocation) -> Any:
+        call, hooks = for_ranks(call), Hooks.of(self._patcher, self.stand_in.current_hooks)
+        workload = self._host.workload
+        if call.method in ("forward", "_forward") and "transformer_options" in call.kwargs:
+            options = patches.for_ranks(call.kwargs["transformer_options"])
+            label, call = options.pop(LABEL, None), replace(call, kwargs=call.kwargs | {"transformer_options": options})
+            latent = next(leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor))
+            samples = len(latent) // patches.sides_in(options)
+            return self._lanes.ask(HostCall((call, hooks), label, patches.needs(workload.model, options), samples))
+        stages = tuple(f"{stage.blocks}." for stage in workload.family.stages) if workload.family else ()
+        if self._placement.shares[0] and call.method.startswith((*stages, "forward", "_forward")):
+            raise CannotSend(f"another node calls its {call.method}, which no rank has whole")
+        return self._run.begin().on_first_rank(HostCall((call, hooks), None))
+
+    def _round(self, calls: Mapping[int, HostCall]) -> dict[int, Any]:
+        in_lanes = [call._replace(lane=(lane, self._placement.layout.cfg)) for lane, call in calls.items()]
+        return dict(zip(calls, self._run.call(in_lanes), strict=True))

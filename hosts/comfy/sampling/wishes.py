@@ -1,0 +1,114 @@
+"""Reads what the nodes have left on a model, sets aside what ComfyUI's own nodes overrule, and reports back to them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
+
+from ....core.run.run import PARALLEL, Run
+from ....core.run.technique import Summary, Wish
+from ....core.techniques.auto_cache import AutoCache
+from ....core.techniques.backend import Backend
+from ....core.techniques.compilation import Compilation
+from ..models import backends, compiling
+from ..server.report import Reporter
+
+CACHE, BACKEND, COMPILE = AutoCache.name, Backend.name, Compilation.name
+RULE = "Of two {}s in a chain the later counts"
+_WORK_UNITS = (
+    "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a node leaves on a model."""
+
+    name: str
+    wish: Any
+    """A `Wish`, or for the ranks a `ParallelConfig`."""
+    reporter: Reporter
+    replaced: tuple[Reporter, ...]
+    notices: tuple[str, ...]
+
+
+def requests_of(model: ModelPatcher) -> dict[str, Request]:
+    return {one.name: one for one in model.attachments.values() if isinstance(one, Request)}
+
+
+def stock_cache(model: ModelPatcher) -> str:
+    """The name of ComfyUI's own cache node, if the model has one."""
+    holder = model.model_options["transformer_options"].get("easycache")
+    return "" if holder is None else str(getattr(holder, "name", "EasyCache"))
+
+
+class Wishes:
+    """Of one run."""
+
+    def __init__(self, guider: Any) -> None:
+        patcher = guider.model_patcher
+        self._requests = requests_of(patcher)
+        self.granted: dict[str, Any] = {name: request.wish for name, request in self._requests.items()}
+        self._notices = {name: list(request.notices) for name, request in self._requests.items()}
+        if CACHE in self.granted and (stock := stock_cache(patcher)):  # one before our node is gone by now
+            self._refuse(CACHE, f"{RULE.format('cache')}: {stock}.")
+        if BACKEND in self.granted:
+            typed, theirs = (
+                self.granted[BACKEND].settings,
+                guider.model_options["transformer_options"].get(backends.OVERRIDE),
+            )
+            if found := backends.Choice.find(typed, theirs):
+                self.granted[BACKEND] = Wish(Backend, found)
+                notice = "Another node overrides attention. It is handed this backend, and decides."
+                self._notices[BACKEND] += [notice] * bool(theirs)
+            else:
+                self._refuse(BACKEND, backends.lacking(typed))
+        # A graph of the whole model would hold our layers, but suits what stays outside the model.
+        outside = all(name != PARALLEL and one.wish.kind.predicts for name, one in self._requests.items())
+        self._stock_compile = None if outside else compiling.stock_settings(patcher.model_options)
+        if self._stock_compile and COMPILE in self.granted:
+            self._notices[COMPILE].append("This node goes before TorchCompileModel, which is off.")
+        elif self._stock_compile:
+            self.granted[COMPILE] = Wish(Compilation, self._stock_compile)
+        if patcher.get_additional_models_with_key("multigpu"):
+            for name, wish in list(self.granted.items()):
+                if name == PARALLEL or not (wish.kind.predicts or name == BACKEND):
+                    self._refuse(name, _WORK_UNITS)
+        self._running = set(self.granted)
+        self.config = self.granted.pop(PARALLEL, None)
+
+    def adjust(self, options: dict[str, Any], run: Run) -> None:
+        """Changes the run's own `transformer_options`."""
+        if BACKEND in run.techniques:
+            options[backends.OVERRIDE] = self.granted[BACKEND].settings
+        if self._stock_compile:
+            options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}).pop(compiling.STOCK_KEY, None)
+
+    def watched(self) -> dict[str, Reporter]:
+        """The nodes whose panels a browser shows."""
+        running = (request for name, request in self._requests.items() if name in self._running)
+        return {one.name: one.reporter for one in running if one.reporter.panel and one.reporter.watched}
+
+    def report(self, run: Run, seconds: float) -> None:
+        for place, (name, request) in enumerate(self._requests.items()):
+            line, notices, figures = self._summary(run, name)
+            if not place and self._stock_compile and COMPILE not in self._requests:  # it has no report of its own
+                told, remarks, compiled = self._summary(run, COMPILE)
+                if compiled:
+                    notices.append(f"TorchCompileModel was applied block by block: {told}.")
+                    figures = figures | {"compiled": compiled}
+                notices += remarks
+            request.reporter.say(line, notices, figures, seconds)
+            kind = {CACHE: "cache", PARALLEL: "Parallel Config"}.get(name, f"{request.reporter.title} node")
+            for reporter in request.replaced:
+                reporter.say("not used", [f"{RULE.format(kind)}: node {request.reporter.node}."])
+
+    def _refuse(self, name: str, why: str) -> None:
+        del self.granted[name]
+        self._notices.setdefault(name, []).append(why)
+
+    def _summary(self, run: Run, name: str) -> Summary:
+        unused = AutoCache.unused if name == CACHE else Backend.unused
+        line, notices, figures = run.summary(name) if name in {*self._running, PARALLEL} else (unused, [], {})
+        return line, [*self._notices.get(name, ()), *notices], figures

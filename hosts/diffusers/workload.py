@@ -1,0 +1,67 @@
+"""Describes a denoiser's run, from its first call, and each of its calls, in the terms of `core/run/`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ...core.blocks.family import Family
+from ...core.parallel import cards
+from ...core.plans import model_name
+from ...core.run.call import NEGATIVE, POSITIVE, Label
+from ...core.run.workload import Workload
+from .batch import samples_in
+from .clock import Clock
+from .cp_plan import Plan
+from .records import family_of, first_tensor, grid_of
+
+SIDES = {"cond": POSITIVE, "uncond": NEGATIVE}  # as pipelines name their calls to diffusers' own caches
+_PATCH = 64  # numbers of the latent in a token, where nothing better is known
+
+
+class DiffusersWorkload(Workload):
+    batches_sides, moves_calls = True, False
+
+    def __init__(
+        self, model: nn.Module, record: Family | None, declared: Plan | None, clock: Clock, kwargs: Mapping[str, Any],
+        guided: bool,
+    ) -> None:  # fmt: skip
+        """With `guided`, a negative's call may follow this one."""
+        family, self.no_record = family_of(model, record)
+        self.declared = declared or (None if family else getattr(model, "_cp_plan", None))
+        self.model, self.family, self.has_cp_plan = model, None if self.declared else family, bool(self.declared)
+        self.setup, self.flow = clock.setup(model_name(type(model), model)), clock.is_flow
+        latent, text = first_tensor(kwargs), first_tensor(kwargs.get("encoder_hidden_states"))
+        self.device, self.dtype, self.batch = latent.device, latent.dtype, samples_in(kwargs)
+        self.guided, self.conditionings, self.at_once = guided, 1 + guided, 1 + guided
+        self.fingerprint = latent.shape, frozenset(name for name, value in kwargs.items() if value is not None)
+        self._grids: dict[Any, tuple[int, ...]] = {}
+        self._first = self.label(kwargs, None, 0)
+        picture = math.prod(self._first.grid) if self._first.grid else latent.numel() / self.batch / _PATCH
+        self._tokens = picture * self._first.samples / self.batch + (0 if text is None else text.shape[-2])
+
+    def label(self, kwargs: Mapping[str, Any], context: str | None, sigma: float) -> Label:
+        """A model may fold its frames into the batch."""
+        shape, samples = first_tensor(kwargs).shape, samples_in(kwargs)
+        if shape not in self._grids:
+            self._grids[shape] = grid_of(self.model, kwargs) or ()
+        view, frames = (*shape, samples, str(kwargs.get("skip_layers"))), self.family and self.family.alternating
+        side = SIDES.get(context or "", POSITIVE)
+        return Label(sigma, context, view, side, self._grids[shape], samples * (shape[2] if frames else 1))
+
+    def grid(self) -> tuple[int, ...]:
+        return self._first.grid
+
+    def picture_samples(self) -> int:
+        return self._first.samples
+
+    def tokens(self) -> list[float]:
+        return [self._tokens] * self.conditionings
+
+    def sigma_at(self, share: float) -> float:
+        """At a share of the run's own steps, a little over so that rounding does not decide."""
+        return self.setup.sigmas[round(share * self.setup.steps)] * 1.000001
+
+    def device_memory(self) -> float:
+        return cards.memory(str(self.device)) if self.device.type in ("cuda", "xpu") else math.inf
