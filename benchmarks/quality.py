@@ -26,7 +26,7 @@ METHODS = *BASELINES, "best solver", "tuned plan", "DBCache", "DBPrune", "EasyCa
 _SHIFTS = {"demo": 8.0, "rough": 3.0, "flux": math.exp(1.15), "minimax": 12.0}
 _LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
 _STEPS, _NOISY = (8, 12, 20, 28, 50), ("euler_ancestral", "dpmpp_2m_sde")
-_WITH_RIVALS = "ddpm-20-normal-euler", "*-8-cfg1-euler", "*-28-cfg?-euler", "minimax-*", "*-wan22-*", "*-ltx23"
+_WITH_RIVALS = "ddpm-20-normal-euler", "flux-8-cfg1-*", "*-28-cfg1-euler", "minimax-*"
 
 
 def shifted(model: str, steps: int) -> list[float]:

@@ -29,7 +29,7 @@ from ..hosts.comfy.server.report import Reporter
 from ..hosts.comfy.tuning.runs import Job
 from ..testbed.miniatures import WITH_RECORD
 
-SCORING, TUNING = 4000, 2000
+SCORING, TUNING = 5000, 2000
 """Where prompts and noise come from. No default was chosen on either."""
 
 

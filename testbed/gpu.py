@@ -89,7 +89,7 @@ def in_comfyui(devices: tuple[str, ...], arguments: list[str], results: table.Ta
     os.environ["BLOCKSTRIDE_TEST_DEVICES"] = ",".join(devices[:2])
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a machine's own Python may hold any
     os.chdir(ROOT)
-    code = pytest.main(["tests/comfy/test_gpu.py", "-v", "-p", "no:cacheprovider", *arguments], [Collector()])
+    code = pytest.main(["tests/hosts/comfy/test_gpu.py", "-v", "-p", "no:cacheprovider", *arguments], [Collector()])
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         results.put("pytest", ("ComfyUI: pytest did not finish", 0, 1, ""))
     return bool(code == pytest.ExitCode.OK)

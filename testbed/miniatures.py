@@ -189,8 +189,8 @@ _COSMOS |= {"out_channels": 16, "patch_spatial": 2, "patch_temporal": 1, "model_
 _COSMOS |= {"num_heads": 3, "crossattn_emb_channels": 16, "pos_emb_cls": "rope3d", "use_adaln_lora": True}
 _KANDINSKY = {"image_model": "kandinsky5", "in_text_dim": 16, "time_dim": 32, "model_dim": 128, "ff_dim": 128}
 _KANDINSKY |= {"num_visual_blocks": 4}
-_OMNIGEN = {"image_model": "omnigen2", "hidden_size": 96, "num_layers": 6, "num_attention_heads": 1, "num_kv_heads": 1}
-_OMNIGEN |= {"text_feat_dim": 16}
+_OMNIGEN = {"image_model": "omnigen2", "hidden_size": 96, "num_layers": 6, "num_attention_heads": 4, "num_kv_heads": 2}
+_OMNIGEN |= {"text_feat_dim": 16, "axes_dim_rope": (8, 8, 8)}
 _ERNIE = {"image_model": "ernie", "hidden_size": 128, "num_attention_heads": 1, "num_layers": 4, "text_in_dim": 16}
 _ERNIE |= {"ffn_hidden_size": 128}
 

@@ -21,7 +21,9 @@ from blockstride.testbed.graph import Graph
 from blockstride.testbed.miniatures import MINIATURES
 
 torch.set_num_threads(1)  # two lanes of tests share the cores, and idle threads would spin
-collect_ignore = ["diffusers", "comfy/test_pipelines.py"] * (sys.version_info < (3, 11))  # as diffusers 0.43 needs
+collect_ignore = ["hosts/diffusers", "hosts/comfy/stages/test_pipelines.py"] * (
+    sys.version_info < (3, 11)
+)  # as diffusers 0.43 needs
 TEXT = 16
 PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack", "probes": ROOT / "tests" / "pack"}
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
@@ -165,6 +167,13 @@ class Comfy:
     @staticmethod
     def patch(name, **options):
         return "Patch", {"name": name, "options": json.dumps(options)}
+
+    @staticmethod
+    def windows(schedule, **changes):
+        options = {"context_length": 2, "context_overlap": 1, "context_schedule": schedule, "context_stride": 1}
+        options |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False}
+        options |= {"cond_retain_index_list": "", "latent_retain_index_list": "", "split_conds_to_windows": False}
+        return "ContextWindowsManual", options | {"causal_window_fix": False} | changes
 
     @staticmethod
     def parallel(ranks, **degrees):

@@ -85,6 +85,8 @@ class Budget:
         """
         earlier, self._places = self._places, [*self._places[-1:], place]
         distances = math.prod(abs(place - other) for other in earlier)
+        if self.calls == 2 and error > _WILD:  # the very first step was already too long
+            return _MOST_WEIGHT
         if len(earlier) < 2 or not distances or not math.isfinite(error):
             return 1.0
         bend, usual = error / distances, _USUAL * statistics.median(self._bends or [math.inf])

@@ -9,10 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
-_FAINT = 0.01  # a picture that is a smaller share of the latent than this is hardly seen in the noise
-_BY_STEPS = 0.5  # of the clock follows the steps, since a schedule is dense where its makers saw the model change
+_PURE = 0.999  # a run that starts above this starts from pure noise
+# How small a share of the latent the picture must be to make no difference, and how much of the clock follows the
+# steps, since a schedule is dense where its makers saw the model change. A model that knows pure noise is smooth up to
+# there. Any other starts from a guess, whose error grows as the picture fades.
+_FROM_PURE_NOISE, _FROM_A_GUESS = (0.3, 0.25), (0.01, 0.5)
 _BLIND = 1.5  # the first stride costs so much more, since it has no slope to follow
-_GENEROUS = 0.6  # a budget above this share of the steps measures the slope at once, by computing the second step
+_UNCORRECTED = 3.0  # and the last so much more, since its error goes straight into the picture
+_GENEROUS = 0.6  # with a budget above this share of the steps, such a guess is followed by a second at once
 _FINEST = 200  # steps; a longer run is paced as one of this length
 
 
@@ -21,9 +25,10 @@ def clock(times: Sequence[float]) -> list[float]:
 
     A model's answer changes about as much whenever the picture's share of the latent doubles.
     """
-    seen = np.log((1 - np.asarray(times, float)).clip(0) + _FAINT)
+    faint, by_steps = _FROM_PURE_NOISE if times[0] > _PURE else _FROM_A_GUESS
+    seen = np.log((1 - np.asarray(times, float)).clip(0) + faint)
     travelled = np.abs(np.diff(seen, prepend=seen[0])).cumsum()
-    places = (1 - _BY_STEPS) * travelled / (travelled[-1] or 1) + _BY_STEPS * np.linspace(0, 1, len(times))
+    places = (1 - by_steps) * travelled / (travelled[-1] or 1) + by_steps * np.linspace(0, 1, len(times))
     return list(map(float, places))
 
 
@@ -49,9 +54,9 @@ def usual_steps(times: Sequence[float], count: int) -> list[int]:
     for step, (place, size) in enumerate(zip(places, sizes, strict=False)):
         before, after = place - places[:step], places[step + 1 :] - place
         costs[:step, step + 1 : -1] += size * np.outer(before, after[:-1])
-        costs[:step, -1] += size * before**2
+        costs[:step, -1] += _UNCORRECTED * size * before**2
     costs[0] *= _BLIND
-    if count > max(1, _GENEROUS * len(sizes)):
+    if count > max(1, _GENEROUS * len(sizes)) and times[0] <= _PURE:
         costs[0, 2:] = np.inf
     return cheapest(costs, count)
 

@@ -81,16 +81,17 @@ def keep_sides_batched(model):
 
 
 def stir(model, stream):
-    """Calls the model twice on one input, the second time with only the video (0) or the audio (1) disturbed."""
+    """Disturbs only the video (0) or the audio (1) in every second prediction."""
+    calls = []
 
-    def twice(executor, x, timestep, *rest):
-        executor(x, timestep, *rest)
-        shapes = executor.class_obj.conds["positive"][0]["model_conds"]["latent_shapes"].cond
+    def wrapper(executor, model, conds, x, *rest):
+        calls.append(1)
+        shapes = conds[0][0]["model_conds"]["latent_shapes"].cond
         parts = list(x.split([shape[1:].numel() for shape in shapes], -1))
-        parts[stream] = parts[stream].flip(-1)
-        return executor(torch.cat(parts, -1), timestep, *rest)
+        parts[stream] = parts[stream] if len(calls) % 2 else parts[stream].flip(-1)
+        return executor(model, conds, torch.cat(parts, -1), *rest)
 
-    model.add_wrapper("predict_noise", twice)
+    model.add_wrapper("calc_cond_batch", wrapper)
 
 
 def watch_planning(model, path):

@@ -247,7 +247,7 @@ def multiply_quantised(model, path=os.devnull):
             model.add_object_patch(f"{name}._full_precision_mm", False)
 
 
-def need_room(model, share):
+def need_room(model, share, path):
     """After the first step, ComfyUI takes back a share of what the ranks have loaded, as `free_memory` does."""
 
     def wrapper(apply, call):
@@ -257,7 +257,8 @@ def need_room(model, share):
                 before = entry.model.loaded_size()
                 if before and entry.model_unload(share * before):
                     management.current_loaded_models.remove(entry)
-                assert entry.model.loaded_size() <= (1 - share) * before
+                with open(path, "a") as log:
+                    log.write(json.dumps([before, entry.model.loaded_size()]) + "\n")
         return apply(call["input"], call["timestep"], **call["c"])
 
     model.set_model_unet_function_wrapper(wrapper)

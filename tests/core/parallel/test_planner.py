@@ -116,3 +116,10 @@ def test_ulysses_and_tensor_stay_inside_a_machine_however_fast_the_network():
     chosen, _ = plan(HUNYUAN, replace(H100, cards=cards))
     assert chosen.size() == 4
     assert chosen.size("ulysses", "tensor") <= 2
+
+
+def test_ranks_that_share_the_tokens_share_the_activations_but_for_whole_streams():
+    work, cards = replace(WAN, in_blocks=14 * GB, outside_blocks=0, activations=16 * GB), machine(4, memory=24 * GB)
+    one, whole = Layout(tuple(card.device for card in cards.cards)), 4 * 32_760 * 1536 * 2
+    overflows = [overflow(work, cards, one.with_degrees(ulysses=count)) for count in (1, 2, 4)]
+    assert overflows == pytest.approx([8.4 * GB, 0.4 * GB + whole / 2, 0])

@@ -3,7 +3,9 @@
 What most users meet comes first, since a run may be cut off.
 """
 
+import json
 import os
+import re
 
 import pytest
 import torch
@@ -133,7 +135,11 @@ def test_windows_and_compiled_blocks_on_cards_match_the_cpu(gpu, comfy, axis, st
 
 
 def test_the_planner_measures_the_cards(gpu):
-    assert "planner" in gpu.sample("wan", ranks()).report("ParallelConfig")["reason"]
+    assert re.search(r"planner .* \d+\.\d\dx", gpu.sample("wan", ranks()).report("ParallelConfig")["reason"])
+    (found,) = json.loads((gpu.server.base / "user/blockstride/devices.json").read_bytes()).values()
+    assert [card["device"] for card in found["cards"]] == DEVICES.split(",")
+    assert all(1e9 < card["together"] < 1.5 * card["alone"] < 1e16 for card in found["cards"])
+    assert 1e7 < found["links"][0]["bandwidth"] < 1e13 and 1e-6 < found["links"][0]["latency"] < 0.1
 
 
 @pytest.mark.parametrize("node", ["DBCache", "DBPrune"])

@@ -101,13 +101,14 @@ def test_each_measure_is_its_own_and_is_the_same_on_ranks(comfy, option):
 @pytest.mark.parametrize("name", ["minimax", "ltx2"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_change_in_the_audio_alone_forces_a_compute(comfy, node, name, ranks):
-    def skipped(step):
-        cache = node, {"threshold": 0.5, "warmup_steps": 0}
-        return comfy.scene(name, None, cache, step, comfy.parallel(ranks), steps=1, cfg=1.0).report(node)
+    def skipped(*steps):
+        cache, twice = (node, {"threshold": 0.5, "warmup_steps": 0}), comfy.patch("predict_twice")
+        return comfy.scene(name, None, cache, twice, *steps, comfy.parallel(ranks), steps=1, cfg=1.0).report(node)
 
-    assert skipped(comfy.patch("predict_twice"))["skipped_blocks"] == 2
+    assert skipped()["skipped_blocks"] == 2
     for stream in (0, 1):
-        assert skipped(comfy.patch("stir", stream=stream))["skipped_blocks"] == 0
+        report = skipped(comfy.patch("stir", stream=stream))
+        assert (report["skipped_blocks"], report["changes"][0] > 0.5) == (0, True)
 
 
 @block_caches
@@ -127,7 +128,8 @@ def test_comfyui_keeps_room_for_the_store_unless_it_is_in_ram(comfy, watch, node
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_the_planned_memory_is_near_what_is_held(comfy, node, name):
     report = comfy.scene(name, None, eager(node)).report(node)
-    assert report["held_bytes"] <= report["planned_bytes"] < 4 * report["held_bytes"]
+    print("RATIO", name, node, report["planned_bytes"] / report["held_bytes"])
+    assert report["held_bytes"] <= report["planned_bytes"] < 2 * report["held_bytes"]
 
 
 def test_a_linear_forecast_holds_three_hidden_states_and_two_for_each_further_conditioning(comfy):

@@ -134,7 +134,14 @@ def test_it_tunes_a_model_of_video_and_audio(comfy):
     setting = json.dumps({"latent": [(1, 24, 2, 6, 10), (1, 32, 2, 5)], "text": 16})
     node, _ = graph.add("Scene", setting=setting, nonce="")
     graph.nodes["BlockstrideTuneCache"]["inputs"] |= {"positive": [node, 0], "latent_image": [node, 2]}
-    assert 15 < comfy.run(graph).report("TuneCache")["psnr"] < 100
+    report = comfy.run(graph).report("TuneCache")
+    plain, planned = (
+        comfy.scene("minimax", None, *steps, steps=8, cfg=1.0).value.split([24 * 2 * 6 * 10, 32 * 2 * 5])
+        for steps in ([], [("AutoCache", {"plan": report["plan"]})])
+    )
+    scores = [psnr(ours[None], theirs[None]) for ours, theirs in zip(planned, plain, strict=True)]
+    assert report["psnr"] == pytest.approx(min(scores), abs=0.01)
+    assert max(scores) > min(scores) + 1
 
 
 @pytest.mark.parametrize(("inputs", "message"), [({"steps": 3}, "four steps or more"), ({"cfg": 4.0}, "a negative")])

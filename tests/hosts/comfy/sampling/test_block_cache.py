@@ -109,7 +109,9 @@ def test_two_samplers_on_one_model_each_have_their_own_state_and_report(comfy):
         [2, 3, 4, 5],
         [2, 3],
     ]
-    assert run.value.isfinite().all()
+    twin = graph.add("BlockstrideDBCache", model=["UNETLoader", 0], threshold=9.0)
+    graph.nodes["KSampler2"]["inputs"]["model"] = twin
+    assert torch.equal(comfy.run(graph).value, run.value)
 
 
 def test_a_run_too_short_to_cache_says_so(comfy):

@@ -61,7 +61,9 @@ def test_it_works_on_every_family(comfy, watch, name):
     seen = watch()
     cached = comfy.scene(name, None, auto(), seen.model(), cfg=1.0, steps=8)
     assert len(seen.calls()) == 4
-    assert cached.value.isfinite().all()
+    plain, fewer = (comfy.scene(name, None, cfg=1.0, steps=steps) for steps in (8, 4))
+    print("RATIO", name, cached.error(plain), fewer.error(plain))
+    assert 0 < cached.error(plain) < fewer.error(plain)
     assert len(cached.report("AutoCache")["skipped_steps"]) == 4
 
 

@@ -152,9 +152,9 @@ def test_a_patch_that_cannot_reach_the_ranks_runs_in_one_process_and_is_named(co
 
 
 def test_a_rerun_is_bit_identical_whatever_ran_between(comfy):
-    first = comfy.sample("flux", comfy.parallel(2))
-    comfy.sample("flux", comfy.parallel(3), shape=(2, 16, 6, 6))
-    assert torch.equal(comfy.sample("flux", comfy.parallel(2)).value, first.value)
+    runs = [comfy.sample("flux", comfy.parallel(ranks), shape=(ranks - 1, 16, 10, 14)) for ranks in (2, 3, 2)]
+    assert [len(run.report("ParallelConfig")["devices"]) for run in runs] == [2, 3, 2]
+    assert torch.equal(runs[2].value, runs[0].value)
 
 
 def test_the_host_neither_loads_nor_uses_its_weights(comfy, tmp_path):

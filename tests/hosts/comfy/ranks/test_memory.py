@@ -58,9 +58,12 @@ def test_on_a_full_card_the_hosts_model_and_two_on_ranks_take_turns(comfy, last)
 
 
 @pytest.mark.parametrize("share", [0.5, 1.0])
-def test_ranks_give_way_in_the_middle_of_a_run_and_keep_their_loras(comfy, share):
-    loras = comfy.lora("wan_a"), comfy.lora("wan_b")
-    comfy.on_ranks(lambda *steps: comfy.workflow("wan", *loras, *steps, comfy.patch("need_room", share=share)))
+def test_ranks_give_way_in_the_middle_of_a_run_and_keep_their_loras(comfy, watch, share):
+    loras, seen = (comfy.lora("wan_a"), comfy.lora("wan_b")), watch()
+    need_room = comfy.patch("need_room", share=share, path=str(seen.path))
+    comfy.on_ranks(lambda *steps: comfy.workflow("wan", *loras, *steps, need_room))
+    assert sum(before > 1e6 for before, _ in seen.calls()) >= 2
+    assert all(after <= (1 - share) * before for before, after in seen.calls())
 
 
 @pytest.mark.parametrize(("name", "blocks"), [("minimax", "blocks"), ("ltx2", "transformer_blocks")])

@@ -110,19 +110,12 @@ def test_two_samplers_on_split_sigmas_each_find_their_place(comfy, node):
     assert all(report["skipped_steps"] and 0 not in report["skipped_steps"] for report in reports)
 
 
-LATER = {"latent_retain_index_list": "", "causal_window_fix": False}
-
-
-def windows(schedule):
-    options = {"context_length": 2, "context_overlap": 1, "context_schedule": schedule, "context_stride": 1}
-    options |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False}
-    return "ContextWindowsManual", options | {"cond_retain_index_list": "", "split_conds_to_windows": False} | LATER
-
-
 @each_cache
 @pytest.mark.parametrize("how", ["tiles", "shrink", "standard_static", "standard_uniform"])
 def test_tiles_windows_and_a_change_of_size_never_get_a_stale_tensor(comfy, node, how):
-    step = {"tiles": comfy.patch("tile"), "shrink": comfy.patch("shrink_until", sigma=0.93)}.get(how) or windows(how)
+    step = {"tiles": comfy.patch("tile"), "shrink": comfy.patch("shrink_until", sigma=0.93)}.get(
+        how, comfy.windows(how)
+    )
     shape = {"tiles": (1, 16, 1, 16, 32), "shrink": (1, 16, 1, 16, 16)}.get(how, (1, 16, 4, 8, 8))
 
     def sample(*steps):

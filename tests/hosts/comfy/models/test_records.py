@@ -49,9 +49,43 @@ def test_another_pack_can_add_a_record(comfy, watch):
         ({"attention": {"feed_forward": "heads"}}, "own process"),
     ],
 )
-def test_a_wrong_record_gets_a_notice_and_the_right_picture(comfy, change, notice):
+def test_a_wrong_record_gets_a_notice_and_the_right_picture_and_the_ranks_live_on(comfy, change, notice):
     record = documented_record()
     record["stages"][0] |= change
+    comfy.sample("wan", comfy.parallel(2))
+    ranks = comfy.ranks()
     run = comfy.scene("kandinsky", None, comfy.patch("change_the_class", record=record), comfy.parallel(2))
     assert run.differs_by(comfy.scene("kandinsky", None)) < EXACT
     assert notice in run.notices("ParallelConfig")
+    assert comfy.ranks() == ranks
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_wrong_record_costs_only_what_needs_the_blocks(comfy, ranks):
+    record, auto = documented_record(), ("AutoCache", {})
+    record["stages"][0]["returns"] = ["visual_embed"]
+    steps = (
+        comfy.patch("change_the_class", record=record),
+        auto,
+        ("FastAttention", {}),
+        comfy.parallel(ranks, cfg=ranks),
+    )
+    run = comfy.scene("kandinsky", None, *steps, steps=6)
+    assert run.differs_by(comfy.scene("kandinsky", None, auto, steps=6)) < EXACT
+    assert run.report("AutoCache")["speedup"] == 2
+    assert "does not fit this model" in run.notices("FastAttention")
+    assert len(run.report("ParallelConfig")["devices"]) == 2 * (ranks - 1)
+
+
+@pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"ulysses": 3}, {"ring": 2}], ids=str)
+def test_grouped_query_attention_is_split_exactly(comfy, degrees):
+    stage = {"blocks": "layers", "streams": {"hidden_states": ["all"]}, "returns": "hidden_states"}
+    stage |= {
+        "per_token": {"image_rotary_emb": 1},
+        "shared": ["attention_mask", "temb"],
+        "attention": {"attn": "heads"},
+    }
+    record = comfy.patch("change_the_class", record={"name": "OmniGen2", "tokens": ["all"], "stages": [stage]})
+    spread = comfy.scene("omnigen", None, record, comfy.parallel(*degrees.values(), **degrees))
+    assert spread.report("ParallelConfig").items() >= degrees.items(), spread.notices("ParallelConfig")
+    assert spread.differs_by(comfy.scene("omnigen", None)) < EXACT

@@ -113,3 +113,8 @@ def test_rough_audio_is_noticed_beside_much_larger_video():
 def test_a_sigma_that_the_schedule_repeats_is_found_where_the_run_is():
     schedule = Schedule([1.0, 0.8, 0.5, 0.8, 0.6, 0.0])
     assert [schedule.position(sigma) for sigma in (1.0, 0.9, 0.8, 0.5, 0.8, 0.6, 0.3)] == [0, 0.5, 1, 2, 3, 4, 4.5]
+
+
+@pytest.mark.parametrize("speedup", [1.5, 2.0])
+def test_the_three_large_steps_of_ltxs_distilled_schedule_are_computed(speedup):
+    assert euler(lambda t: 1 + t, LTX, speedup)[1][-3:] == [5, 6, 7]

@@ -1,0 +1,125 @@
+"""A run under the least host that there can be, on real ranks."""
+
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from blockstride.core.cache.settings import DBCacheSettings
+from blockstride.core.parallel import cards
+from blockstride.core.parallel.layout import ParallelConfig
+from blockstride.core.plans import Unsuited
+from blockstride.core.run.call import Label
+from blockstride.core.run.engine import OnRank
+from blockstride.core.run.host import HostCall
+from blockstride.core.run.run import PARALLEL, Run
+from blockstride.core.run.technique import Technique, Wish
+from blockstride.core.techniques.block_cache import BlockCache
+from blockstride.core.workers import peers
+from blockstride.core.workers.pool import Pool
+from blockstride.dev import ROOT
+from blockstride.testbed import plain
+
+CASE = plain.Case(torch.float32, depth=4, grid=(2, 5, 6))
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with closing(Pool(lambda: (cards.__name__, None))) as pool:
+        yield pool
+
+
+def sample(pool, *wishes, change=lambda host: None, **degrees):
+    """Returns the last output and the reports."""
+    host = plain.PlainHost(plain.PlainWorkload(CASE, torch.device("cpu")), pool)
+    change(host)
+    with closing(Run(host, wishes, ParallelConfig(("cpu", "cpu"), **degrees) if degrees else None)) as run:
+        with torch.inference_mode():
+            outputs = [run.call([HostCall((at, True), Label(at))])[0] for at in host.workload.setup.sigmas[:-1]]
+        return outputs[-1], {name: run.summary(name) for name in (PARALLEL, *(wish.kind.name for wish in wishes))}
+
+
+def documented_technique():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8").split("```py\n")[1].split("```")[0]
+    names = {"Technique": Technique, "OnRank": OnRank, "Unsuited": Unsuited, "replace": replace, "__name__": "__main__"}
+    exec(text, names)
+    return names["SkipBlock"]
+
+
+@pytest.mark.parametrize("degrees", [{}, {"ulysses": 2}, {"tensor": 2}], ids=str)
+def test_the_documented_technique_works_here_and_on_ranks_with_no_code_in_the_host(pool, degrees):
+    adapter = plain.PlainAdapter(CASE, None, torch.device("cpu"))
+    del adapter.model.blocks[2]
+    work = adapter.work((0.25, True), None)
+    output, reports = sample(pool, Wish(documented_technique(), 2), **degrees)
+    assert (output - work.function(*work.args)).abs().max() < 1e-5 < 0.01 < (output - sample(pool)[0]).abs().max()
+    assert reports["skip_block"][0] == "skipped block 2 in 4 calls"
+    assert len(reports[PARALLEL][2]["devices"]) == 2 * bool(degrees)
+
+
+def test_a_technique_that_declines_says_why_and_changes_nothing(pool):
+    output, reports = sample(pool, Wish(documented_technique(), 9))
+    assert torch.equal(output, sample(pool)[0])
+    assert reports["skip_block"] == ("not used", ["The model has only 4 blocks."], {})
+
+
+def test_one_process_pickles_and_copies_nothing(pool, monkeypatch):
+    class Spy(plain.PlainAdapter):
+        def work(self, payload, team):
+            return super().work(payload, team)._replace(function=lambda x: made)
+
+    made = torch.ones(3)
+    monkeypatch.setattr(plain, "PlainAdapter", Spy)
+    monkeypatch.delattr(peers, "pack")
+    assert sample(None)[0] is made
+
+
+def test_the_gain_that_a_cache_offers_is_what_it_reaches_when_it_skips_all_it_may(pool):
+    figures = sample(pool, Wish(BlockCache, DBCacheSettings(threshold=9.0)))[1]["cache"][2]
+    assert figures["blocks"] / (figures["blocks"] - figures["skipped_blocks"]) == figures["most_gain"] == 1.6
+
+
+def wrong_record(**changes):
+    def change(host):
+        host.workload.family = replace(plain.FAMILY, stages=[replace(plain.FAMILY.stages[0], **changes)])
+        host.workload.model = model
+
+    model = plain.PlainWorkload(CASE, torch.device("cpu")).model
+    return change
+
+
+def test_a_misfit_that_all_ranks_meet_leaves_them_alive_and_is_remembered(pool, monkeypatch):
+    sample(pool, ulysses=2)
+    workers, change = list(pool.workers), wrong_record(returns=["x"])
+    output, reports = sample(pool, change=change, ulysses=2)
+    assert torch.equal(output, sample(pool)[0])
+    assert "no longer returns" in reports[PARALLEL][1][0]
+    assert pool.workers == workers
+    assert len(sample(pool, ring=2)[1][PARALLEL][2]["devices"]) == 2
+    monkeypatch.setattr(pool, "call", None)
+    assert sample(pool, change=change, ulysses=2)[1] == reports
+
+
+def test_a_misfit_that_leaves_a_rank_waiting_ends_the_ranks(pool):
+    sample(pool, ulysses=2)
+    output, reports = sample(pool, change=wrong_record(returns=["x"]), pipeline=2)
+    assert torch.equal(output, sample(pool)[0])
+    assert ("no longer returns" in reports[PARALLEL][1][0], pool.workers) == (True, [])
+
+
+def test_a_call_reaches_a_block_by_the_files_that_the_manual_names(pool, monkeypatch):
+    def forward(self, x, place):
+        frame, files = sys._getframe(), set()
+        while frame := frame.f_back:
+            files.add(Path(frame.f_code.co_filename).resolve())
+        seen.update(path.relative_to(ROOT).as_posix() for path in files if ROOT / "core" in path.parents)
+        return x
+
+    seen, manual = set(), (ROOT / "docs/architecture.md").read_text("utf-8")
+    monkeypatch.setattr(plain.Block, "forward", forward)
+    sample(pool, Wish(BlockCache, DBCacheSettings()))
+    assert len(seen) > 5
+    assert [path for path in seen if f"`{path}`" not in manual] == []

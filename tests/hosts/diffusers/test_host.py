@@ -1,0 +1,55 @@
+"""The library has the checks and fallbacks that ComfyUI has."""
+
+import diffusers
+import pytest
+import torch
+
+import blockstride
+from blockstride.core.parallel.layout import Unfit
+from blockstride.core.workers.pool import Pool
+from blockstride.hosts.diffusers import ranks
+from blockstride.hosts.diffusers.host import DiffusersHost
+from blockstride.testbed.pipelines import MINIATURES
+
+WAN = MINIATURES["wan"]
+
+
+def test_bands_that_have_no_room_are_refused_with_the_figures(monkeypatch):
+    monkeypatch.setattr(DiffusersHost, "memory", staticmethod(lambda device: 1e6))
+    blockstride.enable_parallel(pipe := WAN.build(), devices="cpu,cpu", pipeline=2, bands=4)
+    with pytest.raises(Unfit, match=r"bands keeps .* GB of keys and values on each rank, and cpu has room for"):
+        WAN.run(pipe)
+
+
+def test_ranks_that_cannot_exchange_still_share_the_conditionings(monkeypatch):
+    monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "none")
+    monkeypatch.setattr(ranks, "POOL", pool := Pool(lambda: ("blockstride.core.parallel.cards", None)))
+    plain = WAN.run(pipe := WAN.build())
+    blockstride.enable_parallel(pipe, devices="cpu,cpu", ulysses=2)
+    spread, report = WAN.run(pipe), blockstride.report(pipe)["parallel"]
+    pool.close()
+    assert (report["cfg"], report["calls"], report["rounds"]) == (2, 8, 4)
+    assert "failed the test of exchanging data" in report["notices"][0]
+    assert (spread - plain).abs().max() < 1e-4
+
+
+def test_ranks_compute_in_fp32_if_one_device_lacks_bf16(monkeypatch):
+    pipe = WAN.build()
+    pipe.transformer.to(torch.bfloat16)
+    blockstride.enable_parallel(pipe, devices="cpu,cpu", ulysses=2)
+    halved, before = WAN.run(pipe), blockstride.report(pipe)["parallel"]
+    monkeypatch.setattr(DiffusersHost, "has_dtype", staticmethod(lambda device, dtype: device != "cpu"))
+    common, after = WAN.run(pipe), blockstride.report(pipe)["parallel"]
+    assert after["notices"] == ["The ranks compute in float32, which all their devices have."]
+    assert after["weight_bytes"] == [2 * size for size in before["weight_bytes"]]
+    assert (common.dtype, pipe.transformer.dtype) == (halved.dtype, torch.bfloat16)
+    assert 0 < (common - halved).norm() < 0.05 * halved.norm()
+
+
+def test_heun_stores_no_more_than_euler():
+    def held(scheduler):
+        blockstride.enable_cache(pipe := WAN.build(scheduler=scheduler), threshold=9.0)
+        WAN.run(pipe, num_inference_steps=6)
+        return blockstride.report(pipe)["cache"]["held_bytes"]
+
+    assert held(diffusers.FlowMatchHeunDiscreteScheduler()) == held(diffusers.FlowMatchEulerDiscreteScheduler()) > 0
