@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent
 # ComfyUI's makers publish no package. A third party's source archives carry it, and only that part of them is used.
@@ -46,6 +47,9 @@ MODULES = {"demo": "demo.run", "train": "demo.train", "bench": "benchmarks.run"}
 MODULES |= {name: f"benchmarks.{name}" for name in ("quality", "memory", "drift", "rivals")}
 MODULES |= {"test": "testbed.gpu", "bundle": "testbed.bundle", "faults": "testbed.campaign"}
 MODULES |= {"templates": "testbed.templates", "train-flux": "testbed.train"}
+SECOND_LANE = "tests/hosts/comfy/sampling", "tests/hosts/diffusers", "tests/core"
+Step = tuple[list[object], Path, dict[str, str]]
+"""A command, its folder and its environment."""
 TORCH_ONLY = {"test": "testbed.gpu", "bench": "benchmarks.plain"}
 
 
@@ -164,34 +168,41 @@ def install(python: Path, comfyui: Path) -> None:
     stamp.write_text(digest)
 
 
-def test_everything(pytest: Path, current: "dict[str, str]", oldest: "dict[str, str]", everything: bool) -> None:
-    """In two lanes, since most tests keep one core busy. The second's output is shown after the first's."""
-    names: tuple[str, ...] = "every_cache", "auto_cache", "tune_cache", "vae", "text_encoder", "controlnet"
-    names += "compile", "warm_up"
-    aside = [*(f"tests/comfy/test_{name}.py" for name in names), "tests/diffusers", "tests/web"]
-    aside += ["tests/test_project.py"]
-    records = "match_the_plain_run or unchanged_input or record" if everything else "ring_tensor or record"
-    chosen = [] if everything else ["-m", "not long"]
-    second = (["tests/comfy/test_conformance.py", "-k", records], oldest), (aside, current)
+def lint(python: Path, path: Path, env: "dict[str, str]") -> "list[Step]":
+    """`path` holds the link to the pack."""
+    settings = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"
+    ruff: list[Step] = [
+        ([python, "-m", "ruff", *one], ROOT, env) for one in (["check"], ["format", "--check", "--quiet"])
+    ]
+    return [*ruff, ([python, "-m", "mypy", *settings, "-p", "blockstride"], path, env)]
 
-    def quietly(arguments: "list[str]", env: "dict[str, str]") -> "subprocess.CompletedProcess[bytes]":
-        command = [str(pytest), "-p", "no:cacheprovider", *chosen, *arguments]
-        return subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+def in_two_lanes(first: "list[Step]", second: "list[Step]") -> None:
+    """Most tests keep one core busy. The second lane's output is shown after the first's."""
+
+    def call(step: Step, **options: Any) -> "subprocess.CompletedProcess[bytes]":
+        return subprocess.run([str(part) for part in step[0]], cwd=step[1], env=step[2], **options)
 
     with ThreadPoolExecutor(1) as lane:
-        runs = [lane.submit(quietly, *one) for one in second]
+        later = [lane.submit(call, step, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) for step in second]
         try:
-            codes = [
-                subprocess.call([str(pytest), *chosen, *(f"--ignore={one}" for one in aside)], cwd=ROOT, env=current)
-            ]
+            codes = [call(step).returncode for step in first]
         except KeyboardInterrupt:
             lane.shutdown(cancel_futures=True)
             raise
-    for title, done in zip((f"The families on ComfyUI {OLDEST}", "The second lane"), runs, strict=True):
-        print(title, flush=True)
-        sys.stdout.buffer.write(done.result().stdout)
-        codes.append(done.result().returncode)
+    for done in (future.result() for future in later):
+        sys.stdout.buffer.write(done.stdout)
+        codes.append(done.returncode)
     raise SystemExit(next(filter(None, codes), 0))
+
+
+def test_everything(pytest: Path, lints: "list[Step]", envs: "list[dict[str, str]]", everything: bool) -> None:
+    """`envs` are for the current ComfyUI and for the oldest, on which the families are tested again."""
+    command: list[object] = [pytest, "-p", "no:cacheprovider", *([] if everything else ["-m", "not long"])]
+    records = "match_the_plain_run or unchanged_input or record" if everything else "ring_tensor or record"
+    oldest = [*command, "tests/hosts/comfy/sampling/test_conformance.py", "-k", records], ROOT, envs[1]
+    with_server = [*command, *(f"--ignore={folder}" for folder in SECOND_LANE)], ROOT, envs[0]
+    in_two_lanes([*lints, with_server], [([*command, *SECOND_LANE], ROOT, envs[0]), oldest])
 
 
 def main() -> None:
@@ -222,23 +233,19 @@ def main() -> None:
         module = f"blockstride.{MODULES[command]}"
         if bundle:
             # Every start of ComfyUI and of a rank would compile it again, and ten minutes are short.
-            env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache_folder() / "bytecode")}
+            env["PYTHONDONTWRITEBYTECODE"] = ""
             return run(sys.executable, "-m", module, *rest, cwd=path, env=using(bundled_comfyui(bundle)))
         own, python, env["PYTHONPATH"] = own_comfyui(), make_environment(), ""
         comfyui = own or pinned_comfyui(python, CURRENT)
         if command != "bundle":
             install(python, comfyui)
         if command == "test" and "--gpu" not in rest:
-            run(python, "-m", "ruff", "check", cwd=ROOT)
-            run(python, "-m", "ruff", "format", "--check", "--quiet", cwd=ROOT)
-            settings = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"
-            run(python, "-m", "mypy", *settings, "-p", "blockstride", cwd=path, env=env)
-            pytest = python.with_name(f"pytest{python.suffix}")
+            pytest, lints = python.with_name(f"pytest{python.suffix}"), lint(python, Path(path), env)
             everything, rest = "--all" in rest, [one for one in rest if one != "--all"]
-            if rest or own:
-                run(pytest, *rest, cwd=ROOT, env=using(comfyui))
-            else:
-                test_everything(pytest, using(comfyui), using(pinned_comfyui(python, OLDEST)), everything)
+            if not (rest or own):
+                test_everything(pytest, lints, [using(comfyui), using(pinned_comfyui(python, OLDEST))], everything)
+            for parts, folder, variables in [*lints, ([pytest, *rest], ROOT, using(comfyui))]:
+                run(*parts, cwd=folder, env=variables)
         else:
             run(python, "-m", module, *rest, cwd=path, env=using(comfyui))
 

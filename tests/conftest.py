@@ -1,5 +1,6 @@
 """One real ComfyUI serves most tests, with miniatures that load through its stock loaders."""
 
+import gc
 import json
 import re
 import runpy
@@ -20,6 +21,7 @@ from blockstride.testbed import models, train
 from blockstride.testbed.graph import Graph
 from blockstride.testbed.miniatures import MINIATURES
 
+gc.set_threshold(100_000)
 torch.set_num_threads(1)  # two lanes of tests share the cores, and idle threads would spin
 collect_ignore = ["hosts/diffusers", "hosts/comfy/stages/test_pipelines.py"] * (
     sys.version_info < (3, 11)
@@ -233,7 +235,8 @@ def start_comfyui(tmp_path_factory, model_folder):
         base = tmp_path_factory.mktemp("comfyui")
         link(base / "models", model_folder)
         packs = {pack if name == "blockstride" else name: folder for name, folder in PACKS.items()}
-        return Server(base, [*usual, *flags], packs, {"OMP_NUM_THREADS": "1", **(env or {})})
+        quick = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests" / "quick_start")}
+        return Server(base, [*usual, *flags], packs, quick | (env or {}))
 
     return start
 

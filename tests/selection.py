@@ -7,26 +7,17 @@ _TEMPLATES = "image_z_image_turbo|gsl_starter_1_2|video_wan2_2_14B_s2v|video_ltx
 
 # Only `dev.py test --all` runs these. Each repeats a test on a near relative, or takes long.
 LONG = (
-    rf"comfy/test_conformance.py::(?!test_two_and_three|test_a_skip|test_the_record).*\[({_RELATIVES})\]",
-    rf"comfy/test_conformance.py::test_a_skip.*\[({_RELATIVES})-DBPrune\]",
-    r"comfy/test_conformance.py::test_two_and_three.*-face\]",
+    rf"test_conformance.py::(?!test_two_and_three|test_a_skip|test_the_record).*\[({_RELATIVES})\]",
+    rf"test_conformance.py::test_a_skip.*\[({_RELATIVES})-DBPrune\]",
+    r"test_conformance.py::test_two_and_three.*-face\]",
     rf"test_the_planned_memory_is_near_what_is_held\[({_RELATIVES})-",
     rf"test_every_sampler_gives_sound_output_with_each_node\[(?!({_USUAL_SAMPLERS})\])",
     rf"test_an_official_template_becomes.*\[(?!({_TEMPLATES})\])",
     r"test_it_tests_two_ranks_and_times_each_layout",
     r"test_eight_ranks_do_too",
-    r"test_campaign.py",
     r"test_under_every_axis_each_rank_does_half_of_the_controlnets_work\[(ring|data|pipeline)\]",
     r"test_a_short_run_saves_work_or_says_why_not\[6-",
-    r"test_each_stand_in_is_its_own_and_is_the_same_on_ranks\[.*-DBPrune\]",
-    r"test_cache.py::test_ranks_skip_the_same_steps_as_one_process\[blockstride_demo_transformer-[34]",
-    r"test_tiles_windows_and_a_change_of_size_never_get_a_stale_tensor\[standard_uniform",
-    r"test_it_gives_the_speedup_and_beats_as_few_steps_where_the_model_can_be_forecast\[3",
-    r"test_nothing_is_left_behind_when_comfyui_ends\[SIGINT",
-    rf"test_auto_cache.py::test_it_works_on_every_family\[({_RELATIVES})\]",
-    r"test_a_broken_diffusers_stops_only_these_nodes|test_a_psnr_floor_gives_the_fastest_plan",
-    r"test_two_comfyuis_work_side_by_side|test_a_perturbed_third_pass_keeps_its_effect\[DBPrune",
     r"diffusers/test_families.py::test_a_cache_skips_the_same_on_ranks\[enable_cache-pipeline",
 )
 # These use signals, /dev/shm, namespaces or file modes.
-LINUX = "test_lifetime.py", "test_machines.py", "test_campaign.py", "core/test_pool.py", "inductor", "torchrun"
+LINUX = "test_lifetime.py", "test_machines.py", "test_campaign.py", "workers/test_pool.py", "inductor", "torchrun"

@@ -69,7 +69,7 @@ class FastAttention(Technique):
         elif not (self._orders or notices):
             notices.append("Every block attends in full in these steps. Calibration finds what can be spared.")
         elif work["saved"] < 0:
-            notices.append("Residuals were stored for steps that a cache then skipped. Use less of one or the other.")
+            notices.append("Residuals were stored for steps that a cache then skipped, or for windows that moved.")
         figures = parts | {"held_bytes": sum(one.held for one in accounts), "planned_bytes": self._planned}
         return f"saved {parts['saved']:.0%} of the self-attention", self._notices + notices, figures
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import logging
@@ -34,6 +35,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable()
+    gc.disable()  # what the imports make stays for good, and looking through it takes half a second each time
     if sys.platform == "linux":  # PR_SET_PDEATHSIG: a stopped rank must wake up to see that its owner has gone
         ctypes.CDLL(None).prctl(1, signal.SIGCONT)
     start = pickle.load(requests)
@@ -67,7 +69,10 @@ def main() -> None:
     try:
         module, settings = start["set_up"]
         importlib.import_module(module).set_up(start["device"].rpartition("/")[2], settings)
-        importlib.import_module(f"{package}.core.workers.rank").serve(start, messages.get, reply)
+        rank = importlib.import_module(f"{package}.core.workers.rank")
+        gc.freeze()
+        gc.enable()
+        rank.serve(start, messages.get, reply)
     except BaseException as error:
         reply("failed", type(error).__name__, str(error), traceback.format_exc())
         threading.Event().wait()  # leaving now would make the peers fail too, and hide the cause

@@ -10,6 +10,8 @@ import torch
 from . import axis_patches, cache_patches, patches, stages, step_patches, validation  # noqa: F401
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
+gc.freeze()  # ComfyUI collects garbage every ten seconds, and the probes look through all objects
+
 
 class Patch:
     RETURN_TYPES, FUNCTION = ("MODEL",), "run"

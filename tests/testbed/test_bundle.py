@@ -29,10 +29,10 @@ def test_comfyui_starts_and_samples_from_a_bundle(tmp_path):
     bundle.gather(Path(os.environ["COMFYUI_PATH"]), tmp_path / "tree", PYTHON, platform.machine())
     with tarfile.open(file := tmp_path / "kit.tar.xz", "w:xz", preset=0) as archive:
         archive.add(tmp_path / "tree", ".")
-    done = from_bundle(file, "--devices", "cpu,cpu", "-k", "band_loop")
+    done = from_bundle(file, "--devices", "cpu,cpu", "-k", "store_in_ram and linear-DBCache")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "in one process | 1 | 0 |" in (tmp_path / "gpu-tests.md").read_text()
-    assert [path.name[:7] for path in sorted((tmp_path / "cache/blockstride").iterdir())] == ["bundle-", "bytecod"]
+    assert "as on the card | 1 | 0 |" in (tmp_path / "gpu-tests.md").read_text()
+    assert [path.name[:7] for path in (tmp_path / "cache/blockstride").iterdir()] == ["bundle-"]
 
 
 @pytest.mark.parametrize(

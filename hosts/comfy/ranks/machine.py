@@ -103,4 +103,6 @@ def measured(devices: Sequence[str], dtype: torch.dtype) -> Machine:
 def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
     if dtype not in _HALVES:
         return True
-    return dtype in (_fact(str(device), "dtypes") if machine_of(str(device)) else _dtypes(torch.device(device)))
+    if not isinstance(device, str):
+        return dtype in _dtypes(device)
+    return dtype in (_fact(device, "dtypes") if machine_of(device) else _dtypes(torch.device(device)))

@@ -86,10 +86,14 @@ class ComfyWorkload(Workload):
         return token_grid(self.model, self._shapes[0])
 
     def tokens(self) -> list[float]:
+        kind = type(self.patcher.model).__name__
+        # One token of LTX's sound holds all frequencies of a frame.
+        own = [self._shapes[0], *(sound[:3] if kind == "LTXAV" else sound for sound in self._shapes[1:])]
+
         def of(cond: Any) -> float:
-            shapes = *self._shapes, *(latent.shape for latent in cond.get("reference_latents") or ())
+            shapes = *own, *(latent.shape for latent in cond.get("reference_latents") or ())
             text = cond["cross_attn"].shape[-2] if cond.get("cross_attn") is not None else 0
-            text = max(text, _PADDED_TEXT.get(type(self.patcher.model).__name__, 0))
+            text = max(text, _PADDED_TEXT.get(kind, 0))
             return float(sum(math.prod(shape[2:]) for shape in shapes) / math.prod(_patch(self.model)) + text)
 
         return list(map(of, self._conds or [{}]))

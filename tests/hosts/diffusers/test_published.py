@@ -62,8 +62,9 @@ def test_the_demos_loader_gives_the_model_that_diffusers_does(unet):
 
 def test_the_demo_in_comfyui_beats_as_few_steps_and_is_exact_on_ranks(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(real, "_BATCH", 2)
+    monkeypatch.setattr(real, "_STEPS", 20)
     flags, packs = ["--cpu", *real.model_paths(tmp_path)], {"blockstride": ROOT, "ddpm": real.PACK}
-    picture = real.opened(ROOT / "docs/canvas.png").resize((96, 96))
+    picture = real.opened(ROOT / "docs/canvas.png").resize((64, 72))
     with Server(tmp_path, flags, packs, {"OMP_NUM_THREADS": "1"}) as server:
         plain, cached, fewer, spread = real.compare_sampler(server, "cpu,cpu", *real.SAMPLERS[2]).values()
         _, decoded, in_bands = real.compare_vae(server, "cpu,cpu", picture).values()

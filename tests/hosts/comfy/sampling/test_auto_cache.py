@@ -62,7 +62,6 @@ def test_it_works_on_every_family(comfy, watch, name):
     cached = comfy.scene(name, None, auto(), seen.model(), cfg=1.0, steps=8)
     assert len(seen.calls()) == 4
     plain, fewer = (comfy.scene(name, None, cfg=1.0, steps=steps) for steps in (8, 4))
-    print("RATIO", name, cached.error(plain), fewer.error(plain))
     assert 0 < cached.error(plain) < fewer.error(plain)
     assert len(cached.report("AutoCache")["skipped_steps"]) == 4
 

@@ -128,7 +128,6 @@ def test_comfyui_keeps_room_for_the_store_unless_it_is_in_ram(comfy, watch, node
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_the_planned_memory_is_near_what_is_held(comfy, node, name):
     report = comfy.scene(name, None, eager(node)).report(node)
-    print("RATIO", name, node, report["planned_bytes"] / report["held_bytes"])
     assert report["held_bytes"] <= report["planned_bytes"] < 2 * report["held_bytes"]
 
 

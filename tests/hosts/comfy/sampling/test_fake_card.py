@@ -220,6 +220,7 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
             dispatcher.round([HostCall(payload, label)], [numbering.number(label)], techniques)
             found.append(list(waits))
             waits.clear()
+    engine.end(rank, host.key)
     figures = {name: one.summary(layout, [*dispatcher.accounts[name].values()])[2] for name, one in techniques.items()}
     assert (rank.sent > 0) == (layout.size() > 1)
     assert not windows or figures["fast"]["saved"] > 0
