@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,10 +15,9 @@ from ..core.attention.orders import FastSettings
 from ..core.attention.plan import FULL, USUAL_WINDOW, WINDOW, AttentionPlan
 from ..core.blocks.seam import Layer
 from ..core.cache.settings import BlockSettings
-from ..core.parallel import cards, survey
+from ..core.parallel import cards
 from ..core.parallel.layout import Layout, ParallelConfig
 from ..core.parallel.mesh import Team
-from ..core.parallel.planner import Machine
 from ..core.parallel.rows import Span, shares
 from ..core.parallel.tensor import Exchanges
 from ..core.parallel.vae_bands import ROW_AXIS, Bands
@@ -37,8 +36,6 @@ from ..core.workers.pool import Pool
 from ..core.workers.rank import Members, Rank
 from ..core.workers.worker import members
 from .plain_model import FAMILY, Block, Routing, Transformer
-
-_measured = cache(survey.machine)
 
 
 @dataclass(frozen=True)
@@ -113,22 +110,14 @@ class PlainWorkload(Workload):
     def sigma_at(self, share: float) -> float:
         return 1 - share
 
-    def device_memory(self) -> float:
-        return cards.memory(str(self.device))
-
 
 class PlainHost(Host):
-    memory, has_dtype = staticmethod(cards.memory), staticmethod(cards.has_dtype)
-
     def __init__(self, workload: PlainWorkload, pool: Pool) -> None:
         super().__init__(workload)
         self._case, self.pool, self.poll = workload.case, pool, _never
 
     def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
         return config.fit(cards.gpus())
-
-    def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
-        return _measured(self.pool, self.poll, tuple(devices), dtype, cards.memory)
 
     def why_not_tensor(self) -> str:
         return ""

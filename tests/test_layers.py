@@ -48,3 +48,10 @@ def test_the_pack_never_imports_itself_by_name_since_its_folder_may_have_any():
     nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text("utf-8"))))
     lines = (ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
     assert [line for line in lines if line.split()[1].startswith("blockstride")] == []
+
+
+def test_no_host_chooses_a_layout():
+    trees = {path.name: ast.parse(path.read_text("utf-8")) for path in (ROOT / "hosts").rglob("*.py")}
+    calls = [(name, node) for name, tree in trees.items() for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    assert len(calls) > 1000
+    assert [name for name, call in calls if ast.unparse(call.func).endswith(("Layout", "with_degrees"))] == []

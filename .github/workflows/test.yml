@@ -47,7 +47,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python dev.py test
+      - run: python dev.py test --all
         working-directory: blockstride
         env:
           COMFYUI_PATH: ${{ github.workspace }}/ComfyUI

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..plans import Setup
 from .fast import CachedAttention, Question
 from .orders import Order
-from .plan import BOTH, FULL, REUSE, SHARE, USUAL_WINDOW, WINDOW
+from .plan import BOTH, FULL, REUSE, SHARE, USUAL_WINDOW, WINDOW, AttentionPlan
 
 _NUMBERS = 2048
 _HIGHEST, _HALVINGS = 2.0, 10
@@ -31,8 +31,8 @@ class Recorder(CachedAttention):
 
     def __init__(self, share: float = USUAL_WINDOW) -> None:
         super().__init__()
-        self._share = share
-        self.setup: Setup | None = None
+        self.share = share
+        self.setup = Setup("", "", ())
         self.seen: dict[tuple[int, int, int], Tensor] = {}
         """By step, side and block: `[full and windowed, numbers]`."""
         self.depth = 0
@@ -43,6 +43,7 @@ class Recorder(CachedAttention):
 
     def rows(self, setup: Setup, depth: int) -> list[str]:
         """Choices under which it is asked about every block in every step."""
+        setup.check()
         self.setup, self.depth = setup, depth
         return [REUSE * depth] * setup.steps
 
@@ -50,7 +51,7 @@ class Recorder(CachedAttention):
         result, first = asked.full(), self._firsts.setdefault(order.call.step, order.call.key)
         self.grid, place = self.grid or order.call.grid, (order.call.step, int(order.call.key != first), asked.block)
         if first in (order.call.key, order.leader) and order.call.grid == self.grid and place not in self.seen:
-            (windowed, pairs), total = asked.windowed(self._share), asked.picture.total
+            (windowed, pairs), total = asked.windowed(self.share), asked.picture.total
             picks = _picks(windowed.shape, windowed.device)
             self.seen[place] = torch.stack([result[:, asked.own][picks], windowed[picks]])
             self.others, self.window = 1 - windowed.shape[1] / total, pairs / total**2
@@ -58,8 +59,11 @@ class Recorder(CachedAttention):
 
 
 class Calibration:
-    def __init__(self, recorder: Recorder, steps: int, depth: int, cfg: float, may_share: bool) -> None:
-        seen = torch.full((steps, 2, depth, 2, _NUMBERS), math.nan)
+    def __init__(self, recorder: Recorder, cfg: float, may_share: bool) -> None:
+        if not recorder.seen:
+            raise ValueError(" ".join(["No attention could be measured.", *recorder.notices]))
+        self._recorder = recorder
+        seen = torch.full((recorder.setup.steps, 2, recorder.depth, 2, _NUMBERS), math.nan)
         for place, numbers in recorder.seen.items():
             seen[place] = numbers.float().cpu()
         self._guided = seen[:, 1, :, 0, 0].isfinite().any(1).tolist()
@@ -100,6 +104,14 @@ class Calibration:
                     owed[block] = 0
             plain += sides * len(blocks)
         return rows, 1 - spent / plain
+
+    def plan(self, threshold: float, saving: float) -> tuple[AttentionPlan, float, list[str]]:
+        """The plan, its threshold and notices. A `saving` above 0 is used in place of the threshold."""
+        threshold, recorder = self.threshold_for(saving) if saving else threshold, self._recorder
+        rows, expected = self.choose(threshold)
+        short = [f"No threshold saves {saving:.0%}. Text, sound and references always attend in full."]
+        plan = AttentionPlan(recorder.setup, recorder.grid, recorder.share, tuple(rows))
+        return plan, threshold, [*recorder.notices, *short * (expected < saving)]
 
     def threshold_for(self, saving: float) -> float:
         """About the lowest that saves this share of the work, or else the highest."""

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ..parallel import cards, survey
 from ..parallel.layout import Layout, ParallelConfig
 from ..parallel.planner import Machine
 from ..parallel.rows import Span
@@ -18,7 +20,7 @@ from .workload import Workload
 if TYPE_CHECKING:
     from .placement import Placement
 
-_keys = count()
+_keys, _measured = count(), cache(survey.machine)
 
 
 class HostCall(NamedTuple):
@@ -35,6 +37,8 @@ class HostCall(NamedTuple):
 class Host(ABC):
     pool: Any
     poll: Poll
+    memory = staticmethod(cards.memory)
+    has_dtype = staticmethod(cards.has_dtype)
     restarts = False
     """Whether it samples again from the start when the run gives something up. Otherwise the run goes on."""
     dtypes: Sequence[torch.dtype] = ()
@@ -53,14 +57,8 @@ class Host(ABC):
     def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
         """`config.fit`, for the devices that this host has."""
 
-    @abstractmethod
-    def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine: ...
-
-    @abstractmethod
-    def memory(self, device: str) -> float: ...
-
-    @abstractmethod
-    def has_dtype(self, device: str | torch.device, dtype: torch.dtype) -> bool: ...
+    def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
+        return _measured(self.pool, self.poll, tuple(devices), dtype, cards.memory)
 
     @abstractmethod
     def why_not_tensor(self) -> str:

@@ -1,4 +1,4 @@
-"""Settles the layout of one run, before anything loads."""
+"""Chooses every layout: that of a run, before anything loads, and those of text encoders and ControlNets."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -50,6 +50,19 @@ def check(layout: Layout, model: nn.Module, family: Family | None, no_record: st
 
 def _why_not_tensor(family: Family, why: Callable[[], str]) -> str:
     return why() if all(stage.parts for stage in family.stages) else "its record names no parts to slice"
+
+
+def for_encoder(given: Layout, depth: int, sliceable: bool) -> Layout:
+    """Its tokens are few, so only its weights are worth splitting."""
+    layout, count = Layout(given.devices, given.speeds), len(given.devices)
+    return layout.with_degrees(tensor=count) if sliceable else layout.with_degrees(pipeline=min(count, depth))
+
+
+def for_controlnet(devices: Sequence[str], speeds: Sequence[float] = (), beside: Layout | None = None) -> Layout:
+    """Every rank has all of its weights. It follows the model `beside` it, unless that one's weights are split."""
+    if beside and beside.size("pipeline", "tensor") == 1:
+        return beside
+    return Layout(tuple(devices), tuple(speeds), ulysses=len(devices))
 
 
 def place(config: ParallelConfig, host: Host, offers: Sequence[Offer]) -> Placement:

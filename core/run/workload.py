@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..blocks.family import Family
+from ..parallel import cards
 from ..parallel.weight_shares import size_of
 from ..plans import Setup
 from .call import Needs
@@ -65,8 +66,8 @@ class Workload(ABC):
     def sigma_at(self, share: float) -> float:
         """For `start_percent` and `end_percent`."""
 
-    @abstractmethod
-    def device_memory(self) -> float: ...
+    def device_memory(self) -> float:
+        return cards.memory(str(self.device)) if self.device.type in ("cuda", "xpu") else math.inf
 
     def picture_samples(self) -> int:
         return self.batch

@@ -1,15 +1,12 @@
 """The library as the host of a run."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import torch
-
 from ...core.blocks.compiled import blocks_of
-from ...core.parallel import cards, survey
+from ...core.parallel import cards
 from ...core.parallel.layout import Layout, ParallelConfig
-from ...core.parallel.planner import Machine
 from ...core.parallel.rows import Span
 from ...core.run.engine import Adapter
 from ...core.run.host import Host, HostCall
@@ -19,12 +16,9 @@ from .calls import AtHome, OnARank, cast
 from .send_model import Resident, why_not_tensor
 from .workload import DiffusersWorkload
 
-_measured = cache(survey.machine)
-
 
 class DiffusersHost(Host):
     casts_weights = True  # to fp32, since diffusers does not say which models overflow in fp16
-    memory, has_dtype = staticmethod(cards.memory), staticmethod(cards.has_dtype)
 
     def __init__(self, workload: DiffusersWorkload, resident: Resident | None) -> None:
         """Only a run with ranks has a `resident`."""
@@ -35,9 +29,6 @@ class DiffusersHost(Host):
 
     def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
         return self._ranks.fit()
-
-    def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
-        return _measured(self.pool, self.poll, tuple(devices), dtype, cards.memory)
 
     def why_not_tensor(self) -> str:
         return why_not_tensor(blocks_of(self.workload.model, self.workload.family))

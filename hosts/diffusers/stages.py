@@ -3,7 +3,7 @@
 import inspect
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from ...core.parallel.mesh import teams_of
 from ...core.parallel.weight_shares import shared_out, size_of
 from ...core.run import engine
 from ...core.run.call import Needs
+from ...core.run.placement import for_controlnet, for_encoder
 from ...core.run.technique import Summary
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
@@ -54,7 +55,7 @@ class Spread(ABC):
         (layout, notices), start = self.ranks.fit(), time.perf_counter()
         try:
             if len(layout.devices) > 1:
-                result, line, figures = self.on_ranks(Layout(layout.devices, layout.speeds), stock, args, kwargs)
+                result, line, figures = self.on_ranks(layout, stock, args, kwargs)
                 self._report((line, notices, figures), time.perf_counter() - start)
                 return result
         except CannotSend as error:
@@ -72,8 +73,8 @@ class Spread(ABC):
     def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
         """The result, and the report's line and figures. Raises `CannotSend`."""
 
-    def started(self, layout: Layout) -> list[Any]:
-        workers: list[Any] = self.ranks.pool.start(layout.devices, self.ranks.poll)
+    def started(self, devices: Sequence[str]) -> list[Any]:
+        workers: list[Any] = self.ranks.pool.start(devices, self.ranks.poll)
         self.ranks.pool.join(workers, [workers], self.ranks.poll)
         return workers
 
@@ -107,8 +108,8 @@ class TextEncoder(Spread):
             raise CannotSend("it is no T5 encoder, but has a decoder too")
         if why := why_not_tensor([block for _, block in family.blocks(model)]):
             raise CannotSend(why)
-        layout = layout.with_degrees(tensor=len(layout.devices))
-        workers = self.started(layout)
+        layout = for_encoder(layout, len(family.blocks(model)), sliceable=True)
+        workers = self.started(layout.devices)
         held = self.resident.send(workers, shared_out(model, size_of(model), family, layout, rooms(layout.devices)))
         job = _encode, self.resident.key, members(workers), args, kwargs
         result = self.ranks.pool.call(dict.fromkeys(workers, job), self.ranks.poll)[0]
@@ -146,9 +147,9 @@ class ControlNet(Spread):
         (family, no_record), pool, key = family_of(self.model), self.ranks.pool, self.resident.key
         if family is None:
             raise CannotSend(no_record)
-        layout = layout.with_degrees(ulysses=len(layout.devices))
+        layout = for_controlnet(layout.devices, layout.speeds)
         if not (self.ready and set(self.ready) <= set(pool.workers)):
-            self.resident.send(workers := self.started(layout))
+            self.resident.send(workers := self.started(layout.devices))
             self.ready = workers
         ((_, team),) = teams_of(layout, members(self.ready), *TEAM)
         pool.tell(self.ready, engine.begin, partial(OnARank, key, None, None), (key, "run"), family, {})

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...core.attention.calibration import Calibration, Recorder
 from ...core.attention.orders import FastSettings
-from ...core.attention.plan import AttentionPlan
 from ...core.cache.plan import Plan
 from ...core.cache.tuner import Tuner
 from ...core.likeness import psnr
@@ -81,9 +80,5 @@ def calibrated(
     finally:
         session.settings = earlier
         session.change(PARALLEL, earlier.get(PARALLEL))
-    if not (recorder.seen and (setup := recorder.setup)):
-        raise ValueError(" ".join(["No attention could be measured.", *recorder.notices]))
     cfg = call.get("true_cfg_scale") or getattr(pipe, "_guidance_scale", 1.0)
-    calibration = Calibration(recorder, setup.steps, recorder.depth, cfg, may_share)
-    rows, _ = calibration.choose(calibration.threshold_for(saving) if saving else threshold)
-    return AttentionPlan(setup, recorder.grid, window, rows).to_json()
+    return Calibration(recorder, cfg, may_share).plan(threshold, saving)[0].to_json()

@@ -67,7 +67,7 @@ class VAE(Spread):
             raise CannotSend(
                 f"its input is {source.shape[ROW_AXIS]} high, which makes no two bands of whole latent rows"
             )
-        workers, counts = self.started(Layout(layout.devices[:count])), shares(rows, count)
+        workers, counts = self.started(layout.devices[:count]), shares(rows, count)
         self.resident.send(workers)
         bands = source.split([own * source.shape[ROW_AXIS] // rows for own in counts], ROW_AXIS)
         common, plain = (_band, self.resident.key, method, members(workers), counts), kwargs | {"return_dict": False}

@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from ...core.blocks.family import Family
-from ...core.parallel import cards
 from ...core.plans import model_name
 from ...core.run.call import NEGATIVE, POSITIVE, Label
 from ...core.run.workload import Workload
@@ -62,6 +61,3 @@ class DiffusersWorkload(Workload):
     def sigma_at(self, share: float) -> float:
         """At a share of the run's own steps, a little over so that rounding does not decide."""
         return self.setup.sigmas[round(share * self.setup.steps)] * 1.000001
-
-    def device_memory(self) -> float:
-        return cards.memory(str(self.device)) if self.device.type in ("cuda", "xpu") else math.inf

@@ -14,8 +14,9 @@ from comfy import controlnet, model_management
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ....core.parallel.layout import Layout, ParallelConfig
+from ....core.parallel.layout import ParallelConfig
 from ....core.parallel.mesh import Team
+from ....core.run.placement import for_controlnet
 from ....core.workers.wire import CannotSend
 from ....core.workers.worker import Worker, members
 from ..models.families import family_of
@@ -195,7 +196,7 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
 
     def fetch(self, wanted: _Residuals) -> Any:
         x, workers, patcher = wanted.kwargs["x"], self.workers, self.control_model_wrapped
-        team = Team(Layout(tuple(worker.device for worker in workers), ulysses=len(workers)), members(workers))
+        team = Team(for_controlnet([worker.device for worker in workers]), members(workers))
         try:
             job = controlnet_jobs.for_the_host, wanted.for_ranks(), team
             if not self._loaded:

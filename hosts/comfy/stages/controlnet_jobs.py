@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ....core.blocks.family import Family
 from ....core.blocks.seam import TOKEN_AXIS, Call, Outputs, Run, seam, wrapped
-from ....core.parallel.layout import Layout
 from ....core.parallel.mesh import Mesh, Team
 from ....core.parallel.sequence import Sharding
+from ....core.run.placement import for_controlnet
 from ....core.workers.rank import Rank
 from ..models.attention import Overriding
 from ..models.families import family_of
@@ -62,8 +62,7 @@ def residuals(rank: Rank, recipe: Any, team: Team) -> Any:
     kept = rank.kept[recipe.key]
     model_jobs.ready(kept)
     model, layout = kept.patcher.model, team.layout
-    if layout.size("pipeline", "tensor") > 1:
-        team = replace(team, layout=Layout(layout.devices, layout.speeds, ulysses=layout.size()))
+    team = replace(team, layout=for_controlnet(layout.devices, layout.speeds, layout))
     family = family_of(model, CONTROLNETS)[0] if layout.size() > 1 else None
     control = _sharded(model, family, Mesh(team, rank), kwargs) if family else model(**kwargs)
     vars(merger).update(recipe.merge)

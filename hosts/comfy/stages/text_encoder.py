@@ -21,6 +21,7 @@ from ....core.blocks.seam import wrapped
 from ....core.parallel.group import transport
 from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.pipeline import relayed
+from ....core.run.placement import for_encoder
 from ....core.workers.rank import Members, Rank
 from ....core.workers.wire import CannotSend
 from ....core.workers.worker import members
@@ -80,9 +81,7 @@ class ParallelCLIP(CLIP):  # type: ignore[misc]
                 family = encoder_family(self.patcher.model, _parts_of, settings.smallest_gb)
                 if why := why_not_tensor(self.patcher, family):
                     notices.append(f"It was split by layers, which saves memory and no time, because {why}.")
-                most = len(family.blocks(self.patcher.model)) if why else len(layout.devices)
-                degree = {"pipeline" if why else "tensor": min(len(layout.devices), most)}
-                layout = Layout(layout.devices, layout.speeds).with_degrees(**degree)
+                layout = for_encoder(layout, len(family.blocks(self.patcher.model)), not why)
                 result, figures = _encode_on(layout, family, plain, tokens, encode)
                 line = f"{layout} over {transport(layout.devices)}"
         except CannotSend as error:

@@ -84,7 +84,8 @@ def test_under_a_cap_the_blocks_that_save_most_are_kept():
 def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
     recorder, attention = Recorder(), CachedAttention()
     play(["RRR"] * 8, recorder)
-    calibration = Calibration(recorder, 8, 3, 1.5, may_share=True)
+    recorder.rows(Setup("toy", "euler", falling(8)), 3)
+    calibration = Calibration(recorder, 1.5, may_share=True)
     assert calibration.choose(0) == (["FFF"] * 8, 0)
     rows, saving = calibration.choose(0.1)
     results, columns = play(rows, attention), ["".join(column) for column in zip(*rows, strict=True)]
@@ -96,7 +97,7 @@ def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
         assert torch.lerp(errors[1], errors[0], weight).norm() < 0.11 * exact[0].norm()
     assert attention.work["saved"] / (24 * (68**2 + 66**2) * 2) == pytest.approx(saving, abs=0.02)
     assert calibration.choose(calibration.threshold_for(0.7))[1] == pytest.approx(0.72, abs=0.021)
-    assert not set("SB") & set("".join(Calibration(recorder, 8, 3, 1.5, may_share=False).choose(0.1)[0]))
+    assert not set("SB") & set("".join(Calibration(recorder, 1.5, may_share=False).choose(0.1)[0]))
 
 
 PLAN = AttentionPlan(Setup("Flux with 2 blocks", "euler", falling(4)), (8, 8), 0.125, ("FF", "RW", "WR", "SB"))

@@ -10,6 +10,7 @@ from blockstride.core.cache import measure
 from blockstride.core.cache.inspected import block_cache
 from blockstride.core.cache.ledger import Ledger
 from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
+from blockstride.core.run.call import Label, Numbering
 
 
 def change(new, old, important=0.0):
@@ -49,6 +50,7 @@ def skips(settings, inputs):
     family = Family("toy", ["img"], [Stage("blocks", {"x": ["img"]}, "x")])
     sigmas = [1 - step / len(inputs) for step in range(len(inputs) + 1)]
     cache, ledger = block_cache(settings, family, model), Ledger(settings, sigmas)
+    numbering = Numbering(sigmas)
     for sigma, given in zip(sigmas, inputs, strict=False):
 
         def forward(layers, given=given):
@@ -56,7 +58,7 @@ def skips(settings, inputs):
                 values = given if isinstance(given, list) else [given] * 9
                 return [block(torch.full((4, 8), v).half()) for block, v in zip(model.blocks, values, strict=True)]
 
-        cache.evaluate(ledger.issue(0, 0, sigma), forward)
+        cache.evaluate(ledger.issue(numbering.number(Label(sigma))), forward)
     return ledger.summary()[2]["skips_by_block"]
 
 

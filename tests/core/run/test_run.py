@@ -107,7 +107,7 @@ def test_a_misfit_that_leaves_a_rank_waiting_ends_the_ranks(pool):
     sample(pool, ulysses=2)
     output, reports = sample(pool, change=wrong_record(returns=["x"]), pipeline=2)
     assert torch.equal(output, sample(pool)[0])
-    assert ("no longer returns" in reports[PARALLEL][1][0], pool.workers) == (True, [])
+    assert ("own process, because Block" in reports[PARALLEL][1][0], pool.workers) == (True, [])
 
 
 def test_a_call_reaches_a_block_by_the_files_that_the_manual_names(pool, monkeypatch):

@@ -86,9 +86,10 @@ def test_a_skip_on_an_unchanged_input_gives_the_computed_output(name, pipe):
 def test_auto_cache_makes_half_the_calls(name, pipe):
     calls = []
     pipe.transformer.register_forward_hook(lambda *_: calls.append(1))
+    pipe.scheduler.register_to_config(clip_sample=False)  # random weights would be clipped everywhere
     expected, every = MINIATURES[name].run(pipe, num_inference_steps=12), len(calls)
     blockstride.enable_cache(pipe, speedup=2)
-    assert 0 < error(MINIATURES[name].run(pipe, num_inference_steps=12), expected) < (2 if name == "latte" else 0.5)
+    assert 0 < error(MINIATURES[name].run(pipe, num_inference_steps=12), expected) < 0.5
     assert len(calls) == every * 1.5 and blockstride.report(pipe)["cache"]["speedup"] == 2
 
 

@@ -28,7 +28,7 @@ def test_ranks_that_cannot_exchange_still_share_the_conditionings(monkeypatch):
     blockstride.enable_parallel(pipe, devices="cpu,cpu", ulysses=2)
     spread, report = WAN.run(pipe), blockstride.report(pipe)["parallel"]
     pool.close()
-    assert (report["cfg"], report["calls"], report["rounds"]) == (2, 8, 4)
+    assert (report["cfg"], report["calls"], report["rounds"]) == (2, 8, 5)  # the first step finds it out
     assert "failed the test of exchanging data" in report["notices"][0]
     assert (spread - plain).abs().max() < 1e-4
 

@@ -22,7 +22,7 @@ def test_the_plan_scores_what_was_reported_and_the_pipeline_is_left_as_it_was(ca
     blockstride.enable_cache(pipe, plan=plan)
     planned, report = pipe(**call, generator=torch.Generator().manual_seed(6))[0], blockstride.report(pipe)["cache"]
     assert sorted({*range(8)} - {*report["skipped_steps"]}) == json.loads(plan)["computed"]
-    assert (report["speedup"], report["notices"]) == (2, [])
+    assert (report["speedup"], "by the plan" in report["summary"]) == (2, True)
     assert psnr(planned, plain) == pytest.approx(float(re.search(r"2.00x at ([\d.]+) dB", caplog.text)[1]), abs=0.06)
 
 
