@@ -100,14 +100,19 @@ class Campaign:
         result = self._server.run(workflow, patience=120)
         return torch.load(result.outputs["RigSave"]["saved"][0]), result.reports()
 
-    def clean(self, prompt: Prompt) -> None:
+    def _compared(self, prompt: Prompt) -> Any:
+        """Returns the reports."""
         if (key := replace(prompt, axis="", ranks=1)) not in self._plain:
             self._plain[key] = self._picture(prompt.workflow(plain=True))[0]
         picture, reports = self._picture(prompt.workflow())
-        for node in ("BlockstrideParallelConfig", "BlockstrideVAEDecode"):
-            _require(len(reports[node]["devices"]) == prompt.ranks, f"the ranks were not used: {reports[node]}")
         self.figures["largest error"].append(error := float((picture - self._plain[key]).abs().max()))
         _require(error < 1e-4, f"the picture is off by {error}")
+        return reports
+
+    def clean(self, prompt: Prompt) -> None:
+        reports = self._compared(prompt)
+        for node in ("BlockstrideParallelConfig", "BlockstrideVAEDecode"):
+            _require(len(reports[node]["devices"]) == prompt.ranks, f"the ranks were not used: {reports[node]}")
 
     def fault(self, prompt: Prompt, phase: str, kind: str) -> None:
         if phase == "start":  # a rank that dies while idle is replaced without a word
@@ -115,6 +120,10 @@ class Campaign:
                 rank.kill()
             _until(lambda: not self._host.children(), "the end of the idle ranks")
         (self._orders / phase).write_text(kind)
+        if (phase, kind) == ("decode", "memory"):  # ComfyUI's own process takes over
+            notices = self._compared(prompt)["BlockstrideVAEDecode"]["notices"]
+            (self._orders / "struck").unlink()
+            return _require("A rank ran out of memory" in " ".join(notices), f"the notices are {notices}")
         try:
             self._server.run(prompt.workflow(), patience=120)
             raise Wrong("the prompt did not fail")

@@ -64,6 +64,7 @@ class AutoCache(Technique):
         self._velocities = Velocities(*self._kind)
         self._noise = None if setup.sampler in CORRECTED or self._speedup == 1 else FreshNoise(flow)
         self._moves, self.offer = workload.moves_calls, Offer(max(setup.steps, 1) / max(count, 1))
+        self._forgiving = flow or "sde" not in setup.sampler  # measured: otherwise the picture is lost even at 1.5x
         self._before: tuple[Tensor, float, float, Any] | None = None
         self._errors: dict[int, float] = {}
         self._off = False
@@ -146,7 +147,7 @@ class AutoCache(Technique):
         missed = f", forecasts off by about {statistics.median(finite):.0%}" if finite else ""
         if finite and statistics.median(finite) > _POOR:
             notices.append("Forecasts were poor. Lower speedup, use Tune Cache, or compare with simply fewer steps.")
-        allowed_for = self._moves and speedup <= _NOISY_MOST and budget.computed >= _NOISY_FEWEST
+        allowed_for = self._moves and self._forgiving and speedup <= _NOISY_MOST and budget.computed >= _NOISY_FEWEST
         if self._noise and self._noise.is_added and speedup > 1 and not allowed_for:
             notices.append(
                 "This sampler adds fresh noise, which can't be forecast, so details will differ from the plain run's. "

@@ -75,6 +75,7 @@ def opened(comfy):
     program = next(filter(None, map(shutil.which, names)), None)
     if program is None and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
+    comfy.server.get("/history", {"clear": True})  # other tests' prompts hold NaN, which the frontend can't read
     settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False}
     comfy.server.get("/settings", settings | {"LiteGraph.Canvas.MaximumFps": 5})  # it draws on the ranks' cores
     with sync_playwright() as playwright:

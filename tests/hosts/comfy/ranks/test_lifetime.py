@@ -100,6 +100,7 @@ def test_unloading_models_reaches_the_ranks(comfy):
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
 def test_nothing_is_left_behind_when_comfyui_ends(start_comfyui, driver, tmp_path, ending):
     """From a folder with an awkward name, and with a cancel while the ranks start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would the server
     with start_comfyui("--cpu", pack="Block-stride v0.1 é", env={"TMPDIR": str(tmp_path)}) as server:
         comfy = driver(server)
         prompt = server.submit(comfy.workflow("wan", comfy.parallel(2)).nodes)

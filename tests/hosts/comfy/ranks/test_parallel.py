@@ -158,6 +158,7 @@ def test_a_rerun_is_bit_identical_whatever_ran_between(comfy):
 
 
 def test_the_host_neither_loads_nor_uses_its_weights(comfy, tmp_path):
+    comfy.server.get("/free", {"unload_models": True})
     plain, log = comfy.sample("wan"), tmp_path / "loaded"
     spoil = comfy.patch("spoil_the_hosts_weights")
     assert comfy.sample("wan", spoil).value.isnan().all()

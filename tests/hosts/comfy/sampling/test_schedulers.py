@@ -75,6 +75,6 @@ def test_fresh_noise_is_allowed_for_and_where_it_cannot_be_another_sampler_is_na
     plain = sample(kind, sigmas, 1.0, sampler)[0]
     (allowed, _, silence), (blind, _, notice) = (sample(kind, sigmas, 1.5, sampler, moves) for moves in (True, False))
     assert (allowed - plain).norm() <= (1 if kind == "flow" else 0.8) * (blind - plain).norm() < 0.1 * plain.norm()
-    assert silence == ""
+    assert (silence == "") == (kind == "flow" or "ancestral" in sampler)
     assert "such as euler or dpmpp_2m" in notice
     assert "adds fresh noise" in sample(kind, sigmas, 2.5, sampler)[2]
