@@ -63,12 +63,13 @@ class FreshNoise:
         self._stand_ins = self._stand_ins + self._share * stand_in
 
     def centre(self, x: Tensor, sigma: float, next_sigma: float) -> tuple[Tensor, float]:
-        """The latent and the sigma at which to call a model that is no flow."""
+        """The latent and the sigma at which to call the model."""
         self._add(x, sigma, next_sigma)
         if not self.is_pending:
             return x, sigma
         level = max(math.sqrt(self._variance) / self._weight, self._level(sigma))
-        return torch.as_tensor(self._latents) / self._weight, level
+        scale = 1 / (1 + level) if self._flow else 1.0
+        return torch.as_tensor(self._latents) * (scale / self._weight), level * scale
 
     def mend(self, denoised: Tensor) -> Tensor:
         """What the sampler should get, for it to end up as if it had had `denoised` in the skipped steps too."""

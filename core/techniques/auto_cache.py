@@ -82,7 +82,7 @@ class AutoCache(Technique):
         self._moves &= position == self._budget.calls  # with several calls a step, their weights are unknown
         if self._noise and not self._off:
             self._noise.measure(x, sigma)
-            if breaks or not self._moves or self._kind[0]:  # a flow skips at high noise, where a mean gains nothing
+            if breaks or not self._moves:
                 self._noise.forget()
         if self._velocities and not self._budget.is_due:
             denoised = self._forecast(x, sigma, position)
