@@ -47,7 +47,7 @@ MODULES = {"demo": "demo.run", "train": "demo.train", "bench": "benchmarks.run"}
 MODULES |= {name: f"benchmarks.{name}" for name in ("quality", "memory", "drift", "rivals")}
 MODULES |= {"test": "testbed.gpu", "bundle": "testbed.bundle", "faults": "testbed.campaign"}
 MODULES |= {"templates": "testbed.templates", "train-flux": "testbed.train"}
-SECOND_LANE = "tests/hosts/comfy/sampling", "tests/hosts/diffusers", "tests/core"
+SECOND_LANE = "tests/hosts/comfy/sampling", "tests/hosts/diffusers", "tests/core", "tests/testbed"
 Step = tuple[list[object], Path, dict[str, str]]
 """A command, its folder and its environment."""
 TORCH_ONLY = {"test": "testbed.gpu", "bench": "benchmarks.plain"}
@@ -241,6 +241,7 @@ def main() -> None:
             install(python, comfyui)
         if command == "test" and "--gpu" not in rest:
             pytest, lints = python.with_name(f"pytest{python.suffix}"), lint(python, Path(path), env)
+            run(python, "-m", "compileall", "-q", "core", "hosts", "nodes", "tools", cwd=ROOT)  # for many starts
             everything, rest = "--all" in rest, [one for one in rest if one != "--all"]
             if not (rest or own):
                 test_everything(pytest, lints, [using(comfyui), using(pinned_comfyui(python, OLDEST))], everything)

@@ -88,10 +88,10 @@ class Workload(ABC):
 
     @cached_property
     def width(self) -> int:
-        """What most of the blocks' layers take in."""
+        """What most of the blocks' layers take in. Where sound has about as many layers, it is the picture's."""
         layers = (layer for block in self.blocks for layer in block.modules() if hasattr(layer, "in_features"))
         widths = Counter[Any](layer.in_features for layer in layers)
-        return int(max(widths, key=widths.__getitem__, default=0))
+        return int(max((width for width in widths if widths[width] > 0.8 * max(widths.values())), default=0))
 
     @cached_property
     def attention(self) -> tuple[int, int]:

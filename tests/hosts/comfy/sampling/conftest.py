@@ -5,6 +5,7 @@ Its nodes, loaders and samplers are the stock ones, and one pool of real ranks l
 
 import asyncio
 import gc
+import importlib
 import json
 import os
 import re
@@ -22,6 +23,7 @@ class Executor:
     """As much of a `Server` as these tests use."""
 
     def __init__(self, base):
+        importlib.import_module("utils.install_util")  # as main.py does, before comfy/utils.py can hide it
         import execution
         import folder_paths
         from comfy.cli_args import args
