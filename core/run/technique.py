@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..parallel.layout import Layout
 from .call import ModelCall
-from .workload import Workload
 
 if TYPE_CHECKING:
     from .dispatch import Part
     from .engine import Engine, OnRank
+    from .workload import Workload
 
 Summary = tuple[str, list[str], dict[str, Any]]
 """A line, its notices and its figures."""
@@ -50,7 +50,7 @@ class Technique(ABC):
     """Whether it hooks the blocks by the model's record, and must go if that is wrong."""
 
     @abstractmethod
-    def __init__(self, settings: Any, workload: Workload) -> None: ...
+    def __init__(self, settings: Any, workload: "Workload") -> None: ...
 
     @staticmethod  # noqa: B027
     def check(settings: Any, depth: int) -> None:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -19,7 +19,9 @@ from ..parallel.layout import Layout
 from ..plans import Unsuited
 from ..run.call import is_another_latent
 from ..run.technique import Offer, Predict, Summary, Technique
-from ..run.workload import Workload
+
+if TYPE_CHECKING:  # its node imports this file when ComfyUI starts
+    from ..run.workload import Workload
 
 # These call the model once a step, add no noise, and move the latent by about the step size times each velocity.
 # lms and ipndm_v lean on older velocities so hard that a correction does harm.
@@ -42,7 +44,7 @@ class AutoCacheSettings:
 class AutoCache(Technique):
     name, unused, predicts = "cache", "skipped nothing", True
 
-    def __init__(self, settings: AutoCacheSettings, workload: Workload) -> None:
+    def __init__(self, settings: AutoCacheSettings, workload: "Workload") -> None:
         setup, flow = workload.setup, workload.flow
         self._schedule, self._speedup = Schedule(setup.sigmas), settings.speedup
         self._notices: list[str] = []
