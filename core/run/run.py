@@ -20,7 +20,7 @@ from .call import Numbering
 from .dispatch import Dispatcher
 from .host import Host, HostCall
 from .placement import Placement, place
-from .technique import Predict, Summary, Technique, Wish
+from .technique import Offer, Predict, Summary, Technique, Wish
 
 PARALLEL = "parallel"
 SETBACKS = CannotSend, Misfit
@@ -52,7 +52,10 @@ class Run:
                 self.techniques[name] = self._wishes[name].kind(self._wishes[name].settings, self.host.workload)
             except Unsuited as reason:
                 self._unused[name] = str(reason)
-        self.offers = [technique.offer for technique in self.techniques.values()]
+
+    @property
+    def offers(self) -> list[Offer]:
+        return [technique.offer for technique in self.techniques.values()]
 
     def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Predict) -> Tensor:
         for technique in self.techniques.values():

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,7 +28,11 @@ class AtHome(Adapter):
     """A payload is the call's arguments, by name. The user's own module has hooks that place them."""
 
     def __init__(self, model: nn.Module, declared: Plan | None = None) -> None:
-        self.model, self._declared, self._processors = model, declared, processors(model)
+        self.model, self._declared = model, declared
+
+    @cached_property
+    def _processors(self) -> list[Any]:
+        return processors(self.model)
 
     def work(self, payload: Mapping[str, Any], team: Team) -> Work:
         return Work(nn.Module._call_impl.__get__(self.model), (), payload, self._inside)
