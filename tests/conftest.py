@@ -150,7 +150,9 @@ class Comfy:
         return self.server.run(nodes).reports()["it"]
 
     def ranks(self):
-        return psutil.Process(self.server.process.pid).children(recursive=True)
+        """Not the workers that torch.compile starts, which end by themselves when idle."""
+        children = psutil.Process(self.server.process.pid).children()
+        return [child for child in children if "launcher.py" in " ".join(child.cmdline())]
 
     @staticmethod
     def config(graph, devices, **inputs):
