@@ -56,6 +56,10 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
                     "speeds", default="auto", optional=True, advanced=True,
                     tooltip="auto measures the devices. Or give each listed device's relative speed: 1, 0.5.",
                 ),
+                io.Boolean.Input(
+                    "records", default=True, optional=True, advanced=True,
+                    tooltip="Off splits every block as if Blockstride did not know the model. It is slower.",
+                ),
             ],
             outputs=[io.Model.Output(), Config.Output(display_name="config")],
             hidden=[io.Hidden.unique_id],
@@ -63,7 +67,7 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
         )  # fmt: skip
 
     @classmethod
-    def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: int) -> io.NodeOutput:
+    def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: Any) -> io.NodeOutput:
         from ..hosts.comfy.sampling.requests import with_ranks
 
         config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)

@@ -208,6 +208,13 @@ class Comfy:
         return positive, negative
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_proofs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BLOCKSTRIDE_PROOFS", str(tmp_path_factory.mktemp("library") / "proofs.json"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")

@@ -42,6 +42,11 @@ class Task(NamedTuple):
     """What the choice needs must be from this step or later. It is older if a cache skipped the block then."""
     keeps_output: bool
     keeps_residual: bool
+    pays_under: float = 1
+    """The share of the full work under which the block's windows make up for their residuals."""
+
+    def without_window(self) -> "Task":
+        return self._replace(choice={WINDOW: FULL, BOTH: SHARE}.get(self.choice, self.choice), keeps_residual=False)
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,11 @@ def _tasks(choices: Sequence[str], lends: bool) -> list[Task]:
         output = REUSE in plain[step : step + 2] or (lends and choice in (SHARE, BOTH))
         residual = WINDOW in plain[step + 1 :].partition(FULL)[0]
         found.append(Task(choice, computed if own == REUSE else refreshed, output, residual))
-    return found
+    windows, refreshes = (
+        plain.count(WINDOW),
+        sum(own == FULL and one.keeps_residual for own, one in zip(plain, found, strict=True)),
+    )
+    return [one._replace(pays_under=windows / (windows + refreshes)) for one in found] if refreshes else found
 
 
 class Orders:

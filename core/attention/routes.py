@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -67,7 +68,13 @@ class Route:
         sharding = self.sharding
         rows = self._rows(sharding, q.shape[1], k.shape[1]) if sharding else None
         # A block may build a mask from its own rows. Where those are all rows, bands must still remember it.
-        has_mask = isinstance(mask, Tensor)
+        has_mask, on_trial = isinstance(mask, Tensor), sharding and sharding.mesh.meet
+        if on_trial and rows:
+            of_own_rows = has_mask and (mask.shape[-1] != rows.total or mask.shape[-2:] == (1, k.shape[1]))
+            on_trial((self.how, rows.total, of_own_rows, len(q), *q.shape[2:], len(k), *k.shape[2:], *v.shape[2:]))
+            if of_own_rows and mask.shape[-1] != k.shape[1]:
+                raise Misfit("its mask has neither this rank's tokens nor all")
+            kernel = replace(kernel, attend=partial(_or_nan, kernel.attend))
         if sharding and rows and has_mask and (mask.shape[-1] != rows.total or mask.shape[-2:] == (1, k.shape[1])):
             mask = sharding.gather(mask, rows, -1).contiguous()
         total, is_square = rows.total if rows else k.shape[1], q.shape[:2] == k.shape[:2]
@@ -129,6 +136,16 @@ class Router(ABC):
         if sharding and any(route.how == "heads" and not route.called for route in routes):
             raise Misfit(f"its {type(call.block).__name__} does not use the usual attention, so tokens can't be split")
         return outputs
+
+
+def _or_nan(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+    """The other ranks wait for its result."""
+    try:
+        return attend(q, k, v, mask)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return torch.full_like(q, torch.nan)
 
 
 def for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cache, partial
 from typing import Any
 
@@ -145,6 +146,13 @@ def _compiled(forward: Callable[..., Any], settings: CompileSettings) -> Callabl
     return torch.compile(forward, backend=_backend(settings), dynamic=settings.dynamic)
 
 
+class Tracing(Enum):
+    USUAL = auto()
+    BETWEEN_LAYERS = auto()
+    """All linear layers stay outside, where a split without a record reaches them."""
+    OFF = auto()
+
+
 class Compiler:
     """One process's, for one sampling run. torch keeps the graphs for later ones."""
 
@@ -158,16 +166,32 @@ class Compiler:
         self.jobs: dict[str, Callable[..., Any]] = {}
         self.before: Callable[..., tuple[Any, Any]] | None = None
         """A host's way to change a block's arguments, in one model call."""
+        self._tracing, self._widths = Tracing.USUAL, widths
+        self._swaps = {
+            Tracing.USUAL: self._outside(blocks, opaque),
+            Tracing.BETWEEN_LAYERS: self._outside(blocks, lambda layer: is_linear(layer) or opaque(layer)),
+        }
+
+    def _outside(self, blocks: Sequence[nn.Module], opaque: Callable[[nn.Module], bool]) -> dict[nn.Module, Any]:
         places = {
             (type(block), path) for block in blocks for path, one in block.named_modules() if path and opaque(one)
         }
-        self._swaps: dict[nn.Module, list[tuple[Any, str, _Opaque]]] = {block: [] for block in blocks}
-        for block, swaps in self._swaps.items():
+        found: dict[nn.Module, list[tuple[Any, str, _Opaque]]] = {block: [] for block in blocks}
+        for block, swaps in found.items():
             for path, layer in block.named_modules():
                 if (type(block), path) in places and not any(path.startswith(f"{s._exit.job}.") for _, _, s in swaps):
                     (parent, _, name), width = path.rpartition("."), getattr(layer, "out_features", None)
-                    stand_in = _Opaque(layer, _width=widths.get(layer, width), _exit=Exit(path, self._turn))
+                    stand_in = _Opaque(layer, _width=self._widths.get(layer, width), _exit=Exit(path, self._turn))
                     swaps.append((block.get_submodule(parent)._modules, name, stand_in))
+        return found
+
+    @contextmanager
+    def tracing(self, how: Tracing) -> Iterator[None]:
+        self._tracing = how
+        try:
+            yield
+        finally:
+            self._tracing = Tracing.USUAL
 
     def exit(self, name: str, job: Callable[..., Any]) -> Exit:
         """For the next block."""
@@ -183,23 +207,25 @@ class Compiler:
             stack.callback(self.jobs.clear)
             stack.callback(setattr, self, "before", None)
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=True))
-            for block in self._swaps:
+            for block in self._swaps[Tracing.USUAL]:
                 stack.enter_context(wrapped(block, partial(self._forward, block)))
             yield
 
     def _forward(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._tracing is Tracing.OFF:
+            return forward(*args, **kwargs)
         if getattr(forward, "__self__", None) is not block:
             self.account.notices["Another pack wraps some blocks, so those ran uncompiled."] = None
             return forward(*args, **kwargs)
         args, kwargs = self.before(args, kwargs) if self.before else (args, kwargs)
         self.account.blocks.add(id(block))
-        for modules, name, stand_in in self._swaps[block]:
+        for modules, name, stand_in in (swaps := self._swaps[self._tracing][block]):
             modules[name], self.jobs[stand_in._exit.job] = stand_in, stand_in._covered
         try:
             run = _compiled(forward.__func__, self._settings)
             return run(block, *map(_dense, args), **{name: _dense(value) for name, value in kwargs.items()})
         finally:
-            for modules, name, stand_in in self._swaps[block]:
+            for modules, name, stand_in in swaps:
                 modules[name] = stand_in._covered
 
 
@@ -218,10 +244,21 @@ def blocks_of(model: nn.Module, family: Family | None) -> list[nn.Module]:
 
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
-    """A UNet's stages are sequences, which it never calls whole."""
-    for child in module.children():
-        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.Sequential | nn.ModuleList)
-        yield from [child] if is_block and any(child.children()) else _listed(child)
+    """A UNet's stages are sequences that it never calls whole, or hold all their attention in lists of their own."""
+    children = list(module.children())
+    alike = isinstance(module, nn.Sequential) and len(set(map(type, children))) == 1 and _attentions(module)
+    for child in children:
+        inner = list(_listed(child))
+        is_stage = isinstance(child, nn.Sequential | nn.ModuleList) or (
+            any(map(_attentions, inner)) and sum(map(_attentions, inner)) == _attentions(child)
+        )
+        is_block = (alike or isinstance(module, nn.ModuleList | nn.ModuleDict)) and any(child.children())
+        yield from [child] if is_block and not is_stage else inner
+
+
+def _attentions(module: nn.Module) -> int:
+    """Beneath it."""
+    return sum(type(one).__name__.endswith("Attention") for one in module.modules() if one is not module)
 
 
 def is_unusual(layer: Any) -> bool:

@@ -66,17 +66,27 @@ Run = Callable[[Call], Outputs]
 Layer = Callable[[Call, Run], Outputs]
 
 
+class Wrapper(partial[Any]):
+    """What `wrapped` leaves on its owner. Its last argument is what was there before."""
+
+
+def beneath(method: Any) -> Any:
+    while isinstance(method, Wrapper):
+        method = method.args[-1]
+    return method
+
+
 @contextmanager
 def wrapped(owner: object, wrapper: Callable[..., Any], method: str = "forward") -> Iterator[None]:
     """Turns `owner.method(...)` into `wrapper(original, ...)`, then restores whatever was there."""
     own = vars(owner)
     before = own.get(method)
-    own[method] = partial(wrapper, getattr(owner, method))
+    own[method] = Wrapper(wrapper, getattr(owner, method))
     try:
         yield
     finally:
         if before is None:
-            del own[method]
+            own.pop(method, None)
         else:
             own[method] = before
 
@@ -92,8 +102,8 @@ def positional_names(block: nn.Module, count: int) -> tuple[str, ...]:
     return (*names, *map(str, range(count - len(names))))
 
 
-def _through(layers: Sequence[Layer], last: Run, call: Call) -> Outputs:
-    return layers[0](call, partial(_through, layers[1:], last)) if layers else last(call)
+def through(layers: Sequence[Layer], last: Run, call: Call) -> Outputs:
+    return layers[0](call, partial(through, layers[1:], last)) if layers else last(call)
 
 
 @contextmanager
@@ -127,7 +137,7 @@ def seam(model: nn.Module, family: Family, layers: Sequence[Layer]) -> Iterator[
 
         kinds = stage.kinds
         totals = {kind: count for kind, count in seen.items() if kind in kinds}
-        outputs = _through(layers, stock, Call(stage, block, latest, named, totals, totals))
+        outputs = through(layers, stock, Call(stage, block, latest, named, totals, totals))
         return outputs[stage.returns] if isinstance(stage.returns, str) else tuple(map(outputs.get, stage.returns))
 
     with ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from .measure import Vote, relative
 from .settings import BlockSettings, DBCacheSettings, DBPruneSettings
 
 T = TypeVar("T")
+_ONLY_MEASURE = 1e-300
 _ROUNDING = 0.03  # of bf16, with room
 
 
@@ -31,11 +33,13 @@ class InspectedCache:
     """The first turn finds the blocks. The second proves that they can be skipped, before any is.
 
     The proof is one more call on the same input, with the middle skipped. Its residual is then the true one, so the
-    output must be the same. It is not if the model also takes something from inside the middle.
+    output must be the same. It is not if the model also takes something from inside the middle. A patch sees that call
+    too, so on a `patched` model the proof waits until a block could have been skipped.
     """
 
-    def __init__(self, settings: BlockSettings, model: nn.Module) -> None:
-        self.family = Family("", (), ())
+    def __init__(self, settings: BlockSettings, model: nn.Module, patched: bool) -> None:
+        self.family, self._patched = Family("", (), ()), patched
+        self.watching: Callable[[], AbstractContextManager[None]] | None = None
         self._settings, self._model = settings, model
         self._cache: DBCache | DBPrune | None = None
         self._first_turn: int | None = None
@@ -50,8 +54,11 @@ class InspectedCache:
 
     def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
         if self._cache and ticket.call.turn != self._first_turn:
-            result = self._cache.evaluate(ticket, model, vote)
-            if not self._proved and ticket.outcome and ticket.outcome.blocks_run and self._cache.middle:
+            threshold, waits = ticket.threshold, self._patched and not self._proved
+            ticket.threshold = min(threshold, _ONLY_MEASURE) if waits else threshold
+            result, ticket.threshold = self._cache.evaluate(ticket, model, vote), threshold
+            is_due = ticket.outcome and (ticket.outcome.change < threshold or not waits)
+            if is_due and not self._proved and ticket.outcome and ticket.outcome.blocks_run and self._cache.middle:
                 self._prove(self._cache, ticket, model, result)
         else:
             result = model([]) if self._first_turn is not None else self._inspect(ticket, model)
@@ -63,8 +70,8 @@ class InspectedCache:
 
     def _inspect(self, ticket: Ticket, model: Callable[[list[Layer]], T]) -> T:
         self._first_turn, inspection = ticket.call.turn, Inspection(self._model)
-        with inspection.watching():
-            result = model([])
+        self.watching = inspection.watching
+        result, self.watching = model([]), None
         if family := inspection.family():
             self.family, self._cache = family, block_cache(self._settings, family, self._model)
         else:
@@ -93,5 +100,5 @@ class InspectedCache:
 Cache = DBCache | DBPrune | InspectedCache
 
 
-def new_cache(settings: BlockSettings, family: Family | None, transformer: nn.Module) -> Cache:
-    return block_cache(settings, family, transformer) if family else InspectedCache(settings, transformer)
+def new_cache(settings: BlockSettings, family: Family | None, transformer: nn.Module, patched: bool = False) -> Cache:
+    return block_cache(settings, family, transformer) if family else InspectedCache(settings, transformer, patched)

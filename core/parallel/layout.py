@@ -110,6 +110,7 @@ class ParallelConfig(Degrees):
     devices: tuple[str, ...] | None = None
     speeds: tuple[float, ...] = ()
     warmup_steps: int = 2
+    records: bool = True
 
     def __post_init__(self) -> None:
         for name in (*AXES, "bands"):

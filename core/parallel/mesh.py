@@ -1,9 +1,10 @@
 """The ranks that make a model call together, and one rank's view of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..workers.rank import Members, Rank
 from .group import Group
@@ -11,7 +12,7 @@ from .layout import SEQUENCE, TEAM, Layout
 
 T = TypeVar("T")
 PIPELINES = [("pipeline",)]
-_TALKERS = *PIPELINES, SEQUENCE, ("ring",), ("ulysses",), ("tensor",)
+_TALKERS = *PIPELINES, SEQUENCE, ("ring",), ("ulysses",), ("tensor",), (*SEQUENCE, "tensor")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,16 @@ class Mesh:
         self.layout, self.size = layout, layout.size
         self.index = cache(lambda *axes: layout.index(place, *axes))
         self.group, self.weights = cache(group), cache(layout.weights)
+        self.meet: Callable[[Any], None] | None = None
+        """While a record is on trial, this is told the place of each exchange before it."""
+
+    @contextmanager
+    def trying(self, meet: Callable[[Any], None]) -> Iterator[None]:
+        self.meet = meet
+        try:
+            yield
+        finally:
+            self.meet = None
 
 
 def teams_of(layout: Layout, members: Members, *axes: str) -> list[tuple[list[int], Team]]:

@@ -10,6 +10,9 @@ from .rows import shares
 USABLE = 0.9
 """The share of a device's memory that a model and its work may have."""
 _UNSPLIT = 0.02  # of a call: embedders, the output head, and what each rank repeats
+# Without a record every rank repeats the norms, modulations and rotations. On a card and on a CPU, they take as long
+# as the linear layers would at this width. The first is an estimate.
+_ELEMENTWISE = 450, 150
 _CALL_SECONDS = 0.005  # to reach the ranks and come back
 _BLOCK_SECONDS = 0.0005  # to launch a block's kernels, however small they are
 _WHOLE_STATES = 4  # between blocks a stream keeps its length: the first input, the latest output and a gathered copy
@@ -85,22 +88,43 @@ class Work:
     conditionings: int
     limits: Mapping[str, int]
     """The highest degree that each axis may have."""
+    split: str = "record"
+    """That of most blocks, or `lean` or `replicated`."""
+    convolutions: float = 0
+    """Their share of the work, which every rank repeats."""
 
     def activation_share(self, layout: Layout) -> float:
         """How much of the activations the rank with the most tokens has."""
         whole = min(_WHOLE_STATES * self.tokens * self.width * self.itemsize / max(self.activations, 1), 1)
-        weights = layout.weights(*SEQUENCE) if self.limits["ring"] > 1 else [1.0]
+        weights = layout.weights(*SEQUENCE) if self.split == "record" else [1.0]
         return whole + (1 - whole) * max(weights) / sum(weights)
 
 
-def traffic(work: Work, layout: Layout) -> dict[str, tuple[float, float]]:
-    """For one sample and conditioning, the bytes and the messages that a token's way through the blocks waits for."""
+def least_work(work: Work, machine: Machine) -> float:
+    """The weights for each column of its result from which a layer takes longer than gathering that result."""
+    return max(card.alone for card in machine.cards) * work.itemsize / 2 / min(link.bandwidth for link in machine.links)
+
+
+def _replicated(work: Work, machine: Machine) -> tuple[float, float, int]:
+    """The shares of the linear work and of the attention that it finds not worth splitting, and its gathers a block."""
+    least = least_work(work, machine)
+    mlp, projections, attention = (size >= least for size in (8 * work.width, work.width, 2 * work.tokens))
+    return 2 / 3 * (not mlp) + (not projections) / 3, float(not attention), mlp + 4 * projections + attention
+
+
+def traffic(work: Work, layout: Layout, gathers: int = 3) -> dict[str, tuple[float, float]]:
+    """For one sample and conditioning, the bytes and the messages that a token's way through the blocks waits for.
+
+    Without a record, each block `gathers` so many hidden states.
+    """
     state = work.tokens * work.width * work.itemsize / layout.size(*SEQUENCE)
     ring, ulysses, tensor = layout.ring, layout.ulysses, layout.tensor
     return {
         "pipeline": ((layout.pipeline - 1) * state, layout.pipeline - 1),
         "ring": (work.depth * 2 * state / tensor * (ring - 1), work.depth * (ring - 1)),
-        "ulysses": (work.depth * 4 * state / tensor * (1 - 1 / ulysses), work.depth * 2),
+        "ulysses": (work.depth * 4 * state / tensor * (1 - 1 / ulysses), work.depth * 2)
+        if work.split == "record"
+        else (work.depth * gathers * state * (ulysses - 1), work.depth * gathers),
         "tensor": (work.depth * work.sums * 2 * state * (1 - 1 / tensor), work.depth * (work.sums + 1)),
     }
 
@@ -132,9 +156,14 @@ def seconds(work: Work, machine: Machine, layout: Layout) -> float:
     unsplit = _UNSPLIT * (linear + attention) * (size - 1) / layout.pipeline
     cutters = layout.ulysses * layout.tensor
     busiest = -(-work.heads // cutters) * cutters / work.heads if len(set(flops)) == 1 else 1
-    call = linear + unsplit + attention * busiest
+    call, gathers = linear + unsplit + attention * (1 if work.split == "lean" else busiest), 3
+    if work.split != "record":
+        layers, heads, gathers = _replicated(work, machine) if work.split == "replicated" else (0, 0, 3)
+        elementwise = _ELEMENTWISE[machine.cards[0].device.endswith("cpu")] / max(work.width, 1)
+        call += (linear * (layers + elementwise) + attention * heads) * (layout.ulysses - 1)
+        call += (linear + attention) * work.convolutions / (1 - work.convolutions) * layout.ulysses
 
-    for axis, (sent, messages) in traffic(work, layout).items():
+    for axis, (sent, messages) in traffic(work, layout, gathers).items():
         if layout.degrees[axis] > 1:
             span = layout.size(*AXES[AXES.index(axis) :])
             links = [link for at, link in enumerate(machine.links[: layout.size() - 1], 1) if at % span]

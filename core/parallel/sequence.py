@@ -22,7 +22,8 @@ from .rows import Rows
 class Sharding:
     """Gives each block this rank's rows, for one pass through the model."""
 
-    def __init__(self, family: Family, depth: int, mesh: Mesh, whole: bool) -> None:
+    def __init__(self, family: Family, depth: int, mesh: Mesh, whole: bool, exposed: bool = False) -> None:
+        """With `exposed`, other ranks' rows are NaN, which shows any use of them."""
         self._family, self._last, self.mesh, self._whole = family, depth - 1, mesh, whole
         self.rows = Rows({}, mesh.weights(*SEQUENCE), mesh.index(*SEQUENCE))
         """Those of the block that is running."""
@@ -30,8 +31,44 @@ class Sharding:
         """Whether all rows of the latest output are valid."""
         self._selected: dict[str, tuple[Any, Any]] = {}
         self._ours: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
-        # The tests run in deterministic mode, where NaN exposes any use of another rank's rows.
-        self._foreign = torch.nan if torch.are_deterministic_algorithms_enabled() else 0.0
+        self._foreign = torch.nan if exposed or torch.are_deterministic_algorithms_enabled() else 0.0
+        self._always_whole = True
+        self._running: tuple[Call, dict[str, Any], dict[str, Rows]] | None = None
+        self._wholes: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def untouched(self, call: Call) -> Call | None:
+        """For a layer within: the call as the model made it, if all its rows are valid and no layer has changed them."""
+        assert self._running
+        given, args, rows = self._running
+        return (
+            given
+            if self._always_whole
+            and all(call.args[name] is args.get(name, given.args[name]) for name in call.stage.streams)
+            else None
+        )
+
+    def whole(self, call: Call) -> Call:
+        """The same in any case."""
+        assert self._running
+        given, _, rows = self._running
+        streams = {name: call.args[name] for name in call.stage.streams}
+        return self.untouched(call) or given.with_args(
+            **streams
+            | {name: Sharding.gather(self, streams[name], held, TOKEN_AXIS).contiguous() for name, held in rows.items()}
+        )
+
+    def own(self, call: Call, outputs: Outputs) -> Outputs:
+        """This rank's rows of whole outputs, which then need no gathering."""
+        held = {name: self._held(call, name) for name, whole in outputs.items() if whole is not None}
+        self._wholes = {
+            name: (rows.take(outputs[name], TOKEN_AXIS), outputs[name]) for name, rows in held.items() if rows
+        }
+        return outputs | {name: own for name, (own, _) in self._wholes.items()}
+
+    def _held(self, call: Call, name: str) -> Rows | None:
+        assert self._running
+        rows = self._running[2]
+        return rows.get(name) if name in call.stage.streams else next(iter(rows.values()))
 
     def __call__(self, call: Call, run: Run) -> Outputs:
         totals = {kind: call.totals[kind] for kind in self._family.tokens if kind in call.totals}
@@ -43,18 +80,25 @@ class Sharding:
             if call.args.get(name) is not None:
                 args[name] = self._select(name, select, call.args[name])
 
-        outputs = run(replace(call, args={**call.args, **args}, lengths={**call.lengths, **self.rows.lengths}))
+        self._running = call, args, rows
+        try:
+            outputs = run(replace(call, args={**call.args, **args}, lengths={**call.lengths, **self.rows.lengths}))
+            return self._put_back(call, args, outputs)
+        finally:
+            self._running, self._wholes, self._always_whole = None, {}, self._always_whole and self.gathered
+
+    def _put_back(self, call: Call, args: dict[str, Any], outputs: Outputs) -> Outputs:
         last = call.index == self._last or call.stage.role == "prelude"
         if isinstance(outputs, Unchanged) and (self._whole or not last):
             self.gathered = self._whole
             return call.unchanged()
         self.gathered = self._whole or last
         for name, own in outputs.items():
-            held = rows.get(name) if name in call.stage.streams else next(iter(rows.values()))
-            if own is None or held is None:
+            if own is None or (held := self._held(call, name)) is None:
                 continue
             if self.gathered:
-                outputs[name] = self.joined(own, held)
+                mine, whole = self._wholes.get(name, (None, None))
+                outputs[name] = whole if mine is own else self.joined(own, held)
                 continue
             # The model may keep the first block's input, so only a tensor of our own making is written to again.
             given, shape = self._ours.get(name), (*own.shape[:TOKEN_AXIS], held.total, own.shape[-1])

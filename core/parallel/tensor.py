@@ -6,19 +6,23 @@ gathered.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ..blocks.family import Part, Stage
 from .group import Group
-from .rows import Span, shares, spans
+from .rows import Span, cut, paste, shares, spans
+
+if TYPE_CHECKING:
+    from .mesh import Mesh
 
 _GRAINS = 64, 16, 1  # fast kernels want widths that are multiples of these
 
@@ -43,6 +47,7 @@ class Slices:
     cuts: dict[str, Cut] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     """The new values of attributes that count heads or widths."""
+    whole_sizes: dict[str, int] = field(default_factory=dict)
     heads: dict[str, tuple[Span, int, Mapping[str, Any]]] = field(default_factory=dict)
     """For modules with arguments for each head: the rank's heads, all heads, and the record's `per_head`."""
     tables: dict[str, Span] = field(default_factory=dict)
@@ -93,6 +98,7 @@ def slice_block(
         start, stop = spans(units, weights)[rank]
         own = {name: count for name, count in counts.items() if not name.startswith("config.")}  # all blocks share it
         slices.sizes.update({_joined(prefix, name): count // units * (stop - start) for name, count in own.items()})
+        slices.whole_sizes.update({_joined(prefix, name): count for name, count in own.items()})
         for name, axis, segments, then in layers:
             starts = zip(accumulate(segments, initial=0), segments, strict=False)
             pieces = tuple((at + width // units * start, at + width // units * stop) for at, width in starts)
@@ -114,42 +120,74 @@ class Exchanges:
     """Hooks on a model that has been cut. `group` is set for each call."""
 
     group: Group
+    mesh: "Mesh | None" = None
 
     def __init__(self, model: nn.Module, slices: Slices) -> None:
-        after = {"add": self._add, "gather": self._gather, "norm": self._norm}
-        self.widths = {model.get_submodule(path): cut.width for path, cut in slices.cuts.items() if cut.counts}
+        self.widths = {model.get_submodule(path): one.width for path, one in slices.cuts.items() if one.counts}
         """Of the layers whose outputs are gathered."""
-        for path, cut in slices.cuts.items():
-            if cut.then:
-                model.get_submodule(path).register_forward_hook(partial(after[cut.then], cut))
+        self._whole, self._sizes = False, dict[nn.Module, dict[str, tuple[int, int]]]()
+        self._layers = {model.get_submodule(path): one for path, one in slices.cuts.items()}
+        for layer, one in self._layers.items():
+            if one.then:
+                layer.register_forward_hook(partial(self._after, one))
         for path, heads in slices.heads.items():
-            model.get_submodule(path).register_forward_pre_hook(partial(_own_heads, *heads), with_kwargs=True)
+            model.get_submodule(path).register_forward_pre_hook(partial(self._own_heads, *heads), with_kwargs=True)
         for path, span in slices.tables.items():
-            model.get_submodule(path).register_forward_hook(partial(_own_columns, span))
+            model.get_submodule(path).register_forward_hook(partial(self._own_columns, span))
+        for path, own in slices.sizes.items():
+            owner, _, name = path.rpartition(".")
+            self._sizes.setdefault(model.get_submodule(owner), {})[name] = own, slices.whole_sizes[path]
 
-    def _add(self, cut: Cut, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return self.group.add(output.contiguous())
+    @contextmanager
+    def whole(self, block: nn.Module) -> Iterator[None]:
+        """Each layer takes and gives all of its width, so the block's code can't tell that it has been cut."""
+        with ExitStack() as stack:
+            for layer, one in ((layer, self._layers[layer]) for layer in block.modules() if layer in self._layers):
+                if not one.then:
+                    stack.enter_context(layer.register_forward_hook(partial(self._after, one), prepend=True))
+                elif one.then != "gather":
+                    stack.enter_context(layer.register_forward_pre_hook(partial(self._before, one)))
+            self._resize(block, whole=True)
+            stack.callback(self._resize, block, whole=False)
+            yield
 
-    def _gather(self, cut: Cut, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return self.group.gather(output, cut.counts, -1).contiguous()
+    def _resize(self, block: nn.Module, whole: bool) -> None:
+        self._whole = whole
+        for module in block.modules():
+            vars(module).update({name: sizes[whole] for name, sizes in self._sizes.get(module, {}).items()})
 
-    def _norm(self, cut: Cut, layer: Any, args: Any, output: Tensor) -> Tensor:
+    def _before(self, one: Cut, layer: nn.Module, args: Any) -> Any:
+        return (cut(args[0], -1, one.pieces).contiguous(), *args[1:])
+
+    def _after(self, one: Cut, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        if self.mesh and self.mesh.meet and one.then:
+            self.mesh.meet((one.then, one.width))
+        if one.then == "add":
+            return self.group.add(output.contiguous())
+        if one.then == "gather":
+            return self.group.gather(output, one.counts, -1).contiguous()
+        output = self._norm(one, layer, args, output) if one.then else output
+        if not self._whole:
+            return output
+        paste(whole := output.new_zeros(*output.shape[:-1], one.width), output, -1, one.pieces)
+        return self.group.add(whole)
+
+    def _norm(self, one: Cut, layer: Any, args: Any, output: Tensor) -> Tensor:
         """An RMS norm has divided by the size of this rank's channels, where that of all was meant."""
         x, own = args[0], torch.linalg.vector_norm(args[0], dim=-1, keepdim=True, dtype=torch.float32).square()
         eps = torch.finfo(x.dtype).eps if layer.eps is None else layer.eps
         used = own / x.shape[-1] + eps
-        return output.mul_((used / (self.group.add(own) / cut.width + eps)).sqrt())
+        return output.mul_((used / (self.group.add(own) / one.width + eps)).sqrt())
 
+    def _own_columns(self, span: Span, table: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return output if self._whole else output[..., slice(*span)]
 
-def _own_columns(span: Span, table: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return output[..., slice(*span)]
+    def _own_heads(
+        self, span: Span, units: int, per_head: Mapping[str, Any], module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        def take(value: Tensor, axis: int) -> Tensor:
+            each = value.shape[axis] // units
+            return value.narrow(axis, each * span[0], each * (span[1] - span[0])).contiguous()
 
-
-def _own_heads(
-    span: Span, units: int, per_head: Mapping[str, Callable[..., Any]], module: nn.Module, args: Any, kwargs: Any
-) -> Any:
-    def take(value: Tensor, axis: int) -> Tensor:
-        each = value.shape[axis] // units
-        return value.narrow(axis, each * span[0], each * (span[1] - span[0])).contiguous()
-
-    return args, kwargs | {name: how(kwargs[name], take) for name, how in per_head.items() if kwargs.get(name)}
+        asked = () if self._whole else per_head.items()
+        return args, kwargs | {name: how(kwargs[name], take) for name, how in asked if kwargs.get(name)}

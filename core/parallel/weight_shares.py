@@ -74,8 +74,10 @@ def _plain_cut(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:
 
 
 def cut_layer(layer: Any, one: Cut, first: bool, cut_weight: Callable[..., Any] = _plain_cut) -> None:
-    layer.weight = nn.Parameter(cut_weight(layer.weight, one.axis, one.pieces), requires_grad=False)
-    if getattr(layer, "bias", None) is not None and not (one.axis and first):
+    """A weight that a rank has kept from an earlier model is cut already."""
+    if layer.weight.shape[one.axis] == one.width:
+        layer.weight = nn.Parameter(cut_weight(layer.weight, one.axis, one.pieces), requires_grad=False)
+    if getattr(layer, "bias", None) is not None and (not first if one.axis else len(layer.bias) == one.width):
         layer.bias = None if one.axis else nn.Parameter(cut_weight(layer.bias, 0, one.pieces), requires_grad=False)
     if one.then == "norm":
         layer.normalized_shape = tuple(layer.weight.shape)

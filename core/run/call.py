@@ -22,14 +22,20 @@ def is_another_latent(x: Tensor, earlier: Tensor) -> bool:
 class Needs(NamedTuple):
     """What the user's patches, or the model itself, rule out."""
 
-    heads: str = ""
-    """The name of a patch inside the blocks, which may need all heads, and positive and negative in one batch."""
-    tokens: str = ""
-    """The name of one that may look across tokens."""
-    batch: str = ""
-    """Why samples may depend on each other."""
+    patch: str = ""
+    """The name of one that runs inside the model."""
+    sides: str = ""
+    """The name of one that must see the calls as the host makes them: in their order, and with their batches."""
+    in_blocks: str = ""
+    """The name of one that the host hands to each block, with the block's number and the sigma."""
+    tokens: bool = False
+    """Whether one may look across tokens."""
     between_blocks: bool = False
     """Whether something between the blocks may look at any token."""
+    batch: str = ""
+    """Why samples may depend on each other."""
+    unsettled: bool = False
+    """Whether the host changes a patch's numbers from call to call, so that no call's proof holds for the next."""
 
 
 class Label(NamedTuple):

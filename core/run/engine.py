@@ -3,19 +3,23 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ..attention.routes import AttentionLayer
-from ..blocks.compiled import Compiler, is_unusual
+from ..attention.sdpa import KernelOf, torchs
+from ..blocks.compiled import Compiler, blocks_of, is_unusual
 from ..blocks.family import Family, Misfit
-from ..blocks.seam import Call, Layer, seam
+from ..blocks.seam import Call, Layer, seam, wrapped
 from ..parallel.cards import wait_for
+from ..parallel.group import ExchangeError
 from ..parallel.layout import SEQUENCE
 from ..parallel.mesh import Mesh, Team
 from ..parallel.pipefusion import Band, Fusing, Memories, Memory
@@ -23,7 +27,13 @@ from ..parallel.pipeline import Forms, Pipeline
 from ..parallel.sequence import Sharding
 from ..parallel.tensor import Exchanges
 from ..parallel.weight_shares import Share
+from ..patches.mirror import Reflection, Update
+from ..split.agreement import Agreement, Diverged, has_nan
+from ..split.replicated import BLOCK, Attend
+from ..split.splitter import Findings, Learnt, Splitter, Splitting
+from ..split.verdicts import BETWEEN, RECORD, SPLITS, TOGETHER
 from ..workers.rank import Rank
+from ..workers.wire import Parcel
 from .call import Needs
 
 
@@ -42,6 +52,8 @@ class Pass:
     """Whether those look at what a block gives."""
     skips: Callable[[nn.Module], bool] | None = None
     """Whether they will skip a block, so that its weights need not be fetched."""
+    watching: Callable[[], AbstractContextManager[None]] | None = None
+    """Wraps blocks that no record names, so that each is seen once however it is split."""
     attention: AttentionLayer | None = None
     backend: Any = None
     compiler: Compiler | None = None
@@ -66,8 +78,6 @@ class Work(NamedTuple):
     kwargs: Mapping[str, Any]
     inside: Callable[[ExitStack, Pass], list[Layer]]
     """Enters what the host needs for one pass, and returns the innermost layers, which reach the attention."""
-    refusal: Callable[[], str] = str
-    """Afterwards, why the result can't stand for the host's own."""
 
 
 class Adapter(ABC):
@@ -76,6 +86,10 @@ class Adapter(ABC):
     model: nn.Module
     share: Share | None = None
     exchanges: Exchanges | None = None
+    modules: Mapping[str, nn.Module] = {}
+    """By the paths that the host's `Mirror` has for them."""
+    stops: tuple[type, ...] = ()
+    """What a patch may hold that is the host's own state."""
 
     @abstractmethod
     def work(self, payload: Any, team: Team) -> Work: ...
@@ -84,18 +98,30 @@ class Adapter(ABC):
         """Whether it must stay outside a compiled graph."""
         return is_unusual(layer)
 
+    def patches_in(self, args: Mapping[Any, Any]) -> list[Any]:
+        """Those that reach a block by its arguments."""
+        return []
+
+    def attending(self, stack: ExitStack, attend: Attend, block: nn.Module, args: Any, lean: bool) -> KernelOf:
+        """Has all of a block's attention but torch's own go to `attend`, and says what attends in place of torch's."""
+        return torchs
+
 
 class Reply(NamedTuple):
     output: Any
     """From one rank of a team, and None from the others."""
     accounts: Mapping[str, Any]
     in_bands: bool
-    refusal: str
     seconds: float
     waited: float
     """The part of `seconds` in which it waited for other ranks."""
     sent: int
     memory: int
+    findings: Findings
+    changes: Parcel | None = None
+    """For `Mirror.take_over`."""
+    keeps_state: int = 0
+    """1 if the call has changed only attributes of blocks, and 2 if more."""
 
 
 class Engine:
@@ -110,6 +136,12 @@ class Engine:
         self.forms: Forms = {}
         self.memories = Memories()
         self.techniques: dict[str, OnRank] = {name: make(self) for name, make in makers.items()}
+        self.reflection = Reflection(adapter.modules, rank.device, adapter.share.slices.sizes if adapter.share else ())
+
+    @cached_property
+    def learnt(self) -> Learnt:
+        """Made once the host's patches are on."""
+        return Learnt({module: path for path, module in self.model.named_modules()}, blocks_of(self.model, None))
 
 
 def begin(
@@ -122,45 +154,102 @@ def begin(
 def end(rank: Rank, key: Hashable) -> None:
     if engine := rank.kept.pop(key, None):
         engine.techniques.clear()  # their tensors go now, whatever still refers to the engine
+        engine.reflection.close()
 
 
-def evaluate(
-    rank: Rank, key: Hashable, payload: Any, team: Team, needs: Needs, orders: Mapping[str, Any], fusing: Fusing | None
-) -> Reply:
+def reflect(rank: Rank, key: Hashable, update: Update) -> None:
     engine: Engine = rank.kept[key]
-    start, sent = time.perf_counter(), rank.sent
-    rank.forget_waits()
-    work, mesh = engine.adapter.work(payload, team), engine.meshes.get(team) or Mesh(team, rank)
-    engine.meshes[team] = mesh
-    if engine.adapter.exchanges and mesh.size("tensor") > 1:
-        engine.adapter.exchanges.group = mesh.group("tensor")
-    memory, in_bands = engine.memories.recall(fusing) if fusing else (None, False)
-    bands, pipelines = team.layout.bands if in_bands else 1, list[Pipeline]()
+    engine.reflection.apply(update)
+    if any(isinstance(owner, str | type | ModuleType) for owner, _ in update.changes):
+        engine.learnt.in_classes.clear()
 
-    proceed: Callable[[Pass], Any] = partial(_forward, engine, work, memory, pipelines)
-    for name, technique in reversed(engine.techniques.items()):
-        proceed = partial(technique.around, orders[name], proceed=proceed) if name in orders else proceed
-    for band in range(bands):
-        output = proceed(Pass(mesh, needs, engine.family, band, bands))
+
+class Ask(NamedTuple):
+    """One team's part of a model call."""
+
+    payload: Any
+    team: Team
+    needs: Needs
+    orders: Mapping[str, Any] = {}
+    fusing: Fusing | None = None
+    splitting: Splitting | None = None
+    """Without it, the record is taken on trust and nothing is watched."""
+
+
+def evaluate(rank: Rank, key: Hashable, ask: Ask) -> Reply:
+    engine: Engine = rank.kept[key]
+    start, sent, team, findings = time.perf_counter(), rank.sent, ask.team, Findings()
+    rank.forget_waits()
+    mesh = engine.meshes[team] = engine.meshes.get(team) or Mesh(team, rank)
+    if engine.adapter.exchanges and mesh.size("tensor") > 1:
+        engine.adapter.exchanges.group, engine.adapter.exchanges.mesh = mesh.group("tensor"), mesh
+    memory, in_bands = engine.memories.recall(ask.fusing) if ask.fusing else (None, False)
+    bands, pipelines = team.layout.bands if in_bands else 1, list[Pipeline]()
+    try:
+        work = engine.adapter.work(ask.payload, team)
+        if ask.splitting:
+            engine.reflection.watch(bool(ask.needs.patch))
+        proceed: Callable[[Pass], Any] = partial(_forward, engine, work, memory, pipelines, ask.splitting, findings)
+        for name, technique in reversed(engine.techniques.items()):
+            proceed = partial(technique.around, ask.orders[name], proceed=proceed) if name in ask.orders else proceed
+        for band in range(bands):
+            output = proceed(Pass(mesh, ask.needs, engine.family, band, bands))
+    except (Misfit, ExchangeError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if ask.splitting and ask.splitting.tries_batch and mesh.size("pipeline") == 1:
+            return Reply(None, {}, False, 0, 0, 0, 0, replace(findings, batch_failed=True))
+        if ask.splitting and ask.needs.patch:  # if the fault is the patch's own, the host meets it again
+            raise Diverged(f"it failed there ({type(error).__name__}: {str(error)[:300]})") from error
+        raise
 
     for wait in (wait for pipeline in pipelines for wait in pipeline.sending):
         wait()
-    answers = mesh.index("pipeline") == (pipelines[-1].finisher if pipelines else 0)
-    output = output if answers and not mesh.index(*SEQUENCE, "tensor") else None
+    finishes = mesh.index("pipeline") == (pipelines[-1].finisher if pipelines else 0)
+    answers, state = finishes and not mesh.index(*BLOCK), (None, 0)
+    if ask.splitting:
+        state = _afterwards(engine, mesh, ask.splitting, output if finishes else None, findings, answers)
     if not rank.alone:  # the reply's copy would wait anyway
         wait_for(rank.device)
     spent = time.perf_counter() - start, rank.waited(), rank.sent - sent, 0 if rank.alone else rank.memory()
-    return Reply(output, {name: engine.techniques[name].account for name in orders}, in_bands, work.refusal(), *spent)
+    accounts = {name: engine.techniques[name].account for name in ask.orders}
+    return Reply(output if answers else None, accounts, in_bands, *spent, findings, *state)
 
 
-def _forward(engine: Engine, work: Work, memory: Memory | None, pipelines: list[Pipeline], one: Pass) -> Any:
-    """The layers are, from the outside in: rows, the techniques', the pipeline, and the host's way to attention."""
-    model, family, mesh, layers = engine.model, engine.family, one.mesh, list(one.layers)
-    whole, args, kwargs = one.needs.between_blocks or bool(family and family.alternating), work.args, work.kwargs
+def rehearse(rank: Rank, key: Hashable, ask: Ask) -> Reply:
+    """A call whose result is only compared."""
+    return evaluate(rank, key, ask)
+
+
+def _afterwards(engine: Engine, mesh: Mesh, asked: Splitting, output: Any, findings: Findings, answers: bool) -> Any:
+    """All ranks must have come to one result and one state. Returns the last two parts of the reply."""
+    changes = engine.reflection.changes()
+    findings.spoiled |= has_nan(output)
+    if mesh.size(*BLOCK) > 1:
+        engine.learnt.calls += 1
+        state = [list(change.values()) for _, change in changes] if mesh.size("pipeline") == 1 else []
+        Agreement(mesh.group(*BLOCK), asked.noise).meet("end", output, state, engine.learnt.first)
+    if not changes:
+        return None, 0
+    in_blocks = {one for block in engine.learnt.blocks for one in block.modules()}
+    own = all(isinstance(owner, str) and engine.adapter.modules[owner] in in_blocks for owner, _ in changes)
+    return engine.reflection.packed(changes) if answers else None, 1 if own else 2
+
+
+def _forward(
+    engine: Engine, work: Work, memory: Memory | None, pipelines: list[Pipeline], asked: Splitting | None,
+    findings: Findings, one: Pass,
+) -> Any:  # fmt: skip
+    """The layers are, from the outside in: rows, the techniques', the pipeline, the split, and the way to attention."""
+    model, mesh, layers, args, kwargs = engine.model, one.mesh, list(one.layers), work.args, work.kwargs
+    family, known = engine.family if not asked or asked.records else None, asked.verdicts if asked else {}
+    whole = one.needs.between_blocks or bool(family and family.alternating) or known.get(BETWEEN) == TOGETHER
+    gathers = whole or one.needs.unsettled or any(split != RECORD for split in known.values() if split in SPLITS)
     if family and memory is not None:
         one = replace(one, sharding=Band(family, engine.depth, mesh, memory, one.band, one.bands))
     elif family and mesh.size(*SEQUENCE) > 1:
-        one = replace(one, sharding=Sharding(family, engine.depth, mesh, whole))
+        findings.tries_between = bool(asked) and not gathers and BETWEEN not in known
+        one = replace(one, sharding=Sharding(family, engine.depth, mesh, gathers, findings.tries_between))
     if mesh.size("pipeline") > 1:
         watched = one.reads if one.reads and not whole else lambda call: whole
         pipelines.append(Pipeline(engine.owners, mesh.group("pipeline"), engine.forms, watched))
@@ -168,9 +257,20 @@ def _forward(engine: Engine, work: Work, memory: Memory | None, pipelines: list[
     if one.band < one.bands - 1:  # a model may change its arguments
         args, kwargs = tree_map_only(Tensor, Tensor.clone, args), tree_map(lambda leaf: leaf, kwargs)
     with ExitStack() as stack:
-        layers = [*filter(None, [one.sharding]), *layers, *work.inside(stack, one)]
+        if asked and asked.splits and mesh.size(*BLOCK) > 1:
+            splitter = Splitter(one, asked, engine.learnt, findings, engine.adapter, engine.rank.device)
+            inner = work.inside(stack, replace(one, attention=one.attention and splitter.attention))
+            layers += [partial(splitter.with_record, inner)] if family else [splitter.noting] * bool(one.attention)
+            for block in () if family else engine.learnt.blocks:
+                stack.enter_context(wrapped(block, partial(splitter.without_record, block)))
+            stack.enter_context(splitter.agreement.deciding_alike()) if one.needs.patch else None
+        else:
+            layers += work.inside(stack, one)
+        layers = [one.sharding, *layers] if one.sharding else layers
         if one.family and layers:
             stack.enter_context(seam(model, one.family, layers))
+        if one.watching:
+            stack.enter_context(one.watching())
         if isinstance(one.sharding, Band) and one.bands > 1:
             stack.enter_context(one.sharding.opening_once(model, engine.memories.opening))
         output = work.function(*args, **kwargs)

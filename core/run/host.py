@@ -4,15 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..parallel import cards, survey
+from ..parallel import batch, cards, survey
 from ..parallel.layout import Layout, ParallelConfig
 from ..parallel.planner import Machine
 from ..parallel.rows import Span
-from ..workers.pool import Job, Poll
+from ..patches import foreign
+from ..patches.mirror import Mirror
+from ..workers.pool import Disagreed, Job, Poll
 from .call import Label, Needs
 from .engine import Adapter
 from .workload import Workload
@@ -32,6 +35,10 @@ class HostCall(NamedTuple):
     samples: int = 1
     lane: tuple[int, int] = 0, 1
     """Which of how many calls side by side it is, under `cfg`. Its state stays with that lane's ranks."""
+    arguments: Mapping[Any, Any] = {}
+    """The model's, by name, for ranks. Those of another kind need a proof of their own."""
+    patches: Sequence[Any] = ()
+    """What they hold that is a patch's or may be changed by the call."""
 
 
 class Host(ABC):
@@ -47,6 +54,9 @@ class Host(ABC):
     """Whether the weights are then also kept in that dtype."""
     weight_bytes: Sequence[int] = ()
     """What each rank holds, once it has been sent."""
+    _blamed = ""
+    mirror: Mirror | None = None
+    """Of what it has sent last."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -59,6 +69,31 @@ class Host(ABC):
 
     def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
         return _measured(self.pool, self.poll, tuple(devices), dtype, cards.memory)
+
+    def proofs_file(self) -> Path | None:
+        return None
+
+    def has_other_weights(self) -> bool:
+        """Whether they have changed since `send`, which can then be called again in the middle of a run."""
+        return False
+
+    def needs(self, call: HostCall) -> Needs:
+        """The call's own, with what follows from the code on the model's modules."""
+        needs, mirror = call.needs, self.mirror
+        if not (mirror and (mirror.code or needs.patch)):
+            return needs
+        patch, between = needs.patch or self.name(mirror.code[0]), needs.between_blocks or mirror.between_blocks
+        tokens, unsettled = needs.tokens or bool(mirror.code), needs.unsettled or mirror.unsettled
+        self._blamed = ", ".join(dict.fromkeys([patch, *map(self.name, mirror.code)]))
+        return needs._replace(patch=patch, between_blocks=between, tokens=tokens, unsettled=unsettled)
+
+    def name(self, patch: Any) -> str:
+        """As the user knows it."""
+        return foreign.name_of(patch)
+
+    def blame(self, error: Exception) -> str:
+        """Why the ranks can't have the model, in the user's words."""
+        return f"of {self._blamed}: {error}" if isinstance(error, Disagreed) and self._blamed else str(error)
 
     @abstractmethod
     def why_not_tensor(self) -> str:
@@ -80,6 +115,10 @@ class Host(ABC):
     def joined(self, call: HostCall, outputs: Sequence[Any]) -> Any:
         """The whole call's output, on the host's device."""
 
+    def samples_of(self, call: HostCall, output: Any, span: Span) -> Any:
+        """Those of a whole call's output."""
+        return batch.share(output, call.samples, 1, span)
+
     def call(self, jobs: Mapping[Any, Job], calls: Sequence[HostCall]) -> Sequence[Any]:
-        """Runs the jobs that make these calls on the ranks."""
-        return list(self.pool.call(jobs, self.poll, self.workload.device))
+        """Runs the jobs that make these calls on the ranks, or that prepare them."""
+        return list(self.pool.call(jobs, self.poll, self.workload.device, known=self.mirror and self.mirror.known))

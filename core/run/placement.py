@@ -9,12 +9,17 @@ from torch import nn
 from ..blocks.family import Family
 from ..parallel import cards
 from ..parallel.devices import MAX_RANKS
-from ..parallel.layout import SEQUENCE, TEAM, Layout, ParallelConfig, Unfit
-from ..parallel.planner import Work, plan
+from ..parallel.layout import TEAM, Layout, ParallelConfig, Unfit
+from ..parallel.planner import Work, least_work, plan
 from ..parallel.weight_shares import Share, shared_out, size_of
+from ..split.verdicts import LEAN, NO_RECORD, RECORD, USUAL
 from ..workers.pool import NoCollectives
 from .host import Host
+from .proofs import Proofs
 from .technique import Offer
+
+RECORDS_OFF = "records is off"
+_MANY_CONVOLUTIONS = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,12 @@ class Placement:
     activation_share: float = 1
     reserve: float = 0
     """The bytes that a rank keeps for PipeFusion's keys and values."""
+    warmup_steps: int = 0
+    records: bool = True
+    least_work: float = 0
+    """For the replicated split."""
+    would_differ: Callable[[str], bool] = lambda split: False
+    """Whether the planner would choose otherwise, if most blocks had this split."""
 
 
 def check(layout: Layout, model: nn.Module, family: Family | None, no_record: str, why: Callable[[], str]) -> None:
@@ -65,55 +76,88 @@ def for_controlnet(devices: Sequence[str], speeds: Sequence[float] = (), beside:
     return Layout(tuple(devices), tuple(speeds), ulysses=len(devices))
 
 
-def place(config: ParallelConfig, host: Host, offers: Sequence[Offer]) -> Placement:
+def place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: Proofs) -> Placement:
     try:
-        return _place(config, host, offers)
+        return _place(config, host, offers, proofs)
     except NoCollectives:  # found while measuring the links, and now known to the pool
-        return _place(config, host, offers)
+        return _place(config, host, offers, proofs)
 
 
-def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer]) -> Placement:
+def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: Proofs) -> Placement:
     (layout, notices), load, reason = host.fit(config), host.workload, ""
     if len(layout.devices) < 2:
         return Placement(layout, notices)
-    check(layout, load.model, load.family, load.no_record, host.why_not_tensor)
+    family, known, planning = load.family if config.records else None, proofs[None], layout.size() == 1
+    if NO_RECORD in known and layout.size("pipeline", "tensor") > 1:
+        layout = replace(_folded(layout, "pipeline", "tensor"), bands=1)
+        notices.append("pipeline and tensor need a record, so ulysses took their ranks.")
+    check(layout, load.model, family, load.no_record if config.records else RECORDS_OFF, host.why_not_tensor)
     dtype, together = _common_dtype(host, layout.devices), any(offer.sides_together for offer in offers)
-    work, unknown = _work(host, dtype, together, layout.size() == 1), not (load.family or load.has_cp_plan)
-    if together and layout.cfg > 1:
-        layout = layout.with_degrees(cfg=1, ulysses=layout.ulysses * layout.cfg)
-        notices.append("The attention plan lets the negative use the positive's results, so ulysses took cfg's ranks.")
+    split = known.get(USUAL) or (RECORD if family or load.has_cp_plan else LEAN)
+    work, machine = _work(host, family, split, dtype, together, planning), None
 
     if why := host.pool.why_no_collectives(layout.devices):
         cfg = min(len(layout.devices), work.limits["cfg"])
         data = min(len(layout.devices) // cfg, work.limits["data"])
         layout = Layout(layout.devices, layout.speeds).with_degrees(cfg=cfg, data=data)
         notices.append(f"Only conditionings and the batch can be shared, because {why}.")
-    elif layout.size() == 1 and max(work.limits.values()) == 1:
-        layout, reason = layout.with_degrees(), "The planner kept to one device, since nothing can be split."
-    elif layout.size() == 1:
-        chosen, reason = plan(work, host.measured(layout.devices, dtype).with_speeds(layout.speeds))
+    elif planning:
+        machine = host.measured(layout.devices, dtype).with_speeds(layout.speeds)
+        chosen, reason = plan(work, machine)
         layout = replace(chosen, speeds=layout.speeds[: chosen.size()] or chosen.speeds)
-    elif unknown and layout.size(*SEQUENCE) > 1:
-        in_batch = max(load.batch // layout.data, 1) if load.batches_sides else 1
-        cfg = min(layout.size() // layout.data, load.at_once * in_batch)
-        layout = layout.with_degrees(ring=1, ulysses=1, cfg=cfg)
-        notices.append(f"{load.no_record}, so ranks share its conditionings and not its tokens.")
-        notices += ["At a cfg of 1 there is only one."] * (cfg == 1)
-    elif not layout.speeds and len(set(layout.devices)) > 1 and layout.size() > layout.cfg:
-        layout = replace(layout, speeds=host.measured(layout.devices, dtype).speeds(layout.size()))
-    if unknown and reason:
-        notices.append(f"{load.no_record}, so only its conditionings and its batch can be shared.")
+    else:
+        layout = _adjusted(layout, host, together, not (family or load.has_cp_plan) and config.records, notices)
+        if not layout.speeds and len(set(layout.devices)) > 1 and layout.size() > layout.cfg:
+            machine = host.measured(layout.devices, dtype)
+            layout = replace(layout, speeds=machine.speeds(layout.size()))
     if layout.size() == 1:
         return Placement(layout, notices, reason)
-    if layout.bands > 1 and load.family and load.family.alternating:
+    if layout.bands > 1 and family and family.alternating:
         layout = replace(layout, bands=1)
         notices.append("The model rearranges its tokens between blocks, so it ran exactly, without bands.")
-
     if (dtype := _common_dtype(host, layout.devices)) != load.dtype:
         notices.append(f"The ranks compute in {str(dtype).removeprefix('torch.')}, which all their devices have.")
-    shares, reserve = _shares(host, layout, work)
-    own_dtype = None if dtype == load.dtype else dtype
-    return Placement(layout, notices, reason, own_dtype, shares, work.activation_share(layout), reserve)
+
+    def would_differ(found: str) -> bool:
+        anew = (
+            reason and machine and found != split and plan(_work(host, family, found, dtype, together, True), machine)
+        )
+        return bool(anew and anew[0].degrees != layout.degrees)
+
+    (shares, reserve), own_dtype = _shares(host, layout, work), None if dtype == load.dtype else dtype
+    return Placement(
+        layout, notices, reason, own_dtype, shares, work.activation_share(layout), reserve, config.warmup_steps,
+        config.records, least_work(work, machine) if machine else 0, would_differ,
+    )  # fmt: skip
+
+
+def _folded(layout: Layout, *axes: str) -> Layout:
+    return layout.with_degrees(**dict.fromkeys(axes, 1), ulysses=layout.size(*axes, "ulysses"))
+
+
+def _shares_sides(host: Host) -> bool:
+    """Whether `cfg` cuts one call's batch."""
+    return host.workload.batches_sides and not host.workload.guided
+
+
+def _adjusted(layout: Layout, host: Host, together: bool, unknown: bool, notices: list[str]) -> Layout:
+    """The user's degrees, where a patch or the model leaves some of them no use."""
+    load, needs = host.workload, host.workload.needs
+    if needs.sides and layout.cfg > 1:
+        notices.append(f"{needs.sides} must see each call whole and in its turn, so ulysses took cfg's ranks.")
+        layout = _folded(layout, "cfg")
+    if needs.batch and layout.size(*(axes := ("data", "cfg")[: 1 + _shares_sides(host)])) > 1:
+        notices.append(f"{needs.batch}, so ulysses took the ranks of {' and '.join(axes)}.")
+        layout = _folded(layout, *axes)
+    if together and layout.cfg > 1:
+        notices.append("The attention plan lets the negative use the positive's results, so ulysses took cfg's ranks.")
+        return _folded(layout, "cfg")
+    sides = load.at_once * (load.batch // layout.data if _shares_sides(host) else 1)
+    free = not (needs.sides or together or (needs.batch and _shares_sides(host)))
+    if unknown and free and load.convolutions > _MANY_CONVOLUTIONS and layout.cfg == 1 < min(sides, layout.ulysses):
+        notices.append("No split reaches a UNet's convolutions, so cfg took two of ulysses' ranks.")
+        return layout.with_degrees(cfg=2, ulysses=layout.ulysses // 2)
+    return layout
 
 
 def _common_dtype(host: Host, devices: Sequence[str]) -> torch.dtype:
@@ -125,18 +169,17 @@ def _common_dtype(host: Host, devices: Sequence[str]) -> torch.dtype:
     return next(choices, torch.float32)
 
 
-def _work(host: Host, dtype: torch.dtype, together: bool, planning: bool) -> Work:
+def _work(host: Host, family: Family | None, split: str, dtype: torch.dtype, together: bool, planning: bool) -> Work:
     load = host.workload
-    family, needs, depth, (heads, _) = load.family, load.needs, len(load.blocks), load.attention
+    needs, depth, (heads, _) = load.needs, len(load.blocks), load.attention
     parts = [stage.parts for stage, _ in family.blocks(load.model)] if family else []
-    sliceable = planning and family and not _why_not_tensor(family, host.why_not_tensor)
-    sharers = MAX_RANKS if (family or load.has_cp_plan) and not needs.tokens else 1
+    sliceable = planning and family and split == RECORD and not _why_not_tensor(family, host.why_not_tensor)
     limits = {
-        "cfg": 1 if needs.heads or together else load.at_once,
+        "cfg": 1 if needs.sides or together else load.at_once,
         "data": 1 if needs.batch else load.batch,
         "pipeline": depth if family else 1,
-        "ring": sharers,
-        "ulysses": min(sharers, heads),
+        "ring": MAX_RANKS if split == RECORD else 1,
+        "ulysses": 1 if not depth else MAX_RANKS if split == LEAN else heads,
         "tensor": heads if sliceable and any(part.heads for part in parts[0]) else 1,
     }
     in_blocks = sum(map(size_of, load.blocks))
@@ -144,7 +187,7 @@ def _work(host: Host, dtype: torch.dtype, together: bool, planning: bool) -> Wor
     return Work(
         max(load.tokens()), load.width, heads, depth, load.products, sum(map(len, parts)) / max(len(parts), 1),
         dtype.itemsize, growth * in_blocks, growth * (load.weights() - in_blocks), load.activations(), load.batch,
-        load.at_once, limits,
+        load.at_once, limits, split, load.convolutions if split != RECORD else 0,
     )  # fmt: skip
 
 

@@ -1,17 +1,16 @@
 """One sampling run of one model."""
 
-import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..blocks.family import Misfit
 from ..parallel.layout import TEAM, Layout, ParallelConfig
 from ..parallel.mesh import PIPELINES, groups_of
 from ..plans import Unsuited
+from ..split.verdicts import NO_RECORD
 from ..workers.peers import Peers
 from ..workers.pool import MisfitOnRanks, NoCollectives
 from ..workers.wire import CannotSend
@@ -20,13 +19,14 @@ from .call import Numbering
 from .dispatch import Dispatcher
 from .host import Host, HostCall
 from .placement import Placement, place
+from .proofs import Again, Proofs
 from .technique import Offer, Predict, Summary, Technique, Wish
 
 PARALLEL = "parallel"
 SETBACKS = CannotSend, Misfit
 """What `give_up` takes."""
 _HERE = Layout(("cpu",))
-_misfits: WeakKeyDictionary[nn.Module, dict[Hashable, str]] = WeakKeyDictionary()
+T = TypeVar("T")
 
 
 class Run:
@@ -34,7 +34,8 @@ class Run:
         self.host, self._config = host, config
         self._wishes, self._unused = {wish.kind.name: wish for wish in wishes}, dict[str, str]()
         self._dispatcher: Dispatcher | None = None
-        self._begun = False
+        self.placement = Placement(_HERE)
+        self._begun, self._proofs = False, Proofs(host, not config or config.records)
         self.restart()
         self._place()
 
@@ -52,6 +53,7 @@ class Run:
                 self.techniques[name] = self._wishes[name].kind(self._wishes[name].settings, self.host.workload)
             except Unsuited as reason:
                 self._unused[name] = str(reason)
+                self.techniques.pop(name, None)
 
     @property
     def offers(self) -> list[Offer]:
@@ -72,46 +74,75 @@ class Run:
         job = partial(engine.begin, key=host.key, family=host.workload.family, makers=makers)
         if layout.size() == 1:
             alone = Peers.alone(host.workload.device)
-            self._dispatcher, self._begun = Dispatcher(host, alone, alone.workers, _HERE, 0), True
+            self._dispatcher, self._begun = Dispatcher(host, alone, alone.workers, Placement(_HERE), self._proofs), True
             job(alone.rank, lambda rank: host.at_home())
             return self._dispatcher
-        assert self._config
         workers = host.pool.start(layout.devices, host.poll)
         groups = [*groups_of(layout, workers), workers if any(offer.votes for offer in self.offers) else []]
         host.pool.join(workers, groups, host.poll, groups_of(layout, workers, PIPELINES))
-        self._dispatcher, self._begun = Dispatcher(host, host.pool, workers, layout, self._config.warmup_steps), True
+        if not (self._dispatcher and self._dispatcher.workers == workers):
+            self._dispatcher = Dispatcher(host, host.pool, workers, self.placement, self._proofs)
+        self._begun = True
         host.send(workers, self.placement, job)
         return self._dispatcher
 
-    def call(self, calls: Sequence[HostCall]) -> list[Any]:
+    def update(self) -> None:
+        """Brings the ranks up to date now, for a call that will be made later with `updates` off."""
+        self._patiently(lambda: self._current().update(()))
+
+    def has_changes(self) -> bool:
+        """Whether the host's model is no longer what the ranks have."""
+        on_ranks = self._begun and self.placement.layout.size() > 1
+        return on_ranks and (self.host.has_other_weights() or bool(self.host.mirror and self.host.mirror.has_changes()))
+
+    def call(self, calls: Sequence[HostCall], updates: bool = True) -> list[Any]:
         """Makes the calls, side by side if they have lanes, and returns their outputs."""
         numbers = [call.label and self.numbering.number(call.label) for call in calls]
         self._spilled += sum(number.spills for number in numbers if number)
+
+        def rounds() -> list[Any]:
+            fresh = updates or not self._begun
+            dispatcher = self._current() if fresh else self.begin()
+            width = len(calls) if dispatcher.layout.cfg > 1 else 1
+            waves = [slice(at, at + width) for at in range(0, len(calls), width)]
+            return [one for at in waves for one in dispatcher.round(calls[at], numbers[at], self.techniques, fresh)]
+
+        return self._patiently(rounds)
+
+    def _current(self) -> Dispatcher:
+        if self._begun and self.placement.layout.size() > 1 and self.host.has_other_weights():
+            self.end()
+            self._proofs.model_has_changed()
+        return self.begin()
+
+    def _patiently(self, work: Callable[[], T]) -> T:
         while True:
             try:
-                dispatcher = self.begin()
-                width = len(calls) if dispatcher.layout.cfg > 1 else 1
-                rounds = [slice(at, at + width) for at in range(0, len(calls), width)]
-                return [one for at in rounds for one in dispatcher.round(calls[at], numbers[at], self.techniques)]
+                return work()
             except SETBACKS as error:
                 if self.host.restarts:
                     raise
                 self.give_up(error)
 
     def give_up(self, error: Exception) -> None:
-        """Only what is to blame goes: the exchange, the ranks, or the techniques that hook the blocks."""
+        """Only what is to blame goes: the exchange, the record, the techniques that hook the blocks, or the ranks."""
         self.end()
-        layout, misfit = self.placement.layout, isinstance(error, Misfit | MisfitOnRanks)
+        layout, load, misfit = self.placement.layout, self.host.workload, isinstance(error, Misfit | MisfitOnRanks)
         hooking = [name for name, technique in self.techniques.items() if technique.on_blocks]
-        if isinstance(error, NoCollectives) and layout.size(*TEAM) > 1:
+        if isinstance(error, Again) or (isinstance(error, NoCollectives) and layout.size(*TEAM) > 1):
             self._place()
-        elif misfit and hooking and layout.size(*TEAM) == 1:
+        elif misfit and load.family and layout.size(*TEAM) > 1:
+            self._proofs.add(None, {NO_RECORD: str(error)})
+            self._place()
+        elif misfit and load.has_cp_plan and layout.size(*TEAM) > 1:
+            load.has_cp_plan, load.no_record = False, f"The plan does not fit {type(load.model).__name__} ({error})"
+            self._place()
+        elif misfit and hooking:
             self._unused |= dict.fromkeys(hooking, f"It does not fit this model, because {error}.")
             self.techniques = {name: one for name, one in self.techniques.items() if name not in hooking}
         elif layout.size() > 1:
-            if misfit:
-                _misfits.setdefault(self.host.workload.model, {})[self._circumstances()] = str(error)
-            self._stay_here(str(error))
+            notice = f"The model ran in ComfyUI's own process, because {self.host.blame(error)}."
+            self.placement = Placement(_HERE, [*self.placement.notices, notice])
         else:
             raise error
         self._dispatcher = None
@@ -120,8 +151,11 @@ class Run:
         """Of a technique that was wished for, or of the ranks. It may be asked for at any time before `close`."""
         dispatcher, placement = self._dispatcher, self.placement
         if name == PARALLEL:
-            on_ranks = dispatcher and dispatcher.layout.size() > 1 and dispatcher.summary()
-            line, notices, figures = on_ranks or ("one process", [], {"devices": []})
+            on_ranks = (
+                dispatcher and dispatcher.layout.size() > 1 and dispatcher.tally["calls"] and dispatcher.summary()
+            )
+            idle = ["No model call reached the ranks."] * (placement.layout.size() > 1)
+            line, notices, figures = on_ranks or ("one process", idle, {"devices": []})
             reason = {"reason": placement.reason} if placement.reason else {}
             return line, [*placement.notices, *notices], figures | reason
         if name in self._unused:
@@ -141,19 +175,15 @@ class Run:
     def close(self) -> None:
         """Whatever still refers to the run, as a traceback may, no longer keeps its tensors."""
         self.end()
+        if self._dispatcher and self._dispatcher.is_sound:
+            self._proofs.save()
         self.techniques, self._dispatcher = {}, None
 
     def _place(self) -> None:
-        self.placement = place(self._config, self.host, self.offers) if self._config else Placement(_HERE)
-        if (known := _misfits.get(self.host.workload.model)) and (cause := known.get(self._circumstances())):
-            self._stay_here(cause)
-
-    def _stay_here(self, cause: str) -> None:
-        notice = f"The model ran in ComfyUI's own process, because {cause}."
-        self.placement = Placement(_HERE, [*self.placement.notices, notice])
-
-    def _circumstances(self) -> Hashable:
-        """A misfit would come again under the same ones. A record's functions are made anew for each run."""
-        load = self.host.workload
-        record = re.sub(r" at 0x\w+", "", repr(load.family))
-        return self.placement.layout.title, record, load.fingerprint, frozenset(self.techniques)
+        if self._config and len(self.host.fit(self._config)[0].devices) > 1:
+            family = self.host.workload.family
+            self._proofs.apply()
+            if family and not self.host.workload.family:
+                self.start([name for name in self.techniques if self.techniques[name].on_blocks])
+        if self._config:
+            self.placement = place(self._config, self.host, self.offers, self._proofs)

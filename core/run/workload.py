@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..blocks.compiled import blocks_of
 from ..blocks.family import Family
 from ..parallel import cards
 from ..parallel.weight_shares import size_of
@@ -17,6 +18,7 @@ from ..plans import Setup
 from .call import Needs
 
 _PRODUCTS = 16  # times the width squared, at most, in a block. The rest of its weights see few tokens or none.
+_PIXELS = 3  # how many times more work a weight of a convolution is than another, about as in SDXL
 _STATES = 24  # hidden states that a block has at once, generously
 
 
@@ -38,7 +40,7 @@ class Workload(ABC):
     guided: bool
     """Whether they are one positive and one negative."""
     fingerprint: Hashable
-    """Equal in two runs if they have the same sizes and patches."""
+    """Equal in two runs, also of two processes, if they have the same kinds of input and of patch."""
     needs = Needs()
     streams: Sequence[int] = ()
     """The lengths of video and audio, where the latent's last axis packs both."""
@@ -48,7 +50,7 @@ class Workload(ABC):
     """For `Numbering`."""
     is_unet = False
     has_cp_plan = False
-    """Whether the host can split its tokens without a record."""
+    """Whether the host splits its tokens by a plan that the user has given."""
     batches_sides = False
     """Whether positive and negative may come as one batch, which `cfg` then shares."""
     moves_calls = True
@@ -66,6 +68,11 @@ class Workload(ABC):
     def sigma_at(self, share: float) -> float:
         """For `start_percent` and `end_percent`."""
 
+    def lose_record(self, why: str) -> None:
+        self.family, self.no_record = None, f"{type(self.model).__name__} does not fit its record ({why})"
+        for name in ("blocks", "width", "attention", "products"):
+            vars(self).pop(name, None)
+
     def device_memory(self) -> float:
         return cards.memory(str(self.device)) if self.device.type in ("cuda", "xpu") else math.inf
 
@@ -81,10 +88,14 @@ class Workload(ABC):
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
-        """With no record, the longest list is the best guess."""
-        if self.family:
-            return [block for _, block in self.family.blocks(self.model)]
-        return max((list(one) for one in self.model.modules() if isinstance(one, nn.ModuleList)), key=len, default=[])
+        return [block for _, block in self.family.blocks(self.model)] if self.family else blocks_of(self.model, None)
+
+    @cached_property
+    def convolutions(self) -> float:
+        """Roughly, their share of the work. No split reaches them, and a UNet's see the most pixels."""
+        layers = (one for one in self.model.modules() if isinstance(one, nn.modules.conv._ConvNd))
+        weights = sum(math.prod(one.kernel_size) * one.in_channels * one.out_channels / one.groups for one in layers)
+        return min(_PIXELS * weights / max(sum(weight.numel() for weight in self.model.parameters()), 1), 0.9)
 
     @cached_property
     def width(self) -> int:

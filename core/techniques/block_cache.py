@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..blocks.seam import Layer
 from ..cache.forecast import POINTS
-from ..cache.inspected import new_cache
+from ..cache.inspected import InspectedCache, new_cache
 from ..cache.ledger import Ledger, Outcome, Ticket
 from ..cache.measure import SUMS, relative
 from ..cache.settings import BlockSettings, DBPruneSettings
@@ -53,7 +53,7 @@ class BlockCache(Technique):
         self._middle = len(settings.prunable(depth)) if family else max(depth - 1, 1)
         skipped = settings.can_skip * self._middle / max(depth, 2) * max(1 - max(settings.warmup(steps), 1) / steps, 0)
         self.offer = Offer(1 / (1 - skipped), _footprint(settings, workload), settings.can_skip, votes=True)
-        self.on_rank = partial(_Stores, settings)
+        self.on_rank = partial(_Stores, settings, bool(workload.needs.sides or workload.needs.patch))
         self._tickets: dict[int, Ticket] = {}
 
     @staticmethod
@@ -105,18 +105,17 @@ def _footprint(settings: BlockSettings, workload: Workload) -> float:
 
 
 class _Stores(OnRank):
-    def __init__(self, settings: BlockSettings, engine: Engine) -> None:
+    def __init__(self, settings: BlockSettings, patched: bool, engine: Engine) -> None:
         self._rank, self._model = engine.rank, engine.model
-        self._cache = new_cache(settings, engine.family, engine.model)
+        self._cache = new_cache(settings, engine.family, engine.model, patched)
 
     def around(self, order: _Voting, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
         """Each band has its own store, and the first decides for all."""
         cache = self._cache
 
         def forward(layers: list[Layer]) -> Any:
-            return proceed(
-                replace(one, family=cache.family, layers=tuple(layers), reads=cache.reads, skips=cache.skips)
-            )
+            own = replace(one, family=cache.family, layers=tuple(layers), reads=cache.reads, skips=cache.skips)
+            return proceed(replace(own, watching=cache.watching) if isinstance(cache, InspectedCache) else own)
 
         ticket = replace(order.ticket, band=(one.band, one.bands), company=order.ticket.company * one.bands)
         if one.band:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..attention.calibration import Recorder
@@ -14,13 +15,16 @@ from ..attention.fast import CachedAttention, Question
 from ..attention.orders import FastSettings, Order, Orders
 from ..attention.plan import FULL, policy, shares
 from ..attention.routes import Asked
-from ..attention.window import Picture
+from ..attention.window import Picture, window_for
 from ..parallel.layout import Layout
 from ..plans import Unsuited
 from ..run.call import ModelCall
 from ..run.engine import Engine, OnRank, Pass
 from ..run.technique import Offer, Summary, Technique
 from ..run.workload import Workload
+
+_CPU = torch.device("cpu")
+_NO_WINDOW = "A window sees all of the text and the references, and in some blocks it would have saved less than it costs, so those attended in full."
 
 
 class _Account(NamedTuple):
@@ -69,7 +73,9 @@ class FastAttention(Technique):
         elif not (self._orders or notices):
             notices.append("Every block attends in full in these steps. Calibration finds what can be spared.")
         elif work["saved"] < 0:
-            notices.append("Residuals were stored for steps that a cache then skipped, or for windows that moved.")
+            notices.append(
+                "Residuals were stored for steps that did not use them: those were skipped or cut off, or their windows had moved."
+            )
         figures = parts | {"held_bytes": sum(one.held for one in accounts), "planned_bytes": self._planned}
         return f"saved {parts['saved']:.0%} of the self-attention", self._notices + notices, figures
 
@@ -101,5 +107,11 @@ class _Stores(OnRank):
         elif not (asked.is_square and asked.keys == total and of_keys):
             attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
         else:
-            return lambda *rest: attention(order, Question(call.index, Picture(order.call.grid, start, total), *rest))
+            picture, task = Picture(order.call.grid, start, total), order.tasks[call.index]
+            if (
+                task.pays_under * size * total <= window_for(picture, order.window, (0, size), _CPU).pairs
+                and task.pays_under < 1
+            ):
+                attention.notices[_NO_WINDOW], order = None, replace(order, tasks={call.index: task.without_window()})
+            return lambda *rest: attention(order, Question(call.index, picture, *rest))
         return None

@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 from ..blocks.family import Misfit
 from ..parallel import cards
 from ..parallel.devices import on_its_machine
-from .pool import Groups, Job, MisfitOnRanks, Poll, form, own_groups
+from .pool import Disagreed, Groups, Job, MisfitOnRanks, Poll, form, own_groups
 from .rank import Rank
 from .wire import Outbox, pack, unpack
 from .worker import members
@@ -76,7 +76,7 @@ class Peers:
         except Misfit as error:  # all meet it at the same block
             results = self.everyones(error, device)
         if misfit := next((result for result in results if isinstance(result, Misfit)), None):
-            raise MisfitOnRanks(str(misfit))
+            raise (MisfitOnRanks if type(misfit) is Misfit else Disagreed)(str(misfit))
         return [results[worker.number] for worker in jobs]
 
     def everyones(self, value: Any, device: torch.device | None = None) -> list[Any]:

@@ -48,6 +48,10 @@ class MisfitOnRanks(CannotSend):
     """A job found that the model does not do what its record says."""
 
 
+class Disagreed(CannotSend):
+    """The ranks did not compute alike, or a patch failed on them."""
+
+
 class Pool:
     """Grows on demand. One thread at a time may use it, but any may `tell` or ask for `states`."""
 
@@ -266,22 +270,22 @@ class Pool:
             if status == "failed":
                 raise self._failure(worker, *rest)
             if status == "misfit":
-                raise self._misfit(worker, rest[0], len(self._busy) == asked)
+                raise self._misfit(worker, rest[0], rest[1], len(self._busy) == asked)
             self._busy.remove(worker)
             return worker, rest[0]
 
-    def _misfit(self, worker: Worker, cause: str, is_first_reply: bool) -> Exception:
+    def _misfit(self, worker: Worker, cause: str, of_record: bool, is_first_reply: bool) -> Exception:
         """The ranks stay if all have met it. Otherwise some wait for an exchange that will never come."""
         self._busy.remove(worker)
         with suppress(queue.Empty):
             while is_first_reply and self._busy:
                 other, *said = self._events.get(timeout=_AGREE_SECONDS)
-                if said != ["misfit", cause]:
+                if said != ["misfit", cause, of_record]:
                     break
                 self._busy.remove(other)
         if self._busy or not is_first_reply:
             self.close()
-        return MisfitOnRanks(cause)
+        return (MisfitOnRanks if of_record else Disagreed)(cause)
 
     def _failure(self, worker: Worker, kind: str, cause: str, trace: str) -> Exception:
         with suppress(queue.Empty):

@@ -91,7 +91,8 @@ class Rank:
         except Misfit as error:
             if not wants_reply:
                 raise
-            self._reply("misfit", str(error))  # if all ranks say so, none is left waiting, and they may stay
+            # If all ranks say so, none is left waiting, and they may stay.
+            self._reply("misfit", str(error), type(error) is Misfit)
         else:
             if wants_reply:
                 self._answer(result)

@@ -6,11 +6,12 @@ import math
 import mmap
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -18,11 +19,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..blocks.seam import Wrapper, beneath
+from ..patches.foreign import home, is_local
 from . import shared
 
 PACKAGE = __name__.removesuffix(".core.workers.wire")
 MAX_PICKLE_BYTES = 64 * 2**20
 _ALIGNMENT = 64
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 Letter = tuple[bytes, str | bytearray, int, list[tuple[int, tuple[int, ...], str, bool]]]
 """The pickle, the shared block's name and size, and each tensor's offset, shape, dtype and whether it was on a card.
@@ -31,7 +35,10 @@ Between machines the block itself stands in place of its name. A letter holds on
 its pipe before it imports torch.
 """
 Known = Mapping[int, tuple[Any, ...]]
-"""For the id of each object that a rank has its own of, a job that returns it there."""
+"""For the id of each object that a rank has its own of, a job that returns it there.
+
+If it has a method `stand_for`, that may give such a job for an object of a refused type.
+"""
 
 
 class CannotSend(ValueError):
@@ -55,6 +62,10 @@ def _rewrapped(kind: Any, inner: dict[str, Tensor], context: Any, shape: Any, st
     return Parameter(tensor, requires_grad=False) if parameter else tensor
 
 
+def _itself(value: Any) -> Any:
+    return value
+
+
 def _fill(instance: Any, attributes: dict[str, Any]) -> None:
     vars(instance).update(attributes)
 
@@ -64,11 +75,14 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.by_value: list[ModuleType] = []
-        self._refused, self._known = refused, known
+        self._refused, self._known, self._stand_for = refused, known, getattr(known, "stand_for", None)
+        self._cells: dict[int, tuple[CellType, CellType]] = {}
 
     def persistent_id(self, value: Any) -> Any:
         if id(value) in self._known:
             return self._known[id(value)]
+        if self._stand_for and isinstance(value, self._refused):
+            return self._stand_for(value)
         if type(value) is Tensor:
             return self.tensors.setdefault(id(value), (len(self.tensors), value))[0]
         return "device" if type(value) is torch.device and value.type != "cpu" else None
@@ -77,6 +91,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, self._refused):
             raise CannotSend(f"it holds a {type(value).__name__}")
         kind = type(value)
+        if kind is Wrapper:  # a patch has taken it for the forward that it wraps
+            return _itself, (beneath(value),)
+        if kind in _LOCKS:  # a rank has one thread
+            return _LOCKS[kind], ()
         if isinstance(value, Tensor) and hasattr(kind, "__tensor_flatten__"):  # quantised, around plain tensors
             names, context = kind.__tensor_flatten__(value)
             inner = {name: getattr(value, name) for name in names}
@@ -92,7 +110,18 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             made = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             if isinstance(made, tuple) and len(made) == 5 and isinstance(made[2], dict):
                 return *made, _fill
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if kind is FunctionType and reduced is NotImplemented and is_local(value) and home(value) != value.__module__:
+            reduced = self._dynamic_function_reduce(value)  # it has taken the name of the function that it replaces
+        return (
+            self._sharing_cells(value, reduced) if kind is FunctionType and reduced is not NotImplemented else reduced
+        )
+
+    def _sharing_cells(self, function: FunctionType, reduced: Any) -> Any:
+        """Closures that share a variable go on sharing it. cloudpickle gives each a cell of its own."""
+        cells = tuple(self._cells.setdefault(id(cell), (CellType(), cell))[0] for cell in function.__closure__ or ())
+        make, (*args, closure), *rest = reduced
+        return make, (*args, closure and cells), *rest
 
     def _by_value_if_foreign(self, module: str) -> None:
         """A module named after its path, as node files are, can't be imported on a rank. The path may hold dots."""
@@ -116,7 +145,7 @@ class _Unpacker(pickle.Unpickler):
 def pack(value: Any, refused: tuple[type, ...] = (), known: Known | None = None) -> Parcel:
     """Copies no tensor. Raises `CannotSend` if `value` can't be pickled or holds one of the `refused` types."""
     file = io.BytesIO()
-    packer = _Packer(file, refused, known or {})
+    packer = _Packer(file, refused, {} if known is None else known)
     try:
         packer.dump(value)
     except Exception as error:
@@ -201,7 +230,12 @@ def unpack(
         _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=not lent)
         for offset, shape, dtype, on_card in places
     ]
+    return opened(Parcel(data, tensors), device, rank)
+
+
+def opened(parcel: Parcel, device: torch.device, rank: Any) -> Any:
+    """`rank` is the first argument of the jobs that stand for known objects."""
     try:
-        return _Unpacker(data, tensors, device, rank).load()
+        return _Unpacker(parcel.data, parcel.tensors, device, rank).load()
     except Exception as error:
         raise CannotSend(f"a rank could not rebuild what it was sent ({type(error).__name__}: {error})") from error

@@ -34,7 +34,7 @@ from .cp_plan import modules_of
 from .ranks import Ranks
 from .records import family_of
 from .send_model import why_not_tensor
-from .session import Parallel, Session, denoisers, inner
+from .session import ATTRIBUTE, Parallel, Session, denoisers, inner, session_of
 from .vae import MODES
 
 
@@ -46,21 +46,18 @@ def _models(target: Any) -> list[nn.Module]:
     return list(map(inner, found.values()))
 
 
-def _session(target: Any) -> Session | None:
-    found: Session | None = vars(target).get("_blockstride") if hasattr(target, "__dict__") else None
-    return found if found and found.target is target else None
-
-
 def _own_session(target: Any) -> Session:
     _models(target)
     parts = [] if isinstance(target, nn.Module) else denoisers(target).values()
-    if any(map(_session, parts)) or (
-        not _session(target) and any("_call_impl" in vars(m) for m in denoisers(target).values())
+    if any(map(session_of, parts)) or (
+        not session_of(target) and any("_call_impl" in vars(m) for m in denoisers(target).values())
     ):
         raise ValueError(
             "Blockstride is already on for this transformer, by itself or in a pipeline. Disable that first."
         )
-    return _session(target) or Session(target)
+    if shared := session_of(target):
+        shared.turn_to(target)
+    return shared or Session(target)
 
 
 def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None:
@@ -69,7 +66,7 @@ def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None
     if needs_steps and session.bare and not (scheduler or session.scheduler):
         raise ValueError("This needs to know the steps. Pass the pipeline, or your loop's scheduler as scheduler.")
     session.change(name, settings, scheduler)
-    vars(target)["_blockstride"] = session
+    session.turn_to(target)
 
 
 def _enable(target: Any, kind: type[Technique], settings: Any, scheduler: Any = None) -> None:
@@ -86,7 +83,7 @@ def _for_own_calls(pipe: Any) -> Iterator[Session]:
     try:
         yield session
     finally:
-        if session is not _session(pipe):
+        if session is not session_of(pipe):
             session.close()
 
 
@@ -131,11 +128,11 @@ def enable_compile(target: Any, *, backend: str = "inductor", sizes: str = "auto
 def enable_parallel(
     target: Any, *, devices: Any = "auto", speeds: Any = "auto", plan: Mapping[str, Any] | None = None,
     text_encoder: bool = False, controlnet: bool = False, vae: bool | str = False, smallest_gb: float = 2.0,
-    **degrees: int,
+    records: bool = True, **degrees: Any,
 ) -> None:  # fmt: skip
     """`plan` is a record in plain data, or a context-parallel plan in diffusers' format. `vae` may be a mode."""
     texts = (", ".join(map(str, one)) if isinstance(one, list | tuple) else str(one) for one in (devices, speeds))
-    config = ParallelConfig(parse_devices(next(texts)), parse_speeds(next(texts)), **degrees)
+    config = ParallelConfig(parse_devices(next(texts)), parse_speeds(next(texts)), records=records, **degrees)
     mode = vae.strip().lower() if isinstance(vae, str) else "auto" * vae
     if vae and mode not in MODES:
         raise ValueError(f"vae is {vae!r}. Choose True, False or one of {', '.join(MODES)}.")
@@ -155,8 +152,12 @@ def spread(target: Any, parallel: Parallel, plan: Mapping[str, Any] | None = Non
         if missing := next((path for path in plan or () if not (record or modules_of(model, path))), None):
             raise ValueError(f"plan names {missing!r}, which {type(model).__name__} does not have.")
         why, family = partial(why_not_tensor, blocks_of(model, family)), None if plan and not record else family
+        no_record = f"{no_record or 'A plan has no blocks'}, and no record is given as plan"
         placement.check(
-            layout, model, family, f"{no_record or 'A plan has no blocks'}, and no record is given as plan", why
+            layout,
+            model,
+            *((family, no_record) if parallel.ranks.config.records else (None, placement.RECORDS_OFF)),
+            why,
         )
     change(target, PARALLEL, replace(parallel, record=record, declared=None if record else plan))
     if len(layout.devices) > 1:
@@ -206,12 +207,16 @@ def warm_up(pipe: Any, sizes: Any = None, *, steps: int = 3, **call: Any) -> lis
 
 def report(target: Any) -> dict[str, dict[str, Any]]:
     """What each thing that is on did in the latest call, with the keys of the nodes' reports."""
-    session = _session(target)
-    return session.report() if session else {}
+    session = session_of(target)
+    return session.report() if session and session.target is target else {}
 
 
 def disable(target: Any) -> None:
-    """Puts everything back as it was. The ranks forget the model, and stay for the next."""
-    if session := _session(target):
+    """Puts everything back as it was, in all pipelines that share its transformer.
+
+    The ranks forget the model, and stay for the next.
+    """
+    if session := session_of(target):
         session.close()
-        del vars(target)["_blockstride"]
+        for one in session.targets:
+            vars(one).pop(ATTRIBUTE, None)

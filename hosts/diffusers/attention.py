@@ -4,7 +4,7 @@ For the length of a block, its processor is set to torch's attention, whose call
 asked for attends from there, so the older processors, which know of no backends, get one too.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,11 +17,10 @@ from diffusers.models.attention_dispatch import (
     dispatch_attention_fn,
 )
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
 
+from ...core.attention import sdpa
 from ...core.attention.routes import Kernel, Route, Router, for_each_head
-from ...core.blocks.compiled import Compiler, Cover, Exit
+from ...core.blocks.compiled import Compiler, Cover
 from ...core.blocks.family import Misfit
 from ...core.blocks.seam import Call
 
@@ -75,62 +74,33 @@ def set_to(processor: Any, backend: Any) -> Iterator[None]:
             own["_attention_backend"] = before
 
 
-def _causal() -> None:
-    """Stands for `is_causal` as a mask. To a route, a mask that is a function needs all tokens in their order."""
-
-
 def kernel_of(backend: Any, scale: float | None = None, dropout: float = 0.0) -> Kernel:
     backend = AttentionBackendName(backend or _AttentionBackendRegistry.get_active_backend()[0])
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Any:
-        causal, (k, v) = mask is _causal, for_each_head(q, k, v)
+        causal, (k, v) = mask is sdpa.causal, for_each_head(q, k, v)
         return dispatch_attention_fn(q, k, v, None if causal else mask, dropout, causal, scale, backend=backend)
 
     return Kernel(attend, backend.value in _LIKE_TORCHS and not dropout, scale=scale)
 
 
-def _attend(route: Route, backend: Any, *tensors: Tensor, scale: float | None, dropout: float, causal: bool) -> Tensor:
+def _attend(
+    route: Route, backend: Any, *tensors: Tensor, scale: float | None, dropout: float, is_causal: bool
+) -> Tensor:
     """All are `[batch, tokens, heads, dim]`, but for a mask after them."""
     (q, k, v), kernel = tensors[:3], kernel_of(backend, scale, dropout)
-    mask = tensors[3] if len(tensors) > 3 else _causal if causal else None
-    if causal and route.sharding and route.how == "keys":
+    mask = sdpa.mask_of(tensors, is_causal)
+    if is_causal and route.sharding and route.how == "keys":
         raise Misfit("its attention across streams is causal, which ranks can't split")
     result = route(q, k, v, mask, kernel)
     return kernel.attend(q, k, v, mask) if result is None else result
 
 
-def _as_given(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False,
-    scale: float | None = None, enable_gqa: bool = False,
-) -> tuple[list[Tensor], dict[str, Any]]:  # fmt: skip
-    """All of torch's arguments. The shapes show whether heads are grouped."""
-    tensors = [query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)]
-    return tensors if attn_mask is None else [*tensors, attn_mask], {
-        "scale": scale,
-        "dropout": dropout_p,
-        "causal": is_causal,
-    }
-
-
-class _Catching(TorchFunctionMode):
+class _Routed(Cover):
     """Only the first attention is the module's own. An IP-Adapter's follow it."""
 
-    def __init__(self, attend: Callable[..., Tensor] | Exit) -> None:
-        super().__init__()
-        self.attend, self.caught = attend, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not scaled_dot_product_attention or self.caught:
-            return func(*args, **(kwargs or {}))
-        self.caught, (tensors, rest) = True, _as_given(*args, **(kwargs or {}))
-        if isinstance(self.attend, Exit):
-            return self.attend(tensors, tensors[0].shape, **rest).transpose(1, 2)
-        return self.attend(*tensors, **rest).transpose(1, 2)
-
-
-class _Routed(Cover):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _Catching(self._attend):
+        with sdpa.Catching(self._attend, once=True):
             return self._covered(*args, **kwargs)
 
 
@@ -148,8 +118,17 @@ class Catching(Router):
         if name:
             stack.enter_context(_Routed(module, _attend=attend).in_place(call.block, name))
         else:
-            stack.enter_context(_Catching(attend))
+            stack.enter_context(sdpa.Catching(attend, once=True))
         return call
+
+
+def natively(stack: ExitStack, block: nn.Module) -> sdpa.KernelOf:
+    """Sets all of a block's processors to torch's attention, and gives the backend that they were asked for."""
+    found = processors(block)
+    backend = next((one._attention_backend for one in found if getattr(one, "_attention_backend", None)), None)
+    for processor in found:
+        stack.enter_context(set_to(processor, _NATIVE))
+    return partial(kernel_of, backend)
 
 
 def processors(model: nn.Module) -> list[Any]:

@@ -2,21 +2,23 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...core.attention.sdpa import KernelOf
 from ...core.blocks.compiled import is_unusual
 from ...core.blocks.seam import Layer
 from ...core.parallel.cards import moved
 from ...core.parallel.layout import SEQUENCE
 from ...core.parallel.mesh import Team
+from ...core.patches import foreign
 from ...core.run.engine import Adapter, Pass, Work
+from ...core.split.replicated import Attend
 from ...core.workers.rank import Rank
-from .attention import Catching, processors, set_to
+from .attention import Catching, natively, processors, set_to
 from .cp_plan import Declared, Plan
 
 
@@ -30,10 +32,6 @@ class AtHome(Adapter):
     def __init__(self, model: nn.Module, declared: Plan | None = None) -> None:
         self.model, self._declared = model, declared
 
-    @cached_property
-    def _processors(self) -> list[Any]:
-        return processors(self.model)
-
     def work(self, payload: Mapping[str, Any], team: Team) -> Work:
         return Work(nn.Module._call_impl.__get__(self.model), (), payload, self._inside)
 
@@ -41,8 +39,14 @@ class AtHome(Adapter):
         """A LoRA's strength would be a constant of the graph."""
         return is_unusual(layer) or hasattr(layer, "base_layer")
 
+    def patches_in(self, args: Mapping[Any, Any]) -> list[Any]:
+        return [one for one in tree_leaves(dict(args)) if callable(one) and foreign.is_foreign(one)]
+
+    def attending(self, stack: ExitStack, attend: Attend, block: nn.Module, args: Any, lean: bool) -> KernelOf:
+        return natively(stack, block)
+
     def _inside(self, stack: ExitStack, one: Pass) -> list[Layer]:
-        for processor in self._processors if one.backend else ():
+        for processor in processors(self.model) if one.backend else ():
             stack.enter_context(set_to(processor, one.backend.kernel))
         if self._declared and one.mesh.size(*SEQUENCE) > 1:
             stack.enter_context(Declared(one.mesh).applied(self.model, self._declared))
@@ -55,7 +59,7 @@ class OnARank(AtHome):
         """`dtypes` are the model's and the one to compute in, if they differ."""
         kept, self._device, self._dtypes = rank.kept[key], rank.device, dtypes
         super().__init__(kept.model, declared)
-        self.share, self.exchanges = kept.share, kept.exchanges
+        self.share, self.exchanges, self.modules = kept.share, kept.exchanges, kept.modules
 
     def work(self, payload: Mapping[str, Any], team: Team) -> Work:
         return super().work(moved(cast(payload, *self._dtypes) if self._dtypes else payload, self._device), team)

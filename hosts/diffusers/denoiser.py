@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...core.run.call import NEGATIVE, POSITIVE
+from ...core.patches import foreign
+from ...core.run.call import NEGATIVE, POSITIVE, Needs
 from ...core.run.host import HostCall
 from ...core.run.run import Run
 from .batch import samples_in
@@ -35,25 +36,42 @@ class Denoiser:
     def __init__(self, run: Run, workload: DiffusersWorkload) -> None:
         self.run, self._workload = run, workload
         self._waiting: _Waiting | None = None
+        self._has_run = False
 
     def call(self, kwargs: Mapping[str, Any], context: str | None, sigma: float) -> Any:
         """A side keeps to its half of the teams. A batch of both is shared among all."""
         side, label = self._workload.guided and SIDES.get(context or ""), self._workload.label(kwargs, context, sigma)
-        call = HostCall(kwargs, label, samples=samples_in(kwargs), lane=(side[0], 2) if side else (0, 1))
+        state = [
+            one for one in tree_leaves(dict(kwargs)) if not isinstance(one, Tensor | type) and hasattr(one, "__dict__")
+        ]
+        needs, lane = Needs(foreign.name_of(state[0]) if state else ""), (side[0], 2) if side else (0, 1)
+        call = HostCall(kwargs, label, needs, samples_in(kwargs), lane, kwargs, state)
         waiting, self._waiting = self._waiting, None
-        if waiting and side == NEGATIVE:
+        if waiting and side == NEGATIVE and not (state or self.run.has_changes()):
             waiting.output, output = self.run.call([waiting.call, call])
             return output
         if waiting:
-            (waiting.output,) = self.run.call([waiting.call])
-        if side == POSITIVE and self.run.placement.layout.cfg > 1 and kwargs.get("return_dict") is False:
-            self._waiting, later = _Waiting(call), torch.empty(0).as_subclass(_Later)
+            (waiting.output,) = self.run.call([waiting.call], updates=False)
+        if side == POSITIVE and kwargs.get("return_dict") is False and not state and self._may_wait():
+            kept = tree_map_only(Tensor, Tensor.clone, dict(kwargs))  # the pipeline goes on, and may change them
+            self._waiting, later = (
+                _Waiting(call._replace(payload=kept, arguments=kept)),
+                torch.empty(0).as_subclass(_Later),
+            )
             vars(later)["value"] = partial(self._result, self._waiting)
             return (later,)
+        self._has_run = True
         return self.run.call([call])[0]
+
+    def _may_wait(self) -> bool:
+        """The ranks get the model as it is now. Under a hook, the first call shows whether that keeps state."""
+        if self.run.placement.layout.cfg > 1:
+            self.run.update()
+        mirror = self.run.host.mirror
+        return self.run.placement.layout.cfg > 1 and (self._has_run or not (mirror and mirror.code))
 
     def _result(self, waiting: _Waiting) -> Any:
         if self._waiting is waiting:
             self._waiting = None
-            (waiting.output,) = self.run.call([waiting.call])
+            (waiting.output,) = self.run.call([waiting.call], updates=False)
         return waiting.output[0]

@@ -1,29 +1,39 @@
 """The library as the host of a run."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ...core.blocks.compiled import blocks_of
 from ...core.parallel import cards
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.rows import Span
+from ...core.patches.mirror import Mirror
+from ...core.patches.state import SCALARS, Attributes
+from ...core.patches.weights import Weights
 from ...core.run.engine import Adapter
 from ...core.run.host import Host, HostCall
 from ...core.run.placement import Placement
 from . import batch
 from .calls import AtHome, OnARank, cast
-from .send_model import Resident, why_not_tensor
+from .send_model import OF_THIS_PROCESS, Resident, why_not_tensor
 from .workload import DiffusersWorkload
 
 
+def _has(path: str, name: Any, value: Any) -> bool:
+    return isinstance(value, SCALARS)
+
+
 class DiffusersHost(Host):
+    workload: DiffusersWorkload
     casts_weights = True  # to fp32, since diffusers does not say which models overflow in fp16
 
     def __init__(self, workload: DiffusersWorkload, resident: Resident | None) -> None:
         """Only a run with ranks has a `resident`."""
         super().__init__(workload)
-        self._declared, self._resident, self._dtype = workload.declared, resident, workload.dtype
+        self._resident, self._dtype = resident, workload.dtype
         if resident:
             self._ranks, self.pool, self.poll = resident.ranks, resident.ranks.pool, resident.ranks.poll
 
@@ -40,10 +50,26 @@ class DiffusersHost(Host):
 
     def send(self, workers: Sequence[Any], placement: Placement, begin: Callable[..., None]) -> None:
         assert self._resident
-        self.weight_bytes = self._resident.send(workers, placement.shares, placement.dtype)
+        load = self.workload
+        self.weight_bytes = self._resident.send(workers, placement.shares, placement.dtype, mirrored=True)
         self._dtype, dtypes = placement.dtype or self.workload.dtype, (self.workload.dtype, placement.dtype)
-        adapter = partial(OnARank, self._resident.key, self._declared, placement.dtype and dtypes)
+        adapter = partial(
+            OnARank, self._resident.key, load.declared if load.has_cp_plan else None, placement.dtype and dtypes
+        )
         self.pool.call(dict.fromkeys(workers, (begin, adapter)), self.poll)
+        views = {path: Attributes(one, OF_THIS_PROCESS.__contains__, True) for path, one in load.model.named_modules()}
+        self.mirror = Mirror(self.key, views, blocks_of(load.model, load.family), load.device, _has)
+        self._weights = Weights(load.model)
+
+    def has_other_weights(self) -> bool:
+        return self._weights.have_changed()
+
+    def proofs_file(self) -> Path:
+        return Path(os.environ.get("BLOCKSTRIDE_PROOFS") or Path.home() / ".cache" / "blockstride" / "proofs.json")
+
+    def samples_of(self, call: HostCall, output: Any, span: Span) -> Any:
+        first = output[0]
+        return first[slice(*span)] if isinstance(first, list) else super().samples_of(call, output, span)
 
     def cut(self, call: HostCall, span: Span) -> Any:
         return batch.share(call.payload, span)

@@ -4,7 +4,7 @@ import copy
 import gc
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,18 +14,18 @@ from torch import Tensor, nn
 
 from ...core.parallel.tensor import Cut, Exchanges, is_linear
 from ...core.parallel.weight_shares import Share, cut_layer, keep_only, size_of
+from ...core.patches import foreign
+from ...core.patches.state import SCALARS
+from ...core.patches.weights import own_tensors, samples, version
 from ...core.workers.peers import Peers
 from ...core.workers.rank import Rank
 from ...core.workers.wire import CannotSend
 from .ranks import Ranks
 
-_SCALARS = bool, int, float, str, type(None)
 _LORA_STATE = "scaling", "_active_adapter", "_disable_adapters"  # these change with no change of a weight
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
-_OF_THIS_PROCESS = {"_hf_hook", "_old_forward", "_output_capturing_hooks_installed", "_compiled_call_impl"}
-_OF_THIS_PROCESS |= {"_diffusers_hook", "_blockstride"}
-_LIBRARIES = "transformers.", "accelerate."
-_SAMPLES = 61
+OF_THIS_PROCESS = {"_hf_hook", "_old_forward", "_output_capturing_hooks_installed", "_compiled_call_impl"}
+OF_THIS_PROCESS |= {"_diffusers_hook", "_blockstride"}
 _keys = itertools.count()
 
 
@@ -34,6 +34,9 @@ class Kept:
     """A module on a rank."""
 
     model: nn.Module
+    modules: dict[str, nn.Module]
+    weights: dict[int, tuple[nn.Module, str, str]]
+    """The place of each of the host's, by its mark."""
     share: Share | None = None
     exchanges: Exchanges | None = None
     by_layer: bool = False
@@ -45,19 +48,12 @@ def _accelerates(module: nn.Module) -> list[Any]:
     return list(getattr(hook, "hooks", [hook] if hook else []))
 
 
-def _own_tensors(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
-    for kind in ("_parameters", "_buffers"):
-        yield from ((kind, name, tensor) for name, tensor in vars(module)[kind].items() if tensor is not None)
-
-
-def check(model: nn.Module) -> None:
-    """Raises `CannotSend` for a hook, whose effects would stay on a rank."""
+def check(model: nn.Module, mirrored: bool) -> None:
+    """Raises `CannotSend` for a hook whose effects would stay on a rank, or that manages this process's memory."""
     for module in model.modules():
-        hooks = [hook for kind in _HOOKS for hook in vars(module)[kind].values()]
-        forward = vars(module).get("_old_forward" if _accelerates(module) else "forward")
-        if any(not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES) for hook in hooks) or (
-            forward is not None and getattr(forward, "__self__", None) is not module
-        ):
+        under = vars(module).get("_old_forward") if _accelerates(module) else None
+        code = [one for one in foreign.on(module) if not mirrored or foreign.home(one).startswith("diffusers.hooks")]
+        if code or (under is not None and getattr(under, "__self__", None) is not module):
             raise CannotSend(f"its {type(module).__name__} has a hook or another forward, as group offloading adds")
 
 
@@ -66,11 +62,11 @@ def twin(module: nn.Module, made: dict[int, Any]) -> Any:
     if id(module) not in made:
         new = made[id(module)] = copy.copy(module)
         state = vars(new)
-        for name in [name for name in state if name in _OF_THIS_PROCESS or callable(getattr(type(new), name, None))]:
+        for name in [name for name in state if name in OF_THIS_PROCESS or callable(getattr(type(new), name, None))]:
             del state[name]
         state.update({name: copy.copy(value) for name, value in state.items() if isinstance(value, dict | set)})
         state.update({name: type(state[name])() for name in state if name.startswith(_HOOKS)})
-        for kind, name, tensor in list(_own_tensors(module)):
+        for kind, name, tensor in list(own_tensors(module)):
             if tensor.is_meta:
                 tensor = next(hook.weights_map[name] for hook in _accelerates(module) if hook.weights_map is not None)
             if kind == "_parameters" and type(tensor) in (nn.Parameter, Tensor):
@@ -83,18 +79,21 @@ def twin(module: nn.Module, made: dict[int, Any]) -> Any:
 
 
 def _stamp(model: nn.Module) -> int:
-    """Changes when the model does. A fused LoRA leaves no version behind, so a few numbers of each weight count."""
+    """Changes when the model does, but for the numbers in its weights."""
     facts: list[Any] = []
     for module in model.modules():
         for owner in (module, getattr(module, "processor", module)):
-            plain = [(name, value) for name, value in vars(owner).items() if isinstance(value, _SCALARS)]
-            facts += [type(owner), *(one for one in plain if one[0] not in (*_LORA_STATE, *_OF_THIS_PROCESS))]
-        for _, name, tensor in _own_tensors(module):
-            facts += [name, tensor.shape, tensor.dtype, 0 if tensor.is_inference() else tensor._version]
-            if type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.is_contiguous():
-                facts.append(str(tensor.detach().view(-1)[:: tensor.numel() // _SAMPLES + 1].tolist()))
-            facts.append(tuple(getattr(module, "merged_adapters", ())))
+            own = (pair for pair in vars(owner).items() if pair[0] not in OF_THIS_PROCESS and not callable(pair[1]))
+            plain = ((name, isinstance(one, SCALARS) and name not in _LORA_STATE and one) for name, one in own)
+            facts += [type(owner), *plain]
+        facts += [*(name for _, name, _ in own_tensors(module)), tuple(getattr(module, "merged_adapters", ()))]
     return hash(tuple(facts))
+
+
+def _mark(weight: Tensor) -> int:
+    """A fused LoRA leaves no version behind, so a few of its numbers count."""
+    some = samples(weight)
+    return hash((id(weight), weight.shape, weight.dtype, version(weight), some is None or str(some.tolist())))
 
 
 def why_not_tensor(blocks: Sequence[nn.Module]) -> str:
@@ -125,20 +124,28 @@ def _move(own: Sequence[tuple[str, str, Tensor]], device: torch.device, module: 
         vars(module)[kind][name] = tensor.to(device)
 
 
-def _adopt(rank: Rank, key: Any, model: nn.Module, share: Share | None, by_layer: bool, dtype: Any) -> None:
+def _weight(rank: Rank, key: Any, mark: int) -> Any:
+    module, kind, name = rank.kept[key].weights[mark]
+    return vars(module)[kind].get(name, vars(module).get(name))
+
+
+def _adopt(
+    rank: Rank, key: Any, model: nn.Module, weights: Any, share: Share | None, by_layer: bool, dtype: Any
+) -> None:
     drop(rank, key)
+    modules = dict(model.named_modules())
     if share:
         keep_only(model, share, _cut_with_loras)
     if dtype:
         nn.Module.to(model, dtype)
     for module in model.modules() if by_layer else ():
-        if own := list(_own_tensors(module)):
+        if own := list(own_tensors(module)):
             module.register_forward_pre_hook(partial(_move, own, rank.device))
             module.register_forward_hook(partial(_move, own, torch.device("cpu")))
     if hasattr(model, "_can_record_outputs"):  # transformers learns where a class's hidden states are when one is made
         with torch.device("meta"):
             type(model)(model.config)
-    rank.kept[key] = Kept(model, share, Exchanges(model, share.slices) if share else None, by_layer)
+    rank.kept[key] = Kept(model, modules, weights, share, Exchanges(model, share.slices) if share else None, by_layer)
 
 
 def _load(rank: Rank, key: Any, loras: dict[str, dict[str, Any]]) -> int:
@@ -172,15 +179,20 @@ class Resident:
     """While ranks have the model, the user's own waits in RAM, unless `stays`."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, stays: bool = False) -> None:
-        self._model, self.ranks, self._stays, self.key = model, ranks, stays, ("diffusers", next(_keys))
+        self.model, self.ranks, self._stays, self.key = model, ranks, stays, ("diffusers", next(_keys))
         self.home: torch.device | None = None
         self._workers: Sequence[Any] = ()
         weakref.finalize(self, _forget, ranks.pool, self.key).atexit = False
 
-    def send(self, workers: Sequence[Any], shares: Sequence[Share | None] = (), dtype: Any = None) -> list[int]:
-        """Has it ready on these ranks, and returns the bytes that each holds. Raises `CannotSend`."""
-        model, pool, poll = self._model, self.ranks.pool, self.ranks.poll
-        check(model)
+    def send(
+        self, workers: Sequence[Any], shares: Sequence[Share | None] = (), dtype: Any = None, mirrored: bool = False
+    ) -> list[int]:
+        """Has it ready on these ranks, which get only the weights that they lack. Returns the bytes that each holds.
+
+        Raises `CannotSend`, also for a hook unless the caller keeps it `mirrored`.
+        """
+        model, pool, poll = self.model, self.ranks.pool, self.ranks.poll
+        check(model, mirrored)
         hooks, device = [hook for one in model.modules() for hook in _accelerates(one)], next(model.parameters()).device
         if not (hooks or self._stays or device.type == "cpu") and (any(shares) or not isinstance(pool, Peers)):
             nn.Module.to(model, "cpu")
@@ -189,14 +201,31 @@ class Resident:
         for hook in hooks:  # as its own call would
             if earlier := getattr(hook, "prev_module_hook", None):
                 earlier.offload()
-        stamp, self._workers = (_stamp(model), dtype), workers
-        wanted = {worker: (stamp, share) for worker, share in itertools.zip_longest(workers, shares)}
+        places = {
+            _mark(one): (path, kind, name)
+            for path, module in model.named_modules()
+            for kind, name, one in own_tensors(module)
+        }
+        stamp, self._workers = _stamp(model), workers
+        wanted = {
+            worker: (stamp, set(places), share, dtype) for worker, share in itertools.zip_longest(workers, shares)
+        }
         if stale := [worker for worker in workers if worker.notes.get(self.key) != wanted[worker]]:
             own, by_layer = twin(model, {}), any(weight.is_meta for weight in model.parameters())
-            jobs = {id(share): (_adopt, self.key, own, share, by_layer, dtype) for _, share in wanted.values()}
+            weights = {mark: (own.get_submodule(path), *rest) for mark, (path, *rest) in places.items()}
+            held = (worker.notes.get(self.key) or (0, set()) for worker in stale)
+            kept = set(places).intersection(
+                *(old[1] if old[2:] == wanted[w][2:] else () for w, old in zip(stale, held, strict=True))
+            )
+            known = {
+                id(vars(module)[kind][name]): (_weight, self.key, mark)
+                for mark, (module, kind, name) in weights.items()
+                if mark in kept
+            }
+            jobs = {id(one[2]): (_adopt, self.key, own, weights, one[2], by_layer, dtype) for one in wanted.values()}
             for worker in stale:  # a cancel from here on leaves the rank's model unknown
                 worker.notes[self.key] = None
-            pool.call({worker: jobs[id(wanted[worker][1])] for worker in stale}, poll, lend=True)
+            pool.call({worker: jobs[id(wanted[worker][2])] for worker in stale}, poll, lend=True, known=known)
             for worker in stale:
                 worker.notes[self.key] = wanted[worker]
         layers = ((path, vars(one)) for path, one in model.named_modules() if hasattr(one, "base_layer"))
@@ -205,11 +234,11 @@ class Resident:
 
     def rest(self) -> None:
         """Under model offloading, the ranks' copies leave their cards too."""
-        if _accelerates(self._model):
+        if _accelerates(self.model):
             self.ranks.pool.tell(self._workers, _offload, self.key)
 
     def come_home(self) -> None:
         _forget(self.ranks.pool, self.key)
         if self.home is not None:
-            nn.Module.to(self._model, self.home)
+            nn.Module.to(self.model, self.home)
             self.home = None

@@ -1,19 +1,23 @@
 """All that has been switched on for one pipeline or bare transformer, and its hooks into them."""
 
 import logging
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
+from types import FrameType
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 from torch import nn
 
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
-from ...core.blocks.seam import wrapped
+from ...core.blocks.seam import Wrapper, wrapped
 from ...core.run.run import PARALLEL, Run
 from ...core.run.technique import Summary, Wish
 from ...core.techniques.compilation import Compilation
@@ -31,6 +35,7 @@ from .vae import VAE
 from .workload import DiffusersWorkload
 
 _DENOISERS = "transformer", "transformer_2", "unet"
+ATTRIBUTE, _ENTRIES = "_blockstride", ("_call_impl", "_compiled_call_impl")
 _log = logging.getLogger("blockstride")
 
 
@@ -59,6 +64,9 @@ def inner(model: Any) -> Any:
 class Session:
     def __init__(self, target: Any) -> None:
         self.target, self.bare = target, isinstance(target, nn.Module)
+        self.targets = [target]
+        """With the pipelines that have been made from it, and so share its transformer. `target` is the latest in use."""
+        self._midway = ExitStack()
         self.settings: dict[str, Any] = {}
         self.scheduler: Any = None
         self._stack, self._installed = ExitStack(), list[Any]()
@@ -74,16 +82,29 @@ class Session:
 
     def change(self, name: str, settings: Any, scheduler: Any = None) -> None:
         """None switches it off."""
+        self._midway.close()
         self._finish()
         earlier, self.scheduler = self.settings.pop(name, None), scheduler or self.scheduler
         if settings is not None:  # an equal one keeps the models on the ranks
             self.settings[name] = earlier if name == PARALLEL and earlier == settings else settings
         self.install()
 
+    def turn_to(self, target: Any) -> None:
+        self._midway.close()
+        self.target, self.targets = target, [*(one for one in self.targets if one is not target), target]
+        vars(target)[ATTRIBUTE] = self
+
     def close(self) -> None:
+        self._midway.close()
+        self._uninstall(keeping=())
+
+    def _uninstall(self, keeping: Collection[Any]) -> None:
+        """The ranks go on `keeping` some models."""
         self._finish()
         self._stack.close()
-        self._installed, self._stages, self._residents = [], [], {}
+        self._installed, self._stages = [], []
+        for name in [name for name, one in self._residents.items() if (name, one.model, one.ranks) not in keeping]:
+            self._residents.pop(name).come_home()
 
     def report(self) -> dict[str, dict[str, Any]]:
         self._write_up()
@@ -93,6 +114,7 @@ class Session:
         parts = [self.scheduler] if self.bare else list(self.target.components.values())
         return [
             *parts,
+            *sorted(self.targets, key=id),
             self.settings.get(PARALLEL),
             *(one._compiled_call_impl for one in denoisers(self.target).values()),
         ]
@@ -101,12 +123,12 @@ class Session:
         """Again whenever the user has swapped a part."""
         if list(map(id, parts := self._parts())) == list(map(id, self._installed)):
             return
-        self.close()
-        self._installed, stack, parallel = parts, self._stack, self.settings.get(PARALLEL)
-        for name, model in denoisers(self.target).items():
-            if parallel:
+        stack, parallel, models = self._stack, self.settings.get(PARALLEL), denoisers(self.target)
+        self._uninstall([(name, inner(model), parallel.ranks) for name, model in models.items() if parallel])
+        self._installed = parts
+        for name, model in models.items():
+            if parallel and name not in self._residents:
                 self._residents[name] = Resident(inner(model), parallel.ranks)
-                stack.callback(self._residents[name].come_home)
             entry = "_compiled_call_impl" if model._compiled_call_impl else "_call_impl"
             stack.enter_context(wrapped(model, partial(self._denoise, name, model), entry))
             if hasattr(inner(model), "cache_context"):
@@ -114,7 +136,8 @@ class Session:
         if self.bare and self.scheduler is not None:
             stack.enter_context(around_steps(self.scheduler, self._step))
         if not self.bare:
-            stack.enter_context(subclassed(self.target, **self._members(type(self.target))))
+            for pipe in self.targets:
+                stack.enter_context(subclassed(pipe, **self._members(type(pipe))))
             self._stages = list(self._spread(parallel)) if parallel else []
         for stage in self._stages:
             stage.install(stack)
@@ -134,6 +157,7 @@ class Session:
 
         @wraps(kind.__call__)
         def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+            self.turn_to(pipe)
             with self._one_call(kwargs):
                 return kind.__call__(pipe, *args, **kwargs)
 
@@ -175,7 +199,11 @@ class Session:
 
     @torch.no_grad()
     def _denoise(self, name: str, outer: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A pipeline's model that is called from elsewhere, as by another pipeline, gets only the ranks."""
+        """A pipeline's model that is called by no pipeline gets only the ranks."""
+        if not (self.bare or self._in_call) and (caller := _calling_pipeline(outer)):
+            self.turn_to(caller.f_locals["self"])
+            self._midway.enter_context(self._one_call(caller.f_locals))
+            return outer(*args, **kwargs)
         model, ours = inner(outer), self.bare or self._in_call
         if not (ours or PARALLEL in self.settings):
             return stock(*args, **kwargs)
@@ -206,6 +234,7 @@ class Session:
         scheduler = self._clock and self._clock.scheduler
         if scheduler and (getattr(scheduler, "step_index", None) or 0) >= len(scheduler.timesteps):
             self._finish()  # so the VAE has the room
+            self._midway.close()
         return result
 
     def _begin(self, name: str, outer: Any, kwargs: Mapping[str, Any], ours: bool) -> None:
@@ -248,6 +277,24 @@ class Session:
             denoiser.run.close()
             if name in self._residents:
                 self._residents[name].rest()
+
+
+def session_of(target: Any) -> Session | None:
+    """Its own, or for a pipeline that of the one whose transformer it shares."""
+    if (found := getattr(target, "__dict__", {}).get(ATTRIBUTE)) and any(one is target for one in found.targets):
+        return found  # type: ignore[no-any-return]
+    hooks = (vars(model).get(name) for model in denoisers(target).values() for name in _ENTRIES)
+    sessions = (hook.func.__self__ for hook in hooks if isinstance(hook, Wrapper))
+    return next(
+        (one for one in sessions if isinstance(one, Session) and not (one.bare or isinstance(target, nn.Module))), None
+    )
+
+
+def _calling_pipeline(model: nn.Module) -> FrameType | None:
+    """One that `from_pipe` made is first met in the middle of its call."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_name == "__call__")
+    callers = (frame for frame in frames if isinstance(frame.f_locals.get("self"), DiffusionPipeline))
+    return next((one for one in callers if model in denoisers(one.f_locals["self"]).values()), None)
 
 
 def _compiled_blocks(model: nn.Module) -> list[nn.Module]:

@@ -154,7 +154,7 @@ class ControlNet(Spread):
         ((_, team),) = teams_of(layout, members(self.ready), *TEAM)
         pool.tell(self.ready, engine.begin, partial(OnARank, key, None, None), (key, "run"), family, {})
         needs = Needs(between_blocks=True)
-        job: Any = engine.evaluate, (key, "run"), named(self.model, args, kwargs), team, needs, {}, None
+        job: Any = engine.evaluate, (key, "run"), engine.Ask(named(self.model, args, kwargs), team, needs)
         try:
             reply = pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0]
         finally:

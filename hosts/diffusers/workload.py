@@ -7,9 +7,11 @@ from typing import Any
 from torch import nn
 
 from ...core.blocks.family import Family
+from ...core.patches import foreign
 from ...core.plans import model_name
-from ...core.run.call import NEGATIVE, POSITIVE, Label
+from ...core.run.call import NEGATIVE, POSITIVE, Label, Needs
 from ...core.run.workload import Workload
+from ...core.split.verdicts import of_arguments
 from .batch import samples_in
 from .clock import Clock
 from .cp_plan import Plan
@@ -28,13 +30,14 @@ class DiffusersWorkload(Workload):
     ) -> None:  # fmt: skip
         """With `guided`, a negative's call may follow this one."""
         family, self.no_record = family_of(model, record)
-        self.declared = declared or (None if family else getattr(model, "_cp_plan", None))
+        self.declared = declared
         self.model, self.family, self.has_cp_plan = model, None if self.declared else family, bool(self.declared)
         self.setup, self.flow = clock.setup(model_name(type(model), model)), clock.is_flow
         latent, text = first_tensor(kwargs), first_tensor(kwargs.get("encoder_hidden_states"))
         self.device, self.dtype, self.batch = latent.device, latent.dtype, samples_in(kwargs)
         self.guided, self.conditionings, self.at_once = guided, 1 + guided, 1 + guided
-        self.fingerprint = latent.shape, frozenset(name for name, value in kwargs.items() if value is not None)
+        self.needs = Needs(patch=foreign.name_of(code[0]) if (code := foreign.within(model)) else "")
+        self.fingerprint = str([of_arguments(kwargs), sorted(set(map(foreign.digest, code)))])
         self._grids: dict[Any, tuple[int, ...]] = {}
         self._first = self.label(kwargs, None, 0)
         picture = math.prod(self._first.grid) if self._first.grid else latent.numel() / self.batch / _PATCH

@@ -1,6 +1,5 @@
 """Probes and oracles for the parallel axes."""
 
-import json
 import os
 import sys
 from contextlib import ExitStack
@@ -10,6 +9,8 @@ from unittest import mock
 import comfy.model_management
 import torch
 from comfy.weight_adapter import LoKrAdapter, LoRAAdapter
+
+from .logs import log
 
 
 class WorkCounter:
@@ -30,8 +31,7 @@ class WorkCounter:
 
         def after(module, args, output):
             if inside and hasattr(inside.pop(), "in_features"):
-                with open(path, "a") as log:
-                    log.write(json.dumps({"pid": os.getpid(), "work": args[0].numel() * module.out_features}) + "\n")
+                log(path, work=args[0].numel() * module.out_features)
 
         self.hooks = [modules.register_module_forward_pre_hook(before), modules.register_module_forward_hook(after)]
         return self

@@ -9,8 +9,11 @@ from unittest import mock
 import comfy.model_management
 import torch
 
+from .logs import kernel
+
 
 def watch_model(model, path):
+    @kernel
     def logged(executor, x, sigma, *args, **kwargs):
         with open(path, "a") as log:
             log.write(json.dumps({"sigma": sigma[0].item(), "sides": len(args[3]["cond_or_uncond"])}) + "\n")
@@ -32,6 +35,7 @@ def stop_at(model, sigma, cancel):
 
 
 def dawdle(model, path):
+    @kernel
     def wrapper(apply, call):
         Path(path).touch()
         time.sleep(0.2)

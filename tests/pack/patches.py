@@ -18,19 +18,20 @@ import comfy.ops
 import torch
 from comfy.patcher_extension import PatcherInjection
 
+from .logs import kernel, log
+
 
 def watch(model, path, together=1):
     """Logs each attention call. With `together`, each waits until that many processes are inside one at its sigma."""
 
+    @kernel
     def override(attention, q, k, v, heads, **kwargs):
         options = kwargs["transformer_options"]
         axis, sigma = 2 if kwargs.get("skip_reshape") else 1, options["sigmas"][0].item()
         call = {"pid": os.getpid(), "heads": heads, "queries": q.shape[axis], "keys": k.shape[axis], "sigma": sigma}
         call |= {"batch": len(q), "sides": options["cond_or_uncond"], "block": options.get("block_index")}
-        with open(path, "a") as log:
-            log.write(json.dumps(call) + "\n")
-        deadline = time.monotonic() + 30
-        while together > 1:
+        counts, deadline = log(path, **call), time.monotonic() + 30
+        while counts and together > 1:
             calls = [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]]
             if len({call["pid"] for call in calls if call["sigma"] == sigma}) >= together:
                 break
@@ -44,6 +45,7 @@ def watch(model, path, together=1):
 def stall(model, path):
     """Once, for as long as a file exists, in the second block, on the rank that has one head of the three."""
 
+    @kernel
     def override(attention, q, k, v, heads, **kwargs):
         if heads == 1 and kwargs["transformer_options"]["block_index"] == 1 and not os.path.exists(f"{path}.before"):
             Path(path).touch()
@@ -177,6 +179,7 @@ def spoil_the_hosts_weights(model):
 
 
 def watch_loaded_models(model, path):
+    @kernel
     def wrapper(apply, call):
         Path(path).write_text(json.dumps(loaded()))
         return apply(call["input"], call["timestep"], **call["c"])
@@ -192,9 +195,9 @@ def watch_layer(model, path, layer):
     """As a bypass LoRA sits on a layer."""
     module = model.get_model_object(f"diffusion_model.{layer}")
 
+    @kernel
     def forward(x):
-        with open(path, "a") as log:
-            log.write(json.dumps({"pid": os.getpid(), "rows": x.shape[:-1].numel()}) + "\n")
+        log(path, rows=x.shape[:-1].numel())
         return type(module).forward(module, x)
 
     spy = PatcherInjection(lambda _: setattr(module, "forward", forward), lambda _: vars(module).pop("forward", None))
@@ -232,11 +235,8 @@ def multiply_quantised(model, path=os.devnull):
     """
 
     def no_kernel(*args, **kwargs):
-        with open(path, "a") as log:
-            scales = kwargs.get("scale_a")
-            log.write(
-                json.dumps({"pid": os.getpid(), "scale": scales[1].item() if isinstance(scales, list) else 0}) + "\n"
-            )
+        scales = kwargs.get("scale_a")
+        log(path, scale=scales[1].item() if isinstance(scales, list) else 0)
         raise RuntimeError("no kernel")
 
     # It is never undone: ComfyUI ejects an old model's injections whenever that is collected, even amid another's run.
@@ -250,6 +250,7 @@ def multiply_quantised(model, path=os.devnull):
 def need_room(model, share, path):
     """After the first step, ComfyUI takes back a share of what the ranks have loaded, as `free_memory` does."""
 
+    @kernel
     def wrapper(apply, call):
         if call["timestep"][0] < 0.99:
             management = comfy.model_management
@@ -257,8 +258,8 @@ def need_room(model, share, path):
                 before = entry.model.loaded_size()
                 if before and entry.model_unload(share * before):
                     management.current_loaded_models.remove(entry)
-                with open(path, "a") as log:
-                    log.write(json.dumps([before, entry.model.loaded_size()]) + "\n")
+                with open(path, "a") as file:
+                    file.write(json.dumps([before, entry.model.loaded_size()]) + "\n")
         return apply(call["input"], call["timestep"], **call["c"])
 
     model.set_model_unet_function_wrapper(wrapper)
@@ -273,8 +274,8 @@ def prefetch(model, path, blocks):
     """Runs ComfyUI's own prefetch loop as on a card, and logs the blocks whose weights it would copy there."""
 
     def fetch(modules, *args):
-        with open(path, "a") as log:
-            log.writelines(json.dumps({"block": module._v}) + "\n" for module in modules)
+        with open(path, "a") as file:
+            file.writelines(json.dumps({"block": module._v}) + "\n" for module in modules)
 
     def prefetching(executor, *args, **kwargs):
         with ExitStack() as stack:

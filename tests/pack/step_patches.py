@@ -1,23 +1,23 @@
 """Probes for Fast Attention, backends and compilation."""
 
-import json
-import os
-
 import torch
 from comfy.ldm.modules import attention
+
+from .logs import kernel, log
 
 
 def watch_blank(model, path):
     """Blanks the latent, so that all its tokens have one value, and logs each attention's queries and values."""
 
+    @kernel
     def blank(executor, x, *args, **kwargs):
         return executor(torch.zeros_like(x), *args, **kwargs)
 
+    @kernel
     def override(stock, q, k, v, heads, mask=None, **kwargs):
         q_rows, v_rows = (one[0].sum((0, 2) if kwargs.get("skip_reshape") else 1).tolist() for one in (q, v))
         call = {"q": q_rows, "v": v_rows, "sigma": kwargs["transformer_options"]["sigmas"][0].item()}
-        with open(path, "a") as log:
-            log.write(json.dumps(call) + "\n")
+        log(path, **call)
         return stock(q, k, v, heads, mask, **kwargs)
 
     model.add_wrapper("apply_model", blank)
@@ -28,8 +28,7 @@ def register_backend(model, called, path):
     """As a pack does, in ComfyUI's process alone."""
 
     def attention_logged(q, k, v, heads, **kwargs):
-        with open(path, "a") as log:
-            log.write(json.dumps({"pid": os.getpid(), "work": 1}) + "\n")
+        log(path, work=1)
         return attention.attention_basic(q, k, v, heads, **kwargs)
 
     attention.REGISTERED_ATTENTION_FUNCTIONS[called] = attention_logged

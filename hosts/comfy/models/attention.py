@@ -4,15 +4,17 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
+from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
 from ....core.attention.routes import Kernel, Route, Router
 from ....core.blocks.compiled import Cover
 from ....core.blocks.seam import Call, wrapped
+from ....core.split.replicated import Attend
 from .backends import OVERRIDE, TORCHS, unwrapped
 
 Override = Callable[..., Any]
@@ -72,6 +74,39 @@ def _rebound(module: nn.Module, changes: Mapping[str, Any], within: bool, compil
         yield
 
 
+@contextmanager
+def beneath_overrides(attend: Attend) -> Iterator[None]:
+    """ComfyUI's attention functions hand an override the function in this cell, or else call it."""
+    wrappers = {
+        one
+        for one in vars(attention).values()
+        if getattr(one, "__name__", "").startswith("attention") and hasattr(one, "__wrapped__")
+    }
+    with ExitStack() as stack:
+        for wrapper in (one for one in wrappers if "func" in one.__code__.co_freevars):
+            cell = wrapper.__closure__[wrapper.__code__.co_freevars.index("func")]
+            stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+            cell.cell_contents = update_wrapper(partial(_beneath, attend, cell.cell_contents), cell.cell_contents)
+        yield
+
+
+def _beneath(attend: Attend, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kw: Any) -> Any:
+    named = dict(zip(("mask", "attn_precision", "skip_reshape", "skip_output_reshape"), args, strict=False), **kw)
+    options = {key: value for key, value in (named.get("transformer_options") or {}).items() if key != OVERRIDE}
+    return _attend(attend, options, stock, q, k, v, heads, **named)
+
+
+@contextmanager
+def above_override(attend: Attend, options: dict[str, Any]) -> Iterator[None]:
+    """Where ranks have only some keys, an override with a kernel of its own must get them all."""
+    if (theirs := options.get(OVERRIDE)) is not None:
+        options[OVERRIDE] = partial(_attend, attend, dict(options))
+    try:
+        yield
+    finally:
+        options.update({OVERRIDE: theirs} if theirs is not None else {})
+
+
 def _ours(tensor: Tensor, heads: int, heads_first: bool) -> Tensor:
     """To `[batch, tokens, heads, dim]`."""
     return tensor.transpose(1, 2) if heads_first else tensor.flatten(2).unflatten(2, (heads, -1))
@@ -82,11 +117,11 @@ def _hosts(tensor: Tensor, heads_first: bool) -> Tensor:
 
 
 def _attend(
-    route: Route, options: Mapping[str, Any], stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None,
+    route: Route | Attend, options: Mapping[str, Any], stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None,
     **kw: Any,
 ) -> Any:  # fmt: skip
     stock, theirs = unwrapped(options, stock, q.device)
-    attention, kw["transformer_options"] = partial(theirs, stock) if theirs else stock, options
+    function, kw["transformer_options"] = partial(theirs, stock) if theirs else stock, options
     heads_first, heads_first_out = kw.get("skip_reshape", False), kw.get("skip_output_reshape", False)
 
     def plain(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
@@ -94,11 +129,11 @@ def _attend(
         if callable(mask):  # a record has put the model's own way of masking here
             result = mask(*qkv, count, attn_precision=kw.get("attn_precision"), transformer_options=options)
         else:
-            result = attention(*qkv, count, mask=mask, **kw)
+            result = function(*qkv, count, mask=mask, **kw)
         return _ours(result, count, heads_first_out)
 
     kernel = Kernel(plain, getattr(stock, "__name__", "") in TORCHS, theirs is not None, kw.get("scale"))
     key_heads = heads if heads_first else heads * k.shape[2:].numel() // q.shape[2:].numel()
     keys, values = (_ours(tensor, key_heads, heads_first) for tensor in (k, v))
     result = route(_ours(q, heads, heads_first), keys, values, mask, kernel)
-    return attention(q, k, v, heads, mask=mask, **kw) if result is None else _hosts(result, heads_first_out)
+    return function(q, k, v, heads, mask=mask, **kw) if result is None else _hosts(result, heads_first_out)

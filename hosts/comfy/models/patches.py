@@ -1,57 +1,110 @@
 """What other nodes have done to a model, and what that leaves us free to do."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from inspect import isroutine
-from itertools import repeat
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import CallbacksMP
-from torch import nn
+from comfy.patcher_extension import WrappersMP
+from comfy.utils import get_attr
+from torch import Tensor, nn
 
+from ....core.patches import foreign
+from ....core.patches.state import SCALARS
 from ....core.run.call import Needs
-from ....core.workers.wire import CannotSend, Known, pack
+from .backends import OVERRIDE, Choice
 
 Options = Mapping[str, Any]
 """ComfyUI's `transformer_options`."""
-SCALARS = bool, int, float, str, torch.dtype, type(None)
+BYPASS = "bypass_lora"
 
 _OUTSIDE_BLOCKS = {"post_input", "noise_refiner", "double_block"}
 _GUESTS = {"DiffSynthCnetPatch", "ZImageControlPatch", "WanUni3CCnetPatch", "UsoStyleProjectorPatch"}
 _ROW_BY_ROW = {"NAGuidance.execute.<locals>.nag_attention_output_patch"}
 _SAMPLE_BY_SAMPLE = {f"SkipLayerGuidanceDiT{kind}.execute.<locals>.skip" for kind in ("", "Simple")}
 _PATCHES = "patches", "patches_replace"
-_PLAIN = {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "prefetch_dynamic_vbars"}  # ComfyUI's own values
+_PLAIN = {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "prefetch_dynamic_vbars", "context_window"}
 _FOR_THE_HOST = {"wrappers", "callbacks", "easycache"}  # used around the model, never inside it
-_FORWARDS = {"forward", "_forward", "forward_orig", "apply_model", "_apply_model"}
-_FORWARDS |= {"decode", "encode", "encode_token_weights"}
-_WEIGHT_CALLBACKS = (CallbacksMP.ON_LOAD, CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_INJECT_MODEL)
+_AROUND_A_CALL = WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL
 
 
-def _name(patch: Any) -> str:
-    return str(getattr(patch, "__qualname__", type(patch).__qualname__))
+def in_blocks(options: Options) -> list[Any]:
+    """The patches that the model hands to its blocks."""
+    return [one for kind, some in options.get("patches", {}).items() if kind not in _OUTSIDE_BLOCKS for one in some]
 
 
-def in_blocks(options: Options) -> list[str]:
-    """The names of the patches that run inside blocks."""
-    kinds = options.get("patches", {})
-    return [_name(patch) for kind, patches in kinds.items() if kind not in _OUTSIDE_BLOCKS for patch in patches]
+def overrides(options: Options) -> list[Any]:
+    """Another pack's attention override, if there is one."""
+    override = options.get(OVERRIDE)
+    return list(filter(None, [override.theirs if isinstance(override, Choice) else override]))
 
 
-def needs(model: nn.Module, options: Options) -> Needs:
-    inside, batch = in_blocks(options), ""
-    across_tokens = [name for name in inside if name not in _ROW_BY_ROW]
-    across_samples = [name for name in map(_name, _patches(options)) if name not in _ROW_BY_ROW | _SAMPLE_BY_SAMPLE]
-    heads, tokens, samples = (
-        next(iter(some), "").partition(".")[0] for some in (inside, across_tokens, across_samples)
+def state_in(options: Options) -> list[Any]:
+    """All that patches have put there. ComfyUI copies the dicts and lists around it for each call."""
+
+    def leaves(value: Any) -> Iterator[Any]:
+        if isinstance(value, dict):
+            yield from (leaf for one in value.values() for leaf in leaves(one))
+        else:
+            yield from (
+                one for one in (value if isinstance(value, list | tuple) else [value]) if not isinstance(one, SCALARS)
+            )
+
+    found = leaves({key: value for key, value in options.items() if key not in _PLAIN})
+    return [one for one in found if not isinstance(one, Choice) or one.theirs]
+
+
+def numbers_in(options: Options) -> dict[str, float]:
+    return {key: value for key, value in options.items() if type(value) in (int, float)}
+
+
+def needs(model: nn.Module, options: Options, name: Callable[[Any], str], code: Sequence[Any] = ()) -> Needs:
+    """`code` is what has been put on the model's modules."""
+    inside, every = in_blocks(options), [*code, *_patches(options), *overrides(options)]
+    unknown = [one for one in every if not (foreign.is_trusted(one) or foreign.name_of(one) in _SAMPLE_BY_SAMPLE)]
+    by_side = [one for one in unknown if type(one).__name__ not in _GUESTS]
+    by_batch = [one for one in unknown if foreign.name_of(one) not in _ROW_BY_ROW]
+    patch, sides, batch, first = (
+        name(some[0]) if some else "" for some in (every or state_in(for_ranks(options)), by_side, by_batch, inside)
     )
-    if getattr(model, "use_temporal_resblocks", False):
-        batch = "This model's batch is the frames of one video"
-    elif samples:
-        batch = f"The patch {samples} may look across samples"
+    batch = batch and f"{batch} may look across samples"
+    batch = (
+        "This model's batch is the frames of one video" if getattr(model, "use_temporal_resblocks", False) else batch
+    )
     between = options.get("patches", {}).get("double_block") or any(options.get("patches_replace", {}).values())
-    return Needs(heads, tokens, batch, bool(between))
+    return Needs(
+        patch, sides, first, any(foreign.name_of(one) not in _ROW_BY_ROW for one in inside), bool(between), batch
+    )
+
+
+def around_calls(patcher: ModelPatcher, model_options: Mapping[str, Any]) -> list[Any]:
+    """Others' wrappers that see each model call on the host."""
+    every = patcher.wrappers, model_options["transformer_options"].get("wrappers", {})
+    keyed = (pair for wrappers in every for kind in _AROUND_A_CALL for pair in wrappers.get(kind, {}).items())
+    found = [
+        model_options.get("model_function_wrapper"),
+        *(one for key, some in keyed if not str(key).endswith("compile") for one in some),
+    ]
+    return [one for one in found if one and not (foreign.is_ours(one) or foreign.is_trusted(one))]
+
+
+def on_modules(patcher: ModelPatcher) -> list[Any]:
+    """The code that this clone runs in its transformer. The last one to be loaded may have left its own on it."""
+    left = {id(get_attr(patcher.model, name)) for name in patcher.object_patches_backup}
+    found = [one for one in foreign.within(network(patcher)[0]) if id(one) not in left]
+    found += [one for name, one in patcher.object_patches.items() if is_inside(patcher, name) and callable(one)]
+    found += [one.inject for name, some in patcher.injections.items() if name != BYPASS for one in some]
+    return [one for one in found if foreign.is_foreign(one)]
+
+
+def for_the_patcher(patcher: ModelPatcher) -> dict[str, Any]:
+    """The object patches that a rank's own patcher applies, since they bear on how it loads. The rest are mirrored."""
+    inside = {name: one for name, one in patcher.object_patches.items() if is_inside(patcher, name)}
+    replaced = tuple(f"{name}." for name, one in inside.items() if isinstance(one, nn.Module))
+    return {
+        name: one
+        for name, one in inside.items()
+        if isinstance(one, (*SCALARS, nn.Module, Tensor)) or name.startswith(replaced)
+    }
 
 
 def sides_in(options: Options) -> int:
@@ -62,7 +115,9 @@ def sides_in(options: Options) -> int:
 def signature(options: Options) -> Hashable:
     """Tells a perturbed pass, as SkipLayerGuidance makes, from the ordinary one."""
     replaced = frozenset(place for places in options.get("patches_replace", {}).values() for place in places)
-    return replaced, tuple((kind, *map(_name, patches)) for kind, patches in options.get("patches", {}).items())
+    return replaced, tuple(
+        (kind, *map(foreign.name_of, patches)) for kind, patches in options.get("patches", {}).items()
+    )
 
 
 def for_ranks(options: Options) -> dict[str, Any]:
@@ -83,111 +138,9 @@ def is_inside(patcher: ModelPatcher, name: str) -> bool:
 
 def guests(options: Options) -> list[Any]:
     """The patches that move to the ranks for a whole run, with the models that they hold."""
-    found = {id(patch): patch for _, patch in _entries(options) if type(patch).__name__ in _GUESTS}
-    return list(found.values())
-
-
-def check_options(options: Options, known: Known) -> None:
-    """Raises `CannotSend`, naming the patch, if one can't be pickled or drags a model along."""
-    for name, value in _entries(for_ranks(options)):
-        try:
-            pack(value, (ModelPatcher,), known)
-        except CannotSend as error:
-            raise CannotSend(f"the patch {name} can't be sent to ranks ({error})") from error
-
-
-class States:
-    """Notices a patch that stores something during a call. On a rank that would be lost with its copy."""
-
-    def __init__(self, options: Options, known: Known) -> None:
-        self._entries, self._known = [entry for entry in _entries(options) if entry[0] not in _PLAIN], known
-        self._read()  # pickling caches a thing or two on classes
-        self._before = self._read()
-
-    def changed(self) -> str | None:
-        after = zip(self._entries, self._before, self._read(), strict=True)
-        return next((name for (name, _), old, new in after if old[0] != new[0]), None)
-
-    def _read(self) -> list[Any]:
-        states: list[Any] = []
-        for _, value in self._entries:
-            try:
-                parcel = pack(value, (ModelPatcher,), self._known)
-                states.append(((parcel.data, [tensor.data_ptr() for tensor in parcel.tensors]), parcel))
-            except CannotSend:
-                states.append(((b"", []), None))
-        return states
-
-
-def _entries(options: Options) -> Iterator[tuple[str, Any]]:
-    yield from ((_name(patch).partition(".")[0], patch) for patch in _patches(options))
-    yield from ((key, value) for key, value in options.items() if key not in _PATCHES)
+    return list({id(patch): patch for patch in _patches(options) if type(patch).__name__ in _GUESTS}.values())
 
 
 def _patches(options: Options) -> Iterator[Any]:
     for patches in (patches for key in _PATCHES for patches in options.get(key, {}).values()):
         yield from patches.values() if isinstance(patches, dict) else patches
-
-
-def check_patcher(patcher: ModelPatcher) -> None:
-    """Raises `CannotSend` for a change to the model that ranks could not be trusted to repeat."""
-    replaced = [
-        name
-        for name, value in patcher.object_patches.items()
-        if isroutine(value) or (is_inside(patcher, name) and not isinstance(value, SCALARS))
-    ]
-    injected = [name for name, injections in patcher.injections.items() if injections and name != "bypass_lora"]
-    obstacles = {
-        f"it has the injection {next(iter(injected), '')}": injected,
-        f"a node replaces its {next(iter(replaced), '')}": replaced,
-        "a node changes it as it loads": any(map(patcher.get_all_callbacks, _WEIGHT_CALLBACKS)),
-    }
-    for reason, present in obstacles.items():
-        if present:
-            raise CannotSend(reason)
-
-
-class Ours:
-    """A wrapper that Blockstride put on a layer."""
-
-    def __init__(self, wrapper: Callable[..., Any], path: str) -> None:
-        self._wrapper, self._path = wrapper, path
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._path, *args, **kwargs)
-
-
-class ModuleWatch:
-    """Repeats `check_modules` during each model call, but only if something that it looks at has changed."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._modules = list(modules)
-        self._hooks = [hooks for one in self._modules for hooks in (one._forward_hooks, one._forward_pre_hooks)]
-        classes = {base for kind in set(map(type, self._modules)) for base in kind.__mro__}
-        self._states = [vars(one) for one in self._modules]
-        self._classes = [(vars(kind), name) for kind in classes for name in vars(kind).keys() & _FORWARDS]
-        self._seen: Any = None
-
-    def check(self) -> None:
-        forwards = list(map(dict.get, self._states, repeat("forward"))), [own[name] for own, name in self._classes]
-        if self._seen != (seen := (any(self._hooks), sum(map(len, self._states)), forwards)):
-            check_modules(self._modules)
-            self._seen = seen
-
-
-def check_modules(modules: Iterable[nn.Module]) -> None:
-    """Raises `CannotSend` if another pack has hooked or replaced a forward, which only this process would know."""
-    classes = set()
-    for module in modules:
-        kind, own = type(module), vars(module)
-        classes.add(kind)
-        # Undoing an object patch leaves the class's own method on the instance.
-        theirs = (name for name in own.keys() & _FORWARDS if not isinstance(getattr(own[name], "func", None), Ours))
-        swapped = (getattr(own[name], "__func__", None) is not getattr(kind, name, 0) for name in theirs)
-        if module._forward_hooks or module._forward_pre_hooks or any(swapped):
-            raise CannotSend(f"another pack has changed the forward of its {kind.__name__}")
-    for kind in {base for leaf in classes for base in leaf.__mro__}:
-        for name in vars(kind).keys() & _FORWARDS:
-            home = getattr(vars(kind)[name], "__globals__", {}).get("__name__", "")
-            if home.partition(".")[0] not in ("comfy", "torch", kind.__module__.partition(".")[0]):
-                raise CannotSend(f"another pack has changed the class {kind.__name__}")

@@ -1,6 +1,6 @@
 """What skipping and splitting must mind in the way that ComfyUI keeps weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ....core.blocks.family import Family
 from ....core.blocks.seam import wrapped
 from ....core.parallel.group import Group
+from ....core.parallel.layout import SEQUENCE
+from ....core.parallel.mesh import Mesh
 
 _NVFP4_RANGE = 448.0 * 6.0  # the largest block scale times the largest element
 
@@ -33,9 +35,9 @@ def unfetched(model: nn.Module, family: Family, skips: Callable[[nn.Module], boo
         yield
 
 
-def self_scaling(model: nn.Module, family: Family, group: Group) -> list[nn.Module]:
+def self_scaling(blocks: Sequence[nn.Module], group: Group) -> list[nn.Module]:
     """The layers that quantise their input by its own largest value, which depends on all rows."""
-    modules = (module for stage in family.stages for block in stage.of(model) for module in block.modules())
+    modules = (module for block in blocks for module in block.modules())
     layers = [
         m for m in modules if getattr(m, "quant_format", None) == "nvfp4" and getattr(m, "input_scale", None) is None
     ]
@@ -44,11 +46,12 @@ def self_scaling(model: nn.Module, family: Family, group: Group) -> list[nn.Modu
 
 
 @contextmanager
-def scaled_together(layers: list[nn.Module], group: Group) -> Iterator[None]:
+def scaled_together(layers: list[nn.Module], mesh: Mesh) -> Iterator[None]:
     def forward(layer: Any, stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         smoothing = getattr(layer, "pre_quant_scale", None)
         largest = (x if smoothing is None else x * smoothing.to(x)).abs().amax()
-        vars(layer)["input_scale"] = group.stack(largest).amax() / _NVFP4_RANGE
+        mesh.meet("scale") if mesh.meet else None
+        vars(layer)["input_scale"] = mesh.group(*SEQUENCE).stack(largest).amax() / _NVFP4_RANGE
         try:
             return stock(x, *args, **kwargs)
         finally:

@@ -28,6 +28,10 @@ def _file() -> Path:
     return Path(folder_paths.get_user_directory(), "blockstride", "devices.json")
 
 
+def proofs_file() -> Path:
+    return _file().with_name("proofs.json")
+
+
 def _dtypes(device: torch.device) -> list[torch.dtype]:
     asks = model_management.should_use_bf16, model_management.should_use_fp16
     return [dtype for dtype, has in zip(_HALVES, asks, strict=True) if has(device)]

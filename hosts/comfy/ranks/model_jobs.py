@@ -21,6 +21,7 @@ from ....core.workers.rank import Rank
 from ..models.cut_weights import cut_weights, own_patches
 from ..models.patches import network
 from . import model_files
+from .outline import Outline, outline
 
 Usage = dict[int, int]
 """The bytes that each model has on the rank's device."""
@@ -51,6 +52,9 @@ class Model:
     patcher: ModelPatcher
     share: Share | None
     exchanges: Exchanges | None
+    modules: dict[str, nn.Module]
+    """By path, whatever a patch or a share has since done to the tree."""
+    outline: Outline
     loaded: tuple[list[ModelPatcher], dict[str, float]] | None = None
     """While it is in use, what it was loaded with."""
 
@@ -119,18 +123,24 @@ def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, sett
 
 
 def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> None:
+    modules = dict(patcher.model.named_modules())
+    found = outline(modules["diffusion_model"]) if "diffusion_model" in modules else {}
     if share:
         model_management.unload_model_and_clones(patcher)  # on a CPU, a text encoder counts as loaded at once
         keep_only(network(patcher)[0], share, cut_weights)
         patcher.size = 0  # it is counted again when asked for
     exchanges = Exchanges(network(patcher)[0], share.slices) if share else None
-    rank.kept[key] = Model(patcher, patcher, share, exchanges)
+    rank.kept[key] = Model(patcher, patcher, share, exchanges, modules, found)
+
+
+def outline_of(rank: Rank, key: int) -> Outline:
+    """As it was before it was cut."""
+    return rank.kept[key].outline  # type: ignore[no-any-return]
 
 
 def part(rank: Rank, key: int, path: str | None) -> Any:
     """A submodule of a model, or for None its patcher."""
-    patcher = rank.kept[key].patcher
-    return patcher if path is None else patcher.model.get_submodule(path)
+    return rank.kept[key].patcher if path is None else rank.kept[key].modules[path]
 
 
 def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None:

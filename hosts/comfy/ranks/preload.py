@@ -6,7 +6,6 @@ from comfy.model_patcher import ModelPatcher
 
 from ....core.parallel.layout import Layout
 from ....core.workers.wire import CannotSend
-from ..models.patches import check_patcher
 from . import machine
 from .pool import POOL
 from .send_model import Resident
@@ -20,5 +19,4 @@ def read_early(patcher: ModelPatcher, layout: Layout) -> None:
     if layout.size() == 1 and patcher.model_size() > min(machine.rooms(devices)) / 2:  # the planner may split it
         return
     with suppress(CannotSend):  # the sampler finds that again, and says so
-        check_patcher(patcher)
         Resident.of(patcher).read_early(patcher, POOL.start(devices))

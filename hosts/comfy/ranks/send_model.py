@@ -13,17 +13,20 @@ from comfy.model_patcher import ModelPatcher
 
 from ....core.parallel.devices import machine_of, on_its_machine
 from ....core.parallel.weight_shares import Share
+from ....core.patches.state import GONE, SCALARS, Attributes
 from ....core.workers.pool import Job
 from ....core.workers.wire import CannotSend, Known, pack
 from ....core.workers.worker import Worker
-from ..models.patches import check_modules, check_patcher, is_inside
+from ..models.patches import BYPASS, for_the_patcher, network
+from ..models.untouched import check_modules, check_patcher
 from . import model_files, model_jobs
 from .memory_proxy import Proxy
+from .outline import Outline, agree, outline
 from .pool import POOL, poll
 
 _DTYPE_FLAGS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_FLAGS |= {f"float8_{kind}": f"fp8_{kind}" for kind in ("e4m3fn", "e5m2", "e8m0fnu")}
-_CARRIED = "patches", "patches_uuid", "force_cast_weights", "weight_wrapper_patches", "injections", "hook_mode"
+_CARRIED = "patches", "patches_uuid", "force_cast_weights", "weight_wrapper_patches", "hook_mode"
 _OF_THIS_PROCESS = {  # what dynamic VRAM leaves on modules
     *("_v", "_v_weight", "_v_bias", "_v_signature", "_pin", "_pins", "_pin_state", "_prefetch"),
     *("dynamic_vbars", "dynamic_pins", "dynamic_patchers"),
@@ -83,31 +86,34 @@ class Resident:
         A `dtype` is for the `unet` or the `vae`, as in ComfyUI's flags. With `cast`, inputs will come in another dtype.
         The host's own copy must be unloaded.
         """
-        wanted = dict(itertools.zip_longest(workers, shares))
-        if new := {w: share for w, share in wanted.items() if w.notes.get((self.key, "share"), _NOTHING) != share}:
-            for worker in new:  # a cancel from here on leaves the rank's model unknown
-                worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
-                worker.notes.get("usage", {}).pop(self.key, None)
-            if recipes := _recipes(patcher, new):
-                jobs: dict[Worker, Job] = {}
-                for remote, recipe in recipes.items():
-                    some = {worker: share for worker, share in new.items() if bool(worker.seat) == remote}
-                    jobs |= self._jobs(some, model_jobs.read, recipe, _flag(dtype, part), patcher.is_dynamic())
+        wanted, own = (
+            dict(itertools.zip_longest(workers, shares)),
+            outline(network(patcher)[0]) if part == "unet" else {},
+        )
+        new = {w: share for w, share in wanted.items() if w.notes.get((self.key, "share"), _NOTHING) != share}
+        new |= {worker: wanted[worker] for worker in self._unlike([w for w in workers if w not in new], own)}
+        if new and (recipes := _recipes(patcher, new)):
+            jobs: dict[Worker, Job] = {}
+            for remote, recipe in recipes.items():
+                some = {worker: share for worker, share in new.items() if bool(worker.seat) == remote}
+                jobs |= self._jobs(some, model_jobs.read, recipe, _flag(dtype, part), patcher.is_dynamic())
+            with self._replacing(new):
                 _give(jobs, "its loader")
-            else:
+            new = {worker: wanted[worker] for worker in self._unlike(list(new), own)}
+        if new:
+            with self._replacing(new):
                 self._send_whole(patcher, new)
-            for worker, share in new.items():
-                worker.notes[self.key, "share"] = share
+            self._unlike(list(new), own)
 
         may_cast = cast or (part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None)
         changes = {name: getattr(patcher, name) for name in _CARRIED}
-        changes["object_patches"] = {
-            name: value for name, value in patcher.object_patches.items() if is_inside(patcher, name)
-        }
+        changes["object_patches"] = objects = for_the_patcher(patcher)
         changes["hook_patches"] = dict(enumerate(patcher.hook_patches.values()))
-        injections = [weakref.ref(injection) for group in patcher.injections.values() for injection in group]
+        changes["injections"] = {key: some for key, some in patcher.injections.items() if key == BYPASS}
+        injections = [weakref.ref(injection) for injection in patcher.injections.get(BYPASS, ())]
         version: tuple[Any, ...] = patcher.patches_uuid, patcher.force_cast_weights, may_cast, patcher.hook_mode
-        version += injections, changes["object_patches"], list(patcher.hook_patches)
+        version += injections, list(patcher.hook_patches)
+        version += tuple((name, one if isinstance(one, SCALARS) else object()) for name, one in objects.items())
         if stale := [worker for worker in workers if worker.notes.get(self.key) != version]:
             for worker in stale:  # a cancel from here on leaves the rank's patches unknown
                 worker.notes[self.key] = None
@@ -116,25 +122,65 @@ class Resident:
             for worker in stale:
                 worker.notes[self.key] = version
 
+    @contextmanager
+    def _replacing(self, shares: Mapping[Worker, Share | None]) -> Iterator[None]:
+        for worker in shares:  # a cancel from here on leaves the rank's model unknown
+            worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
+            worker.notes.get("usage", {}).pop(self.key, None)
+            worker.notes.pop((self.key, "outline"), None)
+        yield
+        for worker, share in shares.items():
+            worker.notes[self.key, "share"] = share
+
+    def _unlike(self, workers: Sequence[Worker], own: Outline) -> list[Worker]:
+        """Those whose model has other layers or weights than the host's."""
+        if unknown := [worker for worker in workers if own and (self.key, "outline") not in worker.notes]:
+            for worker, found in zip(
+                unknown, POOL.call(dict.fromkeys(unknown, (model_jobs.outline_of, self.key)), poll), strict=True
+            ):
+                worker.notes[self.key, "outline"] = found
+        return [worker for worker in workers if own and not agree(worker.notes[self.key, "outline"], own)]
+
     def _jobs(self, shares: Mapping[Worker, Share | None], function: Any, *args: Any) -> dict[Worker, Job]:
         """Ranks with one share get one job, which is pickled once."""
         jobs = {id(share): (function, self.key, share, *args) for share in shares.values()}
         return {worker: jobs[id(share)] for worker, share in shares.items()}
 
     def _send_whole(self, patcher: ModelPatcher, shares: Mapping[Worker, Share | None]) -> None:
-        """For a loader that left no recipe. The ranks share one copy of the weights."""
+        """For a loader that left no recipe, or a model that was changed since. The ranks share one copy of the weights."""
         usual = vars(ModelPatcher(torch.nn.Module(), patcher.load_device, patcher.offload_device))
         settings = {
             k: v for k, v in vars(patcher).items() if k not in usual and isinstance(v, bool | int | float | str)
         }
         states = [vars(module) for module in patcher.model.modules()]
         handles = [(state, name, state.pop(name)) for state in states for name in _OF_THIS_PROCESS & state.keys()]
+        views = [(view, view.read()) for view in map(Attributes, patcher.model.modules())]
+        code = [
+            (
+                view,
+                {
+                    key: one
+                    for key, one in own.items()
+                    if not isinstance(key, str) or (hasattr(type(view.module), key) and callable(one))
+                },
+            )
+            for view, own in views
+        ]
         try:
+            for view, own in code:  # each run sends these for itself
+                view.write(dict.fromkeys(own, GONE))
             kind = None if patcher.is_dynamic() else type(patcher)
             _give(self._jobs(shares, model_jobs.adopt, patcher.model, kind, settings), "the model itself")
         finally:
             for state, name, value in handles:
                 state[name] = value
+            for view, own in code:
+                view.write(own)
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether ComfyUI keeps an attribute on a module for loading it."""
+    return name in _OF_THIS_PROCESS or "comfy_" in name or name in ("weight_function", "bias_function", "seed_key")
 
 
 def _flag(dtype: Any, part: str) -> str | None:
@@ -184,20 +230,22 @@ def _forget(key: int) -> None:
     POOL.tell(list(POOL.workers), model_jobs.drop, key)
 
 
-def hand_over(patcher: ModelPatcher, devices: Sequence[str]) -> None:
-    """Raises `CannotSend` unless ranks on these devices may take the model over.
+def hand_over(patcher: ModelPatcher, devices: Sequence[str], untouched: bool = True) -> None:
+    """Raises `CannotSend` unless ranks on these devices may take the model over, `untouched` by other packs' code.
 
     The host's own weights leave its card, where an earlier run or `--highvram` put them.
     """
     if patcher.load_device.type == "cpu" and set(map(on_its_machine, devices)) != {"cpu"}:
         raise CannotSend("it is assigned to the CPU")
-    check_patcher(patcher)
+    if untouched:
+        check_patcher(patcher)
     model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
     if patcher.offload_device.type != "cpu":
         patcher.model.to("cpu")
         patcher.model.device = torch.device("cpu")
         model_management.soft_empty_cache()
-    check_modules(patcher.model.modules())  # only now, since unloading undoes the patches of other clones
+    if untouched:
+        check_modules(patcher.model)  # only now, since unloading undoes the patches of other clones
 
 
 def finish(patcher: ModelPatcher, workers: Sequence[Worker]) -> None:

@@ -1,22 +1,28 @@
 """How a model call is made: in ComfyUI's own process, or on a rank."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
+from comfy.ldm.modules import attention
+from comfy.model_patcher import ModelPatcher
 from torch import nn
 
+from ....core.attention.sdpa import KernelOf, torchs
+from ....core.blocks.compiled import blocks_of
 from ....core.blocks.seam import Layer
 from ....core.parallel.group import Group
 from ....core.parallel.layout import SEQUENCE
 from ....core.parallel.mesh import Team
+from ....core.patches import foreign
 from ....core.run.engine import Adapter, Pass, Work
+from ....core.split.replicated import Attend
 from ....core.workers.rank import Rank
 from ..models import patches
-from ..models.attention import Overriding
+from ..models.attention import Overriding, above_override, beneath_overrides
 from ..models.compiling import Doors, is_opaque
 from ..models.weights import scaled_together, self_scaling, unfetched
 from ..ranks import model_jobs
@@ -24,9 +30,13 @@ from ..ranks.model_jobs import Hooks
 from ..stages.controlnet_jobs import with_residuals
 from .stand_in import Invocation
 
+STOPS = (ModelPatcher,)
+
 
 class AtHome(Adapter):
     """A payload is the rest of ComfyUI's `apply_model`, with its arguments."""
+
+    stops = STOPS
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self._device = model, device
@@ -38,15 +48,34 @@ class AtHome(Adapter):
     def is_opaque(self, layer: nn.Module) -> bool:
         return is_opaque(self._device, layer)
 
+    def patches_in(self, args: Mapping[Any, Any]) -> list[Any]:
+        """A patch around a block may also swap the attention function for the length of its call."""
+        found = [
+            one for options in _options(args) for one in (*patches.in_blocks(options), *patches.overrides(options))
+        ]
+        return found + list(
+            filter(foreign.is_foreign, (attention.optimized_attention, attention.optimized_attention_masked))
+        )
+
+    def attending(self, stack: ExitStack, attend: Attend, block: nn.Module, args: Any, lean: bool) -> KernelOf:
+        for options in _options(args) if lean else ():
+            stack.enter_context(above_override(attend, options))
+        stack.enter_context(beneath_overrides(attend))
+        return torchs
+
     def _inside(self, stack: ExitStack, one: Pass) -> list[Layer]:
-        if one.family and one.mesh.size(*SEQUENCE) > 1:
+        if one.mesh.size(*SEQUENCE) > 1:
             if (group := one.mesh.group(*SEQUENCE)) not in self._self_scaling:
-                self._self_scaling[group] = self_scaling(self.model, one.family, group)
-            stack.enter_context(scaled_together(self._self_scaling[group], group))
+                self._self_scaling[group] = self_scaling(blocks_of(self.model, one.family), group)
+            stack.enter_context(scaled_together(self._self_scaling[group], one.mesh))
         if one.family and one.skips:
             stack.enter_context(unfetched(self.model, one.family, one.skips))
         through = Doors(one.compiler).through if one.compiler else None
         return [Overriding(one.sharding, one.attention, through)] if one.sharding or one.attention else []
+
+
+def _options(args: Mapping[Any, Any]) -> list[dict[str, Any]]:
+    return [one for one in args.values() if isinstance(one, dict) and "sigmas" in one]
 
 
 class OnARank(AtHome):
@@ -54,25 +83,21 @@ class OnARank(AtHome):
 
     def __init__(self, key: int, guests: list[Any], rank: Rank) -> None:
         self._rank, self._kept, self.guests = rank, rank.kept[key], guests
-        super().__init__(self._kept.patcher.model.diffusion_model, rank.device)
+        super().__init__(self._kept.modules["diffusion_model"], rank.device)
         self.share, self.exchanges = self._kept.share, self._kept.exchanges
+        inside = ((path.partition("."), module) for path, module in self._kept.modules.items())
+        self.modules = {path: module for (top, _, path), module in inside if top == "diffusion_model"}
         for patch in guests:
             patch.to(rank.device)
 
     def work(self, payload: tuple[Invocation, Hooks | None], team: Team) -> Work:
         call = with_residuals(self._rank, payload[0], team)
         model_jobs.ready(self._kept, payload[1])
-        options = call.kwargs.get("transformer_options", {})
-        options["prefetch_dynamic_vbars"] = self._kept.patcher.is_dynamic()
-        states = patches.States(options, {id(patch): () for patch in self.guests})
-
-        def refusal() -> str:
-            return f"the patch {name} keeps state from call to call" if (name := states.changed()) else ""
-
-        return Work(partial(self._invoke, call.method), call.args, call.kwargs, self._inside, refusal)
+        call.kwargs.get("transformer_options", {})["prefetch_dynamic_vbars"] = self._kept.patcher.is_dynamic()
+        return Work(partial(self._invoke, call.method), call.args, call.kwargs, self._inside)
 
     def _invoke(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return attrgetter(method)(self.model)(*args, **kwargs)
+        return attrgetter("__call__" if method == "forward" else method)(self.model)(*args, **kwargs)
 
 
 def guest(rank: Rank, key: Hashable, index: int) -> Any:

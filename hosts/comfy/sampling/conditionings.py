@@ -9,8 +9,6 @@ import torch
 from comfy.samplers import get_area_and_mult
 from torch import Tensor
 
-from ..models import patches
-
 
 def has_negative(guider: Any) -> bool:
     """At a cfg of 1 it does not run."""
@@ -38,16 +36,17 @@ def at_once(conds: Sequence[Any]) -> int:
 
 
 def apart(
-    ours: Any, run: Callable[[Sequence[Any]], list[Any]], executor: Any, model: Any, conds: Any, *rest: Any
-) -> Any:
+    ours: Any, may: Callable[[Any], bool], run: Callable[[Sequence[Any]], list[Any]], executor: Any, model: Any,
+    conds: Any, *rest: Any,
+) -> Any:  # fmt: skip
     """The CALC_COND_BATCH wrapper: evaluates each conditioning by itself.
 
     ComfyUI batches them or not by free memory and prompt length, which must decide neither what the cache skips nor
-    whether ranks work. Patches inside blocks, such as NAG, may need the batch, and keep it.
+    whether ranks work. `may` tells from the options that no patch would notice.
     """
     x, sigma, options = rest
     pieces = [(side, piece) for side, group in enumerate(conds) if group for piece in _pieces(group, x, sigma)]
-    if model is not ours or len(pieces) < 2 or patches.in_blocks(options.get("transformer_options", {})):
+    if model is not ours or len(pieces) < 2 or not may(options):
         return executor(model, conds, *rest)
     alone = [[group if other == side else None for other in range(len(conds))] for side, (group, _) in pieces]
     results = run([partial(executor, model, one, *rest) for one in alone])

@@ -1,40 +1,63 @@
 """ComfyUI as the host of a run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
+from comfy.samplers import CFGGuider
 from comfy.sd import VAE
+from comfy.utils import get_attr, set_attr
+from torch import nn
 
+from ....core.blocks.compiled import blocks_of
 from ....core.blocks.family import Family
 from ....core.parallel import batch
 from ....core.parallel.cards import moved
 from ....core.parallel.rows import Span
+from ....core.patches.mirror import Mirror
+from ....core.patches.state import Attributes, Snapshot, reachable
+from ....core.patches.weights import Weights
+from ....core.run.call import Needs
 from ....core.run.engine import Adapter
 from ....core.run.host import Host, HostCall
 from ....core.run.placement import Placement
 from ....core.workers.pool import Job
-from ....core.workers.wire import CannotSend, Known
+from ....core.workers.wire import CannotSend, pack
 from ..models import cut_weights, patches
-from ..ranks import machine, pool
-from ..ranks.send_model import Resident, hand_over
-from .calls import AtHome, OnARank, guest
+from ..ranks import machine, model_jobs, outline, pool
+from ..ranks.send_model import Resident, hand_over, is_bookkeeping
+from .calls import STOPS, AtHome, OnARank, guest
 from .stand_in import Invocation
 from .workload import ComfyWorkload
 
 
 def why_not_tensor(patcher: ModelPatcher, family: Family | None) -> str:
-    if inside := patches.in_blocks(patcher.model_options["transformer_options"]):
-        return f"the patch {inside[0].partition('.')[0]} may need all heads"
     return cut_weights.why_not_tensor(patcher, family) if family else ""
+
+
+class _Known(dict[int, tuple[Any, ...]]):
+    """A clone of a model that the ranks have stands for their own."""
+
+    def __init__(self, *known: Mapping[int, tuple[Any, ...]]) -> None:
+        super().__init__(pair for some in known for pair in some.items())
+
+    def stand_for(self, patcher: ModelPatcher) -> tuple[Any, ...] | None:
+        found = self.get(id(patcher.model))
+        return found and (model_jobs.part, found[1], None)
 
 
 class ComfyHost(Host):
     restarts = True  # the sampler has the stand-in by the time that ranks fail
-    fit, measured = staticmethod(pool.fit), staticmethod(machine.measured)
+    fit, measured, proofs_file = (
+        staticmethod(pool.fit),
+        staticmethod(machine.measured),
+        staticmethod(machine.proofs_file),
+    )
     memory, has_dtype = staticmethod(machine.memory), staticmethod(machine.has_dtype)
+    workload: ComfyWorkload
 
     def __init__(self, workload: ComfyWorkload) -> None:
         super().__init__(workload)
@@ -42,7 +65,14 @@ class ComfyHost(Host):
         allowed = getattr(self.patcher.model.model_config, "supported_inference_dtypes", None) or ()
         self.dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in allowed]
         self.guests = patches.guests(self.patcher.model_options["transformer_options"])
-        self._known: Known = {id(patch): (guest, self.key, index) for index, patch in enumerate(self.guests)}
+        self.held: dict[ModelPatcher, Any] = {}
+        """The other models that patches hold, each with its dtype if it is a VAE."""
+        self._weights: Weights | None = None
+        self._numbers: dict[str, float] = {}
+        self._unsettled = False
+
+    def name(self, patch: Any) -> str:
+        return self.workload.author(patch)
 
     def why_not_tensor(self) -> str:
         return why_not_tensor(self.patcher, self.workload.family)
@@ -50,21 +80,97 @@ class ComfyHost(Host):
     def at_home(self) -> Adapter:
         return AtHome(self.workload.model, self.workload.device)
 
-    def hand_over(self, devices: Sequence[str]) -> None:
-        """Raises `CannotSend` if something would not reach the ranks."""
-        patches.check_options(self.patcher.model_options["transformer_options"], self._known)
-        for model in (self.patcher, *self._held_by_guests):
+    def patches_now(self, model_options: Mapping[str, Any]) -> Snapshot:
+        """So that a run which starts again finds the patches' state as the first attempt did."""
+        patcher, needs, modules = self.patcher, self.workload.needs, set(self.patcher.model.modules())
+        wrappers = [one for kind in patcher.wrappers.values() for some in kind.values() for one in some]
+        views = [Attributes(one, is_bookkeeping) for one in modules if needs.patch or needs.sides]
+        roots = [*model_options.values(), *wrappers, *self.workload.code, *views]
+        return Snapshot(
+            reachable(
+                roots,
+                lambda one: isinstance(one, (*STOPS, CFGGuider)) or (isinstance(one, nn.Module) and one in modules),
+            )
+        )
+
+    def hand_over(self, stack: ExitStack, devices: Sequence[str]) -> None:
+        """Puts on the host's own model what ComfyUI would on loading it, for as long as the stack is open."""
+        patcher, own = self.patcher, patches.for_the_patcher(self.patcher)
+        hand_over(patcher, devices, untouched=False)
+        if "diffusion_model" in own:
+            raise CannotSend(f"{self.name(own['diffusion_model'])} replaces the whole transformer")
+        for name, value in patcher.object_patches.items():
+            if patches.is_inside(patcher, name) and name not in own:
+                owner, _, last = name.rpartition(".")
+                state = vars(get_attr(patcher.model, owner))
+                stack.callback(
+                    partial(set_attr, patcher.model, name, state[last])
+                    if last in state
+                    else partial(state.pop, last, None)
+                )
+                set_attr(patcher.model, name, value)
+        for injection in (one for key, some in patcher.injections.items() if key != patches.BYPASS for one in some):
+            injection.inject(patcher)
+            stack.callback(injection.eject, patcher)
+        self.held = self._held()
+        for model in self.held:
             hand_over(model, devices)
-        self._watch = patches.ModuleWatch(self.patcher.model.modules())
+
+    def _held(self) -> dict[ModelPatcher, Any]:
+        """A control model or an adapter, and the VAE that encodes its picture."""
+        modules, found = set(self.patcher.model.modules()), dict[nn.Module, tuple[ModelPatcher, Any]]()
+
+        def stops(value: Any) -> bool:
+            if (
+                isinstance(own := value.patcher if isinstance(value, VAE) else value, ModelPatcher)
+                and own.model not in modules
+            ):
+                found[own.model] = own, getattr(value, "vae_dtype", None) or found.get(own.model, (own, None))[1]
+            return isinstance(value, (*STOPS, VAE, CFGGuider)) or (isinstance(value, nn.Module) and value in modules)
+
+        options = patches.for_ranks(self.patcher.model_options["transformer_options"])
+        list(reachable([*patches.state_in(options), *self.workload.code], stops))
+        return dict(found.values())
 
     def send(self, workers: Sequence[Any], placement: Placement, begin: Callable[..., None]) -> None:
-        patcher, resident, parts = self.patcher, Resident.of(self.patcher), dict[int, Any]()
+        patcher, resident, load = self.patcher, Resident.of(self.patcher), self.workload
+        if placement.shares[0] and (cut := self._replaced_in_blocks()):
+            raise CannotSend(f"{self.name(cut[0])} replaces layers of blocks that pipeline or tensor divides")
         resident.send(patcher, workers, patcher.model_dtype(), "unet", placement.shares, bool(placement.dtype))
-        for model, dtype in self._held_by_guests.items():
+        parts = _Known(resident.parts(patcher))
+        for model, dtype in self.held.items():
             Resident.of(model).send(model, workers, dtype)
             parts |= Resident.of(model).parts(model)
         job = begin, partial(OnARank, resident.key, self.guests)
         self.pool.call(dict.fromkeys(workers, job), self.poll, refused=(ModelPatcher,), known=parts)
+
+        views = {path: Attributes(module, is_bookkeeping) for path, module in load.model.named_modules()}
+        has = partial(outline.has, workers[0].notes[resident.key, "outline"])
+        self.mirror = Mirror(self.key, views, blocks_of(load.model, load.family), load.device, has, STOPS)
+        self.mirror.known = _Known(
+            self.mirror.known, parts, {id(one): (guest, self.key, at) for at, one in enumerate(self.guests)}
+        )
+        self._weights = Weights(load.model) if patcher.callbacks or load.needs.sides else None
+
+    def _replaced_in_blocks(self) -> list[Any]:
+        stages = tuple(f"diffusion_model.{stage.blocks}" for stage in getattr(self.workload.family, "stages", ()))
+        return [
+            one
+            for name, one in self.patcher.object_patches.items()
+            if isinstance(one, nn.Module) and name.startswith(stages)
+        ]
+
+    def has_other_weights(self) -> bool:
+        if self._weights and self._weights.have_changed():
+            blamed = self.workload.needs.sides or "a node's callback"
+            raise CannotSend(f"{blamed} changes its layers or weights in the middle of the run")
+        return False
+
+    def needs(self, call: HostCall) -> Needs:
+        numbers = patches.numbers_in(call.payload[0].kwargs.get("transformer_options", {}))
+        self._unsettled |= any(self._numbers.setdefault(name, number) != number for name, number in numbers.items())
+        patch = call.needs.patch or self.workload.needs.patch
+        return super().needs(call._replace(needs=call.needs._replace(patch=patch, unsettled=self._unsettled)))
 
     def cut(self, call: HostCall, span: Span) -> Any:
         (whole, hooks), rest = call.payload, dict(call.payload[0].kwargs)
@@ -77,18 +183,23 @@ class ComfyHost(Host):
         sides = patches.sides_in(call.payload[0].kwargs.get("transformer_options", {}))
         return batch.joined(moved(outputs, self.workload.device), sides)
 
-    def call(self, jobs: Mapping[Any, Job], calls: Sequence[HostCall]) -> Sequence[Any]:
-        limits: dict[str, Any] = {"refused": (ModelPatcher,), "known": self._known, "meanwhile": self._watch.check}
-        try:
-            return list(self.pool.call(jobs, self.poll, self.workload.device, **limits))
-        except CannotSend:
-            for call in calls:
-                patches.check_options(call.payload[0].kwargs.get("transformer_options", {}), self._known)  # names it
-            raise
+    def samples_of(self, call: HostCall, output: Any, span: Span) -> Any:
+        return batch.share(output, call.samples, patches.sides_in(call.payload[0].kwargs["transformer_options"]), span)
 
-    @cached_property
-    def _held_by_guests(self) -> dict[ModelPatcher, Any]:
-        """A control model, and with its dtype the VAE that encodes its picture."""
-        values = [value for patch in self.guests for value in vars(patch).values()]
-        models = {one: None for value in values if isinstance(one := getattr(value, "patcher", value), ModelPatcher)}
-        return models | {value.patcher: value.vae_dtype for value in values if isinstance(value, VAE)}
+    def call(self, jobs: Mapping[Any, Job], calls: Sequence[HostCall]) -> Sequence[Any]:
+        assert self.mirror
+        try:
+            return list(
+                self.pool.call(jobs, self.poll, self.workload.device, refused=(ModelPatcher,), known=self.mirror.known)
+            )
+        except CannotSend as error:
+            suspects = [*self.mirror.code, *(one for call in calls for one in call.patches)]
+            if type(error) is not CannotSend or not suspects:
+                raise
+            names = [self.name(one) for one in suspects if not self._packs(one)] or map(self.name, suspects)
+            raise CannotSend(f"{', '.join(dict.fromkeys(names))} can't be sent to ranks ({error})") from error
+
+    def _packs(self, patch: Any) -> bool:
+        with suppress(CannotSend):
+            return bool(self.mirror and pack(patch, (ModelPatcher,), self.mirror.known))
+        return False

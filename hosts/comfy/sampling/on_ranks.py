@@ -9,6 +9,7 @@ import torch
 from comfy import sampler_helpers
 from comfy.model_management import cuda_device_context, loaded_models
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -29,27 +30,43 @@ LABEL = "blockstride_label"
 """Under this key, a call's label travels in its `transformer_options` to the stand-in."""
 
 
+def _is_like(clone: ModelPatcher, patcher: ModelPatcher) -> bool:
+    """A wrapper may hand on a clone."""
+    objects = [list(map(id, one.object_patches.values())) for one in (clone, patcher)]
+    return bool(clone.patches_uuid == patcher.patches_uuid and objects[0] == objects[1])
+
+
 class OnRanks:
     """Raises `CannotSend`, at the start or in any model call, on meeting something that would not reach the ranks."""
 
     def __init__(self, run: Run, host: ComfyHost) -> None:
         self._run, self._host, self._patcher, self._placement = run, host, host.patcher, run.placement
-        host.hand_over(run.placement.layout.devices)
-        self._lanes, self._undo = Lanes(run.placement.layout.cfg, self._round), ExitStack()
+        self._undo = ExitStack()
+        with ExitStack() as stack:
+            host.hand_over(stack, run.placement.layout.devices)
+            self._patched = stack.pop_all()
+        self._lanes = Lanes(run.placement.layout.cfg, self._round)
         self.stand_in = StandIn.of(host.patcher, self._remote)
         if run.placement.dtype:
             self.stand_in.object_patches["manual_cast_dtype"] = run.placement.dtype
 
     def prepare(self, executor: Any, patcher: ModelPatcher, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
         """The PREPARE_SAMPLING wrapper. ComfyUI makes room on its own card, and each rank on its own."""
-        if patcher is not self._patcher:
+        if patcher.model is not self._patcher.model or not _is_like(patcher, self._patcher):
             return executor(patcher, shape, conds, *args, **kwargs)
+        self.stand_in.model.memory_usage_factor = patcher.model.memory_usage_factor
         if any(other and other.model is patcher.model for other in loaded_models()):
             raise CannotSend("the guider also runs a second copy of it")
         workers, key, placement = self._run.begin().workers, Resident.of(patcher).key, self._placement
         self._undo.callback(finish, patcher, workers)
         controls, layout = self._undo.enter_context(placed_with(conds, workers, key)), placement.layout
-        needed = list(dict.fromkeys([patcher, *(model for patch in self._host.guests for model in patch.models())]))
+        needed = [self._patcher, *(model for model, dtype in self._host.held.items() if not dtype)]
+        for name, some in self.stand_in.additional_models.items():  # those that patches hold are on the ranks
+            self.stand_in.additional_models[name] = [one for one in some if not any(map(one.is_clone, needed))]
+        assert self._host.mirror
+        known, real = self._host.mirror.known, patcher.model
+        known[id(self.stand_in.model)] = known[id(real)]
+        known[id(self.stand_in.model.diffusion_model)] = known[id(real.diffusion_model)]
         proxies = [proxy for model in needed for proxy in Resident.of(model).proxies(model, workers)]
         self.stand_in.set_additional_models("blockstride", proxies)
         stores = sum(offer.memory for offer in self._run.offers) / layout.size(*SEQUENCE)
@@ -88,17 +105,22 @@ class OnRanks:
         self.stand_in.retire()
         self._run.end()
         self._undo.close()
+        self._patched.close()
         del self._lanes  # it refers back to this, and the model must not wait for the garbage collector
 
     def _remote(self, call: Invocation) -> Any:
         call, hooks = for_ranks(call), Hooks.of(self._patcher, self.stand_in.current_hooks)
         workload = self._host.workload
         if call.method in ("forward", "_forward") and "transformer_options" in call.kwargs:
-            options = patches.for_ranks(call.kwargs["transformer_options"])
+            options = patches.for_ranks(given := call.kwargs["transformer_options"])
+            if call.method == "forward" and (inner := given.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL)):
+                options = {**given, "wrappers": {WrappersMP.DIFFUSION_MODEL: inner}, "callbacks": {}}
             label, call = options.pop(LABEL, None), replace(call, kwargs=call.kwargs | {"transformer_options": options})
             latent = next(leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor))
             samples = len(latent) // patches.sides_in(options)
-            return self._lanes.ask(HostCall((call, hooks), label, patches.needs(workload.model, options), samples))
+            needs, state = patches.needs(workload.model, options, workload.author), patches.state_in(options)
+            arguments = {str(at): one for at, one in enumerate(call.args)} | call.kwargs
+            return self._lanes.ask(HostCall((call, hooks), label, needs, samples, arguments=arguments, patches=state))
         stages = tuple(f"{stage.blocks}." for stage in workload.family.stages) if workload.family else ()
         if self._placement.shares[0] and call.method.startswith((*stages, "forward", "_forward")):
             raise CannotSend(f"another node calls its {call.method}, which no rank has whole")

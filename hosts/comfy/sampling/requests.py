@@ -10,7 +10,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
 from ....core.parallel.layout import ParallelConfig
-from ....core.run.placement import check
+from ....core.run.placement import RECORDS_OFF, check
 from ....core.run.run import PARALLEL
 from ....core.run.technique import Technique, Wish
 from ..models.families import family_of
@@ -31,8 +31,11 @@ def with_technique(model: ModelPatcher, kind: type[Technique], settings: Any, re
 
 def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
     (layout, _), transformer = pool.fit(config), model.get_model_object("diffusion_model")
-    if family := family_of(transformer)[0]:  # and again when sampling starts, for the patches after this node
-        check(layout, transformer, family, "", partial(why_not_tensor, model, family))
+    family = family_of(transformer)[0]
+    if family or not config.records:  # and again when sampling starts, for the patches after this node
+        check(
+            layout, transformer, family if config.records else None, RECORDS_OFF, partial(why_not_tensor, model, family)
+        )
     pool.start_early(config)
     read_early(model, layout)
     return _with_request(model, PARALLEL, config, reporter)

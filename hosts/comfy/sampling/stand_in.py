@@ -8,18 +8,21 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrappersMP, get_all_wrappers
+from comfy.patcher_extension import CallbacksMP, WrappersMP, get_all_wrappers
 from torch import nn
 
 from ....core.blocks.seam import wrapped
+from ....core.patches import foreign
 from ....core.workers.wire import CannotSend
-from ..models.patches import Ours, is_inside
+from ..models.patches import is_inside
 
+_ON_THE_REAL_ONE = CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP  # the guider calls these itself
 _LOAD_STATE = ("model_loaded_weight_memory", "model_lowvram", "current_weight_patches_uuid", "dynamic_vbars")
 
 
@@ -40,11 +43,16 @@ def _weightless(kind: Any) -> Any:
     """A subclass whose methods that use weights run on the ranks."""
 
     def __init__(self: Any, real: nn.Module, remote: Remote) -> None:
-        nn.Module.__init__(self)
-        vars(self).update(_real=real, _remote=remote)
+        vars(self).update(vars(nn.Module()), _real=real, _remote=remote)
 
     def __getattr__(self: Any, name: str) -> Any:
         return getattr(vars(self)["_real"], name)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        setattr(self._real, name, value)
+
+    def __delattr__(self: Any, name: str) -> None:
+        delattr(self._real, name)
 
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         if "destination" not in kwargs:  # a Control-LoRA builds itself from them
@@ -53,7 +61,8 @@ def _weightless(kind: Any) -> Any:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, kwargs.get("transformer_options", {}))
-        if wrappers and hasattr(kind, "_forward"):  # the stock forward runs them here, around `_forward`
+        changed = foreign.is_foreign(kind.forward) or any(foreign.on(self._real))
+        if wrappers and hasattr(kind, "_forward") and not changed:  # the stock forward runs them here
             return kind.forward(self, *args, **kwargs)
         return self._remote(Invocation("forward", args, kwargs))
 
@@ -65,7 +74,7 @@ def _weightless(kind: Any) -> Any:
     def preprocess_text_embeds(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._remote(Invocation("preprocess_text_embeds", args, kwargs))
 
-    methods = __init__, __getattr__, state_dict, forward, _forward, preprocess_text_embeds
+    methods = __init__, __getattr__, __setattr__, __delattr__, state_dict, forward, _forward, preprocess_text_embeds
     return type(kind.__name__, (kind,), {m.__name__: m for m in methods if hasattr(kind, m.__name__)})
 
 
@@ -85,10 +94,13 @@ def layers_on_ranks(real: ModelPatcher, remote: Remote) -> Iterator[None]:
         return stock(*args, **kwargs)
 
     with ExitStack() as stack:
+        stack.enter_context(
+            wrapped(real.get_model_object("diffusion_model"), partial(forward, "forward"), "_call_impl")
+        )
         for path, layer in real.get_model_object("diffusion_model").named_modules():
             if path and next(layer.parameters(), None) is not None:
-                stack.enter_context(wrapped(layer, Ours(forward, path)))
-                stack.enter_context(wrapped(layer, Ours(state_dict, path), "state_dict"))
+                stack.enter_context(wrapped(layer, partial(forward, path)))
+                stack.enter_context(wrapped(layer, partial(state_dict, path), "state_dict"))
         yield
 
 
@@ -106,12 +118,15 @@ class StandIn(ModelPatcher):  # type: ignore[misc]
         model.diffusion_model = _weightless(transformer.__class__)(transformer, remote)
 
         stand_in = cls(model, real.load_device, real.offload_device)
+        outside = ((name, value) for name, value in real.object_patches.items() if not is_inside(real, name))
         stand_in.object_patches = {
-            name: value for name, value in real.object_patches.items() if not is_inside(real, name)
+            name: MethodType(one.__func__, model) if getattr(one, "__self__", None) is real.model else one
+            for name, one in outside
         }
         stand_in.patches = {name: value for name, value in real.patches.items() if not is_inside(real, name)}
         stand_in.model_options, stand_in.attachments = real.model_options, real.attachments
-        stand_in.callbacks, stand_in.additional_models = real.callbacks, dict(real.additional_models)
+        stand_in.callbacks = {kind: some for kind, some in real.callbacks.items() if kind not in _ON_THE_REAL_ONE}
+        stand_in.additional_models = dict(real.additional_models)
         return stand_in
 
     def get_free_memory(self, device: Any) -> float:

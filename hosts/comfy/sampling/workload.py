@@ -9,13 +9,16 @@ from comfy import model_management, sampler_helpers
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
+from ....core.patches import foreign
 from ....core.plans import Setup, model_name
 from ....core.run.call import Label
 from ....core.run.workload import Workload
 from ..models import patches
+from ..models.authors import Authors
 from ..models.families import family_of, is_unet
 from . import conditionings
 
+_UNET_STRIDE = 4  # most of its attention is at a quarter of the latent's size
 _PADDED_TEXT = {"Flux2": 512}
 
 
@@ -69,10 +72,18 @@ class ComfyWorkload(Workload):
         self.streams = [math.prod(shape[1:]) for shape in shapes] if len(shapes) > 1 else []
         self.windows, picture = _windows(guider.model_options, shapes[0], setup.steps)
         self._shapes, self.batch, self.room = [picture, *shapes[1:]], picture[0], self.conditionings * self.windows
-        options = patcher.model_options["transformer_options"]
-        self.needs = patches.needs(self.model, options)
-        keys = frozenset(key for cond in self._conds for key in cond)
-        self.fingerprint = tuple(map(tuple, shapes)), keys, patches.signature(options), self.needs
+        options, self.author = guider.model_options["transformer_options"], Authors(patcher)
+        self.code, around = patches.on_modules(patcher), patches.around_calls(patcher, guider.model_options)
+        needs = patches.needs(self.model, options, self.author, self.code)
+        self.needs = needs._replace(sides=needs.sides or (self.author(around[0]) if around else ""))
+        code = filter(callable, [*self.code, *around, *patches.state_in(patches.for_ranks(options))])
+        keys = {key for cond in self._conds for key, value in cond.items() if value is not None}
+        self.fingerprint = str(sorted(keys | set(map(foreign.digest, code))))
+
+    def may_take_apart(self, model_options: Mapping[str, Any]) -> bool:
+        """Whether no patch could tell that the conditionings are no longer batched. A guider may bring its own."""
+        late = patches.needs(self.model, model_options["transformer_options"], foreign.name_of).sides
+        return not (self.needs.sides or late or patches.around_calls(self.patcher, model_options))
 
     def label(self, x: Tensor, sigma: Tensor, control: Any, options: patches.Options, shapes: Any) -> Label:
         window, sides = tuple(getattr(options.get("context_window"), "index_list", ())), options.get("cond_or_uncond")
@@ -96,7 +107,7 @@ class ComfyWorkload(Workload):
             text = max(text, _PADDED_TEXT.get(kind, 0))
             return float(sum(math.prod(shape[2:]) for shape in shapes) / math.prod(_patch(self.model)) + text)
 
-        return list(map(of, self._conds or [{}]))
+        return [of(cond) / (_UNET_STRIDE**2 if self.is_unet else 1) for cond in self._conds or [{}]]
 
     def sigma_at(self, share: float) -> float:
         return float(self.patcher.get_model_object("model_sampling").percent_to_sigma(share))

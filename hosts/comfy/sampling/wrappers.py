@@ -31,6 +31,7 @@ def sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *a
     setup, wishes = setup_of(guider.model_patcher, sampler, sigmas), Wishes(guider)
     host = ComfyHost(ComfyWorkload(guider, setup, kwargs.get("latent_shapes") or [noise.shape]))
     with closing(Run(host, wishes.granted.values(), wishes.config)) as run:
+        before = host.patches_now(guider.model_options)
         while True:
             try:
                 with ExitStack() as stack:
@@ -40,6 +41,7 @@ def sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *a
             except SETBACKS as error:
                 run.give_up(error)
                 run.restart()
+                before.restore()
             except BaseException as error:  # ComfyUI holds on to it, and through its frames to the stored tensors
                 traceback.clear_frames(error.__traceback__)
                 raise
@@ -69,9 +71,15 @@ def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: W
     wrap(WrappersMP.APPLY_MODEL, _apply, run, host.workload, model)
     wrap(WrappersMP.PREPARE_SAMPLING, *((ranks.prepare,) if ranks else (_prepare, run, model)))
     if ranks and layout.cfg > 1:
-        wrap(WrappersMP.CALC_COND_BATCH, apart, model, ranks.together)
+        wrap(WrappersMP.CALC_COND_BATCH, apart, model, host.workload.may_take_apart, ranks.together)
     elif layout.bands > 1 or any(offer.sides_apart for offer in run.offers):
-        wrap(WrappersMP.CALC_COND_BATCH, apart, model, lambda tasks: [task() for task in tasks])
+        wrap(
+            WrappersMP.CALC_COND_BATCH,
+            apart,
+            model,
+            host.workload.may_take_apart,
+            lambda tasks: [task() for task in tasks],
+        )
 
 
 def _prepare(run: Run, model: nn.Module, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,4 +106,5 @@ def _apply(run: Run, workload: ComfyWorkload, model: nn.Module, executor: Any, /
     label = workload.label(x, sigma, control, options, kwargs.get("latent_shapes"))
     if run.placement.layout.size() > 1:
         return executor(x, sigma, concat, context, control, {**options, LABEL: label}, **kwargs)
-    return run.call([HostCall(partial(executor, *args, **kwargs), label, patches.needs(workload.model, options))])[0]
+    needs = patches.needs(workload.model, options, workload.author)
+    return run.call([HostCall(partial(executor, *args, **kwargs), label, needs)])[0]

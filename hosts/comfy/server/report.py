@@ -14,6 +14,17 @@ from server import PromptServer
 _EXECUTE = "execution", "execute"
 
 
+def executing() -> Mapping[str, Any]:
+    """What ComfyUI knows of the running prompt, such as its history and its cache.
+
+    No call gives these, so this finds the executor's variables on a stack, which under `cfg` is another thread's.
+    """
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    frame = next((f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == _EXECUTE), None)
+    frames.close()  # it holds this frame, a cycle that would keep the sampler's model until the next collection
+    return frame.f_locals if frame else {}
+
+
 def _running_workflow(server: Any) -> Any:
     """Its id, which tells the browser's tabs apart."""
     for _, _, _, extra, *_ in list(server.prompt_queue.currently_running.values()):
@@ -64,17 +75,10 @@ class Reporter:
         self.say("one process", [notice], {"devices": []})
 
     def _record(self, entry: dict[str, Any]) -> None:
-        """A node that patches a model has returned, perhaps many prompts ago, by the time its work is done.
-
-        ComfyUI has no call that adds to the history later, so this finds the running prompt's outputs on a stack,
-        which under `cfg` is another thread's.
-        """
-        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-        frame = next((f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == _EXECUTE), None)
-        frames.close()  # it holds this frame, a cycle that would keep the sampler's model until the next collection
-        if frame is None or "ui_outputs" not in frame.f_locals:
+        """A node that patches a model has returned, perhaps many prompts ago, by the time its work is done."""
+        if "ui_outputs" not in (running := executing()):
             return
-        outputs, prompt, node = frame.f_locals["ui_outputs"], frame.f_locals["dynprompt"], self.node
+        outputs, prompt, node = running["ui_outputs"], running["dynprompt"], self.node
         meta = {
             "node_id": node,
             "display_node": prompt.get_display_node_id(node),

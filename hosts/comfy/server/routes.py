@@ -41,7 +41,9 @@ async def _layout(request: web.Request) -> web.Response:
     answer: dict[str, Any] = {"found": [*found, *({"device": device} for device in pool.remote())]}
     answer["ranks"] = [{"device": device, "state": state} for device, state in pool.POOL.states()]
     try:
-        degrees = {name: _whole(name, given[name].strip()) for name in (*AXES, "bands") if name in given}
+        degrees: dict[str, Any] = {
+            name: _whole(name, given[name].strip()) for name in (*AXES, "bands") if name in given
+        }
         config = ParallelConfig(
             parse_devices(given.get("devices", "")), parse_speeds(given.get("speeds", "")), **degrees
         )

@@ -21,13 +21,13 @@ from ....core.blocks.seam import wrapped
 from ....core.parallel.group import transport
 from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.pipeline import relayed
+from ....core.patches.state import SCALARS
 from ....core.run.placement import for_encoder
 from ....core.workers.rank import Members, Rank
 from ....core.workers.wire import CannotSend
 from ....core.workers.worker import members
 from ..models.cut_weights import shares_of, why_not_tensor
 from ..models.families import name_of
-from ..models.patches import SCALARS
 from ..models.records import TEXT_BLOCKS
 from ..ranks import machine, model_jobs, pool
 from ..ranks.model_jobs import Hooks

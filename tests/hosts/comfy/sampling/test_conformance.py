@@ -23,6 +23,12 @@ def assert_matches(spread, plain, ranks):
     assert spread.differs_by(plain) < EXACT * max(1, plain.value.std())
 
 
+def assert_by_record(spread):
+    report = spread.report("ParallelConfig")
+    assert report["splits"]["record"] == sum(report["splits"].values()) > 0 and not report["notices"], report
+    return True
+
+
 @pytest.mark.parametrize(("name", "scene"), SCENES)
 def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, watch, name, scene):
     layer, whole, settings = (
@@ -34,7 +40,10 @@ def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, wat
     assert scene is None or not torch.equal(plain.value, comfy.scene(name, "none", **settings).value)
     for ranks in (2, 3):
         seen = watch()
-        assert_matches(comfy.scene(name, scene, comfy.parallel(ranks), seen.layer(layer), **settings), plain, ranks)
+        assert_matches(
+            spread := comfy.scene(name, scene, comfy.parallel(ranks), seen.layer(layer), **settings), plain, ranks
+        )
+        assert_by_record(spread)
         assert len(rows(seen)) == ranks
         assert rows(seen).total() == rows(whole).total()
         assert max(rows(seen).values()) < 1.15 * rows(whole).total() / ranks
@@ -49,6 +58,7 @@ def test_ring_tensor_and_pipeline_share_the_work_and_match_the_plain_run(comfy, 
         seen = watch()
         spread = comfy.scene(name, BUSIEST[name], lora, comfy.parallel(2, **{axis: 2}), seen.work(), steps=1)
         assert_matches(spread, plain, 2)
+        assert axis == "pipeline" or assert_by_record(spread)
         assert len(seen.by_process()) == 2
         assert max(seen.by_process().values()) < 0.85 * whole.by_process().total()
 
@@ -129,8 +139,7 @@ def test_a_lora_is_effective_under_cfg_parallel_and_ulysses(comfy, name):
         spread = comfy.scene(name, None, comfy.parallel(2, **degrees), lora)
         assert_matches(spread, plain, 2)
         report = spread.report("ParallelConfig")
-        side_by_side = "cfg" in degrees or name in WITHOUT_RECORD
-        assert (report["cfg"], report["rounds"]) == (2, 3) if side_by_side else report["ulysses"] == 2
+        assert (report["cfg"], report["rounds"]) == (2, 3) if "cfg" in degrees else report["ulysses"] == 2
 
 
 @pytest.mark.parametrize("name", WITH_RECORD)

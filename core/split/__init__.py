@@ -1,0 +1,1 @@
+"""The splits that need no record, and the proof that chooses among all three."""
