@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from comfy.cli_args import args
@@ -115,15 +116,18 @@ def lora(path: Path, layer: str, outputs: int, inputs: int, model: str = "diffus
 def build(host: str, config: dict[str, Any], device: str = "cpu") -> Any:
     """ComfyUI's model around a transformer whose weights are not set."""
     settings = getattr(supported_models, host)(config)
+    settings.unet_config |= {name: one for name, one in config.items() if name in settings.unet_config}
     settings.set_inference_dtype(torch.float32, None)
-    return settings.get_model({}, device=torch.device(device))
+    with mock.patch.object(torch.nn.Module, "load_state_dict"):  # some take small embedders from the file
+        return settings.get_model({}, device=torch.device(device))
 
 
 def miniature(folder: Path, name: str, spec: Miniature) -> None:
     """Writes the model, and a LoRA of the same name."""
     transformer = build(spec.host, spec.config).diffusion_model
     save(folder / "diffusion_models" / f"{name}.safetensors", randomised(transformer), spec.config)
-    lora(folder / "loras" / f"{name}.safetensors", spec.layer, *transformer.get_submodule(spec.layer).weight.shape)
+    if spec.layer:
+        lora(folder / "loras" / f"{name}.safetensors", spec.layer, *transformer.get_submodule(spec.layer).weight.shape)
 
 
 def quantised(source: Path, path: Path, format: str, **options: Any) -> None:

@@ -6,6 +6,8 @@ import re
 import runpy
 import shutil
 import sys
+import traceback
+import types
 import uuid
 from collections import Counter
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ import torch
 
 from blockstride.demo.server import Server
 from blockstride.dev import ROOT, link
-from blockstride.testbed import models, train
+from blockstride.testbed import every_comfy, models, train
 from blockstride.testbed.graph import Graph
 from blockstride.testbed.miniatures import MINIATURES
 
@@ -100,7 +102,7 @@ class Comfy:
 
     def staged(self, name, scene, *steps, conditioning=None, batch=1, **sampler):
         """Samples one of `MINIATURES`, in one of its scenes, or plainly for any other name."""
-        graph, spec = Graph(), MINIATURES[name]
+        graph, spec = Graph(), MINIATURES.get(name) or every_comfy.miniature(name)
         if not hasattr(models.supported_models, spec.host):
             pytest.skip(f"this ComfyUI has no {spec.host}")
         config = json.dumps(spec.config)
@@ -259,6 +261,63 @@ def driver():
 def comfy(start_comfyui):
     with start_comfyui("--cpu", "--preview-method", "latent2rgb") as server:
         yield Comfy(server)
+
+
+class Products:
+    """Counts what the linear layers multiply, here or on a pool's ranks. Probes of a module's rows are left out."""
+
+    @staticmethod
+    def start(rank=None):
+        stock, counts = torch.nn.functional.linear, Counter()
+
+        def linear(x, weight, *args, **kwargs):
+            names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+            counts["_probe" in names, bool(names & {"with_record", "without_record"})] += x.numel() * len(weight)
+            return stock(x, weight, *args, **kwargs)
+
+        linear.stock, linear.counts, torch.nn.functional.linear = stock, counts, linear
+
+    @staticmethod
+    def stop(rank=None):
+        """Outside the blocks, and in them."""
+        linear, torch.nn.functional.linear = torch.nn.functional.linear, torch.nn.functional.linear.stock
+        return linear.counts[False, False], linear.counts[False, True]
+
+    @classmethod
+    def here(cls, run):
+        cls.start()
+        try:
+            result = run()
+        finally:
+            count = sum(cls.stop())
+        return result, count
+
+    @classmethod
+    def largest_share(cls, pool, run, whole):
+        """Returns the result, and the most that one rank did of the work in blocks."""
+        start, stop = (
+            types.FunctionType(job.__code__, {**globals(), "__name__": "__main__"}) for job in (cls.start, cls.stop)
+        )
+        pool.call(dict.fromkeys(pool.workers, (start,)), lambda: None)
+        try:
+            result = run()
+        finally:
+            counts = pool.call(dict.fromkeys(pool.workers, (stop,)), lambda: None)
+        return result, max(inside / (whole - outside) for outside, inside in counts if inside)
+
+
+@pytest.fixture(scope="session")
+def products():
+    return Products
+
+
+@pytest.fixture(scope="session")
+def documented_splits():
+    """By host, then by class: what docs/models.md says that it gets without a record."""
+    rows = (
+        line.split("|")[1:4] for line in (ROOT / "docs/models.md").read_text("utf-8").splitlines() if line[:2] == "| "
+    )
+    return {(host.strip(), name): split.strip() for host, split, names in rows for name in re.findall("`(.*?)`", names)}
 
 
 @pytest.fixture

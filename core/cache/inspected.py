@@ -37,7 +37,7 @@ class InspectedCache:
     too, so on a `patched` model the proof waits until a block could have been skipped.
     """
 
-    def __init__(self, settings: BlockSettings, model: nn.Module, patched: bool) -> None:
+    def __init__(self, settings: BlockSettings, model: nn.Module, patched: bool = False) -> None:
         self.family, self._patched = Family("", (), ()), patched
         self.watching: Callable[[], AbstractContextManager[None]] | None = None
         self._settings, self._model = settings, model

@@ -29,7 +29,7 @@ def numbers(tree: Any) -> list[Tensor]:
 
 
 def has_nan(tree: Any) -> bool:
-    return any(one.isnan().any() for one in numbers(tree))
+    return any(map(bool, [one.isnan().any() for one in numbers(tree)]))
 
 
 def noise_of(model: nn.Module, dtype: torch.dtype) -> float:
@@ -82,11 +82,9 @@ class Agreement:
     def _marks(self, place: Any, total: Any, size: Any) -> list[tuple[float, ...]]:
         """Every message here has one form, so ranks that are at different places can still tell each other."""
         with self.apart():
-            own = (
-                torch.as_tensor(one, dtype=torch.float64, device=self.group.device)
-                for one in (zlib.crc32(str(place).encode()), total, size)
-            )
-            places, *rest = zip(*self.group.stack(torch.stack(list(own))).tolist(), strict=True)
+            own = torch.empty(3, dtype=torch.float64, device=self.group.device)
+            own[0], own[1], own[2] = zlib.crc32(str(place).encode()), total, size
+            places, *rest = zip(*self.group.stack(own).tolist(), strict=True)
         if len(set(places)) > 1:
             raise Diverged("the ranks took different paths through it")
         return rest

@@ -30,7 +30,7 @@ Spare = Callable[[Tensor, Tensor, Any], Callable[..., Tensor] | None]
 """Given q, k and the mask, it may give what an `AttentionLayer` does."""
 BLOCK = (*SEQUENCE, "tensor")
 """The ranks along these axes work on a block together."""
-_PROBED_ROWS = 53
+_PROBED_ROWS, _LONG = 53, 2048
 
 
 class _Piece(NamedTuple):
@@ -57,11 +57,14 @@ class Pieces:
     def of(self, block: nn.Module) -> list[_Piece]:
         if block not in self._of:
             self._of[block] = []
-            for module in block.modules():
+            for path, module in block.named_modules():
                 layers: list[Any] = [one for one in module.modules() if is_linear(one)]
-                if layers and module is not block:
-                    kind = *map(type, module.modules()), *((one.in_features, one.out_features) for one in layers)
-                    kind += tuple(getattr(one, "quant_format", None) for one in layers)
+                if layers and path:
+                    kind = (
+                        type(block),
+                        path,
+                        *((type(one), getattr(one, "quant_format", 0)) for one in module.modules()),
+                    )
                     weights, last = sum(one.in_features * one.out_features for one in layers), layers[-1].out_features
                     work = layers[0].in_features if is_linear(module) else weights / max(last, 1)
                     self._of[block].append(_Piece(module, kind, work, 1 if is_linear(module) else len(layers)))
@@ -105,15 +108,18 @@ class Replicated:
         """`patched` are its modules with foreign code, which must see all rows once. `leaves` keeps to single layers."""
         pieces = self.pieces.of(block) if self.mesh.size(*SEQUENCE) > 1 else []
         widths = {piece.module.in_features for piece in pieces if is_linear(piece.module)}
-        streams = (x for x in numbers(args) if x.ndim > 1 and x.shape[-1] in widths)
-        self._longest = max(map(rows_of, streams), default=0)
+        streams = [x for x in numbers(args) if x.ndim > 1 and x.shape[-1] in widths]
+        main = max(streams, key=lambda x: (x.ndim <= 3, x.numel() * x.shape[-1]), default=None)  # not its modulation
+        self._longest = 0 if main is None else min(rows_of(main), _LONG)
+        if self.mesh.size("tensor") > 1:  # a single layer has only this rank's slice, and takes only its columns
+            pieces, leaves, self.least_work = [piece for piece in pieces if piece.layers > 1], False, 0
         with ExitStack() as stack:
             for piece in pieces:
                 if not (
                     (leaves and not is_linear(piece.module)) or (patched and {*patched} & {*piece.module.modules()})
                 ):
                     stack.enter_context(wrapped(piece.module, partial(self._module, piece)))
-            if pieces and patched and not leaves:
+            if pieces and patched and not leaves and self.mesh.size("tensor") == 1:
                 stack.enter_context(_Linears(self._linear))
             yield
 

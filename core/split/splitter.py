@@ -20,7 +20,6 @@ from ..attention import sdpa
 from ..attention.routes import Asked
 from ..blocks.compiled import Tracing
 from ..blocks.seam import Call, Layer, Outputs, Run, through
-from ..parallel.layout import SEQUENCE
 from ..parallel.pipefusion import Band
 from ..patches import foreign
 from ..patches.state import Dice, Snapshot, reachable, read
@@ -208,7 +207,7 @@ class Splitter:
     def _prove(self, block: _Block, record: Any) -> tuple[str, Any]:
         """Only code without a memory, that neither draws nor decides by a value, may run twice or on some rows."""
         one, kind = self._one, (type(block.module), *map(foreign.name_of, block.theirs))
-        may_lean = one.mesh.size(*SEQUENCE) > 1 and NO_LEAN not in self._asked.verdicts
+        may_lean = one.mesh.size("tensor") == 1 and NO_LEAN not in self._asked.verdicts
         splits = [RECORD] * bool(record) + [LEAN] * may_lean
         if not (splits := [split for split in splits if (kind, split) not in self._failed]):
             return REPLICATED, self._free(Replicated, block, block.args)
@@ -219,7 +218,11 @@ class Splitter:
         stored = block.theirs and any(
             isinstance(one, Tensor) for at, (one, _) in after.held.items() if at not in before.held
         )
-        once = stored or reads != self.agreement.reads or any(isinstance(one, Tensor | Dice) for one in changed)
+        once = (
+            stored
+            or (block.theirs and reads != self.agreement.reads)
+            or any(isinstance(one, Tensor | Dice) for one in changed)
+        )
         for split in splits if self.agreement.all(not once) else ():
             self._in_full = not exact
             got = self._tried(record[0]) if split == RECORD else self._lean(block._replace(args=_copy(spare)))

@@ -57,7 +57,7 @@ class _Graphs(OnRank):
     def around(self, order: None, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
         self.account = self._compiler.account
         if one.needs.in_blocks:  # a graph would fix the block's number and the sigma
-            notice = f"The patch {one.needs.in_blocks} runs inside blocks, so its calls ran uncompiled."
+            notice = f"{one.needs.in_blocks} runs inside blocks, so its calls ran uncompiled."
             self.account.notices[notice] = None
             return proceed(one)
         with self._compiler.applied():

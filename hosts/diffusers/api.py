@@ -79,12 +79,13 @@ def _enable(target: Any, kind: type[Technique], settings: Any, scheduler: Any = 
 @contextmanager
 def _for_own_calls(pipe: Any) -> Iterator[Session]:
     """It leaves the pipeline as it found it."""
-    session = _own_session(pipe)
+    is_on, session = session_of(pipe), _own_session(pipe)
+    session.turn_to(pipe)
     try:
         yield session
     finally:
-        if session is not session_of(pipe):
-            session.close()
+        if not is_on:
+            disable(pipe)
 
 
 def enable_cache(

@@ -123,8 +123,11 @@ class Catching(Router):
 
 
 def natively(stack: ExitStack, block: nn.Module) -> sdpa.KernelOf:
-    """Sets all of a block's processors to torch's attention, and gives the backend that they were asked for."""
-    found = processors(block)
+    """Sets all of a block's processors to torch's attention, and gives the backend that they were asked for.
+
+    Only flex attention takes flex attention's masks, so that stays as it is.
+    """
+    found = [one for one in processors(block) if getattr(one, "_attention_backend", None) != AttentionBackendName.FLEX]
     backend = next((one._attention_backend for one in found if getattr(one, "_attention_backend", None)), None)
     for processor in found:
         stack.enter_context(set_to(processor, _NATIVE))

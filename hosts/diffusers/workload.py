@@ -35,6 +35,8 @@ class DiffusersWorkload(Workload):
         self.setup, self.flow = clock.setup(model_name(type(model), model)), clock.is_flow
         latent, text = first_tensor(kwargs), first_tensor(kwargs.get("encoder_hidden_states"))
         self.device, self.dtype, self.batch = latent.device, latent.dtype, samples_in(kwargs)
+        if not latent.is_floating_point():  # some models take their text's tokens first
+            self.dtype = next(model.parameters()).dtype
         self.guided, self.conditionings, self.at_once = guided, 1 + guided, 1 + guided
         self.needs = Needs(patch=foreign.name_of(code[0]) if (code := foreign.within(model)) else "")
         self.fingerprint = str([of_arguments(kwargs), sorted(set(map(foreign.digest, code)))])

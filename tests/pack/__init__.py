@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from . import axis_patches, cache_patches, patches, stages, step_patches, validation  # noqa: F401
+from . import axis_patches, cache_patches, kinds, patches, stages, step_patches, validation  # noqa: F401
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 gc.freeze()  # ComfyUI collects garbage every ten seconds, and the probes look through all objects
@@ -22,7 +22,9 @@ class Patch:
 
     def run(self, model, name, options):
         model = model.clone()
-        home = next(module for module in (axis_patches, cache_patches, step_patches, patches) if hasattr(module, name))
+        home = next(
+            module for module in (axis_patches, cache_patches, step_patches, kinds, patches) if hasattr(module, name)
+        )
         getattr(home, name)(model, **json.loads(options))
         return (model,)
 

@@ -163,21 +163,6 @@ def forget_the_recipe(model):
     model.cached_patcher_init = None
 
 
-def spoil_the_hosts_weights(model):
-    """For the length of the run. Only a result that never used them stays finite."""
-
-    def spoiled(executor, *args, **kwargs):
-        weight = model.get_model_object("diffusion_model.head.head.weight")
-        good = weight.clone()
-        weight.fill_(torch.nan)
-        try:
-            return executor(*args, **kwargs)
-        finally:
-            weight.copy_(good)
-
-    model.add_wrapper("outer_sample", spoiled)
-
-
 def watch_loaded_models(model, path):
     @kernel
     def wrapper(apply, call):
@@ -218,10 +203,6 @@ def nudge(model, size):
     model.set_model_unet_function_wrapper(
         lambda apply, call: apply(call["input"] * (1 + size), call["timestep"], **call["c"])
     )
-
-
-def inject(model):
-    model.set_injections("theirs", [PatcherInjection(lambda _: None, lambda _: None)])
 
 
 def halve_a_weight(model):

@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import comfy.model_management
 import comfy.model_patcher
@@ -33,8 +34,13 @@ def randomised(model):
 
 def load_narrow(path, host, config, disable_dynamic=False):
     settings = getattr(comfy.supported_models, host)(config)
+    settings.unet_config |= {name: one for name, one in config.items() if name in settings.unet_config}
     settings.set_inference_dtype(torch.float32, None)
-    model = settings.get_model({})
+    with mock.patch.object(torch.nn.Module, "load_state_dict"):
+        model = settings.get_model({})
+    for name, part in model.named_children():
+        if name.endswith("embedder"):
+            randomised(part)
     model.diffusion_model.load_state_dict(comfy.utils.load_torch_file(path))
     patcher = comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), CPU)
     patcher.cached_patcher_init = load_narrow, (path, host, config)

@@ -93,7 +93,7 @@ def on_modules(patcher: ModelPatcher) -> list[Any]:
     found = [one for one in foreign.within(network(patcher)[0]) if id(one) not in left]
     found += [one for name, one in patcher.object_patches.items() if is_inside(patcher, name) and callable(one)]
     found += [one.inject for name, some in patcher.injections.items() if name != BYPASS for one in some]
-    return [one for one in found if foreign.is_foreign(one)]
+    return [one for one in found if foreign.is_foreign(one) and not foreign.is_trusted(one)]
 
 
 def for_the_patcher(patcher: ModelPatcher) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """A run under the least host that there can be, on real ranks."""
 
+import os
 import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
 
+from blockstride.core.blocks.family import Part
 from blockstride.core.cache.settings import DBCacheSettings
 from blockstride.core.parallel import cards
 from blockstride.core.parallel.layout import ParallelConfig
@@ -91,23 +94,91 @@ def wrong_record(**changes):
     return change
 
 
-def test_a_misfit_that_all_ranks_meet_leaves_them_alive_and_is_remembered(pool, monkeypatch):
+def test_a_misfit_that_all_ranks_meet_leaves_them_alive_without_the_record_and_is_remembered(pool, monkeypatch):
     sample(pool, ulysses=2)
     workers, change = list(pool.workers), wrong_record(returns=["x"])
     output, reports = sample(pool, change=change, ulysses=2)
-    assert torch.equal(output, sample(pool)[0])
-    assert "no longer returns" in reports[PARALLEL][1][0]
+    assert (output - sample(pool)[0]).abs().max() < 1e-5
+    assert "no longer returns" in reports[PARALLEL][1][0] and reports[PARALLEL][2]["splits"]["lean"] == 16
     assert pool.workers == workers
-    assert len(sample(pool, ring=2)[1][PARALLEL][2]["devices"]) == 2
-    monkeypatch.setattr(pool, "call", None)
-    assert sample(pool, change=change, ulysses=2)[1] == reports
+    monkeypatch.delattr(Run, "give_up")
+    again, remembered = sample(pool, change=change, ulysses=2)
+    assert torch.equal(again, output) and remembered[PARALLEL][1] == reports[PARALLEL][1]
 
 
-def test_a_misfit_that_leaves_a_rank_waiting_ends_the_ranks(pool):
+def test_a_misfit_that_leaves_a_rank_waiting_takes_fresh_ranks(pool):
     sample(pool, ulysses=2)
-    output, reports = sample(pool, change=wrong_record(returns=["x"]), pipeline=2)
+    workers, (output, reports) = (
+        list(pool.workers),
+        sample(pool, change=wrong_record(returns=("x",), shared=["y"]), pipeline=2),
+    )
+    assert (output - sample(pool)[0]).abs().max() < 1e-5
+    assert "need a record" in reports[PARALLEL][1][0] and not set(pool.workers) & set(workers)
+
+
+@pytest.mark.parametrize(
+    ("degrees", "changes", "split"),
+    [
+        ({"ulysses": 2}, {"attention": {}}, "lean"),
+        ({"ring": 2}, {"per_token": {"place": lambda place, rows: place[:, : sum(rows.lengths.values())]}}, "lean"),
+        (
+            {"tensor": 2},
+            {
+                "parts": [
+                    Part("attention", ("q", "k", "v"), ("o",), sizes=["heads"]),
+                    Part("", ("mlp.0",), ("mlp.2",), norms=()),
+                ]
+            },
+            "record",
+        ),
+        ({"tensor": 2}, {"parts": [Part("attention", ("q", "k", "v"), ("o",))]}, "replicated"),
+    ],
+    ids=["attention", "places", "right", "heads"],
+)
+def test_a_record_is_proved_and_a_wrong_one_gives_way(pool, degrees, changes, split):
+    (output, first), (again, second) = (sample(pool, change=wrong_record(**changes), **degrees) for _ in range(2))
+    assert (output - sample(pool)[0]).abs().max() < 1e-5 and torch.equal(again, output)
+    assert [(one[PARALLEL][2]["splits"][split], one[PARALLEL][2]["proved_blocks"]) for one in (first, second)] == [
+        (16, 4),
+        (16, 0),
+    ]
+
+
+def mixing(self, x, place):
+    for block in self.blocks:
+        x = block(x, place)
+        x = x + 0.5 * x.roll(1, 1)
+    return x
+
+
+def unseeded(self, x, place):
+    return self.blocks[0](x + os.getpid() % 1000, place)
+
+
+def with_forward(forward):
+    """As after an update of the host, so no patch is to be seen."""
+
+    class Adapter(plain.PlainAdapter):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.model.forward = MethodType(forward, self.model)
+
+    forward.__module__ = Adapter.__module__ = "__main__"
+    return Adapter
+
+
+def test_mixing_between_blocks_is_found(pool, monkeypatch):
+    monkeypatch.setattr(plain, "PlainAdapter", with_forward(mixing))
+    output, reports = sample(pool, change=wrong_record(shared=["mixing"]), ulysses=2)
+    assert (output - sample(pool)[0]).abs().max() < 1e-4 * output.abs().max()
+    assert reports[PARALLEL][2]["splits"]["record"] == 16 and "between blocks" in reports[PARALLEL][1][0]
+
+
+def test_ranks_that_disagree_are_caught_and_not_gathered(pool, monkeypatch):
+    monkeypatch.setattr(plain, "PlainAdapter", with_forward(unseeded))
+    output, reports = sample(pool, ulysses=2, records=False)
     assert torch.equal(output, sample(pool)[0])
-    assert ("own process, because Block" in reports[PARALLEL][1][0], pool.workers) == (True, [])
+    assert reports[PARALLEL][2]["devices"] == [] and "computed different numbers" in reports[PARALLEL][1][0]
 
 
 def test_a_call_reaches_a_block_by_the_files_that_the_manual_names(pool, monkeypatch):

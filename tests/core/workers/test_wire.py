@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import torch
 
@@ -32,7 +30,7 @@ def test_what_was_received_outlives_the_next_post_and_the_release(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "value", [threading.Lock(), bytes(65 * 2**20), {"in": [torch.nn.ReLU()]}], ids=["lock", "large", "refused"]
+    "value", [iter(x for x in ()), bytes(65 * 2**20), {"in": [torch.nn.ReLU()]}], ids=["generator", "large", "refused"]
 )
 def test_what_cannot_cross_is_refused(value):
     with pytest.raises(CannotSend):

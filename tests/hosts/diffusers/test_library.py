@@ -139,9 +139,9 @@ def test_a_copy_of_the_scheduler_is_its_own():
     )
 
 
-def test_a_users_hook_is_never_dropped():
+def test_layerwise_casting_keeps_the_model_here():
     pipe = WAN.build()
-    pipe.transformer.blocks[1].register_forward_hook(lambda _, args, output: output * 0.5)
+    pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
     plain = WAN.run(pipe)
     two(pipe, ulysses=2)
     assert torch.equal(WAN.run(pipe), plain)

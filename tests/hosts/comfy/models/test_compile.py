@@ -69,7 +69,7 @@ def test_what_cannot_be_compiled_runs_eagerly_and_says_why(comfy):
     for before, backend, notice in (
         ("register_compiler", "tensorrt", "torch has no backend 'tensorrt', but has"),
         ("register_compiler", "broken", "broken failed, so blocks ran uncompiled (OSError: no compiler here)"),
-        ("mix_in_blocks", "eager", "The patch mix_in_blocks runs inside blocks"),
+        ("mix_in_blocks", "eager", "Patch (node Patch) runs inside blocks"),
     ):
         ours = comfy.sample("flux", comfy.patch(before), ("Compile", {"backend": backend}))
         assert notice in ours.notices("Compile") and ours.differs_by(comfy.sample("flux", comfy.patch(before))) == 0

@@ -14,14 +14,16 @@ def test_a_unet_gets_cfg_parallel_and_a_notice_from_the_cache(comfy):
     assert run.differs_by(comfy.sample("SmallUNet")) < EXACT * run.value.std()
     assert [run.report("ParallelConfig")[key] for key in ("cfg", "calls", "rounds")] == [2, 6, 3]
     assert "UNet" in run.notices("DBCache")
-    assert "only one" in comfy.sample("SmallUNet", comfy.parallel(2), cfg=1.0).notices("ParallelConfig")
+    alone = comfy.sample("SmallUNet", comfy.parallel(2), cfg=1.0)
+    assert alone.report("ParallelConfig")["splits"]["lean"] == 4 * 3
+    assert alone.differs_by(comfy.sample("SmallUNet", cfg=1.0)) < EXACT * run.value.std()
 
 
 def test_a_block_that_has_outgrown_its_record_gets_a_notice_and_the_right_picture(comfy):
     steps = comfy.patch("change_the_class", new_argument=True), comfy.parallel(2), ("DBCache", {"threshold": 0.0})
     run = comfy.sample("wan", *steps)
     assert run.differs_by(comfy.sample("wan")) < EXACT
-    assert run.report("ParallelConfig")["ulysses"] == 1
+    assert run.report("ParallelConfig")["splits"]["lean"] > 0
     assert "new argument per_token_gate" in run.notices("ParallelConfig")
 
 
@@ -46,7 +48,7 @@ def test_another_pack_can_add_a_record(comfy, watch):
     [
         ({"blocks": "gone"}, "no longer fits"),
         ({"role": "odd"}, "not a valid record"),
-        ({"attention": {"feed_forward": "heads"}}, "own process"),
+        ({"attention": {"feed_forward": "heads"}}, "does not hold"),
     ],
 )
 def test_a_wrong_record_gets_a_notice_and_the_right_picture_and_the_ranks_live_on(comfy, change, notice):

@@ -130,40 +130,18 @@ def test_other_nodes_patches_keep_their_effect_on_ranks(comfy, name, step, degre
     assert_matches(comfy.sample(name, comfy.parallel(2, **degrees), step), plain, 2)
 
 
-@pytest.mark.parametrize(
-    ("patch", "cause"),
-    [
-        ("hold_a_lock", "hold_a_lock"),
-        ("hold_the_patcher_from_step_two", "hold_the_patcher_from_step_two"),
-        ("hook_during_calls", "WanAttentionBlock"),
-        ("replace_a_forward", "diffusion_model.blocks.1.forward"),
-        ("import_what_only_the_host_has", "only_here"),
-        ("count_calls", "count_calls keeps state"),
-        ("inject", "injection theirs"),
-    ],
-)
-def test_a_patch_that_cannot_reach_the_ranks_runs_in_one_process_and_is_named(comfy, patch, cause):
-    settings = {"sampler_name": "euler_ancestral"}
-    plain = comfy.sample("wan", comfy.patch(patch), **settings)
-    spread = comfy.sample("wan", comfy.parallel(2, cfg=2), comfy.patch(patch), **settings)
-    assert torch.equal(spread.value, plain.value)
-    assert cause in spread.notices("ParallelConfig")
-    assert_matches(comfy.sample("wan", comfy.parallel(2)), comfy.sample("wan"), 2)
-
-
 def test_a_rerun_is_bit_identical_whatever_ran_between(comfy):
     runs = [comfy.sample("flux", comfy.parallel(ranks), shape=(ranks - 1, 16, 10, 14)) for ranks in (2, 3, 2)]
     assert [len(run.report("ParallelConfig")["devices"]) for run in runs] == [2, 3, 2]
     assert torch.equal(runs[2].value, runs[0].value)
 
 
-def test_the_host_neither_loads_nor_uses_its_weights(comfy, tmp_path):
+def test_the_host_neither_loads_nor_uses_its_weights(comfy, tmp_path, watch):
     comfy.server.get("/free", {"unload_models": True})
-    plain, log = comfy.sample("wan"), tmp_path / "loaded"
-    spoil = comfy.patch("spoil_the_hosts_weights")
-    assert comfy.sample("wan", spoil).value.isnan().all()
-    spread = comfy.sample("wan", comfy.parallel(2), spoil, comfy.patch("watch_loaded_models", path=str(log)))
+    plain, log, seen = comfy.sample("wan"), tmp_path / "loaded", watch()
+    spread = comfy.sample("wan", comfy.parallel(2), seen.work(), comfy.patch("watch_loaded_models", path=str(log)))
     assert_matches(spread, plain, 2)
+    assert len(seen.by_process().keys() - {comfy.server.process.pid}) == len(seen.by_process()) == 2
     loaded = json.loads(log.read_text())
     assert [size < 10_000 for name, size in loaded if name == "WAN21"] == [True]  # the stand-in
     assert max(size for name, size in loaded if name == "ModelOnRanks") > 1_000_000

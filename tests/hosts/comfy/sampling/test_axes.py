@@ -51,9 +51,10 @@ def test_each_pair_of_axes_does(comfy, watch, axes):
 
 
 def test_a_ring_passes_keys_and_values_and_nothing_else(comfy):
-    report = comfy.sample("wan", on(comfy, ring=3), steps=1, cfg=1.0).report("ParallelConfig")
-    state = 45 * 96 * 4
-    assert report["exchanged_bytes"] == 2 * (6 * 2 * state + state)  # to two others; the last term joins the output
+    _, proved = (comfy.sample("wan", on(comfy, ring=3), steps=1, cfg=1.0, seed=seed) for seed in (1, 2))
+    state, sums = 45 * 96 * 4, 3 * 3 * 8
+    # Each goes to two others. The second term joins the output, and the third compares it.
+    assert proved.report("ParallelConfig")["exchanged_bytes"] == 2 * (6 * 2 * state + state + sums)
 
 
 def test_a_ring_gathers_keys_for_an_attention_with_no_log_sum_exp(comfy):
@@ -108,8 +109,9 @@ def test_other_nodes_patches_keep_their_effect(comfy, step, degrees):
     spread, plain = (
         comfy.sample("flux", step, *some, shape=SHAPES["flux"], steps=2) for some in ([on(comfy, **degrees)], [])
     )
-    assert_matches(spread, plain, **degrees)
-    assert ("batch was not split" in spread.notices("ParallelConfig")) == ("data" in degrees and step[0] == "Patch")
+    folded = "data" in degrees and step[0] == "Patch"
+    assert_matches(spread, plain, **{"ulysses": 2} if folded else degrees)
+    assert ("ulysses took the ranks of data" in spread.notices("ParallelConfig")) == folded
 
 
 def test_data_parallel_keeps_an_ancestral_samplers_noise_on_a_unet(comfy):

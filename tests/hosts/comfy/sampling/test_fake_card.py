@@ -11,6 +11,7 @@ from collections import namedtuple
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ from blockstride.core.run import engine
 from blockstride.core.run.call import Label, Numbering
 from blockstride.core.run.dispatch import Dispatcher
 from blockstride.core.run.host import HostCall
+from blockstride.core.run.placement import Placement
 from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from blockstride.core.techniques.block_cache import BlockCache
 from blockstride.core.techniques.fast_attention import FastAttention
@@ -43,6 +45,7 @@ from blockstride.tools.doctor.pack import scene
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
 CARD, CPU, SIGMAS = torch.device("cuda:1"), torch.device("cpu"), [1.0, 0.8, 0.6, 0.4, 0.2, 0.0]
 OURS = {Path(groups.__file__).parents[2] / folder for folder in ("core", "hosts")}
+AT_THE_END = "has_nan", "_marks"  # ranks compare their outputs, when the reply waits for the card anyway
 aten = torch.ops.aten
 
 
@@ -173,7 +176,7 @@ def subject(request):
 class FirstRank:
     """A host whose pool runs only the first rank's jobs, in this process."""
 
-    key, poll = "run", None
+    key, poll, mirror = "run", None, None
 
     def __init__(self, rank):
         self.rank = rank
@@ -183,6 +186,12 @@ class FirstRank:
         reply = function(self.rank, *args)
         assert reply.output is None or reply.output.device == CARD
         return [reply._replace(output=True)] * len(jobs)
+
+    def needs(self, call):
+        return call.needs
+
+    def proofs_file(self):
+        return None
 
     def joined(self, call, outputs):
         return None
@@ -195,7 +204,7 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
     from blockstride.hosts.comfy.sampling import calls, stand_in, workload
 
     (original, call), layout, found = subject, Layout(("cuda:1", other), **degrees), []
-    guider = SimpleNamespace(model_patcher=original, conds={"positive": [{}]}, model_options={})
+    guider = SimpleNamespace(model_patcher=original, conds={"positive": [{}]}, model_options=original.model_options)
     load = workload.ComfyWorkload(guider, Setup("", "euler", SIGMAS), [call[0][0].shape])
     patcher = type(original)(copy.deepcopy(original.model.diffusion_model).eval(), CARD, CPU)
     model, patcher.model = patcher.model, torch.nn.ModuleDict({"diffusion_model": patcher.model})
@@ -213,12 +222,16 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
         makers = {name: technique.on_rank for name, technique in techniques.items()}
         engine.begin(rank, functools.partial(calls.OnARank, 0, []), host.key, load.family, makers)
         workers = [namedtuple("Worker", "number device")(*member) for member in members[: layout.size()]]
-        dispatcher = Dispatcher(host, host, workers, layout, 1)
+        host.workload, paths = load, [path for path, _ in model.named_modules()]
+        proofs = mock.MagicMock(noise=0.02)  # a fake tensor has no values to prove anything by
+        proofs.__getitem__.return_value = dict.fromkeys(paths, "record") | {"(between)": "apart"}
+        proofs.learn_the_usual.return_value = False
+        dispatcher = Dispatcher(host, host, workers, Placement(layout, warmup_steps=1), proofs)
         for sigma in SIGMAS[:-1]:
             label = Label(sigma, grid=load.grid())
             payload = stand_in.Invocation("forward", *on_card(call)), None
             dispatcher.round([HostCall(payload, label)], [numbering.number(label)], techniques)
-            found.append(list(waits))
+            found.append([name for name in waits if name not in AT_THE_END])
             waits.clear()
     engine.end(rank, host.key)
     figures = {name: one.summary(layout, [*dispatcher.accounts[name].values()])[2] for name, one in techniques.items()}

@@ -100,7 +100,10 @@ def test_bands_take_windows_of_their_own_rows(comfy, fast):
     [("minimax", "sound"), ("ltx2", ""), ("z_image", "omni"), ("qwen", "edit"), ("sd35", ""), ("pixart", "")],
 )
 def test_other_families_match_on_ranks(comfy, fast, name, scene):
-    here, spread = (comfy.scene(name, scene, fast(name), *more, steps=4) for more in ((), [comfy.parallel(2)]))
+    here, spread = (
+        comfy.scene(name, scene, fast(name, MIXED, {"window": 0.01}), *more, steps=4)
+        for more in ((), [comfy.parallel(2)])
+    )
     assert len(spread.report("ParallelConfig")["devices"]) == 2 and spread.error(here) < 1e-5
     assert here.report("FastAttention")["window"] == pytest.approx(spread.report("FastAttention")["window"])
     assert here.report("FastAttention")["window"] > 0 and not here.outputs["Inspect"]["seen"][0]["wrapped"]

@@ -1,0 +1,149 @@
+"""Other packs' patches keep their effect, on ranks and under techniques."""
+
+import json
+
+import pytest
+import torch
+
+EXACT = 1e-4
+# With the splits that its blocks get under ulysses.
+KINDS = {
+    "by_the_batch": "record",
+    "override_by_the_batch": "record",
+    "in_chunks": "record",
+    "by_frames": "replicated",
+    "by_place": "record lean",
+    "by_place_in_the_class": "lean",
+    "in_the_hosts_file": "record",
+    "across_heads": "lean",
+    "mix_from_step_two": "replicated",
+    "mix_once_told": "record replicated",
+    "count_in_blocks": "record replicated",
+    "skip_by_value": "record",
+    "read_on_the_host": "record",
+    "draw": "record replicated",
+    "hold_an_adapter": "record",
+    "clone_to_prepare": "record",
+    "change_as_it_loads": "record",
+    "replace_a_module": "record",
+    "edit_a_weight": "record",
+    "inject_a_hook": "record",
+    "hold_a_lock": "record",
+    "hold_the_patcher_from_step_two": "record",
+    "hook_during_calls": "record",
+    "replace_a_forward": "record lean",
+    "import_what_only_the_host_has": "record",
+}
+SAMPLER = {"steps": 4, "sampler_name": "euler_ancestral"}
+
+
+def splits(run):
+    report = run.report("ParallelConfig")
+    assert len(report["devices"]) > 1, report["notices"]
+    return " ".join(split for split, count in report["splits"].items() if count)
+
+
+def assert_exact(spread, plain):
+    assert spread.differs_by(plain) < EXACT * max(1, plain.value.std())
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_patch_runs_on_ranks_and_a_rerun_gives_the_same_bits_without_a_proof(comfy, name):
+    plain = comfy.sample("wan", comfy.patch(name), **SAMPLER)
+    assert plain.differs_by(comfy.sample("wan", **SAMPLER)) > 100 * EXACT
+    first, again = (comfy.sample("wan", comfy.parallel(2), comfy.patch(name), **SAMPLER) for _ in range(2))
+    assert splits(first) == KINDS[name]
+    assert_exact(first, plain)
+    assert torch.equal(again.value, first.value) and not again.report("ParallelConfig")["proved_blocks"]
+    assert_exact(comfy.sample("wan", comfy.parallel(2), **SAMPLER), comfy.sample("wan", **SAMPLER))
+
+
+@pytest.mark.parametrize("degrees", [{"cfg": 2}, {"tensor": 2}, {"ring": 3}], ids=str)
+@pytest.mark.parametrize("name", ["by_the_batch", "by_frames", "across_heads", "count_in_blocks", "skip_by_value"])
+def test_it_does_so_on_other_axes(comfy, name, degrees):
+    spread = comfy.sample("wan", comfy.parallel(*degrees.values(), **degrees), comfy.patch(name), **SAMPLER)
+    assert_exact(spread, comfy.sample("wan", comfy.patch(name), **SAMPLER))
+    assert splits(spread) and ("ulysses took cfg's ranks" in spread.notices("ParallelConfig")) == ("cfg" in degrees)
+    assert ("replicated" in splits(spread)) or name != "across_heads" or "tensor" not in degrees
+
+
+@pytest.mark.parametrize(
+    ("name", "degrees", "cause"),
+    [
+        ("hold_a_socket", {"ulysses": 2}, "can't be sent"),
+        ("go_by_the_process", {"ulysses": 2}, "computed different numbers"),
+        ("work_only_on_the_host", {"ulysses": 2}, "KeyError"),
+        ("count_calls", {"pipeline": 2}, "keeps state"),
+    ],
+)
+def test_one_that_cannot_runs_in_one_process_and_its_node_is_named(comfy, name, degrees, cause):
+    def run(*steps):
+        graph = comfy.workflow("wan", comfy.patch("nudge", size=0.1), *steps, comfy.patch(name), **SAMPLER)
+        return comfy.run(graph), [key for key, node in graph.nodes.items() if node["inputs"].get("name") == name]
+
+    comfy.sample("wan", comfy.parallel(2))
+    ranks, (spread, (node,)) = comfy.ranks(), run(comfy.parallel(2, **degrees))
+    assert torch.equal(spread.value, run()[0].value)
+    assert spread.report("ParallelConfig")["devices"] == [] and comfy.ranks() == ranks
+    assert f"Patch (node {node})" in spread.notices("ParallelConfig") and cause in spread.notices("ParallelConfig")
+
+
+@pytest.mark.parametrize("model", ["wan", "kandinsky"])
+@pytest.mark.parametrize(
+    "step", [("DBCache", {"threshold": 1e-9}), ("DBPrune", {"threshold": 1e-9}), ("FastAttention", {})], ids=str
+)
+def test_a_technique_that_saves_nothing_changes_nothing_that_a_patch_sees(comfy, watch, model, step):
+    def run(*steps):
+        seen, patch = watch(), comfy.patch("by_the_batch" if model == "wan" else "override_by_the_batch")
+        steps = patch, comfy.patch("log_calls", path=str(seen.path)), *steps
+        return comfy.scene("wan_t2v" if model == "wan" else model, None, *steps, steps=3), seen.calls()
+
+    (plain, calls), (idle, seen) = run(), run(step)
+    assert seen == calls and len(calls) == 3
+    assert torch.equal(idle.value, plain.value) or idle.report(step[0])["saved"] > 0
+
+
+@pytest.mark.parametrize("patch", ["by_place_in_the_class", "by_frames", None])
+@pytest.mark.parametrize(
+    "step",
+    [
+        ("DBCache", {"threshold": 9.0}),
+        ("DBPrune", {"threshold": 9.0}),
+        ("FastAttention", {}),
+        ("Compile", {"backend": "aot_eager"}),
+    ],
+    ids=lambda step: step[0],
+)
+def test_techniques_compose_with_the_lean_and_the_replicated_split(comfy, patch, step):
+    def run(*steps):
+        return comfy.sample(
+            "wan", *[comfy.patch(patch)] * bool(patch), step, *steps, steps=10, cfg=1.0, shape=(1, 16, 3, 18, 18)
+        )
+
+    here, spread = run(), run(comfy.parallel(2, ulysses=2, records=bool(patch)))
+    assert splits(spread) == ("replicated" if patch == "by_frames" else "lean")
+    assert_exact(spread, here)
+    figure = {"FastAttention": "window", "Compile": "blocks"}.get(step[0], "skipped_blocks")
+    assert (
+        spread.report(step[0])[figure] == pytest.approx(here.report(step[0])[figure], rel=0.01)
+        and here.report(step[0])[figure] > 0
+    )
+
+
+def test_a_new_prompt_seed_size_or_lora_strength_needs_no_proof_and_the_proof_is_one_more_call(comfy, watch):
+    stored = comfy.server.base / "user/blockstride/proofs.json"
+    stored.unlink(missing_ok=True)
+
+    def run(strength, **sampler):
+        (seen := watch()).path = seen.path.rename(f"{seen.path}spares")
+        report = comfy.sample(
+            "wan", comfy.lora(strength=strength), comfy.parallel(2), seen.layer("blocks.2.ffn.0"), steps=1, **sampler
+        ).report("ParallelConfig")
+        return report["proved_blocks"], seen.by_process("rows").total()
+
+    (proved, rows), (again, usual) = run(1.0), run(1.0)
+    assert (proved, again, usual) == (6, 0, 2 * 45) and rows == 2 * usual + 2 * 106 + 106
+    assert run(0.5, seed=2, tokens=(9, 9), shape=(1, 16, 5, 8, 8))[0] == 0
+    assert "record" in json.dumps(json.loads(stored.read_text()))
+    stored.write_text('{"cut off')
+    assert run(1.0)[0] == 6
