@@ -45,7 +45,7 @@ _DECODER = {
 _VISION = {"hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "depth": 1, "deepstack_visual_indexes": []}
 OTHERS = {
     "Stable_Cascade_C": _Known(_CASCADE | {"c_clip_text": 256, "c_clip_text_pooled": 768}),
-    "StableAudio3": _Known({"cond_token_dim": 768, "global_cond_dim": 768, "timestep_features_type": "learned", "io_channels": 256}, text=768),
+    "StableAudio3": _Known({"cond_token_dim": 768, "global_cond_dim": 768, "timestep_features_type": "learned", "io_channels": 256, "embed_dim": 768}, text=768),
     "HunyuanDiT": _Known({"hidden_size": 352, "text_len": 7}, (), {"conditioning_mt5xl": noise(1, 256, 256), "attention_mask_mt5xl": values([1] * 256), **_MASK}),
     "GenmoMochi": _Known({"hidden_size_x": 192, "mlp_ratio_x": 64, "hidden_size_y": 96, "in_channels": 12, "learn_sigma": False, "qk_norm": True, "timestep_scale": 1000.0, "use_t5": True, "posenc_preserve_area": True}, (), _MASK),
     "CosmosT2V": _Known(_COSMOS | {"block_x_format": "THWBD", "extra_per_block_abs_pos_emb": True, "extra_per_block_abs_pos_emb_type": "learnable"}, text=16),

@@ -36,7 +36,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "EasyAnimate": _STILLS | {"out_channels": 4},
     "HiDreamImage": _STILLS
     | {"caption_channels": [32, 32], "llama_layers": [0] * 4, "attention_head_dim": 32, "axes_dims_rope": (16, 8, 8)},
-    "HunyuanVideoFramepack": {"has_clean_x_embedder": True},
+    "HunyuanVideoFramepack": {"has_clean_x_embedder": True, "has_image_proj": True},
     "HunyuanDiT": _STILLS
     | {
         "attention_head_dim": 32,
@@ -156,7 +156,7 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
     },
     "HunyuanVideoFramepack": lambda width: {
         "indices_latents": torch.arange(FRAMES),
-        "image_embeds": None,
+        "image_embeds": noise(1, 4, width("image")),
         "latents_clean": noise(1, 16, 1, HEIGHT, WIDTH),
         "indices_latents_clean": torch.arange(1),
         "latents_history_2x": noise(1, 16, 2, HEIGHT, WIDTH),

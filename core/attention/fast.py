@@ -17,6 +17,11 @@ from .orders import Order
 from .plan import BOTH, CHOICES, FULL, REUSE, SHARE, WINDOW
 from .window import Attend, Picture, window_for
 
+_NO_WINDOW = (
+    "A window sees all of the text and the references. In some blocks it would have cost more than it saves, "
+    "so those attended in full."
+)
+
 
 class Question(NamedTuple):
     """One block's self-attention, for some heads. k and v are the whole sequence's, in its order."""
@@ -49,6 +54,11 @@ class Question(NamedTuple):
         """Also says how many pairs of a query and a key that took."""
         window = window_for(self.picture, share, self.span, self.q.device)
         return window(self.q[:, self.own], self.k, self.v, self.mask, self.attend), window.pairs
+
+    def window_share(self, share: float) -> float:
+        """Of the whole picture's full attention."""
+        size = self.picture.stop - self.picture.start
+        return window_for(self.picture, share, (0, size), self.q.device).pairs / (size * self.picture.total)
 
     def around(self, picture: Tensor) -> Tensor:
         """A new tensor, with the other queries' results in their places."""
@@ -99,6 +109,8 @@ class CachedAttention:
         task, own, (batch, _, heads, _) = order.tasks[asked.block], asked.own, asked.q.shape
         if own.start == own.stop:
             return asked.full()
+        if task.pays_under < 1 and asked.window_share(order.window) >= task.pays_under:
+            task, self.notices[_NO_WINDOW] = task.without_window(), None
         slot, pairs = (asked.block, asked.span), (own.stop - own.start) * asked.picture.total
         kept, theirs = self._tracks[order.call.key].blocks.setdefault(slot, _Kept()), _Kept()
         if task.choice in (SHARE, BOTH) and order.leader in self._tracks:

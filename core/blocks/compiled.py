@@ -5,6 +5,7 @@ they always do. So a graph holds no decision, no exchange and no LoRA strength, 
 """
 
 import ast
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -227,6 +228,14 @@ class Compiler:
         finally:
             for modules, name, stand_in in swaps:
                 modules[name] = stand_in._covered
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For an exchange that a compiled patch may call into. Nothing has been compiled unless torch has loaded this."""
+    return _disabled(function) if "torch._dynamo" in sys.modules else function
+
+
+_disabled = cache(torch.compiler.disable)
 
 
 def _dense(value: Any) -> Any:

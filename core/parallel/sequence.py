@@ -39,7 +39,7 @@ class Sharding:
     def untouched(self, call: Call) -> Call | None:
         """For a layer within: the call as the model made it, if all its rows are valid and no layer has changed them."""
         assert self._running
-        given, args, rows = self._running
+        given, args, _ = self._running
         return (
             given
             if self._always_whole
@@ -99,6 +99,8 @@ class Sharding:
             if self.gathered:
                 mine, whole = self._wholes.get(name, (None, None))
                 outputs[name] = whole if mine is own else self.joined(own, held)
+                if self._whole and own is args.get(name):  # it works in place, and a patch may have kept its input
+                    outputs[name] = call.args[name].copy_(outputs[name])
                 continue
             # The model may keep the first block's input, so only a tensor of our own making is written to again.
             given, shape = self._ours.get(name), (*own.shape[:TOKEN_AXIS], held.total, own.shape[-1])

@@ -2,12 +2,14 @@
 
 import hashlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 from ..blocks.seam import beneath
@@ -17,7 +19,7 @@ HOOKS = "_forward_pre_hooks", "_forward_hooks"
 TRUSTED = "blockstride_kernel"
 _KERNELS = ".attention_override_sage", ".attention_override_flash"  # KJNodes'
 _HOSTS = {"torch", "comfy", "diffusers", "transformers", "peft", "accelerate", "einops", "numpy"}
-_AROUND_COMFYUI = {"server", "execution", "nodes", "folder_paths", "latent_preview", "app", "comfy_execution"}
+_HOSTS |= {"server", "execution", "nodes", "folder_paths", "latent_preview", "app", "comfy_execution"}
 
 
 def code_of(value: Any) -> Any:
@@ -39,13 +41,9 @@ def _own_home(code: Any) -> str:
     return str(code.__globals__.get("__name__", "") if isinstance(code, FunctionType) else code.__module__)
 
 
-def of_a_host(module: str) -> bool:
-    return module.partition(".")[0] in _HOSTS or module.startswith(f"{PACKAGE}.")
-
-
 def _is_stock(module: str) -> bool:
     top = module.partition(".")[0]
-    return of_a_host(module) or top in sys.stdlib_module_names or top in _AROUND_COMFYUI
+    return top in _HOSTS or top in sys.stdlib_module_names or module.startswith(f"{PACKAGE}.")
 
 
 def is_foreign(value: Any) -> bool:
@@ -68,6 +66,24 @@ def is_trusted(value: Any) -> bool:
     return bool(getattr(value, TRUSTED, False) or getattr(code_of(value), TRUSTED, False)) or name_of(value).endswith(
         _KERNELS
     )
+
+
+def rewrapped(value: Any) -> tuple[Callable[..., Any], tuple[Any]] | None:
+    """What a compiler has made of a function belongs to one process. This gives the call that makes it again."""
+    if isinstance(value, FunctionType) and (inner := vars(value).get("_torchdynamo_orig_callable")):
+        return torch.compiler.disable if vars(value).get("_torchdynamo_disable") else torch.compile, (inner,)
+    if type(value).__module__ == "triton.runtime.jit" and type(value).__name__ == "JITFunction":
+        return sys.modules["triton"].jit, (value.fn,)
+    return None
+
+
+def is_importable(code: Any) -> bool:
+    """Whether a function or a class travels by its name, so that a rank uses its own."""
+    module, found = code.__module__ or "__main__", sys.modules.get(code.__module__)
+    for name in code.__qualname__.split("."):
+        found = getattr(found, name, None)
+    renamed = is_local(code) and home(code) != module
+    return found is code and module != "__main__" and not ({"/", "\\"} & set(module) or renamed)
 
 
 def name_of(value: Any) -> str:
@@ -116,7 +132,14 @@ def in_file(file: ModuleType) -> dict[str, Any]:
     functions = (
         (name, one) for name, one in vars(file).items() if isinstance(one, FunctionType | MethodType | partial)
     )
-    return {name: one for name, one in functions if is_local(one)} if _is_stock(file.__name__) else {}
+    found = {name: one for name, one in functions if _is_stock(file.__name__) and is_local(one)}
+    return {name: one for name, one in found.items() if f"from {_pack(one)}" not in _source(file.__file__)}
+
+
+@lru_cache(256)
+def _source(path: str) -> str:
+    """A file may import from a library that is installed from its own folder, as SageAttention often is."""
+    return Path(path).read_text("utf-8")
 
 
 def classes_of(modules: Iterable[nn.Module]) -> list[type]:

@@ -149,7 +149,7 @@ class Mirror:
         for thing, contents in reachable([*roots, *(one for change in given for one in change.values())], self._stop):
             self._count += 1
             new[self._count], self._contents[self._count] = thing, contents
-            if isinstance(thing, FunctionType | type) and foreign.is_local(thing) and _is_importable(thing):
+            if isinstance(thing, FunctionType | type) and foreign.is_local(thing) and foreign.is_importable(thing):
                 changes.append((thing, contents))  # it travels by name, without them
         return Update(new, changes, self._drop()) if new or changes else None
 
@@ -194,11 +194,6 @@ class Mirror:
         """All that this code and the code on the modules can reach, as it is now."""
         own = {id(thing) for thing in self.things.values()}
         return list(reachable([*roots, *self.code], lambda value: id(value) not in own and self._stop(value)))
-
-
-def _is_importable(code: Any) -> bool:
-    name = code.__module__ or ""
-    return name != "__main__" and "<" not in code.__qualname__ and not {"/", "\\"} & set(name)
 
 
 class Reflection:

@@ -21,6 +21,7 @@ Contents = dict[Any, Any]
 SCALARS = bool, int, float, str, bytes, torch.dtype, type(None)
 _SUMMED = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.bool
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_PLAIN_CLASSES = "comfy.", "diffusers.", "peft.", "transformers.", f"{foreign.PACKAGE}."  # they pickle as they are
 _SWITCHES = "allow_fp16_accumulation", "allow_tf32"
 
 
@@ -53,7 +54,11 @@ class Dice(View):
         name, keys, *rest = np.random.get_state()
         found: Contents = {"python": random.getstate(), "numpy": (name, np.asarray(keys).tobytes(), *rest)}
         found |= {"cpu": _bytes(torch.get_rng_state())}
-        found |= {self._device.type: _bytes(self._card.get_rng_state(self._device))} if self._card else {}
+        found |= (
+            {self._device.type: _bytes(self._card.get_rng_state(self._device))}
+            if self._card and self._card.is_initialized()
+            else {}
+        )
         return found | {name: getattr(torch.backends.cuda.matmul, name, None) for name in _SWITCHES}
 
     def write(self, change: Contents) -> None:
@@ -190,15 +195,21 @@ def difference(old: Contents, new: Contents) -> Contents:
 
 
 def _is_mutable(value: Any) -> bool:
-    if isinstance(value, dict | list | set | deque | View | FunctionType | torch.Generator | random.Random):
+    if isinstance(value, dict | list | set | deque | View | torch.Generator | random.Random):
         return True
+    if isinstance(value, FunctionType):
+        return foreign.is_local(value) or not foreign.is_importable(value)
     if isinstance(value, Tensor):
         return type(value) is Tensor and value.dtype in _SUMMED and not (value.is_meta or value.is_sparse)
     if isinstance(value, type):
         return foreign.is_local(value)
     kind = type(value)
     plain = hasattr(value, "__dict__") and not isinstance(value, ModuleType | Enum)
-    return plain and (kind is SimpleNamespace or foreign.is_foreign(kind) or foreign.of_a_host(kind.__module__))
+    return plain and (
+        isinstance(value, SimpleNamespace | nn.Module)
+        or foreign.is_local(kind)
+        or kind.__module__.startswith(_PLAIN_CLASSES)
+    )
 
 
 def reachable(roots: Iterable[Any], stops: Callable[[Any], bool]) -> Iterator[tuple[Any, Contents]]:
@@ -214,6 +225,8 @@ def reachable(roots: Iterable[Any], stops: Callable[[Any], bool]) -> Iterator[tu
             waiting += [value.__func__, getattr(value, "__self__", None)]
         elif isinstance(value, partial):
             waiting += [value.func, value.args, *value.keywords.values()]
+        elif remake := foreign.rewrapped(value):
+            waiting += remake[1]
         elif _is_mutable(value):
             yield value, (contents := read(value))
             waiting += [*contents.values(), type(value)]

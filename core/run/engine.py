@@ -28,10 +28,11 @@ from ..parallel.sequence import Sharding
 from ..parallel.tensor import Exchanges
 from ..parallel.weight_shares import Share
 from ..patches.mirror import Reflection, Update
-from ..split.agreement import Agreement, Diverged, has_nan
+from ..split.agreement import Agreement, has_nan
 from ..split.replicated import BLOCK, Attend
 from ..split.splitter import Findings, Learnt, Splitter, Splitting
 from ..split.verdicts import BETWEEN, RECORD, SPLITS, TOGETHER
+from ..workers.pool import Disagreed
 from ..workers.rank import Rank
 from ..workers.wire import Parcel
 from .call import Needs
@@ -200,7 +201,8 @@ def evaluate(rank: Rank, key: Hashable, ask: Ask) -> Reply:
         if ask.splitting and ask.splitting.tries_batch and mesh.size("pipeline") == 1:
             return Reply(None, {}, False, 0, 0, 0, 0, replace(findings, batch_failed=True))
         if ask.splitting and ask.needs.patch:  # if the fault is the patch's own, the host meets it again
-            raise Diverged(f"it failed there ({type(error).__name__}: {str(error)[:300]})") from error
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+            raise Disagreed(f"it failed on the ranks ({cause})") from error
         raise
 
     for wait in (wait for pipeline in pipelines for wait in pipeline.sending):

@@ -5,7 +5,7 @@ mixes another rank's rows into its own makes them NaN too, so a block's first ca
 Later calls of the same sizes repeat what that found, and never wait for the device.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,11 +118,14 @@ class Lean(Replicated):
         part = spared(own.spans, *qkv, mask, kernel.attend) if spared else kernel.attend(*qkv, mask)
         return own.put(part.new_full((*q.shape[:3], v.shape[3]), torch.nan), part, 1)
 
-    def finished(self, outputs: Any) -> Any:
-        """The block's outputs, whole."""
+    def finished(self, outputs: Any, inputs: Sequence[Tensor]) -> Any:
+        """The block's outputs, whole. One that is an input stays that."""
 
         def whole(x: Tensor) -> Tensor:
-            return self._mended(x.flatten(0, -2), True).view(x.shape) if x.ndim > 1 and numbers(x) else x
+            mended = self._mended(x.flatten(0, -2), True).view(x.shape) if x.ndim > 1 and numbers(x) else x
+            if not any(x is one for one in inputs):
+                return mended
+            return x if mended.data_ptr() == x.data_ptr() else x.copy_(mended)
 
         with self.agreement.apart():
             return tree_map_only(Tensor, whole, outputs)

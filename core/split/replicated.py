@@ -16,6 +16,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ..attention.routes import Kernel, for_each_head
+from ..blocks.compiled import untraced
 from ..blocks.seam import wrapped
 from ..parallel.layout import SEQUENCE
 from ..parallel.mesh import Mesh
@@ -118,9 +119,9 @@ class Replicated:
                 if not (
                     (leaves and not is_linear(piece.module)) or (patched and {*patched} & {*piece.module.modules()})
                 ):
-                    stack.enter_context(wrapped(piece.module, partial(self._module, piece)))
+                    stack.enter_context(wrapped(piece.module, partial(untraced(Replicated._module), self, piece)))
             if pieces and patched and not leaves and self.mesh.size("tensor") == 1:
-                stack.enter_context(_Linears(self._linear))
+                stack.enter_context(_Linears(partial(untraced(Replicated._linear), self)))
             yield
 
     def _pays(self, work: float) -> bool:

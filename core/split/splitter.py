@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..attention import sdpa
 from ..attention.routes import Asked
-from ..blocks.compiled import Tracing
+from ..blocks.compiled import Tracing, untraced
 from ..blocks.seam import Call, Layer, Outputs, Run, through
 from ..parallel.pipefusion import Band
 from ..patches import foreign
@@ -94,6 +95,16 @@ def _copied(value: Any) -> Any:
 
 def _copy(args: Mapping[Any, Any]) -> dict[Any, Any]:
     return {name: _copied(value) for name, value in args.items()}
+
+
+def _tensors(args: Mapping[Any, Any]) -> list[Any]:
+    return [one for one in args.values() if not isinstance(one, dict)]
+
+
+def _in_place(outputs: Any, copies: Mapping[Any, Any], args: Mapping[Any, Any]) -> Any:
+    """Where a block has worked in place on a copy, the original gets the result, since a patch may have kept that."""
+    originals = dict(zip(map(id, numbers(_tensors(copies))), numbers(_tensors(args)), strict=True))
+    return tree_map_only(Tensor, lambda x: originals[id(x)].copy_(x) if id(x) in originals else x, outputs)
 
 
 def _unknown(code: Iterable[Any]) -> list[Any]:
@@ -176,7 +187,7 @@ class Splitter:
 
     def _compare(self, block: _Block) -> None:
         """At once if a patch may have run before it. Otherwise the first block's inputs count at the call's end."""
-        given = [one for one in block.args.values() if not isinstance(one, dict)]
+        given = _tensors(block.args)
         if self._one.needs.patch:
             self.agreement.meet(self._learnt.paths[block.module], given)
         elif not self.counts:
@@ -212,7 +223,7 @@ class Splitter:
         if not (splits := [split for split in splits if (kind, split) not in self._failed]):
             return REPLICATED, self._free(Replicated, block, block.args)
         before, reads, spare = self._state(block), self.agreement.reads, _copy(block.args)
-        expected = self._free(Replicated, block, _copy(spare), plain=True)
+        expected = self._free(Replicated, block, copies := _copy(spare), plain=True)
         after, exact = self._state(block), not (one.attention and self._learnt.calls)
         changed = [thing for thing, _ in before.changes()]
         stored = block.theirs and any(
@@ -225,7 +236,7 @@ class Splitter:
         )
         for split in splits if self.agreement.all(not once) else ():
             self._in_full = not exact
-            got = self._tried(record[0]) if split == RECORD else self._lean(block._replace(args=_copy(spare)))
+            got = self._tried(record[0]) if split == RECORD else self._lean(block._replace(args=spare))
             self._in_full = False
             right = record[1](expected) if split == RECORD else expected
             fits = got is not None and self.agreement.all(
@@ -233,9 +244,9 @@ class Splitter:
             )
             after.restore()
             if fits:
-                return split, got
+                return split, _in_place(got, spare, block.args)
             self._failed.add((kind, split))
-        return REPLICATED, expected
+        return REPLICATED, _in_place(expected, copies, block.args)
 
     def _state(self, block: _Block) -> Snapshot:
         roots = [*block.theirs, *(one for one in block.args.values() if not numbers(one) or isinstance(one, dict))]
@@ -253,19 +264,15 @@ class Splitter:
 
     def _lean(self, block: _Block) -> Any:
         """None if its rows get lost. Its first call of some sizes works on copies."""
-        key = (
-            block.module,
-            self._entry(block),
-            *(x.shape for x in numbers([x for x in block.args.values() if not isinstance(x, dict)])),
-        )
+        key = block.module, self._entry(block), *(x.shape for x in numbers(_tensors(block.args)))
         if plan := self._learnt.plans.get(key):
             return self._free(partial(Lean, plan=plan), block, block.args)
         if key in self._learnt.plans:
             return None
-        found: Plan = {}
-        outputs = self.agreement.attempt(partial(self._free, partial(Lean, plan=found), block, _copy(block.args), True))
-        self._learnt.plans[key] = found if outputs is not None else {}
-        return outputs
+        plan, copies = {}, _copy(block.args)
+        outputs = self.agreement.attempt(partial(self._free, partial(Lean, plan=plan), block, copies, careful=True))
+        self._learnt.plans[key] = {} if outputs is None else plan
+        return _in_place(outputs, copies, block.args)
 
     def _free(
         self, kind: Callable[..., Replicated], block: _Block, args: Any, careful: bool = False, plain: bool = False
@@ -283,11 +290,11 @@ class Splitter:
                 stack.enter_context(exchanges.whole(block.module))
             stack.enter_context(split.applied(block.module, list(args.values()), block.patched, bool(compiler)))
             kernel = self._adapter.attending(stack, split.attend, block.module, args, isinstance(split, Lean))
-            attend: Any = partial(_from_torch, split.attend, kernel)
+            attend: Any = partial(untraced(_from_torch), split.attend, kernel)
             stack.enter_context(sdpa.Catching(compiler.exit("sdpa", attend) if compiler else attend, once=False))
             outputs = block.run(args)
         self.counts["shared"] += bool(split.shared)
-        return split.finished(outputs) if isinstance(split, Lean) else outputs
+        return split.finished(outputs, numbers(_tensors(args))) if isinstance(split, Lean) else outputs
 
     def _spare(self, asked: list[Any], q: Tensor, k: Tensor, mask: Any) -> Callable[..., Tensor] | None:
         call, family = self._call, self._one.family

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..attention.calibration import Recorder
@@ -15,16 +14,13 @@ from ..attention.fast import CachedAttention, Question
 from ..attention.orders import FastSettings, Order, Orders
 from ..attention.plan import FULL, policy, shares
 from ..attention.routes import Asked
-from ..attention.window import Picture, window_for
+from ..attention.window import Picture
 from ..parallel.layout import Layout
 from ..plans import Unsuited
 from ..run.call import ModelCall
 from ..run.engine import Engine, OnRank, Pass
 from ..run.technique import Offer, Summary, Technique
 from ..run.workload import Workload
-
-_CPU = torch.device("cpu")
-_NO_WINDOW = "A window sees all of the text and the references, and in some blocks it would have saved less than it costs, so those attended in full."
 
 
 class _Account(NamedTuple):
@@ -107,11 +103,5 @@ class _Stores(OnRank):
         elif not (asked.is_square and asked.keys == total and of_keys):
             attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
         else:
-            picture, task = Picture(order.call.grid, start, total), order.tasks[call.index]
-            if (
-                task.pays_under * size * total <= window_for(picture, order.window, (0, size), _CPU).pairs
-                and task.pays_under < 1
-            ):
-                attention.notices[_NO_WINDOW], order = None, replace(order, tasks={call.index: task.without_window()})
-            return lambda *rest: attention(order, Question(call.index, picture, *rest))
+            return lambda *rest: attention(order, Question(call.index, Picture(order.call.grid, start, total), *rest))
         return None

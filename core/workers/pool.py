@@ -279,8 +279,8 @@ class Pool:
         self._busy.remove(worker)
         with suppress(queue.Empty):
             while is_first_reply and self._busy:
-                other, *said = self._events.get(timeout=_AGREE_SECONDS)
-                if said != ["misfit", cause, of_record]:
+                other, status, *_ = self._events.get(timeout=_AGREE_SECONDS)
+                if status != "misfit":
                     break
                 self._busy.remove(other)
         if self._busy or not is_first_reply:
@@ -294,8 +294,8 @@ class Pool:
                 if status == "failed" and other is not worker:
                     worker, (kind, cause, trace) = other, rest
         self.close()
-        if kind == "CannotSend":
-            return CannotSend(cause)
+        if kind in ("CannotSend", "Disagreed"):
+            return (CannotSend if kind == "CannotSend" else Disagreed)(cause)
         if trace:
             logging.error("Blockstride %s: %s", worker, trace)
         cause = f"{kind}: {cause}" if kind else cause

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import marshal
 import math
 import mmap
 import pickle
@@ -11,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -20,7 +21,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..blocks.seam import Wrapper, beneath
-from ..patches.foreign import home, is_local
+from ..patches.foreign import home, is_local, rewrapped
 from . import shared
 
 PACKAGE = __name__.removesuffix(".core.workers.wire")
@@ -95,6 +96,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _itself, (beneath(value),)
         if kind in _LOCKS:  # a rank has one thread
             return _LOCKS[kind], ()
+        if kind is CodeType:  # cloudpickle forgets its file, which Triton and tracebacks read
+            return marshal.loads, (marshal.dumps(value),)
+        if remake := rewrapped(value):
+            return remake
         if isinstance(value, Tensor) and hasattr(kind, "__tensor_flatten__"):  # quantised, around plain tensors
             names, context = kind.__tensor_flatten__(value)
             inner = {name: getattr(value, name) for name in names}

@@ -254,6 +254,30 @@ def inject_a_hook(model):
     model.set_injections("theirs", [PatcherInjection(inject, lambda patcher: hooks and hooks.pop().remove())])
 
 
+def compile_parts(model):
+    @torch.compiler.disable
+    def doubled(x):
+        return 2 * x
+
+    @torch.compile(backend="eager")
+    def override(attention, *args, **kwargs):
+        return attention(*args, **kwargs)
+
+    _around(model, doubled)
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+
+
+def keep_the_input(model):
+    """On Flux. It also leaves the options out, as old copies of a model's forward do."""
+
+    def replace(args, extra):
+        kept, block = args["img"], model.get_model_object("diffusion_model.double_blocks.1")
+        img, txt = block(img=kept, txt=args["txt"], vec=args["vec"], pe=args["pe"])
+        return {"img": img + kept, "txt": txt}
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 1)
+
+
 def log_calls(model, path):
     def wrapper(apply, call):
         log(path, sigma=call["timestep"][0].item(), sides=call["cond_or_uncond"])

@@ -1,10 +1,11 @@
 """Reaches a block's attention by ComfyUI's attention override."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
 from ....core.attention.routes import Kernel, Route, Router
-from ....core.blocks.compiled import Cover
+from ....core.blocks.compiled import Cover, untraced
 from ....core.blocks.seam import Call, wrapped
 from ....core.split.replicated import Attend
 from .backends import OVERRIDE, TORCHS, unwrapped
@@ -28,7 +29,9 @@ class Overriding(Router):
 
     def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
         options, module = call.args.get("transformer_options"), call.block.get_submodule(name)
-        override: Override = partial(_attend, route, options or {})
+        if options is None and _takes_options(type(call.block).forward):  # a pack's own forward may leave them out
+            call = call.with_args(transformer_options=(options := {}))
+        override: Override = partial(untraced(_attend), route, options or {})
         changes: dict[str, Any] = {OVERRIDE: self.through(name, override, options or {}) if self.through else override}
         if options is None:
             stack.enter_context(_rebound(module, changes, within=bool(name), compiled=bool(self.through)))
@@ -42,6 +45,11 @@ class Overriding(Router):
         else:
             stack.enter_context(wrapped(module, partial(_with_options, changes)))
         return call
+
+
+@cache
+def _takes_options(forward: Callable[..., Any]) -> bool:
+    return "transformer_options" in inspect.signature(forward).parameters
 
 
 def _with_options(changes: Mapping[str, Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +94,9 @@ def beneath_overrides(attend: Attend) -> Iterator[None]:
         for wrapper in (one for one in wrappers if "func" in one.__code__.co_freevars):
             cell = wrapper.__closure__[wrapper.__code__.co_freevars.index("func")]
             stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-            cell.cell_contents = update_wrapper(partial(_beneath, attend, cell.cell_contents), cell.cell_contents)
+            cell.cell_contents = update_wrapper(
+                partial(untraced(_beneath), attend, cell.cell_contents), cell.cell_contents
+            )
         yield
 
 
@@ -100,7 +110,7 @@ def _beneath(attend: Attend, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads:
 def above_override(attend: Attend, options: dict[str, Any]) -> Iterator[None]:
     """Where ranks have only some keys, an override with a kernel of its own must get them all."""
     if (theirs := options.get(OVERRIDE)) is not None:
-        options[OVERRIDE] = partial(_attend, attend, dict(options))
+        options[OVERRIDE] = partial(untraced(_attend), attend, dict(options))
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+from comfy.model_management import unload_model_and_clones
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from comfy.utils import get_attr
@@ -94,6 +95,14 @@ def on_modules(patcher: ModelPatcher) -> list[Any]:
     found += [one for name, one in patcher.object_patches.items() if is_inside(patcher, name) and callable(one)]
     found += [one.inject for name, some in patcher.injections.items() if name != BYPASS for one in some]
     return [one for one in found if foreign.is_foreign(one) and not foreign.is_trusted(one)]
+
+
+def take_off_modules(patcher: ModelPatcher) -> None:
+    """Those that the last clone to be loaded has put in would be taken for the model's own."""
+    if any(
+        isinstance(one, nn.Module) and is_inside(patcher, name) for name, one in patcher.object_patches_backup.items()
+    ):
+        unload_model_and_clones(patcher, unload_additional_models=False)
 
 
 def for_the_patcher(patcher: ModelPatcher) -> dict[str, Any]:

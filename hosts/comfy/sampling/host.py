@@ -16,6 +16,7 @@ from ....core.blocks.compiled import blocks_of
 from ....core.blocks.family import Family
 from ....core.parallel import batch
 from ....core.parallel.cards import moved
+from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.rows import Span
 from ....core.patches.mirror import Mirror
 from ....core.patches.state import Attributes, Snapshot, reachable
@@ -51,11 +52,7 @@ class _Known(dict[int, tuple[Any, ...]]):
 
 class ComfyHost(Host):
     restarts = True  # the sampler has the stand-in by the time that ranks fail
-    fit, measured, proofs_file = (
-        staticmethod(pool.fit),
-        staticmethod(machine.measured),
-        staticmethod(machine.proofs_file),
-    )
+    measured, proofs_file = staticmethod(machine.measured), staticmethod(machine.proofs_file)
     memory, has_dtype = staticmethod(machine.memory), staticmethod(machine.has_dtype)
     workload: ComfyWorkload
 
@@ -70,6 +67,12 @@ class ComfyHost(Host):
         self._weights: Weights | None = None
         self._numbers: dict[str, float] = {}
         self._unsettled = False
+
+    def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
+        layout, notices = pool.fit(config)
+        if len(layout.devices) > 1 and any("distorch" in name for name in vars(self.patcher.model)):
+            notices.append("Ranks place their weights themselves, so DisTorch's allocation holds only in one process.")
+        return layout, notices
 
     def name(self, patch: Any) -> str:
         return self.workload.author(patch)

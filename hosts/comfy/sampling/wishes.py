@@ -6,6 +6,7 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
+from ....core.blocks.compiled import CompileSettings
 from ....core.run.run import PARALLEL, Run
 from ....core.run.technique import Summary, Wish
 from ....core.techniques.auto_cache import AutoCache
@@ -47,7 +48,8 @@ class Wishes:
     """Of one run."""
 
     def __init__(self, guider: Any) -> None:
-        patcher = guider.model_patcher
+        self.patcher = patcher = guider.model_patcher
+        """The one to sample with."""
         self._requests = requests_of(patcher)
         self.granted: dict[str, Any] = {name: request.wish for name, request in self._requests.items()}
         self._notices = {name: list(request.notices) for name, request in self._requests.items()}
@@ -67,6 +69,9 @@ class Wishes:
         # A graph of the whole model would hold our layers, but suits what stays outside the model.
         outside = all(name != PARALLEL and one.wish.kind.predicts for name, one in self._requests.items())
         self._stock_compile = None if outside else compiling.stock_settings(patcher.model_options)
+        if not outside and hasattr(patcher.object_patches.get("diffusion_model"), "_orig_mod"):  # by another pack
+            self.patcher, self._stock_compile = patcher.clone(), self._stock_compile or CompileSettings()
+            del self.patcher.object_patches["diffusion_model"]
         if self._stock_compile and COMPILE in self.granted:
             self._notices[COMPILE].append("This node goes before TorchCompileModel, which is off.")
         elif self._stock_compile:

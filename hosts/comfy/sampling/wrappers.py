@@ -27,10 +27,16 @@ KEY = "blockstride"
 
 def sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *args: Any, **kwargs: Any) -> Any:
     """The OUTER_SAMPLE wrapper."""
-    guider, start = executor.class_obj, time.perf_counter()
-    setup, wishes = setup_of(guider.model_patcher, sampler, sigmas), Wishes(guider)
-    host = ComfyHost(ComfyWorkload(guider, setup, kwargs.get("latent_shapes") or [noise.shape]))
-    with closing(Run(host, wishes.granted.values(), wishes.config)) as run:
+    guider, start, given = executor.class_obj, time.perf_counter(), executor.class_obj.model_patcher
+    wishes = Wishes(guider)
+    guider.model_patcher = patcher = wishes.patcher
+    if wishes.config:
+        patches.take_off_modules(patcher)
+    with ExitStack() as whole:
+        whole.callback(setattr, guider, "model_patcher", given)
+        shapes = kwargs.get("latent_shapes") or [noise.shape]
+        host = ComfyHost(ComfyWorkload(guider, setup_of(patcher, sampler, sigmas), shapes))
+        run = whole.enter_context(closing(Run(host, wishes.granted.values(), wishes.config)))
         before = host.patches_now(guider.model_options)
         while True:
             try:

@@ -28,6 +28,7 @@ from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
 from blockstride.core.parallel import group as groups
 from blockstride.core.parallel.layout import Layout
 from blockstride.core.parallel.vae_bands import Bands
+from blockstride.core.patches.state import Dice
 from blockstride.core.plans import Setup
 from blockstride.core.run import engine
 from blockstride.core.run.call import Label, Numbering
@@ -137,6 +138,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(groups.Group, "_mark", lambda self: SimpleNamespace(elapsed_time=lambda end: 0))
     monkeypatch.setattr(FakeTensor, "tolist", torch.Tensor.tolist)  # its own asks for each number by itself
     monkeypatch.setattr(fast, "window_for", functools.cache(window))
+    monkeypatch.setattr(Dice, "read", lambda self: {})
     monkeypatch.setattr(Rank, "memory", lambda self: 0)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)  # once, after a model call
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda like: True)

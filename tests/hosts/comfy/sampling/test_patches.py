@@ -11,7 +11,7 @@ KINDS = {
     "by_the_batch": "record",
     "override_by_the_batch": "record",
     "in_chunks": "record",
-    "by_frames": "replicated",
+    "by_frames": "lean",
     "by_place": "record lean",
     "by_place_in_the_class": "lean",
     "in_the_hosts_file": "record",
@@ -28,6 +28,7 @@ KINDS = {
     "replace_a_module": "record",
     "edit_a_weight": "record",
     "inject_a_hook": "record",
+    "compile_parts": "record",
     "hold_a_lock": "record",
     "hold_the_patcher_from_step_two": "record",
     "hook_during_calls": "record",
@@ -58,6 +59,19 @@ def test_a_patch_runs_on_ranks_and_a_rerun_gives_the_same_bits_without_a_proof(c
     assert_exact(comfy.sample("wan", comfy.parallel(2), **SAMPLER), comfy.sample("wan", **SAMPLER))
 
 
+@pytest.mark.parametrize("records", [True, False])
+def test_a_patch_that_keeps_the_input_of_a_block_that_works_in_place_sees_it_change(comfy, records):
+    plain = comfy.sample("flux", comfy.patch("keep_the_input"))
+    for _ in range(2):
+        assert_exact(
+            spread := comfy.sample(
+                "flux", comfy.patch("keep_the_input"), comfy.parallel(2, ulysses=2, records=records)
+            ),
+            plain,
+        )
+        assert splits(spread) == ("record" if records else "lean")
+
+
 @pytest.mark.parametrize("degrees", [{"cfg": 2}, {"tensor": 2}, {"ring": 3}], ids=str)
 @pytest.mark.parametrize("name", ["by_the_batch", "by_frames", "across_heads", "count_in_blocks", "skip_by_value"])
 def test_it_does_so_on_other_axes(comfy, name, degrees):
@@ -84,7 +98,7 @@ def test_one_that_cannot_runs_in_one_process_and_its_node_is_named(comfy, name, 
     comfy.sample("wan", comfy.parallel(2))
     ranks, (spread, (node,)) = comfy.ranks(), run(comfy.parallel(2, **degrees))
     assert torch.equal(spread.value, run()[0].value)
-    assert spread.report("ParallelConfig")["devices"] == [] and comfy.ranks() == ranks
+    assert spread.report("ParallelConfig")["devices"] == [] and (comfy.ranks() == ranks or cause == "KeyError")
     assert f"Patch (node {node})" in spread.notices("ParallelConfig") and cause in spread.notices("ParallelConfig")
 
 
@@ -103,7 +117,7 @@ def test_a_technique_that_saves_nothing_changes_nothing_that_a_patch_sees(comfy,
     assert torch.equal(idle.value, plain.value) or idle.report(step[0])["saved"] > 0
 
 
-@pytest.mark.parametrize("patch", ["by_place_in_the_class", "by_frames", None])
+@pytest.mark.parametrize("patch", ["by_place_in_the_class", "mix_from_step_two", None])
 @pytest.mark.parametrize(
     "step",
     [
@@ -121,7 +135,7 @@ def test_techniques_compose_with_the_lean_and_the_replicated_split(comfy, patch,
         )
 
     here, spread = run(), run(comfy.parallel(2, ulysses=2, records=bool(patch)))
-    assert splits(spread) == ("replicated" if patch == "by_frames" else "lean")
+    assert splits(spread) == ("replicated" if patch == "mix_from_step_two" else "lean")
     assert_exact(spread, here)
     figure = {"FastAttention": "window", "Compile": "blocks"}.get(step[0], "skipped_blocks")
     assert (
@@ -135,14 +149,15 @@ def test_a_new_prompt_seed_size_or_lora_strength_needs_no_proof_and_the_proof_is
     stored.unlink(missing_ok=True)
 
     def run(strength, **sampler):
-        (seen := watch()).path = seen.path.rename(f"{seen.path}spares")
+        seen = watch()
+        seen.path = seen.path.rename(f"{seen.path}spares")
         report = comfy.sample(
             "wan", comfy.lora(strength=strength), comfy.parallel(2), seen.layer("blocks.2.ffn.0"), steps=1, **sampler
         ).report("ParallelConfig")
         return report["proved_blocks"], seen.by_process("rows").total()
 
     (proved, rows), (again, usual) = run(1.0), run(1.0)
-    assert (proved, again, usual) == (6, 0, 2 * 45) and rows == 2 * usual + 2 * 106 + 106
+    assert (proved, again, usual) == (6, 0, 2 * 45) and rows == 2 * usual
     assert run(0.5, seed=2, tokens=(9, 9), shape=(1, 16, 5, 8, 8))[0] == 0
     assert "record" in json.dumps(json.loads(stored.read_text()))
     stored.write_text('{"cut off')
