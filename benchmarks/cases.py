@@ -1,7 +1,7 @@
 """What is measured: stock workflows on models of a real width, with random weights."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,9 @@ def cases(devices: str) -> dict[str, Case]:
     def cache(kind: str, node: Inputs) -> Case:
         return Case("cache", deep, {kind: Way(node, 0.97)}, steps=8, kind=kind)
 
+    narrow = flux("narrow_flux", 12, 2, 4, 88) if cpu else still
+    lean = ways(ulysses=None) | {"lean": Way({"devices": devices, "ulysses": 2, "records": False}, 1.6)}
+    lean |= {"lean's traffic": Way({}, 1.5)}
     one_call = ways(ulysses=0.97, ring=0.95, tensor=0.92, planner=0.95)
     slowed = {"ulysses": Way({"devices": devices, "ulysses": 2, "speeds": "1, 0.5"}, 0.9, slowed=True)}
     slowed |= {"ulysses, equal shares": Way({"devices": devices, "ulysses": 2}, slowed=True)}
@@ -98,6 +101,11 @@ def cases(devices: str) -> dict[str, Case]:
     return {
         "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
+        "unknown-flux": Case("unknown", narrow, lean, steps),
+        "unknown-wan": Case("unknown", short, lean, steps),
+        "proof-flux": Case(
+            "proof", narrow, ways(ulysses=1.5, tensor=1.5) | {"lean": replace(lean["lean"], target=1.5)}
+        ),
         "cfg-wan": Case("ranks", short, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0),
         "data-wan": Case("ranks", short, ways(data=0.98), steps, batch=2),
         **({"slowed-wan": Case("ranks", short, slowed)} if cpu else {}),

@@ -19,7 +19,14 @@ from .cases import Case, Inputs
 
 Round = dict[str, dict[str, float]]
 AT_MOST: tuple[str, ...] = "share of the model", "milliseconds a call", "share of the plain peak", "times as long"
-AT_MOST += "seconds added", "times the model", "percent added", "times the model's growth"
+AT_MOST += (
+    "seconds added",
+    "times the model",
+    "percent added",
+    "times the model's growth",
+    "times Ulysses'",
+    "calls added",
+)
 """The figures for which less is better."""
 
 
@@ -103,6 +110,26 @@ def ranks(case: Case, servers: Servers) -> Round:
         found[name] |= {"speed-up": gain, ideal: gain / ceiling / (0.75 if case.ways[name].slowed else 1)}
     if "planner" in results:
         print(f"  {report_of(results['planner'])['reason']}", flush=True)
+    return found
+
+
+def unknown(case: Case, servers: Servers) -> Round:
+    """A model without its record, beside the same with it."""
+    found = ranks(replace(case, ways={name: way for name, way in case.ways.items() if way.node}), servers)
+    found["lean"]["speed-up"] = found["lean"].pop("speed-up")
+    return found | {"lean's traffic": {"times Ulysses'": found["lean"]["MB a step"] / found["ulysses"]["MB a step"]}}
+
+
+def proof(case: Case, servers: Servers) -> Round:
+    """What a run of one call takes longer with no verdict on file, in such calls."""
+    found: Round = {}
+    for name, way in case.ways.items():
+        known = timed(servers.main, case, way.node)
+        (servers.main.base / "user" / "blockstride" / "proofs.json").unlink()
+        proving = servers.main.run(case.workflow(way.node))
+        if report_of(known)["proved_blocks"] or not report_of(proving)["proved_blocks"]:
+            raise SystemExit("The proof ran in the wrong run.")
+        found[name] = {"calls added": proving.seconds / known.seconds - 1}
     return found
 
 

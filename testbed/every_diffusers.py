@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import diffusers
@@ -273,4 +272,4 @@ def miniature(name: str) -> tuple[Any, dict[str, Any]]:
             return model, fitted(call)
         except Exception as error:
             errors.append(error)
-    raise ExceptionGroup(f"No call of {name} works", errors)
+    raise ValueError(f"No call of {name} works: {errors}")

@@ -55,7 +55,7 @@ def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fitted(call: Callable[[Callable[[str], int]], T]) -> T:
-    """Finds the widths of a model's inputs. `call` asks for each by a name, and torch's errors say what was expected."""
+    """Finds the widths of a model's inputs. `call` asks for each by name, and torch's errors say what fits."""
     widths: dict[str, int] = {}
     while True:
         try:

@@ -32,8 +32,6 @@ _MODELS = {
     r"sd3": "SD3.5",
 }
 _NOT_SAMPLED = "sam3"  # a segmentation model, which a checkpoint loader also reads
-# Stock nodes whose patches keep a model in ComfyUI's own process. The cache still applies.
-ONE_PROCESS = {"FluxKVCache", "WanInfiniteTalkToVideo", "SamplerARVideo", "AnimaLLLiteApply", "SUPIRApply"}
 
 
 def _nodes(workflow: Any) -> list[Any]:
@@ -57,15 +55,14 @@ def official() -> Iterator[tuple[str, Any]]:
             yield path.name.removesuffix(".json"), workflow
 
 
-def classified() -> Iterator[tuple[str, set[str], set[str]]]:
+def classified() -> Iterator[tuple[str, set[str]]]:
     """For each of those: its name, its models, and its nodes that keep them from the ranks."""
     for name, workflow in official():
         nodes = _nodes(workflow)
         loaded = [n["widgets_values"][0] for n in nodes if re.search("UNETLoader|CheckpointLoader", n["type"])]
-        models = {_model(file) for file in loaded if not file.startswith(_NOT_SAMPLED)}
-        yield name, models, {node["type"] for node in nodes} & ONE_PROCESS
+        yield name, {_model(file) for file in loaded if not file.startswith(_NOT_SAMPLED)}
 
 
 if __name__ == "__main__":
-    for template, kinds, obstacles in classified():
-        print(f"{template:60} {'; '.join(sorted(kinds))}", *(f"(one process: {node})" for node in sorted(obstacles)))
+    for template, kinds in classified():
+        print(f"{template:60} {'; '.join(sorted(kinds))}")

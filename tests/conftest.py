@@ -313,9 +313,9 @@ def products():
 
 @pytest.fixture(scope="session")
 def documented_splits():
-    """By host, then by class: what docs/models.md says that it gets without a record."""
+    """By host, then by class: what docs/splits.md says that it gets without a record."""
     rows = (
-        line.split("|")[1:4] for line in (ROOT / "docs/models.md").read_text("utf-8").splitlines() if line[:2] == "| "
+        line.split("|")[1:4] for line in (ROOT / "docs/splits.md").read_text("utf-8").splitlines() if line[:2] == "| "
     )
     return {(host.strip(), name): split.strip() for host, split, names in rows for name in re.findall("`(.*?)`", names)}
 

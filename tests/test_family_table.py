@@ -9,24 +9,24 @@ from blockstride.testbed.miniatures import WITH_RECORD
 
 
 def table():
-    classified = list(templates.classified())
-    counts = Counter(model for _, kinds, _ in classified for model in kinds)
-    held_back = Counter(model for _, kinds, obstacles in classified for model in kinds if obstacles)
+    counts = Counter(model for _, kinds in templates.classified() for model in kinds)
     rows = {}
     for spec in WITH_RECORD.values():
         name = family_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name
         rows.setdefault(name, ["yes", "yes", "yes", {}])[3].update(dict.fromkeys(spec.scenes))
-    rows |= {templates.INSPECTED: ["by inspection", "no", "yes", {}], templates.UNET: ["no", "no", "yes", {}]}
+    rows |= {
+        templates.INSPECTED: ["by inspection", "Ulysses, without a record", "yes", {}],
+        templates.UNET: ["no", "Ulysses, but for the convolutions", "yes", {}],
+    }
     assert set(counts) <= set(rows)
     for name, (*features, scenes) in rows.items():
-        count = f"{counts[name]} ({held_back[name]})" if held_back[name] else str(counts[name])
-        yield f"| {' | '.join([name, *features, ', '.join(scenes).replace('_', ' '), count])} |"
+        yield f"| {' | '.join([name, *features, ', '.join(scenes).replace('_', ' '), str(counts[name])])} |"
 
 
 def test_every_official_template_with_a_sampler_is_classified():
     classified = list(templates.classified())
     assert len(classified) == 210
-    assert [name for name, kinds, _ in classified if not kinds] == []
+    assert [name for name, kinds in classified if not kinds] == []
 
 
 def test_the_manual_has_the_true_table():

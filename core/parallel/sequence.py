@@ -37,7 +37,7 @@ class Sharding:
         self._wholes: dict[str, tuple[Tensor, Tensor]] = {}
 
     def untouched(self, call: Call) -> Call | None:
-        """For a layer within: the call as the model made it, if all its rows are valid and no layer has changed them."""
+        """For a layer within: the call as the model made it, if all its rows are valid and still the same."""
         assert self._running
         given, args, _ = self._running
         return (

@@ -172,7 +172,7 @@ def has_changed_class(module: nn.Module, found: Sequence[Any]) -> bool:
 
 
 def in_classes(model: nn.Module, modules: Iterable[nn.Module]) -> list[Any]:
-    """Others' classes among these modules, and what they have done to the host's and to the functions that those call."""
+    """Others' classes among these modules, and what they have done to the host's classes and files."""
     classes = classes_of(modules)
     found = [one for kind in classes for one in in_class(kind).values()]
     found += [kind for kind in classes if is_foreign(kind) and _computes(kind) and _pack(kind) != _pack(type(model))]

@@ -1,4 +1,4 @@
-"""The mutable objects that a patch can reach: what they hold, what has changed in them, and how to change them alike."""
+"""The mutable objects that a patch can reach: what they hold, what has changed, and how to change them alike."""
 
 import random
 from abc import ABC, abstractmethod

@@ -106,7 +106,7 @@ class Replicated:
 
     @contextmanager
     def applied(self, block: nn.Module, args: Any, patched: Sequence[nn.Module], leaves: bool) -> Iterator[None]:
-        """`patched` are its modules with foreign code, which must see all rows once. `leaves` keeps to single layers."""
+        """`patched` are its modules with foreign code, which must see all rows once. `leaves` is for compiling."""
         pieces = self.pieces.of(block) if self.mesh.size(*SEQUENCE) > 1 else []
         widths = {piece.module.in_features for piece in pieces if is_linear(piece.module)}
         streams = [x for x in numbers(args) if x.ndim > 1 and x.shape[-1] in widths]
@@ -148,7 +148,7 @@ class Replicated:
         return self._split(forward, x) if plain and self._is_worth(x, weight.shape[-1], 1) else forward(x)
 
     def _probe(self, piece: _Piece, forward: Callable[..., Any], x: Tensor) -> bool:
-        """Whether some rows alone give those rows of the whole. On a real input, such as empty text, mixing may hide."""
+        """Whether some rows alone give those rows of the whole. A real input, such as empty text, may hide mixing."""
         if (key := (piece.kind, x.ndim, x.shape[-1], x.dtype)) not in self.pieces.by_rows:
             shape, generator = (*[2] * (x.ndim - 2), _PROBED_ROWS), torch.Generator().manual_seed(0)
             noise = (

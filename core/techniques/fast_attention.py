@@ -69,9 +69,7 @@ class FastAttention(Technique):
         elif not (self._orders or notices):
             notices.append("Every block attends in full in these steps. Calibration finds what can be spared.")
         elif work["saved"] < 0:
-            notices.append(
-                "Residuals were stored for steps that did not use them: those were skipped or cut off, or their windows had moved."
-            )
+            notices.append("Residuals went unused, since their steps were skipped or their windows had moved.")
         figures = parts | {"held_bytes": sum(one.held for one in accounts), "planned_bytes": self._planned}
         return f"saved {parts['saved']:.0%} of the self-attention", self._notices + notices, figures
 

@@ -65,7 +65,7 @@ class Session:
     def __init__(self, target: Any) -> None:
         self.target, self.bare = target, isinstance(target, nn.Module)
         self.targets = [target]
-        """With the pipelines that have been made from it, and so share its transformer. `target` is the latest in use."""
+        """With the pipelines that share its transformer. `target` is the latest in use."""
         self._midway = ExitStack()
         self.settings: dict[str, Any] = {}
         self.scheduler: Any = None

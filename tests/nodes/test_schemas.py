@@ -41,7 +41,7 @@ RELEASED = {
     "BlockstrideLoadCachePlan": (["name:COMBO"], [], ["STRING"]),
     "BlockstrideParallelConfig": (
         [],
-        f"model:MODEL devices:STRING {DEGREES} bands:INT warmup_steps:INT speeds:STRING".split(),
+        f"model:MODEL devices:STRING {DEGREES} bands:INT warmup_steps:INT speeds:STRING records:BOOLEAN".split(),
         ["MODEL", "PARALLEL_CONFIG"],
     ),
     "BlockstrideVAEDecode": (["samples:LATENT", "vae:VAE"], VAE.split(), ["IMAGE"]),

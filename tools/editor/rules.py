@@ -19,7 +19,7 @@ CACHE = Kind(
 )  # fmt: skip
 CONFIG = Kind(
     "BlockstrideParallelConfig", "Parallel Config", {"model": "MODEL"}, {"MODEL": "MODEL", "config": "PARALLEL_CONFIG"},
-    {"devices": "auto", **_DEGREES, "warmup_steps": 2, "speeds": "auto"}, (340, 500),
+    {"devices": "auto", **_DEGREES, "warmup_steps": 2, "speeds": "auto", "records": True}, (340, 500),
 )  # fmt: skip
 VAE = Kind(
     "BlockstrideVAE", "Parallel VAE", {"vae": "VAE", "config": "PARALLEL_CONFIG"}, {"VAE": "VAE"},

@@ -147,7 +147,7 @@ class Resident:
         return {worker: jobs[id(share)] for worker, share in shares.items()}
 
     def _send_whole(self, patcher: ModelPatcher, shares: Mapping[Worker, Share | None]) -> None:
-        """For a loader that left no recipe, or a model that was changed since. The ranks share one copy of the weights."""
+        """For a loader that left no recipe, or a model that was changed since. The ranks share its weights."""
         usual = vars(ModelPatcher(torch.nn.Module(), patcher.load_device, patcher.offload_device))
         settings = {
             k: v for k, v in vars(patcher).items() if k not in usual and isinstance(v, bool | int | float | str)

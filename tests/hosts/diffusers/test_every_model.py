@@ -26,6 +26,5 @@ def test_it_is_split_exactly_on_two_and_three_ranks(products, documented_splits,
         report = blockstride.report(model)["parallel"]
         assert torch.equal(again, first) and share < 1 / ranks + 0.3
         found = " and ".join(split for split, count in report["splits"].items() if count)
-        open("/tmp/lab/splits.txt", "a").write(f"diffusers|{found}|{name}|{ranks}|{share:.2f}\n")
-        assert 1 or (report["ulysses"], found) == (ranks, documented_splits["diffusers", name])
+        assert (report["ulysses"], found) == (ranks, documented_splits["diffusers", name])
     blockstride.disable(model)

@@ -31,7 +31,4 @@ def test_it_is_split_exactly_on_two_and_three_ranks(comfy, model_folder, product
         report = again.report("ParallelConfig")
         assert torch.equal(again.value, first.value) and share < 1 / ranks + 0.3 and not report["proved_blocks"]
         found = " and ".join(split for split, count in report["splits"].items() if count)
-        open("/tmp/lab/splits.txt", "a").write(
-            f"ComfyUI|{found}|{name if name in MINIATURES else kind}|{ranks}|{share:.2f}|{kind}\n"
-        )
-        assert 1 or (report["ulysses"], found) == (ranks, documented_splits["ComfyUI", kind])
+        assert (report["ulysses"], found) == (ranks, documented_splits["ComfyUI", kind])

@@ -59,6 +59,14 @@ def test_a_patch_runs_on_ranks_and_a_rerun_gives_the_same_bits_without_a_proof(c
     assert_exact(comfy.sample("wan", comfy.parallel(2), **SAMPLER), comfy.sample("wan", **SAMPLER))
 
 
+def test_comfyuis_cache_of_a_references_keys_runs_on_ranks(comfy):
+    plain, spread = (
+        comfy.scene("flux2", "reference", ("FluxKVCache", {}), *more) for more in ([], [comfy.parallel(2)])
+    )
+    assert_exact(spread, plain)
+    assert splits(spread) and plain.differs_by(comfy.scene("flux2", "reference")) > 100 * EXACT
+
+
 @pytest.mark.parametrize("records", [True, False])
 def test_a_patch_that_keeps_the_input_of_a_block_that_works_in_place_sees_it_change(comfy, records):
     plain = comfy.sample("flux", comfy.patch("keep_the_input"))
