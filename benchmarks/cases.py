@@ -101,7 +101,7 @@ def cases(devices: str) -> dict[str, Case]:
     return {
         "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
-        "unknown-flux": Case("unknown", narrow, lean, steps),
+        "unknown-flux": Case("unknown", still, lean, steps),
         "unknown-wan": Case("unknown", short, lean, steps),
         "proof-flux": Case(
             "proof", narrow, ways(ulysses=1.5, tensor=1.5) | {"lean": replace(lean["lean"], target=1.5)}

@@ -32,9 +32,9 @@ _PIXELS = {
     "pixel_hidden_size": 4,
 }
 _CASCADE = {"c_cond": 64, "c_hidden": [64, 64], "nhead": [4, 4], "blocks": [[1, 1], [1, 1]]}
-_NERF = {"nerf_hidden_size": 16, "nerf_mlp_ratio": 2, "nerf_depth": 1, "nerf_max_freqs": 2, "nerf_tile_size": 512}
+_NERF: dict[str, Any] = {"nerf_hidden_size": 16, "nerf_mlp_ratio": 2, "nerf_depth": 1, "nerf_max_freqs": 2}
 _NERF |= {"image_model": "chroma_radiance", "in_channels": 3, "out_channels": 3, "nerf_final_head_type": "linear"}
-_NERF |= {"nerf_embedder_dtype": None, "use_x0": False, "use_sequential_txt_ids": False}
+_NERF |= {"nerf_embedder_dtype": None, "use_x0": False, "use_sequential_txt_ids": False, "nerf_tile_size": 512}
 _DECODER = {
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -147,7 +147,7 @@ def _class_of(host: Any) -> Any:
 
 
 def miniature(name: str) -> Miniature:
-    host, known = getattr(models.supported_models, name), OTHERS[name]
+    host, known = models.host(name), OTHERS[name]
     given = host.unet_config | host.unet_extra_config | dict(known.config)
     config = host.unet_config | shrunk(defaults(_class_of(host)) | given) | dict(known.config)
     kind = host.latent_format

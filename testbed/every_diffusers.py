@@ -256,7 +256,7 @@ def miniature(name: str) -> tuple[Any, dict[str, Any]]:
     for latent in _LATENTS:
 
         def call(width: Width, latent: Any = latent) -> dict[str, Any]:
-            given = _CALLS.get(short, lambda width: {})(width)
+            given: dict[str, Any] = _CALLS[short](width) if short in _CALLS else {}
             channels = model.config.get("in_channels") or width("latent")
             arguments = {next(iter(list(inspect.signature(kind.forward).parameters)[1:])): noise(*latent(channels))}
             arguments |= {

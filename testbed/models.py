@@ -113,9 +113,13 @@ def lora(path: Path, layer: str, outputs: int, inputs: int, model: str = "diffus
     save(path, {f"{model}.{layer}.lora_up.weight": up, f"{model}.{layer}.lora_down.weight": down})
 
 
-def build(host: str, config: dict[str, Any], device: str = "cpu") -> Any:
+def host(name: str) -> Any:
+    return getattr(supported_models, name)
+
+
+def build(name: str, config: dict[str, Any], device: str = "cpu") -> Any:
     """ComfyUI's model around a transformer whose weights are not set."""
-    settings = getattr(supported_models, host)(config)
+    settings = host(name)(config)
     settings.unet_config |= {name: one for name, one in config.items() if name in settings.unet_config}
     settings.set_inference_dtype(torch.float32, None)
     with mock.patch.object(torch.nn.Module, "load_state_dict"):  # some take small embedders from the file

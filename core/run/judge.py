@@ -55,9 +55,8 @@ class Judge:
         findings, proofs, self.is_sound = [reply.findings for reply in replies], self._proofs, False
         if any(one.batch_failed for one in findings):
             self.compare_batch(None, None)
-        counts = sum(
-            (one.counts for one in findings[: self._layout.size(*TEAM) : self._layout.size(*TEAM[1:])]), Counter[str]()
-        )
+        of_each_stage = findings[: self._layout.size(*TEAM) : self._layout.size(*TEAM[1:])]
+        counts = sum((one.counts for one in of_each_stage), Counter[str]())
         spoiled, tried = any(one.spoiled for one in findings), any(one.tries_between for one in findings)
         if spoiled and (tried or counts[LEAN]):
             proofs.add(case.key, {BETWEEN: TOGETHER} if tried else {NO_LEAN: NO_LEAN})
@@ -70,9 +69,9 @@ class Judge:
         if counts[LEAN] or counts[REPLICATED]:
             self._patch = self._patch or call.needs.patch
         self._between |= call.needs.between_blocks or case.splitting.verdicts.get(BETWEEN) == TOGETHER
-        if not self._counts and case.splitting.splits and self._layout.size(*SEQUENCE) == self._layout.size():
-            if not (counts[RECORD] or counts["shared"]):
-                raise CannotSend("it has no blocks whose work can be shared")
+        only_tokens = case.splitting.splits and self._layout.size(*SEQUENCE) == self._layout.size()
+        if only_tokens and not (self._counts or counts[RECORD] or counts["shared"]):
+            raise CannotSend("it has no blocks whose work can be shared")
         self._counts += counts + Counter(calls=1)
         if proofs.learn_the_usual(counts) and self._placement.would_differ(proofs[None][USUAL]):
             raise Again
@@ -95,11 +94,8 @@ class Judge:
 
     def compare_batch(self, apart: Any, together: Any) -> None:
         """The same samples, from shares of a batch and from one call."""
-        apart, together, limit = (
-            numbers(apart),
-            numbers(together),
-            min(_WHOLE_CALL[0] * self._proofs.noise, _WHOLE_CALL[1]),
-        )
+        apart, together = numbers(apart), numbers(together)
+        limit = min(_WHOLE_CALL[0] * self._proofs.noise, _WHOLE_CALL[1])
         pairs = list(zip(apart, together, strict=False)) if len(apart) == len(together) else []
         same = pairs and not any(
             a.shape != b.shape or (a - b).float().norm() > limit * b.float().norm() for a, b in pairs
@@ -123,9 +119,8 @@ class Judge:
         if how and by_record:
             share = (counts[LEAN] + counts[REPLICATED]) / sum(counts[split] for split in SPLITS)
             model = f"the model under {self._patch}" if self._patch else "this model"
-            found.append(
-                f"The record does not hold for {share:.0%} of the blocks of {model}, so those ran {how}, which is slower."
-            )
+            fault = f"The record does not hold for {share:.0%} of the blocks of {model}"
+            found.append(f"{fault}, so those ran {how}, which is slower.")
         elif how and self._placement.records:
             found.append(f"{load.no_record}, so its blocks ran {how}.")
         if self._between and by_record and self._layout.size("pipeline", *SEQUENCE) > 1:

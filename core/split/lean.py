@@ -28,6 +28,10 @@ class Lost(Diverged):
     """No rank has some rows."""
 
 
+def _valid(rows: Tensor) -> Tensor:
+    return ~rows.amax(-1).isnan()
+
+
 class _Some:
     """Rows along the first axis."""
 
@@ -40,6 +44,13 @@ class _Some:
     def take(self, whole: Tensor, axis: int = 0) -> Tensor:
         return cut(whole, axis, self.spans) if self._index is None else whole.index_select(axis, self._index)
 
+    def amid_nan(self, own: Tensor, length: int, axis: int = 0) -> Tensor:
+        whole = own.new_empty(*own.shape[:axis], length, *own.shape[axis + 1 :])
+        edges = [0, *(edge for span in self.spans for edge in span if self._index is None), length]
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            whole.narrow(axis, start, stop - start).fill_(torch.nan)
+        return self.put(whole, own, axis) if self.count else whole
+
     def put(self, whole: Tensor, own: Tensor, axis: int = 0) -> Tensor:
         paste(whole, own, axis, self.spans) if self._index is None else whole.index_copy_(axis, self._index, own)
         return whole
@@ -49,6 +60,7 @@ class _Some:
 class Lean(Replicated):
     plan: Plan = field(default_factory=dict)
     _step: int = 0
+    gathers = False
 
     def _pays(self, work: float) -> bool:
         return True
@@ -63,7 +75,7 @@ class Lean(Replicated):
         rows = x.flatten(0, -2)
 
         def find() -> _Some:
-            if not (valid := ~rows.isnan().any(1)).all():
+            if not (valid := _valid(rows)).all():
                 return _Some(valid)
             samples = len(x) if x.ndim > 2 and len(x) < x.shape[1:-1].numel() else 1
             start, stop = self._own(len(rows) // samples)
@@ -72,8 +84,7 @@ class Lean(Replicated):
 
         own: _Some = self._recall(x.shape, find)
         part = forward((own.take(rows) if own.count else rows[:1])[None].contiguous())[0]
-        whole = part.new_full((len(rows), part.shape[1]), torch.nan)
-        return own.put(whole, part) if own.count else whole
+        return own.amid_nan(part, len(rows))
 
     def _mended(self, rows: Tensor, zeroed: bool = False) -> Tensor:
         """With every rank's rows, in place. With `zeroed`, a block may have turned NaN into zero, as Flux's do."""
@@ -81,7 +92,7 @@ class Lean(Replicated):
 
         def find() -> list[_Some]:
             self.agreement.meet(("held", *shape))
-            grades = group.stack((~rows.isnan().any(1)).to(torch.uint8) * (1 + (rows.any(1) & zeroed)).to(torch.uint8))
+            grades = group.stack(_valid(rows).to(torch.uint8) * (1 + rows.any(1).to(torch.uint8) if zeroed else 1))
             best, holder = grades.max(0)
             if not self.agreement.all(bool(best.all())):
                 raise Lost("no rank has some of its rows")
@@ -102,7 +113,7 @@ class Lean(Replicated):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel, spared: Any) -> Tensor:
         def find() -> _Some | None:
             """None unless every rank has some tokens of all samples, and no rank has all."""
-            valid = ~q.isnan().flatten(2).any(2)
+            valid = _valid(q).all(2)
             tokens = valid.all(0)
             fits = bool((valid == tokens).all() and tokens.any() and not tokens.all()) and not callable(mask)
             return _Some(tokens) if self.agreement.all(fits) else None
@@ -116,7 +127,7 @@ class Lean(Replicated):
             mask = own.take(mask, mask.ndim - 2)
         qkv = own.take(q, 1), *for_each_head(q, k, v)
         part = spared(own.spans, *qkv, mask, kernel.attend) if spared else kernel.attend(*qkv, mask)
-        return own.put(part.new_full((*q.shape[:3], v.shape[3]), torch.nan), part, 1)
+        return own.amid_nan(part, q.shape[1], 1)
 
     def finished(self, outputs: Any, inputs: Sequence[Tensor]) -> Any:
         """The block's outputs, whole. One that is an input stays that."""

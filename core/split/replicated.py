@@ -60,12 +60,10 @@ class Pieces:
             self._of[block] = []
             for path, module in block.named_modules():
                 layers: list[Any] = [one for one in module.modules() if is_linear(one)]
-                if layers and path:
-                    kind = (
-                        type(block),
-                        path,
-                        *((type(one), getattr(one, "quant_format", 0)) for one in module.modules()),
-                    )
+                kind: Any = type(block), path, *((type(one), vars(one).get("quant_format")) for one in module.modules())
+                if isinstance(module, nn.GELU | nn.SiLU):
+                    self._of[block].append(_Piece(module, kind, 0, 0))
+                elif layers and path:
                     weights, last = sum(one.in_features * one.out_features for one in layers), layers[-1].out_features
                     work = layers[0].in_features if is_linear(module) else weights / max(last, 1)
                     self._of[block].append(_Piece(module, kind, work, 1 if is_linear(module) else len(layers)))
@@ -103,6 +101,7 @@ class Replicated:
     shared: int = 0
     """How many pieces of work were split."""
     _longest: int = 0
+    gathers = True
 
     @contextmanager
     def applied(self, block: nn.Module, args: Any, patched: Sequence[nn.Module], leaves: bool) -> Iterator[None]:
@@ -112,6 +111,7 @@ class Replicated:
         streams = [x for x in numbers(args) if x.ndim > 1 and x.shape[-1] in widths]
         main = max(streams, key=lambda x: (x.ndim <= 3, x.numel() * x.shape[-1]), default=None)  # not its modulation
         self._longest = 0 if main is None else min(rows_of(main), _LONG)
+        pieces = [piece for piece in pieces if piece.layers or not self.gathers]
         if self.mesh.size("tensor") > 1:  # a single layer has only this rank's slice, and takes only its columns
             pieces, leaves, self.least_work = [piece for piece in pieces if piece.layers > 1], False, 0
         with ExitStack() as stack:

@@ -213,7 +213,7 @@ class Resident:
         if stale := [worker for worker in workers if worker.notes.get(self.key) != wanted[worker]]:
             own, by_layer = twin(model, {}), any(weight.is_meta for weight in model.parameters())
             weights = {mark: (own.get_submodule(path), *rest) for mark, (path, *rest) in places.items()}
-            held = (worker.notes.get(self.key) or (0, set()) for worker in stale)
+            held: list[Any] = [worker.notes.get(self.key) or (0, set()) for worker in stale]
             kept = set(places).intersection(
                 *(old[1] if old[2:] == wanted[w][2:] else () for w, old in zip(stale, held, strict=True))
             )

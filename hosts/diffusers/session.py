@@ -284,7 +284,7 @@ def session_of(target: Any) -> Session | None:
     if (found := getattr(target, "__dict__", {}).get(ATTRIBUTE)) and any(one is target for one in found.targets):
         return found  # type: ignore[no-any-return]
     hooks = (vars(model).get(name) for model in denoisers(target).values() for name in _ENTRIES)
-    sessions = (hook.func.__self__ for hook in hooks if isinstance(hook, Wrapper))
+    sessions = (getattr(hook.func, "__self__", None) for hook in hooks if isinstance(hook, Wrapper))
     return next(
         (one for one in sessions if isinstance(one, Session) and not (one.bare or isinstance(target, nn.Module))), None
     )

@@ -127,8 +127,8 @@ def _hosts(tensor: Tensor, heads_first: bool) -> Tensor:
 
 
 def _attend(
-    route: Route | Attend, options: Mapping[str, Any], stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None,
-    **kw: Any,
+    route: Route | Attend, options: Mapping[str, Any], stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int,
+    mask: Any = None, **kw: Any,
 ) -> Any:  # fmt: skip
     stock, theirs = unwrapped(options, stock, q.device)
     function, kw["transformer_options"] = partial(theirs, stock) if theirs else stock, options
