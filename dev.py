@@ -39,7 +39,7 @@ COMMANDS = {
     "faults": "run seeded prompts with faults planted in the ranks; see --help",
     "memory": "count the memory that each cache adds",
     "drift": "measure how far PipeFusion strays from the plain run",
-    "templates": "list ComfyUI's official templates, with the kind of model in each",
+    "templates": "count how much of the official templates' use each family has; see --help",
     "train": "train the demo's vae or transformer again",
     "train-flux": "train the second miniature again",
 }

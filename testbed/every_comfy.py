@@ -1,10 +1,9 @@
 """A miniature of each of ComfyUI's other transformers. Rules shrink it, and the table says what they can't know."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
-from unittest import mock
 
+from ..tools.doctor.families import class_of
 from . import models
 from .miniatures import MINIATURES, Miniature, noise, values
 from .shrinking import defaults, shrunk
@@ -84,7 +83,6 @@ OTHERS = {
         },
         text=16,
     ),
-    "Anima": _Known(_COSMOS | {"image_model": "anima"}, text=16),
     "ZImagePixelSpace": _Known(
         {"decoder_in_channels": 12, "in_channels": 3, "patch_size": 2, "z_image_modulation": True, "n_kv_heads": 4}
     ),
@@ -95,7 +93,6 @@ OTHERS = {
     "WAN21_CausalAR_T2V": _Known(_WAN),
     "WAN21_HuMo": _Known(_WAN),
     "WAN21_SCAIL": _Known(_WAN | {"in_dim": 20}),
-    "WAN21_SCAIL2": _Known(_WAN | {"in_dim": 20}),
     "WAN22_WanDancer": _Known(_WAN),
     "Hunyuan3Dv2mini": _Known(),
     "Hunyuan3Dv2_1": _Known(),
@@ -130,7 +127,6 @@ OTHERS = {
         (192, 256),
         {"text_input_ids": values([1, 2, 3, 4, 5])},
     ),
-    "MageFlow": _Known(),
     "JoyImage": _Known(),
     "Ideogram4": _Known(),
     "Lens": _Known(text=1024),
@@ -139,17 +135,10 @@ OTHERS = {
 _SIZES = {1: (48,), 2: (12, 16), 3: (3, 8, 12)}
 
 
-def _class_of(host: Any) -> Any:
-    """ComfyUI names it only as it builds the model."""
-    with mock.patch("comfy.model_base.BaseModel.__init__", side_effect=StopIteration) as build, suppress(StopIteration):
-        host(dict(host.unet_config)).get_model({})
-    return build.call_args.kwargs["unet_model"]
-
-
 def miniature(name: str) -> Miniature:
     host, known = models.host(name), OTHERS[name]
     given = host.unet_config | host.unet_extra_config | dict(known.config)
-    config = host.unet_config | shrunk(defaults(_class_of(host)) | given) | dict(known.config)
+    config = host.unet_config | shrunk(defaults(class_of(host)) | given) | dict(known.config)
     kind = host.latent_format
     latent = 1, kind.latent_channels, *(known.latent or _SIZES[kind.latent_dimensions])
     return Miniature(

@@ -1,7 +1,7 @@
 """A miniature of each family, and the scenes that it is tested in. This is data, so it needs no ComfyUI."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -95,6 +95,15 @@ _SD3 |= {"context_embedder_config": {"target": "torch.nn.Linear", "params": {"in
 _PIXART = {"image_model": "pixart_sigma", "hidden_size": 96, "num_heads": 3, "depth": 3, "caption_channels": 16}
 _PIXART |= {"micro_condition": False, "pe_interpolation": 1}
 
+_COSMOS = {"image_model": "cosmos_predict2", "max_img_h": 16, "max_img_w": 16, "max_frames": 4, "in_channels": 16}
+_COSMOS |= {"out_channels": 16, "patch_spatial": 2, "patch_temporal": 1, "model_channels": 96, "num_blocks": 4}
+_COSMOS |= {"num_heads": 3, "crossattn_emb_channels": 16, "pos_emb_cls": "rope3d", "use_adaln_lora": True}
+_QWEN_21 = {"image_model": "qwen_image21", "in_channels": 128, "out_channels": 128, "num_layers": 3}
+_QWEN_21 |= {"num_attention_heads": 3, "attention_head_dim": 32, "axes_dims_rope": [8, 12, 12], "context_in_dim": 16}
+_FLUX_3 = {"image_model": "flux3", "hidden_size": 384, "num_heads": 3, "depth": 1, "depth_single_blocks": 3}
+_PACKED, _PACKED_REFERENCE = [(1, 128, 5, 7)], {"reference_latents": [noise(1, 128, 3, 3)]}
+_POSE = {"pose_video_latent": noise(1, 16, 2, 6, 10)}
+
 WITH_RECORD = {
     "minimax": Miniature(
         "MiniMaxH3", _MINIMAX, "blocks.1.mlp.fc1", [(1, 24, 2, 6, 10), (1, 32, 2, 5)],
@@ -149,6 +158,11 @@ WITH_RECORD = {
         {"face": {"face_video_pixels": noise(1, 3, 1, 512, 512), "pose_video_latent": noise(1, 16, 2, 6, 10)}},
         model_type="animate", in_dim=36, num_layers=10,
     ),
+    "wan_animate2": replace(_wan("WAN_Animate2", {"pose": _POSE}, model_type="animate2", num_layers=4), stock=False),
+    "wan_scail": _wan(
+        "WAN21_SCAIL2", {"pose": _WAN_REFERENCE | {"pose_video_latent": noise(1, 16, 3, 4, 6)}},
+        model_type="scail2", in_dim=20, num_layers=4,
+    ),
     "krea": Miniature(
         "Krea2", _KREA, "blocks.1.attn.wo", _FRAME, {"features": 6144, "heads": 48, "kvheads": 12, "layers": 28},
         {"reference": _FRAME_REFERENCE | _AT_ZERO}, text=160,
@@ -157,6 +171,25 @@ WITH_RECORD = {
         "QwenImage", _QWEN, "transformer_blocks.1.img_mlp.net.2", _FRAME,
         {"num_layers": 60, "num_attention_heads": 24, "attention_head_dim": 128, "axes_dims_rope": [16, 56, 56]},
         {"edit": _FRAME_REFERENCE | _AT_ZERO | _PADDED}, stock=False,
+    ),
+    "qwen21": Miniature(
+        "QwenImage21", _QWEN_21, "transformer_blocks.1.img_mlp.gate_up", _PACKED,
+        {"num_layers": 32, "num_attention_heads": 32, "attention_head_dim": 128, "axes_dims_rope": [16, 56, 56]},
+        {"edit": _PACKED_REFERENCE}, stock=False,
+    ),
+    "mage": Miniature(
+        "MageFlow", _QWEN | {"image_model": "mage_flow"}, "transformer_blocks.1.img_mlp.net.2", _PACKED,
+        {"num_layers": 12, "num_attention_heads": 24, "attention_head_dim": 128, "axes_dims_rope": [16, 56, 56]},
+        {"edit": _PACKED_REFERENCE}, stock=False,
+    ),
+    "anima": Miniature(
+        "Anima", _COSMOS | {"image_model": "anima"}, "blocks.2.mlp.layer1", _FRAME,
+        {"model_channels": 2048, "num_blocks": 28, "num_heads": 16}, stock=False,
+    ),
+    "flux3": Miniature(
+        "Flux3", _FLUX_3, "single_blocks.1.mlp_in", _PACKED,
+        {"hidden_size": 3072, "num_heads": 24, "depth": 5, "depth_single_blocks": 28},
+        {"reference": _PACKED_REFERENCE}, text=20480, stock=False,
     ),
     "flux1": Miniature("Flux", _FLUX_1, "double_blocks.1.img_mlp.0", _STILL, _FLUX_SIZE, {"kontext": _STILL_REFERENCE}),
     "flux2": Miniature(
@@ -184,9 +217,6 @@ WITH_RECORD = {
 }  # fmt: skip
 
 _AURA = {"dim": 96, "n_layers": 5, "n_double_layers": 2, "n_heads": 3, "global_conddim": 96, "cond_seq_dim": 16}
-_COSMOS = {"image_model": "cosmos_predict2", "max_img_h": 16, "max_img_w": 16, "max_frames": 4, "in_channels": 16}
-_COSMOS |= {"out_channels": 16, "patch_spatial": 2, "patch_temporal": 1, "model_channels": 96, "num_blocks": 4}
-_COSMOS |= {"num_heads": 3, "crossattn_emb_channels": 16, "pos_emb_cls": "rope3d", "use_adaln_lora": True}
 _KANDINSKY = {"image_model": "kandinsky5", "in_text_dim": 16, "time_dim": 32, "model_dim": 128, "ff_dim": 128}
 _KANDINSKY |= {"num_visual_blocks": 4}
 _OMNIGEN = {"image_model": "omnigen2", "hidden_size": 96, "num_layers": 6, "num_attention_heads": 4, "num_kv_heads": 2}

@@ -1,6 +1,7 @@
 """One real ComfyUI serves most tests, with miniatures that load through its stock loaders."""
 
 import gc
+import importlib
 import json
 import re
 import runpy
@@ -23,6 +24,8 @@ from blockstride.testbed import every_comfy, models, train
 from blockstride.testbed.graph import Graph
 from blockstride.testbed.miniatures import MINIATURES
 
+sys.path.append(str(ROOT / "tests" / "newer"))
+importlib.import_module("comfy.stand_ins")
 gc.set_threshold(100_000)
 torch.set_num_threads(1)  # two lanes of tests share the cores, and idle threads would spin
 collect_ignore = ["hosts/diffusers", "hosts/comfy/stages/test_pipelines.py"] * (
@@ -100,9 +103,9 @@ class Comfy:
     def scene(self, *args, **kwargs):
         return self.run(self.staged(*args, **kwargs))
 
-    def staged(self, name, scene, *steps, conditioning=None, batch=1, **sampler):
+    def staged(self, name, scene, *steps, conditioning=None, batch=1, spec=None, **sampler):
         """Samples one of `MINIATURES`, in one of its scenes, or plainly for any other name."""
-        graph, spec = Graph(), MINIATURES.get(name) or every_comfy.miniature(name)
+        graph, spec = Graph(), spec or MINIATURES.get(name) or every_comfy.miniature(name)
         if not hasattr(models.supported_models, spec.host):
             pytest.skip(f"this ComfyUI has no {spec.host}")
         config = json.dumps(spec.config)

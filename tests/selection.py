@@ -1,7 +1,7 @@
 """Which tests run where, as patterns of their ids."""
 
 _RELATIVES = "wan_i2v|wan_fun|wan_5b|wan_camera|wan_s2v|wan_animate|lumina|chroma|hunyuan15|flux2|ltx"
-_RELATIVES += "|kandinsky|omnigen|ernie|cosmos"
+_RELATIVES += "|kandinsky|omnigen|ernie|cosmos|wan_scail|mage|anima"
 _USUAL_SAMPLERS = "euler|euler_ancestral|euler_cfg_pp|heun|dpm_2|dpm_adaptive|dpmpp_2m_sde|res_multistep|uni_pc"
 _VARIED = "ltx2|wan_vace|hunyuan15|cosmos|HiDreamO1|SeedVR2|CogView4|Sana(?=T)|Latte|Nucleus|Cosmos3|StableAudioDiT"
 _TEMPLATES = "image_z_image_turbo|gsl_starter_1_2|video_wan2_2_14B_s2v|video_ltx2_3_t2v|flux_schnell|image_qwen_image"
@@ -24,3 +24,4 @@ LONG = (
 )
 # These use signals, /dev/shm, namespaces or file modes.
 LINUX = "test_lifetime.py", "test_machines.py", "test_campaign.py", "workers/test_pool.py", "inductor", "torchrun"
+LINUX += ("test_hidden_cards.py",)

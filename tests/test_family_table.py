@@ -1,34 +1,56 @@
-"""Keeps the table in docs/families.md true. What it says of each family is what the conformance suite tests."""
+"""Keeps the table in docs/families.md true, and tests the counts behind it."""
 
-from collections import Counter
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from blockstride.dev import ROOT
 from blockstride.hosts.comfy.models.families import family_of
+from blockstride.hosts.comfy.models.records import RECORDS
 from blockstride.testbed import models, templates
 from blockstride.testbed.miniatures import WITH_RECORD
+from blockstride.tools.doctor.families import survey
+
+NAMES = {family.name for family in RECORDS.values()}
 
 
-def table():
-    counts = Counter(model for _, kinds in templates.classified() for model in kinds)
-    rows = {}
-    for spec in WITH_RECORD.values():
-        name = family_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name
-        rows.setdefault(name, ["yes", "yes", "yes", {}])[3].update(dict.fromkeys(spec.scenes))
-    rows |= {
-        templates.INSPECTED: ["by inspection", "Ulysses, without a record", "yes", {}],
-        templates.UNET: ["no", "Ulysses, but for the convolutions", "yes", {}],
+def test_the_manual_lists_each_family_with_its_scenes():
+    scenes, lines = {name: {} for name in NAMES}, (ROOT / "docs/families.md").read_text("utf-8").splitlines()
+    for spec in (spec for spec in WITH_RECORD.values() if hasattr(models.supported_models, spec.host)):
+        scenes[family_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name] |= spec.scenes
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.count("|") == 5][2:]
+    assert {name: tested for name, _, _, tested in rows} == {
+        name: ", ".join(some).replace("_", " ") for name, some in scenes.items()
     }
-    assert set(counts) <= set(rows)
-    for name, (*features, scenes) in rows.items():
-        yield f"| {' | '.join([name, *features, ', '.join(scenes).replace('_', ' '), str(counts[name])])} |"
 
 
 def test_every_official_template_with_a_sampler_is_classified():
-    classified = list(templates.classified())
-    assert len(classified) == 210
-    assert [name for name, kinds in classified if not kinds] == []
+    classified = dict(templates.classified())
+    assert len(classified) == 210 and classified["video_wan2_2_14B_s2v"] == {"Wan S2V"}
+    assert set().union(*classified.values()) <= {*NAMES, templates.UNET, templates.INSPECTED}
 
 
-def test_the_manual_has_the_true_table():
-    expected = "\n".join(table())
-    assert f"---|\n{expected}\n\n" in (ROOT / "docs/families.md").read_text(), f"The table should be:\n{expected}"
+def test_use_is_shared_among_a_templates_models(tmp_path):
+    loaded = {"a": ["flux3-image", "sam3.1"], "b": ["qwen_image_2.1_int8", "sd_xl_base"], "c": ["tomorrows"]}
+    for name, files in loaded.items():
+        nodes = [{"type": "KSampler"}, *({"type": "UNETLoader", "widgets_values": [file]} for file in files)]
+        (tmp_path / f"{name}.json").write_text(json.dumps({"nodes": nodes}))
+    counts = [{"name": name, "usage": count} for name, count in zip("abcd", (5, 4, 1, 90), strict=True)]
+    (tmp_path / "index.json").write_text(json.dumps([{"templates": counts}]))
+    expected = {"FLUX 3": 0.5, "Qwen-Image 2.1": 0.2, templates.UNET: 0.2, templates.INSPECTED: 0.1}
+    assert templates.usage(tmp_path) == pytest.approx(expected)
+
+
+def test_the_survey_notices_a_much_used_family_that_has_lost_its_record(monkeypatch):
+    from comfy.ldm.krea2 import model
+
+    monkeypatch.syspath_prepend(comfyui := Path(os.environ["COMFYUI_PATH"]))
+    shares, sound = {"Krea 2": 0.06, "Anima": 0.005, templates.INSPECTED: 0.04}, survey(comfyui)
+    assert not sound.lost and "MiniTrainDIT" in sound.others and {*sound.fitting, *sound.absent} == NAMES
+    assert len(sound.fitting) >= 19 and templates.unserved(shares, sound.fitting) == []
+    with mock.patch.object(model.SingleStreamBlock, "forward", lambda self, x, vec, freqs, gate: x):
+        changed = survey(comfyui)
+    assert "new argument gate" in changed.lost["Krea 2"] and templates.unserved(shares, changed.fitting) == ["Krea 2"]

@@ -10,6 +10,7 @@ from blockstride.dev import ROOT
 
 TORCH = "torch numpy psutil cloudpickle PIL"
 COMFYUI = "comfy comfy_aimdo comfy_api comfy_execution comfy_extras execution folder_paths nodes server utils aiohttp"
+RECORDS = ".hosts.comfy.models .testbed.miniatures"
 # What each layer may import, besides itself and the standard library.
 MAY_IMPORT = {
     "tools/editor": "",
@@ -17,7 +18,7 @@ MAY_IMPORT = {
     "hosts/diffusers": f".core {TORCH} diffusers",
     "hosts/comfy": f".core .tools.editor {TORCH} {COMFYUI}",
     "nodes": ".core .hosts.comfy .demo.vocabulary comfy comfy_api folder_paths server",
-    "tools/doctor": f".core .demo.server .hosts.comfy.install {TORCH} comfy comfy_extras",
+    "tools/doctor": f".core .demo.server .hosts.comfy.install {RECORDS} {TORCH} comfy comfy_extras",
 }
 EXCEPTIONS = {"hosts/comfy/stages/pipelines.py": ".hosts.diffusers"}  # inside a function, so ComfyUI needs no diffusers
 

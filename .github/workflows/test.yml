@@ -47,7 +47,12 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
+      - run: python dev.py templates --check
+        working-directory: blockstride
+        env:
+          COMFYUI_PATH: ${{ github.workspace }}/ComfyUI
       - run: python dev.py test --all
+        if: ${{ !cancelled() }}
         working-directory: blockstride
         env:
           COMFYUI_PATH: ${{ github.workspace }}/ComfyUI

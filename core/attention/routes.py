@@ -32,7 +32,10 @@ class Asked(NamedTuple):
     keys: int
     """Of the whole sequence."""
     is_square: bool
+    """But for the `prefix`."""
     mask: Any
+    prefix: int = 0
+    """The keys before the stream's own."""
 
 
 AttentionLayer = Callable[[Asked], Callable[..., Tensor] | None]
@@ -50,6 +53,8 @@ class Kernel:
     needs_order: bool = False
     """Whether it may care for the order of the tokens, as another pack's override may."""
     scale: float | None = None
+    by_query: bool = True
+    """Whether it may be given only some of the queries. A sparse kernel may not."""
 
 
 @dataclass
@@ -62,34 +67,42 @@ class Route:
     is_first: bool
     how: str
     called: bool = False
+    _keys: Tensor | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor | None:
         """None if there is nothing to change, and the host attends as it would without us."""
-        sharding = self.sharding
-        rows = self._rows(sharding, q.shape[1], k.shape[1]) if sharding else None
+        sharding, prefix = self.sharding, max(k.shape[1] - q.shape[1], 0) * (self.how == "prefix")
+        if sharding and self.how == "frames" and q.shape[1] != sharding.rows.counts[sharding.rows.rank]:
+            return kernel.attend(q, *self._for_a_frame(sharding, k, v, mask), None)
+        rows = self._rows(sharding, q.shape[1], k.shape[1] - prefix) if sharding else None
         # A block may build a mask from its own rows. Where those are all rows, bands must still remember it.
         has_mask, on_trial = isinstance(mask, Tensor), sharding and sharding.mesh.meet
+        total = prefix + rows.total if rows else k.shape[1]
+        of_own_rows = has_mask and (mask.shape[-1] != total or mask.shape[-2:] == (1, k.shape[1]))
         if on_trial and rows:
-            of_own_rows = has_mask and (mask.shape[-1] != rows.total or mask.shape[-2:] == (1, k.shape[1]))
-            on_trial((self.how, rows.total, of_own_rows, len(q), *q.shape[2:], len(k), *k.shape[2:], *v.shape[2:]))
+            on_trial((self.how, total, of_own_rows, len(q), *q.shape[2:], len(k), *k.shape[2:], *v.shape[2:]))
             if of_own_rows and mask.shape[-1] != k.shape[1]:
                 raise Misfit("its mask has neither this rank's tokens nor all")
             kernel = replace(kernel, attend=partial(_or_nan, kernel.attend))
-        if sharding and rows and has_mask and (mask.shape[-1] != rows.total or mask.shape[-2:] == (1, k.shape[1])):
+        if sharding and rows and of_own_rows:
             mask = sharding.gather(mask, rows, -1).contiguous()
-        total, is_square = rows.total if rows else k.shape[1], q.shape[:2] == k.shape[:2]
-        asked = Asked(self.call, self.is_first and not self.called, q.shape[:3].numel(), total, is_square, mask)
-        spared, self.called = self.layer(asked) if self.layer and self.how == "heads" else None, True
+        is_first, is_square = self.is_first and not self.called, q.shape[:2] == (len(k), k.shape[1] - prefix)
+        asked = Asked(self.call, is_first, q.shape[:3].numel(), total, is_square, mask, prefix)
+        spared, self.called = self.layer(asked) if self.layer and self.how != "keys" else None, True
         if sharding or spared:
             k, v = for_each_head(q, k, v)
+        if held := (k[:, :prefix], v[:, :prefix]) if sharding and prefix else ():
+            k, v = k[:, prefix:], v[:, prefix:]
 
         def attend(q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None), mask: Any = mask) -> Tensor:
+            if held:
+                k, v = (torch.cat([first[:, :, own], rest], 1) for first, rest in zip(held, (k, v), strict=True))
             if has_mask and mask.ndim == 4 and mask.shape[1] > 1:
                 mask = mask[:, own]
             if not spared:
                 return kernel.attend(q, k, v, mask)
             mask = mask if mask is None or mask.ndim == 4 else mask.reshape(-1, 1, 1, total)
-            own_rows = rows.mine if rows and isinstance(sharding, Band) else [(0, total)]
+            own_rows = rows.mine if rows and isinstance(sharding, Band) else [(prefix, total)]
             return spared(own_rows, q, k, v, mask, kernel.attend)
 
         if not (sharding and rows):
@@ -97,18 +110,33 @@ class Route:
         if self.how == "keys" or isinstance(sharding, Band):
             k, v = sharding.gather(torch.stack([k, v]), rows, 2)
             return attend(q, k, v) if self.how == "keys" else _with_own_queries(attend, q, k, v, mask, rows)
-        needs_all = mask is not None or kernel.needs_order or rows.has_copies or spared
+        needs_all = mask is not None or kernel.needs_order or rows.has_copies or spared or prefix
         if needs_all or sharding.mesh.layout.ring == 1:
             # A ring never sees the whole sequence, which these need. Its ranks then trade heads as well.
             mesh, order = sharding.mesh, rows if needs_all else None
             return ulysses((q, k, v), attend, mesh.group(*SEQUENCE), rows.counts, mesh.weights(*SEQUENCE), order)
         return round_a_ring(attend, (q, k, v), sharding.mesh, rows.counts, kernel)
 
+    def _for_a_frame(self, sharding: Sharding, k: Tensor, v: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+        """All keys and values. The stream's are the same for each frame, so they are gathered once."""
+        rows, frame, self.called = sharding.rows, sharding.rows.of_frames(1), True
+        further = k.shape[1] - (own := rows.counts[rows.rank])
+        if mask is not None or further not in (0, frame.counts[rows.rank]):
+            raise Misfit("a frame attends to other tokens than its record says")
+        sharding.mesh.meet((self.how, bool(further))) if sharding.mesh.meet else None
+        if self._keys is None:
+            whole = sharding.gather(torch.stack([k[:, :own], v[:, :own]]), rows, 2)
+            self._keys = torch.nn.functional.pad(whole, (0, 0, 0, 0, 0, frame.total))
+        if further:
+            self._keys[:, :, rows.total :] = sharding.gather(torch.stack([k[:, own:], v[:, own:]]), frame, 2)
+        k, v = self._keys[:, :, : None if further else rows.total]
+        return k, v
+
     def _rows(self, sharding: Sharding, queries: int, keys: int) -> Rows:
         rows = sharding.rows
         if keys != rows.counts[rows.rank] and "img" in rows.totals:  # SD3.5 also attends within the picture alone
             rows = rows.only("img")
-        if keys != rows.counts[rows.rank] or (self.how == "heads" and queries != keys):
+        if keys != rows.counts[rows.rank] or (self.how != "keys" and queries != keys):
             raise Misfit("a block attends to other tokens than its own")
         return rows
 
@@ -133,7 +161,7 @@ class Router(ABC):
                     routes.append(Route(sharding, self.layer, call, not routes, how))
                     call = self.install(stack, call, name, routes[-1])
             outputs = run(call)
-        if sharding and any(route.how == "heads" and not route.called for route in routes):
+        if sharding and any(route.how != "keys" and not route.called for route in routes):
             raise Misfit(f"its {type(call.block).__name__} does not use the usual attention, so tokens can't be split")
         return outputs
 

@@ -60,6 +60,12 @@ def _register() -> object:
     return operation
 
 
+@torch._disable_dynamo  # type: ignore[untyped-decorator]  # unlike the public one, it imports nothing until it is called
+def between_graphs(job: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a job whose arguments no `Exit` can take. That breaks the graph."""
+    return _running.get().jobs[job](*args, **kwargs)
+
+
 _read = cache(ast.literal_eval)
 
 
@@ -159,7 +165,7 @@ class Compiler:
 
     def __init__(
         self, settings: CompileSettings, blocks: Sequence[nn.Module], device: torch.device,
-        opaque: Callable[[nn.Module], bool], widths: Mapping[nn.Module, int],
+        opaque: Callable[[nn.Module], bool], widths: Mapping[nn.Module, int], method: str = "forward",
     ) -> None:  # fmt: skip
         """A layer that is `opaque` in one block stays outside in all like it. `widths` are of gathered outputs."""
         _register()
@@ -167,7 +173,7 @@ class Compiler:
         self.jobs: dict[str, Callable[..., Any]] = {}
         self.before: Callable[..., tuple[Any, Any]] | None = None
         """A host's way to change a block's arguments, in one model call."""
-        self._tracing, self._widths = Tracing.USUAL, widths
+        self._tracing, self._widths, self._method = Tracing.USUAL, widths, method
         self._swaps = {
             Tracing.USUAL: self._outside(blocks, opaque),
             Tracing.BETWEEN_LAYERS: self._outside(blocks, lambda layer: is_linear(layer) or opaque(layer)),
@@ -209,7 +215,7 @@ class Compiler:
             stack.callback(setattr, self, "before", None)
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=True))
             for block in self._swaps[Tracing.USUAL]:
-                stack.enter_context(wrapped(block, partial(self._forward, block)))
+                stack.enter_context(wrapped(block, partial(self._forward, block), self._method))
             yield
 
     def _forward(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -250,6 +256,12 @@ def _dense(value: Any) -> Any:
 
 def blocks_of(model: nn.Module, family: Family | None) -> list[nn.Module]:
     return [block for stage in family.stages for block in stage.of(model)] if family else list(_listed(model))
+
+
+@cache
+def methods_of(block: type) -> list[str]:
+    """Those by which a model may call it."""
+    return [name for name in dir(block) if name.startswith("forward") and callable(getattr(block, name))]
 
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:

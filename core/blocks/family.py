@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..parallel.rows import Rows
+from ..parallel.rows import Rows, cut
 
 Select = Callable[[Any, Rows], Any]
 """Cuts a per-token argument down to a rank's rows."""
@@ -20,11 +21,20 @@ Watch = Callable[[Mapping[str, Tensor], Mapping[str, Any]], list[Tensor]]
 Locate = Callable[[Any, Mapping[str, Any], int, int], int]
 """Finds where the picture starts, given the model, a block's arguments, and the sequence's and picture's tokens."""
 ROLES = "main", "side", "prelude"
-EXCHANGES = "heads", "keys"
+EXCHANGES = "heads", "prefix", "keys", "frames"
 
 
 class Misfit(ValueError):
     """A model does not do what its record says."""
+
+
+@cache
+def _parameters(method: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(method).parameters.values())[1:]
+
+
+def parameters_of(block: nn.Module, method: str = "forward") -> list[inspect.Parameter]:
+    return _parameters(getattr(type(block), method))
 
 
 @dataclass(frozen=True)
@@ -66,10 +76,21 @@ class Stage:
     """The other arguments. They are listed so that a new one, which might be per token, is noticed."""
     attention: Mapping[str, str] = field(default_factory=lambda: {"": "heads"})
     """The submodules whose attention spans the split tokens, "" being the block, and what ranks exchange for each:
-    `heads` for self-attention, or `keys` where only keys and values are split."""
+    `heads` for self-attention, `prefix` for the same behind keys that every rank has, `keys` where only keys and values
+    are split, or `frames` where each frame's queries see the stream's keys and perhaps one further frame."""
     role: str = "main"
     """`side` blocks run between the main ones and add to their stream. A `prelude` runs before, and is not cached."""
     parts: Sequence[Part] = ()
+    method: str = "forward"
+    """By which the model calls a block, and the block the submodules under `attention`."""
+    asides: Sequence[str] = ()
+    """Its other methods. An *aside* is a call outside the streams' chain: it is never skipped, and needs no record."""
+    is_aside: Callable[[Mapping[str, Any]], bool] | None = None
+    """Tells, by its arguments, a call of `method` that is an aside, and stores its keys for later ones."""
+    frame: str = ""
+    """The argument that counts a frame's tokens, if each frame is to be split by itself."""
+    grid: bool = False
+    """Whether the streams are `[batch, time, height, width, channels]`. A rank's rows are then one line of that."""
 
     def __post_init__(self) -> None:
         if self.role not in ROLES or not set(self.attention.values()) <= set(EXCHANGES):
@@ -88,15 +109,21 @@ class Stage:
     def of(self, model: nn.Module) -> list[nn.Module]:
         return list(model.get_submodule(self.blocks).children())
 
+    def unknown(self, block: nn.Module) -> dict[str, Any]:
+        """The block's arguments that are not listed here, with their defaults."""
+        listed = {name.partition(".")[0] for name in (*self.streams, *self.per_token, *self.shared)}
+        named = (p for p in parameters_of(block, self.method) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        return {p.name: p.default for p in named if p.name not in {*listed, "transformer_options"}}
+
     def check(self, block: nn.Module) -> None:
-        parameters = list(inspect.signature(type(block).forward).parameters.values())[1:]
+        parameters = parameters_of(block, self.method)
         named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         streams = {name.partition(".")[0] for name in self.streams}
-        if new := named - streams - {*self.per_token, *self.shared, "transformer_options"}:
+        if new := [name for name, default in self.unknown(block).items() if default is inspect.Parameter.empty]:
             raise Misfit(f"{type(block).__name__} has the new argument {min(new)}")
         if lost := streams - named if len(named) == len(parameters) else None:
             raise Misfit(f"{type(block).__name__} no longer has the argument {min(lost)}")
-        for name in self.attention:
+        for name in (*self.attention, *self.asides):
             attrgetter(name or "forward")(block)  # it may be None in some blocks
 
 
@@ -122,6 +149,10 @@ class Family:
             return Stage(**{**fields, "per_token": selects, "parts": [Part(**one) for one in fields.get("parts", ())]})
 
         return Family(**{**record, "stages": [stage(fields) for fields in record["stages"]]})
+
+    @property
+    def has_asides(self) -> bool:
+        return any(stage.asides or stage.is_aside for stage in self.stages)
 
     def blocks(self, model: nn.Module) -> list[tuple[Stage, nn.Module]]:
         """The main blocks, in order."""
@@ -168,11 +199,23 @@ def position(*tokens: str) -> Select:
 
 
 def ranges(*tokens: str) -> Select:
-    """A list of `(start, stop, ...)` among these kinds of token. A stop of None is the end."""
+    """A list of `(start, stop, ...)` among these kinds of token. A stop of None is the end.
+
+    A further item that is a tensor has an entry for each token of its range.
+    """
 
     def select(value: Any, rows: Rows) -> Any:
-        own = rows.only(*tokens).position
-        return [(own(start), None if stop is None else own(stop), *rest) for start, stop, *rest in value]
+        rows = rows.only(*tokens)
+
+        def own(item: Any, start: int, stop: int) -> Any:
+            if not (isinstance(item, Tensor) and item.shape[:1] == (stop - start,)):
+                return item
+            return cut(item, 0, [[min(max(edge, start), stop) - start for edge in span] for span in rows.mine])  # type: ignore[misc]
+
+        return [
+            (rows.position(a), b and rows.position(b), *(own(item, a, b or rows.total) for item in rest))
+            for a, b, *rest in value
+        ]
 
     return select
 

@@ -4,17 +4,16 @@ Only each block's instance `forward` is set. Weights keep their names, so LoRAs 
 still run around it.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .family import Family, Misfit, Stage
+from .family import Family, Misfit, Stage, parameters_of
 
 Outputs = dict[str, Any]
 """Tensors by name. A model's last block may give None for a stream that ends there."""
@@ -64,6 +63,8 @@ class Call:
 
 Run = Callable[[Call], Outputs]
 Layer = Callable[[Call, Run], Outputs]
+Aside = Callable[..., Any]
+"""Makes an aside, given the block, whether the call stores keys, the bound method and then its arguments."""
 
 
 class Wrapper(partial[Any]):
@@ -91,15 +92,21 @@ def wrapped(owner: object, wrapper: Callable[..., Any], method: str = "forward")
             own[method] = before
 
 
-@cache
-def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-
-
-def positional_names(block: nn.Module, count: int) -> tuple[str, ...]:
-    names = _parameters(type(block).forward)[:count]
+def positional_names(block: nn.Module, count: int, method: str = "forward") -> tuple[str, ...]:
+    names = [p.name for p in parameters_of(block, method) if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
     return (*names, *map(str, range(count - len(names))))
+
+
+def as_it_is(block: nn.Module, stores: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
+
+
+def as_listed(call: Call, run: Run) -> Outputs:
+    """The layer for a split that no proof checks."""
+    for name, default in call.stage.unknown(call.block).items():
+        if not isinstance(given := call.args.get(name, default), type(default)) or given != default:
+            raise Misfit(f"{type(call.block).__name__} was given the new argument {name}")
+    return run(call)
 
 
 def through(layers: Sequence[Layer], last: Run, call: Call) -> Outputs:
@@ -107,17 +114,21 @@ def through(layers: Sequence[Layer], last: Run, call: Call) -> Outputs:
 
 
 @contextmanager
-def seam(model: nn.Module, family: Family, layers: Sequence[Layer]) -> Iterator[None]:
+def seam(model: nn.Module, family: Family, layers: Sequence[Layer], aside: Aside = as_it_is) -> Iterator[None]:
     """Passes every block call through `layers`, outermost first."""
     seen = dict.fromkeys(family.tokens, 0)
     latest = -1
 
     def enter(stage: Stage, block: nn.Module, index: int, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
         nonlocal latest
+        positional = positional_names(block, len(args), stage.method)
+        named = dict(zip(positional, args, strict=True), **kw)
+        if stage.is_aside and stage.is_aside(named):
+            return aside(block, True, forward, *args, **kw)
         if stage.role == "main":
             latest = index
-        positional = positional_names(block, len(args))
-        named = dict(zip(positional, args, strict=True), **kw)
+        grids = {name: named[name].shape for name in stage.streams if stage.grid}
+        named |= {name: named[name].flatten(1, -2) for name in grids}
         tuples = {name.partition(".")[0] for name in stage.streams if "." in name}
         named |= {f"{name}.{place}": item for name in tuples for place, item in enumerate(named.get(name, ()))}
         for name, (*earlier, last) in stage.streams.items():
@@ -129,20 +140,28 @@ def seam(model: nn.Module, family: Family, layers: Sequence[Layer]) -> Iterator[
             rest = dict(call.args)
             for name in tuples:
                 rest[name] = tuple(rest.pop(f"{name}.{place}") for place in range(len(rest[name])))
+            for name, shape in grids.items():
+                rest[name] = (
+                    rest[name].reshape(shape) if rest[name].numel() == shape.numel() else rest[name][:, None, None]
+                )
             result = forward(*[rest.pop(name) for name in positional], **rest)
             results = result if isinstance(result, tuple | list) else [result]
             if len(results) != len(stage.outputs) or (results is result) == isinstance(stage.returns, str):
                 raise Misfit(f"{type(block).__name__} no longer returns {stage.returns}")
-            return dict(zip(stage.outputs, results, strict=True))
+            given = dict(zip(stage.outputs, results, strict=True))
+            return given | {name: given[name].flatten(1, -2) for name in grids}
 
         kinds = stage.kinds
         totals = {kind: count for kind, count in seen.items() if kind in kinds}
         outputs = through(layers, stock, Call(stage, block, latest, named, totals, totals))
+        outputs = outputs | {name: outputs[name].reshape(shape) for name, shape in grids.items()}
         return outputs[stage.returns] if isinstance(stage.returns, str) else tuple(map(outputs.get, stage.returns))
 
     with ExitStack() as stack:
         indices = {block: index for index, (_, block) in enumerate(family.blocks(model))}
         for stage in family.stages:
             for block in stage.of(model):
-                stack.enter_context(wrapped(block, partial(enter, stage, block, indices.get(block, 0))))
+                stack.enter_context(wrapped(block, partial(enter, stage, block, indices.get(block, 0)), stage.method))
+                for method in stage.asides:
+                    stack.enter_context(wrapped(block, partial(aside, block, False), method))
         yield

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..blocks.family import Family, Misfit
-from ..blocks.seam import Call, Outputs, Run
+from ..blocks.seam import Aside, Call, Outputs, Run
 from .group import Group
 
 Forms = dict[Hashable, Any]
@@ -93,6 +93,12 @@ class Pipeline:
         outputs = run(call) if me == owner else call.unchanged()
         valid = self._valid[chain] = everyone[owner : None if self._watched(call) else owner + 1]
         return self._hand(call, "out", outputs, owner, valid[1:])
+
+    def aside(self, inner: Aside, block: nn.Module, /, *rest: Any, **kwargs: Any) -> Any:
+        """Every rank gets what the block's owner makes of it."""
+        if block not in self._owners:
+            return inner(block, *rest, **kwargs)
+        return relayed(self._group, self._owners[block], True, lambda: (inner(block, *rest, **kwargs),))[0]
 
     def _hand(self, call: Call, side: str, values: Outputs, giver: int, takers: Sequence[int]) -> Outputs:
         """Returns the giver's values on the takers, and `values` elsewhere."""

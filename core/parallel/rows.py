@@ -57,17 +57,19 @@ class Rows:
     of its last token, which `arrange` drops.
     """
 
-    def __init__(self, totals: Mapping[str, int], ranks: Parts, rank: int) -> None:
-        self.totals, self.ranks, self.rank = totals, ranks, rank
+    def __init__(self, totals: Mapping[str, int], ranks: Parts, rank: int, frame: int = 0) -> None:
+        """With a `frame` of so many tokens, each frame is split by itself too."""
+        self.totals, self.ranks, self.rank, self.frame = totals, ranks, rank, frame
         self.total = 0
         self.held: list[list[Span]] = [[] for _ in _weights(ranks)]
         self.lengths = dict.fromkeys(totals, 0)
-        for kind, count in totals.items():
+        pieces = [(kind, frame or n) for kind, n in totals.items() for _ in range(n // frame if frame else 1)]
+        for kind, count in pieces:
             for holder, (start, stop) in enumerate(spans(count, ranks) if count else []):
                 start = min(start, stop - 1)
                 self.held[holder].append((self.total + start, self.total + stop))
                 if holder == rank:
-                    self.lengths[kind] = stop - start
+                    self.lengths[kind] += stop - start
             self.total += count
         self.mine = self.held[rank]
         self.counts = [sum(stop - start for start, stop in held) for held in self.held]
@@ -75,7 +77,10 @@ class Rows:
         self.in_order = len(self.mine) == 1 and not self.has_copies
 
     def only(self, *kinds: str) -> "Rows":
-        return Rows({kind: self.totals[kind] for kind in kinds}, self.ranks, self.rank)
+        return Rows({kind: self.totals[kind] for kind in kinds}, self.ranks, self.rank, self.frame)
+
+    def of_frames(self, count: int) -> "Rows":
+        return Rows({"frames": count * self.frame}, self.ranks, self.rank, self.frame)
 
     def take(self, whole: Tensor, axis: int) -> Tensor:
         return cut(whole, axis, self.mine)

@@ -72,8 +72,9 @@ class Sharding:
 
     def __call__(self, call: Call, run: Run) -> Outputs:
         totals = {kind: call.totals[kind] for kind in self._family.tokens if kind in call.totals}
-        if totals != self.rows.totals:
-            self.rows, self._selected = Rows(totals, self.rows.ranks, self.rows.rank), {}
+        frame = call.args[call.stage.frame] if call.stage.frame else 0
+        if (totals, frame) != (self.rows.totals, self.rows.frame):
+            self.rows, self._selected = Rows(totals, self.rows.ranks, self.rows.rank, frame), {}
         rows = {name: self.rows.only(*kinds) for name, kinds in call.stage.streams.items() if kinds[0] in totals}
         args = {name: rows[name].take(call.args[name], TOKEN_AXIS) for name in rows}
         for name, select in call.stage.per_token.items():

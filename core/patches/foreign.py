@@ -147,6 +147,12 @@ def classes_of(modules: Iterable[nn.Module]) -> list[type]:
     return list({base: None for kind in kinds for base in kind.__mro__ if base not in nn.Module.__mro__})
 
 
+def mention(classes: Iterable[type], word: str) -> bool:
+    """Whether one of their methods has this string, as the key of an option."""
+    methods = (one for kind in classes for one in vars(kind).values() if isinstance(one, FunctionType))
+    return any(word in method.__code__.co_consts for method in methods)
+
+
 def files_of(classes: Iterable[type]) -> list[ModuleType]:
     """Those of a model's code, with those that it takes its functions from."""
 

@@ -199,15 +199,17 @@ class Mirror:
 class Reflection:
     """A rank's side."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], device: torch.device, kept: Iterable[str] = ()) -> None:
+    def __init__(
+        self, modules: Mapping[str, nn.Module], device: torch.device, kept: Iterable[str], is_own: Callable[[str], bool]
+    ) -> None:
         """`kept` are the paths of attributes that are this rank's own, since its weights are cut."""
         self.modules, self.things, self._kept, self._dice = modules, dict[int, Any](), set(kept), Dice(device)
         self._originals: dict[tuple[Any, Any], Any] = {}
-        self._before = Snapshot([])
+        self._before, self._is_own = Snapshot([]), is_own
 
     @cached_property
     def _views(self) -> dict[str, Attributes]:
-        return {path: Attributes(module) for path, module in self.modules.items()}
+        return {path: Attributes(module, self._is_own) for path, module in self.modules.items()}
 
     def apply(self, update: Update) -> None:
         self.things |= update.new

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from ..attention.routes import AttentionLayer
 from ..attention.sdpa import KernelOf, torchs
-from ..blocks.compiled import Compiler, blocks_of, is_unusual
+from ..blocks.compiled import Compiler, blocks_of, is_unusual, methods_of
 from ..blocks.family import Family, Misfit
-from ..blocks.seam import Call, Layer, seam, wrapped
+from ..blocks.seam import Aside, Call, Layer, as_it_is, as_listed, seam, wrapped
 from ..parallel.cards import wait_for
 from ..parallel.group import ExchangeError
 from ..parallel.layout import SEQUENCE
@@ -31,7 +31,7 @@ from ..patches.mirror import Reflection, Update
 from ..split.agreement import Agreement, has_nan
 from ..split.replicated import BLOCK, Attend
 from ..split.splitter import Findings, Learnt, Splitter, Splitting
-from ..split.verdicts import BETWEEN, RECORD, SPLITS, TOGETHER
+from ..split.verdicts import BETWEEN, TOGETHER, are_all_by_record
 from ..workers.pool import Disagreed
 from ..workers.rank import Rank
 from ..workers.wire import Parcel
@@ -95,6 +95,13 @@ class Adapter(ABC):
     @abstractmethod
     def work(self, payload: Any, team: Team) -> Work: ...
 
+    def is_own(self, attribute: str) -> bool:
+        """Whether each process has its own of it on the model, whatever a patch does."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """When the run ends."""
+
     def is_opaque(self, layer: nn.Module) -> bool:
         """Whether it must stay outside a compiled graph."""
         return is_unusual(layer)
@@ -137,7 +144,8 @@ class Engine:
         self.forms: Forms = {}
         self.memories = Memories()
         self.techniques: dict[str, OnRank] = {name: make(self) for name, make in makers.items()}
-        self.reflection = Reflection(adapter.modules, rank.device, adapter.share.slices.sizes if adapter.share else ())
+        cut = adapter.share.slices.sizes if adapter.share else ()
+        self.reflection = Reflection(adapter.modules, rank.device, cut, adapter.is_own)
 
     @cached_property
     def learnt(self) -> Learnt:
@@ -156,6 +164,7 @@ def end(rank: Rank, key: Hashable) -> None:
     if engine := rank.kept.pop(key, None):
         engine.techniques.clear()  # their tensors go now, whatever still refers to the engine
         engine.reflection.close()
+        engine.adapter.close()
 
 
 def reflect(rank: Rank, key: Hashable, update: Update) -> None:
@@ -246,7 +255,7 @@ def _forward(
     model, mesh, layers, args, kwargs = engine.model, one.mesh, list(one.layers), work.args, work.kwargs
     family, known = engine.family if not asked or asked.records else None, asked.verdicts if asked else {}
     whole = one.needs.between_blocks or bool(family and family.alternating) or known.get(BETWEEN) == TOGETHER
-    gathers = whole or one.needs.unsettled or any(split != RECORD for split in known.values() if split in SPLITS)
+    gathers = whole or one.needs.unsettled or not are_all_by_record(known)
     if family and memory is not None:
         one = replace(one, sharding=Band(family, engine.depth, mesh, memory, one.band, one.bands))
     elif family and mesh.size(*SEQUENCE) > 1:
@@ -258,19 +267,23 @@ def _forward(
         layers.append(pipelines[-1])
     if one.band < one.bands - 1:  # a model may change its arguments
         args, kwargs = tree_map_only(Tensor, Tensor.clone, args), tree_map(lambda leaf: leaf, kwargs)
+    aside: Aside = as_it_is
     with ExitStack() as stack:
         if asked and asked.splits and mesh.size(*BLOCK) > 1:
             splitter = Splitter(one, asked, engine.learnt, findings, engine.adapter, engine.rank.device)
             inner = work.inside(stack, replace(one, attention=one.attention and splitter.attention))
             layers += [partial(splitter.with_record, inner)] if family else [splitter.noting] * bool(one.attention)
+            aside = splitter.aside if family else aside
             for block in () if family else engine.learnt.blocks:
-                stack.enter_context(wrapped(block, partial(splitter.without_record, block)))
+                for method in methods_of(type(block)):
+                    stack.enter_context(wrapped(block, partial(splitter.without_record, block), method))
             stack.enter_context(splitter.agreement.deciding_alike()) if one.needs.patch else None
         else:
-            layers += work.inside(stack, one)
+            layers += [as_listed] * bool(one.sharding) + work.inside(stack, one)
         layers = [one.sharding, *layers] if one.sharding else layers
         if one.family and layers:
-            stack.enter_context(seam(model, one.family, layers))
+            aside = partial(pipelines[-1].aside, aside) if pipelines else aside
+            stack.enter_context(seam(model, one.family, layers, aside))
         if one.watching:
             stack.enter_context(one.watching())
         if isinstance(one.sharding, Band) and one.bands > 1:

@@ -39,6 +39,10 @@ class HostCall(NamedTuple):
     """The model's, by name, for ranks. Those of another kind need a proof of their own."""
     patches: Sequence[Any] = ()
     """What they hold that is a patch's or may be changed by the call."""
+    store: Hashable = None
+    """Names the keys that it leaves on its ranks for later calls, or reads there."""
+    filling: "HostCall | None" = None
+    """For one that reads them, the call that left them. It is made again for ranks that have not seen it."""
 
 
 class Host(ABC):

@@ -25,7 +25,7 @@ class Case(NamedTuple):
     @property
     def by_record(self) -> bool:
         known = self.splitting.verdicts
-        return known.get(BETWEEN) != TOGETHER and not {LEAN, REPLICATED} & set(known.values())
+        return known.get(BETWEEN) != TOGETHER and verdicts.are_all_by_record(known)
 
 
 class Judge:
@@ -45,7 +45,8 @@ class Judge:
         patches = verdicts.of_patches(host.mirror.patches(call.patches)) if host.mirror and call.needs.patch else ""
         degrees = [self._layout.degrees[axis] for axis in TEAM]
         key = proofs.key(str(degrees), str(placement.dtype), str(verdicts.of_arguments(call.arguments)), patches)
-        tries_batch, splits = parts > 1 and BATCH not in proofs[None], not host.workload.has_cp_plan
+        tries_batch = parts > 1 and BATCH not in proofs[None] and not call.store  # which the trial would overwrite
+        splits = not host.workload.has_cp_plan
         return Case(
             key, Splitting(proofs[key], placement.records, placement.least_work, proofs.noise, splits, tries_batch)
         )
@@ -58,7 +59,7 @@ class Judge:
         of_each_stage = findings[: self._layout.size(*TEAM) : self._layout.size(*TEAM[1:])]
         counts = sum((one.counts for one in of_each_stage), Counter[str]())
         spoiled, tried = any(one.spoiled for one in findings), any(one.tries_between for one in findings)
-        if spoiled and (tried or counts[LEAN]):
+        if spoiled and (tried or counts[LEAN] or findings[0].asides[LEAN]):
             proofs.add(case.key, {BETWEEN: TOGETHER} if tried else {NO_LEAN: NO_LEAN})
             raise Again
         self._mind_state(call, replies)
@@ -72,7 +73,7 @@ class Judge:
         only_tokens = case.splitting.splits and self._layout.size(*SEQUENCE) == self._layout.size()
         if only_tokens and not (self._counts or counts[RECORD] or counts["shared"]):
             raise CannotSend("it has no blocks whose work can be shared")
-        self._counts += counts + Counter(calls=1)
+        self._counts += counts + Counter(calls=1, asides=findings[0].asides.total())
         if proofs.learn_the_usual(counts) and self._placement.would_differ(proofs[None][USUAL]):
             raise Again
         self.is_sound = not spoiled
@@ -110,7 +111,11 @@ class Judge:
 
     @property
     def figures(self) -> dict[str, Any]:
-        return {"splits": {split: self._counts[split] for split in SPLITS}, "proved_blocks": self._counts["proved"]}
+        return {
+            "splits": {split: self._counts[split] for split in SPLITS},
+            "proved_blocks": self._counts["proved"],
+            "asides": self._counts["asides"],
+        }
 
     @property
     def notices(self) -> list[str]:

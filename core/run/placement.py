@@ -115,6 +115,9 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
     if layout.bands > 1 and family and family.alternating:
         layout = replace(layout, bands=1)
         notices.append("The model rearranges its tokens between blocks, so it ran exactly, without bands.")
+    if layout.bands > 1 and family and family.has_asides:
+        layout = replace(layout, bands=1)
+        notices.append("The model keeps keys beside its tokens' own, so it ran exactly, without bands.")
     if (dtype := _common_dtype(host, layout.devices)) != load.dtype:
         notices.append(f"The ranks compute in {str(dtype).removeprefix('torch.')}, which all their devices have.")
 

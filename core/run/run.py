@@ -34,7 +34,7 @@ class Run:
         self.host, self._config = host, config
         self._wishes, self._unused = {wish.kind.name: wish for wish in wishes}, dict[str, str]()
         self._dispatcher: Dispatcher | None = None
-        self.placement = Placement(_HERE)
+        self.placement, self._filled = Placement(_HERE), set[Hashable]()
         self._begun, self._proofs = False, Proofs(host, not config or config.records)
         self.restart()
         self._place()
@@ -103,6 +103,11 @@ class Run:
         def rounds() -> list[Any]:
             fresh = updates or not self._begun
             dispatcher = self._current() if fresh else self.begin()
+            for call in calls:
+                place = call.store, call.lane if dispatcher.layout.cfg > 1 else None
+                if call.filling and place not in self._filled:
+                    dispatcher.round([call.filling._replace(lane=call.lane)], [None], self.techniques, fresh)
+                self._filled.add(place)
             width = len(calls) if dispatcher.layout.cfg > 1 else 1
             waves = [slice(at, at + width) for at in range(0, len(calls), width)]
             return [one for at in waves for one in dispatcher.round(calls[at], numbers[at], self.techniques, fresh)]
@@ -170,7 +175,7 @@ class Run:
         if self._dispatcher and self._begun:
             self._dispatcher.pool.tell(self._dispatcher.workers, engine.end, self.host.key)
             self._dispatcher.pool.rest()
-        self._begun = False
+        self._begun, self._filled = False, set()
 
     def close(self) -> None:
         """Whatever still refers to the run, as a traceback may, no longer keeps its tensors."""

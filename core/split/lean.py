@@ -115,11 +115,11 @@ class Lean(Replicated):
             """None unless every rank has some tokens of all samples, and no rank has all."""
             valid = _valid(q).all(2)
             tokens = valid.all(0)
-            fits = bool((valid == tokens).all() and tokens.any() and not tokens.all()) and not callable(mask)
+            fits = bool((valid == tokens).all() and tokens.any() and not tokens.all()) and by_query
             return _Some(tokens) if self.agreement.all(fits) else None
 
-        k, v = self._whole(k), self._whole(v)
-        own: _Some | None = self._recall(("queries", q.shape, callable(mask)), find)
+        k, v, by_query = self._whole(k), self._whole(v), kernel.by_query and not callable(mask)
+        own: _Some | None = self._recall(("queries", q.shape, by_query), find)
         if own is None:
             return super()._attend(self._whole(q), k, v, mask, kernel, spared)
         self.shared += 1

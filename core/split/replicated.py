@@ -22,6 +22,7 @@ from ..parallel.layout import SEQUENCE
 from ..parallel.mesh import Mesh
 from ..parallel.rows import Span, shares, spans
 from ..parallel.tensor import is_linear
+from ..patches.foreign import is_foreign
 from ..patches.state import Attributes, Dice, Snapshot, read
 from .agreement import Agreement, is_close, numbers
 
@@ -31,7 +32,7 @@ Spare = Callable[[Tensor, Tensor, Any], Callable[..., Tensor] | None]
 """Given q, k and the mask, it may give what an `AttentionLayer` does."""
 BLOCK = (*SEQUENCE, "tensor")
 """The ranks along these axes work on a block together."""
-_PROBED_ROWS, _LONG = 53, 2048
+_PROBED_ROWS, _LONG = 19, 2048
 
 
 class _Piece(NamedTuple):
@@ -82,6 +83,12 @@ class _Linears(TorchFunctionMode):
         return (self._split if by_rows else func)(*args, **(kwargs or {}))
 
 
+def _is_quantised(layer: nn.Module) -> bool:
+    """A quantised layer may scale its input by all of its rows."""
+    weight = getattr(layer, "weight", None)
+    return type(weight) is not nn.Parameter or weight.element_size() == 1 or hasattr(layer, "quant_format")
+
+
 def rows_of(x: Tensor) -> int:
     return x.numel() // max(x.shape[-1], 1)
 
@@ -128,10 +135,10 @@ class Replicated:
         return work >= self.least_work
 
     def _is_worth(self, x: Any, work: float, layers: int) -> bool:
-        """Modulations have too few rows, and a short stream such as the text is worth it only in an MLP."""
+        """Modulations have too few rows, and a short stream such as the text is worth a gather only in an MLP."""
         if self.agreement.alone or type(x) is not Tensor or x.ndim < 2 or not numbers(x):
             return False
-        least = max(self._longest / (8 if layers > 1 else 2), 2 * self.mesh.size(*SEQUENCE))
+        least = max(self._longest / (2 if layers == 1 and self.gathers else 8), 2 * self.mesh.size(*SEQUENCE))
         return rows_of(x) >= least and self._pays(work)
 
     def _module(self, piece: _Piece, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -149,6 +156,8 @@ class Replicated:
 
     def _probe(self, piece: _Piece, forward: Callable[..., Any], x: Tensor) -> bool:
         """Whether some rows alone give those rows of the whole. A real input, such as empty text, may hide mixing."""
+        if is_linear(piece.module) and not (_is_quantised(piece.module) or is_foreign(piece.module)):
+            return True
         if (key := (piece.kind, x.ndim, x.shape[-1], x.dtype)) not in self.pieces.by_rows:
             shape, generator = (*[2] * (x.ndim - 2), _PROBED_ROWS), torch.Generator().manual_seed(0)
             noise = (

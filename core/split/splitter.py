@@ -20,14 +20,14 @@ from torch.utils._pytree import tree_map_only
 from ..attention import sdpa
 from ..attention.routes import Asked
 from ..blocks.compiled import Tracing, untraced
-from ..blocks.seam import Call, Layer, Outputs, Run, through
+from ..blocks.seam import Call, Layer, Outputs, Run, beneath, through
 from ..parallel.pipefusion import Band
 from ..patches import foreign
 from ..patches.state import Dice, Snapshot, reachable, read
 from .agreement import Agreement, has_nan, is_close, numbers
 from .lean import Lean, Plan
 from .replicated import BLOCK, Attend, Pieces, Replicated
-from .verdicts import LEAN, NO_LEAN, RECORD, REPLICATED
+from .verdicts import ASIDE, LEAN, NO_LEAN, RECORD, REPLICATED, of_a_call
 
 if TYPE_CHECKING:
     from ..run.engine import Adapter, Pass
@@ -53,6 +53,8 @@ class Findings:
     verdicts: dict[str, str] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     """Of blocks by their split, of those that were `proved`, and of those in which a free split `shared` anything."""
+    asides: Counter[str] = field(default_factory=Counter)
+    """Of those, by their split."""
     spoiled: bool = False
     """Whether NaN reached a block or the output."""
     tries_between: bool = False
@@ -84,6 +86,8 @@ class _Block(NamedTuple):
     run: Callable[[Any], Any]
     patched: Sequence[nn.Module]
     theirs: Sequence[Any]
+    entry: str
+    """Of its verdict."""
 
 
 def _copied(value: Any) -> Any:
@@ -128,7 +132,7 @@ class Splitter:
         self._findings, self.found, self.counts = findings, findings.verdicts, findings.counts
         self._failed: set[Hashable] = set()
         self._call: Call | None = None
-        self._in_full = False
+        self._in_full = self._within = False
 
     def attention(self, asked: Asked) -> Callable[..., Tensor] | None:
         """Stands in for the pass's. That is only exact in a run's first call, so a later proof goes without."""
@@ -143,12 +147,27 @@ class Splitter:
             self._call = None
 
     def without_record(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        def run(given: Mapping[Any, Any]) -> Any:
-            return forward(*(given[at] for at in range(len(args))), **{name: given[name] for name in kwargs})
+        if self._within:  # one of its methods calls another
+            return forward(*args, **kwargs)
+        self._compare(block := self._given(module, forward, args, kwargs))
+        return self._by(self._verdict(block), block, None, self.counts)[1]
 
-        block = self._described(module, {**dict(enumerate(args)), **kwargs}, run)
-        self._compare(block)
-        return self._by(self._verdict(block), block, None)[1]
+    def aside(self, module: nn.Module, stores: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """What it `stores` must be whole on every rank, and stored once. A host may decide on asides by free memory."""
+        block, self._call = self._given(module, forward, args, kwargs), None
+        block = block._replace(entry=ASIDE + block.entry)
+        self.agreement.meet(block.entry)
+        return self._by(REPLICATED if stores else self._verdict(block), block, None, self._findings.asides)[1]
+
+    def _given(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> _Block:
+        def run(given: Mapping[Any, Any]) -> Any:
+            self._within = True
+            try:
+                return forward(*(given[at] for at in range(len(args))), **{name: given[name] for name in kwargs})
+            finally:
+                self._within = False
+
+        return self._described(module, {**dict(enumerate(args)), **kwargs}, run, foreign.name_of(beneath(forward)))
 
     def with_record(self, inner: Sequence[Layer], call: Call, run: Run) -> Outputs:
         """The innermost layer but for the host's `inner`, which route the attention by the record."""
@@ -171,19 +190,23 @@ class Splitter:
         block = block._replace(args=whole.args, run=lambda args: run(replace(whole, args=args)))
         self._findings.spoiled |= not split and has_nan([whole.args[name] for name in call.stage.streams])
         self._compare(block)
-        split, outputs = self._by(split, block, (by_record, own))
+        split, outputs = self._by(split, block, (by_record, own), self.counts)
         return dict(outputs) if split == RECORD else own(outputs)
 
-    def _described(self, module: nn.Module, args: Any, run: Callable[[Any], Any]) -> _Block:
-        if not self._one.needs.patch:
-            return _Block(module, args, run, (), ())
+    def _described(self, module: nn.Module, args: Any, run: Callable[[Any], Any], method: str = "") -> _Block:
+        patched, theirs = self._patches_of(module, args) if self._one.needs.patch else ([], [])
+        manner = " ".join([method, *of_a_call(args), *map(foreign.name_of, theirs)])
+        entry = f"{self._learnt.paths[module]} {zlib.crc32(manner.encode()):x}"
+        return _Block(module, args, run, patched, theirs, entry)
+
+    def _patches_of(self, module: nn.Module, args: Any) -> tuple[list[nn.Module], list[Any]]:
         if module not in self._learnt.in_classes:
             self._learnt.in_classes[module] = foreign.in_classes(self._adapter.model, module.modules())
         in_classes = self._learnt.in_classes[module]
         own = {one: _unknown(foreign.on(one, hooks=one is not module)) for one in module.modules()}
         patched = [one for one, code in own.items() if code or foreign.has_changed_class(one, in_classes)]
-        around = _unknown([*in_classes, *self._adapter.patches_in(args)])
-        return _Block(module, args, run, patched, [*(one for code in own.values() for one in code), *around])
+        around = _unknown([*in_classes, *filter(callable, args.values()), *self._adapter.patches_in(args)])
+        return patched, [*(one for code in own.values() for one in code), *around]
 
     def _compare(self, block: _Block) -> None:
         """At once if a patch may have run before it. Otherwise the first block's inputs count at the call's end."""
@@ -193,31 +216,27 @@ class Splitter:
         elif not self.counts:
             self._learnt.first = self.agreement.sums(given)
 
-    def _entry(self, block: _Block) -> str:
-        names = " ".join(map(foreign.name_of, block.theirs))
-        return self._learnt.paths[block.module] + (f" {zlib.crc32(names.encode()):x}" if names else "")
-
     def _verdict(self, block: _Block) -> str | None:
         if block.theirs and self._one.needs.unsettled:
             return REPLICATED
-        split = self.found.get(entry := self._entry(block)) or self._asked.verdicts.get(entry)
+        split = self.found.get(block.entry) or self._asked.verdicts.get(block.entry)
         return REPLICATED if split == LEAN and NO_LEAN in self._asked.verdicts else split
 
-    def _by(self, split: str | None, block: _Block, record: Any) -> tuple[str, Any]:
+    def _by(self, split: str | None, block: _Block, record: Any, counts: Counter[str]) -> tuple[str, Any]:
         if split is None:
             split, outputs = self._prove(block, record)
-            self.found[self._entry(block)] = split
+            self.found[block.entry] = split
             self.counts["proved"] += 1
         elif split == LEAN and (lean := self._lean(block)) is not None:
             outputs = lean
         else:
             split, outputs = REPLICATED, self._free(Replicated, block, block.args)
-        self.counts[split] += 1
+        counts[split] += 1
         return split, outputs
 
     def _prove(self, block: _Block, record: Any) -> tuple[str, Any]:
         """Only code without a memory, that neither draws nor decides by a value, may run twice or on some rows."""
-        one, kind = self._one, (type(block.module), *map(foreign.name_of, block.theirs))
+        one, kind = self._one, (type(block.module), block.entry.rpartition(" ")[2])
         may_lean = one.mesh.size("tensor") == 1 and NO_LEAN not in self._asked.verdicts
         splits = [RECORD] * bool(record) + [LEAN] * may_lean
         if not (splits := [split for split in splits if (kind, split) not in self._failed]):
@@ -264,7 +283,7 @@ class Splitter:
 
     def _lean(self, block: _Block) -> Any:
         """None if its rows get lost. Its first call of some sizes works on copies."""
-        key = block.module, self._entry(block), *(x.shape for x in numbers(_tensors(block.args)))
+        key = block.module, block.entry, *(x.shape for x in numbers(_tensors(block.args)))
         if plan := self._learnt.plans.get(key):
             return self._free(partial(Lean, plan=plan), block, block.args)
         if key in self._learnt.plans:

@@ -21,6 +21,8 @@ RECORD, LEAN, REPLICATED = SPLITS = "record", "lean", "replicated"
 """A block's verdict, under its path. The fastest comes first."""
 BETWEEN, BATCH, NO_LEAN, NO_RECORD, USUAL = "(between)", "(batch)", "(no lean)", "(no record)", "(usual)"
 """Verdicts on the whole model."""
+ASIDE = "(aside) "
+"""Before the path of a block, for its calls that are no part of the chain."""
 APART, TOGETHER = "apart", "together"
 """Those on rows between the blocks, and on the samples of a batch."""
 _MOST_KEYS, _MAX_BYTES = 500, 1 << 24
@@ -85,6 +87,20 @@ def of_arguments(arguments: Mapping[Any, Any], depth: int = 2) -> list[Any]:
         return value.ndim if isinstance(value, torch.Tensor) else isinstance(value, bool) and value
 
     return sorted(f"{name} {kind(value)}" for name, value in arguments.items() if value is not None)
+
+
+def of_a_call(args: Mapping[Any, Any]) -> list[str]:
+    """Of a block: which arguments it has, and those that may switch it to other code."""
+    given = ((name, one) for name, one in args.items() if one is not None)
+    return [
+        f"{name} {one if isinstance(one, bool | str) else callable(one) and foreign.name_of(one)}"
+        for name, one in given
+    ]
+
+
+def are_all_by_record(known: Mapping[str, str]) -> bool:
+    """Whether no block of the chain needs whole tensors."""
+    return not any(split in (LEAN, REPLICATED) for entry, split in known.items() if not entry.startswith(ASIDE))
 
 
 def of_patches(things: Iterable[tuple[Any, Contents]]) -> str:

@@ -52,7 +52,8 @@ class _Graphs(OnRank):
         """Made once the weights are loaded."""
         adapter, engine = self._engine.adapter, self._engine
         blocks, widths = blocks_of(engine.model, engine.family), adapter.exchanges.widths if adapter.exchanges else {}
-        return Compiler(self._settings, blocks, engine.rank.device, adapter.is_opaque, widths)
+        method = engine.family.stages[0].method if engine.family else "forward"
+        return Compiler(self._settings, blocks, engine.rank.device, adapter.is_opaque, widths, method)
 
     def around(self, order: None, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
         self.account = self._compiler.account

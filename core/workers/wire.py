@@ -8,6 +8,7 @@ import mmap
 import pickle
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +51,10 @@ class CannotSend(ValueError):
 class Parcel:
     data: bytes
     tensors: list[Tensor]
+
+
+def _dead() -> Any:
+    return weakref.ref(set[Any]())
 
 
 def _retyped(kind: Any, plain: Tensor, attributes: dict[str, Any]) -> Any:
@@ -96,6 +101,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _itself, (beneath(value),)
         if kind in _LOCKS:  # a rank has one thread
             return _LOCKS[kind], ()
+        if kind is weakref.ref:  # what it refers to dies on arrival, unless something else holds it there
+            return (weakref.ref, (referent,)) if (referent := value()) is not None else (_dead, ())
         if kind is CodeType:  # cloudpickle forgets its file, which Triton and tracebacks read
             return marshal.loads, (marshal.dumps(value),)
         if remake := rewrapped(value):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,7 +15,12 @@ from ...core.run.call import NEGATIVE, POSITIVE, Needs
 from ...core.run.host import HostCall
 from ...core.run.run import Run
 from .batch import samples_in
+from .records import fills_its_store
 from .workload import SIDES, DiffusersWorkload
+
+_STORE = "kv_cache"
+_fillings: WeakKeyDictionary[Any, HostCall] = WeakKeyDictionary()
+"""For each store, the call that filled it on ranks. It may be of an earlier run."""
 
 
 class _Later(Tensor):
@@ -44,8 +50,11 @@ class Denoiser:
         state = [
             one for one in tree_leaves(dict(kwargs)) if not isinstance(one, Tensor | type) and hasattr(one, "__dict__")
         ]
+        store = kwargs.get(_STORE) if "kv_cache_mode" in kwargs else None
+        held, state = state, [one for one in state if one is not store]
         needs, lane = Needs(foreign.name_of(state[0]) if state else ""), (side[0], 2) if side else (0, 1)
-        call = HostCall(kwargs, label, needs, samples_in(kwargs), lane, kwargs, state)
+        call = HostCall(kwargs, label, needs, samples_in(kwargs), lane, kwargs, held)
+        call = call if store is None else self._with_store(call, store)
         waiting, self._waiting = self._waiting, None
         if waiting and side == NEGATIVE and not (state or self.run.has_changes()):
             waiting.output, output = self.run.call([waiting.call, call])
@@ -62,6 +71,21 @@ class Denoiser:
             return (later,)
         self._has_run = True
         return self.run.call([call])[0]
+
+    def _with_store(self, call: HostCall, store: Any) -> HostCall:
+        """Ranks fill their own copies of it, and the pipeline's stays empty."""
+        if fills_its_store(call.payload):
+            _fillings.pop(store, None)
+            call = call._replace(store=object())
+            if self.run.placement.layout.size() > 1:
+                _fillings[store] = call._replace(payload={**call.payload, _STORE: None}, arguments={}, patches=())
+            return call
+        if (filling := _fillings.get(store)) is None:
+            return call
+        kwargs = {**filling.payload, _STORE: store}
+        return call._replace(
+            store=filling.store, filling=filling._replace(payload=kwargs, arguments=kwargs, patches=call.patches)
+        )
 
     def _may_wait(self) -> bool:
         """The ranks get the model as it is now. Under a hook, the first call shows whether that keeps state."""

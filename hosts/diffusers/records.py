@@ -12,6 +12,7 @@ from ...core.parallel.rows import Rows
 
 Arguments = Mapping[str, Any]
 _TEXT_FIRST, _IMAGE_FIRST, _VIDEO = ("txt", "img"), ("img", "txt"), ("video",)
+_JOINED = ("joint",)
 _STREAMS = {"hidden_states": ("img",), "encoder_hidden_states": ("txt",)}
 _IMAGE_THEN_TEXT = tuple(_STREAMS)
 _TEXT_THEN_IMAGE = _IMAGE_THEN_TEXT[::-1]
@@ -165,6 +166,111 @@ _COGVIDEO = Stage(
 )
 
 
+_MINIMAX = Stage(
+    "transformer_blocks",
+    {"hidden_states": _JOINED},
+    "hidden_states",
+    {"adaln_indices": along(0), "rotary_emb": _each(along(0))},
+    ("temb", "attention_mask"),
+    _ATTN,
+    parts=[_attention("attn"), *_mlps("ff")],
+)
+_KREA = replace(
+    _MINIMAX,
+    per_token=_ROPE,
+    parts=[
+        Part("attn", ("to_q", "to_k", "to_v", "to_gate"), ("to_out.0",), ("num_heads", "num_kv_heads")),
+        Part("ff", ("gate", "up"), ("down",)),
+    ],
+)
+_FLUX3_PARTS = [_attention("attn"), *_mlps("ff", opens="linear_in", closes="linear_out")]
+_FLUX3_FIRST = Stage(
+    "mode_blocks.image",
+    {"hidden_states": ("img",)},
+    "hidden_states",
+    {"temb_mod": along(1, "img"), "image_rotary_emb": _each(along(0, "img"))},
+    attention=_ATTN,
+    role="prelude",
+    parts=_FLUX3_PARTS,
+)
+_FLUX3 = replace(
+    _FLUX_DOUBLE,
+    blocks="single_transformer_blocks",
+    per_token=_ROPE | {"temb_mod": along(1, "img"), "temb_mod_context": along(1, "txt")},
+    parts=_FLUX3_PARTS,
+)
+
+
+def _ltx2_rope(parts: Any, rows: Rows) -> Any:
+    """A split one is `[batch, heads, tokens, dim]`."""
+    return tuple(along(-2)(part, rows) for part in parts)
+
+
+def _ltx2_heads(parts: Any, take: Callable[[Tensor, int], Tensor]) -> Any:
+    return tuple(take(part, 1 if part.ndim == 4 else 2) for part in parts)
+
+
+_LTX2_ATTENTION = Part(
+    "",
+    (*_INPUTS, "to_gate_logits"),
+    ("to_out.0",),
+    ("heads",),
+    norms=("norm_q", "norm_k"),
+    per_head=dict.fromkeys(("query_rotary_emb", "key_rotary_emb"), _ltx2_heads),
+)
+_LTX2_ATTENTIONS = "attn1 attn2 audio_attn1 audio_attn2 audio_to_video_attn video_to_audio_attn"
+_LTX2_SHARED = """encoder_hidden_states audio_encoder_hidden_states temb_audio temb_ca_audio_scale_shift
+temb_ca_audio_gate audio_rotary_emb ca_audio_rotary_emb"""
+_LTX2 = Stage(
+    "transformer_blocks",
+    {"hidden_states": _VIDEO, "audio_hidden_states": ("audio",)},  # audio is short, so every rank has all of it
+    ("hidden_states", "audio_hidden_states"),
+    dict.fromkeys(("temb", "temb_ca_scale_shift", "temb_ca_gate"), along(1))
+    | dict.fromkeys(("video_rotary_emb", "ca_video_rotary_emb"), _ltx2_rope),
+    _LTX2_SHARED.split(),
+    _ATTN1 | {"video_to_audio_attn": "keys"},
+    parts=[*(replace(_LTX2_ATTENTION, module=name) for name in _LTX2_ATTENTIONS.split()), *_mlps("ff", "audio_ff")],
+)
+
+
+def fills_its_store(args: Arguments) -> bool:
+    return args.get("kv_cache_mode") == "extract"
+
+
+_QWEN21 = replace(
+    _MINIMAX,
+    per_token={"rotary_emb": along(0), "target_token_mask": along(0)},
+    shared=("modulation",),
+    attention={"attn": "prefix"},
+    parts=[Part("img_mlp", ("proj", "gate_layer"), ("out",))],  # the stored prefix has all heads
+    is_aside=fills_its_store,
+)
+# Its attention turns and packs whole frames, so the proof gives its tokens another split. This serves the rest.
+_ANIMATE2 = Stage(
+    "blocks",
+    {"hidden_states": _VIDEO},
+    "hidden_states",
+    shared=("temb", "encoder_hidden_states", "kv_cache", "kv_cache_mode", "rotary_emb", "grid_sizes"),
+    attention={"self_attn": "heads"},
+    parts=[_attention("cross_attn", norms=("norm_q", "norm_k", "norm_added_k")), *_mlps("ffn", opens="0", closes="2")],
+    is_aside=fills_its_store,
+)
+
+
+def _at_the_end(model: Any, args: Arguments, total: int, size: int) -> int:
+    return total - size
+
+
+def _by_places(places: Tensor, size: int) -> tuple[int, ...]:
+    """Of the last so many tokens, unless those are no grid. It waits for the device."""
+    grid = tuple(len(axis.unique()) for axis in places[-size:].T)
+    return grid if math.prod(grid) == size else ()
+
+
+def _packed(config: Any, args: Arguments) -> tuple[int, ...]:
+    return _by_places(args["position_ids"], args["hidden_states"].shape[1])
+
+
 def _by_ids(config: Any, args: Arguments) -> tuple[int, ...]:
     """References have another first coordinate. It waits for the device."""
     ids = args["img_ids"].reshape(-1, *args["img_ids"].shape[-2:])[0]
@@ -201,6 +307,16 @@ RECORDS: dict[str, tuple[Family, Callable[[Any, Arguments], tuple[int, ...]]]] =
     "LTXVideoTransformer3DModel": (Family("LTX-Video", _VIDEO, [_LTX_STAGE]), _ltx),
     "HunyuanVideoTransformer3DModel": (Family("HunyuanVideo", _IMAGE_FIRST, _HUNYUAN, "img", _at_the_start), _video(2)),
     "SD3Transformer2DModel": (_SD3, _flat),
+    "MiniMaxH3Transformer3DModel": (Family("MiniMax H3", _JOINED, [_MINIMAX], picture=_at_the_end), _packed),
+    "MiniMaxH3ImageTransformer2DModel": (Family("MiniMax H3 Image", _JOINED, [_MINIMAX], picture=_at_the_end), _packed),
+    "Krea2Transformer2DModel": (Family("Krea 2", _JOINED, [_KREA], picture=_at_the_end), _packed),
+    "Flux3Transformer2DModel": (Family("FLUX 3", _TEXT_FIRST, [_FLUX3_FIRST, _FLUX3]), _by_ids),
+    "LTX2VideoTransformer3DModel": (Family("LTX-2", _VIDEO, [_LTX2], ("video", "audio")), _ltx),
+    "QwenImage21Transformer2DModel": (
+        Family("Qwen-Image 2.1", _JOINED, [_QWEN21], picture=_at_the_end),
+        lambda config, args: tuple(args["img_shapes"][0][-1]),
+    ),
+    "WanAnimate2Transformer3DModel": (Family("Wan Animate 2", _VIDEO, [_ANIMATE2]), lambda config, args: ()),
     "PixArtTransformer2DModel": (Family("PixArt", ("img",), [_BASIC_STAGE]), _flat),
     "CogVideoXTransformer3DModel": (Family("CogVideoX", _TEXT_FIRST, [_COGVIDEO]), _video(1)),
     "LatteTransformer3DModel": (

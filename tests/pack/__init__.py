@@ -4,12 +4,14 @@ import gc
 import inspect
 import json
 import sys
+from pathlib import Path
 
 import torch
 
-from . import axis_patches, cache_patches, kinds, patches, stages, step_patches, validation  # noqa: F401
+from . import axis_patches, cache_patches, kinds, newer, patches, stages, step_patches, validation  # noqa: F401
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "newer"))
 gc.freeze()  # ComfyUI collects garbage every ten seconds, and the probes look through all objects
 
 
@@ -23,7 +25,9 @@ class Patch:
     def run(self, model, name, options):
         model = model.clone()
         home = next(
-            module for module in (axis_patches, cache_patches, step_patches, kinds, patches) if hasattr(module, name)
+            module
+            for module in (axis_patches, cache_patches, step_patches, kinds, newer, patches)
+            if hasattr(module, name)
         )
         getattr(home, name)(model, **json.loads(options))
         return (model,)

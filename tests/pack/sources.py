@@ -1,5 +1,6 @@
 """Models and conditionings that no stock node makes at a small size."""
 
+import importlib
 import json
 from types import SimpleNamespace
 from unittest import mock
@@ -33,15 +34,18 @@ def randomised(model):
 
 
 def load_narrow(path, host, config, disable_dynamic=False):
+    importlib.import_module("comfy.stand_ins")
     settings = getattr(comfy.supported_models, host)(config)
     settings.unet_config |= {name: one for name, one in config.items() if name in settings.unet_config}
     settings.set_inference_dtype(torch.float32, None)
+    weights = comfy.utils.load_torch_file(path)
+    settings.quant_config = comfy.utils.detect_layer_quantization(weights, "")
     with mock.patch.object(torch.nn.Module, "load_state_dict"):
         model = settings.get_model({})
     for name, part in model.named_children():
         if name.endswith("embedder"):
             randomised(part)
-    model.diffusion_model.load_state_dict(comfy.utils.load_torch_file(path))
+    model.diffusion_model.load_state_dict(weights)
     patcher = comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), CPU)
     patcher.cached_patcher_init = load_narrow, (path, host, config)
     return patcher

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...demo.server import Failed, Server, Workflow
+from ...hosts.comfy.install import hidden_cards
 from ...hosts.comfy.install.paths import DEMO_MODELS, PACK
 
 _STEPS = 4
@@ -62,7 +63,7 @@ def tested(
     comfyui: Path, ranks: Sequence[str], timed: Sequence[str], model: Path | None, size: Mapping[str, int], cfg: float
 ) -> Iterator[str]:
     packs = {"blockstride": PACK, "doctor": PACK / "tools" / "doctor" / "pack"}
-    flags = ["--cpu", "--use-pytorch-cross-attention"] if "cpu" in ranks else []
+    flags = ["--cpu", "--use-pytorch-cross-attention"] if "cpu" in ranks else hidden_cards.flags(comfyui)
     miniature = {"path": str(next(Path(DEMO_MODELS["diffusion_models"]).iterdir())), "width": 128, "height": 128}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base,

@@ -6,11 +6,12 @@ import platform
 import shutil
 from collections.abc import Iterable, Iterator
 from importlib import metadata, util
+from itertools import chain
 from pathlib import Path
 
 from ...core.parallel.devices import machine_of, parse_devices
 from ...core.sizes import parse_sizes
-from ...hosts.comfy.install import paths
+from ...hosts.comfy.install import hidden_cards, paths
 
 _PACKAGES = "torch triton flash-attn sageattention xformers comfyui-frontend-package comfy-aimdo diffusers cloudpickle"
 _SETTINGS = "CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "PYTORCH_CUDA_ALLOC_CONF"
@@ -62,12 +63,15 @@ def examine(devices: str, folder: str | None, model: Path | None, size: str, cfg
     _section("Versions", _versions(comfyui))
     if lacking := [name for name in ("torch", "cloudpickle", "psutil") if not util.find_spec(name)]:
         return _section("Devices", [f"FAILED: this Python has no {lacking[0]}. Use the one that runs ComfyUI."])
-    from . import hardware, layouts
+    from ...core.parallel import cards
+    from . import families, hardware, layouts
 
     chosen = hardware.chosen(listed)
-    well = _section("Devices", hardware.devices())
+    seen = 1 if comfyui and hidden_cards.flags(comfyui) else len(cards.gpus())
+    well = _section("Devices", chain(hardware.devices(), hidden_cards.advice(comfyui, seen) if comfyui else ()))
     well &= _section("Links and self-test", hardware.tested(chosen))
     if comfyui:
         timed = chosen if listed or len(set(chosen)) > 1 else chosen[:1]
         well &= _section("In ComfyUI", layouts.tested(comfyui, chosen, timed, model, shape, cfg))
+        well &= _section("Models", families.listed(comfyui))
     return well

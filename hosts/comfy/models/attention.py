@@ -1,11 +1,10 @@
 """Reaches a block's attention by ComfyUI's attention override."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial, update_wrapper
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -14,9 +13,11 @@ from torch import Tensor, nn
 
 from ....core.attention.routes import Kernel, Route, Router
 from ....core.blocks.compiled import Cover, untraced
+from ....core.blocks.family import parameters_of
 from ....core.blocks.seam import Call, wrapped
 from ....core.split.replicated import Attend
-from .backends import OVERRIDE, TORCHS, unwrapped
+from . import kernels
+from .backends import OVERRIDE, PREFERRED, TORCHS, unwrapped
 
 Override = Callable[..., Any]
 Through = Callable[[str, Override, Mapping[str, Any]], Override]
@@ -29,11 +30,12 @@ class Overriding(Router):
 
     def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
         options, module = call.args.get("transformer_options"), call.block.get_submodule(name)
-        if options is None and _takes_options(type(call.block).forward):  # a pack's own forward may leave them out
+        method = call.stage.method
+        if options is None and _takes_options(call.block, method):  # a pack's own forward may leave them out
             call = call.with_args(transformer_options=(options := {}))
         override: Override = partial(untraced(_attend), route, options or {})
         changes: dict[str, Any] = {OVERRIDE: self.through(name, override, options or {}) if self.through else override}
-        if options is None:
+        if options is None or route.how == "prefix":  # that attention is a closure, with options of its own
             stack.enter_context(_rebound(module, changes, within=bool(name), compiled=bool(self.through)))
             return call
         if route.sharding and "img_slice" in options:
@@ -41,15 +43,14 @@ class Overriding(Router):
         if not name:
             return call.with_args(transformer_options={**options, **changes})
         if self.through:
-            stack.enter_context(_Routed(module, changes).in_place(call.block, name))
+            stack.enter_context(_Routed(module, changes, method).in_place(call.block, name))
         else:
-            stack.enter_context(wrapped(module, partial(_with_options, changes)))
+            stack.enter_context(wrapped(module, partial(_with_options, changes), method))
         return call
 
 
-@cache
-def _takes_options(forward: Callable[..., Any]) -> bool:
-    return "transformer_options" in inspect.signature(forward).parameters
+def _takes_options(block: nn.Module, method: str) -> bool:
+    return any(one.name == "transformer_options" for one in parameters_of(block, method))
 
 
 def _with_options(changes: Mapping[str, Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -59,8 +60,12 @@ def _with_options(changes: Mapping[str, Any], forward: Callable[..., Any], /, *a
 
 
 class _Routed(Cover):
-    def __init__(self, module: nn.Module, changes: Mapping[str, Any]) -> None:
-        super().__init__(module, _changes=changes)
+    def __init__(self, module: nn.Module, changes: Mapping[str, Any], method: str) -> None:
+        super().__init__(module, _changes=changes, _method=method)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._covered, name)
+        return partial(_with_options, self._changes, found) if name == self._method else found
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _with_options(self._changes, self._covered, *args, **kwargs)
@@ -108,7 +113,7 @@ def _beneath(attend: Attend, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads:
 
 @contextmanager
 def above_override(attend: Attend, options: dict[str, Any]) -> Iterator[None]:
-    """Where ranks have only some keys, an override with a kernel of its own must get them all."""
+    """An override with a kernel of its own is split only from here. It must get all the keys."""
     if (theirs := options.get(OVERRIDE)) is not None:
         options[OVERRIDE] = partial(untraced(_attend), attend, dict(options))
     try:
@@ -130,7 +135,7 @@ def _attend(
     route: Route | Attend, options: Mapping[str, Any], stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int,
     mask: Any = None, **kw: Any,
 ) -> Any:  # fmt: skip
-    stock, theirs = unwrapped(options, stock, q.device)
+    stock, theirs = unwrapped(options, stock, q.device, kw.pop(PREFERRED, None))
     function, kw["transformer_options"] = partial(theirs, stock) if theirs else stock, options
     heads_first, heads_first_out = kw.get("skip_reshape", False), kw.get("skip_output_reshape", False)
 
@@ -142,7 +147,8 @@ def _attend(
             result = function(*qkv, count, mask=mask, **kw)
         return _ours(result, count, heads_first_out)
 
-    kernel = Kernel(plain, getattr(stock, "__name__", "") in TORCHS, theirs is not None, kw.get("scale"))
+    like_torchs, by_query = getattr(stock, "__name__", "") in TORCHS, kernels.goes_by_query(stock, theirs)
+    kernel = Kernel(plain, like_torchs, theirs is not None or not by_query, kw.get("scale"), by_query)
     key_heads = heads if heads_first else heads * k.shape[2:].numel() // q.shape[2:].numel()
     keys, values = (_ours(tensor, key_heads, heads_first) for tensor in (k, v))
     result = route(_ours(q, heads, heads_first), keys, values, mask, kernel)

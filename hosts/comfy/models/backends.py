@@ -9,6 +9,8 @@ from comfy.ldm.modules import attention
 
 OVERRIDE = "optimized_attention_override"
 TORCHS = "attention_pytorch", "attention_flash", "attention_xformers"  # exact, as torch's fused kernels are
+PREFERRED = "blockstride_preferred"
+"""Under this keyword an override gets the kernel that the checkpoint names for the layer."""
 _PACKAGES = {"flash": "flash-attn", "sage": "sageattention", "sage3": "sageattn3", "xformers": "xformers"}
 _ALIASES = {"sdpa": "pytorch"}
 
@@ -48,15 +50,15 @@ class Choice:
         return "torch's own kernel attended" if self.function.__name__ in TORCHS else "ranks gathered all keys"
 
     def __call__(self, stock: Any, q: Any, *args: Any, **kwargs: Any) -> Any:
-        function = self.function if self.runs_on(q.device) else stock
-        return (partial(self.theirs, function) if self.theirs else function)(q, *args, **kwargs)
+        function, theirs = unwrapped({OVERRIDE: self}, stock, q.device, kwargs.pop(PREFERRED, None))
+        return (partial(theirs, function) if theirs else function)(q, *args, **kwargs)
 
 
-def unwrapped(options: Mapping[str, Any], stock: Any, device: Any) -> tuple[Any, Any]:
-    """The function that attends, and another pack's override if there is one."""
-    if not isinstance(override := options.get(OVERRIDE), Choice):
-        return stock, override
-    return override.function if override.runs_on(device) else stock, override.theirs
+def unwrapped(options: Mapping[str, Any], stock: Any, device: Any, preferred: Any) -> tuple[Any, Any]:
+    """The function that attends, and another pack's override if there is one. Only that goes before the `preferred`."""
+    if isinstance(theirs := options.get(OVERRIDE), Choice):
+        stock, theirs = theirs.function if theirs.runs_on(device) else stock, theirs.theirs
+    return stock if theirs or not preferred else preferred, theirs
 
 
 def lacking(name: str) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,10 +12,10 @@ from comfy.ldm.modules import attention
 from comfy.model_management import throw_exception_if_processing_interrupted
 from torch import Tensor
 
-from ....core.blocks.compiled import Compiler, CompileSettings, Exit, is_unusual
+from ....core.blocks.compiled import Compiler, CompileSettings, Exit, between_graphs, is_unusual
 from ....core.parallel.tensor import is_linear
 from . import patches
-from .backends import OVERRIDE
+from .backends import OVERRIDE, PREFERRED
 
 STOCK_KEY, _STOCK_SETTINGS = "torch.compile", "torch_compile_kwargs"
 
@@ -35,6 +37,16 @@ def is_opaque(device: torch.device, layer: Any) -> bool:
 
 
 @dataclass(frozen=True)
+class _Break:
+    """Calls a job between two graphs, with any arguments."""
+
+    job: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return between_graphs(self.job, *args, **kwargs)
+
+
+@dataclass(frozen=True)
 class _Door:
     """The attention override that a graph sees."""
 
@@ -42,6 +54,8 @@ class _Door:
 
     def __call__(self, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None, **kw: Any) -> Tensor:
         del kw["transformer_options"]
+        if PREFERRED in kw:  # it differs from layer to layer, so it can be no constant
+            return _Break(self.way_out.job)(q, k, v, stock=stock.__name__, heads=heads, mask=mask, **kw)  # type: ignore[no-any-return]
         batch, tokens, dim = (
             (q.shape[0], *q.shape[2:]) if kw.get("skip_reshape") else (*q.shape[:2], q.shape[2] // heads)
         )
@@ -64,8 +78,9 @@ class Doors:
     def _attend(self, override: Any, options: Any, *tensors: Tensor, stock: str, heads: int, **kw: Any) -> Any:
         """The other side of a door."""
         function = getattr(attention, stock, attention.optimized_attention)
-        kw["mask"] = tensors[3] if len(tensors) > 3 else self._masks.get(kw["mask"])
-        kw |= {"attn_precision": torch.float32 if kw["attn_precision"] else None, "transformer_options": options}
+        kw["mask"] = tensors[3] if len(tensors) > 3 else self._masks.get(kw["mask"], kw["mask"])
+        kw |= {"attn_precision": torch.float32 if kw.get("attn_precision") else None, "transformer_options": options}
+        function = function if override else kw.pop(PREFERRED, function)
         return (partial(override, function) if override else function)(*tensors[:3], heads, **kw)
 
     def _before(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -80,4 +95,10 @@ class Doors:
                 override = self.through("elsewhere", override, options)
             return {**patches.for_ranks(options), OVERRIDE: override}
 
-        return list(map(with_door, args)), {name: with_door(value) for name, value in kwargs.items()}
+        def given(name: Any, value: Any) -> Any:
+            """A closure among the arguments is new in each call, and may store things."""
+            if isinstance(value, FunctionType):
+                return _Break(self._compiler.exit(f"argument {name}", value).job)
+            return with_door(value)
+
+        return list(starmap(given, enumerate(args))), {name: given(name, value) for name, value in kwargs.items()}

@@ -11,9 +11,13 @@ ATTRIBUTE = "blockstride_family"
 """Another pack sets this on a model's class, to a record in plain data. It need not import Blockstride."""
 
 
+def key_of(kind: type) -> str:
+    """As records are keyed."""
+    return f"{kind.__module__}.{kind.__name__}".removeprefix("comfy.ldm.")
+
+
 def name_of(model: object) -> str:
-    """Its class, as records are keyed."""
-    return f"{type(model).__module__}.{type(model).__name__}".removeprefix("comfy.ldm.")
+    return key_of(type(model))
 
 
 def is_unet(model: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ....core.patches import foreign
 from ....core.patches.state import SCALARS
 from ....core.run.call import Needs
+from . import kernels, own_caches
 from .backends import OVERRIDE, Choice
 
 Options = Mapping[str, Any]
@@ -24,6 +25,7 @@ _ROW_BY_ROW = {"NAGuidance.execute.<locals>.nag_attention_output_patch"}
 _SAMPLE_BY_SAMPLE = {f"SkipLayerGuidanceDiT{kind}.execute.<locals>.skip" for kind in ("", "Simple")}
 _PATCHES = "patches", "patches_replace"
 _PLAIN = {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "prefetch_dynamic_vbars", "context_window"}
+_PLAIN |= set(own_caches.OPTIONS)
 _FOR_THE_HOST = {"wrappers", "callbacks", "easycache"}  # used around the model, never inside it
 _AROUND_A_CALL = WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL
 
@@ -36,7 +38,9 @@ def in_blocks(options: Options) -> list[Any]:
 def overrides(options: Options) -> list[Any]:
     """Another pack's attention override, if there is one."""
     override = options.get(OVERRIDE)
-    return list(filter(None, [override.theirs if isinstance(override, Choice) else override]))
+    while isinstance(override, Choice) or kernels.is_sparse(override):
+        override = override.theirs if isinstance(override, Choice) else kernels.behind(override)
+    return list(filter(None, [override]))
 
 
 def state_in(options: Options) -> list[Any]:
@@ -62,8 +66,9 @@ def needs(model: nn.Module, options: Options, name: Callable[[Any], str], code: 
     """`code` is what has been put on the model's modules."""
     inside, every = in_blocks(options), [*code, *_patches(options), *overrides(options)]
     unknown = [one for one in every if not (foreign.is_trusted(one) or foreign.name_of(one) in _SAMPLE_BY_SAMPLE)]
-    by_side = [one for one in unknown if type(one).__name__ not in _GUESTS]
-    by_batch = [one for one in unknown if foreign.name_of(one) not in _ROW_BY_ROW]
+    stores = own_caches.in_options(options)  # the first sample of the first call fills them for all
+    by_side = [one for one in unknown if type(one).__name__ not in _GUESTS] + stores
+    by_batch = [one for one in unknown if foreign.name_of(one) not in _ROW_BY_ROW] + stores
     patch, sides, batch, first = (
         name(some[0]) if some else "" for some in (every or state_in(for_ranks(options)), by_side, by_batch, inside)
     )
@@ -146,8 +151,9 @@ def is_inside(patcher: ModelPatcher, name: str) -> bool:
 
 
 def guests(options: Options) -> list[Any]:
-    """The patches that move to the ranks for a whole run, with the models that they hold."""
-    return list({id(patch): patch for patch in _patches(options) if type(patch).__name__ in _GUESTS}.values())
+    """The patches that move to the ranks for a whole run, with the models that they hold, and the model's stores."""
+    found = {id(patch): patch for patch in _patches(options) if type(patch).__name__ in _GUESTS}
+    return [*found.values(), *own_caches.in_options(options)]
 
 
 def _patches(options: Options) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """A record for each family of ComfyUI's models. Nothing is imported, since a ComfyUI may lack any of them."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ....core.blocks.family import Family, Part, Stage, along, by_frame, position, ranges
+from ....core.blocks.family import Family, Part, Stage, Watch, along, by_frame, position, ranges
 from ....core.parallel.rows import Rows
 
 _TEXT_AND_IMAGE, _JOINT, _VIDEO = ("txt", "img"), ("joint",), ("video",)
@@ -53,15 +54,44 @@ def _wan_modulation(value: Tensor, rows: Rows) -> Tensor:
 
 
 _WAN_TOKENS, _WAN_ATTENTION = {"freqs": along(1), "e": _wan_modulation}, {"self_attn": "heads"}
+_WAN_ATTENTIONS = "self_attn", "cross_attn"
 _WAN_PARTS = [
     Part(name, ("q", "k", "v", "k_img", "v_img"), ("o",), ("num_heads",), norms=("norm_q", "norm_k", "norm_k_img"))
-    for name in ("self_attn", "cross_attn")
+    for name in _WAN_ATTENTIONS
 ] + [Part("ffn", ("0",), ("2",))]
 _WAN = Stage(
     "blocks", {"x": _VIDEO}, "x", _WAN_TOKENS, ("context", "context_img_len"), _WAN_ATTENTION, parts=_WAN_PARTS
 )
 _VACE = Stage(
     "vace_blocks", {"c": _VIDEO}, ("skip", "c"), _WAN_TOKENS | {"x": along(1)}, (), _WAN_ATTENTION, "side", _WAN_PARTS
+)
+
+
+def _after_the_references(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
+    """SCAIL's grid has the references' frames and the video's. The pose follows."""
+    return int(math.prod(args["transformer_options"].get("grid_sizes", [0])) - size)
+
+
+def _pose_keys(value: Tensor, rows: Rows) -> Tensor:
+    return rows.of_frames(value.shape[1] // rows.frame).take(value, 1)
+
+
+def _frame_buffers(buffers: tuple[Tensor, ...], rows: Rows) -> tuple[Tensor, ...]:
+    return tuple(one[:, : rows.of_frames(one.shape[1] // rows.frame).counts[rows.rank]] for one in buffers)
+
+
+_ANIMATE_2 = Stage(
+    "blocks",
+    {"x": _VIDEO},
+    "x",
+    {"freqs": along(1), "k_pose": _pose_keys, "v_pose": _pose_keys, "buffers": _frame_buffers}
+    | {"hw": lambda value, rows: rows.of_frames(1).counts[rows.rank]},
+    ("e", "context", "context_img_len", "f_gen", "ref_strength"),
+    {"self_attn": "frames"},
+    parts=_WAN_PARTS[1:],  # the pose's keys and the buffers have all heads
+    method="forward_gen",
+    asides=("forward_pose", "kv_from_input"),
+    frame="hw",
 )
 
 
@@ -139,9 +169,9 @@ def _lumina(blocks: str, kind: str, role: str) -> Stage:
     return Stage(blocks, {"x": (kind,)}, "x", per_token, ("x_mask", "adaln_input"), role=role, parts=_LUMINA_PARTS)
 
 
-def _minimax_targets(tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> list[Tensor]:
-    """The audio and the video that are being made are the last two segments."""
-    return [tokens["joint"][start:stop] for start, stop, _ in args["mod_segments"][-2:]]
+def _segments(argument: str, first: int, last: int | None = None) -> Watch:
+    """Watches some of the ranges that an argument lists."""
+    return lambda tokens, args: [tokens["joint"][..., a:b, :] for a, b, *_ in args[argument][first:last]]
 
 
 def _at_the_end(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
@@ -158,7 +188,7 @@ _MINIMAX = Stage(
     {"x": _JOINT},
     "x",
     {"rope_freqs": along(1), "mod_segments": ranges("joint")},
-    ("t_emb",),
+    ("t_emb", "attention"),
     parts=(Part("attn", ("qkv_proj",), ("out_proj",), ("heads",)), Part("mlp", ("fc1",), ("fc2",))),
 )
 _KREA = Stage(
@@ -188,6 +218,45 @@ _QWEN = Stage(
         _mlps("img_mlp", "txt_mlp", opens=("net.0.proj",), closes=("net.2",)),
     ),
 )
+_QWEN_21 = Stage(
+    "transformer_blocks",
+    {"x": _JOINT},
+    "x",
+    {"pe": along(1), "prefix_len": position("joint")},
+    ("mod", "attn_fn"),
+    {"": "prefix"},
+    parts=[Part("img_mlp", ("gate_up", "proj", "gate_layer"), ("out",))],  # the stored prefix has all heads
+    is_aside=lambda args: args["prefix_len"] == args["x"].shape[1],
+)
+
+
+def _after_the_prefix(tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> list[Tensor]:
+    return [tokens["joint"][:, args["prefix_len"] :]]
+
+
+def _flux3(blocks: str, kind: str, role: str) -> Stage:
+    def spans(value: Any, rows: Rows) -> Any:
+        """The first modulates all rows. A kernel is not given another that is empty here."""
+        return [one for at, one in enumerate(ranges(kind)(value, rows)) if not at or one[0] < one[1]]
+
+    attention = Part("", ("qkv", "q_proj", "k_proj", "v_proj"), ("attn_out",), ("num_heads",))
+    parts = attention, Part("", ("mlp_in",), ("mlp_out",))
+    return Stage(blocks, {"x": (kind,)}, "x", {"pe": along(1), "spans": spans}, role=role, parts=parts)
+
+
+_FLUX_3 = _flux3("content_mode_blocks.image", "img", "prelude"), _flux3("single_blocks", "joint", "main")
+_ANIMA = Stage(
+    "blocks",
+    {"x_B_T_H_W_D": ("img",)},
+    "x_B_T_H_W_D",
+    {"rope_emb_L_1_1_D": along(1)}
+    | {"extra_per_block_pos_emb": lambda value, rows: rows.take(value.flatten(1, 3), 1)[:, None, None]},
+    ("emb_B_T_D", "crossattn_emb", "adaln_lora_B_T_3D"),
+    {"self_attn": "heads"},
+    parts=[Part(name, ("q_proj", "k_proj", "v_proj"), ("output_proj",), ("n_heads",)) for name in _WAN_ATTENTIONS]
+    + [Part("mlp", ("layer1",), ("layer2",))],
+    grid=True,
+)
 _SD3_PARTS = [
     Part(name, ("qkv",), ("proj",), ("num_heads",), fused={"qkv": lambda attention: [attention.qkv.in_features] * 3})
     for name in ("context_block.attn", "x_block.attn", "x_block.attn2")
@@ -198,7 +267,12 @@ _PIXART = Stage("blocks", {"x": ("img",)}, "x", {}, ("y", "t", "mask", "HW"), {"
 
 # By class, under comfy.ldm. A subclass may do anything between its blocks, so it needs a record of its own.
 RECORDS = {
-    "minimax.model.MiniMaxH3Model": Family("MiniMax H3", _JOINT, [_MINIMAX], _minimax_targets, _at_the_end),
+    "minimax.model.MiniMaxH3Model": Family(
+        "MiniMax H3", _JOINT, [_MINIMAX], _segments("mod_segments", -2), _at_the_end
+    ),
+    "minimax.model.MiniMaxH3ImageModel": Family(
+        "MiniMax H3 Image", _JOINT, [_MINIMAX], _segments("mod_segments", -1), _at_the_end
+    ),
     "lightricks.av_model.LTXAVModel": Family("LTX-2", _VIDEO, [_LTX_2], ("video", "audio")),
     "lightricks.model.LTXVModel": Family("LTX-Video", _VIDEO, [_LTX]),
     "lumina.model.NextDiT": Family(
@@ -212,8 +286,17 @@ RECORDS = {
     "wan.model.CameraWanModel": Family("Wan Fun Camera", _VIDEO, [_WAN]),
     "wan.model.WanModel_S2V": Family("Wan S2V", _VIDEO, [_WAN]),
     "wan.model_animate.AnimateWanModel": Family("Wan Animate", _VIDEO, [_WAN]),
+    "wan.model_animate2.WanAnimate2Model": Family("Wan Animate 2", _VIDEO, [_ANIMATE_2]),
+    "wan.model.SCAILWanModel": Family("SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references),
+    "wan.model.SCAIL2WanModel": Family("SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references),
     "krea2.model.SingleStreamDiT": Family("Krea 2", _JOINT, [_KREA], picture=_after_the_text),
     "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image, Edit", _TEXT_AND_IMAGE, [_QWEN]),
+    "qwen_image21.model.QwenImage21Transformer2DModel": Family(
+        "Qwen-Image 2.1", _JOINT, [_QWEN_21], _after_the_prefix, _at_the_end
+    ),
+    "mage_flow.model.MageFlowTransformer2DModel": Family("Mage-Flow", _TEXT_AND_IMAGE, [_QWEN]),
+    "anima.model.Anima": Family("Anima", ("img",), [_ANIMA]),
+    "flux3.model.Flux3": Family("FLUX 3", ("img", "joint"), _FLUX_3, _segments("spans", 0, 1), lambda *_: 0),
     "flux.model.Flux": _flux("Flux.1, Kontext, Flux.2"),
     "chroma.model.Chroma": _flux("Chroma"),
     "hunyuan_video.model.HunyuanVideo": replace(_flux("HunyuanVideo 1, 1.5"), picture=_at_the_end),

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from comfy.cli_args import args
 from torch import Tensor, nn
 
 from ....core.blocks.family import Family
@@ -33,6 +34,16 @@ def unfetched(model: nn.Module, family: Family, skips: Callable[[nn.Module], boo
         for _, block in family.blocks(model):
             stack.enter_context(wrapped(block, partial(modules, block), "modules"))
         yield
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """The Comfy compiler records each block's allocations, which must repeat, and none may outlive the call."""
+    before, args.disable_comfy_compiler = getattr(args, "disable_comfy_compiler", False), True
+    try:
+        yield
+    finally:
+        args.disable_comfy_compiler = before
 
 
 def self_scaling(blocks: Sequence[nn.Module], group: Group) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.workers import settings
 from ....core.workers.pool import Pool
 from ....core.workers.remote_ranks import Lobby
-from ..install import paths
+from ..install import hidden_cards, paths
 from . import boot
 
 _ROOT = Path(model_management.__file__).parents[1]
@@ -50,7 +50,8 @@ def remote() -> Sequence[str]:
 
 
 def fit(config: ParallelConfig) -> tuple[Layout, list[str]]:
-    return config.fit(gpus(), remote(), settings.max_ranks())
+    layout, notices = config.fit(cards := gpus(), remote(), settings.max_ranks())
+    return layout, notices + (hidden_cards.advice(_ROOT, len(cards)) if notices and cards else [])
 
 
 def start_early(config: ParallelConfig) -> None:

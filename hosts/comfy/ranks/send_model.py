@@ -17,6 +17,7 @@ from ....core.patches.state import GONE, SCALARS, Attributes
 from ....core.workers.pool import Job
 from ....core.workers.wire import CannotSend, Known, pack
 from ....core.workers.worker import Worker
+from ..models import own_caches
 from ..models.patches import BYPASS, for_the_patcher, network
 from ..models.untouched import check_modules, check_patcher
 from . import model_files, model_jobs
@@ -31,6 +32,7 @@ _OF_THIS_PROCESS = {  # what dynamic VRAM leaves on modules
     *("_v", "_v_weight", "_v_bias", "_v_signature", "_pin", "_pins", "_pin_state", "_prefetch"),
     *("dynamic_vbars", "dynamic_pins", "dynamic_patchers"),
 }
+_BOOKKEEPING = "weight_function", "bias_function", "seed_key", *own_caches.ATTRIBUTES
 _NOTHING = object()
 _keys = itertools.count()
 _residents: "weakref.WeakKeyDictionary[torch.nn.Module, Resident]" = weakref.WeakKeyDictionary()
@@ -179,8 +181,8 @@ class Resident:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether ComfyUI keeps an attribute on a module for loading it."""
-    return name in _OF_THIS_PROCESS or "comfy_" in name or name in ("weight_function", "bias_function", "seed_key")
+    """Whether ComfyUI keeps an attribute on a module for loading it, or for one process's run."""
+    return name in _OF_THIS_PROCESS or "comfy_" in name or name in _BOOKKEEPING
 
 
 def _flag(dtype: Any, part: str) -> str | None:

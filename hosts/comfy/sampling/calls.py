@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,16 +16,16 @@ from ....core.attention.sdpa import KernelOf, torchs
 from ....core.blocks.compiled import blocks_of
 from ....core.blocks.seam import Layer
 from ....core.parallel.group import Group
-from ....core.parallel.layout import SEQUENCE
+from ....core.parallel.layout import SEQUENCE, TEAM
 from ....core.parallel.mesh import Team
 from ....core.patches import foreign
 from ....core.run.engine import Adapter, Pass, Work
 from ....core.split.replicated import Attend
 from ....core.workers.rank import Rank
-from ..models import patches
+from ..models import kernels, own_caches, patches
 from ..models.attention import Overriding, above_override, beneath_overrides
 from ..models.compiling import Doors, is_opaque
-from ..models.weights import scaled_together, self_scaling, unfetched
+from ..models.weights import scaled_together, self_scaling, unfetched, unrecorded
 from ..ranks import model_jobs
 from ..ranks.model_jobs import Hooks
 from ..stages.controlnet_jobs import with_residuals
@@ -53,17 +54,30 @@ class AtHome(Adapter):
         found = [
             one for options in _options(args) for one in (*patches.in_blocks(options), *patches.overrides(options))
         ]
-        return found + list(
-            filter(foreign.is_foreign, (attention.optimized_attention, attention.optimized_attention_masked))
-        )
+        found += [one[kernels.CHUNKED] for one in _options(args) if kernels.CHUNKED in one and self._offers_chunks]
+        functions = attention.optimized_attention, attention.optimized_attention_masked
+        return found + list(filter(foreign.is_foreign, functions))
+
+    @cached_property
+    def _offers_chunks(self) -> bool:
+        return foreign.mention(foreign.classes_of(self.model.modules()), kernels.CHUNKED)
+
+    @cached_property
+    def _preferring(self) -> list[ModuleType]:
+        return kernels.files_with_preferences(self.model)
 
     def attending(self, stack: ExitStack, attend: Attend, block: nn.Module, args: Any, lean: bool) -> KernelOf:
-        for options in _options(args) if lean else ():
-            stack.enter_context(above_override(attend, options))
+        for options in _options(args):
+            if lean or all(map(foreign.is_trusted, patches.overrides(options))):
+                stack.enter_context(above_override(attend, options))
         stack.enter_context(beneath_overrides(attend))
         return torchs
 
     def _inside(self, stack: ExitStack, one: Pass) -> list[Layer]:
+        stack.enter_context(kernels.preferences_kept(self._preferring))
+        stack.enter_context(own_caches.chosen_together(self.model, one.mesh))
+        if one.layers or one.watching or one.attention or one.compiler or one.mesh.size(*TEAM) > 1:
+            stack.enter_context(unrecorded())
         if one.mesh.size(*SEQUENCE) > 1:
             if (group := one.mesh.group(*SEQUENCE)) not in self._self_scaling:
                 self._self_scaling[group] = self_scaling(blocks_of(self.model, one.family), group)
@@ -88,11 +102,18 @@ class OnARank(AtHome):
         inside = ((path.partition("."), module) for path, module in self._kept.modules.items())
         self.modules = {path: module for (top, _, path), module in inside if top == "diffusion_model"}
         for patch in guests:
-            patch.to(rank.device)
+            own_caches.move(patch, rank.device) if own_caches.is_store(patch) else patch.to(rank.device)
+
+    def is_own(self, attribute: str) -> bool:
+        return attribute in own_caches.ATTRIBUTES
+
+    def close(self) -> None:
+        own_caches.close(self._kept.patcher, self.guests)
 
     def work(self, payload: tuple[Invocation, Hooks | None], team: Team) -> Work:
         call = with_residuals(self._rank, payload[0], team)
         model_jobs.ready(self._kept, payload[1])
+        own_caches.open_for(self._kept.patcher)
         call.kwargs.get("transformer_options", {})["prefetch_dynamic_vbars"] = self._kept.patcher.is_dynamic()
         return Work(partial(self._invoke, call.method), call.args, call.kwargs, self._inside)
 

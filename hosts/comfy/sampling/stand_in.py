@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from types import MethodType
 from typing import Any
 
@@ -71,11 +71,14 @@ def _weightless(kind: Any) -> Any:
         at = names.index("transformer_options") if "transformer_options" in names else len(args)
         return self._remote(Invocation("_forward", args[:at], dict(zip(names[at:], args[at:], strict=False), **kwargs)))
 
-    def preprocess_text_embeds(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._remote(Invocation("preprocess_text_embeds", args, kwargs))
+    def preprocess(self: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._remote(Invocation(method, args, kwargs))
 
-    methods = __init__, __getattr__, __setattr__, __delattr__, state_dict, forward, _forward, preprocess_text_embeds
-    return type(kind.__name__, (kind,), {m.__name__: m for m in methods if hasattr(kind, m.__name__)})
+    methods = __init__, __getattr__, __setattr__, __delattr__, state_dict, forward, _forward
+    of_conditionings = {name: partialmethod(preprocess, name) for name in dir(kind) if name.startswith("preprocess_")}
+    return type(
+        kind.__name__, (kind,), {m.__name__: m for m in methods if hasattr(kind, m.__name__)} | of_conditionings
+    )
 
 
 @contextmanager

@@ -34,6 +34,11 @@ def is_flow(patcher: ModelPatcher) -> bool:
     return float(patcher.get_model_object("model_sampling").sigma_max) < 1.01
 
 
+def _looks_up_sigmas(transformer: nn.Module) -> bool:
+    """A distilled model may find its step, and so where it is to land, by its sigma's place in the schedule."""
+    return getattr(transformer, "flow_map", True) and foreign.mention(type(transformer).__mro__, "sample_sigmas")
+
+
 def _patch(transformer: nn.Module) -> tuple[int, ...]:
     patch = getattr(transformer, "patch_size", None) or getattr(transformer, "patch", 1)
     return (patch, patch) if isinstance(patch, int) else tuple(patch)
@@ -65,7 +70,7 @@ class ComfyWorkload(Workload):
         self._conds, self.setup, self.flow = conditionings.live(guider), setup, is_flow(patcher)
         self.model = patcher.get_model_object("diffusion_model")
         (self.family, self.no_record), self.is_unet = family_of(self.model), is_unet(self.model)
-        self.device = patcher.load_device
+        self.device, self.moves_calls = patcher.load_device, not _looks_up_sigmas(self.model)
         self.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
         self.conditionings, self.at_once = len(self._conds), conditionings.at_once(self._conds)
         self.guided = set(guider.conds) == {"positive", "negative"} and conditionings.has_negative(guider)

@@ -11,7 +11,7 @@ from comfy.controlnet import ControlBase
 from torch import Tensor, nn
 
 from ....core.blocks.family import Family
-from ....core.blocks.seam import TOKEN_AXIS, Call, Outputs, Run, seam, wrapped
+from ....core.blocks.seam import TOKEN_AXIS, Call, Outputs, Run, as_listed, seam, wrapped
 from ....core.parallel.mesh import Mesh, Team
 from ....core.parallel.sequence import Sharding
 from ....core.run.placement import for_controlnet
@@ -77,7 +77,7 @@ def _sharded(model: nn.Module, family: Family, mesh: Mesh, kwargs: dict[str, Any
         return sharding.joined(forward(rows.take(x, TOKEN_AXIS)), rows)
 
     with ExitStack() as stack:
-        stack.enter_context(seam(model, family, [sharding, _with_options, Overriding(sharding)]))
+        stack.enter_context(seam(model, family, [sharding, as_listed, _with_options, Overriding(sharding)]))
         for path, layer in model.named_modules():
             if _HEADS.fullmatch(path):
                 stack.enter_context(wrapped(layer, head))

@@ -27,6 +27,7 @@ def test_it_tests_two_ranks_and_times_each_layout_of_a_model_and_names_no_folder
     for line in (r"ComfyUI 0\.", "cpu to cpu over gloo: .* GB/s", "ok: Ulysses attention", "ok: Ring attention"):
         assert re.search(f"^- {line}", done.stdout, re.M), line
     assert "ok: the embedded miniature, Ulysses 2" in done.stdout
+    assert re.search(r"Split by their record: MiniMax H3;.*\n- Split lean or replicated.* MiniTrainDIT", done.stdout)
     assert "a latent of 16x2x6x8" in done.stdout
     timed = re.findall(r"ok: (\w+) 2 is \d+\.\d+x as fast", done.stdout)
     assert timed == ["ulysses", "ring", "tensor", "pipeline", "cfg"]

@@ -97,7 +97,18 @@ def test_bands_take_windows_of_their_own_rows(comfy, fast):
 
 @pytest.mark.parametrize(
     ("name", "scene"),
-    [("minimax", "sound"), ("ltx2", ""), ("z_image", "omni"), ("qwen", "edit"), ("sd35", ""), ("pixart", "")],
+    [
+        ("minimax", "sound"),
+        ("ltx2", ""),
+        ("z_image", "omni"),
+        ("qwen", "edit"),
+        ("sd35", ""),
+        ("pixart", ""),
+        ("qwen21", "edit"),
+        ("flux3", "reference"),
+        ("wan_scail", "pose"),
+        ("anima", ""),
+    ],
 )
 def test_other_families_match_on_ranks(comfy, fast, name, scene):
     here, spread = (

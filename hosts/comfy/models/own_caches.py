@@ -1,0 +1,59 @@
+"""The keys that a model stores by itself from step to step. Each rank keeps its own, for one run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import nn
+
+from ....core.blocks.seam import wrapped
+from ....core.parallel.mesh import Mesh
+from ....core.split.replicated import BLOCK
+
+OPTIONS = ("animate2_cache",)
+"""A node leaves such a store under these keys."""
+ATTRIBUTES = "current_patcher", "prefix_cache", "prefix_cache_enabled"
+"""The model makes one here when it is given its patcher, and frees it when that is taken away."""
+_CHOICE = "select_prefix_cache"
+
+
+def in_options(options: Mapping[str, Any]) -> list[Any]:
+    return [options[key] for key in OPTIONS if options.get(key) is not None]
+
+
+def open_for(patcher: ModelPatcher) -> None:
+    if getattr(patcher.model, "current_patcher", patcher) is not patcher:
+        patcher.model.current_patcher = patcher
+
+
+def move(store: Any, device: torch.device) -> None:
+    store.store_device = store.store_device if store.store_device.type == "cpu" else device
+
+
+def is_store(guest: Any) -> bool:
+    return hasattr(guest, "store_device")
+
+
+def close(patcher: ModelPatcher, guests: Sequence[Any]) -> None:
+    patcher.model.current_patcher = None
+    for store in filter(is_store, guests):
+        store.free()
+
+
+@contextmanager
+def chosen_together(model: nn.Module, mesh: Mesh) -> Iterator[None]:
+    """A model stores its prefix if it has the room, which not all ranks may have. A pipeline's stages can't."""
+
+    def choose(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        if mesh.size("pipeline") > 1:
+            return None, False
+        (cache, filled), group = stock(*args, **kwargs), mesh.group(*BLOCK)
+        has, filled = group.stack(torch.tensor([cache is not None, filled], device=group.device).int()).all(0).tolist()
+        return (cache, filled) if has else (None, False)
+
+    with ExitStack() as stack:
+        if hasattr(model, _CHOICE) and mesh.size("pipeline", *BLOCK) > 1:
+            stack.enter_context(wrapped(model, choose, _CHOICE))
+        yield
