@@ -108,8 +108,9 @@ class Workload(ABC):
     def attention(self) -> tuple[int, int]:
         """Its heads, and the width of all together, which is not the tokens' own in every model."""
         for stage, block in self.family.blocks(self.model)[:1] if self.family else ():
-            for part in (part for part in stage.parts if part.heads):
-                module = block.get_submodule(part.module)
+            modules = dict(block.named_modules())
+            for part in (part for part in stage.parts if part.heads and part.module in modules):
+                module = modules[part.module]
                 closing = dict[str, Any](module.named_modules()).get(part.closes[0])
                 return getattr(module, part.heads[-1]), getattr(closing, "in_features", self.width)
         counts = (getattr(module, "heads", None) for block in self.blocks for module in block.modules())

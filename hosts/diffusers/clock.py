@@ -74,7 +74,7 @@ class Clock:
         if self.scheduler is not None:
             same = self.scheduler.timesteps is self._timesteps
             return self.sigmas[self._index(timestep) - self._first] if same else None
-        sigma = 1 - _number(timestep) if self._rising else _number(timestep) / self._scale
+        sigma = 1 + _number(-torch.as_tensor(timestep)) if self._rising else _number(timestep) / self._scale
         if len(self.sigmas) == 1 or sigma < self.sigmas[-2]:
             self.sigmas.insert(-1, sigma)
         return sigma if sigma == self.sigmas[-2] else None

@@ -212,7 +212,7 @@ class Session:
         if (sigma := self._clock.sigma(timestep) if self._clock else None) is None:
             self._finish()
             scheduler = self.target.scheduler if self._in_call else self.scheduler
-            self._clock = clock = Clock(scheduler, timestep, "t" in kwargs)
+            self._clock = clock = Clock(scheduler, timestep, "t" in kwargs or "timestep_indices" in kwargs)
             sigma, self._start = clock.sigma(timestep) or 0.0, time.perf_counter()
         if name not in self._runs:
             self._begin(name, outer, kwargs, ours)

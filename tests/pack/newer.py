@@ -1,12 +1,11 @@
 """Each makes one change that a ComfyUI after 0.30 has made, or does what one of its nodes does."""
 
-import os
 import weakref
 from functools import partial
 from unittest import mock
 
 import torch
-from comfy.cli_args import args
+from comfy import cli_args
 from comfy.ldm.modules import attention
 
 from .logs import kernel, log
@@ -64,7 +63,7 @@ def name_a_kernel(model):
 def log_the_compiler(model, path):
     @kernel
     def override(function, *given, **kwargs):
-        log(path, pid=os.getpid(), off=getattr(args, "disable_comfy_compiler", False))
+        log(path, off=getattr(cli_args.args, "disable_comfy_compiler", False))
         return function(*given, **kwargs)
 
     model.model_options["transformer_options"]["optimized_attention_override"] = override

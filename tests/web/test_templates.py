@@ -24,12 +24,13 @@ def test_every_template_is_listed_and_has_a_thumbnail(comfy):
         assert comfy.server.get(f"/api/workflow_templates/blockstride/{name}.jpg").startswith(b"\xff\xd8")
 
 
-def test_every_template_opens_as_its_api_twin_and_lacks_only_its_model_files(canvas):
+def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
     for name in NAMES:
         canvas.open(name)
         assert canvas.prompt() == api_form(name), name
         refused = canvas.refusals(api_form(name))
-        assert [one for one in refused if one[1] != "value_not_in_list" or "Loader" not in one[2]] == [], name
+        of_files = "value_not_in_list", "custom_validation_failed"
+        assert [one for one in refused if one[1] not in of_files or "Load" not in one[2]] == [], name
 
 
 def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):

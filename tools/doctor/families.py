@@ -40,8 +40,7 @@ def _why_not(kind: Any, hosts: list[Any]) -> str:
     for host in sorted(hosts, key=lambda host: host.__name__ not in small):
         config = host.unet_config | host.unet_extra_config | small.get(host.__name__, {})
         try:
-            with torch.device("meta"):
-                return family_of(kind(**config, device="meta", dtype=torch.float32, operations=disable_weight_init))[1]
+            return family_of(kind(**config, device="meta", dtype=torch.float32, operations=disable_weight_init))[1]
         except Exception as error:
             why = why or f"{kind.__name__} can't be built without its file ({error!r:.200})"
     return why

@@ -1,5 +1,7 @@
 """The cache on models that it has no record of."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -42,7 +44,7 @@ def sample(model):
     for sigma in sigmas[:-1]:
 
         def forward(layers, sigma=sigma):
-            with seam(model, cache.family, layers):
+            with seam(model, cache.family, layers), (cache.watching or nullcontext)():
                 return model(x * sigma, text)
 
         output = cache.evaluate(ledger.issue(numbering.number(Label(sigma))), forward)

@@ -10,7 +10,7 @@ from types import MethodType
 import pytest
 import torch
 
-from blockstride.core.blocks.family import Part
+from blockstride.core.blocks.family import Misfit, Part
 from blockstride.core.cache.settings import DBCacheSettings
 from blockstride.core.parallel import cards
 from blockstride.core.parallel.layout import ParallelConfig
@@ -108,10 +108,13 @@ def test_a_misfit_that_all_ranks_meet_leaves_them_alive_without_the_record_and_i
 
 def test_a_misfit_that_leaves_a_rank_waiting_takes_fresh_ranks(pool):
     sample(pool, ulysses=2)
-    workers, (output, reports) = (
-        list(pool.workers),
-        sample(pool, change=wrong_record(returns=("x",), shared=["y"]), pipeline=2),
-    )
+    workers, (first,) = list(pool.workers), pool.call({pool.workers[0]: (lambda rank: os.getpid(),)}, lambda: None)
+
+    def on_the_first(args):
+        if os.getpid() == first:
+            raise Misfit("it does not suit this rank")
+
+    output, reports = sample(pool, change=wrong_record(is_aside=on_the_first), pipeline=2)
     assert (output - sample(pool)[0]).abs().max() < 1e-5
     assert "need a record" in reports[PARALLEL][1][0] and not set(pool.workers) & set(workers)
 
