@@ -80,7 +80,8 @@ class Route:
         total = prefix + rows.total if rows else k.shape[1]
         of_own_rows = has_mask and (mask.shape[-1] != total or mask.shape[-2:] == (1, k.shape[1]))
         if on_trial and rows:
-            on_trial((self.how, total, of_own_rows, len(q), *q.shape[2:], len(k), *k.shape[2:], *v.shape[2:]))
+            alike = 3 if sharding and sharding.mesh.size("tensor") > 1 else 2  # its ranks may have unlike heads
+            on_trial((self.how, total, of_own_rows, len(q), len(k), *(x.shape[alike:] for x in (q, k, v))))
             if of_own_rows and mask.shape[-1] != k.shape[1]:
                 raise Misfit("its mask has neither this rank's tokens nor all")
             kernel = replace(kernel, attend=partial(_or_nan, kernel.attend))

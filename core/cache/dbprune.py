@@ -57,12 +57,14 @@ class DBPrune:
         """
         limit = self.settings.memory_gb * 2**30
         blocks = self._tracks.pop(ticket.key, {})
-        others = 0.0
-        for key, theirs in reversed(list(self._tracks.items())):
-            others += sum(block.cost for block in theirs.values())
-            if not ticket.keeps(key) or others > limit * (1.000001 - 1 / ticket.company):
+        costs = {key: sum(block.cost for block in theirs.values()) for key, theirs in self._tracks.items()}
+        others, share = 0.0, limit / ticket.company
+        for key, cost in reversed(costs.items()):  # this call is taken to need at most twice another's
+            if ticket.keeps(key) and others + cost + min(share, 2 * cost) <= limit * 1.000001:
+                others += cost
+            else:
                 del self._tracks[key]
-        layer = _Pass(self, ticket, blocks, limit / ticket.company, vote)
+        layer = _Pass(self, ticket, blocks, min(share, limit * 1.000001 - others), vote)
         result = model([layer])
         layer.abstain(math.inf)
         self._tracks[ticket.key], ticket.outcome = layer.blocks, layer.outcome

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import ExitStack
 from itertools import accumulate
+from traceback import walk_stack
 from unittest import mock
 
 import comfy.model_management
@@ -26,7 +27,8 @@ class WorkCounter:
         path, inside, modules = self.path, [], torch.nn.modules.module
 
         def before(module, args):
-            if inside or "Block" in type(module).__name__:
+            by_method = any(frame.f_code.co_name in ("forward_gen", "forward_pose") for frame, _ in walk_stack(None))
+            if inside or by_method or "Block" in type(module).__name__:
                 inside.append(module)
 
         def after(module, args, output):

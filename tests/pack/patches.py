@@ -281,14 +281,13 @@ def change_the_class(model, record=None, new_argument=False):
     def changed(executor, *args, **kwargs):
         if new_argument:
             kind, stock = type(transformer.blocks[0]), type(transformer.blocks[0]).forward
-            signature = inspect.signature(stock)
-            extra = inspect.Parameter("per_token_gate", inspect.Parameter.KEYWORD_ONLY, default=None)
-            change = mock.patch.object(
-                kind.forward,
-                "__signature__",
-                signature.replace(parameters=[*signature.parameters.values(), extra]),
-                create=True,
+            signature, forward = (
+                inspect.signature(stock),
+                types.FunctionType(stock.__code__, stock.__globals__, None, stock.__defaults__),
             )
+            extra = inspect.Parameter("per_token_gate", inspect.Parameter.KEYWORD_ONLY)
+            forward.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])
+            change = mock.patch.object(kind, "forward", forward)
         else:
             change = mock.patch.object(type(transformer), "blockstride_family", record, create=True)
         with change:

@@ -33,7 +33,7 @@ def assert_shared(comfy, watch, name, **degrees):
     work, ranks = seen.by_process(), len(spread.report("ParallelConfig")["devices"])
     total = whole.by_process().total() - work.pop(comfy.server.process.pid, 0)  # the ControlNet's
     assert len(work) == ranks
-    assert total <= work.total() < 1.15 * total
+    assert total <= work.total() < 1.15 * total, spread.report("ParallelConfig")
     assert max(work.values()) < total * math.prod({2: 0.8, 3: 0.6}[degree] for degree in degrees.values())
 
 

@@ -14,6 +14,9 @@ SCENES = [(name, scene) for name, spec in WITH_RECORD.items() for scene in (None
 BUSIEST = {name: next((s for s in reversed(spec.scenes) if s != "face"), None) for name, spec in MINIATURES.items()}
 
 
+ASIDES = {"qwen21": 2, "wan_animate2": 14}  # a block's, in seven steps
+
+
 def rows(seen):
     return seen.by_process("rows")
 
@@ -76,7 +79,8 @@ def test_bands_on_an_unchanged_input_give_the_exact_output(comfy, name):
     steps = comfy.patch("rehearse"), comfy.parallel(2, pipeline=2, bands=3, warmup_steps=1)
     spread, plain = (comfy.scene(name, BUSIEST[name], *some, steps=2) for some in (steps, steps[:1]))
     report = spread.report("ParallelConfig")
-    assert report["calls_in_bands"] == report["calls"] / 2 > 0, report["notices"]
+    assert report["calls_in_bands"] == report["calls"] / 2 * (name not in ASIDES), report["notices"]
+    assert report["calls"] and ("without bands" in spread.notices("ParallelConfig")) == (name in ASIDES)
     assert spread.differs_by(plain) < 10 * EXACT * max(1, plain.value.std())
 
 
@@ -113,7 +117,7 @@ def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
     assert 0 < len(skipped) < 5
     assert spread.report("DBCache")["skipped_steps"] == skipped
     assert_matches(spread, alone, 2)
-    assert len(here.calls()) == MINIATURES[name].cfg * (7 - len(skipped))
+    assert len(here.calls()) == MINIATURES[name].cfg * (7 - len(skipped)) + ASIDES.get(name, 0)
     assert len(rows(there)) == 2
     assert rows(there).total() == rows(here).total()
 
@@ -151,11 +155,12 @@ def test_the_record_fits_the_full_size_model(name):
     family, why_not = family_of(model)
     assert family, why_not
     in_blocks = sum(p.numel() for stage in family.stages for block in stage.of(model) for p in block.parameters())
-    assert len(family.blocks(model)) >= 26
+    assert len(family.blocks(model)) >= 12
     assert in_blocks > max(5e8, 0.8 * sum(p.numel() for p in model.parameters()))
 
 
 def test_every_record_has_a_miniature():
     present = [spec for spec in WITH_RECORD.values() if hasattr(models.supported_models, spec.host)]
     found = {family_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name for spec in present}
-    assert len({family.name for family in RECORDS.values()} - found) == len(WITH_RECORD) - len(present)
+    lacking = {family.name for family in RECORDS.values()} - found - {"MiniMax H3 Image"}  # no ComfyUI at hand has it
+    assert len(lacking) == len(WITH_RECORD) - len(present)

@@ -35,6 +35,7 @@ from blockstride.core.run.call import Label, Numbering
 from blockstride.core.run.dispatch import Dispatcher
 from blockstride.core.run.host import HostCall
 from blockstride.core.run.placement import Placement
+from blockstride.core.split.splitter import Splitter
 from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from blockstride.core.techniques.block_cache import BlockCache
 from blockstride.core.techniques.fast_attention import FastAttention
@@ -138,6 +139,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(groups.Group, "_mark", lambda self: SimpleNamespace(elapsed_time=lambda end: 0))
     monkeypatch.setattr(FakeTensor, "tolist", torch.Tensor.tolist)  # its own asks for each number by itself
     monkeypatch.setattr(fast, "window_for", functools.cache(window))
+    monkeypatch.setattr(Splitter, "_verdict", lambda self, block: "record")
     monkeypatch.setattr(Dice, "read", lambda self: {})
     monkeypatch.setattr(Rank, "memory", lambda self: 0)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)  # once, after a model call
@@ -224,9 +226,9 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
         makers = {name: technique.on_rank for name, technique in techniques.items()}
         engine.begin(rank, functools.partial(calls.OnARank, 0, []), host.key, load.family, makers)
         workers = [namedtuple("Worker", "number device")(*member) for member in members[: layout.size()]]
-        host.workload, paths = load, [path for path, _ in model.named_modules()]
+        host.workload = load
         proofs = mock.MagicMock(noise=0.02)  # a fake tensor has no values to prove anything by
-        proofs.__getitem__.return_value = dict.fromkeys(paths, "record") | {"(between)": "apart"}
+        proofs.__getitem__.return_value = {"(between)": "apart"}
         proofs.learn_the_usual.return_value = False
         dispatcher = Dispatcher(host, host, workers, Placement(layout, warmup_steps=1), proofs)
         for sigma in SIGMAS[:-1]:

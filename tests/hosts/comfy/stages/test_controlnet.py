@@ -122,7 +122,7 @@ def test_beside_a_model_in_comfyuis_process_it_uses_its_own_config_and_says_what
 
 
 def test_it_follows_a_model_that_has_to_leave_the_ranks(comfy):
-    patch = comfy.patch("hold_the_patcher_from_step_two")
+    patch = comfy.patch("hold_a_socket")
     plain = comfy.sample("flux", patch, conditioning=controls(comfy, ("flux", False, {})))
     ours = comfy.sample("flux", patch, comfy.parallel(2), conditioning=controls(comfy, ("flux", True, {})))
     assert ours.report("ParallelConfig")["devices"] == []
