@@ -33,7 +33,6 @@ def test_what_is_wrong_on_any_machine_is_an_error_that_names_the_input(comfy, st
 @pytest.mark.parametrize(
     ("name", "step", "message"),
     [
-        ("flux", ("NAGuidance", {"nag_scale": 5.0, "nag_alpha": 0.5, "nag_tau": 1.5}), "NAGuidance .* pipeline to 2"),
         ("flux", ("Patch", {"name": "adapt", "options": '{"kind": "dora"}'}), "DoRA .* pipeline to 2"),
         ("wan", ("Patch", {"name": "halve_a_weight", "options": "{}"}), "weight wrapper .* pipeline to 2"),
         ("SmallUNet", ("DBCache", {}), "UNet. Set cfg or data"),

@@ -56,7 +56,7 @@ def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(ca
     expect(ranks).to_contain_text("Ulysses 2 on cpu, cpu over gloo")
     expect(ranks.locator(".blockstride-rank")).to_have_text([re.compile(r"cpuidle[1-9]\d?% · \d\.\d GB")] * 2)
     assert canvas.js(sizes) == before
-    assert [len(node["widgets_values"]) for node in canvas.saved()["nodes"] if node["id"] in (2, 3)] == [18, 10]
+    assert [len(node["widgets_values"]) for node in canvas.saved()["nodes"] if node["id"] in (2, 3)] == [18, 11]
 
 
 def test_a_cache_that_saves_little_says_what_to_change_and_only_in_its_own_tab(classic):

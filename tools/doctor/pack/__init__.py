@@ -21,6 +21,8 @@ def _text_width(model: Any) -> int:
         return int(joined if model.caption_proj_before_connector else 2 * model.caption_channels)
     if hasattr(model, "txtlayers"):  # Krea 2 reads several of the encoder's layers
         return int(model.txtlayers * model.txtdim)
+    if hasattr(model, "llm_adapter"):  # Anima takes the text as its adapter would give it
+        return int(model.blocks[0].cross_attn.k_proj.in_features)
     if width := _first_width(model, _TEXT_LAYERS):
         return width
     raise ValueError("The doctor can't tell what text this kind of model takes. Time it in its own workflow.")

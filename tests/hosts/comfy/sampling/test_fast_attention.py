@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -7,10 +8,19 @@ import pytest
 from blockstride.core.likeness import psnr
 from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
+from blockstride.testbed.miniatures import MINIATURES
 
 DEMO = "blockstride_demo_transformer"
 SHAPES = {"wan": (2, 16, 4, 12, 14), "flux": (2, 16, 14, 18)}
 MIXED = "FSFF", "WBRS", "RWBW", "SRWB"
+
+
+def widened(name):
+    """A window pays only where the picture is much larger than the rest. SCAIL's reference fixes its sides."""
+    spec = MINIATURES[name]
+    (*first, height, width), *sound = spec.latent
+    picture = (1, 16, 12, height, width) if name == "wan_scail" else (*first, 3 * height, 2 * width)
+    return replace(spec, latent=[picture, *sound])
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +28,18 @@ def fast(comfy):
     """A step that applies `rows`, repeated over the blocks, as a plan for this model in four steps."""
 
     @cache
-    def calibrated(name):
-        graph = comfy.workflow(name, steps=4, cfg=1.0) if name in SHAPES else comfy.staged(name, "", steps=4, cfg=1.0)
+    def calibrated(name, wide):
+        spec = widened(name) if wide else None
+        graph = (
+            comfy.workflow(name, steps=4, cfg=1.0)
+            if name in SHAPES
+            else comfy.staged(name, "", steps=4, cfg=1.0, spec=spec)
+        )
         return json.loads(comfy.calibrate(graph)["plan"])
 
-    def step(name, rows=MIXED, plan=(), **inputs):
-        depth = len(calibrated(name)["attention"][0])
-        fields = calibrated(name) | {"attention": [(row * depth)[:depth] for row in rows]} | dict(plan)
+    def step(name, rows=MIXED, plan=(), wide=False, **inputs):
+        depth = len(calibrated(name, wide)["attention"][0])
+        fields = calibrated(name, wide) | {"attention": [(row * depth)[:depth] for row in rows]} | dict(plan)
         return "FastAttention", {"plan": json.dumps(fields), **inputs}
 
     return step
@@ -112,7 +127,7 @@ def test_bands_take_windows_of_their_own_rows(comfy, fast):
 )
 def test_other_families_match_on_ranks(comfy, fast, name, scene):
     here, spread = (
-        comfy.scene(name, scene, fast(name, MIXED, {"window": 0.01}), *more, steps=4)
+        comfy.scene(name, scene, fast(name, MIXED, {"window": 0.01}, wide=True), *more, steps=4, spec=widened(name))
         for more in ((), [comfy.parallel(2)])
     )
     assert len(spread.report("ParallelConfig")["devices"]) == 2 and spread.error(here) < 1e-5

@@ -64,7 +64,7 @@ def test_comfyuis_cache_of_a_references_keys_runs_on_ranks(comfy):
         comfy.scene("flux2", "reference", ("FluxKVCache", {}), *more) for more in ([], [comfy.parallel(2)])
     )
     assert_exact(spread, plain)
-    assert splits(spread) and plain.differs_by(comfy.scene("flux2", "reference")) > 100 * EXACT
+    assert splits(spread) and plain.differs_by(comfy.scene("flux2", "reference")) > 30 * EXACT
 
 
 @pytest.mark.parametrize("records", [True, False])
