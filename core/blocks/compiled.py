@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from ..parallel.tensor import is_linear
 from .family import Family
@@ -60,7 +61,7 @@ def _register() -> object:
     return operation
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator]  # unlike the public one, it imports nothing until it is called
+@_disable_dynamo  # unlike the public one, it imports nothing until it is called
 def between_graphs(job: str, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a job whose arguments no `Exit` can take. That breaks the graph."""
     return _running.get().jobs[job](*args, **kwargs)
@@ -259,8 +260,8 @@ def blocks_of(model: nn.Module, family: Family | None) -> list[nn.Module]:
 
 
 @cache
-def methods_of(block: type) -> list[str]:
-    """Those by which a model may call it."""
+def methods_of(block: Any) -> list[str]:
+    """Given its class, those by which a model may call it."""
     return [name for name in dir(block) if name.startswith("forward") and callable(getattr(block, name))]
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -275,7 +275,7 @@ def _forward(
             layers += [partial(splitter.with_record, inner)] if family else [splitter.noting] * bool(one.attention)
             aside = splitter.aside if family else aside
             for block in () if family else engine.learnt.blocks:
-                for method in methods_of(type(block)):
+                for method in methods_of(cast(Any, type(block))):
                     stack.enter_context(wrapped(block, partial(splitter.without_record, block), method))
             stack.enter_context(splitter.agreement.deciding_alike()) if one.needs.patch else None
         else:

@@ -130,7 +130,7 @@ class Splitter:
         self._one, self._asked, self._learnt, self._adapter, self._dice = one, asked, learnt, adapter, Dice(device)
         self.agreement = Agreement(one.mesh.group(*BLOCK), asked.noise)
         self._findings, self.found, self.counts = findings, findings.verdicts, findings.counts
-        self._failed: set[Hashable] = set()
+        self._failed: set[Any] = set()
         self._call: Call | None = None
         self._in_full = self._within = False
 

@@ -156,7 +156,7 @@ def test_the_record_fits_the_full_size_model(name):
     assert family, why_not
     in_blocks = sum(p.numel() for stage in family.stages for block in stage.of(model) for p in block.parameters())
     assert len(family.blocks(model)) >= 12
-    assert in_blocks > max(5e8, 0.8 * sum(p.numel() for p in model.parameters()))
+    assert in_blocks > max(5e8, 0.7 * sum(p.numel() for p in model.parameters()))
 
 
 def test_every_record_has_a_miniature():

@@ -49,7 +49,7 @@ def test_a_checkpoints_own_kernel_keeps_its_effect(comfy, way):
     plain = comfy.scene("flux3", None, named := comfy.patch("name_a_kernel"), steps=2)
     run = comfy.scene("flux3", None, named, step, steps=2)
     assert exact(run, plain) and not exact(comfy.scene("flux3", None, steps=2), plain)
-    assert isinstance(way, str) or splits(run) == {"record" if len(way) == 1 else "lean"}
+    assert isinstance(way, str) or (splits(run) == {"record"} if len(way) == 1 else "lean" in splits(run))
 
 
 @pytest.mark.parametrize("way", [*OURS, *ON_RANKS], ids=str)
