@@ -25,7 +25,7 @@ def _replace(model, path, forward, blocks=range(6)):
 
 def _around(model, change, index=1):
     def replace(args, extra):
-        return {"img": change(extra["original_block"](args)["img"])}
+        return (out := extra["original_block"](args)) | {"img": change(out["img"])}
 
     model.set_model_patch_replace(replace, "dit", "double_block", index)
 

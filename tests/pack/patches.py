@@ -254,9 +254,10 @@ def split_like_comfyui(model):
 def prefetch(model, path, blocks):
     """Runs ComfyUI's own prefetch loop as on a card, and logs the blocks whose weights it would copy there."""
 
-    def fetch(modules, *args):
+    def fetch(modules, *args, return_faulted=False):
         with open(path, "a") as file:
             file.writelines(json.dumps({"block": module._v}) + "\n" for module in modules)
+        return (None, False) if return_faulted else None
 
     def prefetching(executor, *args, **kwargs):
         with ExitStack() as stack:

@@ -45,6 +45,8 @@ def in_tiles(
     def through(function: Callable[[Tensor], Tensor], output_device: torch.device) -> Tensor:
         model: Any = copy.copy(vae.first_stage_model) if own else SimpleNamespace()
         vars(model)[name] = function
+        if output_device.type == "meta" and (shape_of := getattr(model, "decode_output_shape", None)):
+            vars(model)["decode_output_shape"] = lambda shape: (0, *shape_of(shape)[1:])  # it writes into such a buffer
         with front(vae, model, home, None if own else source) as one:
             one.output_device = output_device
             return run(one)
