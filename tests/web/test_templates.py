@@ -27,7 +27,10 @@ def test_every_template_is_listed_and_has_a_thumbnail(comfy):
 def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
     for name in NAMES:
         canvas.open(name)
-        assert canvas.prompt() == api_form(name), name
+        opened = canvas.prompt()
+        for node in opened.values():  # a later ComfyUI nests the codec under the format too
+            node["inputs"].pop("format.codec", None)
+        assert opened == api_form(name), name
         refused = canvas.refusals(api_form(name))
         of_files = "value_not_in_list", "custom_validation_failed"
         assert [one for one in refused if one[1] not in of_files or "Load" not in one[2]] == [], name

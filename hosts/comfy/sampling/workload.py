@@ -19,6 +19,7 @@ from ..models.families import family_of, is_unet
 from . import conditionings
 
 _UNET_STRIDE = 4  # most of its attention is at a quarter of the latent's size
+_PATCH_SIZES = "patch_size", "patch", "patch_spatial"
 _PADDED_TEXT = {"Flux2": 512}
 
 
@@ -40,7 +41,7 @@ def _looks_up_sigmas(transformer: nn.Module) -> bool:
 
 
 def _patch(transformer: nn.Module) -> tuple[int, ...]:
-    patch = getattr(transformer, "patch_size", None) or getattr(transformer, "patch", 1)
+    patch = next(filter(None, (getattr(transformer, name, None) for name in _PATCH_SIZES)), 1)
     return (patch, patch) if isinstance(patch, int) else tuple(patch)
 
 
