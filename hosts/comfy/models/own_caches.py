@@ -14,8 +14,13 @@ from ....core.split.replicated import BLOCK
 
 OPTIONS = ("animate2_cache",)
 """A node leaves such a store under these keys."""
-ATTRIBUTES = "current_patcher", "prefix_cache", "prefix_cache_enabled"
+ATTRIBUTES: tuple[str, ...] = "current_patcher", "prefix_cache", "prefix_cache_enabled"
 """The model makes one here when it is given its patcher, and frees it when that is taken away."""
+ATTRIBUTES += (
+    "affline_scale_log_info",
+    "affline_emb",
+    "crossattn_emb",
+)  # Cosmos notes these in each call, and reads none
 _CHOICE = "select_prefix_cache"
 
 

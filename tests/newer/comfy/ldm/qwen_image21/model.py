@@ -22,15 +22,21 @@ class Block(nn.Module):
         return x
 
 
-def _over(options, held=None, store=None, prefix=0):
+def _over(options, held=None, prefix=0):
     def attend(q, k, v, heads, own):
         given = {"transformer_options": options, "preferred_attention": own}
-        if store is not None:
-            store.append((k.clone(), v.clone()))
         if held:
             k, v = torch.cat([held[0], k], 1), torch.cat([held[1], v], 1)
         runs = [(q[:, :prefix], k[:, :prefix], v[:, :prefix])] * bool(prefix) + [(q[:, prefix:], k, v)]
         return torch.cat([optimized_attention(*(x.flatten(2) for x in run), heads, **given) for run in runs], 1)
+
+    return attend
+
+
+def _storing(options, store):
+    def attend(q, k, v, heads, own):
+        store.append((k.clone(), v.clone()))
+        return _over(options)(q, k, v, heads, own)
 
     return attend
 
@@ -77,6 +83,6 @@ class QwenImage21Transformer2DModel(nn.Module):
                 stream = block(stream, mod, pe, _over(options, prefix=length), length, options)
                 continue
             if not filled:
-                first = block(first, mod, pe[:, :length], _over(options, store=cache), length, options)
+                first = block(first, mod, pe[:, :length], _storing(options, cache), length, options)
             stream = block(stream, mod, pe[:, length:], _over(options, cache[options["block_index"]]), 0, options)
         return self.proj_out(normed(stream[:, -x.shape[2:].numel() :])).transpose(1, 2).reshape(x.shape)
