@@ -32,10 +32,12 @@ class Asked(NamedTuple):
     keys: int
     """Of the whole sequence."""
     is_square: bool
-    """But for the `prefix`."""
+    """Whether each query has a known place among the keys."""
     mask: Any
     prefix: int = 0
     """The keys before the stream's own."""
+    suffix: int = 0
+    """Those after them."""
 
 
 AttentionLayer = Callable[[Asked], Callable[..., Tensor] | None]
@@ -68,12 +70,13 @@ class Route:
     how: str
     called: bool = False
     _keys: Tensor | None = None
+    _frames: int = 0
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor | None:
         """None if there is nothing to change, and the host attends as it would without us."""
         sharding, prefix = self.sharding, max(k.shape[1] - q.shape[1], 0) * (self.how == "prefix")
-        if sharding and self.how == "frames" and q.shape[1] != sharding.rows.counts[sharding.rows.rank]:
-            return kernel.attend(q, *self._for_a_frame(sharding, k, v, mask), None)
+        if self.how == "frames" and q.shape[1] != sum(self.call.lengths.values()):
+            return self._of_a_frame(q, k, v, mask, kernel)
         rows = self._rows(sharding, q.shape[1], k.shape[1] - prefix) if sharding else None
         # A block may build a mask from its own rows. Where those are all rows, bands must still remember it.
         has_mask, on_trial = isinstance(mask, Tensor), sharding and sharding.mesh.meet
@@ -117,6 +120,17 @@ class Route:
             mesh, order = sharding.mesh, rows if needs_all else None
             return ulysses((q, k, v), attend, mesh.group(*SEQUENCE), rows.counts, mesh.weights(*SEQUENCE), order)
         return round_a_ring(attend, (q, k, v), sharding.mesh, rows.counts, kernel)
+
+    def _of_a_frame(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor:
+        """The frames come in their order, and each has one span of this rank's rows."""
+        call, sharding = self.call, self.sharding
+        rows = sharding.rows if sharding else Rows(call.totals, 1, 0, call.args[call.stage.frame])
+        k, v = self._for_a_frame(sharding, k, v, mask) if sharding else (k, v)
+        own, self._frames = rows.mine[self._frames : self._frames + 1], self._frames + 1
+        in_place = [stop - start for start, stop in own] == [q.shape[1]]
+        asked = Asked(call, self.is_first, q.shape[:3].numel(), k.shape[1], in_place, mask, 0, k.shape[1] - rows.total)
+        spared = self.layer(asked) if self.layer else None
+        return spared(own, q, k, v, mask, kernel.attend) if spared else kernel.attend(q, k, v, mask)
 
     def _for_a_frame(self, sharding: Sharding, k: Tensor, v: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
         """All keys and values. The stream's are the same for each frame, so they are gathered once."""

@@ -31,7 +31,7 @@ from ..patches.mirror import Reflection, Update
 from ..split.agreement import Agreement, has_nan
 from ..split.replicated import BLOCK, Attend
 from ..split.splitter import Findings, Learnt, Splitter, Splitting
-from ..split.verdicts import BETWEEN, TOGETHER, are_all_by_record
+from ..split.verdicts import BETWEEN, SPLITS, TOGETHER, are_all_by_record
 from ..workers.pool import Disagreed
 from ..workers.rank import Rank
 from ..workers.wire import Parcel
@@ -237,7 +237,7 @@ def _afterwards(engine: Engine, mesh: Mesh, asked: Splitting, output: Any, findi
     changes = engine.reflection.changes()
     findings.spoiled |= has_nan(output)
     if mesh.size(*BLOCK) > 1:
-        engine.learnt.calls += 1
+        engine.learnt.calls += any(map(findings.counts.get, SPLITS))
         state = [list(change.values()) for _, change in changes] if mesh.size("pipeline") == 1 else []
         Agreement(mesh.group(*BLOCK), asked.noise).meet("end", output, state, engine.learnt.first)
     if not changes:

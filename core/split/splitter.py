@@ -74,6 +74,7 @@ class Learnt:
     in_classes: dict[nn.Module, list[Any]] = field(default_factory=dict)
     """For each block, what others have done to its classes. It is emptied when the host sends changes."""
     calls: int = 0
+    """Those that had more than asides."""
     first: Any = ()
     """The sums of the latest call's first inputs."""
 

@@ -95,7 +95,7 @@ class _Stores(OnRank):
             return None
         locate, total, size = self._family.picture, sum(counts), math.prod(order.call.grid)
         start = locate(self._model, call.args, total, size) if locate else total - counts[-1]
-        start, total = start + asked.prefix * (start >= 0), total + asked.prefix
+        start, total = start + asked.prefix * (start >= 0), total + asked.prefix + asked.suffix
         of_keys = mask is None or (isinstance(mask, Tensor) and mask.shape[-2] == 1)
         if not 0 <= start <= total - size:
             attention.notices["The model has fewer tokens than its latent suggests, so it attended in full."] = None

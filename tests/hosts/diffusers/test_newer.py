@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 from diffusers.models.transformers.transformer_wan_animate_2 import WanAnimate2KVCache
 from peft import LoraConfig, inject_adapter_in_model
 from torch.utils._pytree import tree_leaves
 
 import blockstride
+from blockstride.core.attention.plan import AttentionPlan
+from blockstride.core.plans import Setup, model_name
 from blockstride.testbed import every_diffusers
 from blockstride.testbed.every_diffusers import FRAMES, HEIGHT, TEXT, WIDTH
 from blockstride.testbed.pipelines import noise, randomised
@@ -97,3 +100,27 @@ def test_a_store_that_ranks_filled_outlives_them(subject):
     assert store["kv_cache"].get_layer(0).k is None
     blockstride.enable_parallel(subject.model, devices="cpu,cpu", pipeline=2)
     assert exact(torch.cat([*parts, subject.call(0.8, **store, kv_cache_mode="cached")]), plain)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "animate2"])
+def test_fast_attention_finds_the_picture_here_and_on_ranks(subject):
+    scheduler = FlowMatchEulerDiscreteScheduler()
+
+    def run():
+        scheduler.set_timesteps(4)
+        store, outputs = {"kv_cache": STORES[subject.name](2)} if subject.name in STORES else {}, []
+        for at, time in enumerate(scheduler.timesteps):
+            mode = {"kv_cache_mode": "cached" if at else "extract"} if store else {}
+            outputs.append(subject.call(float(time) / 1000, **store, **mode))
+            scheduler.step(outputs[-1], time, outputs[-1]) if at < 3 else None
+        return torch.cat(outputs)
+
+    with torch.no_grad():
+        plain = run()
+        setup = Setup(model_name(type(subject.model), subject.model), "euler", scheduler.sigmas.tolist())
+        plan = AttentionPlan(setup, (1, HEIGHT, WIDTH), 0.01, ["FF", "FF", "WW", "RR"])
+        blockstride.enable_fast_attention(subject.model, plan=plan.to_json(), scheduler=scheduler)
+        here, report = run(), blockstride.report(subject.model)["fast_attention"]
+        assert report["window"] > 0 < report["reuse"] and not torch.equal(here, plain), report
+        blockstride.enable_parallel(subject.model, devices="cpu,cpu", ulysses=2)
+        assert exact(run(), here)

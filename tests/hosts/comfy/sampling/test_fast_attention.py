@@ -8,7 +8,7 @@ import pytest
 from blockstride.core.likeness import psnr
 from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
-from blockstride.testbed.miniatures import MINIATURES
+from blockstride.testbed.miniatures import MINIATURES, noise
 
 DEMO = "blockstride_demo_transformer"
 SHAPES = {"wan": (2, 16, 4, 12, 14), "flux": (2, 16, 14, 18)}
@@ -20,7 +20,8 @@ def widened(name):
     spec = MINIATURES[name]
     (*first, height, width), *sound = spec.latent
     picture = (1, 16, 12, height, width) if name == "wan_scail" else (*first, 3 * height, 2 * width)
-    return replace(spec, latent=[picture, *sound])
+    scenes = {"pose": {"pose_video_latent": noise(1, 16, 2, *picture[3:])}} if name == "wan_animate2" else spec.scenes
+    return replace(spec, latent=[picture, *sound], scenes=scenes)
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +124,7 @@ def test_bands_take_windows_of_their_own_rows(comfy, fast):
         ("flux3", "reference"),
         ("wan_scail", "pose"),
         ("anima", ""),
+        ("wan_animate2", "pose"),
     ],
 )
 def test_other_families_match_on_ranks(comfy, fast, name, scene):
