@@ -135,10 +135,10 @@ class Replicated:
         return work >= self.least_work
 
     def _is_worth(self, x: Any, work: float, layers: int) -> bool:
-        """Modulations have too few rows, and a short stream such as the text is worth a gather only in an MLP."""
+        """Modulations have too few rows, and a short stream such as the text is worth its traffic only in an MLP."""
         if self.agreement.alone or type(x) is not Tensor or x.ndim < 2 or not numbers(x):
             return False
-        least = max(self._longest / (2 if layers == 1 and self.gathers else 8), 2 * self.mesh.size(*SEQUENCE))
+        least = max(self._longest / (8 if layers > 1 else 2), 2 * self.mesh.size(*SEQUENCE))
         return rows_of(x) >= least and self._pays(work)
 
     def _module(self, piece: _Piece, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
