@@ -73,6 +73,14 @@ def flux(name: str, heads: int, double: int, single: int, side: int) -> Subject:
     return Subject(about, f"diffusion_models/{name}", write, (16, side, side), states)
 
 
+def in_int8(subject: Subject) -> Subject:
+    def write(path: Path) -> None:
+        subject.write(full := path.with_stem("unquantised"))
+        models.quantised(full, path, "int8_tensorwise", per_channel=True, convrot=True)
+
+    return replace(subject, about=f"{subject.about}, in int8 with ConvRot", write=write)
+
+
 def cases(devices: str) -> dict[str, Case]:
     """A CPU gets a few blocks and about 2,000 tokens. A GPU gets more of both, so that a run takes seconds."""
     cpu = "cpu" in devices
@@ -101,6 +109,7 @@ def cases(devices: str) -> dict[str, Case]:
     return {
         "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
+        "paired-flux": Case("paired", narrow, ways(ulysses=1.85 / 1.94, ring=1.8 / 1.94, tensor=1.75 / 1.94), steps),
         "unknown-flux": Case("unknown", still, lean, steps),
         "unknown-wan": Case("unknown", short, lean, steps),
         "proof-flux": Case(
@@ -112,7 +121,8 @@ def cases(devices: str) -> dict[str, Case]:
         "bands-wan": Case("bands", short, bands, steps=3),
         "bands-flux": Case("bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2),
         "weights-wan": Case("weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
-        "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=3), steps=5),
+        "weights-int8": Case("held", in_int8(wan("int8_wan", 30, 1, 8, 8, half=True)), ways(ulysses=None, tensor=0.55)),
+        "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=2), steps=12),
         "warm-flux": Case("warm", flux("thin_flux", 1, 19, 38, 128), ways(ring=0.2)),
         "mapped-wan": Case("mapped", short, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
         "dbcache-wan": cache("DBCache", eager),

@@ -26,6 +26,7 @@ AT_MOST += (
     "times the model's growth",
     "times Ulysses'",
     "calls added",
+    "plain copies",
 )
 """The figures for which less is better."""
 
@@ -111,6 +112,32 @@ def ranks(case: Case, servers: Servers) -> Round:
     if "planner" in results:
         print(f"  {report_of(results['planner'])['reason']}", flush=True)
     return found
+
+
+def paired(case: Case, servers: Servers) -> Round:
+    """Each way is held against the two plain runs at once that come just before and after it, on the same busy cores.
+
+    The shares of waiting and of the host come from one clock within one run, so the cores' pace is not in them.
+    """
+    plain, found = timed(servers.main, case), Round()
+    pairs = [_two_at_once(case, servers)]
+    for name, way in case.ways.items():
+        result = _on_two(timed(servers.main, case, way.node))
+        pairs.append(_two_at_once(case, servers))
+        report, share = report_of(result), statistics.mean(pairs[-2:]) / 2 / result.seconds
+        found[name] = {"largest error": error_of(result, plain), "speed-up": plain.seconds / result.seconds}
+        if "wait_seconds" in report:
+            computing, waiting = (statistics.mean(report[f"{what}_seconds"]) for what in ("compute", "wait"))
+            found[name] |= {"share waiting": waiting / result.seconds}
+            found[name] |= {"share in the host": 1 - (computing + waiting) / result.seconds}
+        found[name]["share of the ceiling"] = share
+    return {"plain": {"seconds": plain.seconds, "ceiling": 2 * plain.seconds / statistics.mean(pairs)}} | found
+
+
+def held(case: Case, servers: Servers) -> Round:
+    sizes = {name: report_of(servers.main.run(case.workflow(way.node)))["weight_bytes"] for name, way in case.ways.items()}
+    whole = max(sizes.pop("ulysses"))
+    return {name: {"MB held": max(own) / 1e6, "share of the model": max(own) / whole} for name, own in sizes.items()}
 
 
 def unknown(case: Case, servers: Servers) -> Round:

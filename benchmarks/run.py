@@ -1,6 +1,7 @@
 """Measures Blockstride against the plain workflow, through real ComfyUI servers.
 
 Each round runs every way once, one after another. A figure is the median of the rounds' own ratios, with their range.
+From six rounds on, the median's own uncertainty follows.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from ..core.parallel.cards import own_device
 from ..demo.server import Failed, Server
 from ..dev import ROOT, link
 from ..testbed import table
-from . import full_size, measures, stack, stages, steps
+from . import exchange, full_size, measures, stack, stages, steps
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack"}
@@ -27,9 +28,8 @@ _GPU_SECONDS = 480  # no case starts after this, so that the last ends within te
 
 
 def _cases(devices: str) -> dict[str, Case]:
-    return (
-        cases(devices) | stack.cases(devices) | stages.cases(devices) | steps.cases(devices) | full_size.cases(devices)
-    )
+    others = (module.cases(devices) for module in (stack, stages, steps, exchange, full_size))
+    return cases(devices) | {name: case for some in others for name, case in some.items()}
 
 
 def server(
@@ -58,6 +58,8 @@ def rows_of(case: Case, rounds: Sequence[measures.Round]) -> Iterator[tuple[str,
         for figure in figures:
             median, target = statistics.median(values(way, figure)), way in case.ways and case.ways[way].target
             verdict, span = "", f"{min(values(way, figure)):.3g} to {max(values(way, figure)):.3g}"
+            if len(rounds) > 5:  # twice the standard error of a median
+                span += f", ±{2.5 * statistics.stdev(values(way, figure)) / math.sqrt(len(rounds)):.2g}"
             if target and figure == list(figures)[-1]:
                 met = median <= target if figure in measures.AT_MOST else median >= target
                 verdict = f"{target}: {'met' if met else 'MISSED'}"
@@ -66,8 +68,9 @@ def rows_of(case: Case, rounds: Sequence[measures.Round]) -> Iterator[tuple[str,
 
 def _rounds(case: Case, servers: measures.Servers, count: int, deadline: float) -> Iterator[measures.Round]:
     """At least one. No further one starts that would end after the deadline."""
-    measure, start = (vars(steps) | vars(stack) | vars(full_size) | vars(measures))[case.measure], time.monotonic()
-    for done in range(1, 2 if case.measure in ("weights", "peak", "mapped") else count + 1):  # memory does not wander
+    homes, start = (measures, full_size, stack, steps, exchange), time.monotonic()
+    measure = next(vars(home)[case.measure] for home in homes if case.measure in vars(home))
+    for done in range(1, 2 if case.measure in ("weights", "peak", "mapped", "held") else count + 1):  # memory does not wander
         yield measure(case, servers)
         if time.monotonic() + (time.monotonic() - start) / done > deadline:
             break
@@ -86,7 +89,7 @@ def _run(name: str, case: Case, rounds: Iterator[measures.Round], results: table
         results.put(f"{name} failed", (title, "", f"FAILED: {' '.join(str(error).split())[-500:]}", "", "", ""))
         return False
     for row in rows:
-        print("  {:14} {:30} {:>8}  {:18} {}".format(*row), flush=True)
+        print("  {:14} {:30} {:>8}  {:26} {}".format(*row), flush=True)
     return True
 
 

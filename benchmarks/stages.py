@@ -91,7 +91,7 @@ def cases(devices: str) -> dict[str, Case]:
         still, clip = ((64, 32 * wide), (2, 32, 16 * wide)) if cpu else ((256, 256), (21, 90, 160))
         tiled = {"stock tiled": Way(tiles), "tiled": Way(exact | tiles | {"mode": "tiled"})} if kind == "Decode" else {}
         for name, subject in (("flux", vae("flux", *still)), ("wan", vae("wan", *clip))):
-            found[f"{kind.lower()}-{name}"] = VAECase("stage", subject, {"exact": Way(exact, 1.8)}, kind=kind)
+            found[f"{kind.lower()}-{name}"] = VAECase("paired", subject, {"exact": Way(exact, 0.9)}, kind=kind)
             found[f"peak-{kind.lower()}-{name}"] = VAECase(
                 "peak", subject, {"exact": Way(exact, 0.6), **tiled}, kind=kind
             )

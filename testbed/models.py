@@ -137,9 +137,8 @@ def miniature(folder: Path, name: str, spec: Miniature) -> None:
 def quantised(source: Path, path: Path, format: str, **options: Any) -> None:
     """A copy of a model with its blocks' matrices in one of ComfyUI's formats."""
     weights, metadata = load_torch_file(str(source), return_metadata=True)
-    for name in [
-        name for name, value in weights.items() if name.partition(".")[0].endswith("blocks") and value.ndim == 2
-    ]:
+    in_blocks = [name for name, one in weights.items() if name.partition(".")[0].endswith("blocks") and one.ndim == 2]
+    for name in (name for name in in_blocks if not (options.get("convrot") and weights[name].shape[1] % 256)):
         layout = QUANT_ALGOS[format]["comfy_tensor_layout"]
         scale = {"scale": "recalculate"} if format.startswith("float8") else {}
         weights |= QuantizedTensor.from_float(weights[name], layout, **scale, **options).state_dict(name)

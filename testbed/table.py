@@ -11,7 +11,7 @@ import torch
 
 from ..core.parallel import cards
 from ..core.parallel.devices import parse_devices
-from ..core.parallel.group import transport
+from ..core.parallel.meeting import transport
 from ..dev import ROOT
 
 Row = Sequence[object]

@@ -13,7 +13,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Kernel | None:
-    """torch's fused kernel for these `[batch, tokens, heads, dim]`, if it has one."""
+    """torch's fused kernel for these `[batch, tokens, heads, dim]`, if it has one. The order is ComfyUI's."""
     aten = torch.ops.aten
     if q.is_cpu:
         return lambda *qkv: aten._scaled_dot_product_flash_attention_for_cpu(*qkv, scale=scale)
@@ -21,6 +21,8 @@ def kernel_for(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Kernel |
         like = cuda.SDPAParams(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, 0.0, False, False)
         if cuda.can_use_flash_attention(like):
             return lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, scale=scale)[:2]
+        if cuda.can_use_cudnn_attention(like):
+            return lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True, scale=scale)[:2]
         if cuda.can_use_efficient_attention(like):
             return lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True, scale=scale)[:2]
     return None
@@ -45,7 +47,7 @@ def ring(q: Tensor, pieces: Iterator[Tensor], kernel: Kernel) -> Tensor:
 
     def partial_result(piece: Tensor) -> tuple[Tensor, Tensor]:
         result, weight = kernel(q.transpose(1, 2), *piece.transpose(2, 3))
-        return result.float(), weight[:, :, : q.shape[1], None]  # some kernels pad the log-sum-exp
+        return result.float(), weight.flatten(2)[:, :, : q.shape[1], None]  # some kernels pad it, or add an axis
 
     total, weight = partial_result(next(pieces))
     for result, own in map(partial_result, pieces):

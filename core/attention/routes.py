@@ -118,22 +118,24 @@ class Route:
         if needs_all or sharding.mesh.layout.ring == 1:
             # A ring never sees the whole sequence, which these need. Its ranks then trade heads as well.
             mesh, order = sharding.mesh, rows if needs_all else None
-            return ulysses((q, k, v), attend, mesh.group(*SEQUENCE), rows.counts, mesh.weights(*SEQUENCE), order)
+            group, weights = mesh.group(*SEQUENCE), mesh.weights(*SEQUENCE)
+            in_waves = not (spared or kernel.needs_order)  # those count their calls, or look across heads
+            return ulysses((q, k, v), attend, group, rows.counts, weights, order, in_waves)
         return round_a_ring(attend, (q, k, v), sharding.mesh, rows.counts, kernel)
 
     def _of_a_frame(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor:
         """The frames come in their order, and each has one span of this rank's rows."""
         call, sharding = self.call, self.sharding
         rows = sharding.rows if sharding else Rows(call.totals, 1, 0, call.args[call.stage.frame])
-        k, v = self._for_a_frame(sharding, k, v, mask) if sharding else (k, v)
+        k, v = self._all_keys(sharding, k, v, mask) if sharding else (k, v)
         own, self._frames = rows.mine[self._frames : self._frames + 1], self._frames + 1
         in_place = [stop - start for start, stop in own] == [q.shape[1]]
         asked = Asked(call, self.is_first, q.shape[:3].numel(), k.shape[1], in_place, mask, 0, k.shape[1] - rows.total)
         spared = self.layer(asked) if self.layer else None
         return spared(own, q, k, v, mask, kernel.attend) if spared else kernel.attend(q, k, v, mask)
 
-    def _for_a_frame(self, sharding: Sharding, k: Tensor, v: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
-        """All keys and values. The stream's are the same for each frame, so they are gathered once."""
+    def _all_keys(self, sharding: Sharding, k: Tensor, v: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+        """With the values. The stream's are the same for each frame, so they are gathered once."""
         rows, frame, self.called = sharding.rows, sharding.rows.of_frames(1), True
         further = k.shape[1] - (own := rows.counts[rows.rank])
         if mask is not None or further not in (0, frame.counts[rows.rank]):
@@ -218,4 +220,5 @@ def round_a_ring(attend: Any, qkv: Sequence[Tensor], mesh: Mesh, tokens: Sequenc
 
     if width == 1:
         return cast(Tensor, round_it(qkv[0], qkv[1], qkv[2]))
-    return ulysses(qkv, round_it, mesh.group("ulysses"), counts[mesh.index("ring")], mesh.weights("ulysses"), None)
+    own = counts[mesh.index("ring")]  # the groups differ in their tokens, and so would in their waves
+    return ulysses(qkv, round_it, mesh.group("ulysses"), own, mesh.weights("ulysses"), None, overlaps=False)

@@ -105,6 +105,13 @@ class Cover(nn.Module):
 
 
 class _Opaque(Cover):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A host may note on a layer where its weights are."""
+        setattr(self._covered, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._covered, name)
+
     def forward(self, x: Tensor) -> Any:
         return self._exit([x], [*x.shape[:-1], self._width or x.shape[-1]])
 

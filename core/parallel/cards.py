@@ -1,6 +1,7 @@
 """This machine's devices, as torch sees them. Asking makes no context on a card."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -56,6 +57,27 @@ def set_up(device: str, settings: None = None) -> None:
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def pin(memory: Tensor, device: torch.device) -> bool:
+    """Pins exactly this RAM, unlike torch's allocator, which rounds up and never gives back. Copies work without."""
+    if device.type != "cuda":
+        return False
+    if torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 1) == 0:
+        return True
+    with suppress(RuntimeError):  # CUDA reports the failure once more, at the next kernel
+        torch.ones(1, device=device).add_(1).item()
+    return False
+
+
+@contextmanager
+def pinned(memory: Tensor, device: torch.device) -> Iterator[Tensor]:
+    is_pinned = pin(memory, device)
+    try:
+        yield memory
+    finally:
+        if is_pinned:
+            torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
 def moved(value: Any, device: torch.device) -> Any:

@@ -1,4 +1,4 @@
-"""Collectives among some ranks: NCCL between distinct CUDA cards, and otherwise gloo through host memory.
+"""Collectives among some ranks: by NCCL between distinct CUDA cards, by shared memory within a machine, or by gloo.
 
 Groups stand alone, with no default process group, so any ranks of a pool can form one and the pool can grow.
 """
@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from itertools import combinations
 from typing import Any, cast
@@ -21,11 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .cards import own_device
-from .devices import machine_of, on_its_machine
+from .channel import Channels, Wait
+from .meeting import GLOO, PATIENCE, SHARED, Meeting, transport
 from .rows import shares
 
-Wait = Callable[[], None]
-_PATIENCE = timedelta(hours=1)  # the host notices a lost rank; a slow one must not trip this
 _MOST_STALLS = 4096  # more than one model call has
 
 
@@ -33,30 +30,11 @@ class ExchangeError(RuntimeError):
     """A collective failed, usually because another rank did."""
 
 
-@dataclass(frozen=True)
-class Meeting:
-    """Where the ranks of a group find each other."""
-
-    file: str
-    """For those on the host's machine, which then talk over loopback."""
-    network: tuple[str, int, str] | None = None
-    """For a group with others: the address and port of the host's store, and this rank's own address."""
-    store: Any = None
-    """For processes that torchrun started: its store. The last of `network` is still their own address."""
-
-
-def transport(devices: Sequence[str]) -> str:
-    distinct_cards = len(set(devices)) == len(devices) and all(
-        on_its_machine(device).startswith("cuda") for device in devices
-    )
-    return "NCCL" if distinct_cards and dist.is_nccl_available() else "gloo"
-
-
 @contextmanager
 def _talking() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise ExchangeError(str(error)) from error
 
 
@@ -83,10 +61,6 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-def _pinned(like: Tensor) -> Tensor:
-    return torch.empty_like(like, device="cpu", pin_memory=True)
-
-
 class Group:
     def __init__(self, meeting: Meeting, members: Mapping[int, str], number: int) -> None:
         """`members` gives each one's number in the pool and its device."""
@@ -97,30 +71,35 @@ class Group:
         """The bytes that this rank has sent to others."""
         self._seconds, self._paired = 0.0, False
         self._stalls: deque[tuple[Any, Any]] = deque(maxlen=_MOST_STALLS)
-        nccl = self._nccl = transport(devices) == "NCCL"
-        self._staged = not nccl and self.device.type != "cpu"
-        kind = c10d.ProcessGroupNCCL if nccl else c10d.ProcessGroupGloo
-        options = kind.Options() if nccl else kind._Options()
-        options._timeout = _PATIENCE
+        way = transport(devices, meeting.first)
+        self._nccl, self._channels = way not in (SHARED, GLOO), None
         with _talking():
-            network, store = meeting.network if any(map(machine_of, devices)) else None, meeting.store
-            if store is None:
-                store = c10d.TCPStore(*network[:2], timeout=_PATIENCE) if network else c10d.FileStore(meeting.file, -1)
-            store = c10d.PrefixStore(str(numbers), store)
-            if nccl:
-                options.global_ranks_in_group, options.group_name = numbers, str(numbers)
+            self._store = store = meeting.store_for(devices, str(numbers))
+            if way == SHARED:
+                self._channels = Channels(store, rank, self.size, self.device, meeting.shared_folders)
             else:
-                options._devices = [_gloo_device(network[2] if network else "127.0.0.1")]
-            self._backend = kind(store, rank, self.size, options)
+                kind = c10d.ProcessGroupNCCL if self._nccl else c10d.ProcessGroupGloo
+                options = kind.Options() if self._nccl else kind._Options()
+                options._timeout = PATIENCE
+                if self._nccl:
+                    options.global_ranks_in_group, options.group_name = numbers, str(numbers)
+                else:
+                    options._devices = [_gloo_device(meeting.address(devices))]
+                self._backend = kind(store, rank, self.size, options)
         if not self._passes_its_test():
-            raise ExchangeError(f"{transport(devices)} garbled the data")
+            raise ExchangeError(f"{way} garbled the data")
         self.sent = 0
 
-    def _wait(self, work: Any) -> None:
+    @property
+    def pinned(self) -> int:
+        """The bytes of RAM that it keeps pinned."""
+        return self._channels.pinned if self._channels else 0
+
+    def _wait(self, wait: Callable[[], Any]) -> None:
         """Under NCCL only the stream waits, so there the time is between two events on it."""
         start = self._mark() if self._nccl else time.perf_counter()
         with _talking():
-            work.wait()
+            wait()
         if self._nccl:
             self._stalls.append((start, self._mark()))
         else:
@@ -172,7 +151,7 @@ class Group:
             with _talking():
                 options = dist.AllToAllOptions()
                 work = self._backend.alltoall_base(_bytes(received), _bytes(sent), expected, sizes, options)
-            return partial(_after, [partial(self._wait, work)], received)
+            return partial(_after, [partial(self._wait, work.wait)], received)
         return partial(_after, self._by_pairs(sent.split(list(sizes)), received.split(list(expected))), received)
 
     def send(self, parcel: Tensor, peer: int) -> Wait:
@@ -180,9 +159,11 @@ class Group:
         if not parcel.numel():
             return lambda: None
         self.sent += parcel.nbytes
-        parcel = _pinned(parcel).copy_(parcel) if self._staged else parcel
         with _talking():
-            return partial(self._wait, self._backend.send([_bytes(parcel)], peer, 0))
+            if self._channels:
+                return partial(self._wait, self._channels.senders[peer].start(_bytes(parcel)))
+            parcel = parcel if self._nccl else parcel.cpu()
+            return partial(self._wait, self._backend.send([_bytes(parcel)], peer, 0).wait)
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Tensor:
         place = torch.empty(shape, dtype=dtype, device=self.device)
@@ -191,19 +172,21 @@ class Group:
     def _expect(self, place: Tensor, peer: int) -> Wait:
         if not place.numel():
             return lambda: None
-        landed = _pinned(place) if self._staged else place
+        if self._channels:
+            return partial(self._wait, self._channels.receivers[peer].start(_bytes(place)))
+        landed = place if self._nccl or place.is_cpu else torch.empty_like(place, device="cpu")
         with _talking():
             work = self._backend.recv([_bytes(landed)], peer, 0)
 
         def wait() -> None:
-            self._wait(work)
+            self._wait(work.wait)
             if landed is not place:
-                place.copy_(landed, non_blocking=True)
+                place.copy_(landed)
 
         return wait
 
     def _by_pairs(self, parcels: Sequence[Tensor], places: Sequence[Tensor]) -> list[Wait]:
-        """gloo needs host memory, so the parcel that a rank keeps for itself does not go through it."""
+        """The parcel that a rank keeps for itself stays on its device."""
         peers = [peer for peer in range(self.size) if peer != self.rank]
         waits = [self._expect(places[peer], peer) for peer in peers]
         waits += [self.send(parcels[peer], peer) for peer in peers]
@@ -227,7 +210,7 @@ class Group:
         if self._nccl:
             self.sent += 2 * own.nbytes * (self.size - 1) // self.size
             with _talking():
-                return _after([partial(self._wait, self._backend.allreduce([own]))], own)
+                return _after([partial(self._wait, self._backend.allreduce([own]).wait)], own)
         flat, sizes = own.view(-1), shares(own.numel(), self.size)
         if self.size == 2:  # the same bytes in one exchange, not two
             theirs = [len(flat) * (peer != self.rank) for peer in range(2)]

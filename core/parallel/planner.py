@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .layout import AXES, CHATTY, SEQUENCE, TEAM, Layout
-from .rows import shares
+from .rows import shares, waves_for
 
 USABLE = 0.9
 """The share of a device's memory that a model and its work may have."""
@@ -13,8 +14,10 @@ _UNSPLIT = 0.02  # of a call: embedders, the output head, and what each rank rep
 # Without a record every rank repeats the norms, modulations and rotations. On a card and on a CPU, they take as long
 # as the linear layers would at this width. The first is an estimate.
 _ELEMENTWISE = 450, 150
-_CALL_SECONDS = 0.005  # to reach the ranks and come back
-_BLOCK_SECONDS = 0.0005  # to launch a block's kernels, however small they are
+_CALL_SECONDS = 0.003  # to reach the ranks and come back
+# However small the kernels are, it takes so long to launch those of a block, an exchange, and a ring's partial result
+# with its merging. These fit xDiT's uncompiled Flux on H100s. Compiling, or a CPU, leaves about this share of them.
+_LAUNCHES, _QUICK_LAUNCHES = (0.0017, 0.0005, 0.0011), 0.3
 _WHOLE_STATES = 4  # between blocks a stream keeps its length: the first input, the latest output and a gathered copy
 _WORTH_A_DEVICE = 1.03
 _ALIKE = 0.85
@@ -41,11 +44,25 @@ class Link:
     latency: float
 
 
+class Rates(NamedTuple):
+    """How fast a model's own kernels are on a card, in times a plain product's operations a second."""
+
+    linear: float = 1
+    attention: float = 1
+    ring: float = 1
+    """With the merging. It is 0 where the kernel gives no log-sum-exp, so that a ring must first gather all keys."""
+
+
 @dataclass(frozen=True)
 class Machine:
     cards: tuple[Card, ...]
     links: tuple[Link, ...]
     """From each card to the next."""
+    rates: tuple[Rates, ...] = ()
+    """For each card."""
+
+    def slowest_rates(self, count: int) -> Rates:
+        return Rates(*map(min, zip(*self.rates[:count], strict=True)))
 
     def flops(self, count: int) -> list[float]:
         """Of the first cards, while the others rest. Entries for one device count as equal."""
@@ -92,6 +109,11 @@ class Work:
     """That of most blocks, or `lean` or `replicated`."""
     convolutions: float = 0
     """Their share of the work, which every rank repeats."""
+    attention_width: int = 0
+    """Of all heads together, where that is not `width`."""
+    compiled: bool = False
+    offloads: bool = True
+    """Whether the host can run a model that does not fit."""
 
     def activation_share(self, layout: Layout) -> float:
         """How much of the activations the rank with the most tokens has."""
@@ -102,7 +124,8 @@ class Work:
 
 def least_work(work: Work, machine: Machine) -> float:
     """The weights for each column of its result from which a layer takes longer than gathering that result."""
-    return max(card.alone for card in machine.cards) * work.itemsize / 2 / min(link.bandwidth for link in machine.links)
+    flops = max(card.alone for card in machine.cards) * machine.slowest_rates(len(machine.cards)).linear
+    return flops * work.itemsize / 2 / min(link.bandwidth for link in machine.links)
 
 
 def _replicated(work: Work, machine: Machine) -> tuple[float, float, int]:
@@ -118,11 +141,12 @@ def traffic(work: Work, layout: Layout, gathers: int = 3) -> dict[str, tuple[flo
     Without a record, each block `gathers` so many hidden states.
     """
     state = work.tokens * work.width * work.itemsize / layout.size(*SEQUENCE)
+    heads = state * (work.attention_width or work.width) / max(work.width, 1) / layout.tensor
     ring, ulysses, tensor = layout.ring, layout.ulysses, layout.tensor
     return {
         "pipeline": ((layout.pipeline - 1) * state, layout.pipeline - 1),
-        "ring": (work.depth * 2 * state / tensor * (ring - 1), work.depth * (ring - 1)),
-        "ulysses": (work.depth * 4 * state / tensor * (1 - 1 / ulysses), work.depth * 2)
+        "ring": (work.depth * 2 * heads * (ring - 1), work.depth * (ring - 1)),
+        "ulysses": (work.depth * 4 * heads * (1 - 1 / ulysses), work.depth * 2)
         if work.split == "record"
         else (work.depth * gathers * state * (ulysses - 1), work.depth * gathers),
         "tensor": (work.depth * work.sums * 2 * state * (1 - 1 / tensor), work.depth * (work.sums + 1)),
@@ -140,9 +164,24 @@ def overflow(work: Work, machine: Machine, layout: Layout) -> float:
     return min(max(weights + activations - room, 0), weights)
 
 
+class Cost(NamedTuple):
+    """Of one step, in seconds."""
+
+    total: float
+    exchanges: float
+    """What is not hidden behind other work."""
+    launches: float
+    """No step is shorter."""
+
+
 def seconds(work: Work, machine: Machine, layout: Layout) -> float:
+    return cost(work, machine, layout).total
+
+
+def cost(work: Work, machine: Machine, layout: Layout) -> Cost:
     """Only the degrees of `layout` count. It uses the machine's first cards."""
-    flops, size = machine.flops(layout.size()), layout.size(*TEAM)
+    flops, size, rates = machine.flops(layout.size()), layout.size(*TEAM), machine.slowest_rates(layout.size())
+    on_cpu, merges = machine.cards[0].device.endswith("cpu"), layout.ring > 1 and rates.ring
     # Along one axis shares follow speed. Along several, the slowest rank may set the pace.
     follows = sum(layout.degrees[axis] > 1 for axis in TEAM) == 1
     teams = [sum(team) if follows else min(team) * size for team in _runs(flops, size)]
@@ -151,29 +190,41 @@ def seconds(work: Work, machine: Machine, layout: Layout) -> float:
         for crew in _runs(teams, layout.data)
         for count, team in zip(shares(work.batch, tuple(crew)), crew, strict=True)
     )
-    attention = 4 * work.tokens**2 * work.width * work.depth * sample * layout.pipeline
-    linear = 2 * work.tokens * work.products * sample * layout.pipeline
+    attention = 4 * work.tokens**2 * (work.attention_width or work.width) * work.depth * sample * layout.pipeline
+    attention /= merges or rates.attention
+    linear = 2 * work.tokens * work.products * sample * layout.pipeline / rates.linear
     unsplit = _UNSPLIT * (linear + attention) * (size - 1) / layout.pipeline
     cutters = layout.ulysses * layout.tensor
     busiest = -(-work.heads // cutters) * cutters / work.heads if len(set(flops)) == 1 else 1
     call, gathers = linear + unsplit + attention * (1 if work.split == "lean" else busiest), 3
     if work.split != "record":
         layers, heads, gathers = _replicated(work, machine) if work.split == "replicated" else (0, 0, 3)
-        elementwise = _ELEMENTWISE[machine.cards[0].device.endswith("cpu")] / max(work.width, 1)
+        elementwise = _ELEMENTWISE[on_cpu] / max(work.width, 1)
         call += (linear * (layers + elementwise) + attention * heads) * (layout.ulysses - 1)
         call += (linear + attention) * work.convolutions / (1 - work.convolutions) * layout.ulysses
 
+    exchanges, launches = 0.0, work.depth * (_LAUNCHES[0] + _LAUNCHES[2] * (layout.ring - 1) * bool(merges))
     for axis, (sent, messages) in traffic(work, layout, gathers).items():
         if layout.degrees[axis] > 1:
             span = layout.size(*AXES[AXES.index(axis) :])
             links = [link for at, link in enumerate(machine.links[: layout.size() - 1], 1) if at % span]
             moving = sent * -(-work.batch // layout.data) / min(link.bandwidth for link in links)
-            hidden = _hidden(moving, attention * (1 - 1 / layout.ring)) if axis == "ring" else 0
-            call += moving - hidden + messages * max(link.latency for link in links)
+            exchanges += moving - _hidden(moving, attention * _overlap(work, layout, axis, bool(merges)))
+            exchanges += messages * max(link.latency for link in links)
+            launches += messages * _LAUNCHES[1]
     upload = min(card.upload for card in machine.cards[: layout.size()])
-    fetching = overflow(work, machine, layout) * layout.pipeline / upload
-    step = -(-work.conditionings // layout.cfg) * (call + fetching - _hidden(fetching, call))
-    return max(step, work.depth * _BLOCK_SECONDS) + _CALL_SECONDS * (layout.size() > 1)
+    fetching, calls = overflow(work, machine, layout) * layout.pipeline / upload, -(-work.conditionings // layout.cfg)
+    step = calls * (call + exchanges + fetching - _hidden(fetching, call))
+    launches *= _QUICK_LAUNCHES if work.compiled or on_cpu else 1
+    return Cost(max(step, launches) + _CALL_SECONDS * (layout.size() > 1), calls * exchanges, launches)
+
+
+def _overlap(work: Work, layout: Layout, axis: str, merges: bool) -> float:
+    """The share of the attention during which this axis's data moves."""
+    if axis == "ring":
+        return (1 - 1 / layout.ring) * merges
+    in_waves = axis == "ulysses" and layout.ring == 1 and work.split == "record"
+    return 1 - 1 / waves_for(int(work.tokens), work.heads // layout.size("ulysses", "tensor")) if in_waves else 0
 
 
 def _hidden(transfer: float, work: float) -> float:
@@ -198,20 +249,34 @@ def plan(work: Work, machine: Machine) -> tuple[Layout, str]:
     every = Layout(tuple(card.device for card in machine.cards))
     layouts = [every.with_degrees(**degrees) for degrees in _degrees(work.limits, len(every.devices))]
     layouts = [layout for layout in layouts if not layout.crosses_machines(*CHATTY)]
-    times = {layout: seconds(work, machine, layout) for layout in layouts}
-    ranked = sorted(layouts, key=times.__getitem__)
-    good = [layout for layout in ranked if times[layout] <= _WORTH_A_DEVICE * times[ranked[0]]]
-    chosen, single = min(good, key=Layout.size), layouts[0]
+    single, lacking = layouts[0], {layout: overflow(work, machine, layout) for layout in layouts}
+    costs = {layout: cost(work, machine, layout) for layout in layouts}
+    possible = [layout for layout in layouts if work.offloads or lacking[layout] <= min(lacking.values())]
+    ranked = sorted(possible, key=costs.__getitem__)
+    good = [layout for layout in ranked if costs[layout].total <= _WORTH_A_DEVICE * costs[ranked[0]].total]
+    chosen = min(good, key=lambda layout: (layout.size(), layout.ring))  # Ulysses keeps the model's own kernel
 
     def gain(layout: Layout) -> str:
-        return f"{times[single] / times[layout]:.2f}x"
+        return f"{costs[single].total / costs[layout].total:.2f}x"
 
     more = next((layout for layout in ranked if layout.size() > chosen.size()), None)
+    if chosen is single:
+        why = _why_one(costs[single], more, costs[more], machine) if more else "nothing can be split"
+        return chosen, f"The planner kept to one device, since {why}."
     rival = more or next((layout for layout in ranked if layout not in (chosen, single)), None)
     against = f", against {gain(rival)} for {rival.title}" if rival else ""
-    if chosen is single:
-        found = f"the best split, {more.title}, is expected to run at {gain(more)}" if more else "nothing can be split"
-        return chosen, f"The planner kept to one device, since {found}."
-    spared = overflow(work, machine, single) and not overflow(work, machine, chosen)
-    why = f"The planner expects {gain(chosen)} from {chosen.title}{', with no offloading' if spared else ''}{against}."
+    spared = ", with no offloading" if lacking[single] and not lacking[chosen] else ""
+    why = f"The planner expects {gain(chosen)} from {chosen.title}{spared}{against}."
+    if single not in possible:
+        why = f"The planner chose {chosen.title}, since one device lacks {lacking[single] / 2**30:.1f} GB."
     return replace(chosen, speeds=machine.speeds(chosen.size())), why
+
+
+def _why_one(alone: Cost, best: Layout, split: Cost, machine: Machine) -> str:
+    found = f"a step should take {alone.total:.3g} s there, and {split.total:.3g} s with the best split, {best.title}"
+    if split.total <= split.launches + _CALL_SECONDS:
+        return f"{found}. The work is so small that starting its kernels takes longer than running them"
+    if not split.exchanges:
+        return found
+    bandwidth = min(link.bandwidth for link in machine.links[: best.size() - 1])
+    return f"{found}. Of that, {split.exchanges:.3g} s would be exchanges, at {bandwidth / 1e9:.2g} GB/s"

@@ -10,6 +10,8 @@ from torch import Tensor
 Span = tuple[int, int]
 Parts = int | tuple[float, ...]
 """So many equal parts, or a weight for each."""
+_MOST_WAVES = 4
+_QUERIES_A_WAVE = 1 << 16  # over its samples and heads. With fewer, a kernel leaves much of a large card idle.
 
 
 def _weights(parts: Parts) -> tuple[float, ...]:
@@ -106,3 +108,8 @@ class Rows:
     def deal(self, whole: Tensor, axis: int) -> Tensor:
         """The reverse of `arrange`."""
         return whole if self.in_order else cut(whole, axis, [span for held in self.held for span in held])
+
+
+def waves_for(rows: int, heads: int) -> int:
+    """Ulysses' groups of heads, for a rank that attends with so many heads, to so many tokens of all samples."""
+    return max(min(_MOST_WAVES, heads, rows * heads // _QUERIES_A_WAVE), 1)

@@ -1,21 +1,51 @@
-"""Measures devices and the links between them. These are jobs for ranks, and take about a second each."""
+"""Measures devices, the links between them and a model's kernels. Each job takes a rank about a second."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from ..attention.ring import kernel_for, ring
+from ..attention.routes import Kernel
+from ..attention.sdpa import torchs
 from ..workers.pool import Poll
 from ..workers.rank import Members, Rank
+from ..workers.wire import CannotSend
 from ..workers.worker import members
-from .cards import wait_for
-from .planner import Card, Link, Machine
+from .cards import pinned, wait_for
+from .planner import Card, Link, Machine, Rates
 
 _SECONDS = 0.3
 _PARCEL = 16 << 20
+
+
+def _torchs(device: torch.device) -> Kernel:
+    return torchs(None, 0)
+
+
+class Sample(NamedTuple):
+    """What a model computes with."""
+
+    layer: Any
+    """Its largest linear layer, if that can be sent."""
+    head_width: int
+    kernel: Callable[[torch.device], Kernel] = _torchs
+    kernel_name: str = "torch"
+
+    @property
+    def name(self) -> str:
+        """Samples with one name are equally fast."""
+        weight, found = getattr(self.layer, "weight", None), f"heads of {self.head_width} by {self.kernel_name}"
+        if weight is None:
+            return found
+        kind = getattr(self.layer, "quant_format", None) or getattr(weight, "tensor_type", weight.dtype)
+        kind = f"{kind} with ConvRot" if getattr(getattr(weight, "_params", None), "convrot", False) else kind
+        return f"{self.layer.in_features} by {self.layer.out_features} in {kind}, and {found}"
 
 
 def _timed(work: Callable[[], Any], device: torch.device, repeats: int) -> float:
@@ -30,23 +60,45 @@ def _timed(work: Callable[[], Any], device: torch.device, repeats: int) -> float
     return sorted(rounds[1:])[2]
 
 
+def _seconds(work: Callable[[], Any], device: torch.device) -> float:
+    return _timed(work, device, math.ceil(_SECONDS / 6 / _timed(work, device, 1)))
+
+
 def flops(rank: Rank, dtype: torch.dtype, threads: int = 0) -> float:
     """`threads` stands in for the rank's own share of the host's."""
     side, usual = 768 if rank.device.type == "cpu" else 4096, torch.get_num_threads()
     matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(rank.device, dtype)
     torch.set_num_threads(threads or usual)
-    once = _timed(lambda: matrix @ matrix, rank.device, 1)
-    seconds = _timed(lambda: matrix @ matrix, rank.device, math.ceil(_SECONDS / 6 / once))
+    seconds = _seconds(lambda: matrix @ matrix, rank.device)
     torch.set_num_threads(usual)
     return 2 * side**3 / seconds
+
+
+def rates(rank: Rank, dtype: torch.dtype, sample: Sample) -> Rates:
+    """A kernel that fails here counts as a plain product. If the fault is real, the run meets it."""
+    device, plain, found = rank.device, flops(rank, dtype), Rates()
+    rows, tokens, heads = (256, 1024, 2) if device.type == "cpu" else (4096, 8192, 16)
+    with torch.random.fork_rng([]), suppress(Exception):
+        layer, x = nn.Module.to(sample.layer, device), torch.randn(1, rows, sample.layer.in_features).to(device, dtype)
+        work = 2 * rows * layer.in_features * layer.out_features
+        found = found._replace(linear=work / _seconds(lambda: layer(x), device) / plain)
+    with torch.random.fork_rng([]), suppress(Exception):
+        q, k, v = qkv = torch.randn(3, 1, tokens, heads, sample.head_width).to(device, dtype)
+        kernel, work = sample.kernel(device), 4 * tokens * q.numel()
+        own = work / _seconds(lambda: kernel.attend(q, k, v, None), device) / plain
+        found = Rates(found.linear, own, 0)
+        if fused := kernel.like_torchs and not kernel.needs_order and kernel_for(q, k, v, None):
+            halves = [half.contiguous() for half in qkv[1:].chunk(2, 2)]
+            found = found._replace(ring=work / _seconds(lambda: ring(q, iter(halves), fused), device) / plain)
+    return found
 
 
 def upload(rank: Rank) -> float:
     """On a CPU the weights are already where they are used."""
     if rank.device.type == "cpu":
         return 1e15
-    parcel = torch.zeros(4 * _PARCEL, dtype=torch.uint8, pin_memory=True)
-    return len(parcel) / _timed(lambda: parcel.to(rank.device, non_blocking=True), rank.device, 2)
+    with pinned(torch.zeros(4 * _PARCEL, dtype=torch.uint8), rank.device) as parcel:
+        return len(parcel) / _timed(lambda: parcel.to(rank.device, non_blocking=True), rank.device, 2)
 
 
 def link(rank: Rank, pair: Members) -> Link:
@@ -74,3 +126,16 @@ def machine(
     cards = (Card(d, memory(d), alone[d], own, uploads[d]) for d, own in zip(devices, together, strict=True))
     links = (pool.call(dict.fromkeys(pair, (link, members(pair))), poll)[0] for pair in pairs)
     return Machine(tuple(cards), tuple(links))
+
+
+def rates_on(pool: Any, poll: Poll, devices: Sequence[str], dtype: torch.dtype, sample: Sample) -> tuple[Rates, ...]:
+    """For each entry. Those for one device share its figures."""
+    workers = {worker.device: worker for worker in pool.start(devices, poll)}
+    pool.make_room(list(workers))
+    try:
+        found = pool.call(dict.fromkeys(workers.values(), (rates, dtype, sample)), poll)
+    except CannotSend:
+        if sample.layer is None and sample.kernel is _torchs:
+            raise
+        return rates_on(pool, poll, devices, dtype, Sample(None, sample.head_width))
+    return tuple(dict(zip(workers, found, strict=True))[device] for device in devices)

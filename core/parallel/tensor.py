@@ -67,6 +67,12 @@ def _units(width: int, ranks: int) -> int:
     return next((width // grain for grain in _GRAINS if width % grain == 0 and width // grain >= ranks), 0)
 
 
+def _rotated(layer: nn.Module) -> int:
+    """ConvRot mixes the inputs within groups of so many, which must stay on one rank."""
+    settings = getattr(layer.weight, "_params", None)
+    return settings.convrot_groupsize if settings and getattr(settings, "convrot", False) else 1
+
+
 def _layers(part: Part, module: nn.Module) -> Iterator[tuple[str, int, list[int], str]]:
     """The name, axis, segments and exchange of each that the module has."""
     present: dict[str, Any] = dict(module.named_modules())
@@ -83,7 +89,7 @@ def _layers(part: Part, module: nn.Module) -> Iterator[tuple[str, int, list[int]
 def slice_block(
     slices: Slices, stage: Stage, path: str, block: nn.Module, weights: tuple[float, ...], rank: int
 ) -> None:
-    """A part with fewer heads than there are ranks is treated as if the record did not name it."""
+    """A part with fewer heads or ConvRot groups than there are ranks is treated as if the record did not name it."""
     modules: dict[str, Any] = dict(block.named_modules())
     for part in (part for part in stage.parts if part.module in modules):
         module, prefix = modules[part.module], _joined(path, part.module)
@@ -93,6 +99,9 @@ def slice_block(
         )
         common = math.gcd(*counts.values(), *(width for _, _, segments, _ in layers for width in segments))
         units = common if part.heads else _units(common, len(weights))
+        for name, _, segments, _ in (one for one in layers if one[1] and units):
+            if (group := _rotated(module.get_submodule(name))) > 1:
+                units = math.gcd(units, *(1 if width % group else width // group for width in segments))
         if not layers or units < len(weights):
             continue
         start, stop = spans(units, weights)[rank]

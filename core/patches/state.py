@@ -22,7 +22,10 @@ SCALARS = bool, int, float, str, bytes, torch.dtype, type(None)
 _SUMMED = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.bool
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN_CLASSES = "comfy.", "diffusers.", "peft.", "transformers.", f"{foreign.PACKAGE}."  # they pickle as they are
-_SWITCHES = "allow_fp16_accumulation", "allow_tf32"
+_SWITCHES = {
+    "matmul": (torch.backends.cuda.matmul, ("allow_fp16_accumulation", "allow_tf32")),
+    "cudnn": (torch.backends.cudnn, ("enabled", "benchmark", "allow_tf32")),
+}
 
 
 class Gone(Enum):
@@ -44,6 +47,18 @@ class View(ABC):
     def write(self, change: Contents) -> None: ...
 
 
+def switches() -> dict[str, Any]:
+    """Those of torch that nodes set for speed."""
+    return {f"{kind}.{name}": getattr(owner, name, None) for kind, (owner, some) in _SWITCHES.items() for name in some}
+
+
+def set_switches(wanted: Mapping[str, Any]) -> None:
+    for key, now in switches().items():
+        if now is not None and wanted.get(key, now) not in (now, None):
+            kind, name = key.split(".")
+            setattr(_SWITCHES[kind][0], name, wanted[key])
+
+
 class Dice(View):
     """A process's random generators, and the switches that change how torch rounds."""
 
@@ -59,7 +74,7 @@ class Dice(View):
             if self._card and self._card.is_initialized()
             else {}
         )
-        return found | {name: getattr(torch.backends.cuda.matmul, name, None) for name in _SWITCHES}
+        return found | switches()
 
     def write(self, change: Contents) -> None:
         for name, value in change.items():
@@ -71,8 +86,7 @@ class Dice(View):
                 torch.set_rng_state(_tensor(value))
             elif self._card and name == self._device.type:
                 self._card.set_rng_state(_tensor(value), self._device)
-            elif name in _SWITCHES and getattr(torch.backends.cuda.matmul, name, value) != value:
-                setattr(torch.backends.cuda.matmul, name, value)
+        set_switches(change)
 
 
 def _bytes(state: Tensor) -> bytes:

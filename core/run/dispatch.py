@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..parallel.group import transport
 from ..parallel.layout import TEAM
 from ..parallel.mesh import Team, groups_of, teams_of
 from ..parallel.pipefusion import Fusing
@@ -131,7 +130,7 @@ class Dispatcher:
             )
         if layout.bands > 1 and not (tally["calls_in_bands"] or notices):
             notices.append("No call ran in bands, since the run ended within warmup_steps.")
-        links = sorted({transport([worker.device for worker in group]) for group in groups_of(layout, self.workers)})
+        links = sorted({self.pool.transport([w.device for w in group]) for group in groups_of(layout, self.workers)})
         line = f"{layout} over {' and '.join(links)}" if links else str(layout)
         line += "".join(f", {split}" for split in self._judge.free_splits)
         figures: dict[str, Any] = {"devices": list(layout.devices), **layout.degrees, "bands": layout.bands, **tally}

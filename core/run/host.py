@@ -11,8 +11,9 @@ import torch
 
 from ..parallel import batch, cards, survey
 from ..parallel.layout import Layout, ParallelConfig
-from ..parallel.planner import Machine
+from ..parallel.planner import Machine, Rates
 from ..parallel.rows import Span
+from ..parallel.survey import Sample
 from ..patches import foreign
 from ..patches.mirror import Mirror
 from ..workers.pool import Disagreed, Job, Poll
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from .placement import Placement
 
 _keys, _measured = count(), cache(survey.machine)
+_rates: dict[Hashable, tuple[Rates, ...]] = {}
 
 
 class HostCall(NamedTuple):
@@ -56,6 +58,8 @@ class Host(ABC):
     """Those that the model may compute in besides its own and fp32, the best first."""
     casts_weights = False
     """Whether the weights are then also kept in that dtype."""
+    offloads = True
+    """Whether ranks can run a model that does not fit on their card."""
     weight_bytes: Sequence[int] = ()
     """What each rank holds, once it has been sent."""
     _blamed = ""
@@ -73,6 +77,15 @@ class Host(ABC):
 
     def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
         return _measured(self.pool, self.poll, tuple(devices), dtype, cards.memory)
+
+    def sample(self, backend: Any) -> Sample:
+        """What the planner is to time, given the user's choice of an attention backend."""
+        return self.workload.sample()
+
+    def rates(self, devices: Sequence[str], dtype: torch.dtype, sample: Sample) -> tuple[Rates, ...]:
+        if (key := (self.pool, tuple(devices), dtype, sample.name)) not in _rates:
+            _rates[key] = survey.rates_on(self.pool, self.poll, devices, dtype, sample)
+        return _rates[key]
 
     def proofs_file(self) -> Path | None:
         return None
@@ -125,4 +138,5 @@ class Host(ABC):
 
     def call(self, jobs: Mapping[Any, Job], calls: Sequence[HostCall]) -> Sequence[Any]:
         """Runs the jobs that make these calls on the ranks, or that prepare them."""
-        return list(self.pool.call(jobs, self.poll, self.workload.device, known=self.mirror and self.mirror.known))
+        known = self.mirror and self.mirror.known
+        return list(self.pool.call(jobs, self.poll, self.workload.device, known=known, again=True))

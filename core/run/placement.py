@@ -94,7 +94,7 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
     check(layout, load.model, family, load.no_record if config.records else RECORDS_OFF, host.why_not_tensor)
     dtype, together = _common_dtype(host, layout.devices), any(offer.sides_together for offer in offers)
     split = known.get(USUAL) or (RECORD if family or load.has_cp_plan else LEAN)
-    work, machine = _work(host, family, split, dtype, together, planning), None
+    work, machine = _work(host, family, split, dtype, offers, planning), None
 
     if why := host.pool.why_no_collectives(layout.devices):
         cfg = min(len(layout.devices), work.limits["cfg"])
@@ -103,6 +103,8 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
         notices.append(f"Only conditionings and the batch can be shared, because {why}.")
     elif planning:
         machine = host.measured(layout.devices, dtype).with_speeds(layout.speeds)
+        sample = host.sample(next((offer.backend for offer in offers if offer.backend), None))
+        machine = replace(machine, rates=host.rates(layout.devices, dtype, sample))
         chosen, reason = plan(work, machine)
         layout = replace(chosen, speeds=layout.speeds[: chosen.size()] or chosen.speeds)
     else:
@@ -122,9 +124,7 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
         notices.append(f"The ranks compute in {str(dtype).removeprefix('torch.')}, which all their devices have.")
 
     def would_differ(found: str) -> bool:
-        anew = (
-            reason and machine and found != split and plan(_work(host, family, found, dtype, together, True), machine)
-        )
+        anew = reason and machine and found != split and plan(_work(host, family, found, dtype, offers, True), machine)
         return bool(anew and anew[0].degrees != layout.degrees)
 
     (shares, reserve), own_dtype = _shares(host, layout, work), None if dtype == load.dtype else dtype
@@ -172,9 +172,11 @@ def _common_dtype(host: Host, devices: Sequence[str]) -> torch.dtype:
     return next(choices, torch.float32)
 
 
-def _work(host: Host, family: Family | None, split: str, dtype: torch.dtype, together: bool, planning: bool) -> Work:
-    load = host.workload
-    needs, depth, (heads, _) = load.needs, len(load.blocks), load.attention
+def _work(
+    host: Host, family: Family | None, split: str, dtype: torch.dtype, offers: Sequence[Offer], planning: bool
+) -> Work:
+    load, together = host.workload, any(offer.sides_together for offer in offers)
+    needs, depth, (heads, of_heads) = load.needs, len(load.blocks), load.attention
     parts = [stage.parts for stage, _ in family.blocks(load.model)] if family else []
     sliceable = planning and family and split == RECORD and not _why_not_tensor(family, host.why_not_tensor)
     limits = {
@@ -190,7 +192,8 @@ def _work(host: Host, family: Family | None, split: str, dtype: torch.dtype, tog
     return Work(
         max(load.tokens()), load.width, heads, depth, load.products, sum(map(len, parts)) / max(len(parts), 1),
         dtype.itemsize, growth * in_blocks, growth * (load.weights() - in_blocks), load.activations(), load.batch,
-        load.at_once, limits, split, load.convolutions if split != RECORD else 0,
+        load.at_once, limits, split, load.convolutions if split != RECORD else 0, of_heads,
+        any(offer.compiles for offer in offers), host.offloads,
     )  # fmt: skip
 
 

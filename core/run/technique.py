@@ -33,6 +33,9 @@ class Offer:
     """Whether the negative needs what the positive left on its ranks."""
     votes: bool = False
     """Whether all ranks must be able to talk to each other."""
+    backend: Any = None
+    """The attention kernel that it puts in the host's place."""
+    compiles: bool = False
 
 
 class Technique(ABC):

@@ -13,6 +13,8 @@ from torch import nn
 from ..blocks.compiled import blocks_of
 from ..blocks.family import Family
 from ..parallel import cards
+from ..parallel.survey import Sample
+from ..parallel.tensor import is_linear
 from ..parallel.weight_shares import size_of
 from ..plans import Setup
 from .call import Needs
@@ -85,6 +87,13 @@ class Workload(ABC):
 
     def weights(self) -> float:
         return size_of(self.model)
+
+    def sample(self) -> Sample:
+        layers: list[Any] = [one for block in self.blocks[:1] for one in block.modules() if is_linear(one)]
+        layers = [one for one in layers if one.in_features == self.width and not hasattr(one, "base_layer")]
+        return Sample(
+            max(layers, key=lambda one: one.out_features, default=None), self.attention[1] // self.attention[0]
+        )
 
     @cached_property
     def blocks(self) -> list[nn.Module]:

@@ -9,7 +9,7 @@ import torch
 
 from ..parallel.layout import Layout
 from ..run.engine import Engine, OnRank, Pass
-from ..run.technique import Summary, Technique
+from ..run.technique import Offer, Summary, Technique
 from ..run.workload import Workload
 
 
@@ -38,6 +38,7 @@ class Backend(Technique):
 
     def __init__(self, settings: Choice, workload: Workload) -> None:
         self._choice, self.on_blocks, self.on_rank = settings, settings.on_blocks, partial(_Chosen, settings)
+        self.offer = Offer(backend=settings)
 
     def summary(self, layout: Layout, accounts: Sequence[bool]) -> Summary:
         name, instead = self._choice.name, self._choice.in_a_ring() * (layout.ring > 1)

@@ -11,14 +11,14 @@ from ..blocks.compiled import Account, Compiler, CompileSettings, blocks_of
 from ..parallel.layout import Layout
 from ..plans import Unsuited
 from ..run.engine import Engine, OnRank, Pass
-from ..run.technique import Summary, Technique
+from ..run.technique import Offer, Summary, Technique
 from ..run.workload import Workload
 
 _MANY_GRAPHS = 24
 
 
 class Compilation(Technique):
-    name = "compile"
+    name, offer = "compile", Offer(compiles=True)
 
     def __init__(self, settings: CompileSettings, workload: Workload) -> None:
         if settings.backend not in (known := torch.compiler.list_backends(exclude_tags=())):

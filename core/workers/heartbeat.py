@@ -35,7 +35,9 @@ def start(send: Callable[..., None], freeze_seconds: float) -> None:
                 name in file for file, _ in stack for name in _COMPILERS
             )
             working = stack != before or (busy and now - moved < ONE_LINE * freeze_seconds)
-            send("beat", working, stack[0][0].endswith(_COLLECTIVES), "{}, line {}".format(*stack[0]))
+            send(
+                "beat", working, any(file.endswith(_COLLECTIVES) for file, _ in stack), "{}, line {}".format(*stack[0])
+            )
             before = stack
             time.sleep(BEAT_SECONDS)
 

@@ -64,6 +64,7 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[ToTheHost()])
     importlib.import_module(f"{package}.core.workers.heartbeat").start(reply, start["freeze_seconds"])
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # it would listen on a fixed port
+    os.environ.update(start["environment"])
     if not start["network"]:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:

@@ -16,6 +16,8 @@ from torch.distributed.rendezvous import rendezvous
 from ..blocks.family import Misfit
 from ..parallel import cards
 from ..parallel.devices import on_its_machine
+from ..parallel.meeting import NCCL, transport
+from . import settings
 from .pool import Disagreed, Groups, Job, MisfitOnRanks, Poll, form, own_groups
 from .rank import Rank
 from .wire import Outbox, pack, unpack
@@ -39,7 +41,8 @@ class Peers:
         self.workers: list[Any] = [_Peer(*one) for one in enumerate(devices)]
         self._me, network = self.workers[number], ("", 0, socket.gethostname())
         start = {"number": number, "device": devices[number], "folders": [], "network": network, "store": store}
-        self.rank = Rank(start, lambda: None, lambda: None)
+        self._first = settings.first_transport() if store else NCCL
+        self.rank = Rank(start | {"first_transport": self._first}, lambda: None, lambda: None)
 
     @staticmethod
     def alone(device: torch.device) -> "Peers":
@@ -47,6 +50,9 @@ class Peers:
         peers = Peers(["cpu"])
         peers.rank.device, peers.rank.alone = device, True
         return peers
+
+    def transport(self, devices: Sequence[str]) -> str:
+        return transport(devices, self._first)
 
     def why_no_collectives(self, devices: Sequence[str]) -> str:
         """Processes that run one script can't go on without them."""
@@ -62,6 +68,9 @@ class Peers:
     def tell(self, workers: Sequence[Any], function: Callable[..., Any], *args: Any) -> None:
         if self._me in workers:
             function(self.rank, *args)
+
+    def make_room(self, devices: list[str]) -> None:
+        """Each process has its card to itself."""
 
     def rest(self) -> None:
         """It has no shared memory to give back."""

@@ -5,7 +5,7 @@ import logging
 import queue
 import shutil
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,9 +16,11 @@ import torch
 
 from ..parallel.devices import machine_of
 from ..parallel.group import ExchangeError
+from ..parallel.meeting import GLOO, NCCL, NO_P2P, TRANSPORTS, transport
 from . import settings, shared
 from .rank import Members, Paused, Rank, abandon, resume
 from .remote_ranks import Lobby
+from .repeats import Repeats
 from .wire import PACKAGE, CannotSend, Known, Outbox, pack, unpack
 from .worker import Log, Worker, members
 
@@ -31,6 +33,7 @@ _POLL_SECONDS = 0.05
 _AGREE_SECONDS = 2
 _JOIN_SECONDS = 60
 _RETEST_SECONDS = 600
+_NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 
 
 class RankError(RuntimeError):
@@ -55,15 +58,22 @@ class Disagreed(CannotSend):
 class Pool:
     """Grows on demand. One thread at a time may use it, but any may `tell` or ask for `states`."""
 
-    def __init__(self, set_up: Callable[[], tuple[str, Any]]) -> None:
-        """`set_up` gives a module and its settings. A new rank first calls its `set_up(device, settings)`."""
-        self._set_up = set_up
+    def __init__(
+        self, set_up: Callable[[], tuple[str, Any]], make_room: Callable[[list[str]], None] = lambda devices: None
+    ) -> None:
+        """`set_up` gives a module and its settings. A new rank first calls its `set_up(device, settings)`.
+
+        `make_room` is told the devices of ranks that are about to start, or to form a group.
+        """
+        self._set_up, self.make_room = set_up, make_room
+        self._repeats: defaultdict[tuple[Worker, ...], Repeats] = defaultdict(Repeats)
         self.workers: list[Worker] = []
         self._folders: list[str] = []
         self._outbox = Outbox(self._folders)
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy: set[Worker] = set()
         self._lent, self._log, self._freeze_seconds = False, Log(), 0
+        self._first = ""  # of the transports
         self.lobby: Lobby | None = None
         self._store: Any = None
         self._no_collectives: dict[frozenset[str], tuple[str, float]] = {}
@@ -82,15 +92,21 @@ class Pool:
         local = sum(ranks for device, ranks in wanted.items() if not machine_of(device))
         if local > settings.max_ranks() or any(worker.failed for worker in self.workers):
             self.close()
-        if not self._folders:
-            self._freeze_seconds, self._store = settings.freeze_seconds(), self.lobby and self.lobby.store()
-            self._folders += shared.private_folders()
-        for device in (Counter(devices) - Counter(worker.device for worker in self.workers)).elements():
-            self.workers.append(self._new(device))
+        self.make_room(new := [*(Counter(devices) - Counter(worker.device for worker in self.workers)).elements()])
+        self._open()
+        for device in new:
+            self.workers.append(Worker(*self._launch(device)))
         spare = list(self.workers)
         return [spare.pop([worker.device for worker in spare].index(device)) for device in devices]
 
-    def _new(self, device: str) -> Worker:
+    def _open(self) -> None:
+        if not self._folders:
+            self._freeze_seconds, self._store = settings.freeze_seconds(), self.lobby and self.lobby.store()
+            self._first = self._first or settings.first_transport()
+            self._folders += shared.private_folders()
+
+    def _launch(self, device: str) -> tuple[Any, ...]:
+        """The arguments of the next worker."""
         seats = list(self.lobby.seats) if self.lobby else []
         seat = next((seat for seat in reversed(seats) if seat.device == device and seat.free), None)
         if machine_of(device) and not seat:
@@ -98,33 +114,57 @@ class Pool:
         start = {"number": len(self.workers), "device": device, "folders": self._folders, "set_up": self._set_up()}
         network = self.lobby and (self.lobby.address.host, self._store.port, self.lobby.address.host)
         start |= {"package": PACKAGE, "network": network, "freeze_seconds": self._freeze_seconds}
-        return Worker(start, seat, self._events, self._log)
+        start |= {"first_transport": self._first, "environment": _NO_P2P if self._first == NO_P2P else {}}
+        return start, seat, self._events, self._log
+
+    def transport(self, devices: Sequence[str]) -> str:
+        return transport(devices, self._first or NCCL)
 
     def join(self, workers: Sequence[Worker], groups: Groups, poll: Poll, pipelines: Groups = ()) -> None:
         """Waits for the workers to be up, shares the host's CPU threads among them, and forms and tests the groups.
 
-        `pipelines` are those of them whose ranks will also send to single peers.
+        `pipelines` are those of them whose ranks will also send to single peers. If the test fails, the workers start
+        anew with the next transport, and the one that passes stays.
         """
-        threads = max(1, torch.get_num_threads() // max(sum(not worker.seat for worker in workers), 1))
-        self.call({worker: (_set_threads, None if worker.seat else threads) for worker in workers}, poll)
-        jobs = {worker: (form, *(own_groups(worker, some) for some in (groups, pipelines))) for worker in workers}
-        devices = [worker.device for worker in workers]
-        if not any(len(group) > 1 for group in groups):
-            return
-        if not self.why_no_collectives(devices):
-            try:
-                why = next(
-                    filter(None, self.call(jobs, poll, seconds=min(_JOIN_SECONDS, 2 * self._freeze_seconds))), ""
-                )
-            except RankError as error:
-                if error.kind != "TimeoutError":
-                    raise
-                why = "it did not finish"
-            if not why:
+        devices, groups = [worker.device for worker in workers], [group for group in groups if len(group) > 1]
+        threads, before = max(1, torch.get_num_threads() // max(sum(not w.seat for w in workers), 1)), self._first
+        while True:
+            self.call({worker: (_set_threads, None if worker.seat else threads) for worker in workers}, poll)
+            if not groups:
                 return
-            why = f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
-            self._no_collectives[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
-        raise NoCollectives(self.why_no_collectives(devices))
+            if why := self.why_no_collectives(devices):
+                raise NoCollectives(why)
+            if not (why := self._form(workers, groups, pipelines, poll)):
+                return
+            failed = min(TRANSPORTS.index(self.transport([worker.device for worker in one])) for one in groups)
+            if TRANSPORTS[failed] == GLOO:
+                why = f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
+                self._no_collectives[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
+                self.close() if self._first != before else None
+                self._first = before
+                raise NoCollectives(why)
+            logging.warning(
+                "Blockstride: %s failed its test (%s). Trying %s.", TRANSPORTS[failed], why, TRANSPORTS[failed + 1]
+            )
+            self.close()
+            self._first = TRANSPORTS[failed + 1]
+            self._open()
+            for worker in workers:
+                worker.launch(*self._launch(worker.device))
+                self.workers.append(worker)
+
+    def _form(self, workers: Sequence[Worker], groups: Groups, pipelines: Groups, poll: Poll) -> str:
+        """Returns what went wrong."""
+        jobs = {worker: (form, *(own_groups(worker, some) for some in (groups, pipelines))) for worker in workers}
+        self.make_room([worker.device for worker, job in jobs.items() if str(job[1:]) not in worker.notes])
+        for worker, job in jobs.items():
+            worker.notes[str(job[1:])] = "formed"
+        try:
+            return next(filter(None, self.call(jobs, poll, seconds=min(_JOIN_SECONDS, 2 * self._freeze_seconds))), "")
+        except RankError as error:
+            if error.kind != "TimeoutError":
+                raise
+            return "it did not finish"
 
     def states(self) -> list[tuple[str, str]]:
         """Each rank's device and what it is doing. Any thread may ask."""
@@ -145,15 +185,20 @@ class Pool:
         known: Known | None = None,
         lend: bool = False,
         meanwhile: Callable[[], None] | None = None,
+        again: bool = False,
     ) -> list[Any]:
         """Runs the jobs at once and returns their results, with tensors from a card on `device`.
 
         If `poll` raises, the ranks finish these jobs unobserved, and the next call waits for that first.
         With `lend`, the ranks keep the jobs' tensors where they are, so that weights take their room once.
-        `meanwhile` is called once, while they work.
+        `meanwhile` is called once, while they work. Jobs that come `again` leave out what is unchanged, until `rest`.
         """
         self._ready(jobs, poll)
         parcels = {key: pack(job, refused, known) for key, job in {id(job): job for job in jobs.values()}.items()}
+        recalls = {}
+        for key in parcels if again else ():
+            team = tuple(worker for worker, job in jobs.items() if id(job) == key)
+            parcels[key], recalls[key] = self._repeats[team].thinned(jobs[team[0]][0], parcels[key])
         if lend or self._lent:
             self._outbox.release()
         self._lent = lend
@@ -164,7 +209,7 @@ class Pool:
         whole_letters = {key: Outbox([]).post([parcel], posting)[0] for key, parcel in away.items()}
         for worker, job in jobs.items():
             self._busy.add(worker)
-            worker.send(True, lend, (whole_letters if worker.seat else shared_letters)[id(job)])
+            worker.send(True, lend, (whole_letters if worker.seat else shared_letters)[id(job)], recalls.get(id(job)))
         if meanwhile:
             time.sleep(0.001)  # the threads that write the jobs need the interpreter first
             meanwhile()
@@ -226,6 +271,7 @@ class Pool:
     def rest(self) -> None:
         """Gives back the shared memory."""
         self.tell(self.workers, _release_outbox)
+        self._repeats.clear()
         for worker in self.workers:
             worker.inbox.release()
             if worker not in self._busy:
@@ -235,6 +281,7 @@ class Pool:
 
     def close(self) -> None:
         workers, self.workers = self.workers, []
+        self._repeats.clear()
         for worker in workers:
             worker.process.kill()
         deadline = time.monotonic() + 2
@@ -325,5 +372,6 @@ def form(rank: Rank, groups: list[Members], pipelines: list[Members]) -> str:
 
 
 def _release_outbox(rank: Rank) -> None:
+    rank.recalled.clear()
     rank.inbox.release()
     rank.outbox.release()

@@ -1,8 +1,8 @@
 """A rank: it runs the jobs that it is sent, in order."""
 
-import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
@@ -10,7 +10,9 @@ import torch
 
 from ..blocks.family import Misfit
 from ..parallel.cards import own_device
-from ..parallel.group import Group, Meeting
+from ..parallel.group import Group
+from ..parallel.meeting import Meeting
+from .repeats import Recalled
 from .wire import Inbox, Outbox, pack, unpack
 
 Members = tuple[tuple[int, str], ...]
@@ -41,18 +43,23 @@ class Rank:
         """Whether it is the host's own process, as a pool of one."""
         self.member = self.number, start["device"]
         self.device = own_device(start["device"])
-        self.inbox, self.outbox = Inbox(), Outbox(folders)
+        self.inbox, self.outbox, self.recalled = Inbox(), Outbox(folders), Recalled()
+        self.usage: Callable[[], dict[Any, int]] = dict
+        """The bytes that it holds, as a host counts them. They go with each reply."""
         self.kept: dict[Hashable, Any] = {}
         """What jobs leave for later ones."""
-        self._meeting = Meeting(
-            os.path.join(folders[-1], "store") if folders else "", start["network"], start.get("store")
-        )
+        self._meeting = Meeting(folders, start["network"], start.get("store"), start["first_transport"])
         self._groups: dict[Members, Group] = {}
 
     @property
     def sent(self) -> int:
         """The bytes that it has sent to other ranks."""
         return sum(group.sent for group in self._groups.values())
+
+    @property
+    def pinned(self) -> int:
+        """The bytes of RAM that its exchanges keep pinned."""
+        return sum(group.pinned for group in self._groups.values())
 
     def forget_waits(self) -> None:
         for group in self._groups.values():
@@ -84,8 +91,9 @@ class Rank:
             return resumed.args[0]
 
     def run_next(self) -> None:
-        wants_reply, lent, letter = self._receive()
-        function, *args = unpack(letter, self.device, self, lent, self.inbox)
+        wants_reply, lent, letter, recall = self._receive()
+        complete = recall and partial(self.recalled.complete, recall)
+        function, *args = unpack(letter, self.device, self, lent, self.inbox, complete)
         try:
             result = function(self, *args)
         except Misfit as error:
@@ -98,7 +106,7 @@ class Rank:
                 self._answer(result)
 
     def _answer(self, value: Any) -> None:
-        self._reply("done", *self.outbox.post([pack(value)]))
+        self._reply("done", *self.outbox.post([pack(value)]), self.usage())
 
 
 def resume(rank: Rank, answer: Any) -> NoReturn:

@@ -4,6 +4,8 @@ import ipaddress
 import os
 from dataclasses import dataclass
 
+from ..parallel.meeting import GLOO, NCCL, SHARED
+
 _SHORTEST_SECRET = 16
 
 
@@ -25,6 +27,13 @@ def freeze_seconds() -> int:
 def max_ranks() -> int:
     """On this machine."""
     return _number("MAX_RANKS", 16, 0, 64)
+
+
+def first_transport() -> str:
+    names = {"": NCCL, "auto": NCCL, "shared": SHARED, "gloo": GLOO}
+    if (text := text_of("EXCHANGE")).lower() not in names:
+        raise ValueError(f"BLOCKSTRIDE_EXCHANGE is {text[:40]!r}. Set it to auto, shared or gloo.")
+    return names[text.lower()]
 
 
 def secret() -> bytes:

@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 
 def private_folders() -> list[str]:
@@ -33,7 +34,7 @@ def create(folders: Sequence[str], size: int) -> tuple[str, mmap.mmap]:
     for folder in folders:
         path = os.path.join(folder, name)
         try:
-            with open(path, "xb") as file:
+            with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.truncate(size)
                 if sys.platform == "linux":  # unreserved, a full file system shows only as a fatal SIGBUS
                     os.posix_fallocate(file.fileno(), 0, size)

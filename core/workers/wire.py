@@ -229,11 +229,13 @@ class Inbox:
 
 
 def unpack(
-    letter: Letter, device: torch.device, rank: Any = None, lent: bool = False, inbox: Inbox | None = None
-) -> Any:
+    letter: Letter, device: torch.device, rank: Any = None, lent: bool = False, inbox: Inbox | None = None,
+    complete: Callable[[list[Tensor]], list[Tensor]] | None = None,
+) -> Any:  # fmt: skip
     """Tensors that left from a card arrive on `device`, and the others on the CPU.
 
     They are copies, unless the block is `lent`: then all who unpack it share its pages until they write to them.
+    `complete` adds those that were left out.
     """
     data, name, size, places = letter
     attach = partial(shared.attach, private=True) if lent else (inbox or Inbox()).open
@@ -242,7 +244,7 @@ def unpack(
         _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=not lent)
         for offset, shape, dtype, on_card in places
     ]
-    return opened(Parcel(data, tensors), device, rank)
+    return opened(Parcel(data, complete(tensors) if complete else tensors), device, rank)
 
 
 def opened(parcel: Parcel, device: torch.device, rank: Any) -> Any:

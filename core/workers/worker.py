@@ -5,6 +5,7 @@ import queue
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 from .heartbeat import BEAT_SECONDS
@@ -34,16 +35,22 @@ class Log:
 class Worker:
     def __init__(self, start: dict[str, Any], seat: Seat | None, events: "queue.SimpleQueue[Any]", log: Log) -> None:
         """Replies and failures go to `events`."""
+        self.launch(start, seat, events, log)
+
+    def launch(self, start: dict[str, Any], seat: Seat | None, events: "queue.SimpleQueue[Any]", log: Log) -> None:
+        """Also in place of a process that was killed, with other `events`."""
         self.number: int = start["number"]
         self.device: str = start["device"]
         self.seat, self.failed, self._events, self._log = seat, False, events, log
         self.inbox, self.outbox = Inbox(), Outbox([] if seat else start["folders"])
         self.notes: dict[Any, Any] = {}
         """What the host knows about this process."""
+        self.usage: dict[Any, int] = {}
+        """As of its latest reply."""
         self._heard = self._worked = time.monotonic()
         self._waits, self._place, self._answered = False, "", False
         run: Callable[[dict[str, Any], Deliver], Process | Seat] = seat.start if seat else Process
-        self.process = run(start, self._receive)
+        self.process = run(start, partial(self._receive, events))
 
     def __str__(self) -> str:
         return f"rank {self.number} on {self.device}"
@@ -53,12 +60,14 @@ class Worker:
             return "failed" if self.failed else "idle"
         return "working" if self._answered else "starting"
 
-    def send(self, wants_reply: bool, lent: bool, letter: Any) -> None:
+    def send(self, wants_reply: bool, lent: bool, letter: Any, recall: Any = None) -> None:
         if wants_reply:
             self._worked = time.monotonic()
-        self.process.send((wants_reply, lent, letter))
+        self.process.send((wants_reply, lent, letter, recall and tuple(recall)))
 
-    def _receive(self, message: tuple[Any, ...]) -> None:
+    def _receive(self, events: Any, message: tuple[Any, ...]) -> None:
+        if events is not self._events:
+            return
         (status, *rest), self._heard = message, time.monotonic()
         if status == "beat":
             working, self._waits, self._place = rest
@@ -67,7 +76,8 @@ class Worker:
             self._log.say(self, *rest)
         else:
             self.failed, self._answered = self.failed or status not in ("done", "misfit"), True
-            self._events.put((self, "failed", "", *rest, "") if status == "ended" else (self, *message))
+            self.usage = rest[1] if status == "done" else self.usage
+            events.put((self, "failed", "", *rest, "") if status == "ended" else (self, *message))
 
     @staticmethod
     def frozen(busy: Collection["Worker"], seconds: float) -> tuple["Worker", str] | None:

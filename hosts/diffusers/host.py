@@ -10,6 +10,7 @@ from ...core.blocks.compiled import blocks_of
 from ...core.parallel import cards
 from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.rows import Span
+from ...core.parallel.survey import Sample
 from ...core.patches.mirror import Mirror
 from ...core.patches.state import SCALARS, Attributes
 from ...core.patches.weights import Weights
@@ -18,7 +19,7 @@ from ...core.run.host import Host, HostCall
 from ...core.run.placement import Placement
 from . import batch
 from .calls import AtHome, OnARank, cast
-from .send_model import OF_THIS_PROCESS, Resident, why_not_tensor
+from .send_model import OF_THIS_PROCESS, Resident, goes_by_layer, twin, why_not_tensor
 from .workload import DiffusersWorkload
 
 
@@ -34,11 +35,16 @@ class DiffusersHost(Host):
         """Only a run with ranks has a `resident`."""
         super().__init__(workload)
         self._resident, self._dtype = resident, workload.dtype
+        self.offloads = goes_by_layer(workload.model)
         if resident:
             self._ranks, self.pool, self.poll = resident.ranks, resident.ranks.pool, resident.ranks.poll
 
     def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
         return self._ranks.fit()
+
+    def sample(self, backend: Any) -> Sample:
+        sample = self.workload.sample()
+        return sample._replace(layer=None if self.offloads else sample.layer and twin(sample.layer, {}))
 
     def why_not_tensor(self) -> str:
         return why_not_tensor(blocks_of(self.workload.model, self.workload.family))

@@ -4,7 +4,8 @@ import copy
 import gc
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from ...core.patches import foreign
 from ...core.patches.state import SCALARS
 from ...core.patches.weights import own_tensors, samples, version
 from ...core.workers.peers import Peers
+from ...core.workers.pool import RankError
 from ...core.workers.rank import Rank
 from ...core.workers.wire import CannotSend
 from .ranks import Ranks
@@ -46,6 +48,11 @@ class Kept:
 def _accelerates(module: nn.Module) -> list[Any]:
     hook = vars(module).get("_hf_hook")
     return list(getattr(hook, "hooks", [hook] if hook else []))
+
+
+def goes_by_layer(model: nn.Module) -> bool:
+    """Under sequential offloading. Otherwise all of its weights must fit on the card."""
+    return any(weight.is_meta for weight in model.parameters())
 
 
 def check(model: nn.Module, mirrored: bool) -> None:
@@ -158,17 +165,22 @@ def _load(rank: Rank, key: Any, loras: dict[str, dict[str, Any]]) -> int:
     return size_of(kept.model)
 
 
+def _empty_cache(device: torch.device) -> None:
+    """No other process can use what torch's allocator keeps."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
 def _offload(rank: Rank, key: Any) -> None:
     if (kept := rank.kept.get(key)) and not kept.by_layer and rank.device.type != "cpu":
         nn.Module.to(kept.model, "cpu")
-        torch.get_device_module(rank.device).empty_cache()
+        _empty_cache(rank.device)
 
 
 def drop(rank: Rank, key: Any) -> None:
     if rank.kept.pop(key, None):
         gc.collect()
-        if rank.device.type != "cpu":
-            torch.get_device_module(rank.device).empty_cache()
+        _empty_cache(rank.device)
 
 
 def _forget(pool: Any, key: Any) -> None:
@@ -197,10 +209,11 @@ class Resident:
         if not (hooks or self._stays or device.type == "cpu") and (any(shares) or not isinstance(pool, Peers)):
             nn.Module.to(model, "cpu")
             self.home = device
-            torch.get_device_module(device).empty_cache()
+            _empty_cache(device)
         for hook in hooks:  # as its own call would
             if earlier := getattr(hook, "prev_module_hook", None):
                 earlier.offload()
+                _empty_cache(torch.device(hook.execution_device))
         places = {
             _mark(one): (path, kind, name)
             for path, module in model.named_modules()
@@ -211,7 +224,7 @@ class Resident:
             worker: (stamp, set(places), share, dtype) for worker, share in itertools.zip_longest(workers, shares)
         }
         if stale := [worker for worker in workers if worker.notes.get(self.key) != wanted[worker]]:
-            own, by_layer = twin(model, {}), any(weight.is_meta for weight in model.parameters())
+            own, by_layer = twin(model, {}), goes_by_layer(model)
             weights = {mark: (own.get_submodule(path), *rest) for mark, (path, *rest) in places.items()}
             held: list[Any] = [worker.notes.get(self.key) or (0, set()) for worker in stale]
             kept = set(places).intersection(
@@ -235,10 +248,20 @@ class Resident:
     def rest(self) -> None:
         """Under model offloading, the ranks' copies leave their cards too."""
         if _accelerates(self.model):
-            self.ranks.pool.tell(self._workers, _offload, self.key)
+            self._free(_offload)
 
     def come_home(self) -> None:
+        self._free(drop) if self.home is not None else None
         _forget(self.ranks.pool, self.key)
         if self.home is not None:
             nn.Module.to(self.model, self.home)
             self.home = None
+
+    def _free(self, job: Callable[[Rank, Any], None]) -> None:
+        """It waits, since this process is about to fill the same card."""
+        pool = self.ranks.pool
+        if isinstance(pool, Peers):
+            pool.tell(self._workers, job, self.key)
+        elif workers := [worker for worker in self._workers if worker in pool.workers]:
+            with suppress(RankError):  # the pool has then closed, which frees the memory too
+                pool.call(dict.fromkeys(workers, (job, self.key)), lambda: None)

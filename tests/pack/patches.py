@@ -222,9 +222,9 @@ def multiply_quantised(model, path=os.devnull):
 
     # It is never undone: ComfyUI ejects an old model's injections whenever that is collected, even amid another's run.
     use = PatcherInjection(lambda _: setattr(torch.nn.functional, "scaled_mm", no_kernel), lambda _: None)
-    model.set_injections("bypass_lora", [use])
     for name, module in model.model.named_modules():
         if getattr(module, "quant_format", None):
+            model.set_injections("bypass_lora", [use] * (module.quant_format != "int8_tensorwise"))
             model.add_object_patch(f"{name}._full_precision_mm", False)
 
 

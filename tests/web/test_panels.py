@@ -53,7 +53,7 @@ def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(ca
     timeline.locator(".blockstride-charts").hover(position={"x": 2, "y": 5})
     expect(timeline).to_contain_text("Step 1: computed")
 
-    expect(ranks).to_contain_text("Ulysses 2 on cpu, cpu over gloo")
+    expect(ranks).to_contain_text("Ulysses 2 on cpu, cpu over shared memory")
     expect(ranks.locator(".blockstride-rank")).to_have_text([re.compile(r"cpuidle[1-9]\d?% · \d\.\d GB")] * 2)
     assert canvas.js(sizes) == before
     assert [len(node["widgets_values"]) for node in canvas.saved()["nodes"] if node["id"] in (2, 3)] == [18, 11]

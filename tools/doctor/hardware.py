@@ -10,7 +10,6 @@ from torch import Tensor
 from ...core.attention.ring import going_round, kernel_for, ring
 from ...core.attention.ulysses import ulysses
 from ...core.parallel import cards, survey
-from ...core.parallel.group import transport
 from ...core.parallel.rows import shares
 from ...core.workers.pool import Pool
 from ...core.workers.rank import Members, Rank
@@ -65,7 +64,7 @@ def tested(ranks: Sequence[str]) -> Iterator[str]:
             yield f"{card.device}: {card.alone / 1e12:.3g} TFLOPS in {str(dtype).removeprefix('torch.')}{upload}"
         for pair, link in zip(pairwise(ranks), machine.links, strict=True):
             speed = f"{link.bandwidth / 1e9:.1f} GB/s, {link.latency * 1e6:.0f} microseconds"
-            yield f"{pair[0]} to {pair[1]} over {transport(pair)}: {speed}"
+            yield f"{pair[0]} to {pair[1]} over {pool.transport(pair)}: {speed}"
         workers = pool.start(ranks)
         found = pool.call(dict.fromkeys(workers, (_errors, members(workers), dtype)), lambda: None)
         for name in found[0]:

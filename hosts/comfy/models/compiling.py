@@ -16,6 +16,7 @@ from ....core.blocks.compiled import Compiler, CompileSettings, Exit, between_gr
 from ....core.parallel.tensor import is_linear
 from . import patches
 from .backends import OVERRIDE, PREFERRED
+from .fused_layers import is_fused
 
 STOCK_KEY, _STOCK_SETTINGS = "torch.compile", "torch_compile_kwargs"
 
@@ -30,7 +31,7 @@ def stock_settings(model_options: Mapping[str, Any]) -> CompileSettings | None:
 def is_opaque(device: torch.device, layer: Any) -> bool:
     """ComfyUI's layers may also be offloaded, or patched as they run."""
     if not (is_linear(layer) or "Norm" in type(layer).__name__) or getattr(layer, "weight", None) is None:
-        return is_unusual(layer)
+        return is_unusual(layer) or is_fused(layer)
     patched = getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None)
     managed = layer.weight.device != device or hasattr(layer, "_v") or hasattr(layer, "quant_format")
     return bool(is_unusual(layer) or patched or managed)

@@ -15,10 +15,12 @@ from ....core.parallel.layout import Layout, Unfit
 from ....core.parallel.rows import Span, before, cut
 from ....core.parallel.tensor import Cut, is_linear
 from ....core.parallel.weight_shares import Share, cut_layer, shared_out
+from .fused_layers import keep_hooks
 from .patches import network
 
 Patches = Mapping[str, Sequence[Any]]
 """ComfyUI's weight patches, by the weight's name."""
+_SLICED = "TensorCoreFP8", "TensorWiseINT8"  # one scale for the layer, or one for each output
 _DORA_AT = {"lora": 4, "loha": 7, "lokr": 8}  # without DoRA, these add something that does not depend on the weight
 
 
@@ -47,7 +49,7 @@ def why_not_tensor(patcher: ModelPatcher, family: Family) -> str:
 
 def _check(weight: Any, kind: str | None = None) -> None:
     plain = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
-    if not (plain or (isinstance(weight, QuantizedTensor) and "TensorCoreFP8" in weight._layout_cls)):
+    if not (plain or (isinstance(weight, QuantizedTensor) and weight._layout_cls.startswith(_SLICED))):
         kind = kind or getattr(weight, "_layout_cls", type(weight).__name__)
         raise Unfit(f"its weights are {kind}, whose rounding depends on whole layers")
 
@@ -66,6 +68,8 @@ def _cut_weight(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:
 
 def cut_weights(layer: Any, one: Cut, first: bool) -> None:
     cut_layer(layer, one, first, _cut_weight)
+    if isinstance(layer.weight, QuantizedTensor):
+        keep_hooks()
     if one.then != "norm":
         layer._orig_shape = tuple(layer.weight.shape)
 
@@ -102,6 +106,8 @@ def _cut_value(value: Any, one: Cut) -> Any:
     if isinstance(value, list):  # a merge: the other model's weight, and its own patches
         (weight, convert), *patches = value
         own = (_cut_patch(patch, one) for patch in patches)
+        if one.axis and getattr(getattr(weight, "_params", None), "convrot", False):  # it may be cut inside a group
+            weight = weight.dequantize()
         return [(_cut_weight(weight, one.axis, one.pieces), convert), *filter(None, own)]
     if not isinstance(value, WeightAdapterBase):
         kind, (tensor, *rest) = value if len(value) == 2 else ("diff", value)

@@ -15,7 +15,7 @@ from comfy import model_management
 
 from ....core.parallel import cards, survey
 from ....core.parallel.devices import machine_of
-from ....core.parallel.planner import Card, Link, Machine
+from ....core.parallel.planner import Card, Link, Machine, Rates
 from ....core.workers.rank import Rank
 from .pool import POOL, poll
 
@@ -89,19 +89,44 @@ def _read(devices: Sequence[str], entry: Any) -> Machine | None:
     return None
 
 
+def _key(devices: Sequence[str], dtype: torch.dtype) -> str:
+    return f"{', '.join(map(_name, devices))} in {dtype}"
+
+
+def _entry(key: str) -> Any:
+    return _known.get(key) or _stored().get(key)
+
+
+def _store(key: str, entry: Any) -> None:
+    try:
+        _file().parent.mkdir(parents=True, exist_ok=True)
+        draft = _file().with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(_stored() | {key: entry}, indent=1))
+        draft.replace(_file())
+        _known.pop(key, None)
+    except OSError:
+        _known[key] = entry
+
+
 def measured(devices: Sequence[str], dtype: torch.dtype) -> Machine:
     """A damaged entry is measured again."""
-    key = f"{', '.join(map(_name, devices))} in {dtype}"
-    if not (machine := _read(devices, _stored().get(key, _known.get(key)))):
+    if not (machine := _read(devices, _entry(key := _key(devices, dtype)))):
         machine = survey.machine(POOL, poll, devices, dtype, memory)
-        try:
-            _file().parent.mkdir(parents=True, exist_ok=True)
-            draft = _file().with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps(_stored() | {key: asdict(machine)}, indent=1))
-            draft.replace(_file())
-        except OSError:
-            _known[key] = asdict(machine)
+        _store(key, {"cards": list(map(asdict, machine.cards)), "links": list(map(asdict, machine.links))})
     return machine
+
+
+def rates(devices: Sequence[str], dtype: torch.dtype, sample: survey.Sample) -> tuple[Rates, ...]:
+    """They are kept with the entry of `measured`."""
+    entry = _entry(key := _key(devices, dtype)) or {}
+    known = entry["models"] if isinstance(entry.get("models"), dict) else {}
+    with suppress(TypeError, KeyError, ValueError, OverflowError):
+        found = tuple(Rates(*(float(one[name]) for name in Rates._fields)) for one in known[sample.name])
+        if len(found) == len(devices) and all(min(one[:2]) > 0 <= one.ring and sum(one) < math.inf for one in found):
+            return found
+    found = survey.rates_on(POOL, poll, devices, dtype, sample)
+    _store(key, entry | {"models": known | {sample.name: [one._asdict() for one in found]}})
+    return found
 
 
 def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:

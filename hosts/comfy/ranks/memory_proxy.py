@@ -10,7 +10,7 @@ from comfy.model_patcher import ModelPatcher
 from ....core.parallel.devices import machine_of
 from ....core.workers.pool import RankError
 from ....core.workers.worker import Worker
-from . import model_jobs
+from . import model_jobs, room
 from .pool import POOL
 
 
@@ -29,12 +29,13 @@ class Proxy(ModelPatcher):  # type: ignore[misc]
         self._key, self._device, self.remote = key, device, bool(machine_of(device))
         load_device = model_management.get_torch_device() if self.remote else torch.device(device)
         super().__init__(ModelOnRanks(), load_device, torch.device("cpu"))
+        room.count_others(_contexts)
 
     def current_loaded_device(self) -> Any:
         return self.load_device
 
     def loaded_size(self) -> int:
-        return 0 if self.remote else sum(worker.notes["usage"][self._key] for worker in self._holders())
+        return 0 if self.remote else sum(worker.usage.get(self._key, 0) for worker in self._holders())
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
         return 0
@@ -51,11 +52,27 @@ class Proxy(ModelPatcher):  # type: ignore[misc]
 
     def _holders(self) -> list[Worker]:
         here = [worker for worker in POOL.workers if worker.device == self._device]
-        return [worker for worker in here if self._key in worker.notes.get("usage", ())]
+        return [worker for worker in here if self._key in worker.usage]
 
     def _unload(self, size: float | None) -> None:
         if workers := self._holders():
             with suppress(RankError):  # the pool has then closed, which frees the memory too
-                usages = POOL.call(dict.fromkeys(workers, (model_jobs.unload, self._key, size)), lambda: None)
-                for worker, usage in zip(workers, usages, strict=True):
-                    worker.notes["usage"] = usage
+                POOL.call(dict.fromkeys(workers, (model_jobs.unload, self._key, size)), lambda: None)
+        take_pins_back()
+
+
+def take_pins_back() -> None:
+    """Between runs, ComfyUI may pin all that the ranks have not."""
+    room.pin_at_most(room.PINNED_BUDGET - sum(one.usage.get(room.PINNED, 0) for one in POOL.workers if not one.seat))
+
+
+def _contexts(device: torch.device) -> int:
+    return room.CONTEXT * sum(worker.device == str(device) for worker in POOL.workers)
+
+
+def held_beside(worker: Worker) -> float:
+    """The bytes of its card that ComfyUI's process and other ranks hold."""
+    if worker.seat or worker.device == "cpu":
+        return 0
+    device, own = torch.device(worker.device), sum(size for key, size in worker.usage.items() if key != room.PINNED)
+    return max(room.loaded_on(device) - own, 0) + _contexts(device)

@@ -17,15 +17,13 @@ from torch import nn
 from ....core.blocks.seam import wrapped
 from ....core.parallel.tensor import Exchanges
 from ....core.parallel.weight_shares import Share, keep_only
+from ....core.patches.state import set_switches
 from ....core.workers.rank import Rank
 from ..models.cut_weights import cut_weights, own_patches
 from ..models.patches import network
-from . import model_files
+from . import model_files, room
 from .outline import Outline, outline
 
-Usage = dict[int, int]
-"""The bytes that each model has on the rank's device."""
-_PINNED_BUDGET = model_management.MAX_PINNED_MEMORY
 _FIRST_DEVICES = "unet_inital_load_device", "unet_offload_device", "text_encoder_initial_device"
 
 
@@ -70,7 +68,7 @@ def read(
 ) -> None:
     """Loads a model from its file, in the host's dtype and not the one that this card would choose.
 
-    `early` is before ComfyUI has made room on the card, and also has the system fetch the file from the disk.
+    It stays in RAM, since ComfyUI has not yet made room on the card. `early` has the system fetch the file from disk.
     """
     drop(rank, key)
     loader, arguments, *place = model_files.found_here(recipe)
@@ -84,7 +82,7 @@ def read(
     layer._load_from_state_dict = partialmethod(_keep_mapped, stock, casts if share else None)
     try:
         with ExitStack() as stack:
-            for name in _FIRST_DEVICES if share or early else ():  # or all goes to the card
+            for name in _FIRST_DEVICES:
                 stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
             loaded = loader(*arguments, **options)
     finally:
@@ -131,6 +129,7 @@ def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> N
         patcher.size = 0  # it is counted again when asked for
     exchanges = Exchanges(network(patcher)[0], share.slices) if share else None
     rank.kept[key] = Model(patcher, patcher, share, exchanges, modules, found)
+    rank.usage = partial(_usage, rank)
 
 
 def outline_of(rank: Rank, key: int) -> Outline:
@@ -157,29 +156,40 @@ def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None
     patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
 
 
-def load(rank: Rank, keys: Sequence[int], room: dict[str, float], pinners: int) -> tuple[Usage, int]:
-    """Puts models on the device, with `room` for `load_models_gpu`. Also returns what is then free.
+def load(
+    rank: Rank, keys: Sequence[int], wanted: dict[str, float], pinners: int, others: float, switches: dict[str, Any]
+) -> float:
+    """Puts models on the device, with what is `wanted` of `load_models_gpu`, and returns what is then free.
 
-    So many processes share the machine's budget of pinned memory.
+    So many processes share the machine's budget of pinned memory, and `others` hold so many bytes of the card.
     """
-    if _PINNED_BUDGET > 0:
-        model_management.MAX_PINNED_MEMORY = _PINNED_BUDGET / pinners
+    room.pin_at_most(room.PINNED_BUDGET / pinners - rank.pinned)
+    room.count_others(lambda device: others)
+    set_switches(switches)
     patchers = [rank.kept[key].patcher for key in keys]
-    rank.kept[keys[0]].loaded = patchers, room
-    model_management.load_models_gpu(patchers, **room)
-    return _usage(rank), patchers[0].get_free_memory(rank.device)
+    rank.kept[keys[0]].loaded = patchers, wanted
+    _in_use(patchers, True)
+    model_management.load_models_gpu(patchers, **wanted)
+    return float(patchers[0].get_free_memory(rank.device))
+
+
+def _in_use(patchers: Sequence[ModelPatcher], now: bool) -> None:
+    """Otherwise dynamic VRAM takes a running model's pinned weights to pin its next."""
+    for patcher in patchers:
+        if hasattr(patcher, "set_in_use_by_current_prompt"):
+            patcher.set_in_use_by_current_prompt(now)
 
 
 def ready(model: Model, hooks: Hooks | None = None) -> None:
     """Loads it again if its room was needed in the middle of a run, since an unloaded model has lost its LoRAs."""
-    (patchers, room), loaded = model.loaded or ([], {}), model_management.loaded_models()
+    (patchers, wanted), loaded = model.loaded or ([], {}), model_management.loaded_models()
     if any(patcher not in loaded for patcher in patchers):
-        model_management.load_models_gpu(patchers, **room)
+        model_management.load_models_gpu(patchers, **wanted)
     if hooks != model.patcher.current_hooks:
         model.patcher.patch_hooks(hooks)
 
 
-def unload(rank: Rank, key: int, size: float | None) -> Usage:
+def unload(rank: Rank, key: int, size: float | None) -> None:
     """Moves `size` bytes of a model off the device, or all of it."""
     patcher = rank.kept[key].patcher
     if size is None:
@@ -187,7 +197,6 @@ def unload(rank: Rank, key: int, size: float | None) -> Usage:
     else:
         patcher.partially_unload(patcher.offload_device, size)
     model_management.soft_empty_cache()
-    return _usage(rank)
 
 
 def drop(rank: Rank, key: int) -> None:
@@ -200,6 +209,7 @@ def drop(rank: Rank, key: int) -> None:
 def tidy(rank: Rank, key: int) -> None:
     """What ComfyUI does after each node. The allocator's spare blocks go too, since the host can't reclaim them."""
     if model := rank.kept.get(key):
+        _in_use(model.loaded[0] if model.loaded else (), False)
         model.loaded = None
         model.patcher.clean_hooks()
     if memory_management.aimdo_enabled:
@@ -209,5 +219,7 @@ def tidy(rank: Rank, key: int) -> None:
     model_management.soft_empty_cache()
 
 
-def _usage(rank: Rank) -> Usage:
-    return {key: model.patcher.loaded_size() for key, model in rank.kept.items() if isinstance(key, int)}
+def _usage(rank: Rank) -> dict[Any, int]:
+    """Under dynamic VRAM it grows while the model runs."""
+    sizes: dict[Any, int] = {key: one.patcher.loaded_size() for key, one in rank.kept.items() if isinstance(key, int)}
+    return sizes | {room.PINNED: model_management.TOTAL_PINNED_MEMORY + rank.pinned}

@@ -14,7 +14,7 @@ from ....core.workers import settings
 from ....core.workers.pool import Pool
 from ....core.workers.remote_ranks import Lobby
 from ..install import hidden_cards, paths
-from . import boot
+from . import boot, room
 
 _ROOT = Path(model_management.__file__).parents[1]
 
@@ -27,7 +27,7 @@ def _set_up() -> tuple[str, dict[str, Any]]:
     }
 
 
-POOL = Pool(_set_up)
+POOL = Pool(_set_up, room.make_room)
 poll = model_management.throw_exception_if_processing_interrupted
 
 

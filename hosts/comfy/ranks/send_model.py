@@ -13,15 +13,15 @@ from comfy.model_patcher import ModelPatcher
 
 from ....core.parallel.devices import machine_of, on_its_machine
 from ....core.parallel.weight_shares import Share
-from ....core.patches.state import GONE, SCALARS, Attributes
+from ....core.patches.state import GONE, SCALARS, Attributes, switches
 from ....core.workers.pool import Job
 from ....core.workers.wire import CannotSend, Known, pack
 from ....core.workers.worker import Worker
 from ..models import own_caches
 from ..models.patches import BYPASS, for_the_patcher, network
 from ..models.untouched import check_modules, check_patcher
-from . import model_files, model_jobs
-from .memory_proxy import Proxy
+from . import model_files, model_jobs, room
+from .memory_proxy import Proxy, held_beside, take_pins_back
 from .outline import Outline, agree, outline
 from .pool import POOL, poll
 
@@ -128,7 +128,7 @@ class Resident:
     def _replacing(self, shares: Mapping[Worker, Share | None]) -> Iterator[None]:
         for worker in shares:  # a cancel from here on leaves the rank's model unknown
             worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
-            worker.notes.get("usage", {}).pop(self.key, None)
+            worker.usage.pop(self.key, None)
             worker.notes.pop((self.key, "outline"), None)
         yield
         for worker, share in shares.items():
@@ -213,18 +213,19 @@ def load(
     """Puts the weights on the devices, and returns the bytes that the tightest rank has left."""
     sharing, keys = Counter(worker.device for worker in workers), [resident.key for resident in residents]
     pinners = Counter(["", *(machine_of(worker.device) for worker in POOL.workers)])  # the host is one
+    room.pin_at_most(room.PINNED_BUDGET / pinners[""])
     waiting, free = list(workers), {}
     while waiting:  # ranks on one card load in turn, so that each sees what the last has taken
         turn = list({w if on_its_machine(w.device) == "cpu" else w.device: w for w in waiting}.values())
         waiting = [worker for worker in waiting if worker not in turn]
         jobs = {}
         for worker in turn:
-            worker.notes["usage"] = dict.fromkeys(keys, 0) | worker.notes.get("usage", {})  # in case of a cancel
-            count = sharing[worker.device]
-            room = {"memory_required": memory * count, "minimum_memory_required": least_memory * count}
-            jobs[worker] = model_jobs.load, keys, room | {"force_full_load": whole}, pinners[machine_of(worker.device)]
-        for worker, (usage, room) in zip(turn, POOL.call(jobs, poll), strict=True):
-            worker.notes["usage"], free[worker.device] = usage, room / sharing[worker.device]
+            count, machine = sharing[worker.device], machine_of(worker.device)
+            wanted = {"memory_required": memory * count, "minimum_memory_required": least_memory * count}
+            wanted["force_full_load"] = whole
+            jobs[worker] = model_jobs.load, keys, wanted, pinners[machine], held_beside(worker), switches()
+        for worker, left in zip(turn, POOL.call(jobs, poll), strict=True):
+            free[worker.device] = left / sharing[worker.device]
     return float(min(free.values()))
 
 
@@ -253,6 +254,7 @@ def hand_over(patcher: ModelPatcher, devices: Sequence[str], untouched: bool = T
 def finish(patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
     POOL.tell(workers, model_jobs.tidy, Resident.of(patcher).key)
     POOL.rest()
+    take_pins_back()
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from ....core.parallel import batch
 from ....core.parallel.cards import moved
 from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.rows import Span
+from ....core.parallel.survey import Sample
 from ....core.patches.mirror import Mirror
 from ....core.patches.state import Attributes, Snapshot, reachable
 from ....core.patches.weights import Weights
@@ -28,6 +29,7 @@ from ....core.run.placement import Placement
 from ....core.workers.pool import Job
 from ....core.workers.wire import CannotSend, pack
 from ..models import cut_weights, patches
+from ..models.sample import sample_of
 from ..ranks import machine, model_jobs, outline, pool
 from ..ranks.send_model import Resident, hand_over, is_bookkeeping
 from .calls import STOPS, AtHome, OnARank, guest
@@ -53,6 +55,7 @@ class _Known(dict[int, tuple[Any, ...]]):
 class ComfyHost(Host):
     restarts = True  # the sampler has the stand-in by the time that ranks fail
     measured, proofs_file = staticmethod(machine.measured), staticmethod(machine.proofs_file)
+    rates = staticmethod(machine.rates)
     memory, has_dtype = staticmethod(machine.memory), staticmethod(machine.has_dtype)
     workload: ComfyWorkload
 
@@ -76,6 +79,9 @@ class ComfyHost(Host):
 
     def name(self, patch: Any) -> str:
         return self.workload.author(patch)
+
+    def sample(self, backend: Any) -> Sample:
+        return sample_of(self.workload.sample(), self.patcher.model_options["transformer_options"], backend)
 
     def why_not_tensor(self) -> str:
         return why_not_tensor(self.patcher, self.workload.family)
@@ -192,9 +198,8 @@ class ComfyHost(Host):
     def call(self, jobs: Mapping[Any, Job], calls: Sequence[HostCall]) -> Sequence[Any]:
         assert self.mirror
         try:
-            return list(
-                self.pool.call(jobs, self.poll, self.workload.device, refused=(ModelPatcher,), known=self.mirror.known)
-            )
+            device, known = self.workload.device, self.mirror.known
+            return list(self.pool.call(jobs, self.poll, device, refused=(ModelPatcher,), known=known, again=True))
         except CannotSend as error:
             suspects = [*self.mirror.code, *(one for call in calls for one in call.patches)]
             if type(error) is not CannotSend or not suspects:

@@ -81,7 +81,7 @@ class OnRanks:
         residents = [Resident.of(model) for model in dict.fromkeys(needed)]
         free = load(residents, workers, memory if layout.cfg == 1 else least, least)
         self.stand_in.free_on_ranks = (free - placement.reserve) * layout.data
-        self._host.weight_bytes = [worker.notes["usage"][key] for worker in workers]
+        self._host.weight_bytes = [worker.usage[key] for worker in workers]
         self._undo.enter_context(layers_on_ranks(patcher, self._remote))
         return prepared
 

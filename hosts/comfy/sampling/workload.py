@@ -122,7 +122,9 @@ class ComfyWorkload(Workload):
         return float(model_management.get_total_memory(self.device))
 
     def activations(self) -> float:
-        return float(sampler_helpers.estimate_memory(self.patcher, (1, *self._shapes[0][1:]), {})[1])
+        """ComfyUI's estimate expects picture and sound packed into one row, as its sampler has them."""
+        shape = (1, sum(math.prod(one[1:]) for one in self._shapes)) if self.streams else self._shapes[0][1:]
+        return float(sampler_helpers.estimate_memory(self.patcher, (1, *shape), {"all": self._conds})[1])
 
     def weights(self) -> float:
         return float(self.patcher.model_size())

@@ -18,7 +18,6 @@ from torch import nn
 from ....core.blocks.encoders import encoder_family
 from ....core.blocks.family import Family
 from ....core.blocks.seam import wrapped
-from ....core.parallel.group import transport
 from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.pipeline import relayed
 from ....core.patches.state import SCALARS
@@ -83,7 +82,7 @@ class ParallelCLIP(CLIP):  # type: ignore[misc]
                     notices.append(f"It was split by layers, which saves memory and no time, because {why}.")
                 layout = for_encoder(layout, len(family.blocks(self.patcher.model)), not why)
                 result, figures = _encode_on(layout, family, plain, tokens, encode)
-                line = f"{layout} over {transport(layout.devices)}"
+                line = f"{layout} over {POOL.transport(layout.devices)}"
         except CannotSend as error:
             notices.append(f"The text encoder ran in ComfyUI's own process, because {error}.")
         result = encode(plain) if result is None else result
@@ -108,7 +107,7 @@ def _encode_on(layout: Layout, family: Family, clip: CLIP, tokens: Any, encode: 
     figures = {"devices": list(layout.devices), "tensor": layout.tensor, "pipeline": layout.pipeline}
     return result, figures | {
         "model_bytes": patcher.model_size(),
-        "weight_bytes": [worker.notes["usage"][key] for worker in workers],
+        "weight_bytes": [worker.usage[key] for worker in workers],
     }
 
 

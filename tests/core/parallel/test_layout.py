@@ -3,8 +3,8 @@ import random
 import pytest
 
 from blockstride.core.parallel.devices import parse_devices, parse_speeds
-from blockstride.core.parallel.group import transport
 from blockstride.core.parallel.layout import AXES, Layout, ParallelConfig
+from blockstride.core.parallel.meeting import transport
 
 GPUS = "cuda:0", "cuda:1", "cuda:2", "cuda:3"
 
@@ -105,9 +105,10 @@ def test_peers_along_any_axes_part_the_ranks_into_like_groups(seed):
 def test_nccl_is_only_for_distinct_cards(monkeypatch):
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
     assert transport(GPUS) == "NCCL"
-    assert {transport(devices) for devices in (["cuda:0"] * 2, ["cpu"] * 2, ["cuda:0", "cpu"])} == {"gloo"}
+    assert {transport(devices) for devices in (["cuda:0"] * 2, ["cpu"] * 2, ["cuda:0", "cpu"])} == {"shared memory"}
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: False)  # as on Windows
-    assert transport(GPUS) == "gloo"
+    assert transport(GPUS) == "shared memory"
+    assert transport(["cpu", "other/cpu"]) == transport(GPUS, "gloo") == "gloo"
 
 
 def test_devices_of_other_machines_and_makes_are_fitted_and_kept_together():

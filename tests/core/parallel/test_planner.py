@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from blockstride.core.parallel.layout import AXES, Layout
-from blockstride.core.parallel.planner import Card, Link, Machine, Work, overflow, plan, seconds
+from blockstride.core.parallel.planner import Card, Link, Machine, Rates, Work, overflow, plan, seconds, traffic
 
 GB = 1e9
 ANY = dict.fromkeys(AXES, 64)
@@ -36,8 +36,10 @@ L20, H100 = machine(4), machine(4, 480e12, 80 * GB, NVLINK)
         pytest.param(FLUX, L20, {"ulysses": 2}, 1.71, id="cache-dit"),
         pytest.param(FLUX, L20, {"ulysses": 4}, 2.85, id="cache-dit"),
         pytest.param(FLUX, L20, {"tensor": 2}, 1.61, id="cache-dit"),
-        pytest.param(FLUX, H100, {"ulysses": 2}, 1.60, id="xDiT"),
-        pytest.param(FLUX, H100, {"ulysses": 4}, 2.64, id="xDiT"),
+        pytest.param(replace(FLUX, compiled=True), H100, {"ulysses": 2}, 1.60, id="xDiT"),
+        pytest.param(replace(FLUX, compiled=True), H100, {"ulysses": 4}, 2.64, id="xDiT"),
+        pytest.param(FLUX, machine(4, 310e12, 80 * GB, NVLINK), {"ulysses": 4}, 1.58, id="xDiT uncompiled"),
+        pytest.param(FLUX, machine(4, 310e12, 80 * GB, NVLINK), {"ring": 2}, 1.26, id="xDiT uncompiled"),
         pytest.param(HUNYUAN, H100, {"ulysses": 2}, 2.06, id="xDiT"),
         pytest.param(HUNYUAN, H100, {"ulysses": 4}, 3.70, id="xDiT"),
         pytest.param(FLUX, L20, {"ulysses": 2}, 1.76, id="raylight"),
@@ -60,7 +62,7 @@ def test_it_prefers_the_axes_that_exchange_least():
 def test_it_uses_fewer_devices_where_more_would_be_slower():
     layout, why = plan(FLUX, machine(4, link=ETHERNET))
     assert (layout.size(), "one device" in why) == (1, True)
-    assert 1 < plan(FLUX, machine(64, 480e12, 80 * GB, NVLINK))[0].size() < 32
+    assert 1 < plan(replace(FLUX, compiled=True), machine(64, 480e12, 80 * GB, NVLINK))[0].size() < 32
 
 
 def test_two_small_cards_hold_a_large_model_without_offloading():
@@ -77,7 +79,7 @@ def test_axes_that_talk_stay_on_the_fast_side_of_a_slow_link():
     islands = replace(machine(8, 480e12, 80 * GB), links=(NVLINK,) * 3 + (ETHERNET,) + (NVLINK,) * 3)
     layout = plan(WAN, islands)[0]
     assert (layout.cfg, layout.size()) == (2, 8)
-    assert plan(FLUX, islands)[0].size() == 4
+    assert plan(replace(FLUX, compiled=True), islands)[0].size() == 4
 
 
 def test_shares_follow_speed_but_not_its_noise():
@@ -104,6 +106,7 @@ def test_a_plan_is_allowed_stable_and_no_slower_than_the_obvious_ones(count):
     assert layout.size() == len(layout.devices) <= count
     assert all(layout.degrees[axis] <= limits[axis] for axis in AXES)
     rivals = [{axis: min(count, limits[axis])} for axis in AXES] + [{}]
+    assert gain(work, cards, **layout.degrees) >= 1
     assert 1.03 * gain(work, cards, **layout.degrees) >= max(gain(work, cards, **rival) for rival in rivals)
     if count % 16 == 0:
         assert plan(work, cards) == (layout, why)
@@ -123,3 +126,37 @@ def test_ranks_that_share_the_tokens_share_the_activations_but_for_whole_streams
     one, whole = Layout(tuple(card.device for card in cards.cards)), 4 * 32_760 * 1536 * 2
     overflows = [overflow(work, cards, one.with_degrees(ulysses=count)) for count in (1, 2, 4)]
     assert overflows == pytest.approx([8.4 * GB, 0.4 * GB + whole / 2, 0])
+
+
+def with_rates(cards, *rates):
+    return replace(cards, rates=(Rates(*rates),) * len(cards.cards))
+
+
+def test_ring_is_chosen_only_where_its_own_kernel_was_measured_faster():
+    work = replace(HUNYUAN, limits=HUNYUAN.limits | {"tensor": 1})
+    chosen = [plan(work, with_rates(machine(2, memory=80 * GB), 1, 1, ring))[0].title for ring in (0, 0.6, 1, 1.2)]
+    assert chosen == ["Ulysses 2", "Ulysses 2", "Ulysses 2", "Ring 2"]
+
+
+def test_faster_kernels_make_a_slow_link_not_worth_it_and_the_reason_has_the_figures():
+    cards = machine(2, 150e12, link=Link(12 * GB, 1e-4))
+    assert plan(FLUX, cards)[0].size() == 2
+    layout, why = plan(FLUX, quick := with_rates(cards, 3, 3, 0))
+    assert layout.size() == 1
+    assert f"a step should take {seconds(FLUX, quick, layout):.3g} s there" in why
+    slow = plan(FLUX, machine(2, link=ETHERNET))[1]
+    assert "would be exchanges, at 1 GB/s" in slow
+
+
+def test_wider_heads_cost_more_attention_and_more_traffic():
+    one, wide = Layout(("cuda:0", "cuda:1")), replace(HUNYUAN, attention_width=4096)
+    assert seconds(wide, H100, one.with_degrees()) > 1.25 * seconds(HUNYUAN, H100, one.with_degrees())
+    sent = [traffic(work, one.with_degrees(ulysses=2))["ulysses"][0] for work in (wide, HUNYUAN)]
+    assert sent[0] / sent[1] == pytest.approx(4 / 3)
+
+
+def test_a_host_that_cannot_offload_gets_a_layout_that_fits():
+    work, cards = replace(WAN, in_blocks=28 * GB, products=14e9), machine(2, memory=24 * GB)
+    assert overflow(work, cards, plan(work, cards)[0]) > 0
+    layout, why = plan(replace(work, offloads=False), cards)
+    assert (overflow(work, cards, layout), "one device lacks 8.8 GB" in why) == (0, True)

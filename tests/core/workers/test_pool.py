@@ -72,13 +72,14 @@ def test_long_work_and_waiting_for_it_are_no_freeze_but_ranks_that_wait_for_each
         )
 
 
-def test_the_calls_that_are_made_of_nccl_give_the_right_data_on_gloo_which_has_them_too(pool):
+def test_the_calls_that_are_made_of_nccl_give_the_right_data_on_gloo_which_has_them_too(pool, monkeypatch):
     def as_nccl(rank, team):
         group = rank.group(team)
         group._nccl, group._mark = True, lambda: None
         own = torch.full((2, rank.number), rank.number, dtype=torch.bfloat16)  # the first rank has no rows
         return group._passes_its_test(), group._paired, group.gather(own, [0, 1, 2], 1).tolist()
 
+    monkeypatch.setenv("BLOCKSTRIDE_EXCHANGE", "gloo")
     workers = pool.start(["cpu"] * 3, never)
     pool.join(workers, [workers], never, pipelines=[workers])
     assert on_all(pool, workers, as_nccl, members(workers)) == [(True, True, [[1, 2, 2]] * 2)] * 3

@@ -24,7 +24,12 @@ def test_it_tests_two_ranks_and_times_each_layout_of_a_model_and_names_no_folder
     model = model_folder / "diffusion_models" / "wan.safetensors"
     done = doctor(model, "--devices", "CPU cpu", "--size", "64 X 48 x 5", "--cfg", 3)
     assert done.returncode == 0, done.stdout + done.stderr
-    for line in (r"ComfyUI 0\.", "cpu to cpu over gloo: .* GB/s", "ok: Ulysses attention", "ok: Ring attention"):
+    for line in (
+        r"ComfyUI 0\.",
+        "cpu to cpu over shared memory: .* GB/s",
+        "ok: Ulysses attention",
+        "ok: Ring attention",
+    ):
         assert re.search(f"^- {line}", done.stdout, re.M), line
     assert "ok: the embedded miniature, Ulysses 2" in done.stdout
     assert re.search(r"Split by their record: MiniMax H3;.*\n- Split lean or replicated.* MiniTrainDIT", done.stdout)

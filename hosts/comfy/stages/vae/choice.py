@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nodes import VAEDecodeTiled, VAEEncodeTiled
 
-from .....core.parallel.group import transport
 from .....core.parallel.layout import Layout
 from .....core.parallel.vae_bands import MIN_ROWS
 from .....core.workers.pool import NoCollectives, RankError
@@ -159,7 +158,7 @@ def _bands(vae: VAE, method: str, source: Tensor, layout: Layout, careful: bool,
         notices.append(f"Each band needs {MIN_ROWS} of the latent's rows, so some ranks idled.")
     return (
         result,
-        f"{len(devices)} exact bands on {', '.join(devices)} over {transport(devices)}",
+        f"{len(devices)} exact bands on {', '.join(devices)} over {pool.POOL.transport(devices)}",
         {"devices": [*devices]},
     )
 

@@ -1,6 +1,7 @@
 """Precisions, loaders and LoRAs."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 
 from blockstride.demo.server import Failed
 from blockstride.testbed import models
+from blockstride.testbed.miniatures import MINIATURES
 
 EXACT = 1e-4
 WAN = {"dim": 256, "num_heads": 2, "ffn_dim": 256, "num_layers": 3, "text_dim": 16}
@@ -198,7 +200,7 @@ def test_a_pipeline_takes_any_format_and_tensor_says_which_it_cannot(comfy, file
     assert torch.equal(*(comfy.sample(name, *steps, *more).value for more in ([], [comfy.parallel(3, pipeline=3)])))
     if name.startswith("fp8"):
         comfy.on_ranks(lambda *steps: comfy.workflow(name, *steps), {"tensor": 2})
-    else:
+    elif not name.startswith("int8"):
         with pytest.raises(
             Failed, match=f"BlockstrideParallelConfig: .* weights are {FORMATS[name][0]}.* pipeline to 2"
         ):
@@ -214,3 +216,26 @@ def test_a_lora_on_sliced_fp8_weights_is_as_near_to_full_precision_as_on_whole_o
     true, sliced = comfy.sample("wide", comfy.lora("wide", 3.0)), run(comfy.parallel(2, tensor=2))
     assert sliced.report("ParallelConfig")["tensor"] == 2
     assert sliced.error(true) < 1.2 * run().error(true) < comfy.sample("wide").error(true)
+
+
+@pytest.mark.parametrize(("name", "heads"), [("int8", 16), ("int8_convrot", 24), ("int8_convrot", 8)])
+def test_tensor_slices_int8_with_a_lora_and_is_as_near_to_full_precision(comfy, model_folder, name, heads):
+    """H3's MLP never calls its closing layer. 24 heads are three groups of ConvRot, and 8 are one, which stays whole."""
+    wide = {"hidden_size": 256, "num_attention_heads": heads, "ffn_hidden_size": 1024}
+    spec = replace(MINIATURES["minimax"], config=MINIATURES["minimax"].config | wide, layer="blocks.1.mlp.fc2")
+    full, folder = f"h3_{heads}", model_folder / "diffusion_models"
+    models.miniature(model_folder, full, spec)
+    (format, options), file = FORMATS[name], folder / f"{full}_int8.safetensors"
+    models.quantised(folder / f"{full}.safetensors", file, format, **options)
+
+    def run(model, *steps):
+        return comfy.scene(model, None, *steps, comfy.patch("multiply_quantised"), spec=spec, cfg=1.0)
+
+    lora, tensor = comfy.lora(full, 3.0), comfy.parallel(2, tensor=2)
+    true, plain, sliced = run(full, lora), run(file.stem, lora), run(file.stem, lora, tensor)
+    report = sliced.report("ParallelConfig")
+    assert (report["tensor"], report["splits"]["replicated"]) == (2, 0)
+    assert 0 < sliced.error(true) < 1.2 * plain.error(true) < run(full).error(true) / 3
+    if heads == 16:  # this patch needs all heads, so each layer takes and gives its whole width
+        across = comfy.patch("across_heads")
+        assert run(file.stem, across, tensor).error(run(file.stem, across)) < 2 * plain.error(true)

@@ -60,7 +60,7 @@ def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
     assert previews >= 1
     assert "pytorch" in texts["BlockstrideAttentionBackend"].lower()
     assert texts["BlockstrideDBCache"].startswith("skipped 12 of 32 blocks, in 2 of 4 steps, ")
-    assert texts["BlockstrideParallelConfig"].startswith("Ulysses 2 on cpu, cpu over gloo, 8 model calls, ")
+    assert texts["BlockstrideParallelConfig"].startswith("Ulysses 2 on cpu, cpu over shared memory, 8 model calls")
     log = comfy.server.log.read_text()[logged:]
     assert (
         log.count("Blockstride DBCache: skipped 12 of 32") == log.count("Blockstride Parallel Config: Ulysses 2") == 1

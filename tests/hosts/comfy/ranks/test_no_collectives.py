@@ -1,4 +1,4 @@
-"""Where gloo can't make a device, as in some Windows builds of torch."""
+"""Where no transport works: only gloo is allowed, and it can't make a device, as in some Windows builds of torch."""
 
 import pytest
 
@@ -7,7 +7,8 @@ EXACT = 1e-4
 
 @pytest.fixture(scope="module")
 def mute(start_comfyui, driver):
-    with start_comfyui("--cpu", env={"GLOO_DEVICE_TRANSPORT": "none", "BLOCKSTRIDE_MAX_RANKS": "2"}) as server:
+    env = {"BLOCKSTRIDE_EXCHANGE": "gloo", "GLOO_DEVICE_TRANSPORT": "none", "BLOCKSTRIDE_MAX_RANKS": "2"}
+    with start_comfyui("--cpu", env=env) as server:
         yield driver(server)
 
 

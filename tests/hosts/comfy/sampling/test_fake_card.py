@@ -130,7 +130,7 @@ def window(picture, share, span, device):
 
 @pytest.fixture
 def card(monkeypatch, tmp_path):
-    """Gives the first of two ranks, their members and the waits. Ranks that share a card use gloo."""
+    """Gives the first of two ranks, their members and the waits. With `other` on the same card, they use gloo."""
     for name, home in (("ProcessGroupNCCL", CARD), ("ProcessGroupGloo", CPU)):
         kind = type(name, (Backend,), {"home": home, "create_device": dict})
         monkeypatch.setattr(torch.distributed, name, kind, raising=False)
@@ -147,7 +147,8 @@ def card(monkeypatch, tmp_path):
 
     @contextmanager
     def enter(other="cuda:0"):
-        rank = Rank({"number": 0, "device": "cuda:1", "folders": [str(tmp_path)], "network": None}, None, None)
+        start = {"number": 0, "device": "cuda:1", "folders": [str(tmp_path)], "network": None}
+        rank = Rank(start | {"first_transport": "NCCL" if other == "cuda:0" else "gloo"}, None, None)
         with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True), Reads(waits := Waits()), Copies(waits):
             yield rank, ((0, "cuda:1"), (1, other)), waits
 
@@ -250,7 +251,7 @@ def test_over_nccl_no_axis_waits_for_the_card(card, subject, degrees):
     assert steps(card, subject, degrees) == [[]] * 3
 
 
-def test_on_a_shared_card_only_what_is_sent_waits_for_it(card, subject):
+def test_over_gloo_only_what_is_sent_waits_for_it(card, subject):
     assert {name for step in steps(card, subject, {"ulysses": 2}, other="cuda:1") for name in step} == {"send"}
 
 

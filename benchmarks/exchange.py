@@ -1,0 +1,57 @@
+"""The exchange between two ranks: by shared memory, by gloo, and beside a plain copy of as many bytes."""
+
+import os
+import statistics
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ..core.parallel import cards
+from ..core.workers.pool import Pool
+from ..core.workers.rank import Members, Rank
+from ..core.workers.worker import members
+from .cases import Case, Subject, Way
+from .measures import Round
+
+_BYTES, _TURNS = 64 << 20, 40
+
+
+def cases(devices: str) -> dict[str, Case]:
+    subject = Subject("64 MB each way at once", "", lambda path: None, ())
+    return {"exchange": Case("exchange", subject, {"shared memory": Way({"devices": devices}, 2.0)})}
+
+
+def _timed(rank: Rank, team: Members, copying: bool) -> float:
+    """Into memory that is in use already, as a card's allocator gives it."""
+    group = rank.group(team)
+    if "parcels" not in rank.kept:
+        rank.kept["parcels"] = torch.ones(2, _BYTES, dtype=torch.uint8, device=rank.device)
+    (sent, place), peer = rank.kept["parcels"], 1 - group.rank
+    group.sum(torch.ones(1, device=rank.device)).item()
+    start = time.perf_counter()
+    if copying:
+        place.copy_(sent)
+    for wait in () if copying else (group._expect(place, peer), group.send(sent, peer)):
+        wait()
+    cards.wait_for(rank.device)
+    return time.perf_counter() - start
+
+
+def exchange(case: Case, servers: Any) -> Round:
+    """The three take turns."""
+    with ExitStack() as stack:
+        ways = []
+        for name in ("shared", "gloo"):
+            with mock.patch.dict(os.environ, BLOCKSTRIDE_EXCHANGE=name):
+                pool = stack.enter_context(closing(Pool(lambda: (cards.__name__, None))))
+                workers = pool.start(case.ways["shared memory"].node["devices"].split(","))
+            pool.join(workers, [workers], lambda: None)
+            ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), False)))]
+        ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), True)))]
+        turns = [[1000 * max(pool.call(jobs, lambda: None)) for pool, jobs in ways] for _ in range(_TURNS)]
+    shared, gloo, copy = map(statistics.median, zip(*turns[2:], strict=True))
+    ours = {"milliseconds": shared, "times as fast as gloo": gloo / shared, "plain copies": shared / copy}
+    return {"gloo": {"milliseconds": gloo}, "plain copy": {"milliseconds": copy}, "shared memory": ours}
