@@ -122,7 +122,7 @@ def cases(devices: str) -> dict[str, Case]:
         "bands-flux": Case("bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2),
         "weights-wan": Case("weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
         "weights-int8": Case("held", in_int8(wan("int8_wan", 30, 1, 8, 8, half=True)), ways(ulysses=None, tensor=0.55)),
-        "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=2), steps=12),
+        "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=2), steps=5),
         "warm-flux": Case("warm", flux("thin_flux", 1, 19, 38, 128), ways(ring=0.2)),
         "mapped-wan": Case("mapped", short, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
         "dbcache-wan": cache("DBCache", eager),

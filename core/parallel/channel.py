@@ -21,7 +21,7 @@ from torch import Tensor
 from ..workers import shared
 from . import cards
 
-_BUDGETS = 64 << 20, 8 << 20  # of a rank in one group, for all its peers: on a card, and on a CPU, whose cache it fits
+_BUDGETS = 64 << 20, 32 << 20  # of a rank in one group, for all its peers: on a card, and on a CPU
 _SLOTS = 8
 _PAGE = 1 << 16
 _GREETING_SECONDS = 5

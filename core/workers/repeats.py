@@ -24,22 +24,23 @@ class Recall(NamedTuple):
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    return flat.view(torch.int64) if not (len(flat) % 8 or flat.storage_offset() % 8) else flat
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    """On a CPU, numpy is three times as fast."""
-    if one.dtype != other.dtype or not one.is_cpu:
-        return one.dtype == other.dtype and torch.equal(one, other)
-    return all((a == b).all() for a, b in zip(*((x.numpy()[:64], x.numpy()) for x in (one, other)), strict=True))
+def _kept(bits: Tensor) -> Tensor | bytearray:
+    """In RAM, a bytearray is compared several times as fast as a tensor."""
+    return bytearray(bits.numpy().data) if bits.is_cpu else bits.clone()
+
+
+def _same(kept: Tensor | bytearray, bits: Tensor) -> bool:
+    return kept == bits.numpy().data if isinstance(kept, bytearray) else torch.equal(kept, bits)
 
 
 class Repeats:
     """The host's copies of what some ranks keep."""
 
     def __init__(self) -> None:
-        self._places: dict[Hashable, dict[int, Tensor] | None] = {}
+        self._places: dict[Hashable, dict[int, Tensor | bytearray] | None] = {}
 
     def thinned(self, function: Hashable, parcel: Parcel) -> tuple[Parcel, Recall]:
         recall = Recall([], [])
@@ -55,12 +56,12 @@ class Repeats:
         bits = _bits(tensor)
         if found := next((number for number, one in known.items() if _same(one, bits)), 0):
             return found
-        held = sum(one.nbytes for some in self._places.values() for one in (some or {}).values())
+        held = sum(len(one) for some in self._places.values() for one in (some or {}).values())
         if len(known) == _VARIANTS or held + bits.nbytes > _BUDGET:
             recall.dropped.extend(known)
             self._places[place] = None
             return 0
-        known[number := next(_numbers)] = bits.clone()
+        known[number := next(_numbers)] = _kept(bits)
         return -number
 
 

@@ -1,15 +1,17 @@
 """What other packs do around a model call, and ways to look at a cache from outside."""
 
 import gc
+import importlib
 import json
 import time
 from pathlib import Path
 from unittest import mock
 
 import comfy.model_management
+import comfy.sampler_helpers
 import torch
 
-from .logs import kernel
+from .logs import kernel, log
 
 
 def watch_model(model, path):
@@ -119,3 +121,33 @@ def live_caches():
     stores = [thing for thing in gc.get_objects() if type(thing).__name__ in ("Forecast", "Velocities")]
     stores += [thing.held for thing in gc.get_objects() if type(thing).__name__ == "CachedAttention"]
     return sum(map(bool, stores))
+
+
+def watch_estimates(model, path):
+    """Logs the activations of one sample, by the planner and by ComfyUI."""
+
+    def sampling(executor, noise, latent, sampler, sigmas, *args, **kwargs):
+        home, guider = importlib.import_module("blockstride.hosts.comfy.sampling.workload"), executor.class_obj
+        setup, shapes = home.setup_of(model, sampler, sigmas), kwargs.get("latent_shapes") or [noise.shape]
+        theirs = comfy.sampler_helpers.estimate_memory(model, noise.shape, guider.conds)[1]
+        log(path, ours=home.ComfyWorkload(guider, setup, shapes).activations(), comfyui=theirs)
+        return executor(noise, latent, sampler, sigmas, *args, **kwargs)
+
+    model.add_wrapper("outer_sample", sampling)
+
+
+def set_switches(model, path):
+    """As KJNodes' Model Patch Torch Settings does."""
+
+    def switch(on):
+        torch.backends.cuda.matmul.allow_fp16_accumulation = torch.backends.cudnn.benchmark = on
+
+    @kernel
+    def override(attention, *args, **kwargs):
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        log(path, accumulates=matmul.allow_fp16_accumulation, benchmarks=cudnn.benchmark)
+        return attention(*args, **kwargs)
+
+    model.add_callback("on_pre_run", lambda patcher: switch(True))
+    model.add_callback("on_cleanup", lambda patcher: switch(False))
+    model.model_options["transformer_options"]["optimized_attention_override"] = override

@@ -14,7 +14,9 @@ from ...core.sizes import parse_sizes
 from ...hosts.comfy.install import hidden_cards, paths
 
 _PACKAGES = "torch triton flash-attn sageattention xformers comfyui-frontend-package comfy-aimdo diffusers cloudpickle"
+_SETTINGS: tuple[str, ...]
 _SETTINGS = "CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "PYTORCH_CUDA_ALLOC_CONF"
+_SETTINGS += ("BLOCKSTRIDE_EXCHANGE",)
 
 
 def _versions(comfyui: Path | None) -> Iterator[str]:

@@ -2,10 +2,12 @@
 
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
+from types import SimpleNamespace
 
 import cloudpickle
 import pytest
@@ -13,6 +15,7 @@ import torch
 
 from blockstride.core.attention.ulysses import ulysses
 from blockstride.core.parallel import meeting, rows
+from blockstride.core.parallel.channel import Receiver, Sender
 from blockstride.core.workers.pool import Pool, RankError
 from blockstride.core.workers.worker import members
 
@@ -134,3 +137,20 @@ def test_nccl_gets_a_second_try_without_p2p_and_then_shared_memory_takes_over(tm
         processes, rooms[:] = [worker.process for worker in workers], []
         pool.join(again := pool.start(devices, never), [again], never)
         assert ([worker.process for worker in again], any(some for some, _ in rooms)) == (processes, False)
+
+
+def test_on_a_card_copies_wait_on_a_stream_of_their_own_for_the_kernels_before_them(monkeypatch):
+    """The streams are stand-ins, which note what they are told."""
+    card, told = torch.device("cuda", 1), []
+    stream = SimpleNamespace(wait_event=lambda event: told.append(event))
+    module = SimpleNamespace(Stream=lambda device: stream, stream=lambda own: nullcontext(told.append(own is stream)))
+    module.current_stream = lambda device: SimpleNamespace(record_event=lambda: f"after the kernels on {device}")
+    monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        lines, ring = (socket.create_connection(door.getsockname()), door.accept()[0]), torch.zeros(64).byte()
+    data, place = torch.arange(201).byte(), torch.zeros(201).byte()
+    waits = Sender(lines[0], ring, card).start(data), Receiver(lines[1], ring, card).start(place)
+    for wait in reversed(waits):
+        wait()
+    assert torch.equal(place, data)
+    assert sorted(map(str, told)) == ["True"] * 2 + ["after the kernels on cuda:1"] * 2

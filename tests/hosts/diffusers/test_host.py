@@ -1,5 +1,7 @@
 """The library has the checks and fallbacks that ComfyUI has."""
 
+from types import SimpleNamespace
+
 import diffusers
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import blockstride
 from blockstride.core.parallel.layout import Unfit
 from blockstride.core.workers.pool import Pool
-from blockstride.hosts.diffusers import ranks
+from blockstride.hosts.diffusers import ranks, send_model
 from blockstride.hosts.diffusers.host import DiffusersHost
 from blockstride.testbed.pipelines import MINIATURES
 
@@ -53,3 +55,19 @@ def test_heun_stores_no_more_than_euler():
         return blockstride.report(pipe)["cache"]["held_bytes"]
 
     assert held(diffusers.FlowMatchHeunDiscreteScheduler()) == held(diffusers.FlowMatchEulerDiscreteScheduler()) > 0
+
+
+def test_a_card_is_free_before_another_model_goes_there(monkeypatch):
+    """The pool only notes its jobs. One that is told, and not called, would not be waited for."""
+    done, worker = [], type("Worker", (), {"notes": {}})()
+    pool = SimpleNamespace(workers=[worker], tell=lambda *job: None)
+    pool.call = lambda jobs, poll, **options: done.append(jobs[worker][0].__name__) or [0]
+    monkeypatch.setattr(send_model, "_empty_cache", lambda device: done.append(f"emptied {device}"))
+    model, earlier = torch.nn.Linear(1, 1), SimpleNamespace(offload=lambda: done.append("offloaded the encoder"))
+    model._hf_hook = SimpleNamespace(prev_module_hook=earlier, execution_device="cuda:0")
+    resident = send_model.Resident(model, SimpleNamespace(pool=pool, poll=None))
+    resident.send([worker])
+    resident.rest()
+    resident.home = torch.device("cpu")
+    resident.come_home()
+    assert done == ["offloaded the encoder", "emptied cuda:0", "_adopt", "_load", "_offload", "drop"]

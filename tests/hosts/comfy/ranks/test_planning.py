@@ -1,4 +1,4 @@
-"""The planner, in a real ComfyUI. Its choices for real models are in tests/core/test_planner.py."""
+"""The planner, in a real ComfyUI. Its choices for real models are in tests/core/parallel/test_planner.py."""
 
 import json
 
@@ -60,3 +60,14 @@ def test_a_damaged_file_is_measured_again(comfy, stored, damage):
     stored(alone=-1) if damage is None else stored.path.write_bytes(damage)
     assert comfy.sample("wan", AUTO).report("ParallelConfig")["reason"]
     assert all(card["alone"] > 0 for entry in json.loads(stored.path.read_text()).values() for card in entry["cards"])
+
+
+def test_it_times_the_models_own_layer_and_kernel_once_also_beside_a_released_entry(comfy, stored):
+    released = {key: {name: one[name] for name in ("cards", "links")} for key, one in json.loads(stored.path.read_text()).items()}
+    stored.path.write_text(json.dumps(released))
+    comfy.sample("wan", AUTO, ("AttentionBackend", {"backend": "sub_quad"}), steps=1)
+    (entry,) = json.loads(stored.path.read_text()).values()
+    ((name, (rates, _)),) = entry.pop("models").items()
+    assert ([entry], name) == (list(released.values()), "96 by 128 in torch.float32, and heads of 32 by sub_quad")
+    assert 1 not in (rates["linear"], rates["attention"])
+    assert rates["ring"] == 0  # that kernel gives no log-sum-exp

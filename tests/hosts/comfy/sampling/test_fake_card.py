@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from blockstride.core.attention import fast
 from blockstride.core.attention.orders import FastSettings
 from blockstride.core.attention.plan import AttentionPlan
+from blockstride.core.attention.ring import kernel_for, ring
 from blockstride.core.attention.window import Window
 from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
 from blockstride.core.parallel import group as groups
@@ -296,3 +297,14 @@ def test_a_stray_tensor_and_a_stray_wait_are_caught(card, subject, monkeypatch):
     monkeypatch.setattr(dbcache, "stored", lambda tensor, in_ram: tensor.cpu())
     monkeypatch.setattr(sys.modules[steps.__module__], "OURS", {Path(__file__).parent})
     assert "<lambda>" in steps(card, subject, {}, DBCacheSettings(threshold=9.0, warmup_steps=3))[0]
+
+
+def test_a_ring_takes_cudnns_kernel_where_torch_has_no_flash_as_on_windows(card, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda like: False)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda like: True)
+    called, stock = [], aten._scaled_dot_product_cudnn_attention
+    monkeypatch.setattr(aten, stock.__name__, lambda *args, **kwargs: called.append(1) or stock(*args, **kwargs))
+    with card():
+        q, k, v = qkv = torch.empty(3, 1, 70, 2, 64, dtype=torch.bfloat16, device=CARD)
+        assert ring(q, iter([qkv[1:]] * 2), kernel_for(q, k, v, None)).shape == q.shape
+    assert called == [1, 1]

@@ -37,3 +37,16 @@ def test_a_pass_that_could_not_be_foreseen_stores_in_ram_and_is_still_skipped(co
     guidance = "SkipLayerGuidanceDiT", layers | {"start_percent": 0.0, "end_percent": 1.0}
     report = comfy.sample("wan", guidance, ("DBCache", NODES["DBCache"]), steps=4).report("DBCache")
     assert (report["spilled_calls"], report["skipped_steps"]) == (4, [2, 3])
+
+
+@pytest.mark.parametrize("name", ["minimax", "ltx2", "wan_t2v"])
+def test_the_planner_expects_the_activations_that_comfyui_reserves(comfy, watch, name):
+    comfy.scene(name, None, comfy.patch("watch_estimates", path=str((seen := watch()).path)), steps=1, cfg=1.0)
+    (one,) = seen.calls()
+    assert one["ours"] == one["comfyui"] > 0
+
+
+def test_torchs_switches_that_a_node_sets_before_a_run_reach_the_ranks(comfy, watch):
+    run = comfy.sample("wan", comfy.patch("set_switches", path=str((seen := watch()).path)), comfy.parallel(2), steps=1)
+    assert len(run.report("ParallelConfig")["devices"]) == len({call["pid"] for call in seen.calls()}) == 2
+    assert all(call["accumulates"] and call["benchmarks"] for call in seen.calls())
