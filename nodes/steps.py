@@ -4,10 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.attention.orders import STORES, FastSettings
-from ..core.attention.plan import AttentionPlan
+from ..core.attention.orders import METHODS, STORES, FastSettings
+from ..core.attention.sparse import SparseSettings
 from ..core.blocks.compiled import SIZES, CompileSettings
-from ..core.plans import is_blank
 from ..hosts.comfy.models import backends
 from ..hosts.comfy.server.report import Reporter
 from .cache import patch_schema
@@ -33,18 +32,28 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
                 "store", options=list(STORES), default="auto", optional=True, advanced=True,
                 tooltip="Where stored values wait. auto uses RAM if they would take over a fifth of the card.",
             ),
+            io.Combo.Input(
+                "method", options=list(METHODS), default=METHODS[0], optional=True,
+                tooltip="Choose adaptive for video in few steps: it needs no plan and no extra VRAM.",
+            ),
+            io.Float.Input(
+                "keep", default=SparseSettings.keep, min=0.02, max=1.0, step=0.01, round=0.001, optional=True,
+                tooltip="For adaptive, the share of the attention to compute. Lower is faster, and 1 changes nothing.",
+            ),
         ]  # fmt: skip
-        description = "Spares attention work, by windows and by reusing results across steps and between prompts."
+        description = "Makes each step of a long video faster, by computing only part of its attention."
         return patch_schema("FastAttention", "Apply Fast Attention", description, widgets)
 
     @classmethod
-    def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
-        from ..core.techniques.fast_attention import FastAttention
+    def execute(
+        cls, model: Any, plan: str = "", memory_gb: float = FastSettings.memory_gb, store: str = "auto",
+        method: str = METHODS[0], keep: float = SparseSettings.keep,
+    ) -> io.NodeOutput:  # fmt: skip
+        from ..core.techniques.fast_attention import wish_for
         from ..hosts.comfy.sampling.requests import with_technique
 
-        settings = FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), **given)
-        reporter = Reporter("Fast Attention", cls.hidden.unique_id)
-        return io.NodeOutput(with_technique(model, FastAttention, settings, reporter))
+        wish = wish_for(method, keep, plan, memory_gb, store)
+        return io.NodeOutput(with_technique(model, *wish, Reporter("Fast Attention", cls.hidden.unique_id)))
 
 
 class AttentionBackend(io.ComfyNode):  # type: ignore[misc]

@@ -275,7 +275,7 @@ class Products:
 
         def linear(x, weight, *args, **kwargs):
             names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
-            counts["_probe" in names, bool(names & {"with_record", "without_record"})] += x.numel() * len(weight)
+            counts["goes_by_rows" in names, bool(names & {"with_record", "without_record"})] += x.numel() * len(weight)
             return stock(x, weight, *args, **kwargs)
 
         linear.stock, linear.counts, torch.nn.functional.linear = stock, counts, linear

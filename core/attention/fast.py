@@ -3,24 +3,37 @@
 Only the picture's queries are spared. Text, sound and references always attend in full.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..blocks.family import Family
 from ..cache.forecast import stored
 from ..parallel.rows import Span, before
 from .orders import Order
 from .plan import BOTH, CHOICES, FULL, REUSE, SHARE, WINDOW
+from .routes import Asked
 from .window import Attend, Picture, window_for
 
 _NO_WINDOW = (
     "A window sees all of the text and the references. In some blocks it would have cost more than it saves, "
     "so those attended in full."
 )
+
+
+def picture_in(family: Family, model: nn.Module, asked: Asked, grid: tuple[int, ...]) -> Picture | None:
+    """None if the keys have no room for it."""
+    assert asked.call
+    counts, size = [asked.call.totals.get(kind, 0) for kind in family.tokens], math.prod(grid)
+    total = sum(counts)
+    start = family.picture(model, asked.call.args, total, size) if family.picture else total - counts[-1]
+    start, total = start + asked.prefix * (start >= 0), total + asked.prefix + asked.suffix
+    return Picture(grid, start, total) if grid and 0 <= start <= total - size else None
 
 
 class Question(NamedTuple):

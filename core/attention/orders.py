@@ -12,7 +12,7 @@ from ..run.call import NEGATIVE, POSITIVE, ModelCall
 from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, AttentionPlan, Rows
 from .window import box_of
 
-STORES = "auto", "device", "ram"
+STORES, METHODS = ("auto", "device", "ram"), ("windows", "adaptive")
 
 
 @dataclass(frozen=True)

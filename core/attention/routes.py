@@ -24,7 +24,8 @@ from .ulysses import ulysses
 class Asked(NamedTuple):
     """One call of a self-attention, before ranks exchange anything."""
 
-    call: Call
+    call: Call | None
+    """None for a block without a record."""
     is_first: bool
     """In its block."""
     queries: int
@@ -41,7 +42,7 @@ class Asked(NamedTuple):
 
 
 AttentionLayer = Callable[[Asked], Callable[..., Tensor] | None]
-"""May give what attends in the kernel's place. That gets q's rows, q, k, v, the mask and `Kernel.attend`."""
+"""May give what attends in the kernel's place. That gets q's rows, q, k, v, the mask and the `Kernel`."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Kernel:
     scale: float | None = None
     by_query: bool = True
     """Whether it may be given only some of the queries. A sparse kernel may not."""
+    is_plain: bool = True
+    """Whether it is nothing but attention, however it rounds."""
 
 
 @dataclass
@@ -107,7 +110,7 @@ class Route:
                 return kernel.attend(q, k, v, mask)
             mask = mask if mask is None or mask.ndim == 4 else mask.reshape(-1, 1, 1, total)
             own_rows = rows.mine if rows and isinstance(sharding, Band) else [(prefix, total)]
-            return spared(own_rows, q, k, v, mask, kernel.attend)
+            return spared(own_rows, q, k, v, mask, kernel)
 
         if not (sharding and rows):
             return attend(q, k, v) if spared else None
@@ -132,7 +135,7 @@ class Route:
         in_place = [stop - start for start, stop in own] == [q.shape[1]]
         asked = Asked(call, self.is_first, q.shape[:3].numel(), k.shape[1], in_place, mask, 0, k.shape[1] - rows.total)
         spared = self.layer(asked) if self.layer else None
-        return spared(own, q, k, v, mask, kernel.attend) if spared else kernel.attend(q, k, v, mask)
+        return spared(own, q, k, v, mask, kernel) if spared else kernel.attend(q, k, v, mask)
 
     def _all_keys(self, sharding: Sharding, k: Tensor, v: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
         """With the values. The stream's are the same for each frame, so they are gathered once."""

@@ -1,13 +1,14 @@
 """Catches calls of torch's own attention."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ..blocks.compiled import Exit
+from ..blocks.compiled import Compiler, Exit, untraced
 from .routes import Kernel, for_each_head
 
 KernelOf = Callable[[float | None, float], Kernel]
@@ -58,3 +59,13 @@ class Catching(TorchFunctionMode):
 
 def mask_of(tensors: tuple[Tensor, ...], is_causal: bool) -> Any:
     return tensors[3] if len(tensors) > 3 else causal if is_causal else None
+
+
+def routed(attend: Callable[..., Tensor], kernel_of: KernelOf, compiler: Compiler | None) -> Catching:
+    """Has every call of torch's attention go to `attend`, which takes what a `Route` does."""
+    caught = partial(untraced(_from_torch), attend, kernel_of)
+    return Catching(compiler.exit("sdpa", caught) if compiler else caught, once=False)
+
+
+def _from_torch(attend: Any, kernel_of: KernelOf, *tensors: Tensor, scale: Any, dropout: float, is_causal: bool) -> Any:
+    return attend(*tensors[:3], mask_of(tensors, is_causal), kernel_of(scale, dropout))

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import ModuleType
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
+from ..attention.anywhere import Anywhere
 from ..attention.routes import AttentionLayer
 from ..attention.sdpa import KernelOf, torchs
 from ..blocks.compiled import Compiler, blocks_of, is_unusual, methods_of
@@ -56,6 +57,9 @@ class Pass:
     watching: Callable[[], AbstractContextManager[None]] | None = None
     """Wraps blocks that no record names, so that each is seen once however it is split."""
     attention: AttentionLayer | None = None
+    groups_queries: bool = False
+    """Whether that needs all of a head's queries together."""
+    in_chunks: bool = False
     backend: Any = None
     compiler: Compiler | None = None
     sharding: Sharding | None = None
@@ -106,6 +110,10 @@ class Adapter(ABC):
         """Whether it must stay outside a compiled graph."""
         return is_unusual(layer)
 
+    def fetched(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """Has its offloaded weights come to the device only once, however often it is called meanwhile."""
+        return nullcontext()
+
     def patches_in(self, args: Mapping[Any, Any]) -> list[Any]:
         """Those that reach a block by its arguments."""
         return []
@@ -143,6 +151,8 @@ class Engine:
         self.meshes: dict[Team, Mesh] = {}
         self.forms: Forms = {}
         self.memories = Memories()
+        self.uncompiled: set[nn.Module] = set()
+        """Modules that techniques wrap, and that must therefore stay outside a graph."""
         self.techniques: dict[str, OnRank] = {name: make(self) for name, make in makers.items()}
         cut = adapter.share.slices.sizes if adapter.share else ()
         self.reflection = Reflection(adapter.modules, rank.device, cut, adapter.is_own)
@@ -247,6 +257,12 @@ def _afterwards(engine: Engine, mesh: Mesh, asked: Splitting, output: Any, findi
     return engine.reflection.packed(changes) if answers else None, 1 if own else 2
 
 
+def _wrap_blocks(stack: ExitStack, blocks: Sequence[nn.Module], wrapper: Callable[..., Any]) -> None:
+    for block in blocks:
+        for method in methods_of(cast(Any, type(block))):
+            stack.enter_context(wrapped(block, partial(wrapper, block), method))
+
+
 def _forward(
     engine: Engine, work: Work, memory: Memory | None, pipelines: list[Pipeline], asked: Splitting | None,
     findings: Findings, one: Pass,
@@ -274,12 +290,12 @@ def _forward(
             inner = work.inside(stack, replace(one, attention=one.attention and splitter.attention))
             layers += [partial(splitter.with_record, inner)] if family else [splitter.noting] * bool(one.attention)
             aside = splitter.aside if family else aside
-            for block in () if family else engine.learnt.blocks:
-                for method in methods_of(cast(Any, type(block))):
-                    stack.enter_context(wrapped(block, partial(splitter.without_record, block), method))
+            _wrap_blocks(stack, () if family else engine.learnt.blocks, splitter.without_record)
             stack.enter_context(splitter.agreement.deciding_alike()) if one.needs.patch else None
         else:
             layers += [as_listed] * bool(one.sharding) + work.inside(stack, one)
+            if one.attention and not one.family and mesh.size(*BLOCK) == 1:
+                _wrap_blocks(stack, engine.learnt.blocks, Anywhere(one, engine.adapter))
         layers = [one.sharding, *layers] if one.sharding else layers
         if one.family and layers:
             aside = partial(pipelines[-1].aside, aside) if pipelines else aside

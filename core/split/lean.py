@@ -119,6 +119,7 @@ class Lean(Replicated):
             return _Some(tokens) if self.agreement.all(fits) else None
 
         k, v, by_query = self._whole(k), self._whole(v), kernel.by_query and not callable(mask)
+        by_query &= not (spared and self.groups_queries)
         own: _Some | None = self._recall(("queries", q.shape, by_query), find)
         if own is None:
             return super()._attend(self._whole(q), k, v, mask, kernel, spared)
@@ -126,7 +127,7 @@ class Lean(Replicated):
         if isinstance(mask, Tensor) and mask.ndim > 1 and mask.shape[-2] == q.shape[1]:
             mask = own.take(mask, mask.ndim - 2)
         qkv = own.take(q, 1), *for_each_head(q, k, v)
-        part = spared(own.spans, *qkv, mask, kernel.attend) if spared else kernel.attend(*qkv, mask)
+        part = spared(own.spans, *qkv, mask, kernel) if spared else kernel.attend(*qkv, mask)
         return own.amid_nan(part, q.shape[1], 1)
 
     def finished(self, outputs: Any, inputs: Sequence[Tensor]) -> Any:

@@ -17,14 +17,15 @@ from torch.overrides import TorchFunctionMode
 
 from ..attention.routes import Kernel, for_each_head
 from ..blocks.compiled import untraced
+from ..blocks.rowwise import goes_by_rows
 from ..blocks.seam import wrapped
 from ..parallel.layout import SEQUENCE
 from ..parallel.mesh import Mesh
 from ..parallel.rows import Span, shares, spans
 from ..parallel.tensor import is_linear
 from ..patches.foreign import is_foreign
-from ..patches.state import Attributes, Dice, Snapshot, read
-from .agreement import Agreement, is_close, numbers
+from ..patches.state import Attributes
+from .agreement import Agreement, numbers
 
 Attend = Callable[[Tensor, Tensor, Tensor, Any, Kernel], Tensor]
 """As a `Route`: q, k, v and the result are `[batch, tokens, heads, dim]`."""
@@ -32,7 +33,7 @@ Spare = Callable[[Tensor, Tensor, Any], Callable[..., Tensor] | None]
 """Given q, k and the mask, it may give what an `AttentionLayer` does."""
 BLOCK = (*SEQUENCE, "tensor")
 """The ranks along these axes work on a block together."""
-_PROBED_ROWS, _LONG = 19, 2048
+_LONG = 2048
 
 
 class _Piece(NamedTuple):
@@ -105,6 +106,8 @@ class Replicated:
     careful: bool
     """Whether ranks compare their inputs before each exchange."""
     spare: Spare | None = None
+    groups_queries: bool = False
+    """Whether that needs all of a head's queries together."""
     shared: int = 0
     """How many pieces of work were split."""
     _longest: int = 0
@@ -155,24 +158,12 @@ class Replicated:
         return self._split(forward, x) if plain and self._is_worth(x, weight.shape[-1], 1) else forward(x)
 
     def _probe(self, piece: _Piece, forward: Callable[..., Any], x: Tensor) -> bool:
-        """Whether some rows alone give those rows of the whole. A real input, such as empty text, may hide mixing."""
         if is_linear(piece.module) and not (_is_quantised(piece.module) or is_foreign(piece.module)):
             return True
         if (key := (piece.kind, x.ndim, x.shape[-1], x.dtype)) not in self.pieces.by_rows:
-            shape, generator = (*[2] * (x.ndim - 2), _PROBED_ROWS), torch.Generator().manual_seed(0)
-            noise = (
-                torch.randn(*shape, x.shape[-1], generator=generator) * torch.rand(*shape, 1, generator=generator)
-            ).to(x)
-            own, dice = slice(self.mesh.index(*SEQUENCE), None, self.mesh.size(*SEQUENCE)), Dice(x.device)
-            before = Snapshot([(dice, read(dice))])
+            own = slice(self.mesh.index(*SEQUENCE), None, self.mesh.size(*SEQUENCE))
             with self.agreement.apart():
-                try:
-                    whole, part = forward(given := noise.clone()), forward(noise.flatten(0, -2)[None, own].contiguous())
-                    fits = torch.equal(given, noise) and whole.shape[:-1] == shape
-                    fits = fits and is_close(part[0], whole.flatten(0, -2)[own], self.agreement.noise)
-                except Exception:
-                    fits = False
-            before.restore()
+                fits = goes_by_rows(forward, x, own, self.agreement.noise)
             self.pieces.by_rows[key] = self.agreement.all(fits)
         return self.pieces.by_rows[key]
 
@@ -213,5 +204,5 @@ class Replicated:
         q, k, v = (x[:, :, own] for x in (q, *for_each_head(q, k, v)))
         part = q.new_empty(*q.shape[:3], v.shape[3])
         if q.shape[2]:
-            part = spared([(0, q.shape[1])], q, k, v, mask, kernel.attend) if spared else kernel.attend(q, k, v, mask)
+            part = spared([(0, q.shape[1])], q, k, v, mask, kernel) if spared else kernel.attend(q, k, v, mask)
         return group.gather(part.to(v.dtype), counts, 2).contiguous()

@@ -19,14 +19,14 @@ from torch.utils._pytree import tree_map_only
 
 from ..attention import sdpa
 from ..attention.routes import Asked
-from ..blocks.compiled import Tracing, untraced
+from ..blocks.compiled import Tracing
 from ..blocks.seam import Call, Layer, Outputs, Run, beneath, through
 from ..parallel.pipefusion import Band
 from ..patches import foreign
 from ..patches.state import Dice, Snapshot, reachable, read
 from .agreement import Agreement, has_nan, is_close, numbers
 from .lean import Lean, Plan
-from .replicated import BLOCK, Attend, Pieces, Replicated
+from .replicated import BLOCK, Pieces, Replicated
 from .verdicts import ASIDE, LEAN, NO_LEAN, RECORD, REPLICATED, of_a_call
 
 if TYPE_CHECKING:
@@ -301,7 +301,9 @@ class Splitter:
         one, exchanges, asked = self._one, self._adapter.exchanges, self._asked
         careful |= plain or bool(block.theirs)
         split = kind(one.mesh, self.agreement, self._learnt.pieces, asked.least_work, careful)
-        split.spare = None if plain or not (one.attention and self._call) else partial(self._spare, [])
+        is_seen = one.attention and (self._call or not one.family)
+        split.spare = partial(self._spare, []) if is_seen and not plain else None
+        split.groups_queries = one.groups_queries
         compiler = None if plain or exchanges else one.compiler
         with ExitStack() as stack:
             if one.compiler:
@@ -310,23 +312,16 @@ class Splitter:
                 stack.enter_context(exchanges.whole(block.module))
             stack.enter_context(split.applied(block.module, list(args.values()), block.patched, bool(compiler)))
             kernel = self._adapter.attending(stack, split.attend, block.module, args, isinstance(split, Lean))
-            attend: Any = partial(untraced(_from_torch), split.attend, kernel)
-            stack.enter_context(sdpa.Catching(compiler.exit("sdpa", attend) if compiler else attend, once=False))
+            stack.enter_context(sdpa.routed(split.attend, kernel, compiler))
             outputs = block.run(args)
         self.counts["shared"] += bool(split.shared)
         return split.finished(outputs, numbers(_tensors(args))) if isinstance(split, Lean) else outputs
 
     def _spare(self, asked: list[Any], q: Tensor, k: Tensor, mask: Any) -> Callable[..., Tensor] | None:
         call, family = self._call, self._one.family
-        assert call and family
-        if not q.shape[1] == k.shape[1] == sum(call.totals.get(kind, 0) for kind in family.tokens):
+        total = sum(call.totals.get(kind, 0) for kind in family.tokens) if call and family else k.shape[1]
+        if not q.shape[1] == k.shape[1] == total:
             return None
         queries = q.shape[:3].numel() // self.agreement.group.size
         asked.append(Asked(call, not asked, queries, k.shape[1], q.shape[:2] == k.shape[:2], mask))
         return self.attention(asked[-1])
-
-
-def _from_torch(
-    attend: Attend, kernel_of: Any, *tensors: Tensor, scale: Any, dropout: float, is_causal: bool
-) -> Tensor:
-    return attend(tensors[0], tensors[1], tensors[2], sdpa.mask_of(tensors, is_causal), kernel_of(scale, dropout))

@@ -53,7 +53,11 @@ class _Graphs(OnRank):
         adapter, engine = self._engine.adapter, self._engine
         blocks, widths = blocks_of(engine.model, engine.family), adapter.exchanges.widths if adapter.exchanges else {}
         method = engine.family.stages[0].method if engine.family else "forward"
-        return Compiler(self._settings, blocks, engine.rank.device, adapter.is_opaque, widths, method)
+
+        def is_opaque(module: Any) -> bool:
+            return module in engine.uncompiled or adapter.is_opaque(module)
+
+        return Compiler(self._settings, blocks, engine.rank.device, is_opaque, widths, method)
 
     def around(self, order: None, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
         self.account = self._compiler.account

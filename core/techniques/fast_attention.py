@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..attention.calibration import Recorder
-from ..attention.fast import CachedAttention, Question
-from ..attention.orders import FastSettings, Order, Orders
-from ..attention.plan import FULL, policy, shares
+from ..attention.fast import CachedAttention, Question, picture_in
+from ..attention.orders import METHODS, FastSettings, Order, Orders
+from ..attention.plan import FULL, AttentionPlan, policy, shares
 from ..attention.routes import Asked
-from ..attention.window import Picture
+from ..attention.sparse import SparseSettings
 from ..parallel.layout import Layout
-from ..plans import Unsuited
+from ..plans import Unsuited, is_blank
 from ..run.call import ModelCall
 from ..run.engine import Engine, OnRank, Pass
-from ..run.technique import Offer, Summary, Technique
+from ..run.technique import Offer, Summary, Technique, Wish
 from ..run.workload import Workload
+from .sparse_attention import SparseAttention
 
 
 class _Account(NamedTuple):
@@ -90,17 +91,24 @@ class _Stores(OnRank):
         """It serves a block's first self-attention, with no mask but of keys."""
         attention, call, mask = self._attention, asked.call, asked.mask
         attention.work["full"] += asked.queries * asked.keys
-        counts = [call.totals.get(kind, 0) for kind in self._family.tokens]
-        if not asked.is_first or call.stage.role != "main" or call.index not in order.tasks or not counts[-1]:
+        if not (call and asked.is_first and call.stage.role == "main" and call.index in order.tasks):
             return None
-        locate, total, size = self._family.picture, sum(counts), math.prod(order.call.grid)
-        start = locate(self._model, call.args, total, size) if locate else total - counts[-1]
-        start, total = start + asked.prefix * (start >= 0), total + asked.prefix + asked.suffix
+        if not call.totals.get(self._family.tokens[-1]):
+            return None
         of_keys = mask is None or (isinstance(mask, Tensor) and mask.shape[-2] == 1)
-        if not 0 <= start <= total - size:
+        if not (picture := picture_in(self._family, self._model, asked, order.call.grid)):
             attention.notices["The model has fewer tokens than its latent suggests, so it attended in full."] = None
-        elif not (asked.is_square and asked.keys == total and of_keys):
+        elif not (asked.is_square and asked.keys == picture.total and of_keys):
             attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
         else:
-            return lambda *rest: attention(order, Question(call.index, Picture(order.call.grid, start, total), *rest))
+            return lambda *rest: attention(order, Question(call.index, picture, *rest[:-1], rest[-1].attend))
         return None
+
+
+def wish_for(method: str, keep: float, plan: str, memory_gb: float, store: str) -> Wish:
+    """From the inputs of the node, or the arguments of the library's function."""
+    if (name := method.replace("\ufeff", "").strip().lower()) not in METHODS:
+        raise ValueError(f"method is {method[:40]!r}. Choose {' or '.join(METHODS)}.")
+    if name == "adaptive":
+        return Wish(SparseAttention, SparseSettings(keep))
+    return Wish(FastAttention, FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store))

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.attention.orders import FastSettings
-from ...core.attention.plan import USUAL_WINDOW, AttentionPlan
+from ...core.attention.orders import METHODS, FastSettings
+from ...core.attention.plan import USUAL_WINDOW
+from ...core.attention.sparse import SparseSettings
 from ...core.blocks.compiled import CompileSettings, blocks_of
 from ...core.blocks.family import Family
 from ...core.cache.plan import Plan
@@ -27,7 +28,8 @@ from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from ...core.techniques.backend import Backend
 from ...core.techniques.block_cache import BlockCache
 from ...core.techniques.compilation import Compilation
-from ...core.techniques.fast_attention import FastAttention
+from ...core.techniques.fast_attention import FastAttention, wish_for
+from ...core.techniques.sparse_attention import SparseAttention
 from . import tuning
 from .attention import Choice
 from .cp_plan import modules_of
@@ -62,7 +64,8 @@ def _own_session(target: Any) -> Session:
 
 def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None:
     """`settings` are a `Wish`, or for the ranks a `Parallel`. None switches it off."""
-    session, needs_steps = _own_session(target), getattr(settings, "kind", None) in (AutoCache, FastAttention)
+    session = _own_session(target)
+    needs_steps = getattr(settings, "kind", None) in (AutoCache, FastAttention, SparseAttention)
     if needs_steps and session.bare and not (scheduler or session.scheduler):
         raise ValueError("This needs to know the steps. Pass the pipeline, or your loop's scheduler as scheduler.")
     session.change(name, settings, scheduler)
@@ -112,9 +115,10 @@ def enable_fast_attention(
     memory_gb: float = FastSettings.memory_gb,
     store: str = "auto",
     scheduler: Any = None,
+    method: str = METHODS[0],
+    keep: float = SparseSettings.keep,
 ) -> None:
-    settings = FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store)
-    _enable(target, FastAttention, settings, scheduler)
+    _enable(target, *wish_for(method, keep, plan, memory_gb, store), scheduler)
 
 
 def enable_attention_backend(target: Any, backend: str = "native") -> None:

@@ -1,7 +1,7 @@
 """How a call of a denoiser or a ControlNet is made, in this process or on a rank."""
 
 from collections.abc import Hashable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ...core.split.replicated import Attend
 from ...core.workers.rank import Rank
 from .attention import Catching, natively, processors, set_to
 from .cp_plan import Declared, Plan
+from .send_model import fetched_once
 
 
 def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
@@ -38,6 +39,9 @@ class AtHome(Adapter):
     def is_opaque(self, layer: nn.Module) -> bool:
         """A LoRA's strength would be a constant of the graph."""
         return is_unusual(layer) or hasattr(layer, "base_layer")
+
+    def fetched(self, module: nn.Module) -> AbstractContextManager[Any]:
+        return fetched_once(module)
 
     def patches_in(self, args: Mapping[Any, Any]) -> list[Any]:
         return [one for one in tree_leaves(dict(args)) if callable(one) and foreign.is_foreign(one)]

@@ -4,8 +4,8 @@ import copy
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -129,6 +129,25 @@ def _move(own: Sequence[tuple[str, str, Tensor]], device: torch.device, module: 
     """The weights in RAM stay as they are, so the way back is no copy."""
     for kind, name, tensor in own:
         vars(module)[kind][name] = tensor.to(device)
+
+
+@contextmanager
+def fetched_once(module: nn.Module) -> Iterator[None]:
+    """Under sequential offloading, by accelerate's hooks in the user's process and by ours on a rank."""
+    with ExitStack() as stack:
+        for layer in module.modules():
+            own = vars(layer)
+            if getattr(hook := own.get("_hf_hook"), "offload", False):
+                hook.pre_forward(layer)
+                stack.callback(hook.post_forward, layer, None)
+                stack.callback(own.update, forward=own["forward"])
+                own["forward"] = own["_old_forward"]
+            for name in _HOOKS:
+                for move in [one for one in own[name].values() if getattr(one, "func", None) is _move]:
+                    move(layer) if "pre" in name else stack.callback(move, layer)
+                    stack.callback(own.update, {name: own[name]})
+                    own[name] = type(own[name])((key, one) for key, one in own[name].items() if one is not move)
+        yield
 
 
 def _weight(rank: Rank, key: Any, mark: int) -> Any:

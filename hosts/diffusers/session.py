@@ -20,6 +20,7 @@ from ...core.blocks.family import Family
 from ...core.blocks.seam import Wrapper, wrapped
 from ...core.run.run import PARALLEL, Run
 from ...core.run.technique import Summary, Wish
+from ...core.techniques.chunks import Chunks
 from ...core.techniques.compilation import Compilation
 from ...core.workers.peers import Peers
 from .clock import Clock, around_steps, subclassed
@@ -253,10 +254,9 @@ class Session:
         guided = bool(guided) and self._context == "cond"
         record, declared = (parallel.record, parallel.declared) if parallel else (None, None)
         workload = DiffusersWorkload(model, record, declared, self._clock, kwargs, guided)
-        run = Run(
-            DiffusersHost(workload, self._residents.get(name)), wishes.values(), parallel and parallel.ranks.config
-        )
-        self._runs[name] = Denoiser(run, workload), [*wishes, *[PARALLEL] * bool(parallel)]
+        host = DiffusersHost(workload, self._residents.get(name))
+        run = Run(host, [*wishes.values(), Wish(Chunks, None)], parallel and parallel.ranks.config)
+        self._runs[name] = Denoiser(run, workload), [*(wishes | run.techniques), *[PARALLEL] * bool(parallel)]
         if any(technique.predicts for technique in run.techniques.values()):
             self._auto = Forecasting(run, self._clock.scheduler)
 

@@ -29,7 +29,7 @@ RELEASED = {
         f"{LINKS} speedup:FLOAT psnr_floor:FLOAT {SAMPLER} seeds:INT".split(),
         ["STRING", "IMAGE"],
     ),
-    "BlockstrideFastAttention": (["model:MODEL"], ["plan:STRING", "memory_gb:FLOAT", "store:COMBO"], ["MODEL"]),
+    "BlockstrideFastAttention": (["model:MODEL"], "plan:STRING memory_gb:FLOAT store:COMBO method:COMBO keep:FLOAT".split(), ["MODEL"]),
     "BlockstrideCalibrateAttention": (
         ["model:MODEL", "positive:CONDITIONING", "latent_image:LATENT"],
         f"{LINKS} threshold:FLOAT saving:FLOAT {SAMPLER} window:FLOAT share_branches:BOOLEAN memory_gb:FLOAT".split(),

@@ -15,6 +15,7 @@ from ....core.attention.routes import Kernel, Route, Router
 from ....core.blocks.compiled import Cover, untraced
 from ....core.blocks.family import parameters_of
 from ....core.blocks.seam import Call, wrapped
+from ....core.patches import foreign
 from ....core.split.replicated import Attend
 from . import kernels
 from .backends import OVERRIDE, PREFERRED, TORCHS, unwrapped
@@ -148,7 +149,8 @@ def _attend(
         return _ours(result, count, heads_first_out)
 
     like_torchs, by_query = getattr(stock, "__name__", "") in TORCHS, kernels.goes_by_query(stock, theirs)
-    kernel = Kernel(plain, like_torchs, theirs is not None or not by_query, kw.get("scale"), by_query)
+    is_plain = by_query and (theirs is None or foreign.is_trusted(theirs))
+    kernel = Kernel(plain, like_torchs, theirs is not None or not by_query, kw.get("scale"), by_query, is_plain)
     key_heads = heads if heads_first else heads * k.shape[2:].numel() // q.shape[2:].numel()
     keys, values = (_ours(tensor, key_heads, heads_first) for tensor in (k, v))
     result = route(_ours(q, heads, heads_first), keys, values, mask, kernel)

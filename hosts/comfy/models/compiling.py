@@ -28,6 +28,11 @@ def stock_settings(model_options: Mapping[str, Any]) -> CompileSettings | None:
     return CompileSettings(str(given["backend"])[:100], "max-autotune" in str(given.get("mode")), given.get("dynamic"))
 
 
+def is_compiled(patcher: Any) -> bool:
+    """As a whole, by ComfyUI's node or by another pack's."""
+    return _STOCK_SETTINGS in patcher.model_options or hasattr(patcher.object_patches.get("diffusion_model"), "_orig_mod")
+
+
 def is_opaque(device: torch.device, layer: Any) -> bool:
     """ComfyUI's layers may also be offloaded, or patched as they run."""
     if not (is_linear(layer) or "Norm" in type(layer).__name__) or getattr(layer, "weight", None) is None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from comfy import ops
 from comfy.cli_args import args
 from torch import Tensor, nn
 
@@ -33,6 +34,23 @@ def unfetched(model: nn.Module, family: Family, skips: Callable[[nn.Module], boo
     with ExitStack() as stack:
         for _, block in family.blocks(model):
             stack.enter_context(wrapped(block, partial(modules, block), "modules"))
+        yield
+
+
+@contextmanager
+def fetched_once() -> Iterator[None]:
+    """Each layer keeps a copy of what ComfyUI first gives it, since the buffer that holds that is soon used again."""
+    kept: dict[nn.Module, list[Any]] = {}
+
+    def cast(stock: Callable[..., Any], layer: Any, *args: Any, offloadable: bool = False, **kwargs: Any) -> Any:
+        if layer not in kept:
+            *given, stream = stock(layer, *args, offloadable=True, **kwargs)
+            own = layer.weight, getattr(layer, "bias", None)
+            kept[layer] = [new if new is None or new is old else new.clone() for new, old in zip(given, own, strict=True)]
+            ops.uncast_bias_weight(layer, *given, stream)
+        return (*kept[layer], None) if offloadable else tuple(kept[layer])
+
+    with wrapped(ops, cast, "cast_bias_weight"):
         yield
 
 

@@ -1,7 +1,7 @@
 """How a model call is made: in ComfyUI's own process, or on a rank."""
 
 from collections.abc import Hashable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 from operator import attrgetter
 from types import ModuleType
@@ -25,7 +25,7 @@ from ....core.workers.rank import Rank
 from ..models import kernels, own_caches, patches
 from ..models.attention import Overriding, above_override, beneath_overrides
 from ..models.compiling import Doors, is_opaque
-from ..models.weights import scaled_together, self_scaling, unfetched, unrecorded
+from ..models.weights import fetched_once, scaled_together, self_scaling, unfetched, unrecorded
 from ..ranks import model_jobs
 from ..ranks.model_jobs import Hooks
 from ..stages.controlnet_jobs import with_residuals
@@ -48,6 +48,9 @@ class AtHome(Adapter):
 
     def is_opaque(self, layer: nn.Module) -> bool:
         return is_opaque(self._device, layer)
+
+    def fetched(self, module: nn.Module) -> AbstractContextManager[Any]:
+        return fetched_once()
 
     def patches_in(self, args: Mapping[Any, Any]) -> list[Any]:
         """A patch around a block may also swap the attention function for the length of its call."""
@@ -76,7 +79,7 @@ class AtHome(Adapter):
     def _inside(self, stack: ExitStack, one: Pass) -> list[Layer]:
         stack.enter_context(kernels.preferences_kept(self._preferring))
         stack.enter_context(own_caches.chosen_together(self.model, one.mesh))
-        if one.layers or one.watching or one.attention or one.compiler or one.mesh.size(*TEAM) > 1:
+        if one.layers or one.watching or one.attention or one.compiler or one.in_chunks or one.mesh.size(*TEAM) > 1:
             stack.enter_context(unrecorded())
         if one.mesh.size(*SEQUENCE) > 1:
             if (group := one.mesh.group(*SEQUENCE)) not in self._self_scaling:

@@ -11,6 +11,7 @@ from ....core.run.run import PARALLEL, Run
 from ....core.run.technique import Summary, Wish
 from ....core.techniques.auto_cache import AutoCache
 from ....core.techniques.backend import Backend
+from ....core.techniques.chunks import Chunks
 from ....core.techniques.compilation import Compilation
 from ..models import backends, compiling
 from ..server.report import Reporter
@@ -76,7 +77,10 @@ class Wishes:
             self._notices[COMPILE].append("This node goes before TorchCompileModel, which is off.")
         elif self._stock_compile:
             self.granted[COMPILE] = Wish(Compilation, self._stock_compile)
-        if patcher.get_additional_models_with_key("multigpu"):
+        is_split = patcher.get_additional_models_with_key("multigpu")
+        if not (is_split or (outside and compiling.is_compiled(patcher))):
+            self.granted[Chunks.name] = Wish(Chunks, None)
+        if is_split:
             for name, wish in list(self.granted.items()):
                 if name == PARALLEL or not (wish.kind.predicts or name == BACKEND):
                     self._refuse(name, _WORK_UNITS)
@@ -104,6 +108,8 @@ class Wishes:
                     notices.append(f"TorchCompileModel was applied block by block: {told}.")
                     figures = figures | {"compiled": compiled}
                 notices += remarks
+            if not place and Chunks.name in run.techniques and (chunks := run.summary(Chunks.name))[2]["chunked_calls"]:
+                line, figures = f"{line}, and {chunks[0]}", figures | {"chunked_calls": chunks[2]["chunked_calls"]}
             request.reporter.say(line, notices, figures, seconds)
             kind = {CACHE: "cache", PARALLEL: "Parallel Config"}.get(name, f"{request.reporter.title} node")
             for reporter in request.replaced:

@@ -1,0 +1,91 @@
+"""Runs each block's MLPs on chunks of tokens, where a long clip's activations would not fit. No node asks for it."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..blocks.compiled import blocks_of, untraced
+from ..blocks.rowwise import goes_by_rows
+from ..blocks.seam import wrapped
+from ..parallel.layout import Layout
+from ..parallel.planner import USABLE
+from ..parallel.rows import spans
+from ..parallel.tensor import is_linear
+from ..patches import foreign
+from ..plans import Unsuited
+from ..run.engine import Engine, OnRank, Pass
+from ..run.technique import Summary, Technique
+from ..run.workload import Workload
+from ..split.agreement import noise_of
+
+ROWS = 4096
+_WORTH = 0.2  # of the card. With fewer activations than that, it is the weights that don't fit.
+
+
+class Chunks(Technique):
+    name = "chunks"
+
+    def __init__(self, settings: None, workload: Workload) -> None:
+        room = USABLE * workload.device_memory()
+        if room == float("inf") or not any(map(any, map(_mlps, workload.blocks))):
+            raise Unsuited("There is nothing to chunk.")
+        if workload.activations() * workload.batch <= max(room - workload.weights(), _WORTH * room):
+            raise Unsuited("The activations fit.")
+        self.on_rank = _InChunks
+
+    def summary(self, layout: Layout, accounts: Sequence[int]) -> Summary:
+        calls = max(accounts, default=0)
+        return f"ran {calls} MLP calls in chunks of tokens, to save VRAM", [], {"chunked_calls": calls}
+
+
+def _mlps(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that widen their one input, and narrow it again."""
+    for child in module.children():
+        layers: list[Any] = [one for one in child.modules() if is_linear(one)]
+        named = [p for p in inspect.signature(type(child).forward).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        widens = len(layers) > 1 and not is_linear(child) and len(named) == 2
+        if widens and any(one.out_features == layers[0].in_features for one in layers[1:]):
+            yield child
+        else:
+            yield from _mlps(child)
+
+
+def _scales_by_all_rows(layer: nn.Module) -> bool:
+    return getattr(layer, "quant_format", None) == "nvfp4" and getattr(layer, "input_scale", None) is None
+
+
+class _InChunks(OnRank):
+    def __init__(self, engine: Engine) -> None:
+        mlps = (mlp for block in blocks_of(engine.model, engine.family) for mlp in _mlps(block))
+        self._mlps = [mlp for mlp in mlps if not any(map(_scales_by_all_rows, mlp.modules()))]
+        self._fetched, self._by_rows, self.account = engine.adapter.fetched, dict[Hashable, bool](), 0
+        engine.uncompiled.update(self._mlps)
+
+    def around(self, order: None, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
+        with ExitStack() as stack:
+            for mlp in self._mlps:
+                if not any(any(foreign.on(module)) for module in mlp.modules()):  # a patch must see all rows, once
+                    stack.enter_context(wrapped(mlp, partial(untraced(_InChunks._forward), self, mlp)))
+            return proceed(replace(one, in_chunks=True))
+
+    def _forward(self, mlp: nn.Module, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) is not Tensor or x.ndim < 2 or (count := x.shape[:-1].numel()) < 2 * ROWS:
+            return forward(*args, **kwargs)
+        if (kind := (*map(type, mlp.modules()), x.ndim, x.dtype)) not in self._by_rows:
+            self._by_rows[kind] = goes_by_rows(forward, x, slice(1, None, 2), noise_of(mlp, x.dtype))
+        if not self._by_rows[kind]:
+            return forward(x)
+        rows, output, self.account = x.flatten(0, -2), None, self.account + 1
+        with self._fetched(mlp):
+            for start, stop in spans(count, -(-count // ROWS)):
+                part = forward(rows[None, start:stop])[0]
+                output = part.new_empty(count, part.shape[-1]) if output is None else output
+                output[start:stop] = part
+        assert output is not None
+        return output.view(*x.shape[:-1], -1)
