@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 WEB_DIRECTORY = "web"
 _LIBRARY = {f"enable_{name}" for name in ("cache", "pruning", "fast_attention", "attention_backend", "compile")}
-_LIBRARY |= {"enable_parallel", "calibrate_attention", "tune_cache", "warm_up", "report", "disable"}
+_LIBRARY |= {"accelerate", "enable_parallel", "calibrate_attention", "tune_cache", "warm_up", "report", "disable"}
 
 
 def __getattr__(name: str) -> Any:

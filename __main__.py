@@ -26,7 +26,11 @@ from .tools.editor.graph import NotAWorkflow
 
 
 def _accelerate(options: argparse.Namespace) -> None:
-    edit = rules.remove if options.remove else partial(rules.accelerate, cache=not options.no_cache)
+    edit = (
+        rules.remove
+        if options.remove
+        else partial(rules.accelerate, cache=not options.no_cache, quality=options.quality)
+    )
     try:
         changes = files.edit_file(options.workflow, options.output, edit)
     except NotAWorkflow as error:
@@ -77,10 +81,13 @@ def _parser() -> argparse.ArgumentParser:
         one.set_defaults(command=function)
         return one
 
-    edit = command(_accelerate, "Put a cache, Parallel Config and Parallel VAE into a workflow, where they help.")
+    edit = command(
+        _accelerate, "Put Accelerate before each sampler of a workflow, and Parallel VAE before its VAE's users."
+    )
     edit.add_argument("workflow", type=Path, metavar="IN", help="JSON in the canvas's or the API's format, or a PNG")
     edit.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="JSON, or a PNG if IN is one")
     ways = edit.add_mutually_exclusive_group()
+    ways.add_argument("--quality", choices=("exact", "close", "fast"), default="close", help="as on the node")
     ways.add_argument("--no-cache", action="store_true", help="add only what leaves the picture as it is")
     ways.add_argument("--remove", action="store_true", help="take out what this command has added")
 

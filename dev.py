@@ -30,7 +30,7 @@ CURRENT, OLDEST = PINNED
 WINDOWS_CUDA_WHEELS = "https://download.pytorch.org/whl/cu130"
 MANIFEST = "blockstride-bundle.json"
 COMMANDS = {
-    "demo": "run the demo workflow plain, cached and on two ranks; --real uses published weights; see --help",
+    "demo": "run the demo workflow plain and with Accelerate; --real uses published weights; see --help",
     "test": "run ruff, mypy and pytest; --all adds the long cases; --gpu tests the cards; the rest go to pytest",
     "bench": "measure speed ratios; --gpu takes ten minutes on the cards; see --help",
     "bundle": "pack ComfyUI for a GPU machine with no network, where test --gpu and bench --gpu take --bundle FILE",

@@ -27,6 +27,7 @@ AT_MOST += (
     "times Ulysses'",
     "calls added",
     "plain copies",
+    "times the error",
 )
 """The figures for which less is better."""
 
@@ -135,7 +136,9 @@ def paired(case: Case, servers: Servers) -> Round:
 
 
 def held(case: Case, servers: Servers) -> Round:
-    sizes = {name: report_of(servers.main.run(case.workflow(way.node)))["weight_bytes"] for name, way in case.ways.items()}
+    sizes = {
+        name: report_of(servers.main.run(case.workflow(way.node)))["weight_bytes"] for name, way in case.ways.items()
+    }
     whole = max(sizes.pop("ulysses"))
     return {name: {"MB held": max(own) / 1e6, "share of the model": max(own) / whole} for name, own in sizes.items()}
 

@@ -40,6 +40,7 @@ def scenes() -> dict[str, Scene]:
     found = {f"ddpm-{n}-{by}-{name}": Scene("ddpm", [range(n + 1)], 1, name, 4, by) for n, by, name in real}
     flows = [*product(("demo", "flux"), _STEPS, [1], ["euler"]), *product(("demo", "flux"), (8, 28), [4], ["euler"])]
     flows += product(("demo", "flux"), [20], [1], ("res_multistep", *_NOISY))
+    flows += product(("demo", "flux"), (14, 20), [4], ["euler"])
     flows += [("rough", 8, 1, "euler"), ("rough", 28, 1, "euler"), ("minimax", 20, 1, "res_multistep")]
     found |= {f"{m}-{n}-cfg{cfg}-{sampler}": Scene(m, [shifted(m, n)], cfg, sampler) for m, n, cfg, sampler in flows}
     for half in (2, 10):
@@ -109,6 +110,17 @@ def measure(name: str, scene: Scene, rivals: bool) -> list[Point]:
     return [*contest.baselines(), *contest.solvers([2.0] * (len(scene.slices[0]) == 9))]
 
 
+def accelerated(name: str, scene: Scene, qualities: Sequence[str]) -> Iterator[bool]:
+    contest = Contest(Subject(scene.model, scene.seeds), scene)
+    for quality in qualities:
+        ours, fewer = contest.accelerated(quality)
+        print(
+            f"{name:36}{quality:6}{ours.work:5.2f}x {ours.psnr[0]:6.1f} dB, fewer steps {fewer.psnr[0]:5.1f}",
+            flush=True,
+        )
+        yield from [ours.psnr[0] >= 34.5] * (quality == "close")
+
+
 def plot(name: str, points: Sequence[Point]) -> Image.Image:
     axes = {"work": "times fewer blocks run", "clock": "times less wall-clock time"}
     rows = []
@@ -125,6 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py quality", description=__doc__, epilog=f"Scenes: {', '.join(known)}")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="such as 'demo-28-*'")
     parser.add_argument("--baselines", action="store_true", help="leave out the other caches, which take longest")
+    parser.add_argument("--accelerate", nargs="+", choices=("close", "fast"), help="score only these of Accelerate")
     options = parser.parse_args()
     patterns, met = options.only, list[bool]()
     if not (names := [name for name in known if any(fnmatch(name, pattern) for pattern in patterns)]):
@@ -133,6 +146,9 @@ def main() -> None:
     (folder := ROOT / "output" / "quality").mkdir(parents=True, exist_ok=True)
     with torch.inference_mode():
         for name in names:
+            if options.accelerate:
+                met += accelerated(name, known[name], options.accelerate)
+                continue
             points = measure(name, known[name], not options.baselines)
             (folder / f"{name}.json").write_text(json.dumps([asdict(point) for point in points], indent=1))
             plot(name, points).save(folder / f"{name}.png")

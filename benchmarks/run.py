@@ -19,16 +19,16 @@ from ..core.parallel.cards import own_device
 from ..demo.server import Failed, Server
 from ..dev import ROOT, link
 from ..testbed import table
-from . import exchange, full_size, measures, stack, stages, steps
+from . import exchange, full_size, measures, sparse, stack, stages, steps
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack"}
-_ON_CARDS = *full_size.NAMES, "stack-wan", "wan", "idle-dbcache", "cfg-wan", "flux", "overhead-flux", "window"
+_ON_CARDS = *full_size.NAMES, "stack-wan", "wan", "idle-dbcache", "cfg-wan", "flux", "overhead-flux", "sparse"
 _GPU_SECONDS = 480  # no case starts after this, so that the last ends within ten minutes
 
 
 def _cases(devices: str) -> dict[str, Case]:
-    others = (module.cases(devices) for module in (stack, stages, steps, exchange, full_size))
+    others = (module.cases(devices) for module in (stack, stages, steps, sparse, exchange, full_size))
     return cases(devices) | {name: case for some in others for name, case in some.items()}
 
 
@@ -68,9 +68,11 @@ def rows_of(case: Case, rounds: Sequence[measures.Round]) -> Iterator[tuple[str,
 
 def _rounds(case: Case, servers: measures.Servers, count: int, deadline: float) -> Iterator[measures.Round]:
     """At least one. No further one starts that would end after the deadline."""
-    homes, start = (measures, full_size, stack, steps, exchange), time.monotonic()
+    homes, start = (measures, full_size, stack, steps, sparse, exchange), time.monotonic()
     measure = next(vars(home)[case.measure] for home in homes if case.measure in vars(home))
-    for done in range(1, 2 if case.measure in ("weights", "peak", "mapped", "held") else count + 1):  # memory does not wander
+    for done in range(
+        1, 2 if case.measure in ("weights", "peak", "mapped", "held", "sparse_error") else count + 1
+    ):  # memory does not wander
         yield measure(case, servers)
         if time.monotonic() + (time.monotonic() - start) / done > deadline:
             break

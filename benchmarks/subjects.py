@@ -20,11 +20,13 @@ from torch import Tensor, nn
 
 from ..core.cache.settings import BlockSettings
 from ..core.likeness import psnr
+from ..core.parallel.layout import ParallelConfig
+from ..core.run.goal import Goal
 from ..core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from ..core.techniques.block_cache import BlockCache
 from ..demo import pack, published, vocabulary
 from ..hosts.comfy.models.families import family_of
-from ..hosts.comfy.sampling.requests import with_technique
+from ..hosts.comfy.sampling.requests import with_goal, with_technique
 from ..hosts.comfy.server.report import Reporter
 from ..hosts.comfy.tuning.runs import Job
 from ..testbed.miniatures import WITH_RECORD
@@ -79,6 +81,9 @@ class Subject:
     def cached(self, settings: AutoCacheSettings | BlockSettings) -> Any:
         kind = BlockCache if isinstance(settings, BlockSettings) else AutoCache
         return with_technique(self.model, kind, settings, Reporter("", None))
+
+    def accelerated(self, quality: str) -> Any:
+        return with_goal(self.model, Goal(quality, ParallelConfig(("cpu",))), Reporter("", None))
 
     def job(self, source: int, cfg: float, sampler: str) -> Job:
         """A batch of seeds, each with a prompt of its own. MiniMax H3 takes only one."""

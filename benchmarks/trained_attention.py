@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from ..core.attention.sdpa import Catching
+from ..core.attention.sdpa import Catching, torchs
 from ..demo import published
 
 DINO, _LAYERS, _SIDE = "facebook/dinov2-small", (2, 5, 8, 11), 126
@@ -36,7 +35,7 @@ def _caught(run: Any) -> list[tuple[Tensor, ...]]:
     found = []
 
     def attend(*qkv: Tensor, **rest: Any) -> Tensor:
-        exact = scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
+        exact = torchs(None, 0).attend(qkv[0], qkv[1], qkv[2], None)
         found.append((*qkv, exact))
         return exact
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,6 +14,7 @@ from .cache.schedule import same_sigma
 
 FORMAT, VERSION = "blockstride-plan", 2
 MAX_CHARACTERS, MAX_STEPS, _MAX_NAME = 1_000_000, 10_000, 200
+_FENCE = re.compile(r"\A(`{1,9}|~{3,9})[ \t]{0,9}\w{0,9}|(`{1,9}|~{3,9})\Z")  # as around code in Markdown
 _OVERHANG = 0.1  # how far a run may reach outside the plan's sigmas, as a share of their range
 
 
@@ -78,7 +80,9 @@ def read(text: str) -> tuple[Setup, dict[str, Any]]:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"The plan is longer than {MAX_CHARACTERS:,} characters, so it is not from Blockstride.")
     try:
-        fields = json.loads(text.lstrip("\ufeff").replace("\xa0", " "), object_pairs_hook=_fields)
+        fields = json.loads(
+            _FENCE.sub("", text.replace("\ufeff", "").replace("\xa0", " ").strip()), object_pairs_hook=_fields
+        )
     except RecursionError:
         raise ValueError("The plan is nested too deeply. A plan is one object that holds flat lists.") from None
     except json.JSONDecodeError as error:

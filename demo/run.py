@@ -1,4 +1,4 @@
-"""Posts the demo workflow to a headless ComfyUI three ways: plain, cached and on two ranks."""
+"""Posts the demo workflow to a headless ComfyUI three ways: plain, and with Accelerate at close and at fast."""
 
 import argparse
 import json
@@ -13,15 +13,19 @@ import torch
 from ..dev import ROOT
 from . import real
 from .pictures import likeness_of, pictures, side_by_side
-from .server import Failed, Server, Workflow
+from .server import Failed, Result, Server, Workflow
 
 TEMPLATE = "blockstride_demo"
 OUTPUT = ROOT / "output"
 
 
+def _template(name: str) -> Workflow:
+    return dict(json.loads((ROOT / "workflows" / "api" / f"{name}.json").read_text("utf-8")))
+
+
 def variant(*, cache: bool, devices: str | None, seed: int | None = None) -> Workflow:
-    """The shipped workflow, with the nodes that this way does not use taken out."""
-    workflow: Workflow = json.loads((ROOT / "workflows" / "api" / f"{TEMPLATE}.json").read_text("utf-8"))
+    """The template with a block cache and ranks, with the nodes that this way does not use taken out."""
+    workflow = _template("cache_and_gpus")
     nodes = {node["class_type"]: (key, node) for key, node in workflow.items()}
     if seed is not None:
         nodes["KSampler"][1]["inputs"]["seed"] = seed
@@ -39,18 +43,27 @@ def variant(*, cache: bool, devices: str | None, seed: int | None = None) -> Wor
     return workflow
 
 
-def compare(server: Server, devices: str) -> dict[str, np.ndarray]:
-    columns: dict[str, np.ndarray] = {}
-    print(f"\n{'':10} {'time':>7} {'PSNR':>10}  work done", flush=True)
-    for name, cache, ranks in (("plain", False, None), ("cached", True, None), ("two ranks", False, devices)):
-        warm_up = variant(cache=cache, devices=ranks, seed=0)  # loads the model and starts the ranks
-        next(node for node in warm_up.values() if node["class_type"] == "KSampler")["inputs"]["steps"] = 1
-        server.run(warm_up)
-        result = server.run(variant(cache=cache, devices=ranks))
-        columns[name] = pictures(server, result)
-        shown = "" if name == "plain" else likeness_of(columns[name], columns["plain"])
-        work = [" ".join([report["summary"], *report["notices"]]) for report in result.reports().values()]
-        print(f"{name:10} {result.seconds:5.2f} s {shown:>10}  {'; '.join(work) or 'every block'}", flush=True)
+def compare(server: Server) -> dict[str, np.ndarray]:
+    """The model is tiny, so Accelerate gains by skipping steps, and not by a second GPU."""
+
+    def sampled(quality: str | None, **changes: int) -> Result:
+        workflow = _template(TEMPLATE)
+        sampler, ours = (
+            next(n for n in workflow.values() if kind in n["class_type"]) for kind in ("KSampler", "Accelerate")
+        )
+        sampler["inputs"] |= changes if quality else changes | {"model": ours["inputs"]["model"]}
+        ours["inputs"]["quality"] = quality or "exact"
+        return server.run(workflow)
+
+    sampled(None, steps=1)  # loads the models
+    columns, plain = dict[str, np.ndarray](), 0.0
+    print(f"\n{'':6} {'time':>7} {'gain':>5} {'PSNR':>10}  what Accelerate chose", flush=True)
+    for name, quality in (("plain", None), ("close", "close"), ("fast", "fast")):
+        result = sampled(quality)
+        columns[name], plain = pictures(server, result), plain or result.seconds
+        shown = likeness_of(columns[name], columns["plain"]) if quality else ""
+        said = "; ".join(" ".join([report["summary"], *report["notices"]]) for report in result.reports().values())
+        print(f"{name:6} {result.seconds:5.2f} s {plain / result.seconds:4.1f}x {shown:>10}  {said}", flush=True)
     return columns
 
 
@@ -86,9 +99,8 @@ def main() -> None:
 
     print("Starting ComfyUI.", flush=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base, Server(Path(base), flags) as server:
-        side_by_side(compare(server, devices)).save(OUTPUT / "demo.png")
+        side_by_side(compare(server)).save(OUTPUT / "demo.png")
         print(f"\nThe pictures are in {OUTPUT / 'demo.png'}")
-        print("The model is tiny, so this shows that ranks are exact, not what they gain. For that: dev.py bench")
         if serve:
             address = f"{server.url}/?template={TEMPLATE}&source=blockstride"
             print(f"\nComfyUI is open at {address}\nCtrl-C stops it.", flush=True)

@@ -12,6 +12,7 @@ from server import PromptServer
 from ..hosts.comfy.install import paths
 from ..hosts.comfy.ranks import pool
 from ..hosts.comfy.server import input_order, routes, warm_up
+from .accelerate import Accelerate
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .compare import Compare
 from .demo import DemoPrompt
@@ -38,4 +39,4 @@ class Extension(ComfyExtension):  # type: ignore[misc]
         stages = ParallelVAEDecode, ParallelVAE, ParallelTextEncoder, ParallelControlNet
         steps = ApplyFastAttention, CalibrateAttention, AttentionBackend, CompileBlocks
         others = Compare, LoadPipeline, RunPipeline, DemoPrompt, WarmUpSteps
-        return [*caches, *steps, ParallelConfigNode, *stages, *others]
+        return [Accelerate, *caches, *steps, ParallelConfigNode, *stages, *others]

@@ -1,5 +1,6 @@
 """The cache nodes."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +11,10 @@ from ..core.cache.settings import CHOICES, BlockSettings, DBCacheSettings, DBPru
 from ..core.plans import is_blank
 from ..core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.tuning import plan_files
 
+MENU, ADVANCED = "Blockstride", "Blockstride/advanced"
+MODEL_TIP = "Link it to the sampler or guider."
 _FACE = {"threshold", "first_blocks", "last_blocks"}
 _WIDGETS: dict[str, tuple[tuple[float, float] | None, str]] = {  # range and tooltip
     "threshold": ((0, 10), "The relative change below which blocks are skipped. Higher is faster; 0 skips nothing."),
@@ -24,7 +28,7 @@ _WIDGETS: dict[str, tuple[tuple[float, float] | None, str]] = {  # range and too
     "end_percent": ((0, 1), "Nothing is skipped after this share of the model's schedule."),
     "important_tokens": ((0, 10), "Above 0, only tokens whose own change is over this are measured, if there are any."),
     "subsample": ((1, 1024), "Measures every so many channels."),
-    "store": (None, "Where stored values wait. ram frees the card, at the cost of copying them in each call."),
+    "store": (None, "Where stored values wait. ram saves VRAM, at the cost of copying them in each call."),
     "probe": (None, "What is measured: what the first blocks add, or their whole output."),
     "max_skips": ((0, 10000), "The most steps to skip in a run. 0 is no cap."),
     "max_skips_in_a_row": ((0, 10000), "The most steps to skip in a row. 0 is no cap."),
@@ -61,18 +65,29 @@ def _widgets(names: str, defaults: BlockSettings) -> list[Any]:
 def speedup_input() -> Any:
     return io.Float.Input(
         "speedup", default=AutoCacheSettings().speedup, min=1.0, max=20.0, step=0.1, round=0.01, optional=True,
-        tooltip="How many times fewer model calls to make. 1 skips nothing.",
+        tooltip="How many times faster to sample. Start with 2, or with 1.5 under 16 steps. 1 skips nothing.",
     )  # fmt: skip
 
 
-def patch_schema(name: str, title: str, description: str, widgets: list[Any]) -> io.Schema:
+def plan_fingerprint(plan: Any) -> str:
+    """A saved plan may change under its name."""
+    try:
+        return plan_files.text_of(plan) if isinstance(plan, str) else ""
+    except (ValueError, OSError):  # the node itself reports that
+        return ""
+
+
+def patch_schema(
+    name: str, title: str, description: str, widgets: list[Any], aliases: Sequence[str] = (), menu: str = ADVANCED
+) -> io.Schema:
     return io.Schema(
         node_id=f"Blockstride{name}",
         display_name=title,
-        category="Blockstride",
+        category=menu,
+        search_aliases=list(aliases),
         description=description,
-        inputs=[io.Model.Input("model", tooltip="From any loader, before or after other patches."), *widgets],
-        outputs=[io.Model.Output()],
+        inputs=[io.Model.Input("model", tooltip="From any model loader. It may come before or after LoRAs."), *widgets],
+        outputs=[io.Model.Output(tooltip=MODEL_TIP)],
         hidden=[io.Hidden.unique_id],
         not_idempotent=True,
     )
@@ -81,16 +96,22 @@ def patch_schema(name: str, title: str, description: str, widgets: list[Any]) ->
 class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
-        tooltip = "A plan from Tune Cache, linked or pasted. It goes before speedup."
+        tooltip = "Optional: link or paste a plan from Tune Cache, or type a saved plan's name. speedup is then unused."
         plan = io.String.Input("plan", default="", optional=True, tooltip=tooltip)
         description = "Gives the speed-up that you set, on any model, by forecasting whole steps."
-        return patch_schema("AutoCache", "Apply Auto Cache", description, [speedup_input(), plan])
+        return patch_schema(
+            "AutoCache", "Apply Auto Cache", description, [speedup_input(), plan], ["teacache", "skip steps"]
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, plan: Any = "", **given: Any) -> str:
+        return plan_fingerprint(plan)
 
     @classmethod
     def execute(cls, model: Any, plan: str = "", **given: Any) -> io.NodeOutput:
         from ..hosts.comfy.sampling.requests import with_technique
 
-        settings = AutoCacheSettings(plan=None if is_blank(plan) else Plan.from_json(plan), **given)
+        settings = AutoCacheSettings(plan=None if is_blank(plan) else Plan.from_json(plan_files.text_of(plan)), **given)
         reporter = Reporter("Auto Cache", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_technique(model, AutoCache, settings, reporter))
 
@@ -99,7 +120,13 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
         description = "Skips the middle blocks in steps where the first blocks' work has barely changed."
-        return patch_schema("DBCache", "Apply DBCache", description, _widgets(_DBCACHE, DBCacheSettings()))
+        return patch_schema(
+            "DBCache",
+            "Apply DBCache",
+            description,
+            _widgets(_DBCACHE, DBCacheSettings()),
+            ["teacache", "first block cache"],
+        )
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:

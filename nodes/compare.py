@@ -26,9 +26,9 @@ class Compare(io.ComfyNode):  # type: ignore[misc]
                 ),
             ],
             outputs=[
-                io.Image.Output(display_name="difference"),
-                io.Float.Output(display_name="psnr"),
-                io.Float.Output(display_name="ssim"),
+                io.Image.Output(display_name="difference", tooltip="Bright where the two differ."),
+                io.Float.Output(display_name="psnr", tooltip="In dB. Above 40, a difference is hard to see."),
+                io.Float.Output(display_name="ssim", tooltip="1 is identical."),
             ],
             hidden=[io.Hidden.unique_id],
         )  # fmt: skip

@@ -3,6 +3,7 @@
 from comfy_api.latest import io
 
 from ..demo import vocabulary
+from .cache import ADVANCED
 
 
 class DemoPrompt(io.ComfyNode):  # type: ignore[misc]
@@ -12,11 +13,11 @@ class DemoPrompt(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideDemoPrompt",
             display_name="Demo Prompt",
-            category="Blockstride",
+            category=ADVANCED,
             description="Conditioning for Blockstride's embedded miniature, and for no other model.",
             is_dev_only=True,
             inputs=[io.String.Input("text", multiline=True, tooltip=f"It knows these words. {words}.")],
-            outputs=[io.Conditioning.Output()],
+            outputs=[io.Conditioning.Output(tooltip="For the sampler of the demo.")],
         )
 
     @classmethod

@@ -8,6 +8,7 @@ from ..core.parallel.devices import MAX_RANKS, parse_devices, parse_speeds
 from ..core.parallel.layout import MAX_BANDS, ParallelConfig
 from ..hosts.comfy.ranks import pool
 from ..hosts.comfy.server.report import Reporter
+from .cache import ADVANCED, MODEL_TIP
 
 Config = io.Custom("PARALLEL_CONFIG")
 
@@ -30,23 +31,24 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideParallelConfig",
             display_name="Parallel Config",
-            category="Blockstride",
-            description="Spreads the model over worker ranks, one for each GPU. Without bands, it is exact.",
+            category=ADVANCED,
+            search_aliases=["multi gpu", "gpu"],
+            description="Runs the model on several GPUs, in a way that you can set. The picture stays the same.",
             inputs=[
                 io.Model.Input("model", optional=True, tooltip="Leave it out to make only a config for other nodes."),
                 io.String.Input(
                     "devices", default="auto", optional=True,
-                    tooltip="auto for every GPU, or an entry for each rank: 0,1 or cpu,cpu, or name/0 elsewhere.",
+                    tooltip="Leave it at auto for every GPU, or list them: 0,1. name/0 is on another machine.",
                 ),
-                _degree("ulysses", "Ranks that share each call's tokens. With all degrees at 1, a planner chooses."),
-                _degree("cfg", "Conditionings that run at once: 2 for positive and negative. No gain at a cfg of 1."),
-                _degree("ring", "Ranks that share the tokens and pass keys round. For few heads or slow links."),
-                _degree("tensor", "Ranks that each hold a slice of every block. Saves memory, and needs fast links."),
-                _degree("data", "Ranks that share the batch."),
-                _degree("pipeline", "Ranks that each hold a run of blocks, in any weight format. Saves memory."),
+                _degree("ulysses", "GPUs that share one picture. Leave all these numbers at 1 to have them chosen."),
+                _degree("cfg", "Not the guidance scale: 2 runs the positive and the negative on a GPU each."),
+                _degree("ring", "GPUs that share one picture in another way. Try it if ulysses mostly waits."),
+                _degree("tensor", "GPUs that each hold a slice of every block. It saves VRAM, and needs a fast link."),
+                _degree("data", "GPUs that share the batch."),
+                _degree("pipeline", "GPUs that each hold some of the blocks. It saves VRAM, and no time."),
                 io.Int.Input(
                     "bands", default=1, min=1, max=MAX_BANDS, optional=True, advanced=True,
-                    tooltip="Above 1, the pipeline's ranks work at once, on bands of tokens (PipeFusion). Not exact.",
+                    tooltip="Above 1, the pipeline's GPUs work at once (PipeFusion). That changes the picture.",
                 ),
                 io.Int.Input(
                     "warmup_steps", default=2, min=1, max=10000, optional=True, advanced=True,
@@ -61,7 +63,10 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
                     tooltip="Off splits every block as if Blockstride did not know the model. It is slower.",
                 ),
             ],
-            outputs=[io.Model.Output(), Config.Output(display_name="config")],
+            outputs=[
+                io.Model.Output(tooltip=MODEL_TIP),
+                Config.Output(display_name="config", tooltip="Gives these GPUs to the other parallel nodes."),
+            ],
             hidden=[io.Hidden.unique_id],
             not_idempotent=True,
         )  # fmt: skip

@@ -7,6 +7,7 @@ from comfy_api.latest import io
 
 from ..hosts.comfy.server.report import Reporter
 from ..hosts.comfy.stages import pipelines
+from .cache import ADVANCED
 from .parallel import Config
 
 Pipeline = io.Custom("BLOCKSTRIDE_PIPELINE")
@@ -18,7 +19,7 @@ class LoadPipeline(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideLoadPipeline",
             display_name="Load Diffusers Pipeline",
-            category="Blockstride",
+            category=ADVANCED,
             description="Loads a pipeline from its folder under models/diffusers. It needs the diffusers package.",
             inputs=[
                 io.Combo.Input("name", options=sorted(pipelines.folders()), tooltip="A folder with model_index.json."),
@@ -31,7 +32,7 @@ class LoadPipeline(io.ComfyNode):  # type: ignore[misc]
                     tooltip="What comes to the card at a time: a whole model, or with sequential one layer.",
                 ),
             ],
-            outputs=[Pipeline.Output(display_name="pipeline")],
+            outputs=[Pipeline.Output(display_name="pipeline", tooltip="For Run Diffusers Pipeline.")],
         )  # fmt: skip
 
     @classmethod
@@ -57,12 +58,12 @@ class RunPipeline(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideRunPipeline",
             display_name="Run Diffusers Pipeline",
-            category="Blockstride",
-            description="Makes pictures or a video from text with a diffusers pipeline, with a cache and on ranks.",
+            category=ADVANCED,
+            description="Makes pictures or a video with a diffusers pipeline, with a cache and on several GPUs.",
             inputs=[
                 Pipeline.Input("pipeline", tooltip="From Load Diffusers Pipeline."),
                 io.String.Input("prompt", multiline=True, tooltip="What to show."),
-                Config.Input("config", optional=True, tooltip="From Parallel Config. Without it, one process works."),
+                Config.Input("config", optional=True, tooltip="From Parallel Config. Without it, one GPU works."),
                 io.String.Input("negative", default="", multiline=True, optional=True, tooltip="What to avoid."),
                 io.Int.Input(
                     "seed", default=0, min=0, max=2**64 - 1, optional=True, control_after_generate=True,
@@ -89,7 +90,7 @@ class RunPipeline(io.ComfyNode):  # type: ignore[misc]
                     tooltip="Above 0, DBCache skips blocks whose change is less. Leave speedup at 1 for it.",
                 ),
             ],
-            outputs=[io.Image.Output()],
+            outputs=[io.Image.Output(tooltip="The pictures, or the frames of a video.")],
             hidden=[io.Hidden.unique_id],
         )  # fmt: skip
 

@@ -7,6 +7,7 @@ from comfy_api.latest import io
 from ..core.parallel.layout import ParallelConfig
 from ..hosts.comfy.server.report import Reporter
 from ..hosts.comfy.stages.vae.settings import MODES, Settings
+from .cache import ADVANCED, MENU
 from .parallel import Config
 
 _EVERY_GPU = ParallelConfig()
@@ -41,10 +42,10 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideVAEDecode",
             display_name="Parallel VAE Decode",
-            category="Blockstride",
-            description="Replaces VAE Decode and VAE Decode (Tiled). Ranks decode bands with no seams, or tiles.",
+            category=ADVANCED,
+            description="Replaces VAE Decode and VAE Decode (Tiled). Several GPUs decode, with no seams.",
             inputs=[io.Latent.Input("samples", tooltip="The latent to decode."), *_vae_inputs()],
-            outputs=[io.Image.Output()],
+            outputs=[io.Image.Output(tooltip="The pictures, or the frames of a video.")],
             hidden=[io.Hidden.unique_id],
             not_idempotent=True,
         )
@@ -65,10 +66,11 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideVAE",
             display_name="Parallel VAE",
-            category="Blockstride",
-            description="A VAE that encodes and decodes on ranks, whichever node uses it.",
+            category=MENU,
+            search_aliases=["multi gpu"],
+            description="A VAE that encodes and decodes on several GPUs, whichever node uses it.",
             inputs=_vae_inputs(),
-            outputs=[io.Vae.Output()],
+            outputs=[io.Vae.Output(tooltip="Link it to any node that takes a VAE.")],
             hidden=[io.Hidden.unique_id],
             not_idempotent=True,
         )
@@ -77,7 +79,7 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import choice
 
-        settings = Settings(config, Reporter("Parallel VAE", cls.hidden.unique_id), **inputs)
+        settings = Settings(config, Reporter("Parallel VAE", cls.hidden.unique_id, panel=True), **inputs)
         return io.NodeOutput(choice.on_ranks(vae, settings))
 
 
@@ -87,8 +89,8 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideTextEncoder",
             display_name="Parallel Text Encoder",
-            category="Blockstride",
-            description="Spreads a large text encoder's weights and work over ranks, whichever node uses it.",
+            category=ADVANCED,
+            description="Spreads a large text encoder's weights and work over several GPUs, whichever node uses it.",
             inputs=[
                 io.Clip.Input("clip", tooltip="The text encoder, with any LoRAs."),
                 _config(),
@@ -97,7 +99,7 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
                     tooltip="An encoder whose blocks take less than this stays in ComfyUI's own process.",
                 ),
             ],
-            outputs=[io.Clip.Output()],
+            outputs=[io.Clip.Output(tooltip="Link it to the nodes that encode your prompts.")],
             hidden=[io.Hidden.unique_id],
             not_idempotent=True,
         )  # fmt: skip
@@ -116,13 +118,13 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideControlNet",
             display_name="Parallel ControlNet",
-            category="Blockstride",
-            description="Runs a ControlNet on the model's ranks, which share its tokens and keep its residuals.",
+            category=ADVANCED,
+            description="Runs a ControlNet on the same GPUs as the model.",
             inputs=[
                 io.ControlNet.Input("control_net", tooltip="From the loader, before it is applied."),
-                _config("Gives the devices if the model is not on ranks. Without one, every GPU is used."),
+                _config("Gives the devices if the model runs on one GPU. Without one, every GPU is used."),
             ],
-            outputs=[io.ControlNet.Output()],
+            outputs=[io.ControlNet.Output(tooltip="Link it to Apply ControlNet.")],
             hidden=[io.Hidden.unique_id],
             not_idempotent=True,
         )

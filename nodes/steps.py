@@ -9,13 +9,14 @@ from ..core.attention.sparse import SparseSettings
 from ..core.blocks.compiled import SIZES, CompileSettings
 from ..hosts.comfy.models import backends
 from ..hosts.comfy.server.report import Reporter
-from .cache import patch_schema
+from ..hosts.comfy.tuning import plan_files
+from .cache import patch_schema, plan_fingerprint
 
 
 def memory_input() -> Any:
     return io.Float.Input(
         "memory_gb", default=FastSettings.memory_gb, min=0.0, max=4096.0, step=0.5, round=0.01, optional=True,
-        tooltip="The most that Fast Attention stores. Blocks for which there is no room attend in full.",
+        tooltip="For windows, the most memory to use. Blocks for which there is no room attend in full.",
     )  # fmt: skip
 
 
@@ -25,12 +26,12 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
         widgets = [
             io.String.Input(
                 "plan", default="", optional=True,
-                tooltip="A plan from Calibrate Attention, linked or pasted. Without one, a modest policy is used.",
+                tooltip="For windows, optional: link or paste a plan from Calibrate Attention, or type its name.",
             ),
             memory_input(),
             io.Combo.Input(
                 "store", options=list(STORES), default="auto", optional=True, advanced=True,
-                tooltip="Where stored values wait. auto uses RAM if they would take over a fifth of the card.",
+                tooltip="Where stored values wait. auto uses RAM if they would take over a fifth of the VRAM.",
             ),
             io.Combo.Input(
                 "method", options=list(METHODS), default=METHODS[0], optional=True,
@@ -42,7 +43,11 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
             ),
         ]  # fmt: skip
         description = "Makes each step of a long video faster, by computing only part of its attention."
-        return patch_schema("FastAttention", "Apply Fast Attention", description, widgets)
+        return patch_schema("FastAttention", "Apply Fast Attention", description, widgets, ["sparse attention"])
+
+    @classmethod
+    def fingerprint_inputs(cls, plan: Any = "", **given: Any) -> str:
+        return plan_fingerprint(plan)
 
     @classmethod
     def execute(
@@ -52,7 +57,7 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
         from ..core.techniques.fast_attention import wish_for
         from ..hosts.comfy.sampling.requests import with_technique
 
-        wish = wish_for(method, keep, plan, memory_gb, store)
+        wish = wish_for(method, keep, plan_files.text_of(plan), memory_gb, store)
         return io.NodeOutput(with_technique(model, *wish, Reporter("Fast Attention", cls.hidden.unique_id)))
 
 
@@ -61,8 +66,8 @@ class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
     def define_schema(cls) -> io.Schema:
         tooltip = "pytorch is SDPA. One that this machine lacks gives a notice, and ComfyUI's own choice is used."
         backend = io.Combo.Input("backend", options=backends.names(), default="pytorch", optional=True, tooltip=tooltip)
-        description = "Chooses the attention kernel for this model, here and on its ranks."
-        return patch_schema("AttentionBackend", "Attention Backend", description, [backend])
+        description = "Chooses the attention kernel for this model, on every GPU that runs it."
+        return patch_schema("AttentionBackend", "Attention Backend", description, [backend], ["sage", "flash"])
 
     @classmethod
     def validate_inputs(cls, backend: Any = None) -> bool:

@@ -13,11 +13,13 @@ from ..core.plans import MAX_STEPS
 from ..hosts.comfy.server.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
-from .cache import speedup_input
+from .cache import ADVANCED, speedup_input
 from .steps import memory_input
 
 if TYPE_CHECKING:
     from ..hosts.comfy.tuning.runs import Job
+
+_PLAN_TIP = "Link it to the plan input of Apply Auto Cache or Apply Fast Attention."
 
 
 def _inputs(*goals: Any) -> list[Any]:
@@ -28,8 +30,8 @@ def _inputs(*goals: Any) -> list[Any]:
         io.Conditioning.Input("positive", tooltip="A prompt that is typical of yours."),
         io.Latent.Input("latent_image", tooltip="The sampler's latent."),
         io.Conditioning.Input("negative", optional=True, tooltip="It may be left out at a cfg of 1."),
-        io.Sampler.Input("sampler", optional=True, tooltip="Goes before sampler_name."),
-        io.Sigmas.Input("sigmas", optional=True, tooltip="Goes before steps, scheduler and denoise."),
+        io.Sampler.Input("sampler", optional=True, tooltip="If it is linked, sampler_name is unused."),
+        io.Sigmas.Input("sigmas", optional=True, tooltip="They replace steps, scheduler and denoise."),
         *goals,
         io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, **same),
         io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, **same),
@@ -91,11 +93,14 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideTuneCache",
             display_name="Tune Cache",
-            category="Blockstride",
+            category=ADVANCED,
             description="Runs your model, prompts and sampler to find the steps that Auto Cache should compute.",
             is_output_node=True,
             inputs=[*_inputs(speedup_input(), floor), seeds],
-            outputs=[io.String.Output(display_name="plan"), io.Image.Output(display_name="curve")],
+            outputs=[
+                io.String.Output(display_name="plan", tooltip=_PLAN_TIP),
+                io.Image.Output(display_name="curve", tooltip="A chart of quality against speed."),
+            ],
             hidden=[io.Hidden.unique_id],
         )
 
@@ -122,7 +127,7 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         picture = as_image(chart(title, ("times fewer model calls", "PSNR of the latent, dB"), lines, ring))
         line = f"{plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give {chosen.fewer_steps:.1f} dB"
         figures = {"speedup": plan.speedup, "psnr": chosen.psnr, "plan": plan.to_json(), "file": saved, "curve": lines}
-        entry = Reporter("Tune Cache", cls.hidden.unique_id).say(
+        entry = Reporter("Tune Cache", cls.hidden.unique_id, panel=True).say(
             f"{line}, saved as {saved}" if saved else line, notices, figures, time.perf_counter() - start
         )
         return io.NodeOutput(plan.to_json(), picture, ui=ui.PreviewImage(picture).as_dict() | {"blockstride": [entry]})
@@ -154,11 +159,11 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideCalibrateAttention",
             display_name="Calibrate Attention",
-            category="Blockstride",
+            category=ADVANCED,
             description="Runs your model and prompts three times, to plan which attention Fast Attention may spare.",
             is_output_node=True,
             inputs=[*_inputs(*goals), *rare, memory_input()],
-            outputs=[io.String.Output(display_name="plan")],
+            outputs=[io.String.Output(display_name="plan", tooltip=_PLAN_TIP)],
             hidden=[io.Hidden.unique_id],
         )
 
@@ -188,10 +193,10 @@ class LoadCachePlan(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideLoadCachePlan",
             display_name="Load Plan",
-            category="Blockstride",
+            category=ADVANCED,
             description="Reads a plan that Tune Cache or Calibrate Attention saved in user/blockstride/plans.",
             inputs=[io.Combo.Input("name", options=plan_files.names(), tooltip="The name that it was saved as.")],
-            outputs=[io.String.Output(display_name="plan")],
+            outputs=[io.String.Output(display_name="plan", tooltip=_PLAN_TIP)],
         )
 
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..hosts.comfy.server import warm_up
+from .cache import ADVANCED
 
 
 class WarmUpSteps(io.ComfyNode):  # type: ignore[misc]
@@ -13,14 +14,14 @@ class WarmUpSteps(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id=warm_up.NODE,
             display_name="Warm-up Steps",
-            category="Blockstride",
+            category=ADVANCED,
             description="Cuts every sampling run of this model down to a few steps.",
             is_dev_only=True,
             inputs=[
                 io.Model.Input("model", tooltip="The model on its way to a sampler."),
                 io.Int.Input("steps", default=3, min=1, max=warm_up.MAX_STEPS, tooltip="The most steps that run."),
             ],
-            outputs=[io.Model.Output()],
+            outputs=[io.Model.Output(tooltip="For the sampler.")],
         )
 
     @classmethod

@@ -27,8 +27,8 @@ from ..core.run.call import Label
 from ..core.run.engine import Adapter, Pass, Work
 from ..core.run.host import Host, HostCall
 from ..core.run.placement import Placement
-from ..core.run.run import PARALLEL, Run
-from ..core.run.technique import Wish
+from ..core.run.run import Run
+from ..core.run.technique import PARALLEL, Wish
 from ..core.run.workload import Workload
 from ..core.techniques.block_cache import BlockCache
 from ..core.techniques.fast_attention import FastAttention

@@ -35,7 +35,7 @@ TEXT = 16
 PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack", "probes": ROOT / "tests" / "pack"}
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
-OURS = "DBCache", "DBPrune", "AutoCache", "ParallelConfig", "FastAttention", "AttentionBackend", "Compile"
+OURS = "Accelerate", "DBCache", "DBPrune", "AutoCache", "ParallelConfig", "FastAttention", "AttentionBackend", "Compile"
 DEMO = "blockstride_demo_transformer"
 TRAINED = {DEMO: (1, 16, 1, 16, 16), "rough": (1, 16, 1, 16, 16), "trained_flux": (1, 16, 16, 16)}
 
@@ -315,12 +315,10 @@ def products():
 
 
 @pytest.fixture(scope="session")
-def documented_splits():
-    """By host, then by class: what docs/splits.md says that it gets without a record."""
-    rows = (
-        line.split("|")[1:4] for line in (ROOT / "docs/splits.md").read_text("utf-8").splitlines() if line[:2] == "| "
-    )
-    return {(host.strip(), name): split.strip() for host, split, names in rows for name in re.findall("`(.*?)`", names)}
+def expected_splits():
+    """By host, then by class: the split that it gets without a record."""
+    hosts = json.loads((ROOT / "tests/free_splits.json").read_text("utf-8"))
+    return {(host, name): split for host, some in hosts.items() for split, names in some.items() for name in names}
 
 
 @pytest.fixture

@@ -31,5 +31,12 @@ LONG = (
     r"diffusers/test_families.py::test_a_cache_skips_the_same_on_ranks\[enable_cache-pipeline",
 )
 # These use signals, /dev/shm, namespaces or file modes.
-LINUX = "test_lifetime.py", "test_machines.py", "test_campaign.py", "workers/test_(pool|exchange)", "inductor", "torchrun"
+LINUX = (
+    "test_lifetime.py",
+    "test_machines.py",
+    "test_campaign.py",
+    "workers/test_(pool|exchange)",
+    "inductor",
+    "torchrun",
+)
 LINUX += ("test_hidden_cards.py",)

@@ -5,7 +5,7 @@ import re
 
 from blockstride.dev import ROOT
 
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 
 
 def anchors(page):
@@ -27,6 +27,10 @@ def test_every_message_under_troubleshooting_is_one_that_the_pack_gives():
     files = (path for folder in ("core", "hosts/comfy") for path in (ROOT / folder).rglob("*.py"))
     nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text("utf-8"))))
     texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.MULTILINE)
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/guide/troubleshooting.md").read_text("utf-8"), re.MULTILINE)
     assert quoted
     assert [message for message in quoted if message not in texts] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(re.findall(r"\S*\w\S*", page.read_text("utf-8"))) for page in PAGES) <= 14_000

@@ -1,4 +1,4 @@
-"""Keeps the table in docs/families.md true, and tests the counts behind it."""
+"""Keeps the table in docs/guide/models.md true, and tests the counts behind it."""
 
 import json
 import os
@@ -8,23 +8,17 @@ from unittest import mock
 import pytest
 
 from blockstride.dev import ROOT
-from blockstride.hosts.comfy.models.families import family_of
 from blockstride.hosts.comfy.models.records import RECORDS
-from blockstride.testbed import models, templates
-from blockstride.testbed.miniatures import WITH_RECORD
+from blockstride.testbed import templates
 from blockstride.tools.doctor.families import survey
 
 NAMES = {family.name for family in RECORDS.values()}
 
 
-def test_the_manual_lists_each_family_with_its_scenes():
-    scenes, lines = {name: {} for name in NAMES}, (ROOT / "docs/families.md").read_text("utf-8").splitlines()
-    for spec in (spec for spec in WITH_RECORD.values() if hasattr(models.supported_models, spec.host)):
-        scenes[family_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name] |= spec.scenes
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.count("|") == 5][2:]
-    assert {name: tested for name, _, _, tested in rows} == {
-        name: ", ".join(some).replace("_", " ") for name, some in scenes.items()
-    }
+def test_the_manual_lists_each_family():
+    lines = (ROOT / "docs/guide/models.md").read_text("utf-8").partition("## Families")[2].partition("##")[0]
+    rows = [line.split("|")[1].strip() for line in lines.splitlines() if line.startswith("| ")][1:]
+    assert {name for row in rows for name in row.split("; ")} == NAMES
 
 
 def test_every_official_template_with_a_sampler_is_classified():

@@ -22,7 +22,7 @@ async function replace(workflow) {
   }
 }
 
-function tell(title, { changed = [], left = [], advice, cached, error }) {
+function tell(how, title, { changed = [], left = [], advice, cached, error }) {
   const list = (heading, items) =>
     items.length ? [el("h3", {}, heading), el("ul", {}, items.map((item) => el("li", {}, item)))] : [];
   const button = (label, action, more) => {
@@ -32,7 +32,15 @@ function tell(title, { changed = [], left = [], advice, cached, error }) {
     };
     return el("button", { type: "button", onclick, ...more }, label);
   };
-  const undo = () => active().changeTracker.undo();
+  // Keys reach the canvas behind the dialog, so by now an undo might take back something else.
+  const made = active().changeTracker.activeState;
+  const undo = () => {
+    const tracker = active().changeTracker;
+    (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
+    if (tracker.activeState === made) tracker.undo();
+    else if (how === "remove") tell(how, title, { error: "The workflow has changed since, so nothing was undone." });
+    else run("remove", title);
+  };
   const dialog = el(
     "dialog.dialog",
     { "aria-label": title, onclose: () => dialog.remove(), onkeydown: (event) => event.stopPropagation() },
@@ -42,7 +50,7 @@ function tell(title, { changed = [], left = [], advice, cached, error }) {
     el(
       "div.controls",
       {},
-      cached && button("Leave the cache out", () => undo().then(() => run("exact", title))),
+      cached && button("Leave the cache out", () => run("exact", title)),
       changed.length && button("Undo", undo),
       button("Close", null, { autofocus: "" }),
     ),
@@ -59,9 +67,9 @@ async function run(how, title) {
     const answer = await response.json();
     if (open !== active() || body !== saved()) throw new Error("The workflow changed meanwhile. Try again.");
     if (answer.changed?.length) await replace(answer.workflow);
-    tell(title, answer);
+    tell(how, title, answer);
   } catch (error) {
-    tell(title, { error: error.message });
+    tell(how, title, { error: error.message });
   }
 }
 

@@ -1,7 +1,7 @@
 // Compare's panel: a wipe between two results, and their difference, frame by frame.
 
 import { api } from "../../scripts/api.js";
-import { before, capital, el, fill } from "./dom.js";
+import { capital, el, fill } from "./dom.js";
 
 const FRAME_MS = 125;
 const address = (filename) => api.apiURL(`/view?${new URLSearchParams({ filename, type: "temp" })}`);
@@ -50,9 +50,9 @@ function viewer(entry) {
   return [stage, el("div.controls", {}, difference, several && [toggle("Play", play), frames]), several && detail];
 }
 
-export function comparison(body, node) {
-  fill(body, el("p.empty", {}, "Run the workflow to compare the two results."));
-  const show = (entry) => fill(body, el("p.headline", {}, capital(entry.summary)), viewer(entry));
-  before(node, "onExecuted", (output) => output?.blockstride && show(output.blockstride.at(-1))); // from ComfyUI's cache
-  return show;
+export function comparison(body) {
+  return (entry) =>
+    entry
+      ? fill(body, el("p.headline", {}, capital(entry.summary)), viewer(entry))
+      : fill(body, el("p.empty", {}, "Run the workflow to compare the two results."));
 }

@@ -1,37 +1,55 @@
-// Registers the commands, and gives each node its panel and its reports.
+// Registers the commands, and gives each node its panel.
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { commands } from "./accelerate.js";
 import { comparison } from "./compare.js";
-import { before, el, nextFrame } from "./dom.js";
+import { before, el, fill, nextFrame } from "./dom.js";
+import { gains, words } from "./gains.js";
 import { ranks } from "./ranks.js";
+import { listen, refresh, shows } from "./reports.js";
 import { timeline } from "./timeline.js";
 
 // For each node: its panel's least height, and a function that fills an element and returns what shows a report.
 const PANELS = {
+  BlockstrideAccelerate: [210, gains],
   BlockstrideAutoCache: [210, timeline],
   BlockstrideDBCache: [210, timeline],
   BlockstrideDBPrune: [210, timeline],
   BlockstrideParallelConfig: [190, ranks],
   BlockstrideCompare: [320, comparison],
+  BlockstrideTuneCache: [80, words],
+  BlockstrideVAE: [80, words],
 };
-const MOST_KEPT = 200;
-const shows = new WeakMap();
-const latest = new Map(); // an undo or a change of tabs makes all nodes anew
-const root = () => app.rootGraph ?? app.graph;
-
-/** A node in a subgraph is named by its path, as in "57:12". */
-function deliver({ node: path, workflow, entry }) {
-  if (workflow && workflow !== root().id) return;
-  const node = path.split(":").reduce((outer, id) => outer?.subgraph?.getNodeById(id), { subgraph: root() });
-  shows.get(node)?.(entry);
-}
+const FITS = {
+  seed: "From the last run, which had another seed.",
+  changed: "From an earlier run. The workflow has changed since.",
+};
 
 /** After an undo, the Vue renderer goes on showing the panel of the earlier node with this id. */
 function mount(node, panel) {
   const shown = document.querySelector(`.lg-node[data-node-id="${CSS.escape(node.id)}"] .blockstride-panel`);
   if (shown && shown !== panel && app.canvas.graph.getNodeById(node.id) === node) shown.replaceWith(panel);
+}
+
+/**
+ * Shows the last of a node's runs, with a button for each if several samplers share the node. A stale report is dimmed,
+ * unless the panel has something current to show in its place.
+ */
+function showing(panel, head, show, keepsStale) {
+  let last;
+  show();
+  return (entries, fit) => {
+    if (last === (last = JSON.stringify([entries, fit]))) return;
+    const pick = (chosen) => {
+      const button = (_, at) =>
+        el("button", { type: "button", "aria-pressed": at === chosen, onclick: () => pick(at) }, `Run ${at + 1}`);
+      const note = entries.length && (keepsStale || fit !== "changed") && FITS[fit];
+      fill(head, entries.length > 1 && el("div.controls", {}, entries.map(button)), note && el("p.detail", {}, note));
+      show(entries[chosen], fit);
+    };
+    panel.classList.toggle("blockstride-stale", keepsStale && entries.length > 0 && fit === "changed");
+    pick(entries.length - 1);
+  };
 }
 
 app.registerExtension({
@@ -42,27 +60,22 @@ app.registerExtension({
 
   setup() {
     document.head.append(el("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
-    api.addEventListener("blockstride", ({ detail }) => {
-      const name = `${detail.workflow} ${detail.node}`;
-      latest.delete(name);
-      if (detail.workflow) latest.set(name, detail);
-      if (latest.size > MOST_KEPT) latest.delete(latest.keys().next().value);
-      deliver(detail);
-    });
+    listen();
   },
 
   nodeCreated(node) {
     const [height, build] = PANELS[node.comfyClass] ?? [];
     if (!build) return;
-    const body = el("div.body");
-    const panel = el("div.panel", { style: `min-height: ${height - 20}px` }, body);
+    const [head, body] = [el("div.head"), el("div.body")];
+    const panel = el("div.panel", { style: `min-height: ${height - 20}px` }, el("div.page", {}, head, body));
     // It comes last and is saved nowhere, since workflows hold widget values by position.
     const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
     node.addDOMWidget("blockstride", "blockstride", panel, options).serialize = false;
     node.setSize([Math.max(node.size[0], 340), node.computeSize()[1]]);
-    shows.set(node, build(body, node));
+    shows.set(node, showing(panel, head, build(body, node), build !== ranks));
+    for (const widget of node.widgets) before(widget, "callback", refresh);
     before(node, "onAdded", () => nextFrame().then(() => mount(node, panel)));
   },
 
-  afterConfigureGraph: () => latest.forEach(deliver),
+  afterConfigureGraph: refresh,
 });

@@ -111,10 +111,9 @@ export function ranks(body, node) {
     shown.disconnect();
   });
 
-  return (entry) => {
-    if (!("query" in entry)) entry.query = queryOf(node); // it is shown again after an undo or a change of tabs
-    report = { devices: [], ...entry };
-    if (entry.steps_done) draw();
+  return (entry, fit) => {
+    report = entry && fit !== "changed" ? { devices: [], ...entry, query: queryOf(node) } : null;
+    if (entry?.steps_done) draw();
     else later();
   };
 }

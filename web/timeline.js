@@ -53,29 +53,28 @@ function about(step, { skips, depth, values, measure }) {
   return `Step ${step + 1}: ${what}${values[step] === null ? "" : `, ${measure} ${values[step].toPrecision(2)}`}`;
 }
 
+/** The charts and their caption. */
+export function charts(entry) {
+  const run = read(entry);
+  const label = `Below: ${run.measure}${entry.threshold > 0 ? `, dashed at ${entry.threshold}` : ""}`;
+  const legend = [key("computed", "computed"), key("skipped", "skipped"), el("span", {}, label)];
+  const caption = el("div.legend", {}, legend);
+  const onpointermove = ({ clientX, currentTarget }) => {
+    const { left, width } = currentTarget.getBoundingClientRect();
+    const step = Math.floor(((clientX - left) / width) * entry.steps);
+    fill(caption, run.skips[step] ? about(step, run) : legend);
+  };
+  const both = [blocks(entry.steps, run), measures(entry.steps, run, entry.threshold)];
+  return [el("div.charts", { onpointermove, onpointerleave: () => fill(caption, legend) }, both), caption];
+}
+
 export function timeline(body) {
-  fill(body, el("p.empty", {}, "Run the workflow to see which steps are skipped."));
   return (entry) => {
+    if (!entry) return fill(body, el("p.empty", {}, "Run the workflow to see which steps are skipped."));
     const words = [...notices([...entry.notices, entry.advice])];
     if (!entry.steps) return fill(body, el("p.headline", {}, capital(entry.summary)), words);
-    const run = read(entry);
-    const label = `Below: ${run.measure}${entry.threshold > 0 ? `, dashed at ${entry.threshold}` : ""}`;
-    const legend = [key("computed", "computed"), key("skipped", "skipped"), el("span", {}, label)];
-    const caption = el("div.legend", {}, legend);
-    const onpointermove = ({ clientX, currentTarget }) => {
-      const { left, width } = currentTarget.getBoundingClientRect();
-      const step = Math.floor(((clientX - left) / width) * entry.steps);
-      fill(caption, run.skips[step] ? about(step, run) : legend);
-    };
-    const charts = [blocks(entry.steps, run), measures(entry.steps, run, entry.threshold)];
     const progress = entry.steps_done ? `, at step ${entry.steps_done} of ${entry.steps}` : "";
-    fill(
-      body,
-      el("p.headline", {}, `${percent(run.saved)} of the work saved${progress}`),
-      words,
-      el("div.charts", { onpointermove, onpointerleave: () => fill(caption, legend) }, charts),
-      caption,
-      el("p.detail", {}, capital(entry.summary)),
-    );
+    const headline = el("p.headline", {}, `${percent(read(entry).saved)} of the work saved${progress}`);
+    fill(body, headline, words, charts(entry), el("p.detail", {}, capital(entry.summary)));
   };
 }

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .window import Picture
+
 _BLOCK = 64
 
 
@@ -25,7 +27,7 @@ def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return bool(ask(q.device, q.shape[3]))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, keep: float, scale: float, picture: slice) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, keep: float, scale: float, picture: Picture) -> Tensor:
     """It keeps one run of blocks dense, so the tokens after the `picture` come round to those before it."""
     function, after = _library().sol_attn, q.shape[1] - picture.stop
     dense = [0, -(-(picture.start + after) // _BLOCK)]

@@ -5,6 +5,8 @@ import unicodedata
 from collections import Counter
 
 MAX_LENGTH = 1000
+TRANSPORTS = NCCL, NO_P2P, SHARED, GLOO = "NCCL", "NCCL without P2P", "shared memory", "gloo"
+"""Between ranks, in the order in which they are tried."""
 MAX_RANKS = 64
 MAX_RANKS_ON_A_DEVICE = 8
 _ADVICE = "Write 'auto', or one entry for each rank, such as '0,1', 'cuda:0, cuda:1' or 'cpu,cpu'."

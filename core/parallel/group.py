@@ -20,7 +20,8 @@ from torch import Tensor
 
 from .cards import own_device
 from .channel import Channels, Wait
-from .meeting import GLOO, PATIENCE, SHARED, Meeting, transport
+from .devices import GLOO, SHARED
+from .meeting import PATIENCE, Meeting, transport
 from .rows import shares
 
 _MOST_STALLS = 4096  # more than one model call has

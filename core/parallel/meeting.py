@@ -12,10 +12,8 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from .devices import machine_of, on_its_machine
+from .devices import GLOO, NCCL, NO_P2P, SHARED, machine_of, on_its_machine
 
-TRANSPORTS = NCCL, NO_P2P, SHARED, GLOO = "NCCL", "NCCL without P2P", "shared memory", "gloo"
-"""In the order in which they are tried."""
 PATIENCE = timedelta(hours=1)  # the host notices a lost rank; a slow one must not trip this
 
 

@@ -78,6 +78,10 @@ class Host(ABC):
     def measured(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
         return _measured(self.pool, self.poll, tuple(devices), dtype, cards.memory)
 
+    def faster_kernel(self) -> Any:
+        """The choice of an attention backend that is installed, and faster than the one in use."""
+        return None
+
     def sample(self, backend: Any) -> Sample:
         """What the planner is to time, given the user's choice of an attention backend."""
         return self.workload.sample()

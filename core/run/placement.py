@@ -1,5 +1,6 @@
 """Chooses every layout: that of a run, before anything loads, and those of text encoders and ControlNets."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ from ..blocks.family import Family
 from ..parallel import cards
 from ..parallel.devices import MAX_RANKS
 from ..parallel.layout import TEAM, Layout, ParallelConfig, Unfit
-from ..parallel.planner import Work, least_work, plan
+from ..parallel.planner import Work, least_work, plan, seconds
 from ..parallel.weight_shares import Share, shared_out, size_of
 from ..split.verdicts import LEAN, NO_RECORD, RECORD, USUAL
 from ..workers.pool import NoCollectives
@@ -41,6 +42,8 @@ class Placement:
     """For the replicated split."""
     would_differ: Callable[[str], bool] = lambda split: False
     """Whether the planner would choose otherwise, if most blocks had this split."""
+    gain: float = math.inf
+    """What it expects, if it chose."""
 
 
 def check(layout: Layout, model: nn.Module, family: Family | None, no_record: str, why: Callable[[], str]) -> None:
@@ -127,10 +130,12 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
         anew = reason and machine and found != split and plan(_work(host, family, found, dtype, offers, True), machine)
         return bool(anew and anew[0].degrees != layout.degrees)
 
+    alone = Layout(layout.devices[:1])
+    gain = seconds(work, machine, alone) / seconds(work, machine, layout) if reason and machine else math.inf
     (shares, reserve), own_dtype = _shares(host, layout, work), None if dtype == load.dtype else dtype
     return Placement(
         layout, notices, reason, own_dtype, shares, work.activation_share(layout), reserve, config.warmup_steps,
-        config.records, least_work(work, machine) if machine else 0, would_differ,
+        config.records, least_work(work, machine) if machine else 0, would_differ, gain,
     )  # fmt: skip
 
 

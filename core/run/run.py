@@ -1,12 +1,14 @@
 """One sampling run of one model."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from ..blocks.family import Misfit
+from ..parallel.cards import wait_for
 from ..parallel.layout import TEAM, Layout, ParallelConfig
 from ..parallel.mesh import PIPELINES, groups_of
 from ..plans import Unsuited
@@ -14,15 +16,15 @@ from ..split.verdicts import NO_RECORD
 from ..workers.peers import Peers
 from ..workers.pool import MisfitOnRanks, NoCollectives
 from ..workers.wire import CannotSend
-from . import engine
+from . import engine, gains
 from .call import Numbering
 from .dispatch import Dispatcher
+from .goal import ACCELERATE, FAST, Chosen, Goal, choose
 from .host import Host, HostCall
 from .placement import Placement, place
 from .proofs import Again, Proofs
-from .technique import Offer, Predict, Summary, Technique, Wish
+from .technique import PARALLEL, Offer, Predict, Summary, Technique, Wish
 
-PARALLEL = "parallel"
 SETBACKS = CannotSend, Misfit
 """What `give_up` takes."""
 _HERE = Layout(("cpu",))
@@ -30,9 +32,18 @@ T = TypeVar("T")
 
 
 class Run:
-    def __init__(self, host: Host, wishes: Iterable[Wish], config: ParallelConfig | None) -> None:
+    def __init__(
+        self, host: Host, wishes: Iterable[Wish], config: ParallelConfig | None, goal: Goal | None = None,
+        taken: Mapping[str, str] = {},
+    ) -> None:  # fmt: skip
+        """A `goal` adds its own choices, but for the subjects that others have `taken`."""
+        self.goal, self.left_to_others, self.stopwatch = goal, dict(taken), gains.Stopwatch(time.perf_counter())
+        self.chosen = (
+            choose(goal, host.workload, taken, goal.quality == FAST and host.faster_kernel()) if goal else Chosen()
+        )
+        config = config or (goal.config if goal and PARALLEL not in taken else None)
         self.host, self._config = host, config
-        self._wishes, self._unused = {wish.kind.name: wish for wish in wishes}, dict[str, str]()
+        self._wishes, self._unused = {wish.kind.name: wish for wish in (*self.chosen.wishes, *wishes)}, dict[str, str]()
         self._dispatcher: Dispatcher | None = None
         self.placement, self._filled = Placement(_HERE), set[Hashable]()
         self._begun, self._proofs = False, Proofs(host, not config or config.records)
@@ -42,6 +53,7 @@ class Run:
     def restart(self) -> None:
         """With nothing remembered of the calls so far."""
         load, self._spilled = self.host.workload, 0
+        self.stopwatch.restart()
         self.numbering = Numbering(load.setup.sigmas, max(load.conditionings, 1), load.room)
         self.techniques: dict[str, Technique] = {}
         self.start(name for name in self._wishes if name not in self._unused)
@@ -77,9 +89,10 @@ class Run:
             self._dispatcher, self._begun = Dispatcher(host, alone, alone.workers, Placement(_HERE), self._proofs), True
             job(alone.rank, lambda rank: host.at_home())
             return self._dispatcher
-        workers = host.pool.start(layout.devices, host.poll)
+        start, workers = time.perf_counter(), host.pool.start(layout.devices, host.poll)
         groups = [*groups_of(layout, workers), workers if any(offer.votes for offer in self.offers) else []]
         host.pool.join(workers, groups, host.poll, groups_of(layout, workers, PIPELINES))
+        self.stopwatch.ranks_start += time.perf_counter() - start
         if not (self._dispatcher and self._dispatcher.workers == workers):
             self._dispatcher = Dispatcher(host, host.pool, workers, self.placement, self._proofs)
         self._begun = True
@@ -112,7 +125,16 @@ class Run:
             waves = [slice(at, at + width) for at in range(0, len(calls), width)]
             return [one for at in waves for one in dispatcher.round(calls[at], numbers[at], self.techniques, fresh)]
 
-        return self._patiently(rounds)
+        if not (self.goal and numbers[0]):
+            return self._patiently(rounds)
+        self._patiently(self.begin)
+        start, outputs = self._now(), self._patiently(rounds)
+        self.stopwatch.note(numbers[0].turn, numbers[0].step, start, self._now())
+        return outputs
+
+    def _now(self) -> float:
+        wait_for(self.host.workload.device)
+        return time.perf_counter()
 
     def _current(self) -> Dispatcher:
         if self._begun and self.placement.layout.size() > 1 and self.host.has_other_weights():
@@ -155,6 +177,8 @@ class Run:
     def summary(self, name: str) -> Summary:
         """Of a technique that was wished for, or of the ranks. It may be asked for at any time before `close`."""
         dispatcher, placement = self._dispatcher, self.placement
+        if name == ACCELERATE:
+            return gains.summary(self)
         if name == PARALLEL:
             on_ranks = (
                 dispatcher and dispatcher.layout.size() > 1 and dispatcher.tally["calls"] and dispatcher.summary()
@@ -191,4 +215,5 @@ class Run:
             if family and not self.host.workload.family:
                 self.start([name for name in self.techniques if self.techniques[name].on_blocks])
         if self._config:
-            self.placement = place(self._config, self.host, self.offers, self._proofs)
+            start, self.placement = time.perf_counter(), place(self._config, self.host, self.offers, self._proofs)
+            self.stopwatch.ranks_start += (time.perf_counter() - start) * bool(self.placement.reason)

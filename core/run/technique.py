@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .engine import Engine, OnRank
     from .workload import Workload
 
+PARALLEL = "parallel"
+"""The name of the ranks' report."""
 Summary = tuple[str, list[str], dict[str, Any]]
 """A line, its notices and its figures."""
 Predict = Callable[[Tensor, float], Tensor]

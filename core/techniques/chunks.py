@@ -1,6 +1,7 @@
 """Runs each block's MLPs on chunks of tokens, where a long clip's activations would not fit. No node asks for it."""
 
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -32,11 +33,9 @@ class Chunks(Technique):
 
     def __init__(self, settings: None, workload: Workload) -> None:
         room = USABLE * workload.device_memory()
-        if room == float("inf") or not any(map(any, map(_mlps, workload.blocks))):
-            raise Unsuited("There is nothing to chunk.")
-        if workload.activations() * workload.batch <= max(room - workload.weights(), _WORTH * room):
+        if math.isinf(room) or workload.activations() * workload.batch <= max(room - workload.weights(), _WORTH * room):
             raise Unsuited("The activations fit.")
-        self.on_rank = _InChunks
+        self.on_rank = partial(InChunks, rows=ROWS)
 
     def summary(self, layout: Layout, accounts: Sequence[int]) -> Summary:
         calls = max(accounts, default=0)
@@ -47,7 +46,11 @@ def _mlps(module: nn.Module) -> Iterator[nn.Module]:
     """Those that widen their one input, and narrow it again."""
     for child in module.children():
         layers: list[Any] = [one for one in child.modules() if is_linear(one)]
-        named = [p for p in inspect.signature(type(child).forward).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        named = [
+            p
+            for p in inspect.signature(type(child).forward).parameters.values()
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
         widens = len(layers) > 1 and not is_linear(child) and len(named) == 2
         if widens and any(one.out_features == layers[0].in_features for one in layers[1:]):
             yield child
@@ -59,8 +62,9 @@ def _scales_by_all_rows(layer: nn.Module) -> bool:
     return getattr(layer, "quant_format", None) == "nvfp4" and getattr(layer, "input_scale", None) is None
 
 
-class _InChunks(OnRank):
-    def __init__(self, engine: Engine) -> None:
+class InChunks(OnRank):
+    def __init__(self, engine: Engine, rows: int = ROWS) -> None:
+        self._rows = rows
         mlps = (mlp for block in blocks_of(engine.model, engine.family) for mlp in _mlps(block))
         self._mlps = [mlp for mlp in mlps if not any(map(_scales_by_all_rows, mlp.modules()))]
         self._fetched, self._by_rows, self.account = engine.adapter.fetched, dict[Hashable, bool](), 0
@@ -70,12 +74,12 @@ class _InChunks(OnRank):
         with ExitStack() as stack:
             for mlp in self._mlps:
                 if not any(any(foreign.on(module)) for module in mlp.modules()):  # a patch must see all rows, once
-                    stack.enter_context(wrapped(mlp, partial(untraced(_InChunks._forward), self, mlp)))
+                    stack.enter_context(wrapped(mlp, partial(untraced(InChunks._forward), self, mlp)))
             return proceed(replace(one, in_chunks=True))
 
     def _forward(self, mlp: nn.Module, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
-        if type(x) is not Tensor or x.ndim < 2 or (count := x.shape[:-1].numel()) < 2 * ROWS:
+        if type(x) is not Tensor or x.ndim < 2 or (count := x.shape[:-1].numel()) < 2 * self._rows:
             return forward(*args, **kwargs)
         if (kind := (*map(type, mlp.modules()), x.ndim, x.dtype)) not in self._by_rows:
             self._by_rows[kind] = goes_by_rows(forward, x, slice(1, None, 2), noise_of(mlp, x.dtype))
@@ -83,7 +87,7 @@ class _InChunks(OnRank):
             return forward(x)
         rows, output, self.account = x.flatten(0, -2), None, self.account + 1
         with self._fetched(mlp):
-            for start, stop in spans(count, -(-count // ROWS)):
+            for start, stop in spans(count, -(-count // self._rows)):
                 part = forward(rows[None, start:stop])[0]
                 output = part.new_empty(count, part.shape[-1]) if output is None else output
                 output[start:stop] = part

@@ -101,7 +101,9 @@ class _Stores(OnRank):
         elif not (asked.is_square and asked.keys == picture.total and of_keys):
             attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
         else:
-            return lambda *rest: attention(order, Question(call.index, picture, *rest[:-1], rest[-1].attend))
+            return lambda rows, q, k, v, mask, kernel: attention(
+                order, Question(call.index, picture, rows, q, k, v, mask, kernel.attend)
+            )
         return None
 
 
@@ -111,4 +113,6 @@ def wish_for(method: str, keep: float, plan: str, memory_gb: float, store: str) 
         raise ValueError(f"method is {method[:40]!r}. Choose {' or '.join(METHODS)}.")
     if name == "adaptive":
         return Wish(SparseAttention, SparseSettings(keep))
-    return Wish(FastAttention, FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store))
+    return Wish(
+        FastAttention, FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store)
+    )

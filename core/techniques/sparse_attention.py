@@ -97,16 +97,20 @@ class _Sparse(OnRank):
             notices["A mask or a patch shapes some attention, which therefore stayed dense."] = None
             return None
         known = self._family and call and asked.is_first and picture_in(self._family, self._model, asked, order.grid)
-        return partial(self._attend, known if known and known.total == asked.keys else Picture((asked.keys,), 0, asked.keys))
+        return partial(
+            self._attend, known if known and known.total == asked.keys else Picture((asked.keys,), 0, asked.keys)
+        )
 
-    def _attend(self, picture: Picture, rows: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor:
+    def _attend(
+        self, picture: Picture, rows: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel
+    ) -> Tensor:
         (work, notices, kernels), asked = self.account, Question(0, picture, rows, q, k, v, mask, kernel.attend)
         queries, size = asked.own.stop - asked.own.start, picture.stop - picture.start
         if not (kernel.is_plain and queries):
             notices.update({} if kernel.is_plain else {"Another node has its own attention, which was kept.": None})
             return asked.full()
         fused = mask is None and kitchen.fits(q, k, v)
-        name, met = "comfy_kitchen" if fused else "gathered", Shape.of(queries, size, self._keep).keys
+        name, met = "comfy_kitchen" if fused else "gathered", Shape.of(queries, size, self._keep).work
         spared = max(size - met, 0) * size / picture.total**2
         cost = _COSTS["cpu" if q.is_cpu else name] * (1 if q.is_cpu or kernel.like_torchs else _INT8_KERNEL)
         if not spared or (1 - spared) * cost > _WORTH:
@@ -115,9 +119,9 @@ class _Sparse(OnRank):
             return asked.full()
         work["saved"] += (size - met) * queries * len(q) * q.shape[2]
         kernels.add(name)
-        scale, span = kernel.scale or q.shape[3] ** -0.5, slice(picture.start, picture.stop)
+        scale = kernel.scale or q.shape[3] ** -0.5
         if fused:
-            return kitchen.attend(q, k, v, self._keep, scale, span)
+            return kitchen.attend(q, k, v, self._keep, scale, picture)
         if mask is not None:
             mask = (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)[:, :, 0].to(q.dtype)
-        return asked.around(sparse_attention(q[:, asked.own], k, v, self._keep, scale, span, mask))
+        return asked.around(sparse_attention(q[:, asked.own], k, v, self._keep, scale, picture, asked.span[0], mask))

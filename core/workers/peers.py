@@ -15,8 +15,8 @@ from torch.distributed.rendezvous import rendezvous
 
 from ..blocks.family import Misfit
 from ..parallel import cards
-from ..parallel.devices import on_its_machine
-from ..parallel.meeting import NCCL, transport
+from ..parallel.devices import NCCL, on_its_machine
+from ..parallel.meeting import transport
 from . import settings
 from .pool import Disagreed, Groups, Job, MisfitOnRanks, Poll, form, own_groups
 from .rank import Rank

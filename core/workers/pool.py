@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from ..parallel.devices import machine_of
+from ..parallel.devices import GLOO, NCCL, NO_P2P, TRANSPORTS, machine_of
 from ..parallel.group import ExchangeError
-from ..parallel.meeting import GLOO, NCCL, NO_P2P, TRANSPORTS, transport
+from ..parallel.meeting import transport
 from . import settings, shared
 from .rank import Members, Paused, Rank, abandon, resume
 from .remote_ranks import Lobby

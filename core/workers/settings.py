@@ -4,7 +4,7 @@ import ipaddress
 import os
 from dataclasses import dataclass
 
-from ..parallel.meeting import GLOO, NCCL, SHARED
+from ..parallel.devices import GLOO, NCCL, SHARED
 
 _SHORTEST_SECRET = 16
 

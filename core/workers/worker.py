@@ -48,7 +48,7 @@ class Worker:
         self.usage: dict[Any, int] = {}
         """As of its latest reply."""
         self._heard = self._worked = time.monotonic()
-        self._waits, self._place, self._answered = False, "", False
+        self._waits, self._place, self._answered, self._owes = False, "", False, False
         run: Callable[[dict[str, Any], Deliver], Process | Seat] = seat.start if seat else Process
         self.process = run(start, partial(self._receive, events))
 
@@ -56,13 +56,14 @@ class Worker:
         return f"rank {self.number} on {self.device}"
 
     def state(self, busy: bool) -> str:
-        if self.failed or not busy:
+        """A rank that has answered a cancelled run's last job is idle, though nobody has read the answer."""
+        if self.failed or not (busy and self._owes):
             return "failed" if self.failed else "idle"
         return "working" if self._answered else "starting"
 
     def send(self, wants_reply: bool, lent: bool, letter: Any, recall: Any = None) -> None:
         if wants_reply:
-            self._worked = time.monotonic()
+            self._worked, self._owes = time.monotonic(), True
         self.process.send((wants_reply, lent, letter, recall and tuple(recall)))
 
     def _receive(self, events: Any, message: tuple[Any, ...]) -> None:
@@ -76,7 +77,7 @@ class Worker:
             self._log.say(self, *rest)
         else:
             self.failed, self._answered = self.failed or status not in ("done", "misfit"), True
-            self.usage = rest[1] if status == "done" else self.usage
+            self.usage, self._owes = rest[1] if status == "done" else self.usage, False
             events.put((self, "failed", "", *rest, "") if status == "ended" else (self, *message))
 
     @staticmethod

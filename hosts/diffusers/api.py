@@ -21,8 +21,8 @@ from ...core.parallel.devices import parse_devices, parse_speeds
 from ...core.parallel.layout import ParallelConfig
 from ...core.plans import is_blank
 from ...core.run import placement
-from ...core.run.run import PARALLEL
-from ...core.run.technique import Technique, Wish
+from ...core.run.goal import ACCELERATE, CLOSE, Goal
+from ...core.run.technique import PARALLEL, Technique, Wish
 from ...core.sizes import parse_sizes
 from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from ...core.techniques.backend import Backend
@@ -65,7 +65,7 @@ def _own_session(target: Any) -> Session:
 def change(target: Any, name: str, settings: Any, scheduler: Any = None) -> None:
     """`settings` are a `Wish`, or for the ranks a `Parallel`. None switches it off."""
     session = _own_session(target)
-    needs_steps = getattr(settings, "kind", None) in (AutoCache, FastAttention, SparseAttention)
+    needs_steps = getattr(settings, "kind", None) in (AutoCache, FastAttention, SparseAttention) or name == ACCELERATE
     if needs_steps and session.bare and not (scheduler or session.scheduler):
         raise ValueError("This needs to know the steps. Pass the pipeline, or your loop's scheduler as scheduler.")
     session.change(name, settings, scheduler)
@@ -89,6 +89,18 @@ def _for_own_calls(pipe: Any) -> Iterator[Session]:
     finally:
         if not is_on:
             disable(pipe)
+
+
+def accelerate(target: Any, *, quality: str = CLOSE, devices: Any = "auto", scheduler: Any = None) -> None:
+    """Chooses what to do in each call. The `enable_` functions overrule it on their own subjects."""
+    goal = Goal(quality.replace("\ufeff", "").strip().lower(), ParallelConfig(parse_devices(_listed(devices))))
+    change(target, ACCELERATE, goal, scheduler)
+    if getattr(_own_session(target).settings.get(PARALLEL), "by_accelerate", True):
+        spread(target, Parallel(Ranks.of(goal.config), by_accelerate=True))
+
+
+def _listed(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def enable_cache(
@@ -136,8 +148,7 @@ def enable_parallel(
     records: bool = True, **degrees: Any,
 ) -> None:  # fmt: skip
     """`plan` is a record in plain data, or a context-parallel plan in diffusers' format. `vae` may be a mode."""
-    texts = (", ".join(map(str, one)) if isinstance(one, list | tuple) else str(one) for one in (devices, speeds))
-    config = ParallelConfig(parse_devices(next(texts)), parse_speeds(next(texts)), records=records, **degrees)
+    config = ParallelConfig(parse_devices(_listed(devices)), parse_speeds(_listed(speeds)), records=records, **degrees)
     mode = vae.strip().lower() if isinstance(vae, str) else "auto" * vae
     if vae and mode not in MODES:
         raise ValueError(f"vae is {vae!r}. Choose True, False or one of {', '.join(MODES)}.")

@@ -18,6 +18,7 @@ from ...core.run.engine import Adapter
 from ...core.run.host import Host, HostCall
 from ...core.run.placement import Placement
 from . import batch
+from .attention import Choice, processors
 from .calls import AtHome, OnARank, cast
 from .send_model import OF_THIS_PROCESS, Resident, goes_by_layer, twin, why_not_tensor
 from .workload import DiffusersWorkload
@@ -41,6 +42,13 @@ class DiffusersHost(Host):
 
     def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
         return self._ranks.fit()
+
+    def faster_kernel(self) -> Any:
+        is_free = self.workload.family and not any(
+            getattr(one, "_attention_backend", None) for one in processors(self.workload.model)
+        )
+        sage, device = Choice.named("sage"), self.workload.device
+        return sage if is_free and device.type == "cuda" and sage.runs_on(device) else None
 
     def sample(self, backend: Any) -> Sample:
         sample = self.workload.sample()

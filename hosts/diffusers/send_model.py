@@ -137,7 +137,7 @@ def fetched_once(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in module.modules():
             own = vars(layer)
-            if getattr(hook := own.get("_hf_hook"), "offload", False):
+            if (hook := own.get("_hf_hook")) and getattr(hook, "offload", False):
                 hook.pre_forward(layer)
                 stack.callback(hook.post_forward, layer, None)
                 stack.callback(own.update, forward=own["forward"])

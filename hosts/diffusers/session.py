@@ -18,8 +18,10 @@ from torch import nn
 from ...core.blocks.compiled import CompileSettings
 from ...core.blocks.family import Family
 from ...core.blocks.seam import Wrapper, wrapped
-from ...core.run.run import PARALLEL, Run
-from ...core.run.technique import Summary, Wish
+from ...core.run.goal import ACCELERATE
+from ...core.run.run import Run
+from ...core.run.technique import PARALLEL, Summary, Wish
+from ...core.techniques.auto_cache import AutoCache
 from ...core.techniques.chunks import Chunks
 from ...core.techniques.compilation import Compilation
 from ...core.workers.peers import Peers
@@ -49,6 +51,7 @@ class Parallel:
     controlnet: bool = False
     vae: str = ""
     smallest_gb: float = 2.0
+    by_accelerate: bool = False
 
 
 def denoisers(target: Any) -> dict[str, nn.Module]:
@@ -255,8 +258,13 @@ class Session:
         record, declared = (parallel.record, parallel.declared) if parallel else (None, None)
         workload = DiffusersWorkload(model, record, declared, self._clock, kwargs, guided)
         host = DiffusersHost(workload, self._residents.get(name))
-        run = Run(host, [*wishes.values(), Wish(Chunks, None)], parallel and parallel.ranks.config)
-        self._runs[name] = Denoiser(run, workload), [*(wishes | run.techniques), *[PARALLEL] * bool(parallel)]
+        goal, own = self.settings.get(ACCELERATE) if ours else None, parallel and not parallel.by_accelerate
+        taken = {one: "another function" for one in self.settings if one not in (ACCELERATE, PARALLEL)}
+        taken |= {PARALLEL: "enable_parallel"} if own else {}
+        taken |= {AutoCache.name: "the first expert"} if self._runs else {}
+        run = Run(host, [*wishes.values(), Wish(Chunks, None)], parallel and parallel.ranks.config, goal, taken)
+        names = [*wishes, *{Chunks.name} & {*run.techniques}, *[PARALLEL] * bool(own), *[ACCELERATE] * bool(goal)]
+        self._runs[name] = Denoiser(run, workload), names
         if any(technique.predicts for technique in run.techniques.values()):
             self._auto = Forecasting(run, self._clock.scheduler)
 

@@ -12,8 +12,8 @@ from ...core.attention.orders import FastSettings
 from ...core.cache.plan import Plan
 from ...core.cache.tuner import Tuner
 from ...core.likeness import psnr
-from ...core.run.run import PARALLEL
-from ...core.run.technique import Wish
+from ...core.run.goal import ACCELERATE
+from ...core.run.technique import PARALLEL, Wish
 from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from ...core.techniques.fast_attention import FastAttention
 from ...core.techniques.recording import Recording, Tape
@@ -57,11 +57,13 @@ class _Runs:
 def tuned(session: Session, call: Mapping[str, Any], speedup: float, floor: float, first_seed: int, seeds: int) -> str:
     """All else that is on stays on."""
     runs, earlier = _Runs(session, call, first_seed), session.settings.get(AutoCache.name)
+    goal = session.settings.pop(ACCELERATE, None)  # it would cache the plain runs
     try:
         workload = runs.tape(0).workload
         chosen, _, notices = Tuner(runs, workload.setup, workload.flow, seeds).tune(speedup, floor)
     finally:
         session.change(AutoCache.name, earlier)
+        session.change(ACCELERATE, goal)
     line = f"{chosen.plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give {chosen.fewer_steps:.1f} dB."
     level = logging.WARNING if notices else logging.INFO
     logging.getLogger("blockstride").log(level, "Blockstride, tune_cache: %s", " ".join([line, *notices]))

@@ -1,6 +1,6 @@
 """Runs ComfyUI's real dynamic patcher on a CPU, in its own process and in each rank, with a card that is too small.
 
-`cpu:1` is the card. Only comfy_aimdo's buffers and CUDA's pinning are stand-ins, and they log the bytes that they get in
+`cpu:1` is the card. Only comfy_aimdo's buffers and CUDA's pinning are stand-ins, and they log their bytes in
 the folder `RIG_CARD`, whose file `room` says how many the card has. There are no streams, so nothing here shows timing.
 """
 
@@ -112,7 +112,9 @@ def install():
     tensors.hostbuf_to_tensor = lambda buffer: buffer.data[: buffer.size]
     torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0)
     ops.cast_modules_with_vbar, model_prefetch.make_prefetch_queue = fetching, queue
-    ops.cast_bias_weight = lambda layer, *args, **kw: cast(layer, *args, **kw | {"device": card} if hasattr(layer, "_v") else kw)
+    ops.cast_bias_weight = lambda layer, *args, **kw: cast(
+        layer, *args, **kw | {"device": card} if hasattr(layer, "_v") else kw
+    )
     model_management.is_device_cpu = lambda device: device != card
     model_management.get_torch_device = lambda: card
     model_management.MAX_PINNED_MEMORY = PINNED_BUDGET

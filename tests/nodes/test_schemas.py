@@ -12,6 +12,7 @@ DEGREES = "ulysses:INT cfg:INT ring:INT tensor:INT data:INT pipeline:INT"
 VAE = "mode:COMBO config:PARALLEL_CONFIG tile_size:INT overlap:INT temporal_size:INT temporal_overlap:INT"
 # Saved workflows hold widget values by position. Add to the end of these lists, and change nothing in them.
 RELEASED = {
+    "BlockstrideAccelerate": (["model:MODEL"], ["quality:COMBO", "devices:STRING"], ["MODEL"]),
     "BlockstrideDBCache": (
         ["model:MODEL"],
         f"{BLOCKS} probe:COMBO max_skips:INT max_skips_in_a_row:INT max_total_change:FLOAT step_mask:STRING "
@@ -29,7 +30,11 @@ RELEASED = {
         f"{LINKS} speedup:FLOAT psnr_floor:FLOAT {SAMPLER} seeds:INT".split(),
         ["STRING", "IMAGE"],
     ),
-    "BlockstrideFastAttention": (["model:MODEL"], "plan:STRING memory_gb:FLOAT store:COMBO method:COMBO keep:FLOAT".split(), ["MODEL"]),
+    "BlockstrideFastAttention": (
+        ["model:MODEL"],
+        ["plan:STRING", "memory_gb:FLOAT", "store:COMBO", "method:COMBO", "keep:FLOAT"],
+        ["MODEL"],
+    ),
     "BlockstrideCalibrateAttention": (
         ["model:MODEL", "positive:CONDITIONING", "latent_image:LATENT"],
         f"{LINKS} threshold:FLOAT saving:FLOAT {SAMPLER} window:FLOAT share_branches:BOOLEAN memory_gb:FLOAT".split(),
@@ -71,4 +76,6 @@ def test_a_nodes_inputs_and_outputs_keep_their_names_and_order(comfy, node):
         for kind in ("required", "optional")
     )
     assert (required, optional, info["output"]) == RELEASED[node]
-    assert info["category"] == "Blockstride"
+    is_first = node in ("BlockstrideAccelerate", "BlockstrideVAE", "BlockstrideCompare")
+    assert info["category"] == ("Blockstride" if is_first else "Blockstride/advanced")
+    assert len(list(filter(None, info["output_tooltips"]))) == len(info["output"])

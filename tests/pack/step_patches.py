@@ -58,3 +58,12 @@ def patch_as_it_runs(model):
             patcher.unpatch_model()
 
     model.add_wrapper("outer_sample", offloaded)
+
+
+def attend_briefly(model):
+    """To a few keys, so that a long clip is quick."""
+
+    def override(attention, q, k, v, *args, **kwargs):
+        return attention(q, k[:, :8], v[:, :8], *args, **kwargs)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = override

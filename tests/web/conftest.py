@@ -40,6 +40,12 @@ class Canvas:
         }"""
         self.js(load, [json.dumps(workflow), "nodes" in workflow])
 
+    def reload(self):
+        workflow = self.saved()
+        self.page.reload()
+        self.page.wait_for_function("() => window.app?.vueAppReady && app.graph.nodes.length", timeout=60_000)
+        self.open(workflow)
+
     def saved(self):
         return json.loads(self.js("JSON.stringify(app.rootGraph.serialize())"))
 
@@ -54,6 +60,11 @@ class Canvas:
                 widget.callback?.((widget.value = values[widget.name]));
         }"""
         self.js(script, [node, values])
+
+    def edit(self, node, **values):
+        """As `enter`, and then the key goes up, at which the frontend notes the change."""
+        self.enter(node, **values)
+        self.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
 
     def panel(self, node):
         mark = (

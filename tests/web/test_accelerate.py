@@ -1,6 +1,7 @@
 import copy
 import functools
 import json
+import math
 import re
 from collections import Counter
 
@@ -9,10 +10,9 @@ from playwright.sync_api import expect
 
 from blockstride.testbed.templates import official
 from blockstride.tools.editor import rules
-from blockstride.tools.editor.steps import most_steps
 
 OFFICIAL = dict(official())
-ADDED = "BlockstrideAutoCache", "BlockstrideParallelConfig", "BlockstrideVAE"
+ADDED = "BlockstrideAccelerate", "BlockstrideVAE"
 SAMPLERS = r"KSampler(Advanced)?|SamplerCustom|\w+Guider"
 
 
@@ -62,10 +62,11 @@ def test_one_command_accelerates_one_undo_takes_it_back_and_another_command_remo
     plain, tabs = canvas.prompt(), canvas.js("app.extensionManager.workflow.openWorkflows.length")
     dialog = command(canvas, "Accelerate this workflow")
     expect(dialog.get_by_role("listitem")).to_have_count(3)
-    expect(dialog).to_contain_text("Only the cache alters the picture")
+    expect(dialog).to_contain_text("before KSampler (Advanced)")
+    expect(dialog).not_to_contain_text(re.compile("KSamplerAdvanced|#"))
     dialog.get_by_role("button", name="Close").click()
     fast = canvas.prompt()
-    assert added(fast) == sorted([*ADDED, *ADDED[:2]])
+    assert added(fast) == sorted([*ADDED, ADDED[0]])
     assert without_ours(fast) == without_ours(plain)
     assert canvas.js("app.extensionManager.workflow.openWorkflows.length") == tabs
     assert canvas.js("app.extensionManager.workflow.activeWorkflow.isModified")
@@ -78,20 +79,83 @@ def test_one_command_accelerates_one_undo_takes_it_back_and_another_command_remo
     until(canvas, 0)
     assert canvas.prompt() == plain
     canvas.js("app.extensionManager.command.execute('Comfy.Redo')")
-    until(canvas, 5)
+    until(canvas, 3)
     assert canvas.prompt() == fast
 
     command(canvas, "Remove the acceleration").get_by_role("button", name="Close").click()
     assert canvas.prompt() == plain
 
 
-def test_the_cache_can_be_left_out(classic):
+def qualities(prompt):
+    return {node["inputs"]["quality"] for node in prompt.values() if node["class_type"] == ADDED[0]}
+
+
+@pytest.mark.parametrize("name", ["video_wan2_2_14B_t2v", "video_ltx2_3_t2v", "image_qwen_image_edit_2509"])
+def test_the_cache_can_be_left_out(canvas, name):
+    canvas.open(OFFICIAL[name])
+    plain = canvas.prompt()
+    command(canvas, "Accelerate this workflow").get_by_role("button", name="Leave the cache out").click()
+    expect(canvas.page.locator("dialog")).to_contain_text("Nothing that was added alters the picture", timeout=30_000)
+    assert (qualities(canvas.prompt()), without_ours(canvas.prompt())) == ({"exact"}, without_ours(plain))
+
+
+@pytest.mark.parametrize(("button", "left"), [("Leave the cache out", {"exact"}), ("Undo", set())])
+def test_an_edit_behind_the_dialog_stays(canvas, button, left):
+    canvas.open("cache_and_gpus")
+    dialog = command(canvas, "Accelerate this workflow")
+    canvas.js("app.extensionManager.command.execute('Comfy.Undo')")
+    until(canvas, 5)
+    canvas.edit(7, steps=9)
+    dialog.get_by_role("button", name=button).click()
+    expect(canvas.page.locator("dialog")).to_contain_text(re.compile("Nothing that was added|no node to remove"))
+    assert (canvas.prompt()["7"]["inputs"]["steps"], qualities(canvas.prompt())) == (9, left)
+
+
+def test_the_dialogs_undo_takes_it_back(classic):
     classic.open(OFFICIAL["image_z_image_turbo"])
-    command(classic, "Accelerate this workflow").get_by_role("button", name="Leave the cache out").click()
-    expect(classic.page.locator("dialog")).to_contain_text("Nothing that was added alters the picture")
-    assert added(classic.prompt()) == list(ADDED[1:])
-    classic.page.get_by_role("button", name="Undo").click()
+    command(classic, "Accelerate this workflow").get_by_role("button", name="Undo").click()
     until(classic, 0)
+
+
+def test_an_added_parallel_vae_stands_beside_its_user_and_its_words_fit(canvas):
+    canvas.open("blockstride_demo")
+    canvas.enter(6, batch_size=1)
+    canvas.enter(7, steps=1)
+    command(canvas, "Accelerate this workflow").get_by_role("button", name="Close").click()
+    vae, decode = (next(n for n in canvas.saved()["nodes"] if n["type"] == kind) for kind in (ADDED[1], "VAEDecode"))
+    assert math.dist(vae["pos"], decode["pos"]) < 450
+    canvas.run()
+    expect(canvas.panel(vae["id"])).to_contain_text("This machine has no GPU", timeout=60_000)
+    assert canvas.panel(vae["id"]).locator(".blockstride-page").evaluate("e => e.scrollHeight <= e.clientHeight")
+
+
+@pytest.mark.parametrize("turbo", [False, True])
+def test_an_accelerated_template_runs_in_both_positions_of_its_switch_and_decides_anew(classic, comfy, turbo):
+    """Wan 2.2's has 20 steps, or 4 with its turbo switch on. A miniature stands in for its files."""
+    rules.accelerate(workflow := copy.deepcopy(OFFICIAL["video_wan2_2_14B_t2v"]))
+    classic.open(workflow)
+    nodes = {
+        key: node for key, node in classic.prompt().items() if node["class_type"] not in ("CLIPLoader", "MarkdownNote")
+    }
+    small = {"unet_name": "wan.safetensors", "vae_name": "wan.safetensors", "lora_name": "wan_a.safetensors"}
+    small |= {"width": 64, "height": 64, "length": 5}
+    for key, node in nodes.items():
+        node["inputs"] = {name: small.get(name, value) for name, value in node["inputs"].items()}
+        node["inputs"] |= {"value": turbo} if node["class_type"] == "PrimitiveBoolean" else {}
+        if node["class_type"] == "CLIPTextEncode":
+            nodes[key] = {"class_type": "RigText", "inputs": {"seed": len(key), "tokens": 7, "width": 16}}
+    reports = [one for one in comfy.server.run(nodes).reports().values() if "quality" in one]
+    assert [f"{2 if turbo else 10} steps are too few" in one["summary"] for one in reports] == [True, True]
+
+
+def test_the_usual_words_find_accelerate(classic):
+    classic.open("blockstride_demo")
+    for word in ("speed", "faster", "gpu", "multi gpu", "teacache"):
+        classic.js("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
+        classic.page.get_by_role("combobox").last.fill(word)
+        expect(classic.page.get_by_role("option").filter(has_text="Accelerate").first).to_be_visible()
+        classic.page.keyboard.press("Escape")
+        expect(classic.page.get_by_role("option")).to_have_count(0)
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -113,7 +177,7 @@ def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(cla
     assert len(before) == 2
     command(classic, "Accelerate this workflow").get_by_role("button", name="Close").click()
     assert classic.js(points) == before
-    assert added(classic.prompt()) == sorted([*ADDED, ADDED[2]])
+    assert added(classic.prompt()) == sorted(ADDED)
     assert without_ours(classic.prompt()) == without_ours(plain)
     assert classic.refusals(classic.prompt()) == set()
     command(classic, "Remove the acceleration").get_by_role("button", name="Close").click()
@@ -121,7 +185,7 @@ def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(cla
 
 
 def test_what_is_added_has_every_widget_of_its_node_in_order(comfy):
-    for kind in (rules.CACHE, rules.CONFIG, rules.VAE):
+    for kind in (rules.ACCELERATE, rules.VAE):
         info = json.loads(comfy.server.get(f"/object_info/{kind.id}"))[kind.id]
         specs = info["input"].get("required", {}) | info["input"]["optional"]
         defaults = [(name, options["default"]) for name, (_, options) in specs.items() if "default" in options]
@@ -134,7 +198,7 @@ def check(canvas, plain, fast):
     assert without_ours(fast) == without_ours(plain)
     for node in fast.values():  # directly before the sampler, so after any switch
         if re.fullmatch(SAMPLERS, node["class_type"] or "") and "model" in node["inputs"]:
-            assert fast[node["inputs"]["model"][0]]["class_type"] == "BlockstrideParallelConfig"
+            assert fast[node["inputs"]["model"][0]]["class_type"] == "BlockstrideAccelerate"
     errors, earlier = (Counter(one[1:] for one in canvas.refusals(prompt)) for prompt in (fast, plain))
     assert errors <= earlier
 
@@ -144,13 +208,6 @@ def test_an_official_template_becomes_the_same_prompt_with_our_nodes_before_ever
     workflow = copy.deepcopy(OFFICIAL[name])
     classic.open(workflow)
     plain, known, classic.errors = classic.prompt(), set(classic.errors), []
-    steps = {}
-    for form in (workflow, plain):
-        nodes = (node for level in rules.opened(form).levels for node in level.nodes)
-        found = [node for node in nodes if re.fullmatch(SAMPLERS, node.kind)]
-        steps[form is plain] = {most_steps(rules.opened(form), node) for node in found}
-    assert steps[True] <= steps[False]  # values read by position are those that the frontend sends
-
     rules.accelerate(workflow)
     classic.open(workflow)
     check(classic, plain, classic.prompt())

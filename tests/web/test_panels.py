@@ -34,7 +34,7 @@ def finish(canvas):
 
 
 def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(canvas):
-    canvas.open("blockstride_demo")
+    canvas.open("cache_and_gpus")
     canvas.enter(3, devices="cpu,cpu", ulysses=2)
     canvas.enter(7, seed=seed())
     timeline, ranks, sizes = canvas.panel(2), canvas.panel(3), "[2, 3].map(id => [...app.graph.getNodeById(id).size])"
@@ -60,21 +60,25 @@ def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(ca
 
 
 def test_a_cache_that_saves_little_says_what_to_change_and_only_in_its_own_tab(classic):
-    classic.open("blockstride_demo")
+    classic.open("cache_and_gpus")
     classic.enter(6, batch_size=1)
     classic.enter(2, max_skips=2)
     classic.enter(7, seed=seed())
+    classic.js("window.heard = []; app.api.addEventListener('blockstride', ({ detail }) => heard.push(detail.entry))")
     finish(classic)
     expect(classic.panel(2)).to_contain_text(re.compile("Little was saved, since .* by .*max_skips"))
+    assert {"advice" in entry for entry in classic.js("heard") if "steps_done" in entry} == {False}
     ran = classic.saved()
-    classic.open("blockstride_demo")
+    classic.open("cache_and_gpus")
+    classic.enter(7, seed=seed())
+    classic.page.wait_for_timeout(800)
     expect(classic.panel(2)).to_contain_text("Run the workflow")
     classic.open(ran)
     expect(classic.panel(2)).to_contain_text("Little was saved")
 
 
 def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
-    canvas.open("blockstride_demo")
+    canvas.open("cache_and_gpus")
     canvas.enter(6, batch_size=1)
     canvas.enter(7, seed=seed(), steps=12)
     canvas.js("() => { window.made = app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }")
@@ -87,7 +91,7 @@ def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
 
 @pytest.mark.parametrize("typed", [True, False])
 def test_wrong_degrees_show_before_anything_is_queued(canvas, typed):
-    canvas.open("blockstride_demo")
+    canvas.open("cache_and_gpus")
     expect(canvas.panel(3)).to_contain_text("This machine has no GPU")
     canvas.enter(3, devices="cpu,cpu", ulysses=2, cfg=2)
     if not typed:
@@ -98,10 +102,9 @@ def test_wrong_degrees_show_before_anything_is_queued(canvas, typed):
 
 
 def test_a_panel_lives_on_after_an_undo(canvas):
-    canvas.open("blockstride_demo")
+    canvas.open("cache_and_gpus")
     for devices in ("cpu,cpu", "nonsense"):
-        canvas.enter(3, devices=devices)
-        canvas.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+        canvas.edit(3, devices=devices)
     expect(canvas.panel(3).get_by_role("alert")).to_be_visible()
     canvas.js("app.extensionManager.command.execute('Comfy.Undo')")
     expect(canvas.page.get_by_text("The planner will choose among cpu, cpu")).to_be_visible()
@@ -129,10 +132,95 @@ def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
     expect(panel.get_by_alt_text("difference")).to_be_visible()
     panel.get_by_label("Frame").fill("1")
     expect(panel).to_contain_text(f"Frame 2 of 2: {report['psnr_by_frame'][1]:.1f} dB")
+    ran = canvas.saved()
+    canvas.open("blockstride_demo")
+    canvas.open(ran)
+    expect(canvas.panel(10)).to_contain_text(f"PSNR {report['psnr']:.1f} dB")
+
+
+def small_demo(canvas, **more):
+    canvas.open("blockstride_demo")
+    canvas.enter(6, batch_size=1)
+    canvas.enter(7, seed=seed(), steps=14, **more)
+
+
+def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they_are_true(canvas):
+    small_demo(canvas, cfg=1)
+    finish(canvas)
+    report, first = last_report(canvas, "2"), canvas.saved()
+    expect(canvas.panel(2)).to_contain_text(f"Sampled in {report['sampling_seconds']:.1f} s, against about ")
+    expect(canvas.panel(2)).to_contain_text(re.compile(r"\(an estimate\)Skipped 8 of 14 model calls: close allows"))
+    canvas.enter(10, filename_prefix=uuid.uuid4().hex)
+    canvas.js("app.graph.getNodeById(9).title = 'So that only the title and the last node differ'")
+    finish(canvas)  # ComfyUI has cached the sampler
+    canvas.reload()
+    expect(canvas.panel(2)).to_contain_text("Skipped 8 of 14")
+    expect(canvas.panel(2)).not_to_contain_text("From ")
+
+    canvas.edit(7, seed=seed())
+    expect(canvas.panel(2)).to_contain_text("From the last run, which had another seed.")
+    canvas.edit(7, steps=4)
+    expect(canvas.panel(2)).to_contain_text("The workflow has changed since")
+    finish(canvas)
+    expect(canvas.panel(2)).to_contain_text("4 steps are too few")
+    canvas.open(first)  # as from the first run's PNG
+    expect(canvas.panel(2)).to_contain_text("Skipped 8 of 14")
+    canvas.js("app.graph.getNodeById(2).mode = 4")
+    canvas.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+    expect(canvas.panel(2)).to_have_class(re.compile("blockstride-stale"))
+
+
+def test_accelerate_shows_outside_a_subgraph(canvas):
+    small_demo(canvas)
+    canvas.js("() => { app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }")
+    finish(canvas)
+    expect(canvas.page.get_by_text(re.compile("Skipped . of 14 model calls.*Sampling took"))).to_be_visible()
+
+
+def test_two_samplers_on_one_node_show_both_runs(canvas):
+    nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
+    nodes["6"]["inputs"]["batch_size"], nodes["7"]["inputs"] = 1, nodes["7"]["inputs"] | {"steps": 2, "seed": seed()}
+    nodes["8000"] = nodes["7"] | {"inputs": nodes["7"]["inputs"] | {"steps": 3, "latent_image": ["7", 0]}}
+    nodes["9"]["inputs"]["samples"] = ["8000", 0]
+    canvas.open(nodes)
+    finish(canvas)
+    expect(canvas.panel(2)).to_contain_text("3 steps are too few")
+    canvas.panel(2).get_by_role("button", name="Run 1").dispatch_event("click")
+    expect(canvas.panel(2)).to_contain_text("2 steps are too few")
+
+
+def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_stand(canvas):
+    canvas.open("cache_and_gpus")
+    canvas.enter(3, devices="cpu,cpu", ulysses=2)
+    canvas.enter(7, seed=seed(), steps=500)
+    canvas.run()
+    expect(canvas.panel(3)).to_contain_text("computing", **SLOW)
+    canvas.server.get("/interrupt", {})
+    expect(canvas.panel(3).locator(".blockstride-state")).to_have_text(["idle"] * 2, timeout=20_000)
+    canvas.enter(7, steps=1)
+    finish(canvas)
+    expect(canvas.panel(3)).to_contain_text("computing")
+    canvas.enter(3, ulysses=1, ring=2)
+    expect(canvas.panel(3).locator("legend")).to_have_text(["Ring 2"])
+    expect(canvas.panel(3)).not_to_contain_text("computing")
+
+
+def test_the_panel_names_cards_and_other_machines_ranks(classic):
+    """The server's answer is that of a machine with cards."""
+    found = [{"device": "cuda:0", "name": "RTX <4090>", "memory": 24 << 30}, {"device": "box/cuda:0"}]
+    ranks = [{"device": "cuda:0", "state": "idle"}, {"device": "box/cuda:0", "state": "failed"}]
+    layout = {"summary": "CFG 2", "notices": [], "devices": ["cuda:0", "box/cuda:0"], "cfg": 2}
+    classic.page.route(
+        "**/blockstride/layout*", lambda route: route.fulfill(json=layout | {"found": found, "ranks": ranks})
+    )
+    classic.open("cache_and_gpus")
+    expect(classic.panel(3)).to_contain_text("Found cuda:0 (RTX <4090>, 24.0 GB), box/cuda:0")
+    expect(classic.panel(3).locator(".blockstride-rank")).to_have_text(["cuda:0idle", "box/cuda:0failed"])
+    classic.page.unroute("**/blockstride/layout*")
 
 
 def test_markup_in_a_name_shows_as_text(canvas):
-    nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
+    nodes = json.loads((ROOT / "workflows" / "api" / "cache_and_gpus.json").read_text())
     nodes["7"]["inputs"] |= {"steps": 3, "seed": seed(), "model": ["11", 0]}
     nodes["11"] = {"class_type": "BlockstrideAttentionBackend", "inputs": {"backend": HOSTILE, "model": ["12", 0]}}
     nodes["12"] = {"class_type": "BlockstrideAutoCache", "inputs": {"model": ["3", 0]}}
@@ -146,5 +234,5 @@ def test_markup_in_a_name_shows_as_text(canvas):
     expect(canvas.panel(3).get_by_role("alert")).to_contain_text("<img/onerror=alert(1)>")
     canvas.js("title => app.graph.getNodeById(7).title = title", HOSTILE)
     canvas.js("app.extensionManager.command.execute('Blockstride.Accelerate')")
-    expect(canvas.page.locator("dialog")).to_contain_text(f"{HOSTILE} #7")
+    expect(canvas.page.locator("dialog")).to_contain_text(f"before {HOSTILE}")
     assert canvas.js("[window.hacked, document.querySelector('img[src=x]')]") == [None, None]

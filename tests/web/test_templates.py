@@ -36,6 +36,16 @@ def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
         assert [one for one in refused if one[1] not in of_files or "Load" not in one[2]] == [], name
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_template_says_where_to_download_each_of_its_models(name):
+    for node in json.loads((WORKFLOWS / f"{name}.json").read_text("utf-8"))["nodes"]:
+        files = [one for one in map(str, node.get("widgets_values") or ()) if one.endswith(".safetensors")]
+        links = {one["name"]: one["url"] for one in node["properties"].get("models", ()) if one["directory"]}
+        assert all(
+            links[file].startswith("https://huggingface.co/") for file in files if "blockstride_demo" not in file
+        )
+
+
 def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
     fill = """() => {
         for (const kind of Object.keys(LiteGraph.registered_node_types).filter(one => one.startsWith('Blockstride'))) {
@@ -58,11 +68,11 @@ def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
 
 
 def test_a_workflow_saved_with_fewer_widgets_gets_the_defaults_for_the_rest(classic):
-    saved = json.loads((WORKFLOWS / "blockstride_demo.json").read_text())
+    saved = json.loads((WORKFLOWS / "cache_and_gpus.json").read_text())
     node = next(node for node in saved["nodes"] if node["type"] == "BlockstrideDBCache")
     node["widgets_values"] = [0.2, *node["widgets_values"][1:5]]
     classic.open(saved)
-    assert classic.prompt()["2"]["inputs"] == api_form("blockstride_demo")["2"]["inputs"] | {"threshold": 0.2}
+    assert classic.prompt()["2"]["inputs"] == api_form("cache_and_gpus")["2"]["inputs"] | {"threshold": 0.2}
 
 
 def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_the_workflow(classic):
@@ -75,6 +85,9 @@ def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_th
     progress = [event["value"] for event in classic.js("seen") if event["node"] == "11"]
     assert len(set(progress)) > 5
     assert progress == sorted(progress)
+    classic.reload()
+    expect(classic.panel(11)).to_contain_text("where fewer steps give")
+    classic.page.wait_for_function("() => app.graph.getNodeById(11).imgs?.length == 1")
     plan = classic.js("app.nodeOutputs['11'].blockstride[0].plan")
     classic.js("() => { const node = app.graph.getNodeById(2); node.disconnectInput(node.findInputSlot('plan')) }")
     classic.enter(2, plan=plan)
@@ -109,7 +122,7 @@ def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
 def test_the_headless_example_prints_the_reports_and_the_files(comfy):
     command = sys.executable, "-S", WORKFLOWS / "api" / "headless.py", WORKFLOWS / "api" / "blockstride_demo.json"
     printed = subprocess.check_output([*command, comfy.server.url], text=True)
-    assert "BlockstrideDBCache: skipped" in printed
+    assert "BlockstrideAccelerate: skipped" in printed
     assert printed.count("blockstride_demo_0") == 4
 
 

@@ -4,23 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import placing
-from .graph import MARK, Kind, Level, Link, Node, NotAWorkflow, Workflow, check_count
+from .graph import MARK, Kind, Level, Link, Node, NotAWorkflow, Workflow, check_count, whole
 
 _ENTRY, _EXIT = -10, -20
 _FIELDS = "id", "origin_id", "origin_slot", "target_id", "target_slot", "type"
 _OFF = {2: "muted", 4: "bypassed"}
-# Values are saved by position. These are the ones that tell how many steps a sampler takes.
-_PLACES = {
-    "KSampler": {"steps": 2},
-    "KSamplerAdvanced": {"steps": 3, "start_at_step": 7, "end_at_step": 8},
-    "BasicScheduler": {"steps": 1},
-    "AlignYourStepsScheduler": {"steps": 1},
-    "OptimalStepsScheduler": {"steps": 1},
-    "ManualSigmas": {"sigmas": 0},
-    "PrimitiveInt": {"value": 0},
-    "PrimitiveNode": {"value": 0},
-}
-_PLACES |= {f"{name}Scheduler": {"steps": 0} for name in ("LTXV", "Flux2", "BetaSampling", "SDTurbo", "Karras")}
 
 
 def _listed(holder: Any, key: str) -> list[Any]:
@@ -37,11 +25,16 @@ def _records(holder: Any, key: str) -> list[dict[str, Any]]:
 
 def _fields(link: Any) -> dict[str, Any]:
     found = dict(zip(_FIELDS, link, strict=False)) if isinstance(link, list) else link
-    return found if isinstance(found, dict) and isinstance(found.get("origin_slot"), int) else {}
+    return found if isinstance(found, dict) and isinstance(whole(found.get("origin_slot")), int) else {}
+
+
+def _key(value: Any) -> str:
+    """An id, whether it is written as 7, 7.0 or "7"."""
+    return str(whole(value))
 
 
 def _highest(values: Sequence[Any]) -> int:
-    return max((int(value) for value in values if str(value).isascii() and str(value).isdigit()), default=0)
+    return max((int(key) for key in map(_key, values) if key.isascii() and key.isdigit()), default=0)
 
 
 def _reroutes(graph: Any) -> list[dict[str, Any]]:
@@ -74,30 +67,30 @@ class CanvasWorkflow(Workflow):
             if "id" not in one or not isinstance(one.get("type"), str):
                 raise NotAWorkflow("one of its nodes has no id or no type")
             _records(one, "outputs")
-            node = Node(level, one["id"], one["type"] or "unknown", str(one.get("title") or ""), one)
+            node = Node(level, whole(one["id"]), one["type"] or "unknown", str(one.get("title") or ""), one)
             node.off, node.inner = _OFF.get(_highest([one.get("mode")]), ""), inner.get(node.kind)
             level.nodes.append(node)
             if node.inner:
                 node.inner.uses.append(node)
-        nodes = {str(_ENTRY): Node(level, _ENTRY, "")} | {str(node.id): node for node in level.nodes}
-        table = {str(_fields(link).get("id")): link for link in _listed(graph, "links")}
-        bends = {str(one.get("id")): one.get("parentId") for one in _records(graph.get("extra"), "linkExtensions")}
+        nodes = {str(_ENTRY): Node(level, _ENTRY, "")} | {_key(node.id): node for node in level.nodes}
+        table = {_key(_fields(link).get("id")): link for link in _listed(graph, "links")}
+        bends = {_key(one.get("id")): one.get("parentId") for one in _records(graph.get("extra"), "linkExtensions")}
 
         def read(key: str, target: Node, name: str, type: Any) -> Link | None:
             saved = table.pop(key, None)
             fields = _fields(saved)
-            if not fields or not (source := nodes.get(str(fields.get("origin_id")))) or name in target.inputs:
+            if not fields or not (source := nodes.get(_key(fields.get("origin_id")))) or name in target.inputs:
                 return None
             bend = fields.get("parentId", bends.get(key))
-            return Link(source, fields["origin_slot"], target, name, str(type), saved, bend).attach()
+            return Link(source, whole(fields["origin_slot"]), target, name, str(type), saved, bend).attach()
 
         for node in level.nodes:
             for socket in _records(node.data, "inputs"):
-                read(str(socket.get("link")), node, str(socket.get("name")), socket.get("type"))
+                read(_key(socket.get("link")), node, str(socket.get("name")), socket.get("type"))
         leaving = Node(level, _EXIT, "output")
         for slot, port in enumerate(_records(graph, "outputs")):
             for key in _listed(port, "linkIds"):
-                if link := read(str(key), leaving, str(slot), port.get("type")):
+                if link := read(_key(key), leaving, str(slot), port.get("type")):
                     level.results[slot] = link
         named = {kind: [node for node in level.nodes if node.kind == kind] for kind in ("SetNode", "GetNode")}
         setters = {str(_listed(node.data, "widgets_values")[:1]): node for node in named["SetNode"]}
@@ -105,14 +98,23 @@ class CanvasWorkflow(Workflow):
             if setter := setters.get(str(_listed(node.data, "widgets_values")[:1])):
                 node.inputs[""] = Link(setter, 0, node, "", "")
 
-    def value(self, node: Node, name: str) -> Any:
-        values, place = _listed(node.data, "widgets_values"), _PLACES.get(node.kind, {}).get(name)
-        if node.inner:
-            place = {widget: at for at, widget in enumerate(_promoted(node, node.inner))}.get(name)
-        return values[place] if place is not None and place < len(values) else None
+    def swap_value(self, node: Node, kind: Kind, name: str, value: Any) -> Any:
+        values, place = _listed(node.data, "widgets_values"), list(kind.widgets).index(name)
+        if name in node.inputs or place >= len(values):
+            return value
+        old, values[place] = values[place], value
+        return old
+
+    def carries(self, link: Link, type: str) -> bool:
+        """An input may take any type."""
+        return type in (link.type, link.type == "*" and _fields(link.data).get("type"))
+
+    def takes(self, node: Node, type: str) -> bool:
+        return any(socket.get("type") == type for socket in _records(node.data, "inputs"))
 
     def notes(self) -> list[str]:
         grouped = (node for level in self.levels for node in level.nodes if node.kind[:9] in ("workflow>", "workflow/"))
+        grouped = (node for node in grouped if not self.takes(node, "MODEL"))
         return [f"{node}: it is a group node. Convert it to nodes or to a subgraph." for node in grouped]
 
     def place(self, nodes: Sequence[Node], before: Node) -> None:
@@ -169,8 +171,8 @@ class CanvasWorkflow(Workflow):
         for port in ports[link.slot : link.slot + 1]:
             name = "links" if link.source.kind else "linkIds"
             port[name] = [*_listed(port, name), key]
-        points, bend = {str(point.get("id")): point for point in _reroutes(graph)}, link.bend
-        while point := points.pop(str(bend), None):
+        points, bend = {_key(point.get("id")): point for point in _reroutes(graph)}, link.bend
+        while point := points.pop(_key(bend), None):
             point["linkIds"], bend = [*_listed(point, "linkIds"), key], point.get("parentId")
 
     def _drop_link(self, link: Link) -> None:
@@ -184,7 +186,7 @@ class CanvasWorkflow(Workflow):
     def _unlist(self, link: Link) -> None:
         """From its saved source and its reroute points, which each keep a list of their links."""
         level, fields = link.target.level, _fields(link.data)
-        sources = [node.data for node in level.nodes if str(node.id) == str(fields["origin_id"])]
+        sources = [node.data for node in level.nodes if _key(node.id) == _key(fields["origin_id"])]
         lists = [_listed(port, "links") for source in sources for port in _records(source, "outputs")]
         lists += [_listed(one, "linkIds") for one in (*_records(level.data, "inputs"), *_reroutes(level.data))]
         for keys in lists:
@@ -192,18 +194,3 @@ class CanvasWorkflow(Workflow):
         bends = _records(level.data.get("extra"), "linkExtensions")
         bends[:] = [one for one in bends if one.get("id") != fields["id"]]
         fields.pop("parentId", None)
-
-
-def _promoted(node: Node, inner: Level) -> list[str]:
-    """The names of the values that a subgraph's node saves. An empty one belongs to a widget inside."""
-    if proxies := _listed(node.data.get("properties"), "proxyWidgets"):
-        return [
-            str(one[1]) if isinstance(one, list) and len(one) > 1 and str(one[0]) == "-1" else "" for one in proxies
-        ]
-    widgets = {
-        link.slot
-        for one in inner.nodes
-        for socket in _records(one.data, "inputs")
-        if "widget" in socket and (link := one.inputs.get(str(socket.get("name")))) and not link.source.kind
-    }
-    return [name for slot, name in enumerate(inner.ports) if slot in widgets]

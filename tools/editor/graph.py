@@ -41,9 +41,12 @@ class Node:
     inner: Level | None = None
     inputs: dict[str, "Link"] = field(default_factory=dict)
     readers: list["Link"] = field(default_factory=list)
+    usual_title: str = ""
+    """What the canvas shows for its kind. Where that is known, so is the node, and its id is left out."""
 
     def __str__(self) -> str:
-        name = f"{self.title or self.kind} #{self.id}" + (f" in {self.level.name}" if self.level.name else "")
+        name = self.title or self.usual_title or self.kind
+        name += f" #{self.id}" * (not self.usual_title) + (f" in {self.level.name}" if self.level.name else "")
         return "".join(letter if letter.isprintable() else " " for letter in name[:200])
 
 
@@ -85,8 +88,8 @@ class Workflow(ABC):
     levels: list[Level]
 
     @abstractmethod
-    def value(self, node: Node, name: str) -> Any:
-        """What a widget holds, or None if that is not known."""
+    def swap_value(self, node: Node, kind: Kind, name: str, value: Any) -> Any:
+        """Sets a widget of one of our nodes, unless a link gives it. Returns what it held."""
 
     @abstractmethod
     def _add_node(self, level: Level, kind: Kind) -> Node: ...
@@ -107,6 +110,10 @@ class Workflow(ABC):
 
     def carries(self, link: Link, type: str) -> bool:
         return link.type == type
+
+    def takes(self, node: Node, type: str) -> bool:
+        """Whether it has such an input, linked or not."""
+        return any(self.carries(link, type) for link in node.inputs.values())
 
     def notes(self) -> list[str]:
         """What this format holds that can't be changed."""
@@ -147,6 +154,11 @@ class Workflow(ABC):
         self._drop_link(link)
 
 
+def whole(value: Any) -> Any:
+    """Some programs write 7 as 7.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def check_count(count: int) -> None:
     if count > MAX_NODES:
         raise NotAWorkflow(f"it has {count:,} nodes, and the limit is {MAX_NODES:,}")
@@ -169,14 +181,14 @@ def behind(link: Link) -> list[Link] | None:
     if source.inner:
         return [source.inner.results[link.slot]] if link.slot in source.inner.results else []
     if not source.kind:
-        name = port_of(link)
+        name = _port_of(link)
         return [use.inputs[name] for use in source.level.uses if name in use.inputs]
     if source.kind in ("Reroute", "SetNode", "GetNode") or "switch" in source.kind.lower():
         return [one for name, one in source.inputs.items() if name not in ("switch", "select", "index")]
     return None
 
 
-def port_of(link: Link) -> str:
+def _port_of(link: Link) -> str:
     ports = link.source.level.ports
     return ports[link.slot] if 0 <= link.slot < len(ports) else ""
 

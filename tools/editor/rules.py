@@ -1,35 +1,33 @@
 """Which nodes go where."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .api_format import ApiWorkflow
 from .canvas_format import CanvasWorkflow
-from .graph import MARK, Kind, Level, Link, Node, NotAWorkflow, Workflow, ancestors, makers, reach
-from .steps import most_steps
+from .graph import MARK, Kind, Level, Link, Node, NotAWorkflow, Workflow, ancestors, behind, makers, reach
+from .samplers import samplers
 
 MAX_ADDED = 500
-_DEGREES = dict.fromkeys(("ulysses", "cfg", "ring", "tensor", "data", "pipeline", "bands"), 1)
 _TILES = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
-CACHE = Kind(
-    "BlockstrideAutoCache", "Apply Auto Cache", {"model": "MODEL"}, {"MODEL": "MODEL"}, {"speedup": 2, "plan": ""},
-    (340, 340),
-)  # fmt: skip
-CONFIG = Kind(
-    "BlockstrideParallelConfig", "Parallel Config", {"model": "MODEL"}, {"MODEL": "MODEL", "config": "PARALLEL_CONFIG"},
-    {"devices": "auto", **_DEGREES, "warmup_steps": 2, "speeds": "auto", "records": True}, (340, 500),
+ACCELERATE = Kind(
+    "BlockstrideAccelerate", "Accelerate", {"model": "MODEL"}, {"MODEL": "MODEL"},
+    {"quality": "close", "devices": "auto"}, (340, 300),
 )  # fmt: skip
 VAE = Kind(
     "BlockstrideVAE", "Parallel VAE", {"vae": "VAE", "config": "PARALLEL_CONFIG"}, {"VAE": "VAE"},
-    {"mode": "exact", **_TILES}, (280, 230),
+    {"mode": "exact", **_TILES}, (340, 260),
 )  # fmt: skip
-
-_SAMPLES = re.compile(r"sampler|guider|detailer|ultimatesdupscale", re.I)
-_CACHES = re.compile(r"BlockstrideDB(Cache|Prune)|(auto|easy|lazy|tea|mag|fb|firstblock|deep)_?cache|cachedit", re.I)
+CONFIG = "BlockstrideParallelConfig"
+# With their first inputs. Earlier releases added the last two.
+_REMOVED = {VAE.id: "vae", ACCELERATE.id: "model", "BlockstrideAutoCache": "model", CONFIG: "model"}
+_OUR_CACHES = "BlockstrideAutoCache", "BlockstrideDBCache", "BlockstrideDBPrune"
 _PASSES_OR_IS_NO_PICTURE = re.compile(r"reroute|switch|SetNode|everywhere|audio|3d|splat|VAESave|^output$", re.I)
-_FEWEST_STEPS, _MANY_STEPS = 8, 16
+Titles = Mapping[str, str]
+"""What the canvas calls each kind of node."""
 
 
 @dataclass
@@ -41,7 +39,14 @@ class Changes:
     cached: bool = False
 
 
-def opened(data: Any) -> Workflow:
+def opened(data: Any, titles: Titles | None = None) -> Workflow:
+    workflow = _read(data)
+    for node in (node for level in workflow.levels for node in level.nodes if titles is not None):
+        node.usual_title = node.inner.name if node.inner else (titles or {}).get(node.kind) or node.kind
+    return workflow
+
+
+def _read(data: Any) -> Workflow:
     if isinstance(data, dict) and isinstance(data.get("nodes"), list):
         return CanvasWorkflow(data)
     for nodes in (data, data.get("prompt")) if isinstance(data, dict) else ():  # the second is a request to /prompt
@@ -50,46 +55,56 @@ def opened(data: Any) -> Workflow:
     raise NotAWorkflow("it has neither a list of nodes, as the canvas saves, nor nodes with a class_type")
 
 
-def accelerate(data: Any, cache: bool = True) -> Changes:
-    """Changes `data` in place. After an error it is of no use."""
-    workflow, changes = opened(data), Changes()
-    levels = list(reach(workflow.levels[:1], lambda level: (node.inner for node in level.nodes if node.inner)))
-    chains = [group for level in levels for group in _chains(workflow, level, cache, changes)]
+def accelerate(data: Any, cache: bool = True, titles: Titles | None = None, quality: str = "close") -> Changes:
+    """Changes `data` in place. After an error it is of no use.
+
+    Without `cache`, the nodes that it adds or has added before are set to `exact`.
+    """
+    workflow, changes, quality = opened(data, titles), Changes(), quality if cache else "exact"
+    levels = list(
+        reach(workflow.levels[:1], lambda level: (one.inner for one in level.nodes if one.inner and not one.off))
+    )
+    every = [node for level in levels for node in level.nodes]
+    changes.left += [f"{node}: it is {node.off}." for node in every if node.inner and node.inner not in levels]
+    for node in (node for node in every if node.kind == ACCELERATE.id and node.title.endswith(MARK) and not cache):
+        if workflow.swap_value(node, ACCELERATE, "quality", "exact") != "exact":
+            changes.changed.append(f"Set {node} to exact.")
+    plain = _plain_branches(every)
+    chains = [group for level in levels for group in _chains(workflow, level, quality, plain, changes)]
     _check_size(len(chains))
-    for speedup, spread, links in chains:
-        kinds = [replace(CACHE, widgets=CACHE.widgets | {"speedup": speedup})] * bool(speedup) + [CONFIG] * spread
-        nodes = [workflow.insert(kind, links) for kind in kinds]
-        workflow.place(nodes, links[0].target)
-        names = [f"{CACHE.title} at {speedup:g}x" if node.kind == CACHE.id else CONFIG.title for node in nodes]
-        changes.changed.append(f"Put {' and '.join(names)} before {_targets(links)}.")
-        changes.cached |= bool(speedup)
-    groups = [links for level in levels for links in _vaes(workflow, level, changes)]
+    for own, links in chains:
+        node = workflow.insert(replace(ACCELERATE, widgets=ACCELERATE.widgets | {"quality": own}), links)
+        workflow.place([node], links[0].target)
+        changes.changed.append(f"Put {ACCELERATE.title}, set to {own}, before {_targets(links)}.")
+        changes.cached |= own != "exact"
+    groups = [links for level in levels for links in _vaes(workflow, level, plain, changes)]
     _check_size(len(groups))
     for links in groups:
         _spread_vae(workflow, links, changes)
     changes.left = list(dict.fromkeys([*changes.left, *workflow.notes()]))
-    if changes.changed:
-        alters = (
-            "Only the cache alters the picture." if changes.cached else "Nothing that was added alters the picture."
+    if changes.cached:
+        changes.advice = (
+            "Accelerate may skip steps, which alters the picture a little. It says what it did in each run."
         )
-        changes.advice = f"{alters} The parallel nodes give the same result on several GPUs, and do nothing on one."
+    elif changes.changed:
+        changes.advice = "Nothing that was added alters the picture. It gains time only with several GPUs."
     elif not changes.left:
         changes.advice = "The workflow has no sampler and no VAE that Blockstride knows."
     return changes
 
 
-def remove(data: Any) -> Changes:
+def remove(data: Any, titles: Titles | None = None) -> Changes:
     """Takes out what `accelerate` added."""
-    workflow, changes = opened(data), Changes()
+    workflow, changes = opened(data, titles), Changes()
     nodes = [node for level in workflow.levels for node in level.nodes]
-    for kind in (VAE, CACHE, CONFIG):
-        for node in (node for node in nodes if node.kind == kind.id):
+    for kind, first in _REMOVED.items():
+        for node in (node for node in nodes if node.kind == kind):
             if not node.title.endswith(MARK):
                 changes.left.append(f"{node}: it was added or renamed by hand.")
             elif others := [link for link in node.readers if link.slot]:
                 changes.left.append(f"{node}: its config also serves {_targets(others)}.")
             else:
-                workflow.remove(node, node.inputs.get(next(iter(kind.inputs))))
+                workflow.remove(node, node.inputs.get(first))
                 changes.changed.append(f"Removed {node}.")
     changes.advice = "" if changes.changed else "The workflow has no node to remove."
     return changes
@@ -101,7 +116,8 @@ def _check_size(count: int) -> None:
 
 
 def _targets(links: list[Link]) -> str:
-    names = list(dict.fromkeys(str(link.target) for link in links))
+    counts = Counter(map(str, dict.fromkeys(link.target for link in links)))
+    names = [name + f" ({count} of them)" * (count > 1) for name, count in counts.items()]
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
@@ -109,42 +125,50 @@ def _has(node: Node) -> str:
     return f"has {node}, which is {node.off}" if node.off else f"has {node} already"
 
 
-def _chains(workflow: Workflow, level: Level, cache: bool, changes: Changes) -> list[tuple[float, bool, list[Link]]]:
-    """Links that can share their new nodes, with the cache's speed-up or 0, and whether they need ranks."""
-    groups = defaultdict(list)
-    for node in (node for node in level.nodes if _SAMPLES.search(node.kind)):
-        link = node.inputs.get("model")
-        if not link or not workflow.carries(link, "MODEL"):
-            if link or node.kind in ("KSampler", "KSamplerAdvanced", "SamplerCustom", "CFGGuider", "BasicGuider"):
-                changes.left.append(f"{node}: no stock model is linked to it.")
-        elif node.off:
+def _plain_branches(nodes: Iterable[Node]) -> set[Node]:
+    """All that leads to the plain input of a Compare node, in subgraphs too."""
+    first = [node.inputs["plain"] for node in nodes if node.kind == "BlockstrideCompare" and "plain" in node.inputs]
+    return {link.source for link in reach(first, lambda link: behind(link) or link.source.inputs.values())}
+
+
+def _chains(
+    workflow: Workflow, level: Level, quality: str, plain: set[Node], changes: Changes
+) -> list[tuple[str, list[Link]]]:
+    """Links that can share a new node, with its quality. A node of ours that is switched off is the user's choice."""
+    groups: dict[Any, dict[Link, None]] = defaultdict(dict)
+    for node, links in samplers(workflow, level):
+        if node.off:
             changes.left.append(f"{node}: it is {node.off}. Once it is on, accelerate again.")
-        elif any(wanted := _wanted(workflow, link, cache, changes.left)):
-            groups[(*wanted, link.source, link.slot, str(link.bend))].append(link)
-    return [(speedup, spread, links) for (speedup, spread, *_), links in groups.items()]
+        elif node in plain:
+            changes.left.append(f"{node}: it makes the plain result for Compare.")
+        elif not links:
+            changes.left.append(f"{node}: no stock model is linked to it.")
+        elif "model_negative" in node.inputs:
+            changes.left.append(f"The second model of {node}: a dual-model guider runs it past any added node.")
+        for link in () if node.off or node in plain else links:
+            if other := next((one for one in _always_before(link) if one.kind == ACCELERATE.id), None):
+                changes.left.append(f"{node}: its model {_has(other)}.")
+            else:
+                own = "exact" if any(one.off and one.kind in _OUR_CACHES for one in makers(link)) else quality
+                groups[own, link.source, link.slot, str(link.bend)][link] = None
+    return [(own, list(links)) for (own, *_), links in groups.items()]
 
 
-def _wanted(workflow: Workflow, link: Link, cache: bool, left: list[str]) -> tuple[float, bool]:
-    """A node of ours that is switched off counts, since the user has chosen so."""
-    node, speedup = link.target, 0.0
-    before = [one for one in makers(link) if not one.off or one.kind.startswith("Blockstride")]
-    if "model_negative" in node.inputs:
-        left.append(f"The second model of {node}: a dual-model guider runs it past any added node.")
-    if other := next((one for one in before if _CACHES.search(one.kind)), None):
-        left.append(f"The cache of {node}: its model {_has(other)}.")
-    elif cache and (steps := most_steps(workflow, node)) is not None and steps < _FEWEST_STEPS:
-        left.append(f"No cache for {node}: that takes {_FEWEST_STEPS} steps or more, and it has {steps}.")
-    elif cache:
-        speedup = 2 if steps is not None and steps >= _MANY_STEPS else 1.5
-    if other := next((one for one in before if one.kind in (CONFIG.id, "MultiGPU_WorkUnits")), None):
-        left.append(f"The GPUs of {node}: its model {_has(other)}.")
-    return speedup, other is None
+def _always_before(link: Link) -> list[Node]:
+    """The nodes that its model passes in every position of every switch."""
+
+    def following(one: Link) -> list[Link]:
+        found = behind(one)
+        found = [own for own in one.source.inputs.values() if own.type == "MODEL"] if found is None else found
+        return found if len(found) == 1 else []
+
+    return [one.source for one in reach([link], following)]
 
 
-def _vaes(workflow: Workflow, level: Level, changes: Changes) -> list[list[Link]]:
+def _vaes(workflow: Workflow, level: Level, plain: set[Node], changes: Changes) -> list[list[Link]]:
     """Links that can share a Parallel VAE. It goes before any Reroute nodes, to serve all their branches."""
     groups: dict[Any, dict[Link, None]] = defaultdict(dict)
-    for node in level.nodes:
+    for node in (node for node in level.nodes if node not in plain):
         if node.off or node.inner or node.kind.startswith(VAE.id) or _PASSES_OR_IS_NO_PICTURE.search(node.kind):
             continue
         if any(workflow.carries(one, "MODEL") for one in node.inputs.values()):  # a patch may take its VAE to a rank
@@ -167,8 +191,8 @@ def _spread_vae(workflow: Workflow, links: list[Link], changes: Changes) -> None
     readers = reach(links, lambda link: link.target.readers if link.target.kind == "Reroute" else ())
     served = [link for link in readers if link.target.kind != "Reroute"]
     before = set().union(*(ancestors(link.target) for link in served)) - after
-    config = next((one for one in node.level.nodes if one in before and one.kind == CONFIG.id and not one.off), None)
+    config = next((one for one in node.level.nodes if one in before and one.kind == CONFIG and not one.off), None)
     if config:
         workflow.connect(config, 1, node, "config", "PARALLEL_CONFIG")
-    workflow.place([node], links[0].target)
-    changes.changed.append(f"Put {VAE.title} before {_targets(served)}{'' if config else ', on every GPU'}.")
+    workflow.place([node], max(served or links, key=lambda link: "decode" in link.target.kind.lower()).target)
+    changes.changed.append(f"Put {VAE.title} before {_targets(served)}.")

@@ -64,3 +64,9 @@ def unwrapped(options: Mapping[str, Any], stock: Any, device: Any, preferred: An
 def lacking(name: str) -> str:
     advice = f" It needs a GPU and the package {_PACKAGES[name]}." if name in _PACKAGES else ""
     return f"The backend {name[:80]!r} is not available, so ComfyUI's own choice attended.{advice}"
+
+
+def faster(device: Any) -> Choice | None:
+    """SageAttention, where it is installed and ComfyUI was started without it."""
+    found = Choice.find("sage", None)
+    return found if found and found.runs_on(device) and found.function is not attention.optimized_attention else None

@@ -30,7 +30,9 @@ def stock_settings(model_options: Mapping[str, Any]) -> CompileSettings | None:
 
 def is_compiled(patcher: Any) -> bool:
     """As a whole, by ComfyUI's node or by another pack's."""
-    return _STOCK_SETTINGS in patcher.model_options or hasattr(patcher.object_patches.get("diffusion_model"), "_orig_mod")
+    return _STOCK_SETTINGS in patcher.model_options or hasattr(
+        patcher.object_patches.get("diffusion_model"), "_orig_mod"
+    )
 
 
 def is_opaque(device: torch.device, layer: Any) -> bool:

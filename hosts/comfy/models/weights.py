@@ -46,7 +46,9 @@ def fetched_once() -> Iterator[None]:
         if layer not in kept:
             *given, stream = stock(layer, *args, offloadable=True, **kwargs)
             own = layer.weight, getattr(layer, "bias", None)
-            kept[layer] = [new if new is None or new is old else new.clone() for new, old in zip(given, own, strict=True)]
+            kept[layer] = [
+                new if new is None or new is old else new.clone() for new, old in zip(given, own, strict=True)
+            ]
             ops.uncast_bias_weight(layer, *given, stream)
         return (*kept[layer], None) if offloadable else tuple(kept[layer])
 

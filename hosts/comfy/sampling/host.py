@@ -28,7 +28,7 @@ from ....core.run.host import Host, HostCall
 from ....core.run.placement import Placement
 from ....core.workers.pool import Job
 from ....core.workers.wire import CannotSend, pack
-from ..models import cut_weights, patches
+from ..models import backends, cut_weights, patches
 from ..models.sample import sample_of
 from ..ranks import machine, model_jobs, outline, pool
 from ..ranks.send_model import Resident, hand_over, is_bookkeeping
@@ -79,6 +79,10 @@ class ComfyHost(Host):
 
     def name(self, patch: Any) -> str:
         return self.workload.author(patch)
+
+    def faster_kernel(self) -> Any:
+        options = self.patcher.model_options["transformer_options"]
+        return None if backends.OVERRIDE in options else backends.faster(self.workload.device)
 
     def sample(self, backend: Any) -> Sample:
         return sample_of(self.workload.sample(), self.patcher.model_options["transformer_options"], backend)

@@ -10,9 +10,9 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
 from ....core.parallel.layout import ParallelConfig
+from ....core.run.goal import ACCELERATE, Goal
 from ....core.run.placement import RECORDS_OFF, check
-from ....core.run.run import PARALLEL
-from ....core.run.technique import Technique, Wish
+from ....core.run.technique import PARALLEL, Technique, Wish
 from ..models.families import family_of
 from ..ranks import pool
 from ..ranks.preload import read_early
@@ -39,6 +39,13 @@ def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) 
     pool.start_early(config)
     read_early(model, layout)
     return _with_request(model, PARALLEL, config, reporter)
+
+
+def with_goal(model: ModelPatcher, goal: Goal, reporter: Reporter) -> ModelPatcher:
+    if PARALLEL not in requests_of(model):
+        pool.start_early(goal.config)
+        read_early(model, pool.fit(goal.config)[0])
+    return _with_request(model, ACCELERATE, goal, reporter)
 
 
 def without(model: ModelPatcher, *names: str) -> ModelPatcher:

@@ -1,5 +1,6 @@
 """Reads what the nodes have left on a model, sets aside what ComfyUI's own nodes overrule, and reports back to them."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,17 +8,21 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
 from ....core.blocks.compiled import CompileSettings
-from ....core.run.run import PARALLEL, Run
-from ....core.run.technique import Summary, Wish
+from ....core.patches import foreign
+from ....core.run.goal import ACCELERATE
+from ....core.run.run import Run
+from ....core.run.technique import PARALLEL, Summary, Wish
 from ....core.techniques.auto_cache import AutoCache
 from ....core.techniques.backend import Backend
 from ....core.techniques.chunks import Chunks
 from ....core.techniques.compilation import Compilation
-from ..models import backends, compiling
+from ....core.techniques.sparse_attention import SparseAttention
+from ..models import backends, compiling, patches
 from ..server.report import Reporter
 
 CACHE, BACKEND, COMPILE = AutoCache.name, Backend.name, Compilation.name
 RULE = "Of two {}s in a chain the later counts"
+_OTHERS_CACHES = re.compile(r"(tea|mag|fb|firstblock|deep|easy|taylor\w*)_?cache|cache_?dit|rel_l1_thresh", re.I)
 _WORK_UNITS = (
     "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
 )
@@ -45,6 +50,14 @@ def stock_cache(model: ModelPatcher) -> str:
     return "" if holder is None else str(getattr(holder, "name", "EasyCache"))
 
 
+def _gained(figures: dict[str, Any]) -> str:
+    if "plain_seconds" not in figures:
+        return ""
+    own, plain = figures["sampling_seconds"], figures["plain_seconds"]
+    against = f", against an estimated {plain:.1f} s without Accelerate" * (plain > 1.05 * own)
+    return f"Sampling took {own:.1f} s{against}."
+
+
 class Wishes:
     """Of one run."""
 
@@ -53,6 +66,7 @@ class Wishes:
         """The one to sample with."""
         self._requests = requests_of(patcher)
         self.granted: dict[str, Any] = {name: request.wish for name, request in self._requests.items()}
+        self.goal = self.granted.pop(ACCELERATE, None)
         self._notices = {name: list(request.notices) for name, request in self._requests.items()}
         if CACHE in self.granted and (stock := stock_cache(patcher)):  # one before our node is gone by now
             self._refuse(CACHE, f"{RULE.format('cache')}: {stock}.")
@@ -68,7 +82,7 @@ class Wishes:
             else:
                 self._refuse(BACKEND, backends.lacking(typed))
         # A graph of the whole model would hold our layers, but suits what stays outside the model.
-        outside = all(name != PARALLEL and one.wish.kind.predicts for name, one in self._requests.items())
+        outside = all(isinstance(one.wish, Wish) and one.wish.kind.predicts for one in self._requests.values())
         self._stock_compile = None if outside else compiling.stock_settings(patcher.model_options)
         if not outside and hasattr(patcher.object_patches.get("diffusion_model"), "_orig_mod"):  # by another pack
             self.patcher, self._stock_compile = patcher.clone(), self._stock_compile or CompileSettings()
@@ -84,13 +98,24 @@ class Wishes:
             for name, wish in list(self.granted.items()):
                 if name == PARALLEL or not (wish.kind.predicts or name == BACKEND):
                     self._refuse(name, _WORK_UNITS)
-        self._running = set(self.granted)
+        self.taken = self._taken(guider, bool(is_split)) if self.goal else {}
+        self._running, self.is_timed = {*self.granted, ACCELERATE}, bool(self.goal) and not is_split
         self.config = self.granted.pop(PARALLEL, None)
+
+    def _taken(self, guider: Any, is_split: bool) -> dict[str, str]:
+        """The subjects on which another node overrules Accelerate."""
+        taken = {name: one.reporter.title for name, one in self._requests.items() if name != ACCELERATE}
+        options = guider.model_options["transformer_options"]
+        code = [*patches.around_calls(self.patcher, guider.model_options), *patches.on_modules(self.patcher)]
+        is_cached = _OTHERS_CACHES.search(" ".join([*map(str, options), *map(foreign.name_of, code)]))
+        if cache := stock_cache(self.patcher) or (is_cached and "another pack's cache"):
+            taken[CACHE] = cache
+        return taken | dict.fromkeys((PARALLEL, SparseAttention.name) * is_split, "MultiGPU CFG Split")
 
     def adjust(self, options: dict[str, Any], run: Run) -> None:
         """Changes the run's own `transformer_options`."""
         if BACKEND in run.techniques:
-            options[backends.OVERRIDE] = self.granted[BACKEND].settings
+            options[backends.OVERRIDE] = run.techniques[BACKEND].offer.backend
         if self._stock_compile:
             options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}).pop(compiling.STOCK_KEY, None)
 
@@ -110,7 +135,7 @@ class Wishes:
                 notices += remarks
             if not place and Chunks.name in run.techniques and (chunks := run.summary(Chunks.name))[2]["chunked_calls"]:
                 line, figures = f"{line}, and {chunks[0]}", figures | {"chunked_calls": chunks[2]["chunked_calls"]}
-            request.reporter.say(line, notices, figures, seconds)
+            request.reporter.say(line, notices, figures, seconds, _gained(figures))
             kind = {CACHE: "cache", PARALLEL: "Parallel Config"}.get(name, f"{request.reporter.title} node")
             for reporter in request.replaced:
                 reporter.say("not used", [f"{RULE.format(kind)}: node {request.reporter.node}."])

@@ -30,13 +30,13 @@ def sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *a
     guider, start, given = executor.class_obj, time.perf_counter(), executor.class_obj.model_patcher
     wishes = Wishes(guider)
     guider.model_patcher = patcher = wishes.patcher
-    if wishes.config:
+    if wishes.config or wishes.goal:
         patches.take_off_modules(patcher)
     with ExitStack() as whole:
         whole.callback(setattr, guider, "model_patcher", given)
         shapes = kwargs.get("latent_shapes") or [noise.shape]
         host = ComfyHost(ComfyWorkload(guider, setup_of(patcher, sampler, sigmas), shapes))
-        run = whole.enter_context(closing(Run(host, wishes.granted.values(), wishes.config)))
+        run = whole.enter_context(closing(Run(host, wishes.granted.values(), wishes.config, wishes.goal, wishes.taken)))
         before = host.patches_now(guider.model_options)
         while True:
             try:
@@ -72,7 +72,7 @@ def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: W
         add_wrapper_with_key(kind, KEY, partial(wrapper, *args), options, is_model_options=True)
 
     wrap(WrappersMP.PREDICT_NOISE, _predict, run, Panels(wishes.watched(), run))
-    if not (ranks or any(technique.on_rank for technique in techniques)):
+    if not (ranks or wishes.is_timed or any(technique.on_rank for technique in techniques)):
         return
     wrap(WrappersMP.APPLY_MODEL, _apply, run, host.workload, model)
     wrap(WrappersMP.PREPARE_SAMPLING, *((ranks.prepare,) if ranks else (_prepare, run, model)))

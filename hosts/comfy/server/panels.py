@@ -20,5 +20,6 @@ class Panels:
         if self._reporters and (start := time.monotonic()) >= self._due:
             for name, reporter in self._reporters.items():
                 line, _, figures = self._run.summary(name)
+                figures.pop("advice", None)  # only a whole run shows that little was saved
                 reporter.show({"summary": line, "notices": [], **figures, "steps_done": self._schedule.step(sigma) + 1})
             self._due = start + max(_PAUSE_SECONDS, (time.monotonic() - start) / _MOST_SHARE)

@@ -48,25 +48,32 @@ class Reporter:
         """On the node's panel, in the browser that queued the prompt."""
         if self.watched:
             server = PromptServer.instance
-            message = {"node": self.node, "workflow": _running_workflow(server), "entry": entry}
+            run = len(executing().get("ui_outputs", {}).get(self.node, {}).get("output", {}).get("blockstride", ()))
+            message = {"node": self.node, "workflow": _running_workflow(server), "entry": entry, "run": run}
             server.send_sync("blockstride", message, server.client_id)
 
     def say(
-        self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None
-    ) -> dict[str, Any]:
-        """Returns the history's entry. A node that has a `ui` output of its own must put it there."""
-        summary = line if seconds is None else f"{line}, {seconds:.1f} s"
+        self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None,
+        timing: str = "",
+    ) -> dict[str, Any]:  # fmt: skip
+        """Returns the history's entry. A node that has a `ui` output of its own must put it there.
+
+        `timing` is a sentence that stands in place of the bare seconds.
+        """
+        summary = line if seconds is None or timing else f"{line}, {seconds:.1f} s"
         entry: dict[str, Any] = {"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})}
         if self.node is None:
             return entry
-        text = " ".join(filter(None, [f"{summary}.", entry.get("reason"), *notices]))
+        text = " ".join(filter(None, [f"{summary}.", timing, entry.get("reason"), *notices]))
         logging.log(
             logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split())
         )
         if self.panel:
             self.show(entry)
-        elif server := getattr(PromptServer, "instance", None):  # the frontend reads this text as HTML
-            server.send_progress_text(html.escape(text[0].upper() + text[1:], False), self.node, server.client_id)
+        outermost = self.node.partition(":")[0]  # a panel can't be seen from outside its subgraph
+        face = self.node if not self.panel else outermost if timing and outermost != self.node else None
+        if face and (server := getattr(PromptServer, "instance", None)):  # the frontend reads this text as HTML
+            server.send_progress_text(html.escape(text[0].upper() + text[1:], False), face, server.client_id)
         self._record(entry)
         return entry
 

@@ -2,9 +2,13 @@
 
 import asyncio
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from aiohttp import web
+from server import PromptServer
+
+from nodes import NODE_DISPLAY_NAME_MAPPINGS
 
 from ....core.parallel import cards
 from ....core.parallel.devices import parse_devices, parse_speeds
@@ -12,20 +16,35 @@ from ....core.parallel.layout import AXES, ParallelConfig
 from ....tools.editor import files, rules
 from ....tools.editor.graph import NotAWorkflow
 from ..ranks import pool
+from . import past_runs
 
-_EDITS: dict[str, files.Edit] = {"accelerate": rules.accelerate, "remove": rules.remove}
-_EDITS["exact"] = lambda workflow: rules.accelerate(workflow, cache=False)
+_EDITS: dict[str, Any] = {"accelerate": rules.accelerate, "remove": rules.remove}
+_EDITS["exact"] = partial(rules.accelerate, cache=False)
 
 
 async def _edit(request: web.Request) -> web.Response:
     def work(text: bytes) -> dict[str, Any]:
-        changes = _EDITS[request.match_info["how"]](workflow := files.parsed(text))
+        changes = _EDITS[request.match_info["how"]](workflow := files.parsed(text), titles=NODE_DISPLAY_NAME_MAPPINGS)
         return {"workflow": workflow, **asdict(changes)}
 
     try:
         return web.json_response(await asyncio.to_thread(work, await request.read()))
     except NotAWorkflow as error:
         return web.json_response({"error": f"The workflow can't be changed, because {error}."}, status=400)
+
+
+async def _reports(request: web.Request) -> web.Response:
+    def work(text: bytes) -> dict[str, Any]:
+        if not isinstance(workflow := files.parsed(text), dict) or not isinstance(workflow.get("nodes"), list):
+            raise NotAWorkflow("it has no list of nodes")
+        return past_runs.reports_for(
+            workflow, PromptServer.instance.prompt_queue.get_history(max_items=past_runs.MOST_RUNS)
+        )
+
+    try:
+        return web.json_response(await asyncio.to_thread(work, await request.read()))
+    except NotAWorkflow as error:
+        return web.json_response({"error": f"The workflow can't be read, because {error}."}, status=400)
 
 
 def _whole(name: str, text: str) -> int:
@@ -59,3 +78,4 @@ async def _layout(request: web.Request) -> web.Response:
 def install(server: Any) -> None:
     server.routes.post(f"/blockstride/edit/{{how:{'|'.join(_EDITS)}}}")(_edit)
     server.routes.get("/blockstride/layout")(_layout)
+    server.routes.post("/blockstride/reports")(_reports)

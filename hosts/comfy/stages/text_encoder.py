@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -46,7 +46,9 @@ def on_ranks(clip: Any, settings: Settings) -> Any:
     if type(clip) not in (CLIP, ParallelCLIP):
         settings.reporter.stayed(f"Blockstride can't move this kind ({type(clip).__name__}) to ranks.")
         return clip
-    pool.start_early(settings.config)
+    with suppress(CannotSend):  # each encoding finds that again, and says so
+        encoder_family(clip.patcher.model, _parts_of, settings.smallest_gb)
+        pool.start_early(settings.config)
     return _parallel(copy.copy(clip), settings)
 
 

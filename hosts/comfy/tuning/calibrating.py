@@ -12,7 +12,8 @@ from ....core.attention.fast import CachedAttention
 from ....core.attention.orders import FastSettings
 from ....core.attention.plan import AttentionPlan
 from ....core.likeness import psnr
-from ....core.run.run import PARALLEL
+from ....core.run.goal import ACCELERATE
+from ....core.run.technique import PARALLEL
 from ....core.techniques.auto_cache import AutoCache
 from ....core.techniques.fast_attention import FastAttention
 from ..models.families import family_of
@@ -39,7 +40,7 @@ def calibrate(
     """A `saving` above 0 goes before the threshold. It runs in this process, where all heads can be seen."""
     if no_record := family_of(model.get_model_object("diffusion_model"))[1]:
         raise ValueError(f"{no_record}, so Fast Attention can't find its picture's tokens.")
-    model, steps = without(model, AutoCache.name, PARALLEL, FastAttention.name), len(sigmas) - 1
+    model, steps = without(model, ACCELERATE, AutoCache.name, PARALLEL, FastAttention.name), len(sigmas) - 1
     bar, recorder, watcher = ProgressBar(_RUNS * steps), Recorder(window), CachedAttention()
 
     def run(done: int, seed: int, settings: FastSettings | None = None) -> list[Tensor]:

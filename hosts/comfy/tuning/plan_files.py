@@ -65,3 +65,8 @@ def save(name: str, plan: Plan | AttentionPlan) -> str:
         except FileExistsError:
             if path.name in names() and path.stat().st_size == len(data) and path.read_bytes() == data:
                 return path.name
+
+
+def text_of(typed: str) -> str:
+    """What a `plan` input holds is the plan itself, or the name of a saved one."""
+    return load(typed).to_json() if _NAME.fullmatch(_stem(typed)) else typed

@@ -1,7 +1,7 @@
 """The runs that Tune Cache makes, through ComfyUI's own sampling."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.sample
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from ....core.cache.plan import Plan
 from ....core.likeness import psnr
+from ....core.run.goal import ACCELERATE, EXACT
 from ....core.techniques.auto_cache import AutoCache, AutoCacheSettings
 from ....core.techniques.recording import Recording, Tape
-from ..sampling.requests import with_technique, without
+from ..sampling.requests import with_goal, with_technique, without
+from ..sampling.wishes import requests_of
 from ..server.report import Reporter
 
 _QUIET = Reporter("Tune Cache", None)
@@ -49,6 +51,8 @@ class Runs:
 
     def __init__(self, model: ModelPatcher, job: Job, sigmas: Callable[[int | None], Tensor], seed: int) -> None:
         """`sigmas` gives the schedule for fewer steps, or for None the user's own."""
+        if accelerated := requests_of(model).get(ACCELERATE):  # its ranks stay
+            model = with_goal(without(model, ACCELERATE), replace(accelerated.wish, quality=EXACT), _QUIET)
         self._model, self._job, self._sigmas, self._seed = without(model, AutoCache.name), job, sigmas, seed
         self._plain: dict[int, list[Tensor]] = {}
         self._bar, self._done = ProgressBar(1), 0

@@ -18,8 +18,8 @@ from blockstride.core.plans import Unsuited
 from blockstride.core.run.call import Label
 from blockstride.core.run.engine import OnRank
 from blockstride.core.run.host import HostCall
-from blockstride.core.run.run import PARALLEL, Run
-from blockstride.core.run.technique import Technique, Wish
+from blockstride.core.run.run import Run
+from blockstride.core.run.technique import PARALLEL, Technique, Wish
 from blockstride.core.techniques.block_cache import BlockCache
 from blockstride.core.workers import peers
 from blockstride.core.workers.pool import Pool

@@ -14,8 +14,9 @@ import pytest
 import torch
 
 from blockstride.core.attention.ulysses import ulysses
-from blockstride.core.parallel import meeting, rows
+from blockstride.core.parallel import rows
 from blockstride.core.parallel.channel import Receiver, Sender
+from blockstride.core.parallel.devices import NO_P2P, SHARED
 from blockstride.core.workers.pool import Pool, RankError
 from blockstride.core.workers.worker import members
 
@@ -97,7 +98,9 @@ def test_an_unchanged_tensor_is_sent_once_and_a_job_may_still_change_it(three):
 
     (pool, call, _), sizes, post = three, [], three[0]._outbox.post
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pool._outbox, "post", lambda parcels, poll: sizes.append(len(parcels[0].tensors)) or post(parcels))
+        patch.setattr(
+            pool._outbox, "post", lambda parcels, poll: sizes.append(len(parcels[0].tensors)) or post(parcels)
+        )
         for step in range(8):
             text, latent = torch.full((1 << 15,), step % 2.0), torch.full((1 << 14,), float(step))
             text[-1] += step == 6
@@ -122,7 +125,7 @@ def test_a_peer_that_dies_or_freezes_amid_an_exchange_gives_one_error_within_fiv
         assert time.monotonic() - start < 5
 
 
-@pytest.mark.parametrize(("works", "way"), [(True, meeting.NO_P2P), (False, meeting.SHARED)])
+@pytest.mark.parametrize(("works", "way"), [(True, NO_P2P), (False, SHARED)])
 def test_nccl_gets_a_second_try_without_p2p_and_then_shared_memory_takes_over(tmp_path, monkeypatch, works, way):
     (tmp_path / "two_cards.py").write_text(CARDS)
     monkeypatch.syspath_prepend(tmp_path)

@@ -10,7 +10,7 @@ from blockstride.testbed import every_diffusers
 
 
 @pytest.mark.parametrize("name", every_diffusers.NAMES)
-def test_it_is_split_exactly_on_two_and_three_ranks(products, documented_splits, name):
+def test_it_is_split_exactly_on_two_and_three_ranks(products, expected_splits, name):
     model, arguments = every_diffusers.miniature(name)
 
     @torch.no_grad()
@@ -26,5 +26,5 @@ def test_it_is_split_exactly_on_two_and_three_ranks(products, documented_splits,
         report = blockstride.report(model)["parallel"]
         assert torch.equal(again, first) and share < 1 / ranks + 0.3
         found = " and ".join(split for split, count in report["splits"].items() if count)
-        assert (report["ulysses"], found) == (ranks, documented_splits["diffusers", name])
+        assert (report["ulysses"], found) == (ranks, expected_splits["diffusers", name])
     blockstride.disable(model)

@@ -42,7 +42,7 @@ def picture(path, **texts):
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, workflow, encoding):
     source, target = tmp_path / "ワーク flow.json", tmp_path / "schnell ü.json"
     source.write_text(json.dumps(workflow, ensure_ascii=False, indent=2), encoding, newline="\r\n")
-    assert "Parallel Config before KSampler" in accelerate(source, target).stdout
+    assert "Accelerate, set to close, before KSampler" in accelerate(source, target).stdout
     assert target.read_text("utf-8") == json.dumps(expected(workflow), ensure_ascii=False, indent=2) + "\n"
 
 
@@ -50,8 +50,8 @@ def test_the_module_runs_in_a_clone_and_a_file_can_be_changed_in_place_and_back(
     (path := tmp_path / "mine.json").write_text(json.dumps(API))
     command = sys.executable, "-ESB", "-m", "blockstride", "accelerate", path, "-o", path, "--no-cache"
     subprocess.run(command, cwd=ROOT, check=True)
-    assert [one["class_type"] for one in json.loads(path.read_bytes()).values()][2:] == [rules.CONFIG.id]
-    assert "Removed Parallel Config" in accelerate(path, path, "--remove").stdout
+    assert [one["class_type"] for one in json.loads(path.read_bytes()).values()][2:] == [rules.ACCELERATE.id]
+    assert "Removed Accelerate" in accelerate(path, path, "--remove").stdout
     assert json.loads(path.read_bytes()) == API
     assert list(tmp_path.iterdir()) == [path]
 

@@ -5,13 +5,15 @@ import uuid
 
 import pytest
 
+from blockstride.dev import ROOT
 from blockstride.testbed.templates import official
 from blockstride.tools.editor import placing, rules
 from blockstride.tools.editor.graph import MARK, NotAWorkflow, ancestors
 
 OFFICIAL = dict(official())
-CACHE, CONFIG, VAE = rules.CACHE.id, rules.CONFIG.id, rules.VAE.id
-TYPES = {"model": "MODEL", "on_true": "MODEL", "on_false": "MODEL", "vae": "VAE"}
+OURS, CACHE, CONFIG, VAE = rules.ACCELERATE.id, "BlockstrideAutoCache", rules.CONFIG, rules.VAE.id
+TYPES = {"model": "MODEL", "on_true": "MODEL", "on_false": "MODEL", "vae": "VAE", "samples": "LATENT"}
+TYPES |= {"model_high_noise": "MODEL", "model_low_noise": "MODEL", "sigmas": "SIGMAS", "basic_pipe": "BASIC_PIPE"}
 
 
 def node(kind, **inputs):
@@ -62,52 +64,116 @@ def form(request):
     return request.param
 
 
-@pytest.mark.parametrize(("steps", "speedup"), [(4, None), (7, None), (8, "1.5x"), (15, "1.5x"), (16, "2x")])
-def test_the_cache_is_as_bold_as_the_steps_allow(form, steps, speedup):
-    changes = rules.accelerate(workflow := form(usual(steps)))
-    assert chains(workflow) == [[CONFIG, *[CACHE] * bool(speedup), "UNETLoader"]]
+def qualities(workflow):
+    saved = [one.data for one in nodes_of(workflow) if one.kind == OURS]
+    return [one["widgets_values"][0] if "widgets_values" in one else one["inputs"]["quality"] for one in saved]
+
+
+def test_accelerate_goes_before_the_sampler_whatever_its_steps_and_can_then_be_set_to_exact(form):
+    changes = rules.accelerate(workflow := form(usual(4)))
+    assert (chains(workflow), qualities(workflow)) == ([[OURS, "UNETLoader"]], ["close"])
     assert chains(workflow, "VAEDecode", "vae") == [[VAE, "VAELoader"]]
-    assert chains(workflow, VAE, "config") == [[CONFIG]]
-    assert f"at {speedup}" in changes.changed[0] if speedup else f"it has {steps}" in changes.left[0]
-    assert changes.advice.startswith("Only the cache alters" if speedup else "Nothing that was added alters")
+    assert (changes.cached, "may skip steps" in changes.advice) == (True, True)
+    changes = rules.accelerate(workflow, cache=False)
+    assert (chains(workflow), qualities(workflow)) == ([[OURS, "UNETLoader"]], ["exact"])
+    assert (changes.cached, changes.advice.startswith("Nothing that was added alters")) == (False, True)
 
 
-def test_the_nodes_go_after_the_last_switch_and_serve_every_sampler_of_that_model(form):
-    nodes = usual(lora=node("LoraLoaderModelOnly", model=("model",)), other=node("UNETLoader"))
+def test_it_goes_after_the_last_switch_and_serves_every_sampler_of_that_model(form):
+    nodes = usual(lora=node("BlockstrideAccelerate", model=("model",)), other=node("UNETLoader"))
     nodes["switch"] = node("ComfySwitchNode", on_true=("lora",), on_false=("model",))
-    for key, model in (("sampler", "switch"), ("second", "switch"), ("third", "other")):
+    for key, model in (("sampler", "switch"), ("second", "switch"), ("third", "other"), ("fourth", "lora")):
         nodes[key] = node("KSampler", model=(model,), steps=20)
     rules.accelerate(workflow := form(nodes))
-    assert chains(workflow) == [[CONFIG, CACHE, "ComfySwitchNode"]] * 2 + [[CONFIG, CACHE, "UNETLoader"]]
-    assert len(chains(workflow, CONFIG)) == 2
+    assert chains(workflow) == [[OURS, "ComfySwitchNode"]] * 2 + [[OURS, "UNETLoader"]] * 2
+    assert len(chains(workflow, OURS)) == 3
 
 
-@pytest.mark.parametrize("kind", ["EasyCache", "TeaCache", "BlockstrideDBCache"])
-def test_a_cache_in_either_position_of_a_switch_gets_no_second(form, kind):
-    nodes = usual(cache=node(kind, model=("model",)), sampler=node("KSampler", model=("switch",), steps=20))
-    nodes["switch"] = node("ComfySwitchNode", on_true=("model",), on_false=("cache",))
-    changes = rules.accelerate(workflow := form(nodes))
-    assert chains(workflow) == [[CONFIG, "ComfySwitchNode"]]
-    assert kind in changes.left[0]
-
-
-def test_a_bypassed_cache_counts_only_if_it_is_ours_and_a_bypassed_sampler_is_left():
-    for kind, first in (("EasyCache", [CONFIG, CACHE]), (CACHE, [CONFIG])):
+def test_a_cache_of_ours_that_is_bypassed_stays_off_and_a_bypassed_sampler_is_left():
+    for kind, quality in (("EasyCache", "close"), (CACHE, "exact")):
         nodes = usual(cache=node(kind, model=("model",)), sampler=node("KSampler", model=("cache",), steps=20))
         rules.accelerate(workflow := drawn(nodes, cache={"mode": 4}))
-        assert chains(workflow) == [[*first, kind, "UNETLoader"]]
+        assert (chains(workflow), qualities(workflow)) == ([[OURS, kind, "UNETLoader"]], [quality])
     changes = rules.accelerate(workflow := drawn(usual(), sampler={"mode": 4}))
     assert chains(workflow) == [["UNETLoader"]]
     assert "it is bypassed" in changes.left[0]
 
 
-def test_a_cache_is_seen_through_reroutes_and_named_links():
-    nodes = usual(cache=node("EasyCache", model=("model",)), set=node("SetNode", model=("cache",)), get=node("GetNode"))
+def test_an_earlier_one_is_seen_through_reroutes_and_named_links():
+    nodes = usual(ours=node(OURS, model=("model",)), set=node("SetNode", model=("ours",)), get=node("GetNode"))
     nodes |= {"bend": node("Reroute", model=("get",)), "sampler": node("KSampler", model=("bend",), steps=20)}
     named = {"widgets_values": ["my model"]}
     changes = rules.accelerate(workflow := drawn(nodes, set=named, get=named))
-    assert chains(workflow) == [[CONFIG, "Reroute", "GetNode"]]
-    assert "EasyCache" in changes.left[0]
+    assert chains(workflow) == [["Reroute", "GetNode"]]
+    assert "already" in changes.left[0]
+
+
+def test_other_packs_samplers_are_found_by_their_model_inputs_and_a_scheduler_is_none(form):
+    nodes = usual(low=node("UNETLoader"), sigmas=node("BasicScheduler", model=("model",)))
+    nodes["sampler"] = node(
+        "Wan Two Experts", model_high_noise=("model",), model_low_noise=("low",), sigmas=("sigmas",)
+    )
+    rules.accelerate(workflow := form(nodes))
+    assert [chains(workflow, "Wan Two Experts", f"model_{one}_noise") for one in ("high", "low")] == [[[OURS]]] * 2
+    assert chains(workflow, "BasicScheduler") == [["UNETLoader"]]
+
+
+def test_a_model_that_comes_by_a_pipe_or_by_anything_everywhere_gets_it_on_the_way_in(form):
+    nodes = usual(
+        pipe=node("ToBasicPipe", model=("model",)), sampler=node("ImpactKSamplerBasicPipe", basic_pipe=("pipe",))
+    )
+    rules.accelerate(workflow := form(nodes))
+    assert chains(workflow, "ToBasicPipe") == [[OURS, "UNETLoader"]]
+    rules.accelerate(
+        workflow := form(usual(all=node("Anything Everywhere", model=("model",)), sampler=node("KSampler")))
+    )
+    assert chains(workflow, "Anything Everywhere") == [[OURS, "UNETLoader"]]
+
+
+@pytest.mark.parametrize("folder", ["workflows", "workflows/api"])
+def test_the_plain_branch_of_a_comparison_stays_plain(folder):
+    changes = rules.accelerate(workflow := json.loads((ROOT / folder / "compare.json").read_text()))
+    assert chains(workflow) == [[OURS, CACHE, "UNETLoader"], ["UNETLoader"]]
+    assert sorted(chains(workflow, "VAEDecode", "vae")) == [[VAE, "VAELoader"], ["VAELoader"]]
+    assert "plain result for Compare" in changes.left[0]
+
+
+def test_a_bypassed_subgraph_is_left_as_it_is():
+    original = OFFICIAL["video_wan2_2_14B_s2v"]
+    rules.accelerate(workflow := copy.deepcopy(original))
+    before, after = ([level for level in rules.opened(one).levels if level.uses] for one in (original, workflow))
+    same = [
+        (all(use.off for use in old.uses), old.data["nodes"] == new.data["nodes"])
+        for old, new in zip(before, after, strict=True)
+    ]
+    assert {is_off for is_off, _ in same} == {True, False}
+    assert all(is_off == is_same for is_off, is_same in same)
+
+
+def test_whole_numbers_may_be_written_with_a_point(form):
+    for saved in (form(usual()), OFFICIAL["video_wan2_2_14B_s2v"]):
+        usual_way, pointed = copy.deepcopy(saved), json.loads(json.dumps(saved), parse_int=float)
+        assert rules.accelerate(pointed) == rules.accelerate(usual_way)
+        assert pointed == usual_way
+
+
+def test_where_the_canvass_titles_are_known_no_class_or_id_is_named():
+    nodes = usual(sampler=node("KSamplerAdvanced", model=("model",)), second=node("KSamplerAdvanced", model=("model",)))
+    titles = {"KSamplerAdvanced": "KSampler (Advanced)", "VAEDecode": "VAE Decode"}
+    assert rules.accelerate(drawn(nodes, decode={"title": "My frames"}), titles=titles).changed == [
+        "Put Accelerate, set to close, before KSampler (Advanced) (2 of them).",
+        "Put Parallel VAE before My frames.",
+    ]
+
+
+def test_what_an_earlier_release_added_is_removed(form):
+    nodes = usual(cache=node(CACHE, model=("model",)), config=node(CONFIG, model=("cache",)))
+    nodes["sampler"] = node("KSampler", model=("config",), steps=20)
+    for key in ("cache", "config"):
+        nodes[key]["_meta"] = {"title": f"Ours{MARK}"}
+    workflow = drawn(nodes, cache=nodes["cache"]["_meta"], config=nodes["config"]["_meta"]) if form is drawn else nodes
+    assert len(rules.remove(workflow).changed) == 2
+    assert chains(workflow) == [["UNETLoader"]]
 
 
 def test_another_packs_kind_of_model_is_left_alone():
@@ -119,10 +185,13 @@ def test_another_packs_kind_of_model_is_left_alone():
 def test_a_vae_that_the_model_waits_for_does_not_wait_for_the_models_config(form):
     nodes = usual(
         encode=node("VAEEncode", vae=("vae",)), patch=node("Patch", model=("model",), latent=("encode",)),
-        sampler=node("KSampler", model=("patch",), steps=20),
+        config=node(CONFIG, model=("patch",)), sampler=node("KSampler", model=("config",), steps=20),
     )  # fmt: skip
-    assert "on every GPU" in rules.accelerate(workflow := form(nodes)).changed[-1]
+    rules.accelerate(workflow := form(nodes))
     assert chains(workflow, VAE, "config") == [[]]
+    del nodes["encode"], nodes["patch"]["inputs"]["latent"]
+    rules.accelerate(workflow := form(nodes))
+    assert chains(workflow, VAE, "config") == [[CONFIG]]
 
 
 def test_a_subgraph_that_is_used_twice_is_changed_once():
@@ -130,15 +199,15 @@ def test_a_subgraph_that_is_used_twice_is_changed_once():
     use = next(one for one in nodes_of(workflow) if one.inner)
     workflow["nodes"].append(use.data | {"id": 900, "outputs": []})
     rules.accelerate(workflow)
-    assert [one.level.name for one in nodes_of(workflow) if one.kind == CONFIG] == [use.inner.name]
+    assert [one.level.name for one in nodes_of(workflow) if one.kind == OURS] == [use.inner.name]
 
 
 def test_only_what_was_added_is_removed(form):
     rules.accelerate(workflow := form(usual()))
-    workflow = json.loads(json.dumps(workflow).replace(rules.CACHE.title + MARK, "Mine now"))
+    workflow = json.loads(json.dumps(workflow).replace(rules.ACCELERATE.title + MARK, "Mine now"))
     changes = rules.remove(workflow)
-    assert chains(workflow) == [[CACHE, "UNETLoader"]]
-    assert (len(changes.changed), len(changes.left)) == (2, 1)
+    assert chains(workflow) == [[OURS, "UNETLoader"]]
+    assert (len(changes.changed), len(changes.left)) == (1, 1)
 
 
 def settled(value, key=""):

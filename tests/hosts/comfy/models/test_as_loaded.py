@@ -220,7 +220,7 @@ def test_a_lora_on_sliced_fp8_weights_is_as_near_to_full_precision_as_on_whole_o
 
 @pytest.mark.parametrize(("name", "heads"), [("int8", 16), ("int8_convrot", 24), ("int8_convrot", 8)])
 def test_tensor_slices_int8_with_a_lora_and_is_as_near_to_full_precision(comfy, model_folder, name, heads):
-    """H3's MLP never calls its closing layer. 24 heads are three groups of ConvRot, and 8 are one, which stays whole."""
+    """H3's MLP never calls its closing layer. 24 heads are three groups of ConvRot, and 8 only one."""
     wide = {"hidden_size": 256, "num_attention_heads": heads, "ffn_hidden_size": 1024}
     spec = replace(MINIATURES["minimax"], config=MINIATURES["minimax"].config | wide, layer="blocks.1.mlp.fc2")
     full, folder = f"h3_{heads}", model_folder / "diffusion_models"

@@ -28,7 +28,7 @@ def test_a_block_that_has_outgrown_its_record_gets_a_notice_and_the_right_pictur
 
 
 def documented_record():
-    return json.loads((ROOT / "docs/adding-a-family.md").read_text().split("blockstride_family = ")[1].split("```")[0])
+    return json.loads((ROOT / "docs/development.md").read_text().split("blockstride_family = ")[1].split("```")[0])
 
 
 def test_another_pack_can_add_a_record(comfy, watch):

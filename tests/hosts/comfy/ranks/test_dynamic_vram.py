@@ -82,3 +82,13 @@ def test_compiled_int8_blocks_are_one_graph_and_keep_their_weights_on_the_card(s
     assert compiled.differs_by(plain) < EXACT
     assert compiled.report("Compile")["graphs"] == 1
     assert total(loading, "fetched") > total(events, "fetched") == 0
+
+
+def test_an_mlp_in_chunks_fetches_its_weights_once(small):
+    scene, no_room = {"shape": (1, 16, 8, 64, 66), "steps": 1, "cfg": 1.0}, {"memory_mb": 1, "activations_mb": 1}
+    steps = small.lora("dynamic"), ("Accelerate", {}), small.patch("pretend", **no_room), small.patch("attend_briefly")
+    (plain, _), (run, events) = (
+        small.watched(small.workflow("dynamic", *some, **scene), 0) for some in (steps[::3], steps)
+    )
+    assert (run.report("Accelerate")["chunked_calls"], run.differs_by(plain) < EXACT) == (4, True)
+    assert Counter(one.get("layer") for one in events)["diffusion_model.blocks.1.ffn.0"] == 1

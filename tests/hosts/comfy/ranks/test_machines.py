@@ -123,6 +123,9 @@ def test_the_planner_measures_them_and_unloading_reaches_them(two):
         "planner"
         in two.sample("wan", ("ParallelConfig", {"devices": "box/cpu, cpu"})).report("ParallelConfig")["reason"]
     )
+    ranks = json.loads(two.server.get("/blockstride/layout?devices=box/cpu,cpu"))  # as Parallel Config's panel asks
+    assert {"device": "box/cpu"} in ranks["found"]
+    assert {"device": "box/cpu", "state": "idle"} in ranks["ranks"]
     assert "box cpu with" in " ".join(json.loads((two.server.base / "user/blockstride/devices.json").read_text()))
     graph = two.workflow("wan", across("box/cpu, box/cpu", ring=2))
     graph.add("AskRanks", nonce="", after=["KSampler", 0])

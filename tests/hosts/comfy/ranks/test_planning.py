@@ -63,7 +63,10 @@ def test_a_damaged_file_is_measured_again(comfy, stored, damage):
 
 
 def test_it_times_the_models_own_layer_and_kernel_once_also_beside_a_released_entry(comfy, stored):
-    released = {key: {name: one[name] for name in ("cards", "links")} for key, one in json.loads(stored.path.read_text()).items()}
+    released = {
+        key: {name: one[name] for name in ("cards", "links")}
+        for key, one in json.loads(stored.path.read_text()).items()
+    }
     stored.path.write_text(json.dumps(released))
     comfy.sample("wan", AUTO, ("AttentionBackend", {"backend": "sub_quad"}), steps=1)
     (entry,) = json.loads(stored.path.read_text()).values()

@@ -56,3 +56,17 @@ def test_a_rank_is_told_what_others_hold_of_its_card(rank):
     encoder = SimpleNamespace(device=CARD, model=SimpleNamespace(loaded_size=lambda: 2 * GB))
     model_management.current_loaded_models.append(encoder)
     assert memory_proxy.held_beside(rank) == 2.5 * GB
+
+
+@pytest.mark.parametrize(("smallest_gb", "started"), [(2, 0), (0, 1)])
+def test_no_rank_starts_for_a_text_encoder_that_is_left_alone(monkeypatch, smallest_gb, started):
+    from comfy.sd import CLIP
+
+    from blockstride.hosts.comfy.stages import text_encoder
+
+    clip, starts = CLIP(no_init=True), []
+    clip.patcher = SimpleNamespace(model=torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(1, 1)])}))
+    monkeypatch.setattr(text_encoder, "_parts_of", lambda block: ["a part"])
+    monkeypatch.setattr(text_encoder.pool, "start_early", starts.append)
+    text_encoder.on_ranks(clip, text_encoder.Settings(None, smallest_gb, None))
+    assert len(starts) == started

@@ -10,7 +10,7 @@ from blockstride.testbed.miniatures import MINIATURES
 
 
 @pytest.mark.parametrize("name", [*MINIATURES, *every_comfy.OTHERS])
-def test_it_is_split_exactly_on_two_and_three_ranks(comfy, model_folder, products, documented_splits, name):
+def test_it_is_split_exactly_on_two_and_three_ranks(comfy, model_folder, products, expected_splits, name):
     spec = MINIATURES.get(name) or every_comfy.miniature(name)
     if name not in MINIATURES:
         models.miniature(model_folder, name, spec)
@@ -31,4 +31,4 @@ def test_it_is_split_exactly_on_two_and_three_ranks(comfy, model_folder, product
         report = again.report("ParallelConfig")
         assert torch.equal(again.value, first.value) and share < 1 / ranks + 0.3 and not report["proved_blocks"]
         found = " and ".join(split for split, count in report["splits"].items() if count)
-        assert (report["ulysses"], found) == (ranks, documented_splits["ComfyUI", kind])
+        assert (report["ulysses"], found) == (ranks, expected_splits["ComfyUI", kind])

@@ -24,7 +24,8 @@ from blockstride.core.attention import fast
 from blockstride.core.attention.orders import FastSettings
 from blockstride.core.attention.plan import AttentionPlan
 from blockstride.core.attention.ring import kernel_for, ring
-from blockstride.core.attention.window import Window
+from blockstride.core.attention.sparse import sparse_attention
+from blockstride.core.attention.window import Picture, Window
 from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
 from blockstride.core.parallel import group as groups
 from blockstride.core.parallel.layout import Layout
@@ -308,3 +309,10 @@ def test_a_ring_takes_cudnns_kernel_where_torch_has_no_flash_as_on_windows(card,
         q, k, v = qkv = torch.empty(3, 1, 70, 2, 64, dtype=torch.bfloat16, device=CARD)
         assert ring(q, iter([qkv[1:]] * 2), kernel_for(q, k, v, None)).shape == q.shape
     assert called == [1, 1]
+
+
+def test_sparse_attention_never_waits_for_the_card(card):
+    with card() as (_, _, waits):
+        q, k, v = torch.empty(3, 2, 3000, 4, 64, dtype=torch.bfloat16, device=CARD)
+        result = sparse_attention(q[:, 100:], k, v, 0.2, 0.125, Picture((29, 10, 10), 100, 3000))
+    assert (result.shape, result.dtype, result.device, waits) == ((2, 2900, 4, 64), torch.bfloat16, CARD, [])

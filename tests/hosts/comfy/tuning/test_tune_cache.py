@@ -79,6 +79,12 @@ def test_a_saved_plan_loads_by_its_name_as_typed_and_is_read_again_when_it_chang
         assert planned(comfy, loader("edited.json")).report("AutoCache")["computed_calls"] == len(computed)
 
 
+def test_a_saved_plans_name_may_be_typed_in_place_of_the_plan(comfy, tuned):
+    assert "by the plan" in planned(comfy, lambda graph: "my plan ").report("AutoCache")["summary"]
+    with pytest.raises(Failed, match="There is no plan 'another' in user/blockstride/plans"):
+        planned(comfy, lambda graph: "another")
+
+
 def test_saving_never_overwrites_another_plan(comfy, folder):
     (folder / "taken.json").write_text("precious")
     names = [comfy.run(tuning(comfy, steps=5, save_as="taken")).report("TuneCache")["file"] for _ in range(2)]

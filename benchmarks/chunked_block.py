@@ -1,0 +1,47 @@
+"""The peak memory and the time of one real block, with its MLP whole and in chunks."""
+
+import time
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from ..testbed import models  # isort: skip  (it sets ComfyUI's flags)
+
+import torch
+from comfy.ldm.wan.model import WanModel
+from comfy.ops import disable_weight_init
+
+from ..core.run.call import Needs
+from ..core.run.engine import Pass
+from ..core.techniques.chunks import InChunks
+from ..hosts.comfy.models.families import family_of
+from .memory import Peak
+
+
+def measured(tokens: int) -> dict[str, float]:
+    """Chunks leave attention alone, so each query meets only a few keys here. That overstates what they add."""
+    torch.set_num_threads(1)
+    model = WanModel(dim=1536, num_heads=12, ffn_dim=8960, num_layers=1, operations=disable_weight_init)
+    model.load_state_dict(models.randomised(model))
+    adapter, family = SimpleNamespace(fetched=lambda module: nullcontext()), family_of(model)[0]
+    engine: Any = SimpleNamespace(model=model, family=family, adapter=adapter, uncompiled=set())
+    in_chunks, x, text = InChunks(engine), torch.randn(1, tokens, 1536), torch.randn(1, 512, 1536)
+    turns = model.rope_encode(tokens // 1600, 80, 80, device="cpu", dtype=torch.float32)
+
+    def attend(stock: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(q, k[:, :512], v[:, :512], *args, **kwargs)
+
+    def whole(one: Any = None) -> Any:
+        options = {"optimized_attention_override": attend}
+        return model.blocks[0](x, torch.zeros(1, 1, 6, 1536), turns, text, transformer_options=options)
+
+    def run(block: Any) -> tuple[float, int]:
+        with torch.inference_mode(), Peak() as seen:
+            start = time.perf_counter()
+            block()
+            return time.perf_counter() - start, seen.bytes - x.nbytes
+
+    one = Pass(engine, Needs(), family, 0, 1)
+    (plain, most), (ours, peak) = run(whole), run(partial(in_chunks.around, None, one, whole))
+    return {"plain MB": most / 1e6, "percent added": 100 * (ours / plain - 1), "share of the plain peak": peak / most}

@@ -1,0 +1,47 @@
+"""The one node that most people need."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..core.parallel.devices import parse_devices
+from ..core.parallel.layout import ParallelConfig
+from ..hosts.comfy.server.report import Reporter
+from .cache import MENU, patch_schema
+
+
+class Accelerate(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        widgets = [
+            io.Combo.Input(
+                "quality", options=["exact", "close", "fast"], default="close", optional=True,
+                tooltip="exact keeps the picture, close changes it very little, and fast trades detail for speed.",
+            ),
+            io.String.Input(
+                "devices", default="auto", optional=True, advanced=True,
+                tooltip="Leave it at auto to use every GPU that helps, or list the GPUs to use, as in 0,1.",
+            ),
+        ]  # fmt: skip
+        description = "Makes sampling faster. It chooses how when the sampler starts, and says what it chose and why."
+        aliases = (
+            "speed",
+            "speed up",
+            "faster",
+            "gpu",
+            "multi gpu",
+            "multi-gpu",
+            "cache",
+            "teacache",
+            "easycache",
+            "vram",
+        )
+        return patch_schema("Accelerate", "Accelerate", description, widgets, aliases, MENU)
+
+    @classmethod
+    def execute(cls, model: Any, quality: str = "close", devices: str = "auto") -> io.NodeOutput:
+        from ..core.run.goal import Goal
+        from ..hosts.comfy.sampling.requests import with_goal
+
+        goal = Goal(quality, ParallelConfig(parse_devices(devices)))
+        return io.NodeOutput(with_goal(model, goal, Reporter("Accelerate", cls.hidden.unique_id, panel=True)))
