@@ -37,7 +37,10 @@ async function recall() {
     const [now, output] = [liveFor(path), answer.outputs[path]];
     if (now.length) found.set(node, [now, "same"]);
     else if (output || !found.has(node)) found.set(node, [output?.blockstride ?? [], answer.fit]);
-    if (output?.images && !app.nodeOutputs[path]) api.dispatchCustomEvent("executed", { node: path, output });
+    if (output?.images && !app.nodeOutputs[path]) {
+      api.dispatchCustomEvent("executed", { node: path, output });
+      node.setDirtyCanvas(true, true);
+    }
   }
   for (const [node, reports] of found) shows.get(node)(...reports);
 }

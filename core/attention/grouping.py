@@ -32,13 +32,14 @@ def _of_unit_spread(x: Tensor) -> Tensor:
 def grouped(x: Tensor, other: Tensor, places: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """The rows of `x` as `[heads, groups, rows]`, and which of those only fill a group up by repeating a row.
 
-    Rows are alike if they score alike with some rows of the `other`, and lie at near `places`. Each group is halved
-    across its widest direction, so `groups` is a power of two.
+    Rows are alike if they score alike with some rows of the `other`, and, as far as neighbours are alike, if they lie
+    at near `places`. Each group is halved across its widest direction, so `groups` is a power of two.
     """
     (heads, count, _), device = x.shape, x.device
     landmarks = other[:, torch.arange(_LANDMARKS, device=device) * _SCATTER % other.shape[1]]
-    scores = x @ (landmarks - landmarks.mean(1, keepdim=True)).mT / x.shape[2]
-    points = torch.cat([_of_unit_spread(scores), _of_unit_spread(places).expand(heads, -1, -1)], 2)
+    scores = _of_unit_spread(x @ (landmarks - landmarks.mean(1, keepdim=True)).mT / x.shape[2])
+    likeness = (scores[:, 1:] * scores[:, :-1]).sum((1, 2), keepdim=True) / count  # of neighbours
+    points = torch.cat([scores, likeness * _of_unit_spread(places)], 2)
     originals = torch.cat([torch.arange(count, device=device), evenly(-count % groups, count, device)])
     points, order = points[:, originals], torch.arange(len(originals), device=device).expand(heads, -1)
     for level in range(groups.bit_length() - 1):

@@ -15,9 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from .grouping import evenly, grouped, places_in, rows
 from .window import Picture
 
-_QUERIES, _KEYS = 384, 24  # at most, in a group and in a block
-_MOST_GROUPS, _MOST_BLOCKS = 64, 1024  # with more tokens they grow, so that choosing takes a falling share of the work
-_PROBES, _VOTERS = 4, 32  # the queries of a group that meet all keys, and those that meet all means
+_GROUPS, _BLOCKS = 1 / 8, 4  # times the root of the tokens, so that choosing takes a falling share of the work
+_PROBES, _VOTERS = 8, 128  # the queries of a group that meet all keys, and those that meet all means
 _AT_ONCE = 1 << 20, 1 << 26  # numbers: on a CPU what its cache holds, and on a card enough to keep it busy
 
 
@@ -42,8 +41,8 @@ class Shape(NamedTuple):
     @staticmethod
     def of(queries: int, keys: int, keep: float) -> "Shape":
         """`keep` is the share of dense attention's work, with the means and the choosing."""
-        groups, blocks = (1 << math.ceil(math.log2(max(n, 1))) for n in (queries / _QUERIES, keys / _KEYS))
-        groups, blocks = min(groups, _MOST_GROUPS), min(blocks, _MOST_BLOCKS)
+        wanted = _GROUPS * queries**0.5, min(_BLOCKS * keys**0.5, keys)
+        groups, blocks = (1 << round(math.log2(max(count, 1))) for count in wanted)
         size, choosing = -(-keys // blocks), groups * (_PROBES * keys + _VOTERS * blocks) / 2 / queries
         kept = blocks if keep >= 1 else int((keep * keys - blocks - choosing) / max(size - 1, 1))
         return Shape(groups, blocks, size, min(max(kept, 1), blocks), choosing)

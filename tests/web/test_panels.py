@@ -166,7 +166,7 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
     canvas.open(first)  # as from the first run's PNG
     expect(canvas.panel(2)).to_contain_text("Skipped 8 of 14")
     canvas.js("app.graph.getNodeById(2).mode = 4")
-    canvas.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+    canvas.edit(2)
     expect(canvas.panel(2)).to_have_class(re.compile("blockstride-stale"))
 
 

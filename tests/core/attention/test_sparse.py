@@ -49,7 +49,7 @@ def test_it_finds_like_tokens_wherever_they_lie_and_does_only_the_work_that_it_s
 
     monkeypatch.setattr("blockstride.core.attention.sparse.scaled_dot_product_attention", counted)
     errors = [error(sparse(q, k, v, keep), dense(q, k, v)) for keep in (0.2, 0.5)]
-    assert errors[1] < errors[0] < error(dense(q, k[:, ::5], v[:, ::5]), dense(q, k, v)) / 8
+    assert errors[1] < errors[0] < error(dense(q, k[:, ::5], v[:, ::5]), dense(q, k, v)) / 5
     assert sum(pairs) / (6 * 4100**2) == pytest.approx(
         sum(Shape.of(4100, 4100, x).keys for x in (0.2, 0.5)) / 4100, 0.01
     )

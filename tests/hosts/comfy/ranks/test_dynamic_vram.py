@@ -86,7 +86,7 @@ def test_compiled_int8_blocks_are_one_graph_and_keep_their_weights_on_the_card(s
 
 def test_an_mlp_in_chunks_fetches_its_weights_once(small):
     scene, no_room = {"shape": (1, 16, 8, 64, 66), "steps": 1, "cfg": 1.0}, {"memory_mb": 1, "activations_mb": 1}
-    steps = small.lora("dynamic"), ("Accelerate", {}), small.patch("pretend", **no_room), small.patch("attend_briefly")
+    steps = small.lora("dynamic"), small.patch("pretend", **no_room), ("Accelerate", {}), small.patch("attend_briefly")
     (plain, _), (run, events) = (
         small.watched(small.workflow("dynamic", *some, **scene), 0) for some in (steps[::3], steps)
     )

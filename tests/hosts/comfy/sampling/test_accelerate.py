@@ -39,7 +39,7 @@ def test_exact_changes_nothing_and_says_so_without_a_warning(comfy):
     ],
 )
 def test_it_caches_as_much_as_this_very_run_bears(comfy, quality, steps, cfg, sampler, speedup, why):
-    scene = {"steps": steps, "cfg": cfg, "sampler": sampler}
+    scene = {"steps": steps, "cfg": cfg, "sampler_name": sampler}
     run, plain = comfy.sample(DEMO, accelerate(quality), **scene), comfy.sample(DEMO, **scene)
     report = run.report("Accelerate")
     assert (report.get("speedup", 1), why in report["summary"]) == (pytest.approx(speedup, rel=0.1), True)

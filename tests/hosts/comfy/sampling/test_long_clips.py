@@ -73,13 +73,13 @@ def test_where_it_would_not_pay_or_would_drop_a_patch_it_changes_nothing_and_say
 @pytest.mark.parametrize("more", [[], [("Compile", {"backend": "eager"})], "ulysses", "tensor"], ids=str)
 def test_mlps_run_in_chunks_by_themselves_where_activations_would_not_fit(comfy, more):
     steps = [("AutoCache", {"speedup": 1}), *([comfy.parallel(2, **{more: 2})] if isinstance(more, str) else more)]
-    run = comfy.sample("wan", *steps, comfy.patch("pretend", **NO_ROOM), **CLIP)
+    run = comfy.sample("wan", comfy.patch("pretend", **NO_ROOM), *steps, **CLIP)
     assert run.report("AutoCache")["chunked_calls"] >= 12
     assert run.differs_by(comfy.sample("wan", **CLIP)) < EXACT
     assert "chunked_calls" not in comfy.sample("wan", *steps, **CLIP).report("AutoCache")
 
 
 def test_an_mlp_that_another_pack_has_patched_sees_all_rows_once(comfy, watch):
-    steps = ("AutoCache", {"speedup": 1}), (seen := watch()).layer("blocks.1.ffn.0"), comfy.patch("pretend", **NO_ROOM)
+    steps = comfy.patch("pretend", **NO_ROOM), ("AutoCache", {"speedup": 1}), (seen := watch()).layer("blocks.1.ffn.0")
     assert comfy.sample("wan", *steps, **CLIP).report("AutoCache")["chunked_calls"] == 10
     assert len(seen.calls()) == 2
