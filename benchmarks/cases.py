@@ -109,7 +109,7 @@ def cases(devices: str) -> dict[str, Case]:
     return {
         "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
-        "paired-flux": Case("paired", narrow, ways(ulysses=1.85 / 1.94, ring=1.8 / 1.94, tensor=1.75 / 1.94), steps),
+        "paired-flux": Case("paired", narrow, ways(ulysses=0.95, ring=0.93, tensor=0.9), steps),
         "unknown-flux": Case("unknown", still, lean, steps),
         "unknown-wan": Case("unknown", short, lean, steps),
         "proof-flux": Case(

@@ -41,6 +41,16 @@ class Servers:
     """Its arguments are further flags for ComfyUI."""
 
 
+def seconds_of(work: Callable[[], Any]) -> float:
+    """On a card, the median of several."""
+    times = []
+    for _ in range(9 if torch.cuda.is_available() else 1):
+        start = time.perf_counter()
+        work().flatten()[0].item()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def timed(server: Server, case: Case, node: Inputs | None = None) -> Result:
     server.run(case.workflow(node, warm_up=True))  # each time, since one way may unload another's weights
     return server.run(case.workflow(node))

@@ -2,8 +2,6 @@
 
 import os
 import statistics
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,19 +17,10 @@ from ..core.attention.sparse import Shape, sparse_attention
 from ..core.attention.window import Picture
 from . import trained_attention
 from .cases import Case, Subject, Way, wan
-from .measures import Round, Servers, report_of, timed
+from .measures import Round, Servers, report_of, seconds_of, timed
 
 KEEP, _BLOCK = 0.2, 64
 _DENSE = torchs(None, 0).attend
-
-
-def _seconds(work: Callable[[], Tensor]) -> float:
-    times = []
-    for _ in range(5 if torch.cuda.is_available() else 1):
-        start = time.perf_counter()
-        work().flatten()[0].item()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def sparse_kernel(case: Case, servers: Servers) -> Round:
@@ -43,7 +32,7 @@ def sparse_kernel(case: Case, servers: Servers) -> Round:
         q, k, v = torch.randn(3, 1, tokens, heads, 128, **place)
         attend = kitchen.attend if kitchen.fits(q, k, v) else sparse_attention
         ours = partial(attend, q, k, v, KEEP, 128**-0.5, Picture((tokens // 1600, 40, 40), 0, tokens))
-        before, dense, after = map(_seconds, [ours, partial(_DENSE, q, k, v, None), ours])
+        before, dense, after = map(seconds_of, [ours, partial(_DENSE, q, k, v, None), ours])
         return {"seconds dense": dense, "speed-up": 2 * dense / (before + after)}
 
     with torch.inference_mode():

@@ -4,8 +4,6 @@ import math
 import random
 import shutil
 import statistics
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -22,19 +20,9 @@ from ..demo import vocabulary
 from ..testbed import models
 from ..testbed.graph import Graph
 from .cases import Case, Inputs, Subject, Way, flux, wan
-from .measures import Round, Servers, error_of, report_of, timed
+from .measures import Round, Servers, error_of, report_of, seconds_of, timed
 
 _PROMPTS = 8
-
-
-def _seconds(work: Callable[[], Any]) -> float:
-    """On a card, the median of several."""
-    times = []
-    for _ in range(9 if torch.cuda.is_available() else 1):
-        start = time.perf_counter()
-        work().flatten()[0].item()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -51,7 +39,7 @@ def kernel(case: Case, servers: Servers) -> Round:
         q, k, v = torch.randn(3, 1, total, 12, 128, **place)
         asked = Question(0, Picture(grid, text, total), [(0, total)], q, k, v, None, _attend)
         residual, pairs = asked.windowed(1 / 8)
-        full, ours = _seconds(asked.full), _seconds(lambda: asked.around(asked.windowed(1 / 8)[0].add_(residual)))
+        full, ours = seconds_of(asked.full), seconds_of(lambda: asked.around(asked.windowed(1 / 8)[0].add_(residual)))
         return {
             "seconds in full": full,
             "share of the pairs": (pairs + text * total) / total**2,

@@ -88,12 +88,19 @@ def test_slices_match_the_plain_encoding_with_its_prompt_weights_and_pictures(co
 
 
 @pytest.mark.parametrize("name", ["t5", "umt5", "gemma3", "gemma4", "minimax"])
-def test_int8_is_split_by_layers(comfy, name):
+def test_int8_is_sliced(comfy, name):
     options = {"format": "int8_tensorwise", "picture": name == "minimax"}
     spread = encode(comfy, name, 3, **options)
+    assert degrees(spread) == (3, 1)
+    assert spread.differs_by(encode(comfy, name, **options)) < EXACT
+
+
+@pytest.mark.parametrize("name", ["umt5", "gemma3"])
+def test_packed_weights_are_split_by_layers(comfy, name):
+    spread = encode(comfy, name, 3, format="nvfp4")
     assert degrees(spread) == (1, 3)
     assert "split by layers" in spread.notices("TextEncoder")
-    assert spread.differs_by(encode(comfy, name, **options)) < EXACT
+    assert spread.differs_by(encode(comfy, name, format="nvfp4")) < EXACT
 
 
 def test_fp8_is_sliced(comfy):
