@@ -4,6 +4,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const PAUSE_MS = 300;
+const NOTE_MS = 10_000;
 /** For each node with a panel, a function that takes its reports, one for each run, and how they fit the workflow. */
 export const shows = new WeakMap();
 const live = new Map(); // the running prompt's messages, by node
@@ -56,7 +57,13 @@ export function listen() {
     if (!live.has(detail.node)) live.set(detail.node, []);
     live.get(detail.node)[detail.run] = detail;
     const [entries, node] = [liveFor(detail.node), new Map(panels()).get(detail.node)];
-    if (entries.length && node) shows.get(node)(entries, "same");
+    if (!entries.length || !node) return;
+    shows.get(node)(entries, "same");
+    // Only the classic renderer shows the server's text on a subgraph's node.
+    if (detail.outside && node.graph !== app.canvas.graph && LiteGraph.vueNodesMode) {
+      const text = detail.outside[0].toUpperCase() + detail.outside.slice(1);
+      app.extensionManager.toast.add({ severity: "info", summary: node.title, detail: text, life: NOTE_MS });
+    }
   });
   const forget = () => {
     live.clear();

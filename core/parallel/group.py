@@ -175,14 +175,15 @@ class Group:
             return lambda: None
         if self._channels:
             return partial(self._wait, self._channels.receivers[peer].start(_bytes(place)))
-        landed = place if self._nccl or place.is_cpu else torch.empty_like(place, device="cpu")
+        direct = self._nccl or place.is_cpu
+        landed = place if direct else torch.empty_like(place, device="cpu", pin_memory=place.is_cuda)
         with _talking():
             work = self._backend.recv([_bytes(landed)], peer, 0)
 
         def wait() -> None:
             self._wait(work.wait)
             if landed is not place:
-                place.copy_(landed)
+                place.copy_(landed, non_blocking=place.is_cuda)  # torch keeps pinned memory until that is done
 
         return wait
 

@@ -111,6 +111,8 @@ class ParallelConfig(Degrees):
     speeds: tuple[float, ...] = ()
     warmup_steps: int = 2
     records: bool = True
+    same_rounding: bool = False
+    """Whether the planner must leave quantised weights rounded as they are on one device."""
 
     def __post_init__(self) -> None:
         for name in (*AXES, "bands"):

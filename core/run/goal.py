@@ -1,7 +1,7 @@
 """Accelerate: chooses among the techniques once a run is known, and says what it chose and why."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..attention.sparse import SparseSettings
@@ -27,6 +27,10 @@ class Goal:
     def __post_init__(self) -> None:
         if self.quality not in QUALITIES:
             raise ValueError(f"quality is {self.quality[:40]!r}. Choose {', '.join(QUALITIES[:2])} or {FAST}.")
+
+    @property
+    def for_ranks(self) -> ParallelConfig:
+        return replace(self.config, same_rounding=self.quality == EXACT)
 
 
 @dataclass

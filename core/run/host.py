@@ -120,6 +120,10 @@ class Host(ABC):
     def why_not_tensor(self) -> str:
         """Empty if the weights can be sliced faithfully."""
 
+    def rounds_each_slice(self) -> bool:
+        """Whether `tensor` gives another result, if one as near to full precision."""
+        return False
+
     @abstractmethod
     def at_home(self) -> Adapter:
         """Has the model ready in this process."""

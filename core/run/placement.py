@@ -97,7 +97,8 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
     check(layout, load.model, family, load.no_record if config.records else RECORDS_OFF, host.why_not_tensor)
     dtype, together = _common_dtype(host, layout.devices), any(offer.sides_together for offer in offers)
     split = known.get(USUAL) or (RECORD if family or load.has_cp_plan else LEAN)
-    work, machine = _work(host, family, split, dtype, offers, planning), None
+    slices = planning and not (config.same_rounding and host.rounds_each_slice())
+    work, machine = _work(host, family, split, dtype, offers, slices), None
 
     if why := host.pool.why_no_collectives(layout.devices):
         cfg = min(len(layout.devices), work.limits["cfg"])
@@ -127,7 +128,9 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
         notices.append(f"The ranks compute in {str(dtype).removeprefix('torch.')}, which all their devices have.")
 
     def would_differ(found: str) -> bool:
-        anew = reason and machine and found != split and plan(_work(host, family, found, dtype, offers, True), machine)
+        anew = (
+            reason and machine and found != split and plan(_work(host, family, found, dtype, offers, slices), machine)
+        )
         return bool(anew and anew[0].degrees != layout.degrees)
 
     alone = Layout(layout.devices[:1])
@@ -178,12 +181,12 @@ def _common_dtype(host: Host, devices: Sequence[str]) -> torch.dtype:
 
 
 def _work(
-    host: Host, family: Family | None, split: str, dtype: torch.dtype, offers: Sequence[Offer], planning: bool
+    host: Host, family: Family | None, split: str, dtype: torch.dtype, offers: Sequence[Offer], slices: bool
 ) -> Work:
     load, together = host.workload, any(offer.sides_together for offer in offers)
     needs, depth, (heads, of_heads) = load.needs, len(load.blocks), load.attention
     parts = [stage.parts for stage, _ in family.blocks(load.model)] if family else []
-    sliceable = planning and family and split == RECORD and not _why_not_tensor(family, host.why_not_tensor)
+    sliceable = slices and family and split == RECORD and not _why_not_tensor(family, host.why_not_tensor)
     limits = {
         "cfg": 1 if needs.sides or together else load.at_once,
         "data": 1 if needs.batch else load.batch,

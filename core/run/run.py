@@ -41,7 +41,7 @@ class Run:
         self.chosen = (
             choose(goal, host.workload, taken, goal.quality == FAST and host.faster_kernel()) if goal else Chosen()
         )
-        config = config or (goal.config if goal and PARALLEL not in taken else None)
+        config = config or (goal.for_ranks if goal and PARALLEL not in taken else None)
         self.host, self._config = host, config
         self._wishes, self._unused = {wish.kind.name: wish for wish in (*self.chosen.wishes, *wishes)}, dict[str, str]()
         self._dispatcher: Dispatcher | None = None

@@ -90,6 +90,11 @@ class ComfyHost(Host):
     def why_not_tensor(self) -> str:
         return why_not_tensor(self.patcher, self.workload.family)
 
+    def rounds_each_slice(self) -> bool:
+        kinds = {getattr(weight, "_qdata", weight).dtype for weight in self.workload.model.parameters()}
+        is_patched = bool(self.patcher.patches or self.patcher.hook_patches)
+        return any(kind.itemsize == 1 and (is_patched or not kind.is_floating_point) for kind in kinds)
+
     def at_home(self) -> Adapter:
         return AtHome(self.workload.model, self.workload.device)
 

@@ -44,13 +44,13 @@ class Reporter:
     def watched(self) -> bool:
         return bool(self.node and getattr(getattr(PromptServer, "instance", None), "client_id", None))
 
-    def show(self, entry: Mapping[str, Any]) -> None:
-        """On the node's panel, in the browser that queued the prompt."""
+    def show(self, entry: Mapping[str, Any], outside: str = "") -> None:
+        """On the node's panel, in the browser that queued the prompt. `outside` is for those who can't see that."""
         if self.watched:
             server = PromptServer.instance
             run = len(executing().get("ui_outputs", {}).get(self.node, {}).get("output", {}).get("blockstride", ()))
             message = {"node": self.node, "workflow": _running_workflow(server), "entry": entry, "run": run}
-            server.send_sync("blockstride", message, server.client_id)
+            server.send_sync("blockstride", message | {"outside": outside}, server.client_id)
 
     def say(
         self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None,
@@ -69,7 +69,7 @@ class Reporter:
             logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split())
         )
         if self.panel:
-            self.show(entry)
+            self.show(entry, text if timing else "")
         outermost = self.node.partition(":")[0]  # a panel can't be seen from outside its subgraph
         face = self.node if not self.panel else outermost if timing and outermost != self.node else None
         if face and (server := getattr(PromptServer, "instance", None)):  # the frontend reads this text as HTML

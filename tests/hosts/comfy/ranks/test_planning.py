@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from blockstride.testbed import models
+
 EXACT = 1e-4
 AUTO = "ParallelConfig", {"devices": "cpu,cpu"}
 
@@ -53,6 +55,23 @@ def test_on_slow_devices_it_picks_by_the_workflow_and_stays_exact(comfy, stored,
     assert run.report("ParallelConfig")[axis] == 2
     assert axis in run.report("ParallelConfig")["reason"].lower()
     assert run.differs_by(plain) < EXACT * max(1, plain.value.std())
+
+
+def test_exact_never_gets_slices_that_round_anew(comfy, stored, model_folder):
+    folder = model_folder / "diffusion_models"
+    models.quantised(folder / "wan.safetensors", folder / "wan_in_int8.safetensors", "int8_tensorwise")
+    stored(alone=1e6, together=1e6, bandwidth=1e12, upload=1e3)
+
+    def slices(name, quality):
+        node = "Accelerate", {"quality": quality, "devices": "cpu,cpu"}
+        run = comfy.sample(name, comfy.patch("pretend", memory_mb=0.1), node, cfg=1.0)
+        return "tensor 2" in run.report("Accelerate")["summary"].lower()
+
+    assert [slices("wan", "exact"), slices("wan_in_int8", "close"), slices("wan_in_int8", "exact")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("damage", [b"\xff[", None])

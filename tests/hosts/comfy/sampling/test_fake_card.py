@@ -304,8 +304,13 @@ def test_a_ring_takes_cudnns_kernel_where_torch_has_no_flash_as_on_windows(card,
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda like: False)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda like: True)
     called, stock = [], aten._scaled_dot_product_cudnn_attention
-    monkeypatch.setattr(aten, stock.__name__, lambda *args, **kwargs: called.append(1) or stock(*args, **kwargs))
-    with card():
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            called.extend([1] * (func is stock.default))
+            return func(*args, **kwargs or {})
+
+    with card(), Counting():
         q, k, v = qkv = torch.empty(3, 1, 70, 2, 64, dtype=torch.bfloat16, device=CARD)
         assert ring(q, iter([qkv[1:]] * 2), kernel_for(q, k, v, None)).shape == q.shape
     assert called == [1, 1]
