@@ -2,6 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { capital } from "./dom.js";
 
 const PAUSE_MS = 300;
 const NOTE_MS = 10_000;
@@ -61,7 +62,7 @@ export function listen() {
     shows.get(node)(entries, "same");
     // Only the classic renderer shows the server's text on a subgraph's node.
     if (detail.outside && node.graph !== app.canvas.graph && LiteGraph.vueNodesMode) {
-      const text = detail.outside[0].toUpperCase() + detail.outside.slice(1);
+      const text = capital(detail.outside);
       app.extensionManager.toast.add({ severity: "info", summary: node.title, detail: text, life: NOTE_MS });
     }
   });

@@ -40,6 +40,11 @@ class Asked(NamedTuple):
     suffix: int = 0
     """Those after them."""
 
+    @property
+    def masks_only_keys(self) -> bool:
+        """Whether all queries see the same keys."""
+        return self.mask is None or (isinstance(self.mask, Tensor) and self.mask.shape[-2] == 1)
+
 
 AttentionLayer = Callable[[Asked], Callable[..., Tensor] | None]
 """May give what attends in the kernel's place. That gets q's rows, q, k, v, the mask and the `Kernel`."""

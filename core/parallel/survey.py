@@ -19,6 +19,7 @@ from ..workers.wire import CannotSend
 from ..workers.worker import members
 from .cards import pinned, wait_for
 from .planner import Card, Link, Machine, Rates
+from .tensor import convrot_group
 
 _SECONDS = 0.3
 _PARCEL = 16 << 20
@@ -44,7 +45,7 @@ class Sample(NamedTuple):
         if weight is None:
             return found
         kind = getattr(self.layer, "quant_format", None) or getattr(weight, "tensor_type", weight.dtype)
-        kind = f"{kind} with ConvRot" if getattr(getattr(weight, "_params", None), "convrot", False) else kind
+        kind = f"{kind} with ConvRot" if convrot_group(weight) > 1 else kind
         return f"{self.layer.in_features} by {self.layer.out_features} in {kind}, and {found}"
 
 

@@ -67,9 +67,9 @@ def _units(width: int, ranks: int) -> int:
     return next((width // grain for grain in _GRAINS if width % grain == 0 and width // grain >= ranks), 0)
 
 
-def _rotated(layer: nn.Module) -> int:
-    """ConvRot mixes the inputs within groups of so many, which must stay on one rank."""
-    settings = getattr(layer.weight, "_params", None)
+def convrot_group(weight: Any) -> int:
+    """ConvRot mixes the inputs within groups of so many, which must stay on one rank. It is 1 without ConvRot."""
+    settings = getattr(weight, "_params", None)
     return settings.convrot_groupsize if settings and getattr(settings, "convrot", False) else 1
 
 
@@ -100,7 +100,7 @@ def slice_block(
         common = math.gcd(*counts.values(), *(width for _, _, segments, _ in layers for width in segments))
         units = common if part.heads else _units(common, len(weights))
         for name, _, segments, _ in (one for one in layers if one[1] and units):
-            if (group := _rotated(module.get_submodule(name))) > 1:
+            if (group := convrot_group(module.get_submodule(name).weight)) > 1:
                 units = math.gcd(units, *(1 if width % group else width // group for width in segments))
         if not layers or units < len(weights):
             continue

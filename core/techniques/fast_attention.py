@@ -89,16 +89,15 @@ class _Stores(OnRank):
 
     def _serve(self, order: Order, asked: Asked) -> Callable[..., Tensor] | None:
         """It serves a block's first self-attention, with no mask but of keys."""
-        attention, call, mask = self._attention, asked.call, asked.mask
+        attention, call = self._attention, asked.call
         attention.work["full"] += asked.queries * asked.keys
         if not (call and asked.is_first and call.stage.role == "main" and call.index in order.tasks):
             return None
         if not call.totals.get(self._family.tokens[-1]):
             return None
-        of_keys = mask is None or (isinstance(mask, Tensor) and mask.shape[-2] == 1)
         if not (picture := picture_in(self._family, self._model, asked, order.call.grid)):
             attention.notices["The model has fewer tokens than its latent suggests, so it attended in full."] = None
-        elif not (asked.is_square and asked.keys == picture.total and of_keys):
+        elif not (asked.is_square and asked.keys == picture.total and asked.masks_only_keys):
             attention.notices["A mask or a patch shapes some attention, which was therefore full."] = None
         else:
             return lambda rows, q, k, v, mask, kernel: attention(

@@ -86,14 +86,14 @@ class _Sparse(OnRank):
         return proceed(replace(one, attention=partial(self._serve, order), groups_queries=True))
 
     def _serve(self, order: _Order, asked: Asked) -> Callable[..., Tensor] | None:
-        (work, notices, _), call, mask = self.account, asked.call, asked.mask
+        (work, notices, _), call = self.account, asked.call
         work["full"] += asked.queries * asked.keys
         if asked.keys < self._shortest or (call and call.stage.role == "prelude"):
             return None
         work["long"], self._long = 1, self._long + 1
         if not order.is_sparse or (self._spares_first and (call.index == 0 if call else self._long == 1)):
             return None
-        if not (asked.is_square and (mask is None or (isinstance(mask, Tensor) and mask.shape[-2] == 1))):
+        if not (asked.is_square and asked.masks_only_keys):
             notices["A mask or a patch shapes some attention, which therefore stayed dense."] = None
             return None
         known = self._family and call and asked.is_first and picture_in(self._family, self._model, asked, order.grid)

@@ -140,7 +140,8 @@ class Pool:
             if TRANSPORTS[failed] == GLOO:
                 why = f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
                 self._no_collectives[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
-                self.close() if self._first != before else None
+                if self._first != before:
+                    self.close()
                 self._first = before
                 raise NoCollectives(why)
             logging.warning(

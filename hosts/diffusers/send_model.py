@@ -270,7 +270,8 @@ class Resident:
             self._free(_offload)
 
     def come_home(self) -> None:
-        self._free(drop) if self.home is not None else None
+        if self.home is not None:
+            self._free(drop)
         _forget(self.ranks.pool, self.key)
         if self.home is not None:
             nn.Module.to(self.model, self.home)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ....core.blocks.family import Family
 from ....core.parallel.layout import Layout, Unfit
 from ....core.parallel.rows import Span, before, cut
-from ....core.parallel.tensor import Cut, is_linear
+from ....core.parallel.tensor import Cut, convrot_group, is_linear
 from ....core.parallel.weight_shares import Share, cut_layer, shared_out
 from .fused_layers import keep_hooks
 from .patches import network
@@ -106,7 +106,7 @@ def _cut_value(value: Any, one: Cut) -> Any:
     if isinstance(value, list):  # a merge: the other model's weight, and its own patches
         (weight, convert), *patches = value
         own = (_cut_patch(patch, one) for patch in patches)
-        if one.axis and getattr(getattr(weight, "_params", None), "convrot", False):  # it may be cut inside a group
+        if one.axis and convrot_group(weight) > 1:  # it may be cut inside a group
             weight = weight.dequantize()
         return [(_cut_weight(weight, one.axis, one.pieces), convert), *filter(None, own)]
     if not isinstance(value, WeightAdapterBase):

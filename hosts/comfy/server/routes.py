@@ -1,6 +1,7 @@
 """What web/ asks of the server."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -22,15 +23,19 @@ _EDITS: dict[str, Any] = {"accelerate": rules.accelerate, "remove": rules.remove
 _EDITS["exact"] = partial(rules.accelerate, cache=False)
 
 
+async def _answer(request: web.Request, work: Callable[[bytes], dict[str, Any]], verb: str) -> web.Response:
+    try:
+        return web.json_response(await asyncio.to_thread(work, await request.read()))
+    except NotAWorkflow as error:
+        return web.json_response({"error": f"The workflow can't be {verb}, because {error}."}, status=400)
+
+
 async def _edit(request: web.Request) -> web.Response:
     def work(text: bytes) -> dict[str, Any]:
         changes = _EDITS[request.match_info["how"]](workflow := files.parsed(text), titles=NODE_DISPLAY_NAME_MAPPINGS)
         return {"workflow": workflow, **asdict(changes)}
 
-    try:
-        return web.json_response(await asyncio.to_thread(work, await request.read()))
-    except NotAWorkflow as error:
-        return web.json_response({"error": f"The workflow can't be changed, because {error}."}, status=400)
+    return await _answer(request, work, "changed")
 
 
 async def _reports(request: web.Request) -> web.Response:
@@ -41,10 +46,7 @@ async def _reports(request: web.Request) -> web.Response:
             workflow, PromptServer.instance.prompt_queue.get_history(max_items=past_runs.MOST_RUNS)
         )
 
-    try:
-        return web.json_response(await asyncio.to_thread(work, await request.read()))
-    except NotAWorkflow as error:
-        return web.json_response({"error": f"The workflow can't be read, because {error}."}, status=400)
+    return await _answer(request, work, "read")
 
 
 def _whole(name: str, text: str) -> int:
