@@ -5,9 +5,10 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from functools import partial
+
+from ..stacks import stacks
 
 BEAT_SECONDS = 0.5
 ONE_LINE = 10
@@ -28,7 +29,7 @@ def start(send: Callable[..., None], freeze_seconds: float) -> None:
         while True:
             # If this thread can't run, nor can the one that ends the rank when its owner has gone. This timer can.
             faulthandler.dump_traceback_later(ONE_LINE * freeze_seconds, exit=True)
-            stack = [(at.f_code.co_filename, line) for at, line in traceback.walk_stack(sys._current_frames()[main])]
+            stack = [(at.f_code.co_filename, line) for at, line in stacks()[main]]
             now, earlier, used = time.monotonic(), used, processor_time()
             moved = now if stack != before else moved
             busy = used - earlier > _BUSY * BEAT_SECONDS or any(

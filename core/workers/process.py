@@ -14,6 +14,7 @@ from typing import Any
 Deliver = Callable[[tuple[Any, ...]], None]
 """Gets each message from a rank: `done`, `misfit`, `failed`, `beat` or `log`, and last of all `ended`."""
 _LINE_BYTES = 4096
+_CRASH = b"Fatal Python error", b"Windows fatal exception: access violation"  # its stack follows
 
 
 class Process:
@@ -66,6 +67,8 @@ class Process:
 
     def _print(self) -> None:
         assert self._child.stderr
+        level = logging.INFO
         with suppress(OSError), self._child.stderr as pipe:
             while line := pipe.readline(_LINE_BYTES):
-                self._deliver(("log", logging.INFO, line.decode(errors="replace")))
+                level = logging.ERROR if line.startswith(_CRASH) else level
+                self._deliver(("log", level, line.decode(errors="replace")))

@@ -2,14 +2,14 @@
 
 import html
 import logging
-import sys
-import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from server import PromptServer
+
+from ....core.stacks import stacks
 
 _EXECUTE = "execution", "execute"
 
@@ -19,7 +19,7 @@ def executing() -> Mapping[str, Any]:
 
     No call gives these, so this finds the executor's variables on a stack, which under `cfg` is another thread's.
     """
-    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    frames = (frame for stack in stacks().values() for frame, _ in stack)
     frame = next((f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == _EXECUTE), None)
     frames.close()  # it holds this frame, a cycle that would keep the sampler's model until the next collection
     return frame.f_locals if frame else {}

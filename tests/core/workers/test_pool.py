@@ -100,7 +100,32 @@ def test_a_crash_is_named_and_its_stack_and_other_lines_are_logged_once(pool, ca
     texts = [text for _, text in said]
     assert texts.count("printed by both, in  [31mred") == texts.count("logged by both") == 1
     assert all([f"Blockstride rank {number} on cpu", f"logged by {number}"] in said for number in range(2))
-    assert any("Segmentation fault" in text for text in texts)
+    errors = " ".join(record.message for record in caplog.records if record.levelno == logging.ERROR)
+    assert "Segmentation fault" in errors and "string_at" in errors and "printed" not in errors
+
+
+def test_the_heartbeat_survives_collections_that_let_the_main_thread_run():
+    script = """
+import gc, time
+from blockstride.core.workers import heartbeat
+
+class Litter:
+    def __init__(self):
+        self.itself = self
+    def __del__(self):
+        time.sleep(0)
+
+def descend(depth):
+    Litter(), time.sleep(0)
+    return depth and descend(depth - 1)
+
+heartbeat.BEAT_SECONDS, beats = 0, []
+gc.set_threshold(5)
+heartbeat.start(lambda *beat: beats.append(beat), 60)
+while len(beats) < 500:
+    descend(300)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
 
 
 def test_a_cancel_unwinds_a_paused_job_and_a_failure_after_it_is_not_the_next_runs(pool):
