@@ -17,12 +17,25 @@ SAMPLERS = r"KSampler(Advanced)?|SamplerCustom|\w+Guider"
 
 
 def command(canvas, name):
-    canvas.page.locator(".comfy-menu-button-wrapper").click()
-    canvas.page.get_by_role("menuitem", name="Edit", exact=True).hover()
-    canvas.page.get_by_role("menuitem", name=name).click()
+    canvas.js("name => app.extensionManager.command.commands.find(one => one.label === name).function()", name)
     dialog = canvas.page.get_by_role("dialog", name=name)
-    expect(dialog).to_be_visible(timeout=30_000)
+    expect(dialog).to_be_visible()
     return dialog
+
+
+def test_the_commands_are_in_the_edit_menu(classic):
+    classic.open("cache_and_gpus")
+    page = classic.page
+    page.add_style_tag(content=".comfy-command-menu { transition-delay: 1s !important }")  # as on a busy machine
+    for name, expected in (("Accelerate this workflow", True), ("Remove the acceleration", False)):
+        page.locator(".comfy-menu-button-wrapper").click()
+        # Until it has faded in, the menu takes no notice of the pointer.
+        expect(page.locator(".comfy-command-menu:not(.p-connected-overlay-enter-active)")).to_be_visible()
+        page.get_by_role("menuitem", name="Edit", exact=True).hover()
+        page.get_by_role("menuitem", name=name).click()
+        page.get_by_role("dialog", name=name).get_by_role("button", name="Close").click()
+        assert bool(added(classic.prompt())) == expected
+        expect(page.locator(".comfy-command-menu")).to_have_count(0)
 
 
 def added(prompt):
@@ -95,7 +108,7 @@ def test_the_cache_can_be_left_out(canvas, name):
     canvas.open(OFFICIAL[name])
     plain = canvas.prompt()
     command(canvas, "Accelerate this workflow").get_by_role("button", name="Leave the cache out").click()
-    expect(canvas.page.locator("dialog")).to_contain_text("Nothing that was added alters the picture", timeout=30_000)
+    expect(canvas.page.locator("dialog")).to_contain_text("Nothing that was added alters the picture")
     assert (qualities(canvas.prompt()), without_ours(canvas.prompt())) == ({"exact"}, without_ours(plain))
 
 
