@@ -17,6 +17,11 @@ TEAM = AXES[2:]
 CHATTY = "ulysses", "tensor"
 """These wait for an exchange several times in every block."""
 MAX_BANDS = 64
+ALONE = tuple(
+    f"{found}, so ComfyUI's own process does the work."
+    for found in ("This machine has no GPU", "This machine has one GPU", "devices lists one device")
+)
+"""The notices for there being no second device, though nothing is wrong."""
 _TITLES = {"cfg": "CFG", "ring": "Ring", "ulysses": "Ulysses"}
 _KEPT_LONGEST = "pipeline", "tensor", "ulysses", "ring", "cfg", "data"  # memory, then what helps any prompt
 
@@ -155,8 +160,8 @@ class ParallelConfig(Degrees):
         layout = Layout(tuple(wanted[at] for at in present), tuple(self.speeds[at] for at in present if self.speeds))
         notices = [problem.format(" or ".join(sorted(set(devices)))) for problem, devices in problems.items()]
         if not notices and len(present) < 2:
-            found = "devices lists one device" if self.devices else f"This machine has {'one' if gpus else 'no'} GPU"
-            notices.append(f"{found}, so ComfyUI's own process does the work.")
+            no_gpu, one_gpu, one_listed = ALONE
+            notices.append(one_listed if self.devices else one_gpu if gpus else no_gpu)
         if self.size() == 1:
             return layout, notices
 

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
+from ..parallel.layout import ALONE
 from ..techniques.auto_cache import AutoCache
 from ..techniques.backend import Backend
 from ..techniques.sparse_attention import SparseAttention
@@ -12,8 +13,6 @@ from .technique import PARALLEL, Summary
 
 if TYPE_CHECKING:
     from .run import Run
-
-_ALONE = "own process does the work."
 
 
 class Stopwatch:
@@ -83,7 +82,7 @@ def summary(run: "Run") -> Summary:
     if ranks.get("devices"):
         did.append(f"used {', '.join(ranks['devices'])} together ({run.placement.layout.title})")
     elif PARALLEL in parts and not ranks.get("reason"):
-        why += ["there is no second GPU to use"] * any(notice.endswith(_ALONE) for notice in notices)
+        why += ["there is no second GPU to use"] * any(notice in ALONE for notice in notices)
     elif PARALLEL in parts:
         why.append("a second GPU would not have been faster")
 
@@ -93,4 +92,4 @@ def summary(run: "Run") -> Summary:
     figures |= {"quality": quality, "devices": ranks.get("devices", []), "left_to_others": run.left_to_others}
     figures["parts"] = {name: {"summary": line, **own} for name, (line, _, own) in parts.items()}
     line = f"{', and '.join(did) or 'ran as usual'}: {', and '.join(why)}"
-    return line, [notice for notice in notices if not notice.endswith(_ALONE)], figures
+    return line, [notice for notice in notices if notice not in ALONE], figures
