@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import os
 import re
 import runpy
 import shutil
@@ -27,7 +28,11 @@ from blockstride.testbed.miniatures import MINIATURES
 sys.path.append(str(ROOT / "tests" / "newer"))
 importlib.import_module("comfy.stand_ins")
 gc.set_threshold(100_000)
-torch.set_num_threads(1)  # two lanes of tests share the cores, and idle threads would spin
+# Two lanes of tests share the cores, where idle threads would spin. Every process that a test starts is told so.
+torch.set_num_threads(1)
+QUICK_START = str(ROOT / "tests" / "quick_start")
+os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+os.environ["PYTHONPATH"] += os.pathsep + QUICK_START
 collect_ignore = ["hosts/diffusers", "hosts/comfy/stages/test_pipelines.py"] * (
     sys.version_info < (3, 11)
 )  # as diffusers 0.43 needs
@@ -249,8 +254,7 @@ def start_comfyui(tmp_path_factory, model_folder):
         base = tmp_path_factory.mktemp("comfyui")
         link(base / "models", model_folder)
         packs = {pack if name == "blockstride" else name: folder for name, folder in PACKS.items()}
-        quick = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests" / "quick_start")}
-        return Server(base, [*usual, *flags], packs, quick | (env or {}))
+        return Server(base, [*usual, *flags], packs, {"PYTHONPATH": QUICK_START} | (env or {}))
 
     return start
 

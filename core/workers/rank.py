@@ -1,9 +1,11 @@
 """A rank: it runs the jobs that it is sent, in order."""
 
+import gc
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -74,6 +76,11 @@ class Rank:
             return int(psutil.Process().memory_info().rss)
         free, total = torch.get_device_module(self.device).mem_get_info(self.device)
         return int(total - free)
+
+    def free(self, key: Hashable) -> None:
+        """A kept model. A collection takes tenths of a second, so there is one only if a cycle holds some `modules`."""
+        if WeakSet(self.kept.pop(key).modules.values()):
+            gc.collect()
 
     def group(self, members: Members) -> Group:
         """Forms the group on first use, which every member must then do."""

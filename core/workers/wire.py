@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -22,13 +22,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..blocks.seam import Wrapper, beneath
-from ..patches.foreign import home, is_local, rewrapped
+from ..patches.foreign import home, is_importable, is_local, rewrapped
 from . import shared
 
 PACKAGE = __name__.removesuffix(".core.workers.wire")
 MAX_PICKLE_BYTES = 64 * 2**20
 _ALIGNMENT = 64
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_CACHED = type(cache(len))
 
 Letter = tuple[bytes, str | bytearray, int, list[tuple[int, tuple[int, ...], str, bool]]]
 """The pickle, the shared block's name and size, and each tensor's offset, shape, dtype and whether it was on a card.
@@ -101,6 +102,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _itself, (beneath(value),)
         if kind in _LOCKS:  # a rank has one thread
             return _LOCKS[kind], ()
+        if kind is _CACHED and not is_importable(value):  # what it holds can't be read, and may be a patch's state
+            raise CannotSend(f"it uses {value.__name__}, whose functools cache belongs to one process")
         if kind is weakref.ref:  # what it refers to dies on arrival, unless something else holds it there
             return (weakref.ref, (referent,)) if (referent := value()) is not None else (_dead, ())
         if kind is CodeType:  # cloudpickle forgets its file, which Triton and tracebacks read

@@ -1,7 +1,6 @@
 """Gives ranks their own copy of a module, and keeps it like the user's: weights, LoRAs and offloading."""
 
 import copy
-import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -197,8 +196,8 @@ def _offload(rank: Rank, key: Any) -> None:
 
 
 def drop(rank: Rank, key: Any) -> None:
-    if rank.kept.pop(key, None):
-        gc.collect()
+    if key in rank.kept:
+        rank.free(key)
         _empty_cache(rank.device)
 
 

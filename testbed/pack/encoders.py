@@ -33,6 +33,13 @@ def _weights(model: Any, format: str | None) -> dict[str, torch.Tensor]:
     return weights
 
 
+def _made(tokenizer: Any) -> Any:
+    """Once in each process, since it takes longer to read than a small encoder to make."""
+    if "made" not in vars(tokenizer):
+        tokenizer.made = tokenizer()
+    return tokenizer.made
+
+
 def load_encoder(spec: dict[str, Any]) -> Any:
     """`model` is a class under `comfy.text_encoders`. All but MiniMax H3's read T5's tokens."""
     module, _, name = spec["model"].rpartition(".")
@@ -57,7 +64,7 @@ def load_encoder(spec: dict[str, Any]) -> Any:
     ):
         weights = _weights(kind(spec["config"], torch.float16, "cpu", comfy.ops.manual_cast), spec.get("format"))
         target, settings = (
-            SimpleNamespace(params={}, clip=clip, tokenizer=tokenizer),
+            SimpleNamespace(params={}, clip=clip, tokenizer=lambda **_: _made(tokenizer)),
             {f"{key}_model_config": spec["config"]},
         )
         return comfy.sd.CLIP(target, state_dict=[weights], model_options=options | settings)

@@ -4,14 +4,13 @@ import os
 import sys
 from contextlib import ExitStack
 from itertools import accumulate
-from traceback import walk_stack
 from unittest import mock
 
 import comfy.model_management
 import torch
 from comfy.weight_adapter import LoKrAdapter, LoRAAdapter
 
-from .logs import log
+from .logs import callers, log
 
 
 class WorkCounter:
@@ -27,8 +26,7 @@ class WorkCounter:
         path, inside, modules = self.path, [], torch.nn.modules.module
 
         def before(module, args):
-            by_method = any(frame.f_code.co_name in ("forward_gen", "forward_pose") for frame, _ in walk_stack(None))
-            if inside or by_method or "Block" in type(module).__name__:
+            if inside or "Block" in type(module).__name__ or any(callers("forward_gen", "forward_pose")):
                 inside.append(module)
 
         def after(module, args, output):

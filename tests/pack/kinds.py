@@ -286,6 +286,16 @@ def log_calls(model, path):
     model.set_model_unet_function_wrapper(wrapper)
 
 
+@functools.cache
+def _remembered():
+    return {}
+
+
+def remember_by_functools(model):
+    _remembered()["scale"] = 1.5
+    _around(model, lambda x: x * _remembered().get("scale", 1))
+
+
 def hold_a_socket(model):
     pair = socket.socketpair()
     _around(model, lambda x: x * len(pair))

@@ -3,17 +3,20 @@
 import json
 import os
 import sys
-import traceback
+
+
+def callers(*names):
+    """The frames of such functions. traceback's walk also finds each one's line, which is slow."""
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name in names:
+            yield frame
 
 
 def log(path, **entry):
     """Leaves out what runs only to be compared, unless the path asks for it."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    spare = any(
-        frame.f_code.co_name in ("goes_by_rows", "rehearse")
-        or (frame.f_code.co_name == "_free" and frame.f_locals["plain"])
-        for frame in frames
-    )
+    frames = callers("goes_by_rows", "rehearse", "_free")
+    spare = any(frame.f_code.co_name != "_free" or frame.f_locals["plain"] for frame in frames)
     if not spare or path.endswith("spares"):
         with open(path, "a") as file:
             file.write(json.dumps({"pid": os.getpid(), **entry}) + "\n")

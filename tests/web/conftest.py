@@ -81,7 +81,7 @@ class Canvas:
         return {tuple(one) for one in json.loads(self.server.get("/probes/validate", prompt))}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def opened(comfy):
     names = "chromium", "chromium-browser", "google-chrome", r"C:\Program Files\Google\Chrome\Application\chrome.exe"
     program = next(filter(None, map(shutil.which, names)), None)
@@ -91,9 +91,9 @@ def opened(comfy):
     settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False}
     comfy.server.get("/settings", settings | {"LiteGraph.Canvas.MaximumFps": 5})  # it draws on the ranks' cores
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
+        only_the_server = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"
+        browser = playwright.chromium.launch(executable_path=program, args=only_the_server)
         canvas = Canvas(browser.new_page(viewport={"width": 1600, "height": 900}), comfy.server)
-        canvas.page.route(lambda url: not url.startswith(comfy.server.url), lambda route: route.abort())
         canvas.page.goto(f"{comfy.server.url}/?template=blockstride_demo&source=blockstride")
         loaded = "() => window.app?.vueAppReady && app.graph.nodes.some(n => n.type.startsWith('Blockstride'))"
         canvas.page.wait_for_function(loaded, timeout=60_000)

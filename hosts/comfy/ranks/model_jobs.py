@@ -1,6 +1,5 @@
 """Jobs that keep models on a rank. The rank's own copy of ComfyUI manages their memory."""
 
-import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -202,8 +201,7 @@ def unload(rank: Rank, key: int, size: float | None) -> None:
 def drop(rank: Rank, key: int) -> None:
     if key in rank.kept:
         unload(rank, key, None)
-        del rank.kept[key]
-        gc.collect()
+        rank.free(key)
 
 
 def tidy(rank: Rank, key: int) -> None:

@@ -1,6 +1,7 @@
 """Real ranks, with torch and without ComfyUI."""
 
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -9,12 +10,15 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
+from types import SimpleNamespace
 
 import cloudpickle
 import psutil
 import pytest
 import torch
 
+from blockstride.core.workers.peers import Peers
 from blockstride.core.workers.pool import Pool, RankError
 from blockstride.core.workers.worker import members
 
@@ -126,6 +130,17 @@ while len(beats) < 500:
     descend(300)
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_freed_model_is_gone_at_once_and_only_a_cycle_costs_a_collection(in_a_cycle, monkeypatch):
+    rank, model, collect, collections = Peers.alone(torch.device("cpu")).rank, torch.nn.Linear(1, 1), gc.collect, []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(collect()))
+    model.patch, weight = model.forward if in_a_cycle else None, weakref.ref(model.weight)
+    rank.kept["it"] = SimpleNamespace(modules={"": model})
+    del model
+    rank.free("it")
+    assert (weight(), len(collections)) == (None, in_a_cycle)
 
 
 def test_a_cancel_unwinds_a_paused_job_and_a_failure_after_it_is_not_the_next_runs(pool):

@@ -93,6 +93,7 @@ def test_it_does_so_on_other_axes(comfy, name, degrees):
     ("name", "degrees", "cause"),
     [
         ("hold_a_socket", {"ulysses": 2}, "can't be sent"),
+        ("remember_by_functools", {"ulysses": 2}, "_remembered, whose functools cache"),
         ("go_by_the_process", {"ulysses": 2}, "computed different numbers"),
         ("work_only_on_the_host", {"ulysses": 2}, "KeyError"),
         ("count_calls", {"pipeline": 2}, "keeps state"),

@@ -17,6 +17,7 @@ T5 |= {"dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True}
 LLAMA = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "vocab_size": 32128}
 LLAMA |= {"num_attention_heads": 6, "num_key_value_heads": 3}
 GEMMA_4 = LLAMA | {"num_hidden_layers": 8, "num_kv_shared_layers": 2, "num_key_value_heads": 2}
+GEMMA_4 |= {"hidden_size_per_layer_input": 8}
 QWEN_35 = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
