@@ -67,7 +67,7 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
                 io.Model.Output(tooltip=MODEL_TIP),
                 Config.Output(display_name="config", tooltip="Gives these GPUs to the other parallel nodes."),
             ],
-            hidden=[io.Hidden.unique_id],
+            hidden=[io.Hidden.unique_id, io.Hidden.prompt],
             not_idempotent=True,
         )  # fmt: skip
 
@@ -77,7 +77,10 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
 
         config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)
         if model is None:
-            pool.start_early(config)
+            link, nodes = [cls.hidden.unique_id, 1], cls.hidden.prompt.values()
+            users = {node["class_type"] for node in nodes if link in node.get("inputs", {}).values()}
+            if users - {"BlockstrideTextEncoder"}:  # which starts them itself, if its encoder is large enough
+                pool.start_early(config)
             return io.NodeOutput(_NoModel(), config)
         reporter = Reporter("Parallel Config", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_ranks(model, config, reporter), config)

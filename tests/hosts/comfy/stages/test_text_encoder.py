@@ -159,8 +159,10 @@ def test_a_chosen_layer_and_a_loaders_switch_reach_the_ranks(comfy, change):
     assert spread.differs_by(plain) < EXACT < plain.differs_by(encode(comfy, "t5"))
 
 
-def test_a_small_encoder_stays_where_it_is(comfy):
-    ours = encode(comfy, "t5", 2, smallest_gb=2.0)
+def test_a_small_encoder_stays_where_it_is_and_no_rank_starts_for_it(comfy):
+    before = set(comfy.ranks())
+    ours = encode(comfy, "t5", len(before) + 2, smallest_gb=2.0)
+    assert set(comfy.ranks()) <= before
     assert (ours.report("TextEncoder")["devices"], "smallest_gb is 2" in ours.notices("TextEncoder")) == ([], True)
     assert torch.equal(ours.value, encode(comfy, "t5").value)
 
