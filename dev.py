@@ -47,7 +47,7 @@ MODULES = {"demo": "demo.run", "train": "demo.train", "bench": "benchmarks.run"}
 MODULES |= {name: f"benchmarks.{name}" for name in ("quality", "memory", "drift", "rivals")}
 MODULES |= {"test": "testbed.gpu", "bundle": "testbed.bundle", "faults": "testbed.campaign"}
 MODULES |= {"templates": "testbed.templates", "train-flux": "testbed.train"}
-SECOND_LANE = "tests/hosts/comfy/sampling", "tests/hosts/diffusers", "tests/core", "tests/testbed"
+SECOND_LANE = "tests/hosts/comfy/sampling", "tests/hosts/diffusers", "tests/core"
 Step = tuple[list[object], Path, dict[str, str]]
 """A command, its folder and its environment."""
 TORCH_ONLY = {"test": "testbed.gpu", "bench": "benchmarks.plain"}

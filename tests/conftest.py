@@ -8,7 +8,6 @@ import re
 import runpy
 import shutil
 import sys
-import traceback
 import types
 import uuid
 from collections import Counter
@@ -278,7 +277,9 @@ class Products:
         stock, counts = torch.nn.functional.linear, Counter()
 
         def linear(x, weight, *args, **kwargs):
-            names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+            frame, names = sys._getframe(), set()
+            while frame := frame.f_back:
+                names.add(frame.f_code.co_name)
             counts["goes_by_rows" in names, bool(names & {"with_record", "without_record"})] += x.numel() * len(weight)
             return stock(x, weight, *args, **kwargs)
 
