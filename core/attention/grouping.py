@@ -50,5 +50,7 @@ def grouped(x: Tensor, other: Tensor, places: Tensor, groups: int) -> tuple[Tens
             along = torch.nn.functional.normalize(along @ points, dim=2) @ points.mT
         ranks = along[:, 0].argsort(stable=True)
         points, order = rows(points, ranks), order.reshape(ranks.shape).gather(1, ranks)
-    order = order.reshape(heads, groups, -1)
-    return originals[order], order >= count
+    # A row ties with its copy, and rounding orders the two. So whichever came later counts as the copy.
+    order, slots = originals[order.reshape(heads, -1)], torch.arange(len(originals), device=device).expand(heads, -1)
+    firsts = order.new_full((heads, count), len(originals)).scatter_reduce(1, order, slots, "amin")
+    return order.view(heads, groups, -1), (slots > firsts.gather(1, order)).view(heads, groups, -1)

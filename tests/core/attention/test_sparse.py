@@ -74,6 +74,15 @@ def test_a_head_and_a_sample_get_the_same_result_in_any_company():
     assert error(alone, sparse(q, k, v, 0.2)[1:, :, 2:4]) < 1e-6
 
 
+@pytest.mark.parametrize("tokens", [1050, 1300])
+def test_rounding_does_not_choose_between_a_key_and_its_copy_that_fills_a_block(tokens):
+    """Ranks round differently. One head may still have two unlike tokens that tie."""
+    q, k, v = clustered(tokens, heads=16, batch=1)
+    noise = 1 + 3e-7 * torch.randn(k.shape, generator=torch.Generator().manual_seed(1))
+    moved = (sparse(q, k * noise, v, 0.3) - sparse(q, k, v, 0.3)).abs().amax((0, 1, 3))
+    assert (moved > 1e-4).sum() <= 1
+
+
 @pytest.mark.parametrize("keep", [0, -1, 1.5, float("nan")])
 def test_a_wrong_share_is_named(keep):
     with pytest.raises(ValueError, match=f"keep is {keep}"):
