@@ -26,7 +26,7 @@ function liveFor(path) {
 
 let asked = 0;
 async function recall() {
-  const turn = ++asked;
+  const turn = asked;
   if (panels().next().done) return;
   const body = JSON.stringify(root().serialize());
   const answer = await api
@@ -49,6 +49,7 @@ async function recall() {
 
 let timer;
 export function refresh() {
+  asked++; // an answer on its way may be about another workflow
   clearTimeout(timer);
   timer = setTimeout(recall, PAUSE_MS);
 }

@@ -9,12 +9,25 @@ from blockstride.dev import ROOT
 
 SLOW = {"timeout": 180_000}
 HOSTILE = "<img src=x onerror=window.hacked=1>"
-# Every state that a panel passes through, however quickly.
+# Every state that a panel passes through from a run's first report on, however quickly.
 WATCH = """panel => {
-    window.states = [];
+    const seen = (window.states = []);
     const bars = kind => panel.querySelector(`.blockstride-blocks .blockstride-${kind}`)?.getAttribute('d').match(/M/g);
-    new MutationObserver(() => states.push([bars('computed')?.length ?? 0, bars('skipped')?.length ?? 0]))
+    const note = () => seen.push([bars('computed')?.length ?? 0, bars('skipped')?.length ?? 0]);
+    new MutationObserver(() => (seen.length || panel.textContent.includes(', at step ')) && note())
         .observe(panel, { childList: true, subtree: true });
+}"""
+# The server's answers about reports arrive only at the moment when another workflow has been opened.
+HOLD = """() => {
+    const [api, held] = [app.api, (window.held = [])];
+    api.fetchApi = async (route, options) => {
+        const response = await Object.getPrototypeOf(api).fetchApi.call(api, route, options);
+        if (!route.endsWith('/reports')) return response;
+        const answer = await response.json();
+        await new Promise(release => held.push(release));
+        return { json: async () => answer };
+    };
+    app.registerExtension({ name: 'Late', afterConfigureGraph: () => held.splice(0).forEach(release => release()) });
 }"""
 
 
@@ -75,6 +88,20 @@ def test_a_cache_that_saves_little_says_what_to_change_and_only_in_its_own_tab(c
     expect(classic.panel(2)).to_contain_text("Run the workflow")
     classic.open(ran)
     expect(classic.panel(2)).to_contain_text("Little was saved")
+
+
+def test_a_late_answer_about_one_workflow_does_not_show_in_the_next(classic):
+    classic.open("cache_and_gpus")
+    classic.enter(6, batch_size=1)
+    classic.enter(7, seed=seed(), steps=4)
+    finish(classic)
+    expect(classic.panel(2)).to_contain_text("of the work saved")
+    classic.js(HOLD)
+    classic.enter(2, max_skips=2)
+    classic.page.wait_for_function("held.length")
+    classic.open("cache_and_gpus")
+    classic.js("delete app.api.fetchApi")
+    assert "Run the workflow" in classic.panel(2).inner_text()
 
 
 def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
