@@ -33,22 +33,24 @@ function mount(node, panel) {
 
 /**
  * Shows the last of a node's runs, with a button for each if several samplers share the node. A stale report is dimmed,
- * unless the panel has something current to show in its place.
+ * unless the panel has something current to show in its place. A report is drawn only once, so that what the user has
+ * picked in it stays when the note above it changes.
  */
 function showing(panel, head, show, keepsStale) {
-  let last;
+  let last, drawn, runs, chosen;
   show();
   return (entries, fit) => {
     if (last === (last = JSON.stringify([entries, fit]))) return;
-    const pick = (chosen) => {
+    const pick = (run) => {
+      chosen = run;
       const button = (_, at) =>
-        el("button", { type: "button", "aria-pressed": at === chosen, onclick: () => pick(at) }, `Run ${at + 1}`);
+        el("button", { type: "button", "aria-pressed": at === run, onclick: () => pick(at) }, `Run ${at + 1}`);
       const note = entries.length && (keepsStale || fit !== "changed") && FITS[fit];
       fill(head, entries.length > 1 && el("div.controls", {}, entries.map(button)), note && el("p.detail", {}, note));
-      show(entries[chosen], fit);
+      if (drawn !== (drawn = JSON.stringify([entries[run], keepsStale || fit]))) show(entries[run], fit);
     };
     panel.classList.toggle("blockstride-stale", keepsStale && entries.length > 0 && fit === "changed");
-    pick(entries.length - 1);
+    pick(runs === (runs = entries.length) ? chosen : runs - 1);
   };
 }
 

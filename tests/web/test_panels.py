@@ -160,6 +160,9 @@ def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
     panel.get_by_label("Frame").fill("1")
     expect(panel).to_contain_text(f"Frame 2 of 2: {report['psnr_by_frame'][1]:.1f} dB")
     ran = canvas.saved()
+    canvas.edit(7, steps=11)
+    expect(panel).to_contain_text(re.compile("The workflow has changed since.*Frame 2 of 2"))
+    expect(panel.get_by_alt_text("difference")).to_be_visible()
     canvas.open("blockstride_demo")
     canvas.open(ran)
     expect(canvas.panel(10)).to_contain_text(f"PSNR {report['psnr']:.1f} dB")
@@ -214,6 +217,8 @@ def test_two_samplers_on_one_node_show_both_runs(canvas):
     expect(canvas.panel(2)).to_contain_text("3 steps are too few")
     canvas.panel(2).get_by_role("button", name="Run 1").dispatch_event("click")
     expect(canvas.panel(2)).to_contain_text("2 steps are too few")
+    canvas.edit(7, cfg=1.5)
+    expect(canvas.panel(2)).to_contain_text(re.compile("The workflow has changed since.*2 steps are too few"))
 
 
 def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_stand(canvas):
