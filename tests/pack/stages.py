@@ -14,6 +14,7 @@ import comfy.sd
 import folder_paths
 import torch
 
+from .logs import log
 from .sources import CPU, strings
 
 HUNYUAN = {"decoder.conv_in.conv.weight": (1, 16), "post_quant_conv.weight": (1, 16)}
@@ -101,8 +102,7 @@ def log_layers(model, path):
     class Logged:
         def __call__(self, *args, **kwargs):
             output = super().__call__(*args, **kwargs)
-            with open(path, "a") as log:
-                log.write(json.dumps({"pid": os.getpid(), "work": output.numel() * self.weight[0].numel()}) + "\n")
+            log(path, work=output.numel() * self.weight[0].numel())
             return output
 
     kinds = {}
