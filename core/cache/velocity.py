@@ -50,7 +50,8 @@ class Velocities:
     """The last two computed velocities and the last computed picture, each `[predictions, *latent]`.
 
     Fresh noise from an ancestral sampler would pass through a velocity into the picture. Each computed call shows
-    whether that is so, and if it is, the last picture stands in unchanged.
+    whether that is so, and if it is, the last picture stands in unchanged. On a flow it always does: the last steps are
+    long there, so one wrong choice leaves grain. Other models measure better with the choice.
     """
 
     def __init__(self, flow: bool, corrects: bool, streams: Sequence[int]) -> None:
@@ -67,8 +68,9 @@ class Velocities:
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def forecast(self, x: Tensor, sigma: float, place: float) -> Tensor:
-        if self._picture is not None and flow_time(sigma, self._flow) > self._holds_above:
+    def forecast(self, x: Tensor, sigma: float, place: float, noisy: bool = False) -> Tensor:
+        holds = (noisy and self._flow) or flow_time(sigma, self._flow) > self._holds_above
+        if holds and self._picture is not None:
             return self._picture.clone()
         self._skipped.append(Moment(flow_time(sigma, self._flow), place))
         return self._denoised(x, self._expected(place, self._trust), sigma)

@@ -98,9 +98,10 @@ class AutoCache(Technique):
 
     def _forecast(self, x: Tensor, sigma: float, position: float) -> Tensor:
         self._budget.skip()
-        denoised = self._velocities.forecast(x, sigma, self._place(position))
-        if self._noise and self._noise.is_added:
-            self._noise.skip(x, sigma, self._next_sigma(position), denoised)
+        noise = self._noise if self._noise and self._noise.is_added else None
+        denoised = self._velocities.forecast(x, sigma, self._place(position), noisy=noise is not None)
+        if noise:
+            noise.skip(x, sigma, self._next_sigma(position), denoised)
         return denoised
 
     def _compute(self, x: Tensor, sigma: float, position: float, model: Predict) -> Tensor:
