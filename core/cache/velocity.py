@@ -50,8 +50,7 @@ class Velocities:
     """The last two computed velocities and the last computed picture, each `[predictions, *latent]`.
 
     Fresh noise from an ancestral sampler would pass through a velocity into the picture. Each computed call shows
-    whether that is so, and if it is, the last picture stands in unchanged. On a flow it always does: the last steps are
-    long there, so one wrong choice leaves grain. Other models measure better with the choice.
+    whether that is so, and if it is, the last picture stands in unchanged.
     """
 
     def __init__(self, flow: bool, corrects: bool, streams: Sequence[int]) -> None:
@@ -69,8 +68,9 @@ class Velocities:
         return bool(self._values)
 
     def forecast(self, x: Tensor, sigma: float, place: float, noisy: bool = False) -> Tensor:
-        holds = (noisy and self._flow) or flow_time(sigma, self._flow) > self._holds_above
-        if holds and self._picture is not None:
+        # A flow's last steps are long and bring much fresh noise, so there a velocity does not gain as the time falls.
+        time = self._moments[-1].time if noisy and self._flow else flow_time(sigma, self._flow)
+        if self._picture is not None and time > self._holds_above:
             return self._picture.clone()
         self._skipped.append(Moment(flow_time(sigma, self._flow), place))
         return self._denoised(x, self._expected(place, self._trust), sigma)
