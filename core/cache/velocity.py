@@ -67,7 +67,7 @@ class Velocities:
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def forecast(self, x: Tensor, sigma: float, place: float, noisy: bool = False) -> Tensor:
+    def forecast(self, x: Tensor, sigma: float, place: float, noisy: bool) -> Tensor:
         # A flow's last steps are long and bring much fresh noise, so there a velocity does not gain as the time falls.
         time = self._moments[-1].time if noisy and self._flow else flow_time(sigma, self._flow)
         if self._picture is not None and time > self._holds_above:

@@ -28,7 +28,7 @@ def watch(model, path, together=1):
     def override(attention, q, k, v, heads, **kwargs):
         options = kwargs["transformer_options"]
         axis, sigma = 2 if kwargs.get("skip_reshape") else 1, options["sigmas"][0].item()
-        call = {"pid": os.getpid(), "heads": heads, "queries": q.shape[axis], "keys": k.shape[axis], "sigma": sigma}
+        call = {"heads": heads, "queries": q.shape[axis], "keys": k.shape[axis], "sigma": sigma}
         call |= {"batch": len(q), "sides": options["cond_or_uncond"], "block": options.get("block_index")}
         counts, deadline = log(path, **call), time.monotonic() + 30
         while counts and together > 1:

@@ -15,7 +15,7 @@ EAGER = {"AutoCache": {"speedup": 2.0}, "DBCache": {"threshold": 9.0}, "DBPrune"
 MILD = {"AutoCache": {"speedup": 1.5}, "DBCache": {}, "DBPrune": {}}
 STOCK = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
 UNFIT_FOR_FLOWS = "dpmpp_2s_ancestral_cfg_pp"  # its plain run is no picture either
-# A known limit: with er_sde, Auto Cache's allowance for fresh noise adds a tenth of grain, and 0.6 on this seed.
+# A known limit: on this seed er_sde gets 1.6 times the grain, or 1.1 without Auto Cache's allowance for fresh noise.
 MOST_GRAIN = {"er_sde": 1.75}
 each_cache = pytest.mark.parametrize("node", EAGER)
 
