@@ -11,6 +11,7 @@ from torch import Tensor
 from .window import Picture
 
 _BLOCK = 64
+_LOAD_BYTES = 16
 
 
 @cache
@@ -27,6 +28,15 @@ def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return bool(ask(q.device, q.shape[3]))
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """Return `x` itself if the kernel can load it in pieces of 16 bytes, and otherwise a copy that it can."""
+    offsets = [stride for stride, size in zip(x.stride()[:-1], x.shape, strict=False) if size > 1]
+    offsets.append(int(x.storage_offset()))
+    if x.stride(-1) == 1 and all(offset * x.element_size() % _LOAD_BYTES == 0 for offset in offsets):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, keep: float, scale: float, picture: Picture) -> Tensor:
     """It keeps one run of blocks dense, so the tokens after the `picture` come round to those before it."""
     function, after = _library().sol_attn, q.shape[1] - picture.stop
@@ -34,5 +44,5 @@ def attend(q: Tensor, k: Tensor, v: Tensor, keep: float, scale: float, picture: 
     options = {"scale": scale, "sink_blocks": dense, "sink_q": dense, "topk_ratio": keep}
     if "key_order_from" in inspect.signature(function).parameters:  # it then groups like keys
         options["key_order_from"] = dense[1] * _BLOCK
-    result: Tensor = function(*((x.roll(after, 1) if after else x).contiguous() for x in (q, k, v)), **options)
+    result: Tensor = function(*(_aligned(x.roll(after, 1) if after else x) for x in (q, k, v)), **options)
     return result.roll(-after, 1) if after else result

@@ -19,6 +19,7 @@ def goes_by_rows(forward: Callable[..., Any], like: Tensor, own: slice, noise: f
     rows, dice = rows.to(like), Dice(like.device)
     before = Snapshot([(dice, read(dice))])
     try:
+        forward(rows.clone())  # a layer's first call may differ, as when ComfyUI has yet to round its patched weight
         whole, part = forward(given := rows.clone()), forward(rows.flatten(0, -2)[None, own].contiguous())
         fits = torch.equal(given, rows) and whole.shape[:-1] == shape
         return fits and is_close(part[0], whole.flatten(0, -2)[own], noise)

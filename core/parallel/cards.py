@@ -1,5 +1,6 @@
 """This machine's devices, as torch sees them. Asking makes no context on a card."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,6 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from .devices import on_its_machine
 from .planner import USABLE
+
+SOLE_CARD = "BLOCKSTRIDE_SOLE_CARD"
+"""This variable is set in a rank that is shown only its own card."""
+_may_pin = True
 
 
 def _make() -> str:
@@ -24,7 +29,22 @@ def gpus() -> list[str]:
 def own_device(device: str) -> torch.device:
     """A GPU is of whatever make this machine has."""
     kind, _, index = on_its_machine(device).partition(":")
-    return torch.device(kind) if kind == "cpu" else torch.device(_make(), int(index))
+    if kind == "cpu":
+        return torch.device(kind)
+    return torch.device(_make(), 0 if SOLE_CARD in os.environ else int(index))
+
+
+def showing_only(device: str) -> dict[str, str]:
+    """Return the environment in which a new process sees no NVIDIA card but this one.
+
+    On Windows, copies from pinned RAM can fail in a process that has used several cards.
+    """
+    kind, _, index = device.partition(":")
+    if kind != "cuda" or torch.version.hip:
+        return {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    card = visible.split(",")[int(index)].strip() if visible else index
+    return {"CUDA_VISIBLE_DEVICES": card, SOLE_CARD: "1"}
 
 
 def properties(gpu: str) -> Any:
@@ -50,8 +70,13 @@ def rooms(devices: Sequence[str], total: Callable[[str], float] = memory) -> lis
 
 def set_up(device: str, settings: None = None) -> None:
     """Makes it this process's current device. It is the least that a new rank needs."""
-    if (own := own_device(device)).type != "cpu":
-        torch.accelerator.set_device_index(own.index)
+    make_current(own_device(device))
+
+
+def make_current(device: torch.device) -> None:
+    """Make it the current device of this thread."""
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
 
 
 def wait_for(device: torch.device) -> None:
@@ -59,9 +84,20 @@ def wait_for(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def forbid_pinning() -> None:
+    """Keep this process's exchanges and measurements from pinning RAM."""
+    global _may_pin
+    _may_pin = False
+
+
+def may_pin(device: torch.device) -> bool:
+    """Return whether RAM may be pinned for copies to and from this device."""
+    return _may_pin and device.type == "cuda"
+
+
 def pin(memory: Tensor, device: torch.device) -> bool:
     """Pins exactly this RAM, unlike torch's allocator, which rounds up and never gives back. Copies work without."""
-    if device.type != "cuda":
+    if not may_pin(device):
         return False
     if torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 1) == 0:
         return True

@@ -64,7 +64,9 @@ class Sender(_End):
 
     def __init__(self, line: socket.socket, ring: Tensor, device: torch.device) -> None:
         super().__init__(line, ring, device)
-        self._free, self._thread = _SLOTS, ThreadPoolExecutor(1, "blockstride-send")
+        self._free = _SLOTS
+        # A new thread starts on the first card, and would take VRAM there for a context.
+        self._thread = ThreadPoolExecutor(1, "blockstride-send", initializer=cards.make_current, initargs=(device,))
         self._last: Future[None] | None = None
 
     def start(self, data: Tensor) -> Wait:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .cards import own_device
+from .cards import may_pin, own_device
 from .channel import Channels, Wait
 from .devices import GLOO, SHARED
 from .meeting import PATIENCE, Meeting, transport
@@ -176,7 +176,7 @@ class Group:
         if self._channels:
             return partial(self._wait, self._channels.receivers[peer].start(_bytes(place)))
         direct = self._nccl or place.is_cpu
-        landed = place if direct else torch.empty_like(place, device="cpu", pin_memory=place.is_cuda)
+        landed = place if direct else torch.empty_like(place, device="cpu", pin_memory=may_pin(place.device))
         with _talking():
             work = self._backend.recv([_bytes(landed)], peer, 0)
 

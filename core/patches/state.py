@@ -16,16 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from . import foreign
+from .switches import set_switches, switches
 
 Contents = dict[Any, Any]
 SCALARS = bool, int, float, str, bytes, torch.dtype, type(None)
 _SUMMED = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.bool
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN_CLASSES = "comfy.", "diffusers.", "peft.", "transformers.", f"{foreign.PACKAGE}."  # they pickle as they are
-_SWITCHES = {
-    "matmul": (torch.backends.cuda.matmul, ("allow_fp16_accumulation", "allow_tf32")),
-    "cudnn": (torch.backends.cudnn, ("enabled", "benchmark", "allow_tf32")),
-}
 
 
 class Gone(Enum):
@@ -47,18 +44,6 @@ class View(ABC):
     def write(self, change: Contents) -> None: ...
 
 
-def switches() -> dict[str, Any]:
-    """Those of torch that nodes set for speed."""
-    return {f"{kind}.{name}": getattr(owner, name, None) for kind, (owner, some) in _SWITCHES.items() for name in some}
-
-
-def set_switches(wanted: Mapping[str, Any]) -> None:
-    for key, now in switches().items():
-        if now is not None and wanted.get(key, now) not in (now, None):
-            kind, name = key.split(".")
-            setattr(_SWITCHES[kind][0], name, wanted[key])
-
-
 class Dice(View):
     """A process's random generators, and the switches that change how torch rounds."""
 
@@ -74,7 +59,7 @@ class Dice(View):
             if self._card and self._card.is_initialized()
             else {}
         )
-        return found | switches()
+        return found | {"switches": tuple(switches().items())}
 
     def write(self, change: Contents) -> None:
         for name, value in change.items():
@@ -86,7 +71,8 @@ class Dice(View):
                 torch.set_rng_state(_tensor(value))
             elif self._card and name == self._device.type:
                 self._card.set_rng_state(_tensor(value), self._device)
-        set_switches(change)
+            elif name == "switches":
+                set_switches(dict(value))
 
 
 def _bytes(state: Tensor) -> bytes:

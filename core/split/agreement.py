@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ..blocks.family import Misfit
 from ..parallel.group import ExchangeError, Group
 from ..patches.foreign import is_calling
+from ..patches.switches import multiplies_in_tf32
 
 _NOISE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _EIGHT_BITS, FOUR_BITS = 3e-2, 0.2
@@ -39,7 +40,7 @@ def noise_of(model: nn.Module, dtype: torch.dtype) -> float:
         return FOUR_BITS
     if formats - {"", "None"} or any(weight.element_size() == 1 for weight in model.parameters()):
         return _EIGHT_BITS
-    rounded = dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
+    rounded = dtype == torch.float32 and multiplies_in_tf32()
     return _NOISE[torch.float16 if rounded else dtype]
 
 

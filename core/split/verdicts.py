@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import drafts
 from ..patches import foreign
 from ..patches.state import Contents
 
@@ -122,6 +122,8 @@ class Verdicts:
     def __init__(self, file: Path | None) -> None:
         self._file, self._new = file, dict[str, dict[str, str]]()
         self._old = self._read() | _in_memory.get(file, {})
+        if file:
+            drafts.remove_abandoned(file)
 
     def _read(self) -> dict[str, dict[str, str]]:
         with suppress(OSError, ValueError, RecursionError, AttributeError), self._file.open("rb") as file:  # type: ignore[union-attr]
@@ -143,10 +145,7 @@ class Verdicts:
             return
         try:
             assert self._file
-            self._file.parent.mkdir(parents=True, exist_ok=True)
             others = [one for one in self._read().items() if one[0] not in new]
-            draft = self._file.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps(dict([*others, *new.items()][-_MOST_KEYS:])))
-            draft.replace(self._file)
+            drafts.replace_text(self._file, json.dumps(dict([*others, *new.items()][-_MOST_KEYS:])))
         except (OSError, AssertionError):
             _in_memory.setdefault(self._file, {}).update(new)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -28,6 +28,12 @@ ROWS = 4096
 _WORTH = 0.2  # of the card. With fewer activations than that, it is the weights that don't fit.
 
 
+class _Account(NamedTuple):
+    chunked_calls: int = 0
+    refused: bool = False
+    """Whether the probe has found an MLP that does not treat each token by itself."""
+
+
 class Chunks(Technique):
     name = "chunks"
 
@@ -37,9 +43,12 @@ class Chunks(Technique):
             raise Unsuited("The activations fit.")
         self.on_rank = partial(InChunks, rows=ROWS)
 
-    def summary(self, layout: Layout, accounts: Sequence[int]) -> Summary:
-        calls = max(accounts, default=0)
-        return f"ran {calls} MLP calls in chunks of tokens, to save VRAM", [], {"chunked_calls": calls}
+    def summary(self, layout: Layout, accounts: Sequence[_Account]) -> Summary:
+        calls = max((account.chunked_calls for account in accounts), default=0)
+        notices = []
+        if any(account.refused for account in accounts):
+            notices.append("Some MLPs ran whole and took more VRAM, since they gave another result in chunks.")
+        return f"ran {calls} MLP calls in chunks of tokens, to save VRAM", notices, {"chunked_calls": calls}
 
 
 def _mlps(module: nn.Module) -> Iterator[nn.Module]:
@@ -67,7 +76,9 @@ class InChunks(OnRank):
         self._rows = rows
         mlps = (mlp for block in blocks_of(engine.model, engine.family) for mlp in _mlps(block))
         self._mlps = [mlp for mlp in mlps if not any(map(_scales_by_all_rows, mlp.modules()))]
-        self._fetched, self._by_rows, self.account = engine.adapter.fetched, dict[Hashable, bool](), 0
+        self._fetched = engine.adapter.fetched
+        self._by_rows: dict[Hashable, bool] = {}
+        self.account = _Account()
         engine.uncompiled.update(self._mlps)
 
     def around(self, order: None, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
@@ -84,8 +95,11 @@ class InChunks(OnRank):
         if (kind := (*map(type, mlp.modules()), x.ndim, x.dtype)) not in self._by_rows:
             self._by_rows[kind] = goes_by_rows(forward, x, slice(1, None, 2), noise_of(mlp, x.dtype))
         if not self._by_rows[kind]:
+            self.account = self.account._replace(refused=True)
             return forward(x)
-        rows, output, self.account = x.flatten(0, -2), None, self.account + 1
+        self.account = self.account._replace(chunked_calls=self.account.chunked_calls + 1)
+        rows = x.flatten(0, -2)
+        output = None
         with self._fetched(mlp):
             for start, stop in spans(count, -(-count // self._rows)):
                 part = forward(rows[None, start:stop])[0]

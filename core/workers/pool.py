@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..parallel import cards
 from ..parallel.devices import GLOO, NCCL, NO_P2P, TRANSPORTS, machine_of
 from ..parallel.group import ExchangeError
 from ..parallel.meeting import transport
@@ -114,8 +115,16 @@ class Pool:
         start = {"number": len(self.workers), "device": device, "folders": self._folders, "set_up": self._set_up()}
         network = self.lobby and (self.lobby.address.host, self._store.port, self.lobby.address.host)
         start |= {"package": PACKAGE, "network": network, "freeze_seconds": self._freeze_seconds}
-        start |= {"first_transport": self._first, "environment": _NO_P2P if self._first == NO_P2P else {}}
+        start |= {"first_transport": self._first, "environment": self._environment(device)}
         return start, seat, self._events, self._log
+
+    def _environment(self, device: str) -> dict[str, str]:
+        """Return the variables for a new rank. It sees the others' cards only if NCCL needs that."""
+        if self._first == NO_P2P:
+            return _NO_P2P
+        if self._first == NCCL and torch.distributed.is_nccl_available():
+            return {}
+        return cards.showing_only(device)
 
     def transport(self, devices: Sequence[str]) -> str:
         return transport(devices, self._first or NCCL)

@@ -27,6 +27,8 @@ def set_up(device: str, settings: dict[str, Any]) -> None:
     from ....core.parallel import cards
 
     cards.set_up(device)
+    if args.disable_pinned_memory:
+        cards.forbid_pinning()
     from comfy import memory_management, model_patcher
 
     if dynamic and give_dynamic_vram(args, cards.own_device(device).index):

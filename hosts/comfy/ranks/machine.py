@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,6 +12,7 @@ import folder_paths
 import torch
 from comfy import model_management
 
+from ....core import drafts
 from ....core.parallel import cards, survey
 from ....core.parallel.devices import machine_of
 from ....core.parallel.planner import Card, Link, Machine, Rates
@@ -73,6 +73,7 @@ def _name(device: str) -> str:
 
 
 def _stored() -> dict[str, Any]:
+    drafts.remove_abandoned(_file())
     with suppress(OSError, ValueError, RecursionError), _file().open("rb") as file:
         if isinstance(found := json.loads(file.read(_MAX_BYTES)), dict):
             return found
@@ -99,10 +100,7 @@ def _entry(key: str) -> Any:
 
 def _store(key: str, entry: Any) -> None:
     try:
-        _file().parent.mkdir(parents=True, exist_ok=True)
-        draft = _file().with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(_stored() | {key: entry}, indent=1))
-        draft.replace(_file())
+        drafts.replace_text(_file(), json.dumps(_stored() | {key: entry}, indent=1))
         _known.pop(key, None)
     except OSError:
         _known[key] = entry

@@ -16,7 +16,7 @@ from torch import nn
 from ....core.blocks.seam import wrapped
 from ....core.parallel.tensor import Exchanges
 from ....core.parallel.weight_shares import Share, keep_only
-from ....core.patches.state import set_switches
+from ....core.patches.switches import set_switches
 from ....core.workers.rank import Rank
 from ..models.cut_weights import cut_weights, own_patches
 from ..models.patches import network

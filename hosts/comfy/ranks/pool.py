@@ -50,8 +50,12 @@ def remote() -> Sequence[str]:
 
 
 def fit(config: ParallelConfig) -> tuple[Layout, list[str]]:
-    layout, notices = config.fit(cards := gpus(), remote(), settings.max_ranks())
-    return layout, notices + (hidden_cards.advice(_ROOT, len(cards)) if notices and cards else [])
+    """Return the layout that this machine can give, with a notice for each thing that it lacks."""
+    cards = gpus()
+    layout, notices = config.fit(cards, remote(), settings.max_ranks())
+    if len(layout.devices) < max(len(config.devices or ()), config.size()) > 1:  # else cards are hidden on purpose
+        notices += hidden_cards.advice(_ROOT, len(cards))
+    return layout, notices
 
 
 def start_early(config: ParallelConfig) -> None:

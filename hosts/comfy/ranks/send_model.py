@@ -13,7 +13,8 @@ from comfy.model_patcher import ModelPatcher
 
 from ....core.parallel.devices import machine_of, on_its_machine
 from ....core.parallel.weight_shares import Share
-from ....core.patches.state import GONE, SCALARS, Attributes, switches
+from ....core.patches.state import GONE, SCALARS, Attributes
+from ....core.patches.switches import switches
 from ....core.workers.pool import Job
 from ....core.workers.wire import CannotSend, Known, pack
 from ....core.workers.worker import Worker

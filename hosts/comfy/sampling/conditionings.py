@@ -10,15 +10,22 @@ from comfy.samplers import get_area_and_mult
 from torch import Tensor
 
 
-def has_negative(guider: Any) -> bool:
-    """At a cfg of 1 it does not run."""
-    return getattr(guider, "cfg", None) != 1 or bool(guider.model_options.get("disable_cfg1_optimization"))
+def has_negative(guider: Any, sampler: str) -> bool:
+    """Return whether the negative will run. At a cfg of 1 it does only if a hook or the sampler reads it.
+
+    A CFG++ sampler says so only once it has started, so it is known by its name. A miss costs speed, and no more.
+    """
+    is_cfg_pp = "cfg_pp" in sampler or sampler.endswith("_pp")
+    is_read = is_cfg_pp or bool(guider.model_options.get("disable_cfg1_optimization"))
+    return getattr(guider, "cfg", None) != 1 or is_read
 
 
-def live(guider: Any) -> list[Any]:
-    """Those that will run."""
-    unused = not has_negative(guider) and set(guider.conds) == {"positive", "negative"}
-    return [cond for name, group in guider.conds.items() for cond in group if not (unused and name == "negative")]
+def live(guider: Any, sampler: str) -> list[Any]:
+    """Return the conditionings that will run."""
+    groups = dict(guider.conds)
+    if set(groups) == {"positive", "negative"} and not has_negative(guider, sampler):
+        del groups["negative"]
+    return [cond for group in groups.values() for cond in group or ()]
 
 
 def controls(cond: Any) -> Iterator[Any]:

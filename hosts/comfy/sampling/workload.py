@@ -68,13 +68,13 @@ class ComfyWorkload(Workload):
     def __init__(self, guider: Any, setup: Setup, shapes: Sequence[Sequence[int]]) -> None:
         """`shapes` are those of the picture's latent and, if there is one, the sound's."""
         self.patcher = patcher = guider.model_patcher
-        self._conds, self.setup, self.flow = conditionings.live(guider), setup, is_flow(patcher)
+        self._conds, self.setup, self.flow = conditionings.live(guider, setup.sampler), setup, is_flow(patcher)
         self.model = patcher.get_model_object("diffusion_model")
         (self.family, self.no_record), self.is_unet = family_of(self.model), is_unet(self.model)
         self.device, self.moves_calls = patcher.load_device, not _looks_up_sigmas(self.model)
         self.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
         self.conditionings, self.at_once = len(self._conds), conditionings.at_once(self._conds)
-        self.guided = set(guider.conds) == {"positive", "negative"} and conditionings.has_negative(guider)
+        self.guided = set(guider.conds) == {"positive", "negative"} and conditionings.has_negative(guider, setup.sampler)
         self.streams = [math.prod(shape[1:]) for shape in shapes] if len(shapes) > 1 else []
         self.windows, picture = _windows(guider.model_options, shapes[0], setup.steps)
         self._shapes, self.batch, self.room = [picture, *shapes[1:]], picture[0], self.conditionings * self.windows
