@@ -106,6 +106,8 @@ def cases(devices: str) -> dict[str, Case]:
     slowed = {"ulysses": Way({"devices": devices, "ulysses": 2, "speeds": "1, 0.5"}, 0.9, slowed=True)}
     slowed |= {"ulysses, equal shares": Way({"devices": devices, "ulysses": 2}, slowed=True)}
     bands = {"4 bands": Way({"devices": devices, "pipeline": 2, "bands": 4, "warmup_steps": 1}, 0.9)}
+    first_device = devices.partition(",")[0]
+    one_device = {name: Way({"quality": name, "devices": first_device}, 2) for name in ("exact", "close", "fast")}
     return {
         "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
@@ -123,6 +125,9 @@ def cases(devices: str) -> dict[str, Case]:
         "weights-wan": Case("weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
         "weights-int8": Case("held", in_int8(wan("int8_wan", 30, 1, 8, 8, half=True)), ways(ulysses=None, tensor=0.55)),
         "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=2), steps=5),
+        "nothing-chosen": Case(
+            "nothing_chosen", flux("small_flux", 1, 19, 38, 16), one_device, steps=2, kind="Accelerate"
+        ),
         "warm-flux": Case("warm", flux("thin_flux", 1, 19, 38, 128), ways(ring=0.2)),
         "mapped-wan": Case("mapped", short, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
         "dbcache-wan": cache("DBCache", eager),

@@ -201,6 +201,25 @@ def overhead(case: Case, servers: Servers) -> Round:
     return {name: {"milliseconds a call": 1000 * report["overhead_seconds"]} for name, report in reports.items()}
 
 
+def nothing_chosen(case: Case, servers: Servers) -> Round:
+    """Return what the node adds to a sampler's call, with its report, as the median of some prompts."""
+
+    def seconds_added(node: Inputs) -> float:
+        workflow = case.workflow(node)
+        ours = workflow[f"Blockstride{case.kind}"]["inputs"]
+        sampler = workflow["KSampler"]["inputs"]
+        for name, reader in (("outer", ours), ("inner", sampler)):
+            inputs = {"model": reader["model"], "is_outer": name == "outer"}
+            workflow[name] = {"class_type": "RigStopwatch", "inputs": inputs}
+            reader["model"] = [name, 0]
+        return float(servers.main.run(workflow).outputs["RigSave"]["added"][0])
+
+    return {
+        name: {"milliseconds a call": 1000 * statistics.median(seconds_added(way.node) for _ in range(7))}
+        for name, way in case.ways.items()
+    }
+
+
 def weights(case: Case, servers: Servers) -> Round:
     """The file is in half precision. A CPU casts it, so there a rank's weights are all private memory."""
     found: Round = {}

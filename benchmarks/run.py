@@ -23,7 +23,17 @@ from . import exchange, full_size, measures, sparse, stack, stages, steps
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack"}
-_ON_CARDS = *full_size.NAMES, "stack-wan", "wan", "idle-dbcache", "cfg-wan", "flux", "overhead-flux", "sparse"
+_ON_CARDS: tuple[str, ...] = (
+    *full_size.NAMES,
+    "stack-wan",
+    "wan",
+    "idle-dbcache",
+    "cfg-wan",
+    "flux",
+    "overhead-flux",
+    "sparse",
+)
+_ON_CARDS += ("nothing-chosen",)
 _GPU_SECONDS = 480  # no case starts after this, so that the last ends within ten minutes
 
 

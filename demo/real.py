@@ -12,7 +12,7 @@ from .pictures import likeness_of, pictures
 from .server import Server, Workflow
 
 PACK = Path(__file__).with_name("pack")
-SAMPLERS = ("euler", "normal", 2.0), ("dpmpp_2m", "karras", 2.0), ("euler_ancestral", "karras", 1.5)
+SAMPLERS = ("euler", "normal"), ("dpmpp_2m", "karras"), ("euler_ancestral", "karras")
 _STEPS, _SEED, _BATCH, _SIDE = 24, 2026, 4, 512
 
 
@@ -70,6 +70,7 @@ class _Columns(dict[str, np.ndarray]):
 
     def __init__(self, server: Server, title: str) -> None:
         self._server = server
+        self._plain_seconds = 0.0
         print(f"\n{title}", flush=True)
 
     def run(self, name: str, warm_up: Workflow, workflow: Workflow) -> dict[str, Any]:
@@ -79,18 +80,20 @@ class _Columns(dict[str, np.ndarray]):
         shown = "" if name == "plain" else likeness_of(self[name], self["plain"])
         report: dict[str, Any] = result.reports().get("ours", {"summary": "", "notices": []})
         work = " ".join([report["summary"], *report["notices"]])
-        print(f"  {name:10} {result.seconds:5.2f} s {shown:>10}  {work}".rstrip(), flush=True)
+        self._plain_seconds = self._plain_seconds or result.seconds
+        gain = self._plain_seconds / result.seconds
+        print(f"  {name:10} {result.seconds:5.2f} s {gain:4.1f}x {shown:>10}  {work}".rstrip(), flush=True)
         return report
 
 
-def compare_sampler(server: Server, devices: str, sampler: str, scheduler: str, speedup: float) -> _Columns:
+def compare_sampler(server: Server, devices: str, sampler: str, scheduler: str) -> _Columns:
     columns = _Columns(server, f"{published.UNET}, {_STEPS} steps of {sampler} on {scheduler} sigmas")
 
     def run(name: str, steps: int, ours: dict[str, Any] | None = None) -> dict[str, Any]:
         return columns.run(name, *(sampling(sampler, scheduler, *one, ours) for one in ((2, 0), (steps, _SEED))))
 
     run("plain", _STEPS)
-    computed = run("cached", _STEPS, _node("BlockstrideAutoCache", speedup=speedup))["computed_calls"]
+    computed = run("Accelerate", _STEPS, _node("BlockstrideAccelerate")).get("computed_calls", _STEPS)
     run(f"{computed} steps", computed)
     run("two ranks", _STEPS, _node("BlockstrideParallelConfig", devices=devices, data=2))
     return columns

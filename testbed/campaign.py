@@ -120,10 +120,11 @@ class Campaign:
                 rank.kill()
             _until(lambda: not self._host.children(), "the end of the idle ranks")
         (self._orders / phase).write_text(kind)
-        if (phase, kind) == ("decode", "memory"):  # ComfyUI's own process takes over
-            notices = self._compared(prompt)["BlockstrideVAEDecode"]["notices"]
+        if phase == "decode":  # ComfyUI's own process takes over
+            notices = " ".join(self._compared(prompt)["BlockstrideVAEDecode"]["notices"])
             (self._orders / "struck").unlink()
-            return _require("A rank ran out of memory" in " ".join(notices), f"the notices are {notices}")
+            cause = "A rank ran out of memory" if kind == "memory" else CAUSES[kind]
+            return _require(cause in notices, f"the notices are {notices}")
         try:
             self._server.run(prompt.workflow(), patience=120)
             raise Wrong("the prompt did not fail")

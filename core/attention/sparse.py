@@ -23,6 +23,8 @@ _AT_ONCE = 1 << 20, 1 << 26  # numbers: on a CPU what its cache holds, and on a 
 @dataclass(frozen=True)
 class SparseSettings:
     keep: float = 0.2
+    on_trial: bool = False
+    """Whether it must first prove finite, close and faster than the model's own kernel."""
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:

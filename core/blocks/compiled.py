@@ -262,6 +262,18 @@ def _dense(value: Any) -> Any:
     return value if usual else value.clone(memory_format=torch.contiguous_format)
 
 
+def is_compiled(value: Any) -> bool:
+    """Return whether torch.compile has made this function, or has been applied to any part of this module."""
+    if not isinstance(value, nn.Module):
+        made = getattr(value, "__dict__", {})
+        return "_torchdynamo_orig_callable" in made and not made.get("_torchdynamo_disable")
+    for module in value.modules():
+        own = vars(module)
+        if "_orig_mod" in module._modules or own.get("_compiled_call_impl") or is_compiled(own.get("forward")):
+            return True
+    return False
+
+
 def blocks_of(model: nn.Module, family: Family | None) -> list[nn.Module]:
     return [block for stage in family.stages for block in stage.of(model)] if family else list(_listed(model))
 

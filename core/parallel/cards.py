@@ -1,8 +1,10 @@
 """This machine's devices, as torch sees them. Asking makes no context on a card."""
 
 import os
+import string
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import psutil
@@ -10,11 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .devices import on_its_machine
+from .devices import machine_of, on_its_machine
 from .planner import USABLE
 
 SOLE_CARD = "BLOCKSTRIDE_SOLE_CARD"
 """This variable is set in a rank that is shown only its own card."""
+CONTEXT = 512 << 20
+"""What a process takes of a card beside its weights."""
+_MOSTLY_FREE = 0.75  # a desktop takes less than the rest
 _may_pin = True
 
 
@@ -54,6 +59,54 @@ def properties(gpu: str) -> Any:
 def memory(device: str) -> float:
     """The total, which unlike the free memory is the same in every run."""
     return float(psutil.virtual_memory().total if on_its_machine(device) == "cpu" else properties(device).total_memory)
+
+
+@cache
+def identity(device: torch.device) -> str:
+    """Return a name that tells this card from any other, whatever its index."""
+    if device.type not in ("cuda", "xpu"):
+        return device.type
+    card = torch.get_device_module(device).get_device_properties(device)
+    return f"{card.name} {getattr(card, 'uuid', device)}"
+
+
+def free_memory(device: str) -> float:
+    """Return the bytes that no process uses. Unlike the other questions here, this makes a context on the card."""
+    own = own_device(device)
+    try:
+        return float(torch.get_device_module(own).mem_get_info(own)[0])
+    except RuntimeError:  # there is no room even for the context, or another process has the card to itself
+        return 0
+
+
+def is_supported(device: str) -> bool:
+    """Return whether this build of torch has kernels that run on the card."""
+    builds = torch.cuda.get_arch_list() if own_device(device).type == "cuda" else []
+    if not builds:
+        return True
+    card = properties(device)
+    if torch.version.hip:
+        return card.gcnArchName.partition(":")[0] in builds or any("generic" in build for build in builds)
+    for build in builds:
+        kind, _, number = build.rstrip(string.ascii_lowercase).partition("_")
+        major, minor = divmod(int(number), 10)
+        is_source = kind == "compute"  # the driver compiles that for any later card
+        if (major, minor) <= (card.major, card.minor) and (is_source or major == card.major):
+            return True
+    return False
+
+
+def why_unusable(device: str, needed: float, available: Callable[[str], float] = free_memory) -> str:
+    """Return why a rank that needs so many bytes should not start on this device, or nothing if it may."""
+    if device == "cpu" or machine_of(device):
+        return ""
+    if not is_supported(device):
+        return "this build of torch does not support it"
+    total = memory(device)
+    left = available(device)
+    if left < min(needed + CONTEXT, _MOSTLY_FREE * total):
+        return f"other programs hold {(total - left) / 2**30:.1f} of its {total / 2**30:.0f} GB"
+    return ""
 
 
 def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:

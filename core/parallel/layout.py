@@ -117,7 +117,11 @@ class ParallelConfig(Degrees):
     warmup_steps: int = 2
     records: bool = True
     same_rounding: bool = False
-    """Whether the planner must leave quantised weights rounded as they are on one device."""
+    """Whether the planner must keep the dtype, and leave quantised weights rounded as they are on one device."""
+    optional: bool = False
+    """Whether nobody asked for ranks by name. They must then pay for their start, and their failure fails nothing."""
+    whole_calls: bool = False
+    """Whether each model call must stay on one rank."""
 
     def __post_init__(self) -> None:
         for name in (*AXES, "bands"):
@@ -134,6 +138,11 @@ class ParallelConfig(Degrees):
         if self.speeds and len(self.speeds) != len(self.devices or ()):
             listed = f"devices lists {len(self.devices)}" if self.devices else "devices is auto"
             raise ValueError(f"speeds has {len(self.speeds)} entries, but {listed}. Give one for each listed device.")
+
+    @property
+    def leaves_all_open(self) -> bool:
+        """Whether it names neither devices nor degrees."""
+        return self.devices is None and self.size() == 1
 
     def fit(self, gpus: Sequence[str], remote: Sequence[str] = (), limit: int = MAX_RANKS) -> tuple[Layout, list[str]]:
         """The layout on a machine with these GPUs, and a notice for each thing that it had to give up.

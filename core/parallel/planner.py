@@ -114,6 +114,8 @@ class Work:
     compiled: bool = False
     offloads: bool = True
     """Whether the host can run a model that does not fit."""
+    least_saving: float = 0
+    """The seconds that ranks must save in each step, to pay for their start."""
 
     def activation_share(self, layout: Layout) -> float:
         """How much of the activations the rank with the most tokens has."""
@@ -244,17 +246,26 @@ def _degrees(limits: Mapping[str, int], room: int, axes: Sequence[str] = AXES) -
         yield from ({axes[0]: degree, **rest} for rest in _degrees(limits, room // degree, axes[1:]))
 
 
-def plan(work: Work, machine: Machine) -> tuple[Layout, str]:
-    """The layout, and a sentence that says why."""
+def plan(work: Work, machine: Machine, alone: Cost | None = None) -> tuple[Layout, str]:
+    """Return the best layout, and a sentence that says why.
+
+    `alone` is the cost on one device, if that would compute in a better dtype than `machine` was measured in.
+    """
     every = Layout(tuple(card.device for card in machine.cards))
     layouts = [every.with_degrees(**degrees) for degrees in _degrees(work.limits, len(every.devices))]
     layouts = [layout for layout in layouts if not layout.crosses_machines(*CHATTY)]
-    single, lacking = layouts[0], {layout: overflow(work, machine, layout) for layout in layouts}
+    single = layouts[0]
+    lacking = {layout: overflow(work, machine, layout) for layout in layouts}
     costs = {layout: cost(work, machine, layout) for layout in layouts}
+    costs[single] = alone or costs[single]
     possible = [layout for layout in layouts if work.offloads or lacking[layout] <= min(lacking.values())]
     ranked = sorted(possible, key=costs.__getitem__)
     good = [layout for layout in ranked if costs[layout].total <= _WORTH_A_DEVICE * costs[ranked[0]].total]
     chosen = min(good, key=lambda layout: (layout.size(), layout.ring))  # Ulysses keeps the model's own kernel
+    saving = costs[single].total - costs[chosen].total
+    if chosen is not single and single in possible and saving < work.least_saving:
+        why = f"{chosen.title} would save {saving:.2g} s a step, which does not pay for starting the other GPUs"
+        return single, f"The planner kept to one device, since {why}."
 
     def gain(layout: Layout) -> str:
         return f"{costs[single].total / costs[layout].total:.2f}x"

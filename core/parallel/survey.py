@@ -17,12 +17,19 @@ from ..workers.pool import Poll
 from ..workers.rank import Members, Rank
 from ..workers.wire import CannotSend
 from ..workers.worker import members
-from .cards import pinned, wait_for
+from .cards import own_device, pinned, properties, wait_for
+from .devices import machine_of
 from .planner import Card, Link, Machine, Rates
 from .tensor import convrot_group
 
 _SECONDS = 0.3
 _PARCEL = 16 << 20
+# An unmeasured machine is taken to have slow cards and a fast link, which speaks for ranks.
+_FLOPS_OF_A_MULTIPROCESSOR = 5e11  # about 60% of what a GeForce's reaches in 16 bits
+_FLOPS_OF_A_CPU = 2e10
+_USUAL_MULTIPROCESSORS = 32
+_UPLOAD = 1e10
+_FAST_LINK = Link(1e11, 2e-5)
 
 
 def _torchs(device: torch.device) -> Kernel:
@@ -111,6 +118,25 @@ def link(rank: Rank, pair: Members) -> Link:
         return _timed(lambda: group.exchange(parcel, sizes, sizes)(), rank.device, repeats)
 
     return Link(_PARCEL / swap(_PARCEL, 1), swap(64, 10))
+
+
+def nominal_flops(device: str, dtype: torch.dtype) -> float:
+    """Return a low estimate of a device's operations a second, from its properties alone."""
+    if own_device(device).type == "cpu":
+        return _FLOPS_OF_A_CPU
+    card = None if machine_of(device) else properties(device)
+    multiprocessors = getattr(card, "multi_processor_count", _USUAL_MULTIPROCESSORS)
+    has_tensor_cores = getattr(card, "major", 7) >= 7 and dtype.itemsize <= 2
+    return multiprocessors * _FLOPS_OF_A_MULTIPROCESSOR / (1 if has_tensor_cores else 2)
+
+
+def nominal_machine(devices: Sequence[str], dtype: torch.dtype, memory: Callable[[str], float]) -> Machine:
+    """Return the machine as it can be guessed without starting any process."""
+    cards = []
+    for device in devices:
+        speed = nominal_flops(device, dtype)
+        cards.append(Card(device, memory(device), speed, speed, _UPLOAD))
+    return Machine(tuple(cards), (_FAST_LINK,) * (len(devices) - 1))
 
 
 def machine(

@@ -107,6 +107,16 @@ def is_layer(module: nn.Module) -> bool:
     return "weight" in module._parameters or "weight" in vars(module) or hasattr(type(module), "comfy_cast_weights")
 
 
+def is_hosts_layer(value: Any) -> bool:
+    """Return whether it is a layer whose weights ComfyUI moves, patches and evicts as it likes."""
+    return isinstance(value, nn.Module) and (hasattr(type(value), "comfy_cast_weights") or is_paged(value))
+
+
+def is_paged(value: Any) -> bool:
+    """Return whether it is a layer under dynamic VRAM. Reading a tensor that it holds may end the process."""
+    return isinstance(value, nn.Module) and "_v" in vars(value)
+
+
 def on(module: nn.Module, hooks: bool = True) -> Iterator[Any]:
     """The hooks and the replaced methods of one module."""
     own, kind = vars(module), cast(Any, type(module))

@@ -122,8 +122,9 @@ def _put(owner: Any, key: Any, value: Any) -> None:
 
 
 @lru_cache(4096)
-def _names(code: CodeType) -> tuple[str, ...]:
-    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one))
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Return the globals and attributes that this code names, with those of the functions inside it."""
+    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in names_in(one))
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
@@ -139,7 +140,7 @@ def read(thing: Any) -> Contents:
     if isinstance(thing, torch.Generator | random.Random):
         return {"state": thing.getstate() if isinstance(thing, random.Random) else _bytes(thing.get_state())}
     if isinstance(thing, FunctionType):
-        names, found = _names(thing.__code__) if foreign.is_local(thing) else (), Contents(vars(thing))
+        names, found = names_in(thing.__code__) if foreign.is_local(thing) else (), Contents(vars(thing))
         for at, cell in enumerate(thing.__closure__ or ()):
             with suppress(ValueError):  # it is empty
                 found[at] = cell.cell_contents
@@ -213,12 +214,14 @@ def _is_mutable(value: Any) -> bool:
 
 
 def reachable(roots: Iterable[Any], stops: Callable[[Any], bool]) -> Iterator[tuple[Any, Contents]]:
-    """Each mutable thing once, with its contents."""
+    """Yield each mutable thing once, with its contents. No layer of any of the host's models is entered."""
     seen, waiting = dict[int, Any](), list(roots)[::-1]
     while waiting:
         if isinstance(value := waiting.pop(), SCALARS) or id(value) in seen or stops(value):
             continue
         seen[id(value)] = value
+        if foreign.is_hosts_layer(value):
+            continue
         if isinstance(value, tuple | frozenset):
             waiting += value
         elif isinstance(value, MethodType | staticmethod | classmethod):

@@ -43,6 +43,8 @@ class Dispatcher:
         self._judge = Judge(host, placement, proofs)
         self.accounts: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
         """The latest of each technique on each rank."""
+        self.kernel_speeds: dict[str, str] = {}
+        """All that the ranks know or have timed."""
         self._notices: dict[str, None] = {}
         self.tally, self._overheads, self._seconds, self._most_teams = Counter[str](), list[float](), 0.0, 0
         self._computing, self._memory = dict.fromkeys(workers, 0.0), dict.fromkeys(workers, 0)
@@ -177,5 +179,6 @@ class Dispatcher:
         for worker, reply in replies.items():
             self._computing[worker] += reply.seconds - reply.waited
             self._memory[worker] = max(self._memory[worker], reply.memory)
+            self.kernel_speeds |= reply.kernel_speeds
             for name, account in reply.accounts.items():
                 self.accounts[name][worker] = account

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from ..attention.anywhere import Anywhere
 from ..attention.routes import AttentionLayer
 from ..attention.sdpa import KernelOf, torchs
+from ..attention.trial import KernelSpeeds, KernelTrial
 from ..blocks.compiled import Compiler, blocks_of, is_unusual, methods_of
 from ..blocks.family import Family, Misfit
 from ..blocks.seam import Aside, Call, Layer, as_it_is, as_listed, seam, wrapped
@@ -61,6 +62,8 @@ class Pass:
     """Whether that needs all of a head's queries together."""
     in_chunks: bool = False
     backend: Any = None
+    trial: KernelTrial | None = None
+    """With this, the backend attends only where the trial lets it."""
     compiler: Compiler | None = None
     sharding: Sharding | None = None
 
@@ -138,12 +141,21 @@ class Reply(NamedTuple):
     """For `Mirror.take_over`."""
     keeps_state: int = 0
     """1 if the call has changed only attributes of blocks, and 2 if more."""
+    kernel_speeds: Mapping[str, str] = {}
 
 
 class Engine:
     """What a rank keeps for one run."""
 
-    def __init__(self, rank: Rank, adapter: Adapter, family: Family | None, makers: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        adapter: Adapter,
+        family: Family | None,
+        makers: Mapping[str, Any],
+        kernel_speeds: Mapping[str, str],
+    ) -> None:
+        self.kernel_speeds: KernelSpeeds = dict(kernel_speeds)
         self.rank, self.adapter, self.model, self.family = rank, adapter, adapter.model, family
         owners = adapter.share.owners if adapter.share else {}
         self.owners = {self.model.get_submodule(path): owner for path, owner in owners.items()}
@@ -164,10 +176,15 @@ class Engine:
 
 
 def begin(
-    rank: Rank, adapter: Callable[[Rank], Adapter], key: Hashable, family: Family | None, makers: Mapping[str, Any]
+    rank: Rank,
+    adapter: Callable[[Rank], Adapter],
+    key: Hashable,
+    family: Family | None,
+    makers: Mapping[str, Any],
+    kernel_speeds: Mapping[str, str] = {},
 ) -> None:
-    """`makers` are the techniques' `on_rank`, outermost first."""
-    rank.kept[key] = Engine(rank, adapter(rank), family, makers)
+    """Start a run on this rank. `makers` are the techniques' `on_rank`, outermost first."""
+    rank.kept[key] = Engine(rank, adapter(rank), family, makers, kernel_speeds)
 
 
 def end(rank: Rank, key: Hashable) -> None:
@@ -234,7 +251,8 @@ def evaluate(rank: Rank, key: Hashable, ask: Ask) -> Reply:
         wait_for(rank.device)
     spent = time.perf_counter() - start, rank.waited(), rank.sent - sent, 0 if rank.alone else rank.memory()
     accounts = {name: engine.techniques[name].account for name in ask.orders}
-    return Reply(output if answers else None, accounts, in_bands, *spent, findings, *state)
+    reply = Reply(output if answers else None, accounts, in_bands, *spent, findings, *state)
+    return reply._replace(kernel_speeds=engine.kernel_speeds)
 
 
 def rehearse(rank: Rank, key: Hashable, ask: Ask) -> Reply:

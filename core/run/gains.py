@@ -7,12 +7,21 @@ from typing import TYPE_CHECKING, Any
 from ..parallel.layout import ALONE
 from ..techniques.auto_cache import AutoCache
 from ..techniques.backend import Backend
+from ..techniques.chunks import Chunks
 from ..techniques.sparse_attention import SparseAttention
 from .goal import CLOSE, EXACT, sparse_pays
-from .technique import PARALLEL, Summary
+from .technique import PARALLEL, SPLIT_CALLS, Summary
 
 if TYPE_CHECKING:
     from .run import Run
+
+_SUBJECTS = {
+    PARALLEL: "the other GPUs",
+    SPLIT_CALLS: "splitting one picture over GPUs",
+    SparseAttention.name: "sparse attention",
+    Backend.name: "SageAttention",
+    Chunks.name: "working in chunks",
+}
 
 
 class Stopwatch:
@@ -59,37 +68,62 @@ def _gain_of_ranks(run: "Run", figures: dict[str, Any]) -> float:
 
 
 def summary(run: "Run") -> Summary:
+    """Return Accelerate's report: what it did, why it did no more, and the times."""
     assert run.goal
-    quality, names = run.goal.quality, [wish.kind.name for wish in run.chosen.wishes]
-    parts = {name: run.summary(name) for name in [*names, PARALLEL] if name not in run.chosen.why}
-    cache, ranks = (parts[name][2] if name in parts else {} for name in (AutoCache.name, PARALLEL))
-    sparse = run.techniques.get(SparseAttention.name) if SparseAttention.name in parts else None
-    did, why = [], []
+    left_out = run.chosen.why.keys() | run.gave_way.keys()
+    names = [*(wish.kind.name for wish in run.chosen.wishes), PARALLEL]
+    parts = {name: run.summary(name) for name in names if name not in left_out}
+    figures_of = {name: figures for name, (_, _, figures) in parts.items()}
+    cache = figures_of.get(AutoCache.name, {})
+    ranks = figures_of.get(PARALLEL, {})
+    saved_attention = figures_of.get(SparseAttention.name, {}).get("saved")
+    notices = [notice for _, own_notices, _ in parts.values() for notice in own_notices] + run.failure_notices
+
+    did = []
     if cache.get("speedup", 1) > 1:
         did.append(f"skipped {cache['calls'] - cache['computed_calls']} of {cache['calls']} model calls")
-        why.append(f"{quality} allows that much for {cache['steps']} steps of {run.host.workload.setup.sampler}")
-    elif quality == EXACT:
-        why.append("exact skips nothing")
-    else:
-        why.append(f"no steps were skipped, since {run.chosen.why.get(AutoCache.name, 'the cache could not be used')}")
-    if saved := sparse and parts[SparseAttention.name][2]["saved"]:
-        did.append(f"left out {saved:.0%} of the attention")
-    elif quality == CLOSE and not did and sparse_pays(run.host.workload):
-        why.append("fast would speed up its attention")
-    if Backend.name in parts and parts[Backend.name][2]:
+    if saved_attention:
+        did.append(f"left out {saved_attention:.0%} of the attention")
+    if figures_of.get(Backend.name):
         did.append(parts[Backend.name][0])
-    notices = [notice for _, some, _ in parts.values() for notice in some]
+    why = [_why_so_many_steps(run, cache)]
+    if run.goal.quality == CLOSE and not did and sparse_pays(run.host.workload):
+        why.append("fast would speed up its attention")
     if ranks.get("devices"):
         did.append(f"used {', '.join(ranks['devices'])} together ({run.placement.layout.title})")
-    elif PARALLEL in parts and not ranks.get("reason"):
-        why += ["there is no second GPU to use"] * any(notice in ALONE for notice in notices)
-    elif PARALLEL in parts:
+    elif ranks.get("reason"):
         why.append("a second GPU would not have been faster")
+    elif any(notice in ALONE for notice in notices):
+        why.append("there is no second GPU to use")
+    why += gave_way(run)
 
-    timed = sparse if saved and isinstance(sparse, SparseAttention) else None
+    sparse = run.techniques.get(SparseAttention.name)
+    timed = sparse if saved_attention and isinstance(sparse, SparseAttention) else None
     figures = cache | run.stopwatch.figures(cache.get("speedup", 1), _gain_of_ranks(run, ranks), timed)
     figures.pop("advice", None)
-    figures |= {"quality": quality, "devices": ranks.get("devices", []), "left_to_others": run.left_to_others}
+    figures["quality"] = run.goal.quality
+    figures["devices"] = ranks.get("devices", [])
+    figures["left_to_others"] = run.left_to_others | run.gave_way
     figures["parts"] = {name: {"summary": line, **own} for name, (line, _, own) in parts.items()}
     line = f"{', and '.join(did) or 'ran as usual'}: {', and '.join(why)}"
     return line, [notice for notice in notices if notice not in ALONE], figures
+
+
+def _why_so_many_steps(run: "Run", cache: dict[str, Any]) -> str:
+    assert run.goal
+    if cache.get("speedup", 1) > 1:
+        return f"{run.goal.quality} allows that much for {cache['steps']} steps of {run.host.workload.setup.sampler}"
+    if run.goal.quality == EXACT:
+        return "exact skips nothing"
+    if theirs := run.gave_way.get(AutoCache.name):
+        return f"no steps were skipped, since {theirs} decides that"
+    return f"no steps were skipped, since {run.chosen.why.get(AutoCache.name, 'the cache could not be used')}"
+
+
+def gave_way(run: "Run") -> list[str]:
+    """Return a clause for each thing of the user's that an optional subject gave way to."""
+    left_out: dict[str, list[str]] = {}
+    for subject, theirs in run.gave_way.items():
+        if subject in _SUBJECTS:
+            left_out.setdefault(theirs, []).append(_SUBJECTS[subject])
+    return [f"it did without {' and '.join(ours)} to keep {theirs} as it is" for theirs, ours in left_out.items()]

@@ -8,8 +8,8 @@ from ..attention.sparse import SparseSettings
 from ..parallel.layout import ParallelConfig
 from ..plans import Unsuited
 from ..techniques.auto_cache import CORRECTED, AutoCache, AutoCacheSettings
-from ..techniques.backend import Backend
-from ..techniques.sparse_attention import SparseAttention
+from ..techniques.backend import BackendOnTrial
+from ..techniques.sparse_attention import SparseAttention, fewest_tokens
 from .technique import Wish
 from .workload import Workload
 
@@ -30,7 +30,7 @@ class Goal:
 
     @property
     def for_ranks(self) -> ParallelConfig:
-        return replace(self.config, same_rounding=self.quality == EXACT)
+        return replace(self.config, same_rounding=self.quality == EXACT, optional=True)
 
 
 @dataclass
@@ -71,13 +71,16 @@ def choose(goal: Goal, workload: Workload, taken: Mapping[str, str], faster_kern
         else:
             chosen.why[AutoCache.name] = why
     if goal.quality == FAST and SparseAttention.name not in taken and sparse_pays(workload):
-        chosen.wishes.append(Wish(SparseAttention, SparseSettings()))
-    if goal.quality == FAST and Backend.name not in taken and faster_kernel:
-        chosen.wishes.append(Wish(Backend, faster_kernel))
+        chosen.wishes.append(Wish(SparseAttention, SparseSettings(on_trial=True)))
+    if goal.quality == FAST and BackendOnTrial.name not in taken and faster_kernel:
+        chosen.wishes.append(Wish(BackendOnTrial, faster_kernel))
     return chosen
 
 
 def sparse_pays(workload: Workload) -> bool:
+    """Return whether attention is enough of the work to be made sparse. For few tokens, no block is looked at."""
+    if max(workload.tokens()) < fewest_tokens(workload):
+        return False
     try:
         return bool(workload.blocks) and SparseAttention(SparseSettings(), workload).offer.gain >= _WORTH
     except Unsuited:

@@ -48,9 +48,11 @@ class HostCall(NamedTuple):
 
 
 class Host(ABC):
-    pool: Any
+    pool: Any = None
     poll: Poll
     memory = staticmethod(cards.memory)
+    available_memory = staticmethod(cards.free_memory)
+    """The bytes of a card that are free, or that the host would free for a rank."""
     has_dtype = staticmethod(cards.has_dtype)
     restarts = False
     """Whether it samples again from the start when the run gives something up. Otherwise the run goes on."""
@@ -81,6 +83,13 @@ class Host(ABC):
     def faster_kernel(self) -> Any:
         """The choice of an attention backend that is installed, and faster than the one in use."""
         return None
+
+    def in_the_way(self, subject: str) -> str:
+        """Return what the user has set up that would not stay as it is beside this technique, or beside ranks.
+
+        It is asked only about what nobody asked for by name, and only once that would be worth using.
+        """
+        return ""
 
     def sample(self, backend: Any) -> Sample:
         """What the planner is to time, given the user's choice of an attention backend."""

@@ -9,13 +9,13 @@ from torch import nn
 
 from ..blocks.family import Family
 from ..parallel import cards
-from ..parallel.devices import MAX_RANKS
 from ..parallel.layout import TEAM, Layout, ParallelConfig, Unfit
-from ..parallel.planner import Work, least_work, plan, seconds
-from ..parallel.weight_shares import Share, shared_out, size_of
-from ..split.verdicts import LEAN, NO_RECORD, RECORD, USUAL
+from ..parallel.planner import Work, least_work
+from ..parallel.weight_shares import Share, shared_out
+from ..split.verdicts import NO_RECORD, USUAL
 from ..workers.pool import NoCollectives
 from .host import Host
+from .planning import Planner, common_dtype, has_parts
 from .proofs import Proofs
 from .technique import Offer
 
@@ -63,7 +63,7 @@ def check(layout: Layout, model: nn.Module, family: Family | None, no_record: st
 
 
 def _why_not_tensor(family: Family, why: Callable[[], str]) -> str:
-    return why() if all(stage.parts for stage in family.stages) else "its record names no parts to slice"
+    return why() if has_parts(family) else "its record names no parts to slice"
 
 
 def for_encoder(given: Layout, depth: int, sliceable: bool) -> Layout:
@@ -87,35 +87,47 @@ def place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: P
 
 
 def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: Proofs) -> Placement:
-    (layout, notices), load, reason = host.fit(config), host.workload, ""
+    load = host.workload
+    layout, notices = host.fit(config)
     if len(layout.devices) < 2:
         return Placement(layout, notices)
-    family, known, planning = load.family if config.records else None, proofs[None], layout.size() == 1
+    planner = Planner(host, config, offers)
+    family = planner.family
+    is_planning = layout.size() == 1
+    if is_planning:
+        layout, left_out = planner.usable(layout)
+        notices += left_out
+        if len(layout.devices) < 2:
+            return Placement(layout, notices)
+    known = proofs[None]
     if NO_RECORD in known and layout.size("pipeline", "tensor") > 1:
         layout = replace(_folded(layout, "pipeline", "tensor"), bands=1)
         notices.append("pipeline and tensor need a record, so ulysses took their ranks.")
     check(layout, load.model, family, load.no_record if config.records else RECORDS_OFF, host.why_not_tensor)
-    dtype, together = _common_dtype(host, layout.devices), any(offer.sides_together for offer in offers)
-    split = known.get(USUAL) or (RECORD if family or load.has_cp_plan else LEAN)
-    slices = planning and not (config.same_rounding and host.rounds_each_slice())
-    work, machine = _work(host, family, split, dtype, offers, slices), None
+    split = known.get(USUAL) or planner.expected_split
 
+    chosen = machine = None
     if why := host.pool.why_no_collectives(layout.devices):
-        cfg = min(len(layout.devices), work.limits["cfg"])
-        data = min(len(layout.devices) // cfg, work.limits["data"])
+        limits = planner.work(split, load.dtype).limits
+        cfg = min(len(layout.devices), limits["cfg"])
+        data = min(len(layout.devices) // cfg, limits["data"])
         layout = Layout(layout.devices, layout.speeds).with_degrees(cfg=cfg, data=data)
         notices.append(f"Only conditionings and the batch can be shared, because {why}.")
-    elif planning:
-        machine = host.measured(layout.devices, dtype).with_speeds(layout.speeds)
-        sample = host.sample(next((offer.backend for offer in offers if offer.backend), None))
-        machine = replace(machine, rates=host.rates(layout.devices, dtype, sample))
-        chosen, reason = plan(work, machine)
-        layout = replace(chosen, speeds=layout.speeds[: chosen.size()] or chosen.speeds)
+    elif is_planning:
+        if chosen := planner.choose(layout, split):
+            layout, machine = chosen.layout, chosen.machine
     else:
+        together = any(offer.sides_together for offer in offers)
         layout = _adjusted(layout, host, together, not (family or load.has_cp_plan) and config.records, notices)
         if not layout.speeds and len(set(layout.devices)) > 1 and layout.size() > layout.cfg:
-            machine = host.measured(layout.devices, dtype)
+            machine = host.measured(layout.devices, common_dtype(host, layout.devices))
             layout = replace(layout, speeds=machine.speeds(layout.size()))
+
+    dtype = common_dtype(host, layout.devices)
+    if config.same_rounding and dtype != load.dtype:
+        reason = f"The planner kept to one device, since the others lack {_dtype_name(load.dtype)}."
+        return Placement(Layout(layout.devices[:1]), notices, reason)
+    reason = chosen.reason if chosen else ""
     if layout.size() == 1:
         return Placement(layout, notices, reason)
     if layout.bands > 1 and family and family.alternating:
@@ -124,22 +136,29 @@ def _place(config: ParallelConfig, host: Host, offers: Sequence[Offer], proofs: 
     if layout.bands > 1 and family and family.has_asides:
         layout = replace(layout, bands=1)
         notices.append("The model keeps keys beside its tokens' own, so it ran exactly, without bands.")
-    if (dtype := _common_dtype(host, layout.devices)) != load.dtype:
-        notices.append(f"The ranks compute in {str(dtype).removeprefix('torch.')}, which all their devices have.")
+    if dtype != load.dtype:
+        notices.append(f"The ranks compute in {_dtype_name(dtype)}, which all their devices have.")
 
-    def would_differ(found: str) -> bool:
-        anew = (
-            reason and machine and found != split and plan(_work(host, family, found, dtype, offers, slices), machine)
-        )
-        return bool(anew and anew[0].degrees != layout.degrees)
-
-    alone = Layout(layout.devices[:1])
-    gain = seconds(work, machine, alone) / seconds(work, machine, layout) if reason and machine else math.inf
-    (shares, reserve), own_dtype = _shares(host, layout, work), None if dtype == load.dtype else dtype
+    work = planner.work(split, dtype)
+    shares, reserve = _shares(host, layout, work)
     return Placement(
-        layout, notices, reason, own_dtype, shares, work.activation_share(layout), reserve, config.warmup_steps,
-        config.records, least_work(work, machine) if machine else 0, would_differ, gain,
-    )  # fmt: skip
+        layout,
+        notices,
+        reason,
+        dtype=None if dtype == load.dtype else dtype,
+        shares=shares,
+        activation_share=work.activation_share(layout),
+        reserve=reserve,
+        warmup_steps=config.warmup_steps,
+        records=config.records,
+        least_work=least_work(work, machine) if machine else 0,
+        would_differ=lambda found: chosen is not None and found != split and planner.would_differ(chosen, found),
+        gain=chosen.gain if chosen else math.inf,
+    )
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _folded(layout: Layout, *axes: str) -> Layout:
@@ -169,40 +188,6 @@ def _adjusted(layout: Layout, host: Host, together: bool, unknown: bool, notices
         notices.append("No split reaches a UNet's convolutions, so cfg took two of ulysses' ranks.")
         return layout.with_degrees(cfg=2, ulysses=layout.ulysses // 2)
     return layout
-
-
-def _common_dtype(host: Host, devices: Sequence[str]) -> torch.dtype:
-    """The model's own, unless that suits its own card and not all of these. Otherwise the user has asked for it."""
-    load = host.workload
-    if not host.has_dtype(load.device, load.dtype):
-        return load.dtype
-    choices = (dtype for dtype in (load.dtype, *host.dtypes) if all(host.has_dtype(one, dtype) for one in devices))
-    return next(choices, torch.float32)
-
-
-def _work(
-    host: Host, family: Family | None, split: str, dtype: torch.dtype, offers: Sequence[Offer], slices: bool
-) -> Work:
-    load, together = host.workload, any(offer.sides_together for offer in offers)
-    needs, depth, (heads, of_heads) = load.needs, len(load.blocks), load.attention
-    parts = [stage.parts for stage, _ in family.blocks(load.model)] if family else []
-    sliceable = slices and family and split == RECORD and not _why_not_tensor(family, host.why_not_tensor)
-    limits = {
-        "cfg": 1 if needs.sides or together else load.at_once,
-        "data": 1 if needs.batch else load.batch,
-        "pipeline": depth if family else 1,
-        "ring": MAX_RANKS if split == RECORD else 1,
-        "ulysses": 1 if not depth else MAX_RANKS if split == LEAN else heads,
-        "tensor": heads if sliceable and any(part.heads for part in parts[0]) else 1,
-    }
-    in_blocks = sum(map(size_of, load.blocks))
-    growth = dtype.itemsize / load.dtype.itemsize if host.casts_weights else 1
-    return Work(
-        max(load.tokens()), load.width, heads, depth, load.products, sum(map(len, parts)) / max(len(parts), 1),
-        dtype.itemsize, growth * in_blocks, growth * (load.weights() - in_blocks), load.activations(), load.batch,
-        load.at_once, limits, split, load.convolutions if split != RECORD else 0, of_heads,
-        any(offer.compiles for offer in offers), host.offloads,
-    )  # fmt: skip
 
 
 def _shares(host: Host, layout: Layout, work: Work) -> tuple[list[Share | None], float]:

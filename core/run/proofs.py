@@ -5,6 +5,9 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import torch
+
+from ..blocks.family import Family
 from ..split import verdicts
 from ..split.agreement import noise_of
 from ..split.verdicts import BATCH, NO_RECORD, SPLITS, TOGETHER, USUAL, Verdicts, digest
@@ -13,6 +16,8 @@ from ..workers.wire import CannotSend
 if TYPE_CHECKING:
     from .host import Host
 
+_KERNEL_SPEEDS = f"(kernel speeds with torch {torch.__version__})"
+
 
 class Again(CannotSend):
     """A call has shown that the run must be placed anew. It is never what the user is told."""
@@ -20,7 +25,9 @@ class Again(CannotSend):
 
 class Proofs:
     def __init__(self, host: "Host", records: bool) -> None:
-        self._host, self._records, self._family = host, records, host.workload.family
+        self._host = host
+        self._records = records
+        self._lost_family: Family | None = None
 
     @cached_property
     def _verdicts(self) -> Verdicts:
@@ -28,7 +35,7 @@ class Proofs:
 
     @cached_property
     def _model(self) -> str:
-        return verdicts.of_model(self._host.workload.model, self._family)
+        return verdicts.of_model(self._host.workload.model, self._host.workload.family or self._lost_family)
 
     @cached_property
     def _run(self) -> str:
@@ -63,9 +70,20 @@ class Proofs:
         """Makes the workload say what has been found of the whole model."""
         load, known = self._host.workload, self[None]
         if NO_RECORD in known and load.family:
+            self._lost_family = load.family  # the model's key stays as it was
             load.lose_record(known[NO_RECORD])
         if known.get(BATCH) == TOGETHER:
             load.needs = load.needs._replace(batch="The samples of its batch depend on each other")
+
+    def kernel_speeds(self) -> Mapping[str, str]:
+        """Return the stored timings of attention kernels. They hold for any model."""
+        return self._verdicts[_KERNEL_SPEEDS]
+
+    def save_kernel_speeds(self, speeds: Mapping[str, str]) -> None:
+        """Store these timings by themselves, since they hold even if the run's proofs do not."""
+        store = Verdicts(self._host.proofs_file())
+        store.add(_KERNEL_SPEEDS, speeds)
+        store.save()
 
     def save(self) -> None:
         if "_verdicts" in vars(self):

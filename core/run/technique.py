@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 PARALLEL = "parallel"
 """The name of the ranks' report."""
+SPLIT_CALLS = "split_calls"
+"""The subject of sharing one model call among ranks, as opposed to giving each rank whole calls."""
 Summary = tuple[str, list[str], dict[str, Any]]
 """A line, its notices and its figures."""
 Predict = Callable[[Tensor, float], Tensor]
@@ -38,6 +40,8 @@ class Offer:
     backend: Any = None
     """The attention kernel that it puts in the host's place."""
     compiles: bool = False
+    times_kernels: bool = False
+    """Whether it needs the stored timings of attention kernels."""
 
 
 class Technique(ABC):
@@ -53,6 +57,8 @@ class Technique(ABC):
     """Makes its side in each process that runs the model. It is pickled."""
     on_blocks = False
     """Whether it hooks the blocks by the model's record, and must go if that is wrong."""
+    has_forecast = False
+    """Whether `predict` has given anything but the model's own prediction."""
 
     @abstractmethod
     def __init__(self, settings: Any, workload: "Workload") -> None: ...

@@ -98,6 +98,7 @@ class AutoCache(Technique):
 
     def _forecast(self, x: Tensor, sigma: float, position: float) -> Tensor:
         self._budget.skip()
+        self.has_forecast = True
         noise = self._noise if self._noise and self._noise.is_added else None
         denoised = self._velocities.forecast(x, sigma, self._place(position), noisy=noise is not None)
         if noise:

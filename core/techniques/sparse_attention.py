@@ -13,6 +13,7 @@ from ..attention import kitchen
 from ..attention.fast import Question, picture_in
 from ..attention.routes import Asked, Kernel
 from ..attention.sparse import Shape, SparseSettings, sparse_attention
+from ..attention.trial import KernelTrial, case_of
 from ..attention.window import Picture
 from ..parallel.layout import Layout
 from ..plans import Unsuited
@@ -28,6 +29,7 @@ _DEEP = 8  # blocks, from which the first stays dense
 _COSTS = {"cpu": 1.4, "gathered": 2.0, "comfy_kitchen": 0.7}
 _INT8_KERNEL = 2  # SageAttention's lead over torch's kernel, about
 _WORTH = 0.9
+_TOLERANCE = 0.5  # about three times the error that it has on trained attention
 
 
 class _Order(NamedTuple):
@@ -41,20 +43,28 @@ class _Account(NamedTuple):
     kernels: set[str]
 
 
+def fewest_tokens(workload: Workload) -> int:
+    """Return the length from which attention is made sparse on the workload's device."""
+    return _SHORTEST[workload.device.type != "cpu"]
+
+
 class SparseAttention(Technique):
     name = "fast_attention"
 
     def __init__(self, settings: SparseSettings, workload: Workload) -> None:
-        steps, tokens, shortest = workload.setup.steps, max(workload.tokens()), _SHORTEST[workload.device.type != "cpu"]
+        steps = workload.setup.steps
+        tokens = max(workload.tokens())
+        shortest = fewest_tokens(workload)
         self._dense = max(round(_DENSE_START * steps), 1)
         if steps <= self._dense:
             raise Unsuited("The first step stays dense, and this run has no other.")
         self.on_blocks, depth = bool(workload.family), len(workload.blocks)
-        self.on_rank = partial(_Sparse, settings.keep, shortest, depth >= _DEEP)
+        self.on_rank = partial(_Sparse, settings, shortest, depth >= _DEEP)
         attention = 2 * tokens * workload.attention[1] * depth * (tokens >= shortest)
         spared = max(1 - settings.keep, 0) * attention / max(attention + workload.products, 1)
         self.step_gain = 1 / (1 - spared)
-        self.offer, self._shortest = Offer(1 / (1 - spared * (1 - self._dense / steps))), shortest
+        self.offer = Offer(1 / (1 - spared * (1 - self._dense / steps)), times_kernels=settings.on_trial)
+        self._shortest = shortest
 
     def is_sparse(self, step: int) -> bool:
         return step >= self._dense
@@ -76,8 +86,11 @@ class SparseAttention(Technique):
 
 
 class _Sparse(OnRank):
-    def __init__(self, keep: float, shortest: int, spares_first: bool, engine: Engine) -> None:
-        self._keep, self._shortest, self._spares_first = keep, shortest, spares_first
+    def __init__(self, settings: SparseSettings, shortest: int, spares_first: bool, engine: Engine) -> None:
+        self._keep = settings.keep
+        self._shortest = shortest
+        self._spares_first = spares_first
+        self._trial = KernelTrial(_TOLERANCE, engine.kernel_speeds) if settings.on_trial else None
         self._family, self._model, self._long = engine.family, engine.model, 0
         self.account = _Account(Counter(), {}, set())
 
@@ -117,11 +130,27 @@ class _Sparse(OnRank):
             why = f"it would have spared only {spared:.0%}, and been no faster. Text and references are always kept"
             notices[f"Some attention stayed dense, since {why}."] = None
             return asked.full()
+        sparse = partial(self._sparse, asked, fused, kernel.scale or q.shape[3] ** -0.5)
+        if self._trial:
+            served_before = self._trial.served
+            result = self._trial.attend(case_of(f"{name} sparse attention", q, k), sparse, asked.full)
+            if self._trial.served == served_before:
+                why = self._trial.failure or "it was no faster on this device"
+                notices[f"Sparse attention gave way to the usual attention, because {why}."] = None
+                return result
+        else:
+            result = sparse()
         work["saved"] += (size - met) * queries * len(q) * q.shape[2]
         kernels.add(name)
-        scale = kernel.scale or q.shape[3] ** -0.5
+        return result
+
+    def _sparse(self, asked: Question, fused: bool, scale: float) -> Tensor:
+        q, k, v = asked.q, asked.k, asked.v
         if fused:
-            return kitchen.attend(q, k, v, self._keep, scale, picture)
-        if mask is not None:
-            mask = (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)[:, :, 0].to(q.dtype)
-        return asked.around(sparse_attention(q[:, asked.own], k, v, self._keep, scale, picture, asked.span[0], mask))
+            return kitchen.attend(q, k, v, self._keep, scale, asked.picture)
+        bias = asked.mask
+        if bias is not None:
+            bias = torch.where(bias, 0.0, -torch.inf) if bias.dtype == torch.bool else bias
+            bias = bias[:, :, 0].to(q.dtype)
+        own_queries = q[:, asked.own]
+        return asked.around(sparse_attention(own_queries, k, v, self._keep, scale, asked.picture, asked.span[0], bias))

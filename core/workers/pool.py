@@ -38,8 +38,10 @@ _NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 
 
 class RankError(RuntimeError):
-    def __init__(self, message: str, kind: str = "") -> None:
+    def __init__(self, message: str, kind: str = "", what: str = "") -> None:
         super().__init__(message)
+        self.what = what or message
+        """What happened, without the advice."""
         self.kind = kind
         """The name of the exception's class on the rank, if there was one."""
 
@@ -78,6 +80,7 @@ class Pool:
         self.lobby: Lobby | None = None
         self._store: Any = None
         self._no_collectives: dict[frozenset[str], tuple[str, float]] = {}
+        self._failures: dict[frozenset[str], tuple[str, float]] = {}
         atexit.register(self.close)
 
     def start(self, devices: Sequence[str], poll: Poll | None = None) -> list[Worker]:
@@ -182,8 +185,15 @@ class Pool:
 
     def why_no_collectives(self, devices: Sequence[str]) -> str:
         """Empty unless some of these have lately failed that test."""
-        failures = (found for some, found in self._no_collectives.items() if some <= set(devices))
-        return next((why for why, until in failures if time.monotonic() < until), "")
+        return _recent(self._no_collectives, devices)
+
+    def note_failure(self, devices: Sequence[str], why: str) -> None:
+        """Remember for a while that ranks on these devices failed at what one process could do."""
+        self._failures[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
+
+    def recent_failure(self, devices: Sequence[str]) -> str:
+        """Return why ranks on some of these devices have lately failed, or nothing."""
+        return _recent(self._failures, devices)
 
     def call(
         self,
@@ -356,8 +366,15 @@ class Pool:
         if trace:
             logging.error("Blockstride %s: %s", worker, trace)
         cause = f"{kind}: {cause}" if kind else cause
-        message = f"Blockstride {worker} failed: {cause.rstrip('.')}."
-        return RankError(f"{message} The next run starts fresh ranks.", kind)
+        what = f"{worker} failed: {cause.rstrip('.')}"
+        return RankError(f"Blockstride {what}. The next run starts fresh ranks.", kind, what)
+
+
+def _recent(failures: Mapping[frozenset[str], tuple[str, float]], devices: Sequence[str]) -> str:
+    for failed, (why, until) in failures.items():
+        if failed <= set(devices) and time.monotonic() < until:
+            return why
+    return ""
 
 
 def _set_threads(rank: Rank, threads: int | None) -> None:

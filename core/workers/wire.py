@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..blocks.seam import Wrapper, beneath
-from ..patches.foreign import home, is_importable, is_local, rewrapped
+from ..patches.foreign import home, is_importable, is_local, is_paged, rewrapped
 from . import shared
 
 PACKAGE = __name__.removesuffix(".core.workers.wire")
@@ -97,6 +97,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, self._refused):
             raise CannotSend(f"it holds a {type(value).__name__}")
+        if is_paged(value):
+            raise CannotSend("it holds layers of another model, whose memory ComfyUI manages")
         kind = type(value)
         if kind is Wrapper:  # a patch has taken it for the forward that it wraps
             return _itself, (beneath(value),)

@@ -47,7 +47,9 @@ class Worker:
         """What the host knows about this process."""
         self.usage: dict[Any, int] = {}
         """As of its latest reply."""
-        self._heard = self._worked = time.monotonic()
+        self.last_used = time.monotonic()
+        """When it was started, or last given a job that it must answer."""
+        self._heard = self._worked = self.last_used
         self._waits, self._place, self._answered, self._owes = False, "", False, False
         run: Callable[[dict[str, Any], Deliver], Process | Seat] = seat.start if seat else Process
         self.process = run(start, partial(self._receive, events))
@@ -63,7 +65,8 @@ class Worker:
 
     def send(self, wants_reply: bool, lent: bool, letter: Any, recall: Any = None) -> None:
         if wants_reply:
-            self._worked, self._owes = time.monotonic(), True
+            self._worked = self.last_used = time.monotonic()
+            self._owes = True
         self.process.send((wants_reply, lent, letter, recall and tuple(recall)))
 
     def _receive(self, events: Any, message: tuple[Any, ...]) -> None:

@@ -176,7 +176,7 @@ def spread(target: Any, parallel: Parallel, plan: Mapping[str, Any] | None = Non
             why,
         )
     change(target, PARALLEL, replace(parallel, record=record, declared=None if record else plan))
-    if len(layout.devices) > 1:
+    if len(layout.devices) > 1 and not parallel.by_accelerate:
         parallel.ranks.pool.start(layout.devices)  # they import torch while the script goes on
 
 

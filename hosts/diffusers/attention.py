@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ...core.attention import sdpa
 from ...core.attention.routes import Kernel, Route, Router, for_each_head
+from ...core.attention.trial import KernelTrial, case_of
 from ...core.blocks.compiled import Compiler, Cover
 from ...core.blocks.family import Misfit
 from ...core.blocks.seam import Call
@@ -137,3 +138,22 @@ def natively(stack: ExitStack, block: nn.Module) -> sdpa.KernelOf:
 def processors(model: nn.Module) -> list[Any]:
     found = (getattr(module, "processor", None) for module in model.modules())
     return list({id(one): one for one in found if one is not None}.values())
+
+
+def has_own_backend(model: nn.Module) -> bool:
+    """Return whether the user has chosen a backend, for this model or for all."""
+    is_set_for_all = _AttentionBackendRegistry.get_active_backend()[0] != _NATIVE
+    return is_set_for_all or any(getattr(processor, "_attention_backend", None) for processor in processors(model))
+
+
+def on_trial(choice: Choice, trial: KernelTrial) -> sdpa.Catching:
+    """Return a mode in which torch's attention gives way to this backend, where the trial lets it."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor:
+        usual = partial(kernel.attend, q, k, v, mask)
+        if mask is not None or not kernel.like_torchs:  # it takes no mask and no dropout
+            return usual()
+        faster = partial(kernel_of(choice.kernel, kernel.scale).attend, q, k, v, None)
+        return trial.attend(case_of(f"{choice.name} against torch", q, k), faster, usual)
+
+    return sdpa.routed(attend, sdpa.torchs, None)

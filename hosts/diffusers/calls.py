@@ -18,7 +18,7 @@ from ...core.patches import foreign
 from ...core.run.engine import Adapter, Pass, Work
 from ...core.split.replicated import Attend
 from ...core.workers.rank import Rank
-from .attention import Catching, natively, processors, set_to
+from .attention import Catching, natively, on_trial, processors, set_to
 from .cp_plan import Declared, Plan
 from .send_model import fetched_once
 
@@ -50,11 +50,14 @@ class AtHome(Adapter):
         return natively(stack, block)
 
     def _inside(self, stack: ExitStack, one: Pass) -> list[Layer]:
-        for processor in processors(self.model) if one.backend else ():
+        if one.trial:
+            stack.enter_context(on_trial(one.backend, one.trial))
+        is_chosen = one.backend and not one.trial
+        for processor in processors(self.model) if is_chosen else ():
             stack.enter_context(set_to(processor, one.backend.kernel))
         if self._declared and one.mesh.size(*SEQUENCE) > 1:
             stack.enter_context(Declared(one.mesh).applied(self.model, self._declared))
-        routed = one.family and one.family.tokens and (one.sharding or one.attention or one.backend)
+        routed = one.family and one.family.tokens and (one.sharding or one.attention or is_chosen)
         return [Catching(one.sharding, one.attention, one.compiler)] if routed else []
 
 

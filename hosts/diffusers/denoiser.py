@@ -43,6 +43,8 @@ class Denoiser:
         self.run, self._workload = run, workload
         self._waiting: _Waiting | None = None
         self._has_run = False
+        self.is_direct = run.leaves_calls_alone
+        """Whether the model is to be called just as the pipeline called it."""
 
     def call(self, kwargs: Mapping[str, Any], context: str | None, sigma: float) -> Any:
         """A side keeps to its half of the teams. A batch of both is shared among all."""

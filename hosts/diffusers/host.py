@@ -17,8 +17,11 @@ from ...core.patches.weights import Weights
 from ...core.run.engine import Adapter
 from ...core.run.host import Host, HostCall
 from ...core.run.placement import Placement
+from ...core.techniques.auto_cache import AutoCache
+from ...core.techniques.backend import Backend
+from ...core.techniques.sparse_attention import SparseAttention
 from . import batch
-from .attention import Choice, processors
+from .attention import Choice, has_own_backend
 from .calls import AtHome, OnARank, cast
 from .send_model import OF_THIS_PROCESS, Resident, goes_by_layer, twin, why_not_tensor
 from .workload import DiffusersWorkload
@@ -32,9 +35,10 @@ class DiffusersHost(Host):
     workload: DiffusersWorkload
     casts_weights = True  # to fp32, since diffusers does not say which models overflow in fp16
 
-    def __init__(self, workload: DiffusersWorkload, resident: Resident | None) -> None:
-        """Only a run with ranks has a `resident`."""
+    def __init__(self, workload: DiffusersWorkload, resident: Resident | None, keeps_compile: bool = False) -> None:
+        """Only a run with ranks has a `resident`. With `keeps_compile`, the user's own torch.compile is to stay."""
         super().__init__(workload)
+        self._keeps_compile = keeps_compile
         self._resident, self._dtype = resident, workload.dtype
         self.offloads = goes_by_layer(workload.model)
         if resident:
@@ -44,11 +48,16 @@ class DiffusersHost(Host):
         return self._ranks.fit()
 
     def faster_kernel(self) -> Any:
-        is_free = self.workload.family and not any(
-            getattr(one, "_attention_backend", None) for one in processors(self.workload.model)
-        )
-        sage, device = Choice.named("sage"), self.workload.device
-        return sage if is_free and device.type == "cuda" and sage.runs_on(device) else None
+        sage = Choice.named("sage")
+        device = self.workload.device
+        return sage if device.type == "cuda" and sage.runs_on(device) else None
+
+    def in_the_way(self, subject: str) -> str:
+        if self._keeps_compile and subject != AutoCache.name:  # which stays outside the model
+            return "torch.compile"
+        if subject in (Backend.name, SparseAttention.name) and has_own_backend(self.workload.model):
+            return "your attention backend"
+        return ""
 
     def sample(self, backend: Any) -> Sample:
         sample = self.workload.sample()

@@ -15,13 +15,14 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ...core.blocks.compiled import CompileSettings
+from ...core.blocks.compiled import CompileSettings, is_compiled
 from ...core.blocks.family import Family
 from ...core.blocks.seam import Wrapper, wrapped
 from ...core.run.goal import ACCELERATE
 from ...core.run.run import Run
 from ...core.run.technique import PARALLEL, Summary, Wish
 from ...core.techniques.auto_cache import AutoCache
+from ...core.techniques.backend import Backend
 from ...core.techniques.chunks import Chunks
 from ...core.techniques.compilation import Compilation
 from ...core.workers.peers import Peers
@@ -211,6 +212,7 @@ class Session:
         model, ours = inner(outer), self.bare or self._in_call
         if not (ours or PARALLEL in self.settings):
             return stock(*args, **kwargs)
+        as_given = partial(stock, *args, **kwargs)
         kwargs = named(model, args, kwargs)
         timestep = kwargs.get("timestep", kwargs.get("t", 0))
         if (sigma := self._clock.sigma(timestep) if self._clock else None) is None:
@@ -220,16 +222,22 @@ class Session:
             sigma, self._start = clock.sigma(timestep) or 0.0, time.perf_counter()
         if name not in self._runs:
             self._begin(name, outer, kwargs, ours)
-        compute = partial(self._compute, self._runs[name][0], model, kwargs, sigma)
+        compute = partial(self._compute, self._runs[name][0], as_given, model, kwargs, sigma)
         key = self._context, first_tensor(kwargs).shape
         return self._auto.call(sigma, name, key, compute) if self._auto else compute()
 
-    def _compute(self, denoiser: Denoiser, model: nn.Module, kwargs: Mapping[str, Any], sigma: float) -> Any:
-        with ExitStack() as stack:
-            for block in _compiled_blocks(model):  # their graphs would hold our layers
-                stack.callback(vars(block).update, _compiled_call_impl=vars(block).pop("_compiled_call_impl"))
-            output, self._last = denoiser.call(kwargs, self._context, sigma), time.perf_counter()
-            return output
+    def _compute(
+        self, denoiser: Denoiser, as_given: Callable[[], Any], model: nn.Module, kwargs: Mapping[str, Any], sigma: float
+    ) -> Any:
+        if denoiser.is_direct:
+            output = denoiser.run.timed(as_given)
+        else:
+            with ExitStack() as stack:
+                for block in _compiled_blocks(model):  # their graphs would hold our layers
+                    stack.callback(vars(block).update, _compiled_call_impl=vars(block).pop("_compiled_call_impl"))
+                output = denoiser.call(kwargs, self._context, sigma)
+        self._last = time.perf_counter()
+        return output
 
     def _step(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = self._auto.step(stock, *args, **kwargs) if self._auto else stock(*args, **kwargs)
@@ -251,19 +259,34 @@ class Session:
             _check_alike(parallel.ranks.pool, first_tensor(kwargs))
         given = [one for one in self.settings.values() if ours and isinstance(one, Wish)]
         wishes = {wish.kind.name: wish for wish in given if not (self._runs and wish.kind.predicts)}
-        if outer is not model or outer._compiled_call_impl or _compiled_blocks(model):
+        own_ranks = parallel is not None and not parallel.by_accelerate
+        keeps_compile = not (given or own_ranks) and is_compiled(outer)
+        if not keeps_compile and (outer is not model or outer._compiled_call_impl or _compiled_blocks(model)):
             wishes.setdefault(Compilation.name, Wish(Compilation, CompileSettings()))
         guided = getattr(self.target, "do_classifier_free_guidance", self._guided) if self._in_call else True
         guided = bool(guided) and self._context == "cond"
         record, declared = (parallel.record, parallel.declared) if parallel else (None, None)
         workload = DiffusersWorkload(model, record, declared, self._clock, kwargs, guided)
-        host = DiffusersHost(workload, self._residents.get(name))
-        goal, own = self.settings.get(ACCELERATE) if ours else None, parallel and not parallel.by_accelerate
-        taken = {one: "another function" for one in self.settings if one not in (ACCELERATE, PARALLEL)}
-        taken |= {PARALLEL: "enable_parallel"} if own else {}
-        taken |= {AutoCache.name: "the first expert"} if self._runs else {}
-        run = Run(host, [*wishes.values(), Wish(Chunks, None)], parallel and parallel.ranks.config, goal, taken)
-        names = [*wishes, *{Chunks.name} & {*run.techniques}, *[PARALLEL] * bool(own), *[ACCELERATE] * bool(goal)]
+        host = DiffusersHost(workload, self._residents.get(name), keeps_compile)
+        goal = self.settings.get(ACCELERATE) if ours else None
+        taken = {subject: "another function" for subject in self.settings if subject not in (ACCELERATE, PARALLEL)}
+        if own_ranks:
+            taken[PARALLEL] = "enable_parallel"
+        if Compilation.name in wishes:  # a trial can't be compiled
+            taken.setdefault(Backend.name, "enable_compile")
+        if self._runs:
+            taken[AutoCache.name] = "the first expert"
+        # Accelerate weighs the start of ranks, unless torchrun has started them.
+        has_config = parallel is not None and (own_ranks or (isinstance(host.pool, Peers) and not keeps_compile))
+        config = parallel.ranks.config if parallel and has_config else None
+        run = Run(host, [*wishes.values(), Wish(Chunks, None)], config, goal, taken)
+        if run.leaves_calls_alone and name in self._residents:
+            self._residents[name].come_home()
+        names = [*wishes, *{Chunks.name} & {*run.techniques}]
+        if own_ranks:
+            names.append(PARALLEL)
+        if goal:
+            names.append(ACCELERATE)
         self._runs[name] = Denoiser(run, workload), names
         if any(technique.predicts for technique in run.techniques.values()):
             self._auto = Forecasting(run, self._clock.scheduler)

@@ -121,6 +121,29 @@ class RigClock:
         return (model,)
 
 
+class RigStopwatch:
+    """Times the sampler's call. With one on either side of a node, the next RigSave tells what that node added."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    seconds = 0.0
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL", {}), "is_outer": ("BOOLEAN", {})}}
+
+    def run(self, model: Any, is_outer: bool) -> tuple[Any]:
+        def timed(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            output = executor(*args, **kwargs)
+            seconds = time.perf_counter() - start
+            RigStopwatch.seconds += seconds if is_outer else -seconds
+            return output
+
+        model = model.clone()
+        model.add_wrapper_with_key("outer_sample", f"stopwatch {is_outer}", timed)
+        return (model,)
+
+
 class RigSave:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -137,9 +160,11 @@ class RigSave:
         tensor = value["samples"] if isinstance(value, dict) else value
         torch.save(torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor, path)
         seconds, RigClock.seconds = RigClock.seconds, 0.0
-        return {"ui": {"saved": [str(path)], "in_blocks": [seconds]}}
+        added, RigStopwatch.seconds = RigStopwatch.seconds, 0.0
+        return {"ui": {"saved": [str(path)], "in_blocks": [seconds], "added": [added]}}
 
 
 NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (RigText, RigLatent, RigPixels, RigFresh, RigPeaks, RigClock, RigSave, RigEncoder)
+    node.__name__: node
+    for node in (RigText, RigLatent, RigPixels, RigFresh, RigPeaks, RigClock, RigStopwatch, RigSave, RigEncoder)
 }

@@ -162,7 +162,7 @@ def adapt(model, kind):
         model.add_patches(made[kind])
 
 
-def pretend(model, memory_mb=None, lacks=None, activations_mb=0):
+def pretend(model, memory_mb=None, lacks=None, activations_mb=0, flops=None):
     """For the length of the run, the host is shown devices with so much memory, or other cards that lack a dtype."""
     management, home = comfy.model_management, model.load_device
 
@@ -172,6 +172,9 @@ def pretend(model, memory_mb=None, lacks=None, activations_mb=0):
                 stack.enter_context(mock.patch.object(management, "get_total_memory", lambda *_: memory_mb * 1e6))
                 estimate = lambda *_: (activations_mb * 1e6,) * 2  # noqa: E731
                 stack.enter_context(mock.patch("comfy.sampler_helpers.estimate_memory", estimate))
+            if flops:
+                survey = next(module for name, module in sys.modules.items() if name.endswith(".core.parallel.survey"))
+                stack.enter_context(mock.patch.object(survey, "_FLOPS_OF_A_CPU", flops))
             if lacks:
                 stack.enter_context(mock.patch.object(management, f"should_use_{lacks}", lambda one: one is home))
             return executor(*args, **kwargs)

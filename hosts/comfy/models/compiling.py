@@ -8,12 +8,16 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from comfy import model_prefetch
 from comfy.ldm.modules import attention
 from comfy.model_management import throw_exception_if_processing_interrupted
-from torch import Tensor
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor, nn
 
-from ....core.blocks.compiled import Compiler, CompileSettings, Exit, between_graphs, is_unusual
+from ....core.blocks.compiled import Compiler, CompileSettings, Exit, between_graphs, is_compiled, is_unusual
 from ....core.parallel.tensor import is_linear
+from ....core.patches import foreign
+from ....core.patches.state import names_in
 from . import patches
 from .backends import OVERRIDE, PREFERRED
 from .fused_layers import is_fused
@@ -28,11 +32,22 @@ def stock_settings(model_options: Mapping[str, Any]) -> CompileSettings | None:
     return CompileSettings(str(given["backend"])[:100], "max-autotune" in str(given.get("mode")), given.get("dynamic"))
 
 
-def is_compiled(patcher: Any) -> bool:
-    """As a whole, by ComfyUI's node or by another pack's."""
-    return _STOCK_SETTINGS in patcher.model_options or hasattr(
-        patcher.object_patches.get("diffusion_model"), "_orig_mod"
-    )
+def has_compiled_parts(patcher: ModelPatcher) -> bool:
+    """Return whether ComfyUI's node or another pack's has applied torch.compile to the model, or to parts of it."""
+    if _STOCK_SETTINGS in patcher.model_options or any(map(is_compiled, patcher.object_patches.values())):
+        return True
+    with patches.without_object_patches(patcher):
+        return is_compiled(patcher.model.diffusion_model)
+
+
+def uses_comfy_compiler(model: nn.Module, device: torch.device) -> bool:
+    """Return whether a newer ComfyUI will record this model's allocations. Each model starts that in its own code."""
+    is_enabled = getattr(model_prefetch, "malloc_graph_enabled", None)
+    if not (is_enabled and is_enabled(device)):
+        return False
+    members = (member for kind in foreign.classes_of(model.modules()) for member in vars(kind).values())
+    methods = (member for member in members if isinstance(member, FunctionType))
+    return any(name.startswith("malloc_graph") for method in methods for name in names_in(method.__code__))
 
 
 def is_opaque(device: torch.device, layer: Any) -> bool:

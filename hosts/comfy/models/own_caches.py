@@ -1,7 +1,7 @@
 """The keys that a model stores by itself from step to step. Each rank keeps its own, for one run."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ ATTRIBUTES += (
     "crossattn_emb",
 )  # Cosmos notes these in each call, and reads none
 _CHOICE = "select_prefix_cache"
+_PREFIX_OPTIONS = "qwen_image21_cache"
+_WRITABLE = "writable_models"
 
 
 def in_options(options: Mapping[str, Any]) -> list[Any]:
@@ -45,6 +47,34 @@ def close(patcher: ModelPatcher, guests: Sequence[Any]) -> None:
     patcher.model.current_patcher = None
     for store in filter(is_store, guests):
         store.free()
+
+
+def not_on_the_host(patcher: ModelPatcher) -> AbstractContextManager[None]:
+    """Keep a newer ComfyUI from making the store as writable weights, for which it would load the model here."""
+    if not hasattr(patcher, _WRITABLE):
+        return nullcontext()
+    return wrapped(patcher, lambda stock, *args, **kwargs: nullcontext(), _WRITABLE)
+
+
+@contextmanager
+def without_writable_weights(patcher: ModelPatcher, model: nn.Module, options: dict[str, Any]) -> Iterator[None]:
+    """Have a rank's model make its store itself. Under dynamic VRAM it does so only if a device is named for it."""
+    given = options.get(_PREFIX_OPTIONS, {})
+    expects_them = hasattr(patcher, _WRITABLE) and patcher.is_dynamic() and given.get("device", "auto") == "auto"
+    if not (expects_them and hasattr(model, _CHOICE)):
+        yield
+        return
+    naming_a_device = options[_PREFIX_OPTIONS] = {**given, "device": "gpu"}
+
+    def choose(stock: Callable[..., Any], /, *args: Any) -> Any:
+        """The model still places the store by the user's own options."""
+        return stock(*(given if argument is naming_a_device else argument for argument in args))
+
+    try:
+        with wrapped(model, choose, _CHOICE):
+            yield
+    finally:
+        options[_PREFIX_OPTIONS] = given
 
 
 @contextmanager

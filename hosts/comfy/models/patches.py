@@ -1,12 +1,12 @@
 """What other nodes have done to a model, and what that leaves us free to do."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from comfy.model_management import unload_model_and_clones
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
-from comfy.utils import get_attr
+from comfy.utils import set_attr
 from torch import Tensor, nn
 
 from ....core.patches import foreign
@@ -94,20 +94,28 @@ def around_calls(patcher: ModelPatcher, model_options: Mapping[str, Any]) -> lis
 
 
 def on_modules(patcher: ModelPatcher) -> list[Any]:
-    """The code that this clone runs in its transformer. The last one to be loaded may have left its own on it."""
-    left = {id(get_attr(patcher.model, name)) for name in patcher.object_patches_backup}
-    found = [one for one in foreign.within(network(patcher)[0]) if id(one) not in left]
-    found += [one for name, one in patcher.object_patches.items() if is_inside(patcher, name) and callable(one)]
-    found += [one.inject for name, some in patcher.injections.items() if name != BYPASS for one in some]
-    return [one for one in found if foreign.is_foreign(one) and not foreign.is_trusted(one)]
+    """Return the code that this clone runs in its transformer."""
+    with without_object_patches(patcher):
+        found = foreign.within(network(patcher)[0])
+    found += [patch for name, patch in patcher.object_patches.items() if is_inside(patcher, name) and callable(patch)]
+    for name, injections in patcher.injections.items():
+        found += [injection.inject for injection in injections if name != BYPASS]
+    return [code for code in found if foreign.is_foreign(code) and not foreign.is_trusted(code)]
 
 
-def take_off_modules(patcher: ModelPatcher) -> None:
-    """Those that the last clone to be loaded has put in would be taken for the model's own."""
-    if any(
-        isinstance(one, nn.Module) and is_inside(patcher, name) for name, one in patcher.object_patches_backup.items()
-    ):
-        unload_model_and_clones(patcher, unload_additional_models=False)
+@contextmanager
+def without_object_patches(patcher: ModelPatcher) -> Iterator[None]:
+    """Show the transformer as it was loaded. The last clone to be sampled has left its object patches on it.
+
+    They go back afterwards, so that ComfyUI has nothing to load again.
+    """
+    with ExitStack() as stack:
+        for name, original in reversed(patcher.object_patches_backup.items()):
+            if is_inside(patcher, name):
+                with suppress(AttributeError):  # it lies within a patch that is off already
+                    left = set_attr(patcher.model, name, original)
+                    stack.callback(set_attr, patcher.model, name, left)
+        yield
 
 
 def for_the_patcher(patcher: ModelPatcher) -> dict[str, Any]:

@@ -13,14 +13,13 @@ from ....core.attention.routes import Kernel
 from ....core.parallel.survey import Sample
 from ....core.patches import foreign
 from .backends import OVERRIDE, TORCHS, Choice, unwrapped
-
-_OF_A_LOAD = "_v", "_pin", "_prefetch", "weight_lowvram_function", "bias_lowvram_function"
+from .weights import is_handle
 
 
 def _bare(layer: nn.Module) -> nn.Module:
     """On the same weights, without hooks, patches or what loading has left on it."""
     own = vars(twin := copy.copy(layer))
-    for name in [name for name in own if name.startswith(_OF_A_LOAD) or name == "forward"]:
+    for name in [name for name in own if is_handle(name) or name == "forward"]:
         del own[name]
     own |= {name: {} for name in foreign.HOOKS} | {"weight_function": [], "bias_function": []}
     own["comfy_cast_weights"] = True

@@ -1,8 +1,9 @@
 """What skipping and splitting must mind in the way that ComfyUI keeps weights."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +18,15 @@ from ....core.parallel.layout import SEQUENCE
 from ....core.parallel.mesh import Mesh
 
 _NVFP4_RANGE = 448.0 * 6.0  # the largest block scale times the largest element
+_HANDLES = re.compile(
+    r"_v(_.*)?|_pins?(_.*)?|_prefetch.*|_comfy_graph|dynamic_(vbars|pins|patchers)|.*_lowvram_function"
+)
+
+
+@cache
+def is_handle(attribute: str) -> bool:
+    """Return whether dynamic VRAM leaves a module's attribute there, for the memory of this process alone."""
+    return bool(_HANDLES.fullmatch(attribute))
 
 
 def reserving(model: nn.Module, size: float) -> AbstractContextManager[None]:

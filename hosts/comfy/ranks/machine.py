@@ -17,6 +17,7 @@ from ....core.parallel import cards, survey
 from ....core.parallel.devices import machine_of
 from ....core.parallel.planner import Card, Link, Machine, Rates
 from ....core.workers.rank import Rank
+from . import room
 from .pool import POOL, poll
 
 _MAX_BYTES = 1 << 22
@@ -45,8 +46,7 @@ def _describe(rank: Rank | None, device: str) -> dict[str, Any]:
             "name": f"cpu with {torch.get_num_threads()} threads",
             "memory": model_management.get_total_memory(own),
         }
-    card = cards.properties(device)
-    return facts | {"name": f"{card.name} {getattr(card, 'uuid', device)}", "memory": card.total_memory}
+    return facts | {"name": cards.identity(own), "memory": cards.memory(device)}
 
 
 def _fact(device: str, name: str) -> Any:
@@ -62,6 +62,13 @@ def _fact(device: str, name: str) -> Any:
 def memory(device: str) -> float:
     """Of any machine's."""
     return float(_fact(device, "memory"))
+
+
+def available_memory(device: str) -> float:
+    """Return the bytes of a card that are free, or that ComfyUI can free."""
+    own = torch.device(device)
+    free = cards.free_memory(device)
+    return free + max(torch.get_device_module(own).memory_reserved(own), room.loaded_on(own))
 
 
 def rooms(devices: Sequence[str]) -> list[float]:

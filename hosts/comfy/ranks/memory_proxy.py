@@ -7,6 +7,7 @@ import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
+from ....core.parallel.cards import CONTEXT
 from ....core.parallel.devices import machine_of
 from ....core.workers.pool import RankError
 from ....core.workers.worker import Worker
@@ -58,21 +59,16 @@ class Proxy(ModelPatcher):  # type: ignore[misc]
         if workers := self._holders():
             with suppress(RankError):  # the pool has then closed, which frees the memory too
                 POOL.call(dict.fromkeys(workers, (model_jobs.unload, self._key, size)), lambda: None)
-        take_pins_back()
-
-
-def take_pins_back() -> None:
-    """Between runs, ComfyUI may pin all that the ranks have not."""
-    room.pin_at_most(room.PINNED_BUDGET - sum(one.usage.get(room.PINNED, 0) for one in POOL.workers if not one.seat))
+        room.take_pins_back(POOL.workers)
 
 
 def _contexts(device: torch.device) -> int:
-    return room.CONTEXT * sum(worker.device == str(device) for worker in POOL.workers)
+    return CONTEXT * sum(worker.device == str(device) for worker in POOL.workers)
 
 
 def held_beside(worker: Worker) -> float:
     """The bytes of its card that ComfyUI's process and other ranks hold."""
     if worker.seat or worker.device == "cpu":
         return 0
-    device, own = torch.device(worker.device), sum(size for key, size in worker.usage.items() if key != room.PINNED)
-    return max(room.loaded_on(device) - own, 0) + _contexts(device)
+    device = torch.device(worker.device)
+    return max(room.loaded_on(device) - room.weights_of(worker), 0) + _contexts(device)

@@ -198,6 +198,12 @@ def unload(rank: Rank, key: int, size: float | None) -> None:
     model_management.soft_empty_cache()
 
 
+def unload_all(rank: Rank) -> None:
+    """Move every model off the device. They stay in RAM."""
+    model_management.unload_all_models()
+    model_management.soft_empty_cache()
+
+
 def drop(rank: Rank, key: int) -> None:
     if key in rank.kept:
         unload(rank, key, None)

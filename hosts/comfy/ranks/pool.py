@@ -15,11 +15,15 @@ from ....core.workers.pool import Pool
 from ....core.workers.remote_ranks import Lobby
 from ..install import hidden_cards, paths
 from . import boot, room
+from .idle import IdleRanks
 
 _ROOT = Path(model_management.__file__).parents[1]
+_IDLE_RANKS = IdleRanks()
 
 
 def _set_up() -> tuple[str, dict[str, Any]]:
+    """Return what a new rank sets itself up with."""
+    _IDLE_RANKS.watch(POOL)
     return boot.__name__, {
         "root": str(_ROOT),
         "args": pickle.dumps(vars(args)),  # its enums can't be read before the rank has a path

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from comfy import model_management
 
-CONTEXT = 512 << 20
-"""What a process takes of a card beside its weights."""
+from ....core.parallel.cards import CONTEXT
+from ....core.workers.worker import Worker
+
 PINNED = "pinned"
 """A rank's usage has its pinned RAM under this key, beside each model's bytes on the card."""
 PINNED_BUDGET = model_management.MAX_PINNED_MEMORY
@@ -30,6 +31,16 @@ def pin_at_most(size: float) -> None:
         model_management.MAX_PINNED_MEMORY = max(size, 1)
         if hasattr(model_management, "ensure_pin_registerable"):
             model_management.ensure_pin_registerable(0)
+
+
+def take_pins_back(workers: Sequence[Worker]) -> None:
+    """Let ComfyUI pin all that these ranks have not, as it may between runs."""
+    pin_at_most(PINNED_BUDGET - sum(worker.usage.get(PINNED, 0) for worker in workers if not worker.seat))
+
+
+def weights_of(worker: Worker) -> int:
+    """Return the bytes that a rank's models take on its device."""
+    return sum(size for key, size in worker.usage.items() if key != PINNED)
 
 
 def loaded_on(device: torch.device) -> float:

@@ -21,18 +21,15 @@ from ....core.workers.worker import Worker
 from ..models import own_caches
 from ..models.patches import BYPASS, for_the_patcher, network
 from ..models.untouched import check_modules, check_patcher
+from ..models.weights import is_handle
 from . import model_files, model_jobs, room
-from .memory_proxy import Proxy, held_beside, take_pins_back
+from .memory_proxy import Proxy, held_beside
 from .outline import Outline, agree, outline
 from .pool import POOL, poll
 
 _DTYPE_FLAGS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_FLAGS |= {f"float8_{kind}": f"fp8_{kind}" for kind in ("e4m3fn", "e5m2", "e8m0fnu")}
 _CARRIED = "patches", "patches_uuid", "force_cast_weights", "weight_wrapper_patches", "hook_mode"
-_OF_THIS_PROCESS = {  # what dynamic VRAM leaves on modules
-    *("_v", "_v_weight", "_v_bias", "_v_signature", "_pin", "_pins", "_pin_state", "_prefetch"),
-    *("dynamic_vbars", "dynamic_pins", "dynamic_patchers"),
-}
 _BOOKKEEPING = "weight_function", "bias_function", "seed_key", *own_caches.ATTRIBUTES
 _NOTHING = object()
 _keys = itertools.count()
@@ -156,7 +153,7 @@ class Resident:
             k: v for k, v in vars(patcher).items() if k not in usual and isinstance(v, bool | int | float | str)
         }
         states = [vars(module) for module in patcher.model.modules()]
-        handles = [(state, name, state.pop(name)) for state in states for name in _OF_THIS_PROCESS & state.keys()]
+        handles = [(state, name, state.pop(name)) for state in states for name in list(state) if is_handle(name)]
         views = [(view, view.read()) for view in map(Attributes, patcher.model.modules())]
         code = [
             (
@@ -183,7 +180,7 @@ class Resident:
 
 def is_bookkeeping(name: str) -> bool:
     """Whether ComfyUI keeps an attribute on a module for loading it, or for one process's run."""
-    return name in _OF_THIS_PROCESS or "comfy_" in name or name in _BOOKKEEPING
+    return is_handle(name) or "comfy_" in name or name in _BOOKKEEPING
 
 
 def _flag(dtype: Any, part: str) -> str | None:
@@ -255,7 +252,7 @@ def hand_over(patcher: ModelPatcher, devices: Sequence[str], untouched: bool = T
 def finish(patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
     POOL.tell(workers, model_jobs.tidy, Resident.of(patcher).key)
     POOL.rest()
-    take_pins_back()
+    room.take_pins_back(POOL.workers)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
 from types import ModuleType
@@ -13,6 +14,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ....core.attention.sdpa import KernelOf, torchs
+from ....core.attention.trial import KernelTrial
 from ....core.blocks.compiled import blocks_of
 from ....core.blocks.seam import Layer
 from ....core.parallel.group import Group
@@ -24,6 +26,7 @@ from ....core.split.replicated import Attend
 from ....core.workers.rank import Rank
 from ..models import kernels, own_caches, patches
 from ..models.attention import Overriding, above_override, beneath_overrides
+from ..models.backends import OVERRIDE
 from ..models.compiling import Doors, is_opaque
 from ..models.weights import fetched_once, scaled_together, self_scaling, unfetched, unrecorded
 from ..ranks import model_jobs
@@ -31,11 +34,11 @@ from ..ranks.model_jobs import Hooks
 from ..stages.controlnet_jobs import with_residuals
 from .stand_in import Invocation
 
-STOPS = (ModelPatcher,)
+STOPS = ModelPatcher, KernelTrial
 
 
 class AtHome(Adapter):
-    """A payload is the rest of ComfyUI's `apply_model`, with its arguments."""
+    """A payload is the rest of ComfyUI's `apply_model`, with its arguments, and the options among those."""
 
     stops = STOPS
 
@@ -44,7 +47,8 @@ class AtHome(Adapter):
         self._self_scaling: dict[Group, list[nn.Module]] = {}
 
     def work(self, payload: Any, team: Team) -> Work:
-        return Work(payload, (), {}, self._inside)
+        apply_model, options = payload
+        return Work(apply_model, (), {}, partial(self._inside, options))
 
     def is_opaque(self, layer: nn.Module) -> bool:
         return is_opaque(self._device, layer)
@@ -76,10 +80,14 @@ class AtHome(Adapter):
         stack.enter_context(beneath_overrides(attend))
         return torchs
 
-    def _inside(self, stack: ExitStack, one: Pass) -> list[Layer]:
+    def _inside(self, options: dict[str, Any], stack: ExitStack, one: Pass) -> list[Layer]:
+        if one.trial and OVERRIDE not in options:  # a guider may bring an override for some calls
+            options[OVERRIDE] = replace(one.backend, trial=one.trial)
+            stack.callback(options.pop, OVERRIDE, None)
         stack.enter_context(kernels.preferences_kept(self._preferring))
         stack.enter_context(own_caches.chosen_together(self.model, one.mesh))
-        if one.layers or one.watching or one.attention or one.compiler or one.in_chunks or one.mesh.size(*TEAM) > 1:
+        is_hooked = one.layers or one.watching or one.attention or one.compiler or one.in_chunks or one.trial
+        if is_hooked or one.mesh.size(*TEAM) > 1:
             stack.enter_context(unrecorded())
         if one.mesh.size(*SEQUENCE) > 1:
             if (group := one.mesh.group(*SEQUENCE)) not in self._self_scaling:
@@ -117,8 +125,13 @@ class OnARank(AtHome):
         call = with_residuals(self._rank, payload[0], team)
         model_jobs.ready(self._kept, payload[1])
         own_caches.open_for(self._kept.patcher)
-        call.kwargs.get("transformer_options", {})["prefetch_dynamic_vbars"] = self._kept.patcher.is_dynamic()
-        return Work(partial(self._invoke, call.method), call.args, call.kwargs, self._inside)
+        options = call.kwargs.get("transformer_options", {})
+        options["prefetch_dynamic_vbars"] = self._kept.patcher.is_dynamic()
+        return Work(partial(self._invoke, call.method), call.args, call.kwargs, partial(self._inside, options))
+
+    def _inside(self, options: dict[str, Any], stack: ExitStack, one: Pass) -> list[Layer]:
+        stack.enter_context(own_caches.without_writable_weights(self._kept.patcher, self.model, options))
+        return super()._inside(options, stack, one)
 
     def _invoke(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return attrgetter("__call__" if method == "forward" else method)(self.model)(*args, **kwargs)

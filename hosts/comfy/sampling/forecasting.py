@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,24 +37,48 @@ def _rescheduled(options: dict[str, Any], sigma: float, at: float) -> dict[str, 
     return options | {"transformer_options": inner | {"sample_sigmas": moved}}
 
 
+class _NotALatent(Exception):
+    """The guider has returned something else than a prediction of the latent."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+
 def predict(
     run: Run, sigma: float, executor: Any, x: Tensor, timestep: Tensor, model_options: Any = None, seed: Any = None
 ) -> Any:
+    """Return the guider's prediction or a forecast of it. What can't be forecast passes through as it is."""
+    try:
+        return _predict(run, sigma, executor, x, timestep, model_options or {}, seed)
+    except _NotALatent as unknown:
+        for name in [name for name, technique in run.techniques.items() if technique.predicts]:
+            run.drop(name, "The guider's results are of a kind that can't be forecast, so every step was computed.")
+        return unknown.result
+
+
+def _predict(
+    run: Run, sigma: float, executor: Any, x: Tensor, timestep: Tensor, options: dict[str, Any], seed: Any
+) -> Any:
     """A CFG++ sampler reads the unguided predictions through a hook of its own, so those are forecast too."""
-    guider, options = executor.class_obj, model_options or {}
+    guider = executor.class_obj
     hooks = options.get(_HOOKS, [])[len(guider.model_options.get(_HOOKS, [])) :]
-    sides: list[Tensor] = []
+    sides: list[Any] = []
     computed = False
 
     def tap(args: dict[str, Any]) -> Any:
-        sides[:] = args["cond_denoised"], args["uncond_denoised"]
+        sides[:] = args.get("cond_denoised"), args.get("uncond_denoised")
         return args["denoised"]
 
     def model(latent: Tensor, at: float) -> Tensor:
         nonlocal computed
-        computed, own = True, options | {_HOOKS: [*options[_HOOKS], tap]} if hooks else options
+        computed = True
+        own = options | {_HOOKS: [*options[_HOOKS], tap]} if hooks else options
         call = (timestep, own) if at == sigma else (torch.full_like(timestep, at), _rescheduled(own, sigma, at))
-        return torch.stack([executor(latent, *call, seed), *sides])
+        result = run.timed(partial(executor, latent, *call, seed))
+        if all(type(part) is Tensor and part.shape == latent.shape for part in (result, *sides)):
+            return torch.stack([result, *sides])
+        is_samplers_call = latent is x and at == sigma
+        raise _NotALatent(result if is_samplers_call else executor(x, timestep, options, seed))
 
     denoised, *unguided = run.predict(x, sigma, (len(hooks), _regime(guider, sigma, options)), model)
     if unguided and not computed:

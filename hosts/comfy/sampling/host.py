@@ -3,14 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.samplers import CFGGuider
-from comfy.sd import VAE
+from comfy.sd import CLIP, VAE
 from comfy.utils import get_attr, set_attr
-from torch import nn
+from torch import Tensor, nn
 
 from ....core.blocks.compiled import blocks_of
 from ....core.blocks.family import Family
@@ -20,7 +21,7 @@ from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.rows import Span
 from ....core.parallel.survey import Sample
 from ....core.patches.mirror import Mirror
-from ....core.patches.state import Attributes, Snapshot, reachable
+from ....core.patches.state import Attributes, Dice, Snapshot, reachable
 from ....core.patches.weights import Weights
 from ....core.run.call import Needs
 from ....core.run.engine import Adapter
@@ -33,6 +34,7 @@ from ..models.sample import sample_of
 from ..ranks import machine, model_jobs, outline, pool
 from ..ranks.send_model import Resident, hand_over, is_bookkeeping
 from .calls import STOPS, AtHome, OnARank, guest
+from .precedence import UsersSetup, has_distorch
 from .stand_in import Invocation
 from .workload import ComfyWorkload
 
@@ -57,10 +59,12 @@ class ComfyHost(Host):
     measured, proofs_file = staticmethod(machine.measured), staticmethod(machine.proofs_file)
     rates = staticmethod(machine.rates)
     memory, has_dtype = staticmethod(machine.memory), staticmethod(machine.has_dtype)
+    available_memory = staticmethod(machine.available_memory)
     workload: ComfyWorkload
 
-    def __init__(self, workload: ComfyWorkload) -> None:
+    def __init__(self, workload: ComfyWorkload, users_setup: UsersSetup) -> None:
         super().__init__(workload)
+        self._users_setup = users_setup
         self.patcher, self.pool, self.poll = workload.patcher, pool.POOL, pool.poll
         allowed = getattr(self.patcher.model.model_config, "supported_inference_dtypes", None) or ()
         self.dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in allowed]
@@ -73,7 +77,7 @@ class ComfyHost(Host):
 
     def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
         layout, notices = pool.fit(config)
-        if len(layout.devices) > 1 and any("distorch" in name for name in vars(self.patcher.model)):
+        if len(layout.devices) > 1 and has_distorch(self.patcher) and not config.optional:
             notices.append("Ranks place their weights themselves, so DisTorch's allocation holds only in one process.")
         return layout, notices
 
@@ -81,8 +85,10 @@ class ComfyHost(Host):
         return self.workload.author(patch)
 
     def faster_kernel(self) -> Any:
-        options = self.patcher.model_options["transformer_options"]
-        return None if backends.OVERRIDE in options else backends.faster(self.workload.device)
+        return backends.faster(self.workload.device)
+
+    def in_the_way(self, subject: str) -> str:
+        return self._users_setup.in_the_way(subject)
 
     def sample(self, backend: Any) -> Sample:
         return sample_of(self.workload.sample(), self.patcher.model_options["transformer_options"], backend)
@@ -99,17 +105,23 @@ class ComfyHost(Host):
         return AtHome(self.workload.model, self.workload.device)
 
     def patches_now(self, model_options: Mapping[str, Any]) -> Snapshot:
-        """So that a run which starts again finds the patches' state as the first attempt did."""
-        patcher, needs, modules = self.patcher, self.workload.needs, set(self.patcher.model.modules())
-        wrappers = [one for kind in patcher.wrappers.values() for some in kind.values() for one in some]
-        views = [Attributes(one, is_bookkeeping) for one in modules if needs.patch or needs.sides]
-        roots = [*model_options.values(), *wrappers, *self.workload.code, *views]
-        return Snapshot(
-            reachable(
-                roots,
-                lambda one: isinstance(one, (*STOPS, CFGGuider)) or (isinstance(one, nn.Module) and one in modules),
-            )
-        )
+        """Return the patches' state and the random generators', for a run that must start again.
+
+        It reads no tensor, and looks into no model that a patch holds.
+        """
+        needs = self.workload.needs
+        modules = set(self.patcher.model.modules())
+        roots = [Dice(self.workload.device), *model_options.values(), *self.workload.code]
+        for by_key in self.patcher.wrappers.values():
+            roots += chain.from_iterable(by_key.values())
+        if needs.patch or needs.sides:
+            roots += [Attributes(module, is_bookkeeping) for module in modules]
+
+        def stops(value: Any) -> bool:
+            is_own_module = isinstance(value, nn.Module) and value in modules
+            return is_own_module or isinstance(value, (*STOPS, CFGGuider, VAE, CLIP, Tensor))
+
+        return Snapshot(reachable(roots, stops))
 
     def hand_over(self, stack: ExitStack, devices: Sequence[str]) -> None:
         """Puts on the host's own model what ComfyUI would on loading it, for as long as the stack is open."""
@@ -144,7 +156,8 @@ class ComfyHost(Host):
                 and own.model not in modules
             ):
                 found[own.model] = own, getattr(value, "vae_dtype", None) or found.get(own.model, (own, None))[1]
-            return isinstance(value, (*STOPS, VAE, CFGGuider)) or (isinstance(value, nn.Module) and value in modules)
+            is_own_module = isinstance(value, nn.Module) and value in modules
+            return is_own_module or isinstance(value, (*STOPS, VAE, CFGGuider, Tensor))
 
         options = patches.for_ranks(self.patcher.model_options["transformer_options"])
         list(reachable([*patches.state_in(options), *self.workload.code], stops))

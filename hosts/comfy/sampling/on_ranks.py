@@ -18,7 +18,7 @@ from ....core.run.host import HostCall
 from ....core.run.run import Run
 from ....core.workers.side_by_side import Lanes
 from ....core.workers.wire import CannotSend
-from ..models import patches
+from ..models import own_caches, patches
 from ..models.weights import reserving
 from ..ranks.model_jobs import Hooks
 from ..ranks.send_model import Resident, finish, load
@@ -44,6 +44,7 @@ class OnRanks:
         self._undo = ExitStack()
         with ExitStack() as stack:
             host.hand_over(stack, run.placement.layout.devices)
+            stack.enter_context(own_caches.not_on_the_host(host.patcher))
             self._patched = stack.pop_all()
         self._lanes = Lanes(run.placement.layout.cfg, self._round)
         self.stand_in = StandIn.of(host.patcher, self._remote)

@@ -42,9 +42,6 @@ def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) 
 
 
 def with_goal(model: ModelPatcher, goal: Goal, reporter: Reporter) -> ModelPatcher:
-    if PARALLEL not in requests_of(model):
-        pool.start_early(goal.config)
-        read_early(model, pool.fit(goal.config)[0])
     return _with_request(model, ACCELERATE, goal, reporter)
 
 

@@ -1,6 +1,5 @@
 """Reads what the nodes have left on a model, sets aside what ComfyUI's own nodes overrule, and reports back to them."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
 from ....core.blocks.compiled import CompileSettings
-from ....core.patches import foreign
+from ....core.run import gains
 from ....core.run.goal import ACCELERATE
 from ....core.run.run import Run
 from ....core.run.technique import PARALLEL, Summary, Wish
@@ -17,12 +16,12 @@ from ....core.techniques.backend import Backend
 from ....core.techniques.chunks import Chunks
 from ....core.techniques.compilation import Compilation
 from ....core.techniques.sparse_attention import SparseAttention
-from ..models import backends, compiling, patches
+from ..models import backends, compiling
 from ..server.report import Reporter
+from .precedence import UsersSetup
 
 CACHE, BACKEND, COMPILE = AutoCache.name, Backend.name, Compilation.name
 RULE = "Of two {}s in a chain the later counts"
-_OTHERS_CACHES = re.compile(r"(tea|mag|fb|firstblock|deep|easy|taylor\w*)_?cache|cache_?dit|rel_l1_thresh", re.I)
 _WORK_UNITS = (
     "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
 )
@@ -48,6 +47,13 @@ def stock_cache(model: ModelPatcher) -> str:
     """The name of ComfyUI's own cache node, if the model has one."""
     holder = model.model_options["transformer_options"].get("easycache")
     return "" if holder is None else str(getattr(holder, "name", "EasyCache"))
+
+
+def _reaches_inside(request: Request) -> bool:
+    """Return whether it is a specialist's node that hooks the model's blocks or its attention."""
+    if request.name == ACCELERATE:
+        return False
+    return request.name == PARALLEL or not request.wish.kind.predicts
 
 
 def _gained(figures: dict[str, Any]) -> str:
@@ -82,9 +88,9 @@ class Wishes:
             else:
                 self._refuse(BACKEND, backends.lacking(typed))
         # A graph of the whole model would hold our layers, but suits what stays outside the model.
-        outside = all(isinstance(one.wish, Wish) and one.wish.kind.predicts for one in self._requests.values())
-        self._stock_compile = None if outside else compiling.stock_settings(patcher.model_options)
-        if not outside and hasattr(patcher.object_patches.get("diffusion_model"), "_orig_mod"):  # by another pack
+        inside = [name for name, request in self._requests.items() if _reaches_inside(request)]
+        self._stock_compile = compiling.stock_settings(patcher.model_options) if inside else None
+        if inside and hasattr(patcher.object_patches.get("diffusion_model"), "_orig_mod"):  # by another pack
             self.patcher, self._stock_compile = patcher.clone(), self._stock_compile or CompileSettings()
             del self.patcher.object_patches["diffusion_model"]
         if self._stock_compile and COMPILE in self.granted:
@@ -92,30 +98,36 @@ class Wishes:
         elif self._stock_compile:
             self.granted[COMPILE] = Wish(Compilation, self._stock_compile)
         is_split = patcher.get_additional_models_with_key("multigpu")
-        if not (is_split or (outside and compiling.is_compiled(patcher))):
+        if not is_split:
             self.granted[Chunks.name] = Wish(Chunks, None)
         if is_split:
             for name, wish in list(self.granted.items()):
                 if name == PARALLEL or not (wish.kind.predicts or name == BACKEND):
                     self._refuse(name, _WORK_UNITS)
-        self.taken = self._taken(guider, bool(is_split)) if self.goal else {}
-        self._running, self.is_timed = {*self.granted, ACCELERATE}, bool(self.goal) and not is_split
+        self.taken = self._taken(bool(is_split)) if self.goal else {}
+        self._running = {*self.granted, ACCELERATE}
+        self.users_setup = UsersSetup(
+            self.patcher,
+            guider.model_options,
+            backend_node=self._requests[BACKEND].reporter.title if BACKEND in self.granted else "",
+            is_compile_overruled=bool(self._stock_compile),
+            is_comfy_compiler_overruled=any(name != BACKEND for name in inside),
+        )
         self.config = self.granted.pop(PARALLEL, None)
 
-    def _taken(self, guider: Any, is_split: bool) -> dict[str, str]:
-        """The subjects on which another node overrules Accelerate."""
-        taken = {name: one.reporter.title for name, one in self._requests.items() if name != ACCELERATE}
-        options = guider.model_options["transformer_options"]
-        code = [*patches.around_calls(self.patcher, guider.model_options), *patches.on_modules(self.patcher)]
-        is_cached = _OTHERS_CACHES.search(" ".join([*map(str, options), *map(foreign.name_of, code)]))
-        if cache := stock_cache(self.patcher) or (is_cached and "another pack's cache"):
+    def _taken(self, is_split: bool) -> dict[str, str]:
+        """Return the subjects on which another node overrules Accelerate, each with that node's title."""
+        taken = {name: request.reporter.title for name, request in self._requests.items() if name != ACCELERATE}
+        if cache := stock_cache(self.patcher):
             taken[CACHE] = cache
-        return taken | dict.fromkeys((PARALLEL, SparseAttention.name) * is_split, "MultiGPU CFG Split")
+        if is_split:
+            taken |= dict.fromkeys((PARALLEL, SparseAttention.name, BACKEND), "MultiGPU CFG Split")
+        return taken
 
     def adjust(self, options: dict[str, Any], run: Run) -> None:
         """Changes the run's own `transformer_options`."""
-        if BACKEND in run.techniques:
-            options[backends.OVERRIDE] = run.techniques[BACKEND].offer.backend
+        if BACKEND in run.techniques and (backend := run.techniques[BACKEND].offer.backend):
+            options[backends.OVERRIDE] = backend
         if self._stock_compile:
             options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}).pop(compiling.STOCK_KEY, None)
 
@@ -133,8 +145,14 @@ class Wishes:
                     notices.append(f"TorchCompileModel was applied block by block: {told}.")
                     figures = figures | {"compiled": compiled}
                 notices += remarks
-            if not place and Chunks.name in run.techniques and (chunks := run.summary(Chunks.name))[2]["chunked_calls"]:
-                line, figures = f"{line}, and {chunks[0]}", figures | {"chunked_calls": chunks[2]["chunked_calls"]}
+            if not place and Chunks.name in run.techniques:
+                told, remarks, chunks = run.summary(Chunks.name)
+                notices += remarks
+                if chunks["chunked_calls"]:
+                    line = f"{line}, and {told}"
+                    figures = figures | chunks
+            if not (place or self.goal):
+                line = ", and ".join([line, *gains.gave_way(run)])
             request.reporter.say(line, notices, figures, seconds, _gained(figures))
             kind = {CACHE: "cache", PARALLEL: "Parallel Config"}.get(name, f"{request.reporter.title} node")
             for reporter in request.replaced:

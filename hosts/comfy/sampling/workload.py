@@ -3,15 +3,17 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from comfy import model_management, sampler_helpers
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
+from ....core.blocks.family import Family
 from ....core.patches import foreign
 from ....core.plans import Setup, model_name
-from ....core.run.call import Label
+from ....core.run.call import Label, Needs
 from ....core.run.workload import Workload
 from ..models import patches
 from ..models.authors import Authors
@@ -65,26 +67,62 @@ def _windows(options: Mapping[str, Any], shape: Sequence[int], steps: int) -> tu
 
 
 class ComfyWorkload(Workload):
+    """What takes a look at every module is worked out only when it is asked for."""
+
     def __init__(self, guider: Any, setup: Setup, shapes: Sequence[Sequence[int]]) -> None:
         """`shapes` are those of the picture's latent and, if there is one, the sound's."""
         self.patcher = patcher = guider.model_patcher
-        self._conds, self.setup, self.flow = conditionings.live(guider, setup.sampler), setup, is_flow(patcher)
+        self.setup = setup
+        self.flow = is_flow(patcher)
         self.model = patcher.get_model_object("diffusion_model")
-        (self.family, self.no_record), self.is_unet = family_of(self.model), is_unet(self.model)
-        self.device, self.moves_calls = patcher.load_device, not _looks_up_sigmas(self.model)
+        self.is_unet = is_unet(self.model)
+        self.device = patcher.load_device
         self.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
-        self.conditionings, self.at_once = len(self._conds), conditionings.at_once(self._conds)
-        self.guided = set(guider.conds) == {"positive", "negative"} and conditionings.has_negative(guider, setup.sampler)
+        self.author = Authors(patcher)
+        self._model_options = guider.model_options
+
+        self._conds = conditionings.live(guider, setup.sampler)
+        self.conditionings = len(self._conds)
+        self.at_once = conditionings.at_once(self._conds)
+        has_both_sides = set(guider.conds) == {"positive", "negative"}
+        self.guided = has_both_sides and conditionings.has_negative(guider, setup.sampler)
+
         self.streams = [math.prod(shape[1:]) for shape in shapes] if len(shapes) > 1 else []
         self.windows, picture = _windows(guider.model_options, shapes[0], setup.steps)
-        self._shapes, self.batch, self.room = [picture, *shapes[1:]], picture[0], self.conditionings * self.windows
-        options, self.author = guider.model_options["transformer_options"], Authors(patcher)
-        self.code, around = patches.on_modules(patcher), patches.around_calls(patcher, guider.model_options)
-        needs = patches.needs(self.model, options, self.author, self.code)
-        self.needs = needs._replace(sides=needs.sides or (self.author(around[0]) if around else ""))
-        code = filter(callable, [*self.code, *around, *patches.state_in(patches.for_ranks(options))])
+        self._shapes = [picture, *shapes[1:]]
+        self.batch = picture[0]
+        self.room = self.conditionings * self.windows
+
+    @cached_property
+    def family(self) -> Family | None:  # type: ignore[override]
+        return family_of(self.model)[0]
+
+    @cached_property
+    def no_record(self) -> str:  # type: ignore[override]
+        return family_of(self.model)[1]
+
+    @cached_property
+    def moves_calls(self) -> bool:  # type: ignore[override]
+        return not _looks_up_sigmas(self.model)
+
+    @cached_property
+    def code(self) -> list[Any]:
+        """What other packs run inside the transformer's modules."""
+        return patches.on_modules(self.patcher)
+
+    @cached_property
+    def needs(self) -> Needs:  # type: ignore[override]
+        needs = patches.needs(self.model, self._model_options["transformer_options"], self.author, self.code)
+        around = patches.around_calls(self.patcher, self._model_options)
+        return needs._replace(sides=self.author(around[0])) if around and not needs.sides else needs
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        around = patches.around_calls(self.patcher, self._model_options)
+        in_options = patches.state_in(patches.for_ranks(self._model_options["transformer_options"]))
+        code = filter(callable, [*self.code, *around, *in_options])
         keys = {key for cond in self._conds for key, value in cond.items() if value is not None}
-        self.fingerprint = str(sorted(keys | set(map(foreign.digest, code))))
+        return str(sorted(keys | set(map(foreign.digest, code))))
 
     def may_take_apart(self, model_options: Mapping[str, Any]) -> bool:
         """Whether no patch could tell that the conditionings are no longer batched. A guider may bring its own."""

@@ -1,17 +1,24 @@
 """The wrappers through which ComfyUI's sampler drives a run."""
 
+import logging
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from ....core.patches.state import Snapshot
+from ....core.run import failures
+from ....core.run.goal import ACCELERATE
 from ....core.run.host import HostCall
-from ....core.run.run import SETBACKS, Run
+from ....core.run.run import Run
 from ..models import patches
 from ..models.weights import reserving
 from ..server.panels import Panels
@@ -25,42 +32,84 @@ from .workload import ComfyWorkload, setup_of
 KEY = "blockstride"
 
 
+@dataclass(frozen=True)
+class _Sampling:
+    """One call of a sampler, as it has been planned."""
+
+    wishes: Wishes
+    host: ComfyHost
+    run: Run
+    patches_before: Snapshot
+
+
 def sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *args: Any, **kwargs: Any) -> Any:
     """The OUTER_SAMPLE wrapper."""
-    guider, start, given = executor.class_obj, time.perf_counter(), executor.class_obj.model_patcher
-    wishes = Wishes(guider)
-    guider.model_patcher = patcher = wishes.patcher
-    if wishes.config or wishes.goal:
-        patches.take_off_modules(patcher)
-    with ExitStack() as whole:
-        whole.callback(setattr, guider, "model_patcher", given)
-        shapes = kwargs.get("latent_shapes") or [noise.shape]
-        host = ComfyHost(ComfyWorkload(guider, setup_of(patcher, sampler, sigmas), shapes))
-        run = whole.enter_context(closing(Run(host, wishes.granted.values(), wishes.config, wishes.goal, wishes.taken)))
-        before = host.patches_now(guider.model_options)
-        while True:
-            try:
-                with ExitStack() as stack:
-                    _install(stack, guider, run, host, wishes)
-                    output = executor(noise, latent, sampler, sigmas, *args, **kwargs)
-                break
-            except SETBACKS as error:
-                run.give_up(error)
-                run.restart()
-                before.restore()
-            except BaseException as error:  # ComfyUI holds on to it, and through its frames to the stored tensors
-                traceback.clear_frames(error.__traceback__)
+    start = time.perf_counter()
+    guider = executor.class_obj
+    stock = partial(executor, **kwargs)
+    inputs = noise, latent, sampler, sigmas, *args
+    with ExitStack() as stack:
+        try:
+            sampling = _plan(stack, guider, sampler, sigmas, kwargs.get("latent_shapes") or [noise.shape])
+        except Exception as error:
+            if requests_of(guider.model_patcher).keys() - {ACCELERATE}:  # a specialist's settings may be wrong
                 raise
-        wishes.report(run, time.perf_counter() - start)
+            sampling = None
+            _stand_aside(guider, error)
+        if sampling is None:
+            return stock(*inputs)
+        output = _sample_until_done(sampling, guider, stock, inputs)
+        sampling.run.confirm_failure()
+        sampling.wishes.report(sampling.run, time.perf_counter() - start)
     if second := getattr(guider, "uncond_model_patcher", None):
         for request in requests_of(second).values():
             request.reporter.say("not used", ["A dual-model guider runs its second model without this node."])
     return output
 
 
+def _plan(stack: ExitStack, guider: Any, sampler: Any, sigmas: Any, shapes: Any) -> _Sampling:
+    """Plan a run that lasts until the stack closes."""
+    wishes = Wishes(guider)
+    stack.callback(setattr, guider, "model_patcher", guider.model_patcher)
+    guider.model_patcher = patcher = wishes.patcher
+    with patches.without_object_patches(patcher):
+        workload = ComfyWorkload(guider, setup_of(patcher, sampler, sigmas), shapes)
+        host = ComfyHost(workload, wishes.users_setup)
+        run = Run(host, wishes.granted.values(), wishes.config, wishes.goal, wishes.taken)
+    stack.callback(run.close)
+    return _Sampling(wishes, host, run, Snapshot([]) if run.is_idle else host.patches_now(guider.model_options))
+
+
+def _stand_aside(guider: Any, error: Exception) -> None:
+    logging.debug("Blockstride could not plan a run.", exc_info=True)
+    notice = f"Accelerate stood aside, because it does not understand this run ({failures.describe(error)})."
+    for request in requests_of(guider.model_patcher).values():
+        request.reporter.say("ran as usual", [notice], {"quality": request.wish.quality, "devices": []})
+
+
+def _sample_until_done(sampling: _Sampling, guider: Any, stock: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    """Sample, and start again whenever the run gives something up. With nothing left, nothing is installed."""
+    run = sampling.run
+    while not run.is_idle:
+        unchanged_inputs = tree_map_only(Tensor, Tensor.clone, inputs)  # a sampler may work in place
+        try:
+            with ExitStack() as stack:
+                _install(stack, guider, run, sampling.host, sampling.wishes)
+                return stock(*inputs)
+        except BaseException as error:
+            tries_again = isinstance(error, Exception) and run.give_up(error)
+            traceback.clear_frames(error.__traceback__)  # ComfyUI keeps an error, and through its frames our tensors
+            if not tries_again:
+                raise
+        inputs = unchanged_inputs
+        run.restart()
+        sampling.patches_before.restore()
+    return run.timed(partial(stock, *inputs))
+
+
 def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: Wishes) -> None:
     """On the guider's own copy of the options, so that another attempt starts clean."""
-    layout, techniques = run.placement.layout, run.techniques.values()
+    layout = run.placement.layout
     ranks = stack.enter_context(closing(OnRanks(run, host))) if layout.size() > 1 else None
     stack.callback(vars(guider).update, model_options=guider.model_options, conds=guider.conds)
     guider.model_options = options = create_model_options_clone(guider.model_options)
@@ -72,7 +121,7 @@ def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: W
         add_wrapper_with_key(kind, KEY, partial(wrapper, *args), options, is_model_options=True)
 
     wrap(WrappersMP.PREDICT_NOISE, _predict, run, Panels(wishes.watched(), run))
-    if not (ranks or wishes.is_timed or any(technique.on_rank for technique in techniques)):
+    if run.leaves_calls_alone:
         return
     wrap(WrappersMP.APPLY_MODEL, _apply, run, host.workload, model)
     wrap(WrappersMP.PREPARE_SAMPLING, *((ranks.prepare,) if ranks else (_prepare, run, model)))
@@ -97,10 +146,10 @@ def _prepare(run: Run, model: nn.Module, executor: Any, /, *args: Any, **kwargs:
 def _predict(run: Run, panels: Panels, executor: Any, x: Tensor, timestep: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The sigma is read first, when that makes no one wait for the card."""
     run.numbering.predicting(sigma := float(timestep.flatten()[0]), x)
-    forecasts = any(technique.predicts for technique in run.techniques.values())
-    denoised = (partial(forecasting.predict, run, sigma, executor) if forecasts else executor)(
-        x, timestep, *args, **kwargs
-    )
+    if any(technique.predicts for technique in run.techniques.values()):
+        denoised = forecasting.predict(run, sigma, executor, x, timestep, *args, **kwargs)
+    else:
+        denoised = run.timed(partial(executor, x, timestep, *args, **kwargs))
     panels.update(sigma)
     return denoised
 
@@ -113,4 +162,4 @@ def _apply(run: Run, workload: ComfyWorkload, model: nn.Module, executor: Any, /
     if run.placement.layout.size() > 1:
         return executor(x, sigma, concat, context, control, {**options, LABEL: label}, **kwargs)
     needs = patches.needs(workload.model, options, workload.author)
-    return run.call([HostCall(partial(executor, *args, **kwargs), label, needs)])[0]
+    return run.call([HostCall((partial(executor, *args, **kwargs), options), label, needs)])[0]

@@ -1,8 +1,8 @@
-"""Has ComfyUI reach Accelerate or Parallel Config before it encodes the text, so that the ranks start meanwhile."""
+"""Has ComfyUI reach Parallel Config before it encodes the text, so that the ranks start meanwhile."""
 
 from typing import Any
 
-_NODES = "BlockstrideAccelerate", "BlockstrideParallelConfig"
+_NODE = "BlockstrideParallelConfig"
 _MOVED = "model", "guider"  # no others, since some packs' switches go by the order of their inputs
 
 
@@ -13,7 +13,7 @@ def model_first(request: dict[str, Any]) -> dict[str, Any]:
     """
     prompt = request.get("prompt")
     nodes = {key: node for key, node in prompt.items() if isinstance(node, dict)} if isinstance(prompt, dict) else {}
-    waiting = [key for key, node in nodes.items() if node.get("class_type") in _NODES]
+    waiting = [key for key, node in nodes.items() if node.get("class_type") == _NODE]
     readers: dict[str, list[tuple[str, str]]] = {}
     for key, node in nodes.items() if waiting else ():
         for name, value in node["inputs"].items() if isinstance(node.get("inputs"), dict) else ():

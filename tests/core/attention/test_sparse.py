@@ -101,3 +101,18 @@ def test_comfy_kitchen_gets_text_and_references_as_its_one_dense_run(monkeypatch
     assert not (kitchen.fits(q, k, v) or kitchen.fits(q[:, :9].half(), k.half(), v.half()))
     assert error(kitchen.attend(q, k, v, 0.2, SCALE, Picture((230,), 30, 300)), dense(q, k, v)) < 1e-5
     assert seen == [(q[0, [*range(260, 300), *range(30)], 0, 0].tolist(), [0, 2], [0, 2], 0.2, 128)]
+
+
+def test_comfy_kitchen_gets_a_copy_only_of_what_it_cannot_load(monkeypatch):
+    def sol_attn(q, k, v, **options):
+        given.extend([q, k, v])
+        return q
+
+    given = []
+    monkeypatch.setattr(kitchen, "_library", lambda: SimpleNamespace(sol_attn=sol_attn))
+    heads_first = torch.zeros(1, 2, 128, 32, dtype=torch.float16).transpose(1, 2)
+    part_of_qkv = torch.zeros(1, 128, 3, 2, 32, dtype=torch.float16)[:, :, 1]
+    misaligned = torch.zeros(1, 128, 2, 33, dtype=torch.float16)[..., 1:]
+    kitchen.attend(heads_first, part_of_qkv, misaligned, 0.2, SCALE, Picture((128,), 0, 128))
+    assert [tensor.data_ptr() for tensor in given[:2]] == [heads_first.data_ptr(), part_of_qkv.data_ptr()]
+    assert given[2].is_contiguous()

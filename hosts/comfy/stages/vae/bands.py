@@ -79,10 +79,11 @@ def _home(model: Any) -> Any:
 
 
 class InBands:
-    """One call of `encode` or `decode`. With `careful`, it may raise `TooLarge`."""
+    """One call of `encode` or `decode`. It may raise `TooLarge`."""
 
-    def __init__(self, vae: VAE, layout: Layout, careful: bool) -> None:
-        self._vae, self._layout, self._careful = vae, layout, careful
+    def __init__(self, vae: VAE, layout: Layout) -> None:
+        self._vae = vae
+        self._layout = layout
         self.devices = layout.devices
         self._counts: list[int] = []
         self._workers: list[Worker] = []
@@ -148,7 +149,7 @@ class InBands:
         self._counts = list(counts if min(counts) >= MIN_ROWS else shares(rows, len(devices)))
         shape = 1, shape[1], min(shape[2], most or shape[2]), *shape[3:]
         memory = getattr(vae, f"memory_used_{method}")(shape, vae.vae_dtype) * max(self._counts) / rows
-        if self._careful and memory + vae.patcher.model_size() > min(machine.rooms(devices)):
+        if memory + vae.patcher.model_size() > min(machine.rooms(devices)):
             raise TooLarge(f"A band would need {memory / 2**30:.1f} GB")
         hand_over(vae.patcher, devices)
         self._workers = POOL.start(devices, poll)

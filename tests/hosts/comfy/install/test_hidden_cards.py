@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from blockstride.core.parallel.layout import ParallelConfig
+from blockstride.core.parallel.layout import ALONE, ParallelConfig
 from blockstride.hosts.comfy.install import hidden_cards
 from blockstride.hosts.comfy.ranks import pool
 
@@ -32,7 +32,13 @@ def test_the_node_gives_the_flags_that_this_comfyui_needs(two_cards, tmp_path, m
     monkeypatch.setattr(pool, "_ROOT", tmp_path)
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(pool, "gpus", lambda: ["cuda:0"])
-    notice = pool.fit(ParallelConfig())[1][-1]
+    notice = pool.fit(ParallelConfig(cfg=2))[1][-1]
     assert "sees 1 of this machine's 2 NVIDIA cards" in notice and advice in notice
     monkeypatch.setattr(pool, "gpus", lambda: ["cuda:0", "cuda:1"])
     assert pool.fit(ParallelConfig())[1] == []
+
+
+@pytest.mark.parametrize("devices", [None, ("cuda:0",)])
+def test_one_comfyui_for_each_card_gets_no_warning(two_cards, monkeypatch, devices):
+    monkeypatch.setattr(pool, "gpus", lambda: ["cuda:0"])
+    assert set(pool.fit(ParallelConfig(devices))[1]) < set(ALONE)

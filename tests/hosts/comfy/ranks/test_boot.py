@@ -2,11 +2,15 @@
 
 import argparse
 import copy
+import pickle
+import sys
 
 import pytest
+import torch
 from comfy.cli_args import args
 from comfy_aimdo import control
 
+from blockstride.core.parallel import cards
 from blockstride.hosts.comfy.ranks import boot
 
 
@@ -35,3 +39,17 @@ def test_the_older_library_of_comfyui_0_24_gets_only_what_it_takes(monkeypatch, 
     older = argparse.Namespace(reserve_vram=1.0, **flags)
     assert boot.start_dynamic_vram(older) and boot.give_dynamic_vram(older, 1)
     assert cards == [1]
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_a_rank_pins_memory_only_if_comfyui_may(monkeypatch, disabled):
+    pinned = []
+    runtime = argparse.Namespace(cudaHostRegister=lambda *given: pinned.append(given) or 0)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(cards, "_may_pin", True, raising=False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in ("cpu", "fast_disk", "cuda_malloc", "disable_pinned_memory"):
+        monkeypatch.setattr(args, name, getattr(args, name))
+    flags = pickle.dumps({"disable_pinned_memory": disabled})
+    boot.set_up("cpu", {"root": sys.path[0], "args": flags, "dynamic_vram": False})
+    assert cards.pin(torch.zeros(8), torch.device("cuda:1")) == bool(pinned) == (not disabled)

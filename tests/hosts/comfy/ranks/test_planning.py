@@ -64,7 +64,7 @@ def test_exact_never_gets_slices_that_round_anew(comfy, stored, model_folder):
 
     def slices(name, quality):
         node = "Accelerate", {"quality": quality, "devices": "cpu,cpu"}
-        run = comfy.sample(name, comfy.patch("pretend", memory_mb=0.1), node, cfg=1.0)
+        run = comfy.sample(name, comfy.patch("pretend", memory_mb=0.1, flops=1e6), node, cfg=1.0)
         return "tensor 2" in run.report("Accelerate")["summary"].lower()
 
     assert [slices("wan", "exact"), slices("wan_in_int8", "close"), slices("wan_in_int8", "exact")] == [

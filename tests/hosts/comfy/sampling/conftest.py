@@ -80,3 +80,22 @@ def comfy(driver, model_folder, tmp_path_factory):
     }.items():
         link(base / name, folder)
     return driver(Executor(base))
+
+
+@pytest.fixture
+def slow_cpus(comfy, monkeypatch):
+    """Shows the planner CPUs so slow that ranks pay even for a miniature. Gives the pool, which forgets failures."""
+    from blockstride.core.parallel import survey
+    from blockstride.core.parallel.planner import Card, Link, Machine, Rates
+    from blockstride.hosts.comfy.ranks.pool import POOL
+    from blockstride.hosts.comfy.sampling.host import ComfyHost
+
+    def measured(devices, dtype):
+        cards = tuple(Card(device, 1e12, 1e6, 1e6 * len(devices), 1e10) for device in devices)
+        return Machine(cards, (Link(1e9, 1e-4),) * (len(devices) - 1))
+
+    monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e6, raising=False)
+    monkeypatch.setattr(ComfyHost, "measured", staticmethod(measured))
+    monkeypatch.setattr(ComfyHost, "rates", staticmethod(lambda devices, *rest: (Rates(),) * len(devices)))
+    monkeypatch.setattr(POOL, "_failures", {}, raising=False)
+    return POOL

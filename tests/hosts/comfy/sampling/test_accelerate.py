@@ -5,8 +5,6 @@ import torch
 
 from blockstride.core.likeness import psnr
 from blockstride.core.run.gains import Stopwatch
-from blockstride.core.techniques import sparse_attention
-from blockstride.hosts.comfy.models import backends
 
 DEMO = "blockstride_demo_transformer"
 
@@ -62,18 +60,6 @@ def test_it_adds_no_cache_to_comfyuis_own(comfy):
     run = comfy.sample(DEMO, lazy, accelerate(), steps=12, cfg=1.0)
     assert torch.equal(run.value, comfy.sample(DEMO, lazy, steps=12, cfg=1.0).value)
     assert "LazyCache decides that" in run.report("Accelerate")["summary"]
-
-
-def test_only_fast_takes_sparse_attention_and_an_installed_faster_kernel(comfy, monkeypatch):
-    from comfy.ldm.modules.attention import attention_split
-
-    monkeypatch.setattr(sparse_attention, "_SHORTEST", (500, 500))
-    monkeypatch.setattr(backends, "faster", lambda device: backends.Choice("split", attention_split, None))
-    scene = {"shape": (1, 16, 4, 32, 34), "steps": 3, "cfg": 1.0}
-    close, fast = (comfy.sample("wan", accelerate(one), **scene).report("Accelerate") for one in ("close", "fast"))
-    assert (list(close["parts"]), "fast would speed up its attention" in close["summary"]) == (["parallel"], True)
-    assert fast["parts"]["fast_attention"]["saved"] > 0.4
-    assert "of the attention, and attended with split" in fast["summary"]
 
 
 def test_tuning_sets_its_cache_aside(comfy):

@@ -199,14 +199,25 @@ def test_exact_stays_exact_when_a_rank_runs_out_of_memory(comfy):
     assert torch.equal(ours.value, run(comfy, "wan22", (1, 48, 1, 8, 4), "VAEDecode").value)
 
 
-def test_an_unknown_vae_of_some_size_gets_tiles_from_auto(comfy):
-    def heavy(graph, vae):
-        return comfy.alter(graph, vae, "disguise")
+def test_exact_starts_no_band_that_would_not_fit(comfy):
+    def hungry(graph, vae):
+        return comfy.alter(graph, vae, "estimate", 2**33)
+
+    ours = run(comfy, "wan22", (1, 48, 1, 8, 4), "VAEDecode", 2, hungry)
+    assert "A band would need" in ours.notices("VAE")
+    assert torch.equal(ours.value, run(comfy, "wan22", (1, 48, 1, 8, 4), "VAEDecode").value)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_an_unknown_vae_gets_tiles_from_auto_only_if_it_would_not_fit(comfy, fits):
+    def unknown(graph, vae):
+        return comfy.alter(graph, comfy.alter(graph, vae, "disguise"), "estimate", 1 if fits else 2**27)
 
     shape, tiles = (1, 48, 1, 32, 32), TILES | {"tile_size": 192, "overlap": 32}
-    ours = run(comfy, "wan22", shape, "BlockstrideVAEDecode", 2, heavy, **tiles)
-    assert "so it ran in tiles" in ours.notices("VAEDecode")
-    assert ours.differs_by(run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles)) < EXACT
+    ours = run(comfy, "wan22", shape, "BlockstrideVAEDecode", 2, unknown, **tiles)
+    stock = run(comfy, "wan22", shape, "VAEDecode") if fits else run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles)
+    assert ("so tiles took over" in ours.notices("VAEDecode")) != fits
+    assert ours.differs_by(stock) < EXACT
 
 
 def test_large_frames_return_in_pieces_while_a_progress_bar_runs(comfy):
