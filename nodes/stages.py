@@ -13,7 +13,7 @@ from .parallel import Config
 _EVERY_GPU = ParallelConfig()
 
 
-def _config(tooltip: str = "Gives the devices. Without one, every GPU is used.") -> Any:
+def _config(tooltip: str = "Gives the devices. Without one, every GPU may be used.") -> Any:
     return Config.Input("config", optional=True, tooltip=tooltip)
 
 
