@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patches.state import Dice, Snapshot, read
+from ..patches.dice import Dice
+from ..patches.state import Snapshot, read
 from ..split.agreement import is_close
 
 _PROBED_ROWS = 19

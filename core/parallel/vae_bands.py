@@ -21,8 +21,8 @@ class Bands(TorchFunctionMode):
     """While active, convolutions see their neighbours' edge rows and group norms see the whole picture's statistics.
 
     It works on torch's functions, below the modules, so a video decoder's time cache and the host's weight casting
-    stay as they are. Padding may add one row at most to each side. Noise is drawn for the whole picture, so ranks
-    must be seeded alike.
+    stay as they are. Padding may add one row at most to each side. Each rank draws the whole picture's noise, so
+    their generators must be in the same state.
     """
 
     def __init__(self, group: Group, counts: Sequence[int], attends: bool = False) -> None:
@@ -40,7 +40,9 @@ class Bands(TorchFunctionMode):
         if func in _PADDING_AT and args[_PADDING_AT[func]][ROW_AXIS]:
             return self._convolve(func, args, kwargs)
         if func is F.pad and any(args[1][2:4]):
-            return self._pad(func(*args, **kwargs), *args[1][2:4])
+            wraps = "circular" in (*args[2:3], kwargs.get("mode"))
+            top, bottom = args[1][2:4]
+            return self._pad(func(*args, **kwargs), top, bottom, wraps)
         if func is F.scaled_dot_product_attention and self._attends:
             return self._attend(*args, **kwargs)
         if func is torch.randn_like:
@@ -79,11 +81,20 @@ class Bands(TorchFunctionMode):
         arrival = self._group.exchange(sent.view(-1), sizes, sizes)
         return lambda: dict(zip(edges.values(), arrival().view(sent.shape), strict=True))
 
-    def _pad(self, padded: Tensor, top: int, bottom: int) -> Tensor:
+    def _halos_in_a_circle(self, band: Tensor) -> dict[int, Tensor]:
+        """Return the rows above and below the band, where the picture's last row lies above its first."""
+        rank, size = self._group.rank, self._group.size
+        own_edges = torch.cat([band[..., :1, :], band[..., -1:, :]], ROW_AXIS)
+        edges = self._group.gather(own_edges, [2] * size, ROW_AXIS).split(1, ROW_AXIS)
+        return {0: edges[2 * rank - 1], -1: edges[2 * (rank + 1) % len(edges)]}
+
+    def _pad(self, padded: Tensor, top: int, bottom: int, wraps: bool) -> Tensor:
         """Between bands, the neighbours' rows replace the padding."""
         if {top, bottom} - {0, 1}:
             raise Misfit(f"row bands can't be padded by {top} and {bottom}")
-        for row, halo in self._halos(padded[..., top : padded.shape[ROW_AXIS] - bottom, :])().items():
+        band = padded[..., top : padded.shape[ROW_AXIS] - bottom, :]
+        halos = self._halos_in_a_circle(band) if wraps else self._halos(band)()
+        for row, halo in halos.items():
             if (top, bottom)[row]:
                 padded.narrow(ROW_AXIS, row, 1).copy_(halo)
         return padded

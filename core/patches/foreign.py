@@ -52,8 +52,27 @@ def is_foreign(value: Any) -> bool:
 
 def is_local(value: Any) -> bool:
     """Whether it is foreign and no installed library's, so that its globals are a patch's state."""
-    file = getattr(sys.modules.get(_own_home(code := code_of(value))), "__file__", None) or ""
-    return not (_is_stock(_own_home(code)) or "site-packages" in file or "dist-packages" in file)
+    return _is_local(_own_home(code_of(value)))
+
+
+def is_local_file(value: Any) -> bool:
+    """Return whether it is a Python module whose variables are a patch's state."""
+    return type(value) is ModuleType and _is_local(value.__name__)
+
+
+def _is_local(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not (_is_stock(module) or "site-packages" in file or "dist-packages" in file)
+
+
+def is_comfyuis_node(value: Any) -> bool:
+    """Return whether its code is that of one of ComfyUI's own nodes, whose files are loaded as a pack's are."""
+    return Path(home(value)).parent.name == "comfy_extras" or home(value).startswith("comfy_extras.")
+
+
+def is_undeclared(value: Any) -> bool:
+    """Return whether it is another pack's or the user's code, about which its author has promised nothing."""
+    return is_foreign(value) and not is_trusted(value) and not is_comfyuis_node(value)
 
 
 def is_calling(frame: FrameType) -> bool:
@@ -129,6 +148,12 @@ def _methods(kind: Any) -> frozenset[str]:
     return frozenset(name for name in dir(kind) if isinstance(getattr(kind, name, None), FunctionType))
 
 
+def on_every_module() -> list[Any]:
+    """Return the hooks that others have registered with torch itself."""
+    registry = nn.modules.module
+    return [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]
+
+
 def in_class(kind: type) -> dict[str, Any]:
     """The methods that others have put into a class."""
     methods = ((name, one) for name, one in vars(kind).items() if isinstance(one, FunctionType | staticmethod))
@@ -200,8 +225,9 @@ def _pack(code: Any) -> str:
 
 
 def _computes(kind: type) -> bool:
-    """Another format's layers, as GGUF's, are no patch."""
-    return bool(vars(kind).keys() & {"forward", "__call__"}) and not issubclass(kind, nn.Linear)
+    """Return whether it has a forward of its own. The linear layers of a library for quantising are no patch."""
+    is_a_librarys_layer = issubclass(kind, nn.Linear) and not is_local(kind)
+    return bool(vars(kind).keys() & {"forward", "__call__"}) and not is_a_librarys_layer
 
 
 def digest(value: Any) -> str:

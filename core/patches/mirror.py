@@ -1,77 +1,35 @@
 """Keeps the ranks' copies of a model's attributes and of its patches like the host's, for one run.
 
 The host has the true state. Before a call it sends what has changed there, and afterwards it takes over what the call
-has changed on the first rank. So a patch may keep state, and share it with code that runs on the host.
+has changed on the first rank. So a patch may keep state, and share it with code that runs on the host. State that can't
+be read in full is never sent, so its run stays in one process.
 """
 
 import sys
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property
-from itertools import chain
-from operator import is_
-from random import Random
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..workers.wire import Parcel, opened, pack
+from ..workers.wire import CannotSend, Parcel, Refusal, opened, pack
 from . import foreign
-from .state import GONE, Attributes, Contents, Dice, Snapshot, View, difference, reachable, read, write
+from .dice import Dice
+from .state import GONE, ITEMS, Attributes, Contents, View, difference, reachable, read, write
+from .tracking import Additions, Tracker, memory_of, own_references
+from .writes import WriteWatch
 
 Change = tuple[Any, Contents]
 """Its owner is a module's path, None for the dice, or the thing itself."""
 _WIDTHS = "in_features", "out_features", "normalized_shape"  # a rank's layers may have been cut
-_SDPA = "scaled_dot_product_attention"
 
 
 class Update(NamedTuple):
     new: dict[int, Any]
     changes: list[Change]
     dropped: list[int]
-
-
-class _Additions(View):
-    """What others have put into a class, or into a file of the host's."""
-
-    def __init__(self, owner: type | ModuleType) -> None:
-        self.owner = owner
-
-    def read(self) -> Contents:
-        if self.owner is torch.nn.functional:  # a script's usual way to another kernel
-            return {_SDPA: kernel} if foreign.is_foreign(kernel := getattr(self.owner, _SDPA)) else {}
-        return foreign.in_class(self.owner) if isinstance(self.owner, type) else foreign.in_file(self.owner)
-
-    def write(self, change: Contents) -> None:
-        """Only the host changes these."""
-
-
-class _Glance:
-    """Tells quickly whether some containers hold other objects than when it was last asked."""
-
-    def __init__(self, containers: Sequence[Collection[Any]]) -> None:
-        self._containers, self._lengths, self._items = containers, list[int](), list[Any]()
-
-    def has_changed(self) -> bool:
-        lengths, items = list(map(len, self._containers)), list(chain.from_iterable(self._containers))
-        changed = lengths != self._lengths or not all(map(is_, items, self._items))
-        self._lengths, self._items = lengths, items
-        return changed
-
-
-def _parts(thing: Any) -> list[Collection[Any]]:
-    """For a glance. Empty for what must be read in full."""
-    if isinstance(thing, list | set | deque):
-        return [thing]
-    if isinstance(thing, FunctionType | type | Tensor | torch.Generator | Random):
-        return []
-    return [(own := thing if isinstance(thing, dict) else vars(thing)).keys(), own.values()]
-
-
-def _sent(thing: Any, change: Contents) -> Contents:
-    return {"sum": thing.clone()} if isinstance(thing, Tensor) else change
 
 
 def _found(reflection: Any, name: int | str) -> Any:
@@ -83,35 +41,48 @@ def _on_a_rank(rank: Any, key: Hashable, name: int | str) -> Any:
     return _found(rank.kept[key].reflection, name)
 
 
+def _is_of_the_model(owner: Any) -> bool:
+    return isinstance(owner, str | type | ModuleType)
+
+
 class Mirror:
     """The host's side."""
 
     def __init__(
-        self, key: Hashable, views: Mapping[str, Attributes], blocks: Sequence[nn.Module], device: torch.device,
-        has: Callable[[str, Any, Any], bool], stops: tuple[type, ...] = (),
-    ) -> None:  # fmt: skip
-        """`has` tells the attributes that ranks already have. What `stops` names is not looked into."""
-        self._key, self._stops, self.modules = key, stops, {path: view.module for path, view in views.items()}
-        self._blocks, self.between_blocks = blocks, False
+        self,
+        key: Hashable,
+        views: Mapping[str, Attributes],
+        blocks: Sequence[nn.Module],
+        device: torch.device,
+        on_ranks: Callable[[str, Contents], Contents],
+        watch: WriteWatch,
+        stops: tuple[type, ...] = (),
+    ) -> None:
+        """`on_ranks` gives what ranks already have of a module's attributes. What `stops` names is not looked into."""
+        self._key = key
+        self._stops = stops
+        self._blocks = blocks
+        self.modules = {path: view.module for path, view in views.items()}
         self.things: dict[int, Any] = {}
-        self.known: dict[int, tuple[Any, ...]] = {id(one): (_on_a_rank, key, at) for at, one in self.modules.items()}
+        self.known: dict[int, Any] = {id(module): (_on_a_rank, key, path) for path, module in self.modules.items()}
         """For `pack`. A host may add what else ranks have their own of."""
-        self.unsettled = False
-        """Whether host code has changed a patch's numbers since the first call, as for a step's."""
         self.code: list[Any] = []
         """What others have done to the modules."""
+        self.between_blocks = False
         self.version = 0
         """Counts the updates that changed a module or a class."""
-        self._contents: dict[int, Contents] = {}
-        self._views: dict[Hashable, tuple[Any, View, Contents]] = {None: (None, Dice(device), {})}
+
+        self._views: dict[Any, View] = {None: Dice(device), **views}
+        self._of_model = Tracker(watch)
+        self._of_model.add(None, self._views[None], {})
         for path, view in views.items():
-            self._views[path] = path, view, {name: one for name, one in view.read().items() if has(path, name, one)}
+            self._of_model.add(path, view, on_ranks(path, view.read()))
         classes = foreign.classes_of(self.modules.values())
-        owners: list[Any] = [*classes, *foreign.files_of(classes), torch.nn.functional]
-        self._views |= {owner: (owner, _Additions(owner), {}) for owner in owners}
-        hooks = [vars(module)[name] for module in self.modules.values() for name in foreign.HOOKS]
-        self._of_modules = _Glance([one.values() for one in (*map(vars, [*self.modules.values(), *owners]), *hooks)])
-        self._of_things, self._others = _Glance([]), list[int]()
+        for owner in (*classes, *foreign.files_of(classes), torch.nn.functional):
+            self._of_model.add(owner, Additions(owner), {})  # type: ignore[arg-type]
+        self._of_things = Tracker(watch)
+        self._new: dict[int, Contents] = {}
+        self._refused: list[Any] = []
         self._taken_over: list[Change] = []
         self._waiting: list[Change] = []
         self._count = 0
@@ -119,81 +90,90 @@ class Mirror:
     def _stop(self, value: Any) -> bool:
         return id(value) in self.known or isinstance(value, self._stops)
 
+    def _refuse(self, value: Any, why: str = "") -> None:
+        """Have `pack` refuse whatever holds it, so that the host can name the patch."""
+        self._refused.append(value)  # its id must stay its own
+        self.known[id(value)] = Refusal(why or f"it holds a {type(value).__name__}, whose state can't be compared")
+
     def has_changes(self) -> bool:
         """Other than of the dice. They wait for the next update."""
         self._waiting += self._hosts_changes()
         return any(owner is not None for owner, _ in self._waiting)
 
     def _hosts_changes(self) -> list[Change]:
-        changes: list[Change] = []
-        for name in self._views if self._of_modules.has_changed() else [None]:
-            owner, view, old = self._views[name]
-            if change := difference(old, new := view.read()):
-                changes.append((owner, change))
-                self._views[name] = owner, view, new
-        for number in self.things if self._of_things.has_changed() else self._others:
-            if change := difference(self._contents[number], new := read(thing := self.things[number])):
-                changes.append((thing, _sent(thing, change)))
-                self._contents[number] = new
+        changes: list[Change] = [(owner, change) for owner, change, _ in self._of_model.changes()]
+        for number, change, _ in self._of_things.changes():
+            thing = self.things[number]  # type: ignore[index]
+            self._check_that_it_stands_alone(thing, change)
+            changes.append((thing, change))
         return changes
+
+    def _check_that_it_stands_alone(self, thing: Any, change: Contents) -> None:
+        """Views of one array reach the ranks as copies, where a write to one would not show in the other."""
+        if ITEMS in change and (memory := memory_of(thing)):
+            others = (other for other in self.things.values() if other is not thing)
+            if any(memory & memory_of(other) for other in others):
+                raise CannotSend("a patch keeps state in several views of one array")
 
     def update(self, roots: Sequence[Any] = ()) -> Update | None:
         """What ranks need before a call that holds `roots`. Tell `sent` once it has been packed."""
-        changes, new = [*self._waiting, *self._hosts_changes()], {}
-        numbers = (one for owner, change in changes if owner is not None for one in change.values())
-        self.unsettled |= bool(self.version) and any(type(one) in (int, float) for one in numbers)
-        if not self.version or any(isinstance(owner, str | type | ModuleType) for owner, _ in changes):
+        if hooks := foreign.on_every_module():
+            raise CannotSend(f"{foreign.name_of(hooks[0])} hooks every module of this process")
+        changes = [*self._waiting, *self._hosts_changes()]
+        if not self.version or any(_is_of_the_model(owner) for owner, _ in changes):
             self._find_code()
-        changes, self._taken_over, self._waiting = [*self._taken_over, *changes], [], []
-        given = (change for owner, change in changes if not (owner is None or isinstance(owner, Tensor)))
-        for thing, contents in reachable([*roots, *(one for change in given for one in change.values())], self._stop):
+        changes = [*self._taken_over, *changes]
+        self._taken_over = []
+        self._waiting = []
+        new = {}
+        given = (value for owner, change in changes if owner is not None for value in change.values())
+        for thing, contents in reachable([*roots, *given], self._stop, self._refuse):
+            if isinstance(thing, dict | set) and any(type(key) is int and key in self.known for key in thing):
+                self._refuse(thing, "it knows layers by their id, which is another on each rank")
             self._count += 1
-            new[self._count], self._contents[self._count] = thing, contents
+            new[self._count] = thing
+            self._new[self._count] = contents
             if isinstance(thing, FunctionType | type) and foreign.is_local(thing) and foreign.is_importable(thing):
                 changes.append((thing, contents))  # it travels by name, without them
         return Update(new, changes, self._drop()) if new or changes else None
 
     def _find_code(self) -> None:
-        model, inside = self.modules[""], {one for block in self._blocks for one in block.modules()}
-        self.code, self.version = foreign.within(model), self.version + 1
-        hooked = any(vars(block)[hooks] for block in self._blocks for hooks in foreign.HOOKS)
-        outside = (one for one in self.modules.values() if one not in inside)
-        self.between_blocks = bool(self.code) and (hooked or bool(foreign.within(model, outside)))
+        model = self.modules[""]
+        self.code = foreign.within(model)
+        self.version += 1
+        inside = {module for block in self._blocks for module in block.modules()}
+        outside = (module for module in self.modules.values() if module not in inside)
+        is_hooked = any(vars(block)[hooks] for block in self._blocks for hooks in foreign.HOOKS)
+        self.between_blocks = bool(self.code) and (is_hooked or bool(foreign.within(model, outside)))
 
     def sent(self, update: Update) -> None:
         self.things |= update.new
-        self.known |= {id(thing): (_on_a_rank, self._key, number) for number, thing in update.new.items()}
-        parts = {number: _parts(thing) for number, thing in self.things.items()}
-        self._of_things = _Glance([part for some in parts.values() for part in some])
-        self._of_things.has_changed()
-        self._others = [number for number, some in parts.items() if not some]
+        for number, thing in update.new.items():
+            self.known[id(thing)] = _on_a_rank, self._key, number
+            self._of_things.add(number, thing, self._new.pop(number))
 
     def _drop(self) -> list[int]:
-        """The things that nothing else refers to any more, such as the last step's tensors."""
-        self._of_things, self.things[0] = _Glance([]), object()
+        """Forget the things that nothing else refers to any more, such as the last step's tensors."""
+        self.things[0] = object()  # it shows how many references are our own
+        self._of_things.add(0, self.things[0], {})
         counts = {number: sys.getrefcount(self.things[number]) for number in self.things}
-        del self.things[0]
-        dropped = [number for number in self.things if counts[number] <= counts[0]]
+        dropped = [number for number in counts if counts[number] <= counts[0] + own_references(self.things[number])]
         for number in dropped:
-            del self.known[id(self.things.pop(number))], self._contents[number]
-        return dropped
+            self._of_things.remove(number)
+            self.known.pop(id(self.things.pop(number)), None)
+        return [number for number in dropped if number]
 
     def take_over(self, parcel: Parcel, device: torch.device) -> None:
         """What a call has changed on a rank. The next update gives it to all."""
         for owner, change in opened(parcel, device, self):
             if owner is None or isinstance(owner, str):
-                _, view, old = self._views[owner]
-                view.write(change)
-                self._views[owner] = owner, view, {k: v for k, v in (old | change).items() if v is not GONE}
+                self._views[owner].write(change)
+                self._of_model.accept(owner, change)
             else:
+                self._check_that_it_stands_alone(owner, change)
                 write(owner, change)
-                self._contents[self.known[id(owner)][2]] = read(owner)
+                self._of_things.accept(self.known[id(owner)][2], change)
             self._taken_over.append((owner, change))
-
-    def patches(self, roots: Iterable[Any]) -> list[tuple[Any, Contents]]:
-        """All that this code and the code on the modules can reach, as it is now."""
-        own = {id(thing) for thing in self.things.values()}
-        return list(reachable([*roots, *self.code], lambda value: id(value) not in own and self._stop(value)))
 
 
 class Reflection:
@@ -203,17 +183,24 @@ class Reflection:
         self, modules: Mapping[str, nn.Module], device: torch.device, kept: Iterable[str], is_own: Callable[[str], bool]
     ) -> None:
         """`kept` are the paths of attributes that are this rank's own, since its weights are cut."""
-        self.modules, self.things, self._kept, self._dice = modules, dict[int, Any](), set(kept), Dice(device)
+        self.modules = modules
+        self.things: dict[int, Any] = {}
+        self._kept = set(kept)
+        self._dice = Dice(device)
+        self._views = {path: Attributes(module, is_own) for path, module in modules.items()}
         self._originals: dict[tuple[Any, Any], Any] = {}
-        self._before, self._is_own = Snapshot([]), is_own
-
-    @cached_property
-    def _views(self) -> dict[str, Attributes]:
-        return {path: Attributes(module, self._is_own) for path, module in self.modules.items()}
+        self._writes = WriteWatch()
+        self._tracker = Tracker(self._writes)
+        self._tracks_modules = False
+        self._dice_before: Contents = {}
+        self._has_patches = False
 
     def apply(self, update: Update) -> None:
         self.things |= update.new
+        for number, thing in update.new.items():
+            self._tracker.add(number, thing, read(thing))
         for number in update.dropped:
+            self._tracker.remove(number)
             del self.things[number]
         for owner, change in update.changes:
             if isinstance(owner, str):
@@ -233,20 +220,28 @@ class Reflection:
                 is_method = hasattr(type(self.modules[path]), str(key))
                 self._views[path].write({key: original if value is GONE and is_method else value})
 
-    def watch(self, patches: bool) -> None:
-        """Before a call. Without `patches`, only the dice are watched."""
-        things = [self._dice, *self.things.values(), *self._views.values()] if patches else [self._dice]
-        self._before = Snapshot((thing, read(thing)) for thing in things)
+    @contextmanager
+    def watching(self, has_patches: bool) -> Iterator[None]:
+        """Have `changes` tell what happens meanwhile. Without patches, the modules are the model's own affair."""
+        self._dice_before = self._dice.read()
+        self._has_patches = has_patches
+        if has_patches and not self._tracks_modules:
+            self._tracks_modules = True
+            for path, view in self._views.items():
+                self._tracker.add(path, view, {})
+        if has_patches:
+            self._tracker.changes()
+        with self._writes if has_patches and self._tracker.needs_watch else nullcontext():
+            yield
 
     def changes(self) -> list[Change]:
-        """Since `watch`."""
-        changes, found = self._before.changes(), list[Change]()
-        paths = {id(view): path for path, view in self._views.items()} | {id(self._dice): None} if changes else {}
-        for thing, change in changes:
-            found.append((paths.get(id(thing), thing), _sent(thing, change)))
-            for key in change if isinstance(thing, Attributes) else ():
-                self._originals.setdefault((found[-1][0], key), self._before.held[id(thing)][1].get(key, GONE))
-        self._before = Snapshot([])
+        """Return what has changed since `watching` began."""
+        drawn = difference(self._dice_before, self._dice.read())
+        found: list[Change] = [(None, drawn)] if drawn else []
+        for name, change, earlier in self._tracker.changes() if self._has_patches else ():
+            found.append((self.things[name] if isinstance(name, int) else name, change))
+            for key in change if isinstance(name, str) else ():
+                self._originals.setdefault((name, key), earlier.get(key, GONE))
         return found
 
     def packed(self, changes: list[Change]) -> Parcel:
@@ -257,4 +252,6 @@ class Reflection:
         """Leaves the model as it was sent."""
         for (owner, key), value in self._originals.items():
             write(self._views[owner] if isinstance(owner, str) else owner, {key: value})
-        self._originals, self.things = {}, {}
+        self._originals = {}
+        self.things = {}
+        self._tracker = Tracker(self._writes)

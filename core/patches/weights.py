@@ -1,16 +1,21 @@
-"""Notices that a model's layers or weights have changed. Of each weight it reads only a few numbers."""
+"""Tells whether a model's weights are still what ranks were given: by all their bytes, or by watching for writes."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import chain
+import os
+import zlib
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, repeat
 from operator import is_
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .writes import WriteWatch, plain_tensors, raw_bytes
+
 KINDS = "_parameters", "_buffers"
-_SAMPLES = 31
+Place = tuple[str, str, str]
+"""Of a weight: its module's path, one of `KINDS`, and its name."""
+_MOST_THREADS = 8  # by then the RAM is the limit
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
@@ -18,37 +23,46 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
         yield from ((kind, name, tensor) for name, tensor in vars(module)[kind].items() if tensor is not None)
 
 
-def samples(weight: Tensor, count: int = _SAMPLES) -> Tensor | None:
-    """A view, of a plain weight in RAM."""
-    plain = type(weight) in (nn.Parameter, Tensor) and weight.is_cpu and weight.is_contiguous()
-    return weight.detach().view(-1)[:: weight.numel() // count + 1] if plain else None
+def weights_of(model: nn.Module) -> dict[Place, Tensor]:
+    """Return all of a model's parameters and buffers."""
+    modules = model.named_modules()
+    return {(path, kind, name): tensor for path, module in modules for kind, name, tensor in own_tensors(module)}
 
 
-def version(weight: Tensor) -> int:
-    """Work on `weight.data`, as in fusing a LoRA, leaves it as it was."""
-    return 0 if weight.is_inference() else weight._version
+def digest(weight: Tensor) -> Hashable:
+    """Return something that is equal for two weights only if their layouts and all their bytes are."""
+    parts: list[Hashable] = []
+    for part in plain_tensors(weight):
+        if part.is_meta:
+            parts.append((part.dtype, tuple(part.shape), (), 0))
+            continue
+        strides = () if part.is_contiguous() else part.stride()
+        with raw_bytes(part) as data:
+            parts.append((part.dtype, tuple(part.shape), strides, zlib.crc32(data)))
+    return tuple(parts)
 
 
-class Weights:
-    """Quick enough to be asked before every call."""
+def digests(weights: Iterable[Tensor], dtypes: Iterable[torch.dtype | None] = ()) -> list[Hashable]:
+    """Return the digest of each, as it would be in its dtype if one is given. It reads them on several threads."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def digest_as(weight: Tensor, dtype: torch.dtype | None) -> Hashable:
+        return digest(weight.detach().to(dtype) if dtype else weight)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        return list(threads.map(digest_as, weights, chain(dtypes, repeat(None))))
+
+
+class WatchedWeights:
+    """Notices within a run that a model's layers or weights have changed. It is quick enough for every call."""
+
+    def __init__(self, model: nn.Module, watch: WriteWatch) -> None:
         self._dicts = [vars(module)[kind].values() for module in model.modules() for kind in (*KINDS, "_modules")]
         self._members = list(chain.from_iterable(self._dicts))
-        self._weights = [one for one in self._members if type(one) in (nn.Parameter, Tensor)]
-        self._views = defaultdict[torch.dtype, list[Tensor]](list)
-        for view in (view for view in map(samples, self._weights) if view is not None):
-            self._views[view.dtype].append(view)
-        self._seen = self._read()
-
-    def _read(self) -> Any:
-        values = [torch.cat(views).view(torch.uint8).numpy().tobytes() for views in self._views.values()]
-        return values, list(map(version, self._weights)), list(map(Tensor.data_ptr, self._weights))
+        self._watch = watch
+        self._storages = {address for weight in weights_of(model).values() for address in watch.add(weight)}
 
     def have_changed(self) -> bool:
         members = list(chain.from_iterable(self._dicts))
-        return (
-            len(members) != len(self._members)
-            or not all(map(is_, members, self._members))
-            or self._read() != self._seen
-        )
+        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+            return True
+        return not self._storages.isdisjoint(self._watch.written)

@@ -34,8 +34,6 @@ class Needs(NamedTuple):
     """Whether something between the blocks may look at any token."""
     batch: str = ""
     """Why samples may depend on each other."""
-    unsettled: bool = False
-    """Whether the host changes a patch's numbers from call to call, so that no call's proof holds for the next."""
 
 
 class Label(NamedTuple):

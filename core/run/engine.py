@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -195,10 +194,7 @@ def end(rank: Rank, key: Hashable) -> None:
 
 
 def reflect(rank: Rank, key: Hashable, update: Update) -> None:
-    engine: Engine = rank.kept[key]
-    engine.reflection.apply(update)
-    if any(isinstance(owner, str | type | ModuleType) for owner, _ in update.changes):
-        engine.learnt.in_classes.clear()
+    rank.kept[key].reflection.apply(update)
 
 
 class Ask(NamedTuple):
@@ -224,13 +220,12 @@ def evaluate(rank: Rank, key: Hashable, ask: Ask) -> Reply:
     bands, pipelines = team.layout.bands if in_bands else 1, list[Pipeline]()
     try:
         work = engine.adapter.work(ask.payload, team)
-        if ask.splitting:
-            engine.reflection.watch(bool(ask.needs.patch))
         proceed: Callable[[Pass], Any] = partial(_forward, engine, work, memory, pipelines, ask.splitting, findings)
         for name, technique in reversed(engine.techniques.items()):
             proceed = partial(technique.around, ask.orders[name], proceed=proceed) if name in ask.orders else proceed
-        for band in range(bands):
-            output = proceed(Pass(mesh, ask.needs, engine.family, band, bands))
+        with engine.reflection.watching(bool(ask.needs.patch)) if ask.splitting else nullcontext():
+            for band in range(bands):
+                output = proceed(Pass(mesh, ask.needs, engine.family, band, bands))
     except (Misfit, ExchangeError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -289,7 +284,7 @@ def _forward(
     model, mesh, layers, args, kwargs = engine.model, one.mesh, list(one.layers), work.args, work.kwargs
     family, known = engine.family if not asked or asked.records else None, asked.verdicts if asked else {}
     whole = one.needs.between_blocks or bool(family and family.alternating) or known.get(BETWEEN) == TOGETHER
-    gathers = whole or one.needs.unsettled or not are_all_by_record(known)
+    gathers = whole or not are_all_by_record(known)
     if family and memory is not None:
         one = replace(one, sharding=Band(family, engine.depth, mesh, memory, one.band, one.bands))
     elif family and mesh.size(*SEQUENCE) > 1:

@@ -107,15 +107,21 @@ class Host(ABC):
         """Whether they have changed since `send`, which can then be called again in the middle of a run."""
         return False
 
+    def end(self) -> None:  # noqa: B027
+        """Undo what `send` has set up in this process."""
+
     def needs(self, call: HostCall) -> Needs:
         """The call's own, with what follows from the code on the model's modules."""
         needs, mirror = call.needs, self.mirror
         if not (mirror and (mirror.code or needs.patch)):
             return needs
-        patch, between = needs.patch or self.name(mirror.code[0]), needs.between_blocks or mirror.between_blocks
-        tokens, unsettled = needs.tokens or bool(mirror.code), needs.unsettled or mirror.unsettled
+        patch = needs.patch or self.name(mirror.code[0])
         self._blamed = ", ".join(dict.fromkeys([patch, *map(self.name, mirror.code)]))
-        return needs._replace(patch=patch, between_blocks=between, tokens=tokens, unsettled=unsettled)
+        return needs._replace(
+            patch=patch,
+            between_blocks=needs.between_blocks or mirror.between_blocks,
+            tokens=needs.tokens or bool(mirror.code),
+        )
 
     def name(self, patch: Any) -> str:
         """As the user knows it."""

@@ -42,7 +42,7 @@ class Judge:
         if host.mirror and host.mirror.version > self._version:
             self._version = host.mirror.version
             proofs.model_has_changed()
-        patches = verdicts.of_patches(host.mirror.patches(call.patches)) if host.mirror and call.needs.patch else ""
+        patches = str(host.workload.fingerprint) if call.needs.patch else ""
         degrees = [self._layout.degrees[axis] for axis in TEAM]
         key = proofs.key(str(degrees), str(placement.dtype), str(verdicts.of_arguments(call.arguments)), patches)
         tries_batch = parts > 1 and BATCH not in proofs[None] and not call.store  # which the trial would overwrite

@@ -308,6 +308,7 @@ class Run:
         if self._dispatcher and self._begun:
             self._dispatcher.pool.tell(self._dispatcher.workers, engine.end, self.host.key)
             self._dispatcher.pool.rest()
+        self.host.end()
         self._begun, self._filled = False, set()
 
     def close(self) -> None:

@@ -23,7 +23,6 @@ from ..parallel.mesh import Mesh
 from ..parallel.rows import Span, shares, spans
 from ..parallel.tensor import is_linear
 from ..patches.foreign import is_foreign
-from ..patches.state import Attributes
 from .agreement import Agreement, numbers
 
 Attend = Callable[[Tensor, Tensor, Tensor, Any, Kernel], Tensor]
@@ -50,11 +49,7 @@ class Pieces:
 
     def __init__(self) -> None:
         self._of: dict[nn.Module, list[_Piece]] = {}
-        self._views: dict[nn.Module, list[Attributes]] = {}
         self.by_rows: dict[Hashable, bool] = {}
-
-    def views(self, block: nn.Module) -> list[Attributes]:
-        return self._views.setdefault(block, list(map(Attributes, block.modules())))
 
     def of(self, block: nn.Module) -> list[_Piece]:
         if block not in self._of:

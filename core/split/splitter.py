@@ -2,7 +2,8 @@
 
 A block without a verdict is proved in the call that meets it. It first runs replicated, on copies, and then by each
 faster split until one gives the same rows. The result that counts is that split's own, so a later call gives the same
-bits.
+bits. A proof holds only for the host's own code and for what is declared token-wise. What other code does in one call
+says nothing of the next, so a block that it can reach always runs replicated.
 """
 
 import zlib
@@ -10,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,7 +24,9 @@ from ..blocks.compiled import Tracing
 from ..blocks.seam import Call, Layer, Outputs, Run, beneath, through
 from ..parallel.pipefusion import Band
 from ..patches import foreign
-from ..patches.state import Dice, Snapshot, reachable, read
+from ..patches.dice import Dice
+from ..patches.state import Attributes, Snapshot, reachable, read
+from ..patches.tracking import Glance
 from .agreement import Agreement, has_nan, is_close, numbers
 from .lean import Lean, Plan
 from .replicated import BLOCK, Pieces, Replicated
@@ -71,12 +74,24 @@ class Learnt:
     """Those that are split where there is no record."""
     pieces: Pieces = field(default_factory=Pieces)
     plans: dict[Hashable, Plan] = field(default_factory=dict)
-    in_classes: dict[nn.Module, list[Any]] = field(default_factory=dict)
-    """For each block, what others have done to its classes. It is emptied when the host sends changes."""
     calls: int = 0
     """Those that had more than asides."""
     first: Any = ()
     """The sums of the latest call's first inputs."""
+    _in_classes: dict[nn.Module, list[Any]] = field(default_factory=dict)
+
+    @cached_property
+    def _code(self) -> Glance:
+        classes = foreign.classes_of(self.paths)
+        return Glance([vars(owner).values() for owner in (*classes, *foreign.files_of(classes))])
+
+    def in_classes(self, model: nn.Module, block: nn.Module) -> list[Any]:
+        """Return what others have done to a block's classes and files, which may be for this one call of it."""
+        if self._code.has_changed():
+            self._in_classes.clear()
+        if block not in self._in_classes:
+            self._in_classes[block] = foreign.in_classes(model, block.modules())
+        return self._in_classes[block]
 
 
 class _Block(NamedTuple):
@@ -196,14 +211,12 @@ class Splitter:
 
     def _described(self, module: nn.Module, args: Any, run: Callable[[Any], Any], method: str = "") -> _Block:
         patched, theirs = self._patches_of(module, args) if self._one.needs.patch else ([], [])
-        manner = " ".join([method, *of_a_call(args), *map(foreign.name_of, theirs)])
+        manner = " ".join([method, *of_a_call(args), *map(foreign.digest, theirs)])
         entry = f"{self._learnt.paths[module]} {zlib.crc32(manner.encode()):x}"
         return _Block(module, args, run, patched, theirs, entry)
 
     def _patches_of(self, module: nn.Module, args: Any) -> tuple[list[nn.Module], list[Any]]:
-        if module not in self._learnt.in_classes:
-            self._learnt.in_classes[module] = foreign.in_classes(self._adapter.model, module.modules())
-        in_classes = self._learnt.in_classes[module]
+        in_classes = self._learnt.in_classes(self._adapter.model, module)
         own = {one: _unknown(foreign.on(one, hooks=one is not module)) for one in module.modules()}
         patched = [one for one, code in own.items() if code or foreign.has_changed_class(one, in_classes)]
         around = _unknown([*in_classes, *filter(callable, args.values()), *self._adapter.patches_in(args)])
@@ -218,7 +231,7 @@ class Splitter:
             self._learnt.first = self.agreement.sums(given)
 
     def _verdict(self, block: _Block) -> str | None:
-        if block.theirs and self._one.needs.unsettled:
+        if any(map(foreign.is_undeclared, block.theirs)):
             return REPLICATED
         split = self.found.get(block.entry) or self._asked.verdicts.get(block.entry)
         return REPLICATED if split == LEAN and NO_LEAN in self._asked.verdicts else split
@@ -270,7 +283,7 @@ class Splitter:
 
     def _state(self, block: _Block) -> Snapshot:
         roots = [*block.theirs, *(one for one in block.args.values() if not numbers(one) or isinstance(one, dict))]
-        views = self._learnt.pieces.views(block.module)
+        views = [Attributes(module, self._adapter.is_own) for module in block.module.modules()]
         found = reachable([*roots, *views], self._is_the_hosts)
         return Snapshot([(self._dice, read(self._dice)), *found])
 

@@ -1,10 +1,10 @@
-"""What has been proved of a model, under a key that changes with its code and its patches but not with its sizes."""
+"""What has been proved of a model, under a key that changes with its code and its switches but not with its sizes."""
 
 import hashlib
 import inspect
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,6 @@ from torch import nn
 
 from .. import drafts
 from ..patches import foreign
-from ..patches.state import Contents
 
 RECORD, LEAN, REPLICATED = SPLITS = "record", "lean", "replicated"
 """A block's verdict, under its path. The fastest comes first."""
@@ -101,19 +100,6 @@ def of_a_call(args: Mapping[Any, Any]) -> list[str]:
 def are_all_by_record(known: Mapping[str, str]) -> bool:
     """Whether no block of the chain needs whole tensors."""
     return not any(split in (LEAN, REPLICATED) for entry, split in known.items() if not entry.startswith(ASIDE))
-
-
-def of_patches(things: Iterable[tuple[Any, Contents]]) -> str:
-    """Their code, and which of their settings are on."""
-    facts = set()
-    for thing, contents in things:
-        if isinstance(thing, torch.Tensor):
-            continue
-        if callable(thing):
-            facts.add(foreign.digest(thing))
-        settings = ((key, _roughly(one)) for key, one in contents.items() if isinstance(key, str | int))
-        facts |= {f"{foreign.name_of(thing)} {key} {one}" for key, one in settings if one is not None}
-    return digest(sorted(facts))
 
 
 class Verdicts:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..patches.writes import raw_bytes
 from .wire import Parcel
 
 _SMALLEST, _BUDGET = 1 << 16, 128 << 20
@@ -29,11 +30,17 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def _kept(bits: Tensor) -> Tensor | bytearray:
     """In RAM, a bytearray is compared several times as fast as a tensor."""
-    return bytearray(bits.numpy().data) if bits.is_cpu else bits.clone()
+    if not bits.is_cpu:
+        return bits.clone()
+    with raw_bytes(bits) as data:
+        return bytearray(data)
 
 
 def _same(kept: Tensor | bytearray, bits: Tensor) -> bool:
-    return kept == bits.numpy().data if isinstance(kept, bytearray) else torch.equal(kept, bits)
+    if isinstance(kept, Tensor):
+        return torch.equal(kept, bits)
+    with raw_bytes(bits) as data:
+        return bool(kept == data)
 
 
 class Repeats:

@@ -37,7 +37,7 @@ Letter = tuple[bytes, str | bytearray, int, list[tuple[int, tuple[int, ...], str
 Between machines the block itself stands in place of its name. A letter holds only built-in types, because a rank reads
 its pipe before it imports torch.
 """
-Known = Mapping[int, tuple[Any, ...]]
+Known = Mapping[int, Any]
 """For the id of each object that a rank has its own of, a job that returns it there.
 
 If it has a method `stand_for`, that may give such a job for an object of a refused type.
@@ -46,6 +46,10 @@ If it has a method `stand_for`, that may give such a job for an object of a refu
 
 class CannotSend(ValueError):
     pass
+
+
+class Refusal(str):
+    """In place of a job in `Known`, the reason why that object must not be sent."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,18 @@ def _dead() -> Any:
     return weakref.ref(set[Any]())
 
 
-def _retyped(kind: Any, plain: Tensor, attributes: dict[str, Any]) -> Any:
-    tensor = Tensor._make_subclass(kind, plain)
+def _retyped(kind: Any, plain: Tensor, attributes: dict[str, Any], memory_format: Any) -> Any:
+    tensor = Tensor._make_subclass(kind, plain.contiguous(memory_format=getattr(torch, memory_format)))
     vars(tensor).update(attributes)
     return tensor
+
+
+def _memory_format(weight: Tensor) -> str:
+    """Return the name of its format. A letter holds every tensor contiguously."""
+    name = {4: "channels_last", 5: "channels_last_3d"}.get(weight.ndim)
+    if name and not weight.is_contiguous() and weight.is_contiguous(memory_format=getattr(torch, name)):
+        return name
+    return "contiguous_format"
 
 
 def _rewrapped(kind: Any, inner: dict[str, Tensor], context: Any, shape: Any, stride: Any, parameter: bool) -> Any:
@@ -86,8 +98,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._cells: dict[int, tuple[CellType, CellType]] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        if id(value) in self._known:
-            return self._known[id(value)]
+        if (job := self._known.get(id(value))) is not None:
+            if isinstance(job, Refusal):
+                raise CannotSend(job)
+            return job
         if self._stand_for and isinstance(value, self._refused):
             return self._stand_for(value)
         if type(value) is Tensor:
@@ -117,7 +131,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             inner = {name: getattr(value, name) for name in names}
             return _rewrapped, (kind, inner, context, value.shape, value.stride(), isinstance(value, Parameter))
         if isinstance(value, Tensor):
-            return _retyped, (kind, Tensor._make_subclass(Tensor, value), vars(value))
+            plain = Tensor._make_subclass(Tensor, value)
+            return _retyped, (kind, plain, vars(value), _memory_format(plain))
         if isinstance(value, ModuleType) and kind is not ModuleType and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)  # as torch.ops, which cloudpickle does not know for one
         if isinstance(value, type | FunctionType | ModuleType):

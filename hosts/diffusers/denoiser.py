@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...core.patches import foreign
+from ...core.patches.state import is_value
 from ...core.run.call import NEGATIVE, POSITIVE, Needs
 from ...core.run.host import HostCall
 from ...core.run.run import Run
@@ -38,6 +39,17 @@ class _Waiting:
     output: Any = None
 
 
+def _state_in(kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the objects among a call's arguments that the call might change."""
+    return [leaf for leaf in tree_leaves(dict(kwargs)) if not (isinstance(leaf, Tensor | type) or is_value(leaf))]
+
+
+def _containers_in(kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return what a program hands its own processors, as in `attention_kwargs`. The model copies only that dict."""
+    given = (options.values() for name, options in kwargs.items() if name.endswith("attention_kwargs") and options)
+    return [value for values in given for value in values if isinstance(value, dict | list | Tensor)]
+
+
 class Denoiser:
     def __init__(self, run: Run, workload: DiffusersWorkload) -> None:
         self.run, self._workload = run, workload
@@ -49,12 +61,13 @@ class Denoiser:
     def call(self, kwargs: Mapping[str, Any], context: str | None, sigma: float) -> Any:
         """A side keeps to its half of the teams. A batch of both is shared among all."""
         side, label = self._workload.guided and SIDES.get(context or ""), self._workload.label(kwargs, context, sigma)
-        state = [
-            one for one in tree_leaves(dict(kwargs)) if not isinstance(one, Tensor | type) and hasattr(one, "__dict__")
-        ]
+        state = _state_in(kwargs)
         store = kwargs.get(_STORE) if "kv_cache_mode" in kwargs else None
-        held, state = state, [one for one in state if one is not store]
-        needs, lane = Needs(foreign.name_of(state[0]) if state else ""), (side[0], 2) if side else (0, 1)
+        held = [*state, *_containers_in(kwargs)]
+        state = [value for value in state if value is not store]
+        has_code = any(callable(value) and foreign.is_undeclared(value) for value in state)
+        needs = Needs(foreign.name_of(state[0]) if state else "", tokens=has_code)
+        lane = (side[0], 2) if side else (0, 1)
         call = HostCall(kwargs, label, needs, samples_in(kwargs), lane, kwargs, held)
         call = call if store is None else self._with_store(call, store)
         waiting, self._waiting = self._waiting, None

@@ -12,8 +12,9 @@ from ...core.parallel.layout import Layout, ParallelConfig
 from ...core.parallel.rows import Span
 from ...core.parallel.survey import Sample
 from ...core.patches.mirror import Mirror
-from ...core.patches.state import SCALARS, Attributes
-from ...core.patches.weights import Weights
+from ...core.patches.state import SCALARS, Attributes, Contents
+from ...core.patches.weights import WatchedWeights
+from ...core.patches.writes import WriteWatch
 from ...core.run.engine import Adapter
 from ...core.run.host import Host, HostCall
 from ...core.run.placement import Placement
@@ -27,8 +28,9 @@ from .send_model import OF_THIS_PROCESS, Resident, goes_by_layer, twin, why_not_
 from .workload import DiffusersWorkload
 
 
-def _has(path: str, name: Any, value: Any) -> bool:
-    return isinstance(value, SCALARS)
+def _on_ranks(path: str, attributes: Contents) -> Contents:
+    """The ranks have just been given the model, so only what can change in place must be mirrored."""
+    return {name: value for name, value in attributes.items() if isinstance(value, SCALARS)}
 
 
 class DiffusersHost(Host):
@@ -80,12 +82,18 @@ class DiffusersHost(Host):
             OnARank, self._resident.key, load.declared if load.has_cp_plan else None, placement.dtype and dtypes
         )
         self.pool.call(dict.fromkeys(workers, (begin, adapter)), self.poll)
-        views = {path: Attributes(one, OF_THIS_PROCESS.__contains__, True) for path, one in load.model.named_modules()}
-        self.mirror = Mirror(self.key, views, blocks_of(load.model, load.family), load.device, _has)
-        self._weights = Weights(load.model)
+        views = {path: Attributes(module, OF_THIS_PROCESS.__contains__) for path, module in load.model.named_modules()}
+        self._watch = WriteWatch()
+        self.mirror = Mirror(self.key, views, blocks_of(load.model, load.family), load.device, _on_ranks, self._watch)
+        self._weights = WatchedWeights(load.model, self._watch)
+        self._watch.start()
+
+    def end(self) -> None:
+        if self.mirror:
+            self._watch.stop()
 
     def has_other_weights(self) -> bool:
-        return self._weights.have_changed()
+        return self._weights.have_changed() or not self._watch.is_on_here
 
     def proofs_file(self) -> Path:
         return Path(os.environ.get("BLOCKSTRIDE_PROOFS") or Path.home() / ".cache" / "blockstride" / "proofs.json")

@@ -1,9 +1,10 @@
 """Gives ranks their own copy of a module, and keeps it like the user's: weights, LoRAs and offloading."""
 
 import copy
+import hashlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +16,12 @@ from torch import Tensor, nn
 from ...core.parallel.tensor import Cut, Exchanges, is_linear
 from ...core.parallel.weight_shares import Share, cut_layer, keep_only, size_of
 from ...core.patches import foreign
-from ...core.patches.state import SCALARS
-from ...core.patches.weights import own_tensors, samples, version
+from ...core.patches.state import SCALARS, Attributes
+from ...core.patches.weights import Place, digests, own_tensors, weights_of
 from ...core.workers.peers import Peers
 from ...core.workers.pool import RankError
 from ...core.workers.rank import Rank
-from ...core.workers.wire import CannotSend
+from ...core.workers.wire import CannotSend, pack
 from .ranks import Ranks
 
 _LORA_STATE = "scaling", "_active_adapter", "_disable_adapters"  # these change with no change of a weight
@@ -36,7 +37,7 @@ class Kept:
 
     model: nn.Module
     modules: dict[str, nn.Module]
-    weights: dict[int, tuple[nn.Module, str, str]]
+    weights: dict[Hashable, tuple[nn.Module, str, str]]
     """The place of each of the host's, by its mark."""
     share: Share | None = None
     exchanges: Exchanges | None = None
@@ -56,6 +57,10 @@ def goes_by_layer(model: nn.Module) -> bool:
 
 def check(model: nn.Module, mirrored: bool) -> None:
     """Raises `CannotSend` for a hook whose effects would stay on a rank, or that manages this process's memory."""
+    if hooks := foreign.on_every_module():
+        raise CannotSend(f"{foreign.name_of(hooks[0])} hooks every module of this process")
+    if not mirrored and (changed := next(filter(foreign.in_class, foreign.classes_of(model.modules())), None)):
+        raise CannotSend(f"the program has changed the class {changed.__name__}")
     for module in model.modules():
         under = vars(module).get("_old_forward") if _accelerates(module) else None
         code = [one for one in foreign.on(module) if not mirrored or foreign.home(one).startswith("diffusers.hooks")]
@@ -73,8 +78,7 @@ def twin(module: nn.Module, made: dict[int, Any]) -> Any:
         state.update({name: copy.copy(value) for name, value in state.items() if isinstance(value, dict | set)})
         state.update({name: type(state[name])() for name in state if name.startswith(_HOOKS)})
         for kind, name, tensor in list(own_tensors(module)):
-            if tensor.is_meta:
-                tensor = next(hook.weights_map[name] for hook in _accelerates(module) if hook.weights_map is not None)
+            tensor = _unoffloaded(module, name, tensor)
             if kind == "_parameters" and type(tensor) in (nn.Parameter, Tensor):
                 tensor = made.setdefault(id(state[kind][name]), nn.Parameter(tensor.detach(), requires_grad=False))
             state[kind][name] = tensor
@@ -84,22 +88,45 @@ def twin(module: nn.Module, made: dict[int, Any]) -> Any:
     return made[id(module)]
 
 
-def _stamp(model: nn.Module) -> int:
-    """Changes when the model does, but for the numbers in its weights."""
+def _stamp(model: nn.Module, mirrored: bool) -> Hashable:
+    """Return something that changes when the model does, but for the numbers in its weights.
+
+    If it is `mirrored`, the run itself sends all attributes that are no plain numbers or texts.
+    """
     facts: list[Any] = []
-    for module in model.modules():
-        for owner in (module, getattr(module, "processor", module)):
-            own = (pair for pair in vars(owner).items() if pair[0] not in OF_THIS_PROCESS and not callable(pair[1]))
-            plain = ((name, isinstance(one, SCALARS) and name not in _LORA_STATE and one) for name, one in own)
-            facts += [type(owner), *plain]
-        facts += [*(name for _, name, _ in own_tensors(module)), tuple(getattr(module, "merged_adapters", ()))]
-    return hash(tuple(facts))
+    known = {id(module): (str, path) for path, module in model.named_modules()}
+    for path, module in model.named_modules():
+        attributes = Attributes(module, _is_left_out).read()
+        if mirrored:
+            attributes = {name: repr(value) for name, value in attributes.items() if isinstance(value, SCALARS)}
+        weights = [name for _, name, _ in own_tensors(module)]
+        facts.append((path, id(type(module)), type(getattr(module, "processor", None)).__name__, weights, attributes))
+    parcel = pack(facts, known=known)
+    return hashlib.sha256(parcel.data).digest(), tuple(digests(parcel.tensors))
 
 
-def _mark(weight: Tensor) -> int:
-    """A fused LoRA leaves no version behind, so a few of its numbers count."""
-    some = samples(weight)
-    return hash((id(weight), weight.shape, weight.dtype, version(weight), some is None or str(some.tolist())))
+def _is_left_out(attribute: str) -> bool:
+    return attribute in OF_THIS_PROCESS or attribute in _LORA_STATE
+
+
+def _marks(model: nn.Module) -> dict[Hashable, Place]:
+    """Return the place of each weight, under a mark that changes with any of its bytes."""
+    weights = weights_of(model)
+    marks = zip(weights, digests(map(partial(_in_memory, model), weights)), strict=True)
+    return {(place, digest): place for place, digest in marks}
+
+
+def _in_memory(model: nn.Module, place: Place) -> Tensor:
+    path, kind, name = place
+    return _unoffloaded(module := model.get_submodule(path), name, vars(module)[kind][name])
+
+
+def _unoffloaded(module: nn.Module, name: str, weight: Tensor) -> Tensor:
+    """Under sequential offloading, accelerate's hook holds a module's weights."""
+    if not weight.is_meta:
+        return weight
+    found: Tensor = next(hook.weights_map[name] for hook in _accelerates(module) if hook.weights_map is not None)
+    return found
 
 
 def why_not_tensor(blocks: Sequence[nn.Module]) -> str:
@@ -149,7 +176,7 @@ def fetched_once(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def _weight(rank: Rank, key: Any, mark: int) -> Any:
+def _weight(rank: Rank, key: Any, mark: Hashable) -> Any:
     module, kind, name = rank.kept[key].weights[mark]
     return vars(module)[kind].get(name, vars(module).get(name))
 
@@ -232,12 +259,9 @@ class Resident:
             if earlier := getattr(hook, "prev_module_hook", None):
                 earlier.offload()
                 _empty_cache(torch.device(hook.execution_device))
-        places = {
-            _mark(one): (path, kind, name)
-            for path, module in model.named_modules()
-            for kind, name, one in own_tensors(module)
-        }
-        stamp, self._workers = _stamp(model), workers
+        places = _marks(model)
+        stamp = _stamp(model, mirrored)
+        self._workers = workers
         wanted = {
             worker: (stamp, set(places), share, dtype) for worker, share in itertools.zip_longest(workers, shares)
         }

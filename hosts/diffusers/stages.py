@@ -16,6 +16,11 @@ from ...core.parallel.cards import moved, rooms
 from ...core.parallel.layout import TEAM, Layout
 from ...core.parallel.mesh import teams_of
 from ...core.parallel.weight_shares import shared_out, size_of
+from ...core.patches.dice import result_without_noise, with_dice
+from ...core.patches.state import Attributes
+from ...core.patches.tracking import Tracker
+from ...core.patches.weights import WatchedWeights
+from ...core.patches.writes import WriteWatch
 from ...core.run import engine
 from ...core.run.call import Needs
 from ...core.run.placement import for_controlnet, for_encoder
@@ -26,7 +31,7 @@ from ...core.workers.worker import members
 from .calls import OnARank
 from .ranks import Ranks
 from .records import TEXT_BLOCKS, family_of, first_tensor
-from .send_model import Resident, why_not_tensor
+from .send_model import OF_THIS_PROCESS, Resident, why_not_tensor
 
 Report = Callable[[Summary, float], None]
 
@@ -111,8 +116,8 @@ class TextEncoder(Spread):
         layout = for_encoder(layout, len(family.blocks(model)), sliceable=True)
         workers = self.started(layout.devices)
         held = self.resident.send(workers, shared_out(model, size_of(model), family, layout, rooms(layout.devices)))
-        job = _encode, self.resident.key, members(workers), args, kwargs
-        result = self.ranks.pool.call(dict.fromkeys(workers, job), self.ranks.poll)[0]
+        job: Any = with_dice, {}, _encode, self.resident.key, members(workers), args, kwargs
+        result = result_without_noise(self.ranks.pool.call(dict.fromkeys(workers, job), self.ranks.poll)[0])
         self.resident.rest()
         if kwargs.get("output_hidden_states") and getattr(result, "hidden_states", ()) is None:
             raise CannotSend("its copies on the ranks gave no hidden states")
@@ -138,25 +143,42 @@ class ControlNet(Spread):
         super().__init__(model, ranks, report)
         self.ready: list[Any] = []
         """The ranks that have it, until the pipeline's call ends."""
+        self._watch = WriteWatch()
+        self._has_changed: Callable[[], bool] = lambda: True
 
     def rest(self) -> None:
         super().rest()
+        self._watch.stop()
         self.ready = []
+
+    def _send(self, devices: Sequence[str]) -> None:
+        """Send it, and watch for what a step's callback may do to it."""
+        self.resident.send(workers := self.started(devices))
+        self.ready = workers
+        self._watch.stop()
+        self._watch = WriteWatch()
+        self._watch.start()
+        weights = WatchedWeights(self.model, self._watch)
+        attributes = Tracker(self._watch)
+        for path, module in self.model.named_modules():
+            view = Attributes(module, OF_THIS_PROCESS.__contains__)
+            attributes.add(path, view, view.read())
+        self._has_changed = lambda: weights.have_changed() or bool(attributes.changes())
 
     def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
         (family, no_record), pool, key = family_of(self.model), self.ranks.pool, self.resident.key
         if family is None:
             raise CannotSend(no_record)
         layout = for_controlnet(layout.devices, layout.speeds)
-        if not (self.ready and set(self.ready) <= set(pool.workers)):
-            self.resident.send(workers := self.started(layout.devices))
-            self.ready = workers
+        if not (self.ready and set(self.ready) <= set(pool.workers)) or self._has_changed():
+            self._send(layout.devices)
         ((_, team),) = teams_of(layout, members(self.ready), *TEAM)
         pool.tell(self.ready, engine.begin, partial(OnARank, key, None, None), (key, "run"), family, {})
         needs = Needs(between_blocks=True)
-        job: Any = engine.evaluate, (key, "run"), engine.Ask(named(self.model, args, kwargs), team, needs)
+        ask = engine.Ask(named(self.model, args, kwargs), team, needs)
+        job: Any = with_dice, {}, engine.evaluate, (key, "run"), ask
         try:
-            reply = pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0]
+            reply = result_without_noise(pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0])
         finally:
             pool.tell(self.ready, engine.end, (key, "run"))
         return moved(reply.output, first_tensor((args, kwargs)).device), str(layout), {"devices": list(layout.devices)}

@@ -15,6 +15,7 @@ from ...core.parallel.cards import moved
 from ...core.parallel.layout import Layout
 from ...core.parallel.rows import shares
 from ...core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
+from ...core.patches.dice import Dice, result_without_noise, results_with_noise, with_dice
 from ...core.workers.rank import Members, Rank
 from ...core.workers.wire import CannotSend
 from ...core.workers.worker import members
@@ -70,9 +71,12 @@ class VAE(Spread):
         workers, counts = self.started(layout.devices[:count]), shares(rows, count)
         self.resident.send(workers)
         bands = source.split([own * source.shape[ROW_AXIS] // rows for own in counts], ROW_AXIS)
-        common, plain = (_band, self.resident.key, method, members(workers), counts), kwargs | {"return_dict": False}
+        plain = kwargs | {"return_dict": False}
+        dice = Dice(source.device)
+        common = with_dice, dice.read(), _band, self.resident.key, method, members(workers), counts
         jobs = {worker: (*common, (band, *rest), plain) for worker, band in zip(workers, bands, strict=True)}
-        whole = torch.cat(self.ranks.pool.call(jobs, self.ranks.poll), ROW_AXIS).to(source.device)
+        parts = results_with_noise(self.ranks.pool.call(jobs, self.ranks.poll), dice)
+        whole = torch.cat(parts, ROW_AXIS).to(source.device)
         result, kind = (
             (DiagonalGaussianDistribution(whole), AutoencoderKLOutput) if method == "encode" else (whole, DecoderOutput)
         )
@@ -104,8 +108,9 @@ class VAE(Spread):
         workers = self.ranks.pool.start(devices := layout.devices[: len(tiles)], self.ranks.poll)
         self.ranks.pool.join(workers, [], self.ranks.poll)
         self.resident.send(workers)
-        jobs = {w: (_tiles, self.resident.key, half, tiles[at :: len(workers)]) for at, w in enumerate(workers)}
-        dealt = self.ranks.pool.call(jobs, self.ranks.poll)
+        job: Any = with_dice, {}, _tiles, self.resident.key, half
+        jobs = {worker: (*job, tiles[place :: len(workers)]) for place, worker in enumerate(workers)}
+        dealt = list(map(result_without_noise, self.ranks.pool.call(jobs, self.ranks.poll)))
         results = (one for at in range(len(tiles)) for one in dealt[at % len(workers)][at // len(workers)])
 
         def made(_: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -129,10 +134,8 @@ def _tiling(model: Any, mode: str) -> Iterator[None]:
 
 
 def _band(rank: Rank, key: Any, method: str, team: Members, counts: Sequence[int], args: Any, kwargs: Any) -> Any:
-    """A rank's job. A decoder that draws noise draws it for the whole picture, so all ranks need one seed."""
-    devices = [] if rank.device.type == "cpu" else [rank.device]
-    with torch.random.fork_rng(devices, device_type=rank.device.type), Bands(rank.group(team), counts, attends=True):
-        torch.manual_seed(0)
+    """A rank's job. A decoder that draws noise draws it for the whole picture."""
+    with Bands(rank.group(team), counts, attends=True):
         (result,) = getattr(rank.kept[key].model, method)(*moved(args, rank.device), **kwargs)
     return getattr(result, "parameters", result)
 

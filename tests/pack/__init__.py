@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import axis_patches, cache_patches, habits, kinds, newer, patches, stages, step_patches, validation  # noqa: F401
+from . import axis_patches, cache_patches, composed, habits, kinds, newer, patches, stages, step_patches, validation  # noqa: F401
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "newer"))
@@ -26,7 +26,7 @@ class Patch:
         model = model.clone()
         home = next(
             module
-            for module in (axis_patches, cache_patches, habits, step_patches, kinds, newer, patches)
+            for module in (axis_patches, cache_patches, composed, habits, step_patches, kinds, newer, patches)
             if hasattr(module, name)
         )
         getattr(home, name)(model, **json.loads(options))

@@ -1,10 +1,12 @@
 """Habits of widely used packs that Accelerate must live with."""
 
 import ctypes
+import itertools
 import os
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import comfy.model_management
 import comfy.ops
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
@@ -179,3 +181,56 @@ def log_wrappers(model, path):
         return executor(guider, sigmas, extra_args, *args, **kwargs)
 
     model.add_wrapper("sampler_sample", wrapper)
+
+
+def edit_from_two_prompts(model):
+    """As an editing sampler, which calls twice a step, and moves by the difference between the two predictions."""
+
+    def told_apart(apply, call):
+        is_target = call["c"]["transformer_options"]["side"] == "target"
+        return apply(call["input"], call["timestep"], **call["c"]) + is_target * call["input"].sin()
+
+    def twice(executor, guider, sigmas, extra_args, callback, noise, *args, **kwargs):
+        x, options = noise, extra_args["model_options"]
+        for sigma, next_sigma in itertools.pairwise(sigmas):
+            found = {}
+            for side in "source", "target":
+                options["transformer_options"]["side"] = side
+                found[side] = guider(x, sigma.expand(len(x)), model_options=options)
+            x = x + (sigma - next_sigma) * (found["target"] - found["source"])
+        return x
+
+    model.set_model_unet_function_wrapper(told_apart)
+    model.add_wrapper("sampler_sample", twice)
+
+
+def count_in_the_guider(model):
+    """As a guider that counts its steps and draws noise, both of which a second attempt must find as they were."""
+
+    def counted(executor, *args, **kwargs):
+        executor.class_obj.count += 1
+        denoised = executor(*args, **kwargs)
+        return denoised + 0.1 * executor.class_obj.count * torch.randn_like(denoised)
+
+    @contextmanager
+    def started(guider):
+        guider.count = 0
+        torch.manual_seed(0)
+        yield
+
+    around_the_run(model, started)
+    model.add_wrapper("predict_noise", counted)
+
+
+def refine_with_a_lora(model):
+    """As a refiner that is the same model with other weights, and is loaded in the middle of the run."""
+    name = "diffusion_model.blocks.1.ffn.2.weight"
+    refiner = model.clone()
+    refiner.add_patches({name: (torch.full_like(model.get_model_object(name), 0.02).tril(),)})
+
+    def refine(apply, call):
+        if call["timestep"][0] < call["c"]["transformer_options"]["sample_sigmas"][1]:
+            comfy.model_management.load_models_gpu([refiner])
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(refine)

@@ -164,6 +164,27 @@ class Alter:
         return (value,)
 
 
+class Edit:
+    """Changes a loaded VAE, CLIP or ControlNet in place, and leaves its loader's recipe as it was."""
+
+    RETURN_TYPES, FUNCTION = ("*",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*", {}), "what": ("STRING", {})}}
+
+    def run(self, value, what):
+        model = (getattr(value, "patcher", None) or value.control_model_wrapped).model
+        for module in model.modules():
+            if what == "seamless" and isinstance(module, torch.nn.Conv2d):
+                module.padding_mode = "circular"
+            elif what == "eps" and hasattr(module, "eps"):
+                module.eps = 0.5
+            elif what == "numbers" and getattr(getattr(module, "weight", None), "ndim", 0) > 1:
+                module.weight.data.view(-1)[1] += 0.5
+        return (value,)
+
+
 class SeededDecode:
     RETURN_TYPES, FUNCTION = ("IMAGE",), "run"
 
@@ -172,8 +193,9 @@ class SeededDecode:
         return {"required": {"samples": ("LATENT", {}), "vae": ("VAE", {})}}
 
     def run(self, samples, vae):
-        torch.manual_seed(0)
-        return (vae.decode(samples["samples"]).flatten(0, 1),)
+        torch.manual_seed(7)
+        pixels = vae.decode(samples["samples"]).flatten(0, 1)
+        return (pixels + torch.rand(()),)  # the next node must also find the generator as a plain decode leaves it
 
 
 class WithSound:
@@ -247,4 +269,4 @@ class NarrowControl:
         return (kind(seeded(model), **settings),)
 
 
-NODES = NarrowVAE, Alter, SeededDecode, WithSound, ChunkBytes, LoadT5, EncodeWithPicture, NarrowControl
+NODES = Edit, NarrowVAE, Alter, SeededDecode, WithSound, ChunkBytes, LoadT5, EncodeWithPicture, NarrowControl

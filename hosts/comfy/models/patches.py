@@ -31,8 +31,10 @@ _AROUND_A_CALL = WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.
 
 
 def in_blocks(options: Options) -> list[Any]:
-    """The patches that the model hands to its blocks."""
-    return [one for kind, some in options.get("patches", {}).items() if kind not in _OUTSIDE_BLOCKS for one in some]
+    """Return the patches that the model hands to its blocks. Those under `dit` run around a block, not in it."""
+    added = (patches for kind, patches in options.get("patches", {}).items() if kind not in _OUTSIDE_BLOCKS)
+    replacing = (patches.values() for kind, patches in options.get("patches_replace", {}).items() if kind != "dit")
+    return [patch for patches in (*added, *replacing) for patch in patches]
 
 
 def overrides(options: Options) -> list[Any]:
@@ -58,10 +60,6 @@ def state_in(options: Options) -> list[Any]:
     return [one for one in found if not isinstance(one, Choice) or one.theirs]
 
 
-def numbers_in(options: Options) -> dict[str, float]:
-    return {key: value for key, value in options.items() if type(value) in (int, float)}
-
-
 def needs(model: nn.Module, options: Options, name: Callable[[Any], str], code: Sequence[Any] = ()) -> Needs:
     """`code` is what has been put on the model's modules."""
     inside, every = in_blocks(options), [*code, *_patches(options), *overrides(options)]
@@ -77,9 +75,9 @@ def needs(model: nn.Module, options: Options, name: Callable[[Any], str], code: 
         "This model's batch is the frames of one video" if getattr(model, "use_temporal_resblocks", False) else batch
     )
     between = options.get("patches", {}).get("double_block") or any(options.get("patches_replace", {}).values())
-    return Needs(
-        patch, sides, first, any(foreign.name_of(one) not in _ROW_BY_ROW for one in inside), bool(between), batch
-    )
+    may_mix = any(foreign.name_of(one) not in _ROW_BY_ROW for one in inside)
+    tokens = may_mix or any(map(foreign.is_undeclared, overrides(options)))
+    return Needs(patch, sides, first, tokens, bool(between), batch)
 
 
 def around_calls(patcher: ModelPatcher, model_options: Mapping[str, Any]) -> list[Any]:

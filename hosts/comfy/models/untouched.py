@@ -34,6 +34,8 @@ def check_patcher(patcher: ModelPatcher) -> None:
 
 def check_modules(model: nn.Module) -> None:
     """Raises `CannotSend` if another pack has hooked or replaced a method, which only this process would know."""
+    if hooks := foreign.on_every_module():
+        raise CannotSend(f"{foreign.name_of(hooks[0])} hooks every module of this process")
     for module in model.modules():
         if any(foreign.on(module)):
             raise CannotSend(f"another pack has changed the forward of its {type(module).__name__}")

@@ -1,4 +1,4 @@
-"""Has the ranks that a prompt did not use give their VRAM back."""
+"""Hears when a prompt ends, and has the ranks that it did not use give their VRAM back."""
 
 import time
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from comfy_execution.cache_provider import CacheProvider, register_cache_provide
 from ....core.workers.pool import Pool
 from ....core.workers.worker import Worker
 from . import room
+from .touches import TOUCHES
 
 IDLE_SECONDS = 300
 """A process also holds a context on its card. Ending it costs a new start, so that waits this long."""
@@ -34,6 +35,7 @@ class IdleRanks(CacheProvider):  # type: ignore[misc]
         assert self._pool
         workers = self._pool.workers
         unused = [worker for worker in workers if worker.last_used < self._prompt_start]
+        TOUCHES.prompt_has_ended(used_ranks=len(unused) < len(workers))
         if len(unused) == len(workers) and _have_long_held_a_card(workers):
             self._pool.close()
         else:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,13 +48,11 @@ def by_name(arguments: Any, poll: Callable[[], None]) -> Any:
     return tree_map_only(str, named, arguments)
 
 
-def fetch(arguments: Any) -> None:
-    """Has the system read a loader's files into its cache, in the background."""
+def stamps(arguments: Any) -> list[Hashable]:
+    """Return something that changes when one of a loader's files does. Ranks share those files' pages."""
     paths = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, str) and os.path.isabs(leaf))
-    for path in filter(os.path.isfile, paths):
-        if hasattr(os, "posix_fadvise"):
-            with open(path, "rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+    stats = map(os.stat, filter(os.path.isfile, paths))
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
 
 def found_here(arguments: Any) -> Any:

@@ -1,8 +1,9 @@
 """Jobs that keep models on a rank. The rank's own copy of ComfyUI manages their memory."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial, partialmethod
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from comfy import memory_management, model_management, model_patcher, model_pref
 from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 from comfy_aimdo import model_vbar
-from torch import nn
+from torch import Tensor, nn
 
 from ....core.blocks.seam import wrapped
 from ....core.parallel.tensor import Exchanges
 from ....core.parallel.weight_shares import Share, keep_only
+from ....core.patches.state import GONE, Attributes, Contents
 from ....core.patches.switches import set_switches
+from ....core.patches.weights import Place
 from ....core.workers.rank import Rank
 from ..models.cut_weights import cut_weights, own_patches
 from ..models.patches import network
@@ -51,48 +54,62 @@ class Model:
     exchanges: Exchanges | None
     modules: dict[str, nn.Module]
     """By path, whatever a patch or a share has since done to the tree."""
-    outline: Outline
+    outline: Outline | None
+    """Of its file, before it was cut."""
+    own_attributes: list[tuple[Attributes, Contents]] = field(default_factory=list)
+    """What `set_attributes` has replaced."""
     loaded: tuple[list[ModelPatcher], dict[str, float]] | None = None
     """While it is in use, what it was loaded with."""
 
 
-def read(
-    rank: Rank,
-    key: int,
-    share: Share | None,
-    recipe: tuple[Any, ...],
-    dtype_flag: str | None,
-    dynamic: bool,
-    early: bool = False,
-) -> None:
-    """Loads a model from its file, in the host's dtype and not the one that this card would choose.
+class Source(NamedTuple):
+    """How a rank loads a model from its file."""
 
-    It stays in RAM, since ComfyUI has not yet made room on the card. `early` has the system fetch the file from disk.
+    recipe: tuple[Any, ...]
+    dtype_flag: str | None
+    """ComfyUI's flag for the host's dtype, which need not be the one that this card would choose."""
+    dynamic: bool
+
+
+def read(rank: Rank, key: int, share: Share | None, source: Source, edited: Mapping[Place, Tensor]) -> None:
+    """Load a model, with the `edited` weights in place of its file's. It keeps nothing if the file no longer loads.
+
+    The model stays in RAM, since ComfyUI has not yet made room on the card.
     """
     drop(rank, key)
-    loader, arguments, *place = model_files.found_here(recipe)
-    if early:
-        model_files.fetch(arguments)
-    options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not dynamic else {}
+    loader, arguments, *place = model_files.found_here(source.recipe)
     casts: dict[nn.Module, dict[str, torch.dtype]] = {}
-    layer: Any = nn.Module  # a rank has one thread, so all this may change for the length of the load
-    before, stock = dict(vars(args)), layer._load_from_state_dict
-    vars(args).update({dtype_flag: True} if dtype_flag else {})
-    layer._load_from_state_dict = partialmethod(_keep_mapped, stock, casts if share else None)
     try:
-        with ExitStack() as stack:
-            for name in _FIRST_DEVICES:
-                stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
+        with _loading_into_ram(source.dtype_flag, casts if share else None):
+            options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not source.dynamic else {}
             loaded = loader(*arguments, **options)
-    finally:
-        vars(args).update(before)
-        layer._load_from_state_dict = stock
+    except Exception as error:
+        logging.warning("It can't load the model's file (%s), so ComfyUI will send the model.", error)
+        return
     patcher = loaded[place[0]] if place else loaded
-    _keep(rank, key, patcher, share)
+    for (path, kind, name), weight in edited.items():
+        module = network(patcher)[0].get_submodule(path)
+        vars(module)[kind][name] = weight
+        casts.get(module, {}).pop(name, None)
+    _keep(rank, key, patcher, share, None if edited else outline(network(patcher)[0], casts))
     for module in patcher.model.modules():
         for name, dtype in casts.get(module, {}).items():
             if (weight := getattr(module, name)) is not None:
                 weight.data = weight.data.to(dtype)
+
+
+@contextmanager
+def _loading_into_ram(dtype_flag: str | None, casts: Any) -> Iterator[None]:
+    """A rank has one thread, so all this may change for the length of a load."""
+    layer: Any = nn.Module
+    with ExitStack() as stack:
+        stack.callback(vars(args).update, dict(vars(args)))
+        stack.callback(setattr, layer, "_load_from_state_dict", layer._load_from_state_dict)
+        vars(args).update({dtype_flag: True} if dtype_flag else {})
+        layer._load_from_state_dict = partialmethod(_keep_mapped, layer._load_from_state_dict, casts)
+        for name in _FIRST_DEVICES:
+            stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
+        yield
 
 
 def _keep_mapped(module: Any, stock: Any, casts: Any, weights: Any, prefix: str, metadata: Any, *rest: Any) -> Any:
@@ -119,9 +136,8 @@ def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, sett
     _keep(rank, key, patcher, share)
 
 
-def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> None:
+def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None, found: Outline | None = None) -> None:
     modules = dict(patcher.model.named_modules())
-    found = outline(modules["diffusion_model"]) if "diffusion_model" in modules else {}
     if share:
         model_management.unload_model_and_clones(patcher)  # on a CPU, a text encoder counts as loaded at once
         keep_only(network(patcher)[0], share, cut_weights)
@@ -131,9 +147,22 @@ def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None) -> N
     rank.usage = partial(_usage, rank)
 
 
-def outline_of(rank: Rank, key: int) -> Outline:
-    """As it was before it was cut."""
-    return rank.kept[key].outline  # type: ignore[no-any-return]
+def outline_of(rank: Rank, key: int) -> Outline | None:
+    """Return that of the model which the rank has read, or None if it could not."""
+    return rank.kept[key].outline if key in rank.kept else None
+
+
+def set_attributes(rank: Rank, key: int, changes: Mapping[str, Contents]) -> None:
+    """Make the modules differ from those that the rank was given by these changes, and by no earlier ones."""
+    model: Model = rank.kept[key]
+    model.patcher.unpatch_model(unpatch_weights=False)  # its object patches go on top again when it is next loaded
+    while model.own_attributes:
+        view, own = model.own_attributes.pop()
+        view.write(own)
+    for path, change in changes.items():
+        view = Attributes(model.modules[path])
+        model.own_attributes.append((view, {name: vars(view.module).get(name, GONE) for name in change}))
+        view.write(change)
 
 
 def part(rank: Rank, key: int, path: str | None) -> Any:

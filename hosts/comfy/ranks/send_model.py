@@ -3,45 +3,60 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
+from torch import nn
 
 from ....core.parallel.devices import machine_of, on_its_machine
 from ....core.parallel.weight_shares import Share
-from ....core.patches.state import GONE, SCALARS, Attributes
+from ....core.patches.state import GONE, SCALARS, Attributes, difference
 from ....core.patches.switches import switches
+from ....core.patches.weights import Place, weights_of
 from ....core.workers.pool import Job
 from ....core.workers.wire import CannotSend, Known, pack
 from ....core.workers.worker import Worker
-from ..models import own_caches
 from ..models.patches import BYPASS, for_the_patcher, network
 from ..models.untouched import check_modules, check_patcher
 from ..models.weights import is_handle
 from . import model_files, model_jobs, room
 from .memory_proxy import Proxy, held_beside
-from .outline import Outline, agree, outline
+from .model_jobs import Source
+from .outline import Outline, attributes_of, digests_of, is_bookkeeping, layers_of, on_ranks
 from .pool import POOL, poll
+from .touches import TOUCHES
 
 _DTYPE_FLAGS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_FLAGS |= {f"float8_{kind}": f"fp8_{kind}" for kind in ("e4m3fn", "e5m2", "e8m0fnu")}
 _CARRIED = "patches", "patches_uuid", "force_cast_weights", "weight_wrapper_patches", "hook_mode"
-_BOOKKEEPING = "weight_function", "bias_function", "seed_key", *own_caches.ATTRIBUTES
-_NOTHING = object()
 _keys = itertools.count()
 _residents: "weakref.WeakKeyDictionary[torch.nn.Module, Resident]" = weakref.WeakKeyDictionary()
 
 
+@dataclass(frozen=True)
+class _Copy:
+    """What a rank holds of a model."""
+
+    share: Share | None
+    files: list[Hashable] | None
+    """The stamps of the files whose pages it shares, if it has read any."""
+    outline: Outline | None = None
+    """None until the rank has been asked."""
+
+
 class Resident:
-    """Ranks keep a model for as long as the host keeps its own."""
+    """Ranks keep a model for as long as the host keeps its own, and get it again whenever that has changed."""
 
     def __init__(self) -> None:
         self.key = next(_keys)
         self._proxies: dict[str, Proxy] = {}
+        self._digests: Mapping[Place, Hashable] = {}
+        self._digests_hold_for: Hashable = None
 
     @staticmethod
     def of(patcher: ModelPatcher) -> "Resident":
@@ -54,7 +69,7 @@ class Resident:
         """What to give `load_models_gpu`, after `send` and before `load`."""
         sizes = dict.fromkeys((worker.device for worker in workers), 0)
         for worker in (worker for worker in workers if not worker.seat):
-            share = worker.notes[self.key, "share"]
+            share = worker.notes[self.key, "copy"].share
             sizes[worker.device] += int(share.size) if share else patcher.model_size()
         for device, size in sizes.items():
             if device not in self._proxies:
@@ -67,44 +82,44 @@ class Resident:
         modules = {id(module): (model_jobs.part, self.key, path) for path, module in patcher.model.named_modules()}
         return {id(patcher): (model_jobs.part, self.key, None), **modules}
 
+    def may_have_been_edited(self) -> None:
+        """Have the next `send` read all the weights again."""
+        self._digests_hold_for = None
+
+    def outline_on(self, worker: Worker) -> Outline:
+        """Return that of a rank's copy, after `send`."""
+        found: Outline = worker.notes[self.key, "copy"].outline
+        return found
+
     def read_early(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
         """Has ranks that know nothing of a diffusion model read all of it, and does not wait."""
-        new = [worker for worker in workers if not worker.seat and (self.key, "share") not in worker.notes]
-        recipe, flag = patcher.cached_patcher_init, _flag(patcher.model_dtype(), "unet")
-        job = model_jobs.read, self.key, None, recipe, flag, patcher.is_dynamic(), True
+        new = [worker for worker in workers if not worker.seat and (self.key, "copy") not in worker.notes]
+        recipe = patcher.cached_patcher_init
+        source = Source(recipe, _flag(patcher.model_dtype(), "unet"), patcher.is_dynamic())
+        job: Job = model_jobs.read, self.key, None, source, {}
         if new and recipe and not pack(job, (ModelPatcher,)).tensors:
+            early = _Copy(None, model_files.stamps(recipe))
             POOL.tell(new, *job)
             for worker in new:
-                worker.notes[self.key, "share"] = None
+                worker.notes[self.key, "copy"] = early
 
     def send(
-        self, patcher: ModelPatcher, workers: Sequence[Worker], dtype: Any = None, part: str = "vae",
-        shares: Sequence[Share | None] = (), cast: bool = False,
-    ) -> None:  # fmt: skip
-        """Gives the model, or each its share, to the ranks that lack it, and its patches to those that lack them.
+        self,
+        patcher: ModelPatcher,
+        workers: Sequence[Worker],
+        dtype: Any = None,
+        part: str = "vae",
+        shares: Sequence[Share | None] = (),
+        cast: bool = False,
+    ) -> None:
+        """Give ranks the model as the host now holds it, or each its share, unless they have that already.
 
         A `dtype` is for the `unet` or the `vae`, as in ComfyUI's flags. With `cast`, inputs will come in another dtype.
-        The host's own copy must be unloaded.
+        The host's own copy must be unloaded. A diffusion model's attributes are left to its run's mirror.
         """
-        wanted, own = (
-            dict(itertools.zip_longest(workers, shares)),
-            outline(network(patcher)[0]) if part == "unet" else {},
-        )
-        new = {w: share for w, share in wanted.items() if w.notes.get((self.key, "share"), _NOTHING) != share}
-        new |= {worker: wanted[worker] for worker in self._unlike([w for w in workers if w not in new], own)}
-        if new and (recipes := _recipes(patcher, new)):
-            jobs: dict[Worker, Job] = {}
-            for remote, recipe in recipes.items():
-                some = {worker: share for worker, share in new.items() if bool(worker.seat) == remote}
-                jobs |= self._jobs(some, model_jobs.read, recipe, _flag(dtype, part), patcher.is_dynamic())
-            with self._replacing(new):
-                _give(jobs, "its loader")
-            new = {worker: wanted[worker] for worker in self._unlike(list(new), own)}
-        if new:
-            with self._replacing(new):
-                self._send_whole(patcher, new)
-            self._unlike(list(new), own)
-
+        self._send_weights(patcher, dict(itertools.zip_longest(workers, shares)), _flag(dtype, part))
+        if part != "unet":
+            self._send_attributes(patcher, workers)
         may_cast = cast or (part == "unet" and patcher.get_model_object("manual_cast_dtype") is not None)
         changes = {name: getattr(patcher, name) for name in _CARRIED}
         changes["object_patches"] = objects = for_the_patcher(patcher)
@@ -122,24 +137,83 @@ class Resident:
             for worker in stale:
                 worker.notes[self.key] = version
 
+    def _send_weights(self, patcher: ModelPatcher, shares: Mapping[Worker, Share | None], flag: str | None) -> None:
+        """Ranks read the file, and are sent whatever the host holds otherwise: some weights, or the whole model."""
+        model = network(patcher)[0]
+        files = model_files.stamps(patcher.cached_patcher_init)
+        layers = layers_of(model)
+        weights = self._current_digests(model, hasattr(patcher.model, "diffusion_model"), (layers, files))
+
+        def is_current(worker: Worker) -> bool:
+            copy = worker.notes.get((self.key, "copy"))
+            if copy is None or copy.share != shares[worker] or copy.files not in (None, files):
+                return False
+            return copy.outline is not None and (copy.outline.layers, copy.outline.weights) == (layers, weights)
+
+        def stale() -> dict[Worker, Share | None]:
+            return {worker: share for worker, share in shares.items() if not is_current(worker)}
+
+        self._ask_for_outlines(shares)
+        if stale() and (recipes := _recipes(patcher, stale())):
+            sources = {remote: Source(recipe, flag, patcher.is_dynamic()) for remote, recipe in recipes.items()}
+            self._read(stale(), sources, {}, _Copy(None, files))
+            self._ask_for_outlines(shares)
+            copies = [worker.notes[self.key, "copy"] for worker in stale()]
+            outlines = [copy.outline for copy in copies if copy and copy.outline.layers == layers]
+            if outlines and len(outlines) == len(copies):
+                edited = {
+                    place: weight
+                    for place, weight in weights_of(model).items()
+                    if any(theirs.weights.get(place) != weights[place] for theirs in outlines)
+                }
+                self._read(stale(), sources, edited, _Copy(None, files, replace(outlines[0], weights=weights)))
+        if lacking := stale():
+            with self._replacing(lacking, _Copy(None, None, Outline(layers, attributes_of(model), weights))):
+                self._send_whole(patcher, lacking)
+
+    def _current_digests(self, model: nn.Module, is_diffusion_model: bool, facts: Any) -> Mapping[Place, Hashable]:
+        """Reading every weight takes seconds, so it is done only if something could have changed them."""
+        circumstances = TOUCHES.mark(is_diffusion_model), facts
+        if circumstances != self._digests_hold_for:
+            self._digests = digests_of(model)
+            self._digests_hold_for = circumstances
+        return self._digests
+
+    def _ask_for_outlines(self, workers: Iterable[Worker]) -> None:
+        copies = {worker: worker.notes.get((self.key, "copy")) for worker in workers}
+        unknown = [worker for worker, copy in copies.items() if copy and copy.outline is None]
+        outlines = POOL.call(dict.fromkeys(unknown, (model_jobs.outline_of, self.key)), poll) if unknown else []
+        for worker, found in zip(unknown, outlines, strict=True):
+            worker.notes[self.key, "copy"] = found and replace(worker.notes[self.key, "copy"], outline=found)
+
+    def _read(
+        self, shares: Mapping[Worker, Share | None], sources: Mapping[bool, Source], edited: Any, copy: _Copy
+    ) -> None:
+        jobs: dict[Worker, Job] = {}
+        for remote, source in sources.items():
+            some = {worker: share for worker, share in shares.items() if bool(worker.seat) == remote}
+            jobs |= self._jobs(some, model_jobs.read, source, edited)
+        with self._replacing(shares, copy):
+            _give(jobs, "its loader")
+
     @contextmanager
-    def _replacing(self, shares: Mapping[Worker, Share | None]) -> Iterator[None]:
+    def _replacing(self, shares: Mapping[Worker, Share | None], copy: _Copy) -> Iterator[None]:
         for worker in shares:  # a cancel from here on leaves the rank's model unknown
-            worker.notes[self.key, "share"], worker.notes[self.key] = _NOTHING, None
+            worker.notes[self.key, "copy"] = worker.notes[self.key] = None
             worker.usage.pop(self.key, None)
-            worker.notes.pop((self.key, "outline"), None)
         yield
         for worker, share in shares.items():
-            worker.notes[self.key, "share"] = share
+            worker.notes[self.key, "copy"] = replace(copy, share=share)
 
-    def _unlike(self, workers: Sequence[Worker], own: Outline) -> list[Worker]:
-        """Those whose model has other layers or weights than the host's."""
-        if unknown := [worker for worker in workers if own and (self.key, "outline") not in worker.notes]:
-            for worker, found in zip(
-                unknown, POOL.call(dict.fromkeys(unknown, (model_jobs.outline_of, self.key)), poll), strict=True
-            ):
-                worker.notes[self.key, "outline"] = found
-        return [worker for worker in workers if own and not agree(worker.notes[self.key, "outline"], own)]
+    def _send_attributes(self, patcher: ModelPatcher, workers: Sequence[Worker]) -> None:
+        """Send all that is not known to be the same there, which includes whatever can be changed in place."""
+        own = {path: Attributes(module, is_bookkeeping).read() for path, module in patcher.model.named_modules()}
+        jobs = {}
+        for worker in workers:
+            theirs = self.outline_on(worker)
+            changes = {path: difference(on_ranks(theirs, path, own[path]), own[path]) for path in own}
+            jobs[worker] = model_jobs.set_attributes, self.key, {path: new for path, new in changes.items() if new}
+        _give(jobs, "its layers' settings", self.parts(patcher))
 
     def _jobs(self, shares: Mapping[Worker, Share | None], function: Any, *args: Any) -> dict[Worker, Job]:
         """Ranks with one share get one job, which is pickled once."""
@@ -176,11 +250,6 @@ class Resident:
                 state[name] = value
             for view, own in code:
                 view.write(own)
-
-
-def is_bookkeeping(name: str) -> bool:
-    """Whether ComfyUI keeps an attribute on a module for loading it, or for one process's run."""
-    return is_handle(name) or "comfy_" in name or name in _BOOKKEEPING
 
 
 def _flag(dtype: Any, part: str) -> str | None:
@@ -240,6 +309,8 @@ def hand_over(patcher: ModelPatcher, devices: Sequence[str], untouched: bool = T
         raise CannotSend("it is assigned to the CPU")
     if untouched:
         check_patcher(patcher)
+    if any(loaded and loaded.model is patcher.model for loaded in model_management.loaded_models()):
+        Resident.of(patcher).may_have_been_edited()  # by any patch that has run on it here
     model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
     if patcher.offload_device.type != "cpu":
         patcher.model.to("cpu")

@@ -31,6 +31,7 @@ from ..models.compiling import Doors, is_opaque
 from ..models.weights import fetched_once, scaled_together, self_scaling, unfetched, unrecorded
 from ..ranks import model_jobs
 from ..ranks.model_jobs import Hooks
+from ..ranks.outline import is_bookkeeping
 from ..stages.controlnet_jobs import with_residuals
 from .stand_in import Invocation
 
@@ -116,7 +117,7 @@ class OnARank(AtHome):
             own_caches.move(patch, rank.device) if own_caches.is_store(patch) else patch.to(rank.device)
 
     def is_own(self, attribute: str) -> bool:
-        return attribute in own_caches.ATTRIBUTES
+        return is_bookkeeping(attribute)
 
     def close(self) -> None:
         own_caches.close(self._kept.patcher, self.guests)

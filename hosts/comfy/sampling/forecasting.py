@@ -25,7 +25,10 @@ def _switches(cond: dict[str, Any], sigma: float) -> Iterator[bool]:
 def _regime(guider: Any, sigma: float, options: dict[str, Any]) -> Hashable:
     """What is known to make the prediction jump when it changes."""
     switches = tuple(on for group in guider.conds.values() for cond in group or () for on in _switches(cond, sigma))
-    return switches, repr(getattr(guider, "cfg", None)), patches.signature(options.get("transformer_options", {}))
+    inner = options.get("transformer_options", {})
+    modes = tuple(item for item in (*options.items(), *inner.items()) if isinstance(item[1], str | bool))
+    prompts = tuple(id(cond.get("cross_attn")) for group in guider.conds.values() for cond in group or ())
+    return switches, modes, prompts, repr(getattr(guider, "cfg", None)), patches.signature(inner)
 
 
 def _rescheduled(options: dict[str, Any], sigma: float, at: float) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """ComfyUI as the host of a run."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from io import IOBase
 from itertools import chain
 from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 from comfy.samplers import CFGGuider
 from comfy.sd import CLIP, VAE
 from comfy.utils import get_attr, set_attr
@@ -20,27 +22,42 @@ from ....core.parallel.cards import moved
 from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.rows import Span
 from ....core.parallel.survey import Sample
+from ....core.patches import foreign
+from ....core.patches.dice import Dice
 from ....core.patches.mirror import Mirror
-from ....core.patches.state import Attributes, Dice, Snapshot, reachable
-from ....core.patches.weights import Weights
+from ....core.patches.state import Attributes, Fields, Snapshot, is_large, reachable
+from ....core.patches.weights import WatchedWeights
+from ....core.patches.writes import WriteWatch
 from ....core.run.call import Needs
 from ....core.run.engine import Adapter
 from ....core.run.host import Host, HostCall
 from ....core.run.placement import Placement
-from ....core.workers.pool import Job
+from ....core.workers.pool import Disagreed, Job
 from ....core.workers.wire import CannotSend, pack
 from ..models import backends, cut_weights, patches
 from ..models.sample import sample_of
 from ..ranks import machine, model_jobs, outline, pool
-from ..ranks.send_model import Resident, hand_over, is_bookkeeping
+from ..ranks.outline import is_bookkeeping
+from ..ranks.send_model import Resident, hand_over
 from .calls import STOPS, AtHome, OnARank, guest
 from .precedence import UsersSetup, has_distorch
 from .stand_in import Invocation
 from .workload import ComfyWorkload
 
+_SET_BY_COMFYUI = {"model_patcher", "model_options", "original_conds", "conds", "inner_model", "loaded_models"}
+"""A guider's attributes that each attempt at a run sets anew, or leaves alone."""
+
 
 def why_not_tensor(patcher: ModelPatcher, family: Family | None) -> str:
     return cut_weights.why_not_tensor(patcher, family) if family else ""
+
+
+def _may_edit_unwatched(patcher: ModelPatcher) -> bool:
+    """Return whether another pack's code runs on this model just before the ranks get it, or just after."""
+    wrappers = patcher.get_all_wrappers(WrappersMP.OUTER_SAMPLE)
+    has_callbacks = any(callbacks for by_key in patcher.callbacks.values() for callbacks in by_key.values())
+    is_injected = bool(patcher.injections.keys() - {patches.BYPASS})
+    return has_callbacks or is_injected or any(map(foreign.is_undeclared, wrappers))
 
 
 class _Known(dict[int, tuple[Any, ...]]):
@@ -71,9 +88,12 @@ class ComfyHost(Host):
         self.guests = patches.guests(self.patcher.model_options["transformer_options"])
         self.held: dict[ModelPatcher, Any] = {}
         """The other models that patches hold, each with its dtype if it is a VAE."""
-        self._weights: Weights | None = None
-        self._numbers: dict[str, float] = {}
-        self._unsettled = False
+        self.has_foreign_code = False
+        """Whether another pack's code may run on the host while ranks have the model."""
+        self._unrewindable: list[Any] = []
+        self._watch = WriteWatch(self._refuse_write)
+        self._refuses_writes = False
+        self._weights: WatchedWeights | None = None
 
     def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
         layout, notices = pool.fit(config)
@@ -104,28 +124,42 @@ class ComfyHost(Host):
     def at_home(self) -> Adapter:
         return AtHome(self.workload.model, self.workload.device)
 
-    def patches_now(self, model_options: Mapping[str, Any]) -> Snapshot:
+    def patches_now(self, guider: Any, sampler: Any, with_tensors: bool) -> Snapshot:
         """Return the patches' state and the random generators', for a run that must start again.
 
-        It reads no tensor, and looks into no model that a patch holds.
+        It looks into no model that a patch holds, and reads its small tensors only `with_tensors`.
         """
-        needs = self.workload.needs
-        modules = set(self.patcher.model.modules())
-        roots = [Dice(self.workload.device), *model_options.values(), *self.workload.code]
-        for by_key in self.patcher.wrappers.values():
+        patcher, needs = self.patcher, self.workload.needs
+        modules = set(patcher.model.modules())
+        roots = [Dice(self.workload.device), *guider.model_options.values(), *self.workload.code]
+        roots += [sampler, Fields(guider, _SET_BY_COMFYUI)]
+        for by_key in (*patcher.wrappers.values(), *patcher.callbacks.values()):
             roots += chain.from_iterable(by_key.values())
         if needs.patch or needs.sides:
             roots += [Attributes(module, is_bookkeeping) for module in modules]
+        ends = (*STOPS, CFGGuider, VAE, CLIP) if with_tensors else (*STOPS, CFGGuider, VAE, CLIP, Tensor)
 
         def stops(value: Any) -> bool:
-            is_own_module = isinstance(value, nn.Module) and value in modules
-            return is_own_module or isinstance(value, (*STOPS, CFGGuider, VAE, CLIP, Tensor))
+            return isinstance(value, ends) or (isinstance(value, nn.Module) and value in modules)
 
-        return Snapshot(reachable(roots, stops))
+        opaque: list[Any] = []
+        snapshot = Snapshot(reachable(roots, stops, opaque.append))
+        self._unrewindable = [
+            value for value in opaque if isinstance(value, Iterator) and not isinstance(value, IOBase)
+        ]
+        things = [thing for thing, _ in snapshot.held.values()]
+        for tensor in filter(is_large, things):  # the snapshot can't put its numbers back
+            self._watch.add(tensor)
+        is_injected = bool(patcher.injections.keys() - {patches.BYPASS})
+        self.has_foreign_code = is_injected or any(map(foreign.is_foreign, [guider, *things]))
+        return snapshot
 
     def hand_over(self, stack: ExitStack, devices: Sequence[str]) -> None:
         """Puts on the host's own model what ComfyUI would on loading it, for as long as the stack is open."""
         patcher, own = self.patcher, patches.for_the_patcher(self.patcher)
+        if self._unrewindable:
+            kind = type(self._unrewindable[0]).__name__
+            raise Disagreed(f"it keeps its place in an iterator ({kind}), which can't be compared or put back")
         hand_over(patcher, devices, untouched=False)
         if "diffusion_model" in own:
             raise CannotSend(f"{self.name(own['diffusion_model'])} replaces the whole transformer")
@@ -167,6 +201,8 @@ class ComfyHost(Host):
         patcher, resident, load = self.patcher, Resident.of(self.patcher), self.workload
         if placement.shares[0] and (cut := self._replaced_in_blocks()):
             raise CannotSend(f"{self.name(cut[0])} replaces layers of blocks that pipeline or tensor divides")
+        if _may_edit_unwatched(patcher):
+            resident.may_have_been_edited()
         resident.send(patcher, workers, patcher.model_dtype(), "unet", placement.shares, bool(placement.dtype))
         parts = _Known(resident.parts(patcher))
         for model, dtype in self.held.items():
@@ -176,12 +212,42 @@ class ComfyHost(Host):
         self.pool.call(dict.fromkeys(workers, job), self.poll, refused=(ModelPatcher,), known=parts)
 
         views = {path: Attributes(module, is_bookkeeping) for path, module in load.model.named_modules()}
-        has = partial(outline.has, workers[0].notes[resident.key, "outline"])
-        self.mirror = Mirror(self.key, views, blocks_of(load.model, load.family), load.device, has, STOPS)
-        self.mirror.known = _Known(
-            self.mirror.known, parts, {id(one): (guest, self.key, at) for at, one in enumerate(self.guests)}
-        )
-        self._weights = Weights(load.model) if patcher.callbacks or load.needs.sides else None
+        blocks = blocks_of(load.model, load.family)
+        on_ranks = partial(outline.on_ranks, resident.outline_on(workers[0]))
+        self.mirror = Mirror(self.key, views, blocks, load.device, on_ranks, self._watch, STOPS)
+        guests = {id(patch): (guest, self.key, place) for place, patch in enumerate(self.guests)}
+        self.mirror.known = _Known(self.mirror.known, parts, guests)
+        if self.has_foreign_code:
+            self._weights = WatchedWeights(load.model, self._watch)
+            self._watch.start()
+
+    def end(self) -> None:
+        if self._watch.is_on_here:
+            self._watch.stop()
+        if self.mirror and _may_edit_unwatched(self.patcher):
+            Resident.of(self.patcher).may_have_been_edited()
+
+    @contextmanager
+    def refusing_writes(self) -> Iterator[None]:
+        """Prevent writes while the sampler runs. One that comes after it may be undoing one that came before."""
+        self._refuses_writes = True
+        try:
+            yield
+        finally:
+            self._refuses_writes = False
+
+    def _refuse_write(self) -> None:
+        """The run starts again in one process. The write has not happened yet, so it will happen just once."""
+        if self._refuses_writes:
+            self._refuses_writes = False
+            raise CannotSend(f"{self._suspect()} changes weights or a large tensor in the middle of the run")
+
+    def _suspect(self) -> str:
+        return self.workload.needs.sides or self.workload.needs.patch or "another pack's node"
+
+    def blame(self, error: Exception) -> str:
+        self._blamed = self._blamed or (self._suspect() if self._unrewindable else "")
+        return super().blame(error)
 
     def _replaced_in_blocks(self) -> list[Any]:
         stages = tuple(f"diffusion_model.{stage.blocks}" for stage in getattr(self.workload.family, "stages", ()))
@@ -193,15 +259,12 @@ class ComfyHost(Host):
 
     def has_other_weights(self) -> bool:
         if self._weights and self._weights.have_changed():
-            blamed = self.workload.needs.sides or "a node's callback"
-            raise CannotSend(f"{blamed} changes its layers or weights in the middle of the run")
+            raise CannotSend(f"{self._suspect()} changes its layers or weights in the middle of the run")
         return False
 
     def needs(self, call: HostCall) -> Needs:
-        numbers = patches.numbers_in(call.payload[0].kwargs.get("transformer_options", {}))
-        self._unsettled |= any(self._numbers.setdefault(name, number) != number for name, number in numbers.items())
         patch = call.needs.patch or self.workload.needs.patch
-        return super().needs(call._replace(needs=call.needs._replace(patch=patch, unsettled=self._unsettled)))
+        return super().needs(call._replace(needs=call.needs._replace(patch=patch)))
 
     def cut(self, call: HostCall, span: Span) -> Any:
         (whole, hooks), rest = call.payload, dict(call.payload[0].kwargs)

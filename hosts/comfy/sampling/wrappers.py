@@ -77,7 +77,9 @@ def _plan(stack: ExitStack, guider: Any, sampler: Any, sigmas: Any, shapes: Any)
         host = ComfyHost(workload, wishes.users_setup)
         run = Run(host, wishes.granted.values(), wishes.config, wishes.goal, wishes.taken)
     stack.callback(run.close)
-    return _Sampling(wishes, host, run, Snapshot([]) if run.is_idle else host.patches_now(guider.model_options))
+    if run.is_idle:
+        return _Sampling(wishes, host, run, Snapshot([]))
+    return _Sampling(wishes, host, run, host.patches_now(guider, sampler, with_tensors=run.placement.layout.size() > 1))
 
 
 def _stand_aside(guider: Any, error: Exception) -> None:
@@ -125,6 +127,8 @@ def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: W
         return
     wrap(WrappersMP.APPLY_MODEL, _apply, run, host.workload, model)
     wrap(WrappersMP.PREPARE_SAMPLING, *((ranks.prepare,) if ranks else (_prepare, run, model)))
+    if ranks:
+        wrap(WrappersMP.SAMPLER_SAMPLE, _sample_on_ranks, host)
     if ranks and layout.cfg > 1:
         wrap(WrappersMP.CALC_COND_BATCH, apart, model, host.workload.may_take_apart, ranks.together)
     elif layout.bands > 1 or any(offer.sides_apart for offer in run.offers):
@@ -140,6 +144,11 @@ def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: W
 def _prepare(run: Run, model: nn.Module, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     """ComfyUI leaves room for the stored tensors when it decides what to load."""
     with reserving(model, sum(offer.memory for offer in run.offers)):
+        return executor(*args, **kwargs)
+
+
+def _sample_on_ranks(host: ComfyHost, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with host.refusing_writes():
         return executor(*args, **kwargs)
 
 

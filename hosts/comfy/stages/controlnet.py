@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....core.parallel.layout import ParallelConfig
 from ....core.parallel.mesh import Team
+from ....core.patches.dice import Dice, results_with_noise, with_dice
 from ....core.run.placement import for_controlnet
 from ....core.workers.wire import CannotSend
 from ....core.workers.worker import Worker, members
@@ -198,11 +199,12 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
         x, workers, patcher = wanted.kwargs["x"], self.workers, self.control_model_wrapped
         team = Team(for_controlnet([worker.device for worker in workers]), members(workers))
         try:
-            job = controlnet_jobs.for_the_host, wanted.for_ranks(), team
+            dice = Dice(x.device)
+            job = with_dice, dice.read(), controlnet_jobs.for_the_host, wanted.for_ranks(), team
             if not self._loaded:
                 load([Resident.of(patcher)], workers, *[self._memory_for(x.shape)] * 2)
                 self._loaded = True
-            found = POOL.call(dict.fromkeys(workers, job), poll, x.device)[0]
+            found = results_with_noise(POOL.call(dict.fromkeys(workers, job), poll, x.device), dice)[0]
         except CannotSend as error:
             if self.beside:
                 raise

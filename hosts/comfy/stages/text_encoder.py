@@ -12,7 +12,6 @@ from typing import Any
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
-from comfy.sd1_clip import SDClipModel
 from torch import nn
 
 from ....core.blocks.encoders import encoder_family
@@ -20,7 +19,7 @@ from ....core.blocks.family import Family
 from ....core.blocks.seam import wrapped
 from ....core.parallel.layout import Layout, ParallelConfig
 from ....core.parallel.pipeline import relayed
-from ....core.patches.state import SCALARS
+from ....core.patches.dice import result_without_noise, with_dice
 from ....core.run.placement import for_encoder
 from ....core.workers.rank import Members, Rank
 from ....core.workers.wire import CannotSend
@@ -132,27 +131,19 @@ class _Remote:
 
     def encode_token_weights(self, tokens: Any) -> Any:
         patcher = self._patcher
-        switches = {  # some loaders set these afterwards, as enable_attention_masks
-            path: {
-                name: value for name, value in vars(one).items() if isinstance(value, SCALARS) and "comfy" not in name
-            }
-            for path, one in patcher.model.named_modules()
-            if path and isinstance(one, SDClipModel)
-        }
         job = _encode, Resident.of(patcher).key, members(self._workers), Hooks.of(patcher, self._hooks)
-        jobs = dict.fromkeys(self._workers, (*job, switches, self._options, tokens))
-        if isinstance(result := POOL.call(jobs, poll, model_management.intermediate_device())[0], CannotSend):
+        jobs: Any = dict.fromkeys(self._workers, (with_dice, {}, *job, self._options, tokens))
+        result = result_without_noise(POOL.call(jobs, poll, model_management.intermediate_device())[0])
+        if isinstance(result, CannotSend):
             raise result
         return result
 
 
-def _encode(rank: Rank, key: int, team: Members, hooks: Hooks | None, switches: Any, options: Any, tokens: Any) -> Any:
+def _encode(rank: Rank, key: int, team: Members, hooks: Hooks | None, options: Any, tokens: Any) -> Any:
     """A rank's job. Every rank meets a refusal at the same block, so it is returned and the ranks live on."""
     kept, group = rank.kept[key], rank.group(team)
     model, owners, kept.exchanges.group = kept.patcher.model, kept.share.owners, group
     model_jobs.ready(kept, hooks)
-    for path, values in switches.items():
-        vars(model.get_submodule(path)).update(values)
     model.reset_clip_options()
     for one in options:
         model.set_clip_options(one)

@@ -280,11 +280,15 @@ def test_compiled_blocks_a_backend_and_a_warm_up_work_here_and_on_ranks():
     assert blockstride.report(pipe)["backend"]["notices"] == ["The backend 'sage' is not installed."]
 
 
-def test_a_unet_gets_auto_cache_and_shares_its_batch():
+def with_a_unet():
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
     unet = diffusers.UNet2DConditionModel(8, block_out_channels=[32], cross_attention_dim=WIDTH, **blocks)
     parts = dict.fromkeys(["vae", "text_encoder", "tokenizer", "safety_checker", "feature_extractor"])
-    pipe = diffusers.StableDiffusionPipeline(unet=randomised(unet), scheduler=diffusers.DDIMScheduler(), **parts)
+    return diffusers.StableDiffusionPipeline(unet=randomised(unet), scheduler=diffusers.DDIMScheduler(), **parts)
+
+
+def test_a_unet_gets_auto_cache_and_shares_its_batch():
+    pipe = with_a_unet()
     blockstride.enable_cache(pipe, speedup=2)
     here = WAN.run(lambda num_frames, **call: pipe(**call), num_inference_steps=8)
     two(pipe, ulysses=2)
@@ -354,3 +358,30 @@ def test_under_torchrun_the_same_calls_use_its_processes_and_need_no_comfyui(tmp
     done = subprocess.run([*command, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("The processes have different latents") == 2
+
+
+@pytest.mark.parametrize("change", ["fused LoRA", "one number", "attribute", "module"])
+def test_what_a_program_does_between_calls_reaches_the_ranks_in_any_memory_format(change):
+    def run(pipe):
+        return WAN.run(lambda num_frames, **call: pipe(**call))
+
+    pipes = with_a_unet(), with_a_unet()
+    two(pipes[1], cfg=2)
+    for pipe in pipes:
+        torch.manual_seed(0)
+        pipe.unet.add_adapter(LoraConfig(r=4, target_modules=["conv1", "to_q"], init_lora_weights=False))
+        pipe.unet.to(memory_format=torch.channels_last)
+    before = run(pipes[1])
+    for pipe in pipes:
+        resnet = pipe.unet.up_blocks[-1].resnets[-1]
+        if change == "fused LoRA":
+            pipe.unet.fuse_lora(3.0)
+        elif change == "one number":
+            resnet.conv2.weight.data[1, 2, 1, 0] += 3
+        elif change == "attribute":
+            resnet.conv2.padding_mode = "circular"
+        else:
+            resnet.nonlinearity = torch.nn.ReLU()
+    here, spread = (run(pipe) for pipe in pipes)
+    assert on_two(pipes[1])
+    assert error(spread, here) < 1e-5 < error(spread, before) / 10

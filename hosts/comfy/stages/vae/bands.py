@@ -23,6 +23,7 @@ from .....core.blocks.seam import wrapped
 from .....core.parallel.layout import Layout
 from .....core.parallel.rows import shares
 from .....core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
+from .....core.patches.dice import Dice, result_without_noise, results_with_noise, with_dice
 from .....core.workers.rank import Members, Rank
 from .....core.workers.wire import CannotSend
 from .....core.workers.worker import Worker, members
@@ -106,11 +107,11 @@ class InBands:
             bar.update_absolute(done := done + count)
 
         with self._ready("decode", latent.shape, latent.shape[ROW_AXIS]) as key:
-            for number, sample in enumerate(prepared(vae, "decode", latent).split(1)):
+            for sample in prepared(vae, "decode", latent).split(1):
                 bands, rows = sample.split(self._counts, ROW_AXIS), sum(self._counts)
                 chunks = [max(self._chunk() // rows, 1) * count for count in self._counts]
-                jobs = self._jobs(_decode, key, number, [(*one, frames) for one in zip(chunks, bands, strict=True)])
-                POOL.converse(jobs, poll, vae.output_device, take=paste)
+                rest = [(chunk, band, frames) for chunk, band in zip(chunks, bands, strict=True)]
+                self._converse(_decode, key, rest, len(latent), take=paste)
         assert images is not None
         return (images if latent.ndim == 5 else images[:, :, 0]).movedim(1, -1)
 
@@ -120,9 +121,9 @@ class InBands:
         def encode_all(batch: Tensor) -> Tensor:
             bar = ProgressBar(batch[:, 0, ..., 0, 0].numel())
             with self._ready("encode", batch.shape, batch.shape[ROW_AXIS] // ratio) as key:
-                return torch.cat([encode_one(key, *numbered, bar) for numbered in enumerate(batch.split(1))])
+                return torch.cat([encode_one(key, sample, len(batch), bar) for sample in batch.split(1)])
 
-        def encode_one(key: int, number: int, sample: Tensor, bar: ProgressBar) -> Tensor:
+        def encode_one(key: int, sample: Tensor, samples: int, bar: ProgressBar) -> Tensor:
             def frames(spans: list[slice]) -> Any:
                 piece = _video(sample)[:, :, spans[0]]
                 bar.update(piece.shape[2])
@@ -132,8 +133,8 @@ class InBands:
             patch = _kind(vae.first_stage_model, "encode").patch(vae.first_stage_model)
             corner, area = prepared(vae, "encode", sample[..., :patch, :patch]).cpu(), sample.shape[-2:].numel()
             chunk, step = max(self._chunk() * patch**2 // area, 1), _frames_in_a_piece(sample, area)
-            jobs = self._jobs(_encode, key, number, [(chunk, corner, step)] * len(self._workers))
-            return torch.cat(POOL.converse(jobs, poll, vae.output_device, answer=frames), ROW_AXIS)
+            rest = [(chunk, corner, step)] * len(self._workers)
+            return torch.cat(self._converse(_encode, key, rest, samples, answer=frames), ROW_AXIS)
 
         with front(vae, SimpleNamespace(encode=encode_all), pixels.device, pixels) as one:
             one.memory_used_encode = lambda *_: 0  # so the batch comes whole
@@ -158,9 +159,13 @@ class InBands:
     def _chunk(self) -> int:
         return int(getattr(_home(self._vae.first_stage_model), _CHUNK, lambda device: 0)(self._vae.device))
 
-    def _jobs(self, function: Any, key: int, seed: int, rest: Sequence[Any]) -> dict[Worker, Any]:
-        common = function, key, members(self._workers), self._counts, seed
-        return {worker: (*common, *own) for worker, own in zip(self._workers, rest, strict=True)}
+    def _converse(self, job: Any, key: int, rest: Sequence[Any], samples: int, **listeners: Any) -> list[Any]:
+        """Run a job for one of so many samples. A plain run would draw the noise of a whole batch at once."""
+        dice = Dice(self._vae.device)
+        common = with_dice, dice.read(), job, key, members(self._workers), self._counts
+        jobs = {worker: (*common, *own) for worker, own in zip(self._workers, rest, strict=True)}
+        answers = POOL.converse(jobs, poll, self._vae.output_device, **listeners)
+        return results_with_noise(answers, dice) if samples == 1 else list(map(result_without_noise, answers))
 
 
 def _kind(model: Any, method: str) -> Kind:
@@ -176,7 +181,7 @@ def _frames_in_a_piece(like: Tensor, area: int) -> int:
 
 
 @contextmanager
-def _banded(rank: Rank, model: Any, team: Members, counts: list[int], seed: int, chunk: int) -> Iterator[None]:
+def _banded(rank: Rank, model: Any, team: Members, counts: list[int], chunk: int) -> Iterator[None]:
     """`chunk` is such that all ranks cut time at the same frames."""
     bands = Bands(rank.group(team), counts)
 
@@ -184,7 +189,6 @@ def _banded(rank: Rank, model: Any, team: Members, counts: list[int], seed: int,
         keys, values = bands.gather(torch.stack([k, v])).contiguous()
         return pytorch_attention(q.contiguous(), keys, values)  # the kind that allows fewer queries than keys
 
-    torch.manual_seed(seed)
     with ExitStack() as stack:
         for module in (module for module in model.modules() if "optimized_attention" in vars(module)):
             stack.enter_context(wrapped(module, attend, "optimized_attention"))
@@ -194,9 +198,7 @@ def _banded(rank: Rank, model: Any, team: Members, counts: list[int], seed: int,
             yield
 
 
-def _decode(
-    rank: Rank, key: int, team: Members, counts: list[int], seed: int, chunk: int, band: Tensor, frames: int
-) -> None:
+def _decode(rank: Rank, key: int, team: Members, counts: list[int], chunk: int, band: Tensor, frames: int) -> None:
     """A rank's job."""
     model, corners = rank.kept[key].patcher.model, list[Tensor]()
     kind, patch = _kind(model, "decode"), _kind(model, "decode").patch(model)
@@ -216,15 +218,13 @@ def _decode(
     band, options = band.to(rank.device), {}
     if hasattr(model, "decode_output_shape"):
         options["output_buffer"] = band.new_empty(*model.decode_output_shape(band.shape)[:ROW_AXIS], patch, patch)
-    with wrapped(model.get_submodule(kind.layer), hand_on), _banded(rank, model, team, counts, seed, chunk):
+    with wrapped(model.get_submodule(kind.layer), hand_on), _banded(rank, model, team, counts, chunk):
         result = _video(model.decode(band, **options))
     if result.shape[2] != frames or not _same(result, torch.cat(corners, 2)):
         raise Misfit("its decoder changes the frames after its last layer")
 
 
-def _encode(
-    rank: Rank, key: int, team: Members, counts: list[int], seed: int, chunk: int, corner: Tensor, step: int
-) -> Any:
+def _encode(rank: Rank, key: int, team: Members, counts: list[int], chunk: int, corner: Tensor, step: int) -> Any:
     """A rank's job."""
     model, done = rank.kept[key].patcher.model, 0
     kind, patch = _kind(model, "encode"), _kind(model, "encode").patch(model)
@@ -241,7 +241,7 @@ def _encode(
         pieces = (rank.pause(slice(at, min(at + step, done))).to(rank.device) for at in range(start, done, step))
         return forward(patched(torch.cat(list(pieces), 1).movedim(-1, 1)), *args, **kwargs)
 
-    with wrapped(model.get_submodule(kind.layer), fetch), _banded(rank, model, team, counts, seed, chunk):
+    with wrapped(model.get_submodule(kind.layer), fetch), _banded(rank, model, team, counts, chunk):
         return model.encode(corner)
 
 

@@ -15,6 +15,8 @@ from comfy.sd import VAE
 from comfy.utils import ProgressBar
 from torch import Tensor
 
+from .....core.patches.dice import result_without_noise, with_dice
+from .....core.workers.pool import Job
 from .....core.workers.rank import Rank
 from .....core.workers.wire import CannotSend
 from ...models.families import name_of
@@ -69,8 +71,8 @@ def in_tiles(
             residing(vae.patcher, workers, memory, False, vae.vae_dtype, whole=vae.disable_offload)
         )
         ready = (tile if own else prepared(vae, method, tile) for tile in tiles)
-        jobs = ((_tile, key, name, number, tile) for number, tile in enumerate(ready))
-        for result in POOL.deal(workers, jobs, poll, home if own else vae.output_device):
+        jobs: Iterator[Job] = ((with_dice, {}, _tile, key, name, tile) for tile in ready)
+        for result in map(result_without_noise, POOL.deal(workers, jobs, poll, home if own else vae.output_device)):
             bar.update(1)
             yield result.to(home) if own else result
 
@@ -88,7 +90,6 @@ def _no_samples(vae: VAE, method: str, tile: Tensor) -> Tensor:
     return torch.empty(0, 2 * vae.latent_channels, -(-frames // time), height // space, width // space, device="cpu")
 
 
-def _tile(rank: Rank, key: int, method: str, number: int, tile: Tensor) -> Any:
-    """A rank's job. Some decoders draw noise, which must not depend on who gets the tile."""
-    torch.manual_seed(number)
+def _tile(rank: Rank, key: int, method: str, tile: Tensor) -> Any:
+    """A rank's job."""
     return getattr(rank.kept[key].patcher.model, method)(tile.to(rank.device))

@@ -30,7 +30,7 @@ from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
 from blockstride.core.parallel import group as groups
 from blockstride.core.parallel.layout import Layout
 from blockstride.core.parallel.vae_bands import Bands
-from blockstride.core.patches.state import Dice
+from blockstride.core.patches.dice import Dice
 from blockstride.core.plans import Setup
 from blockstride.core.run import engine
 from blockstride.core.run.call import Label, Numbering
@@ -133,6 +133,7 @@ def window(picture, share, span, device):
 @pytest.fixture
 def card(monkeypatch, tmp_path):
     """Gives the first of two ranks, their members and the waits. With `other` on the same card, they use gloo."""
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     for name, home in (("ProcessGroupNCCL", CARD), ("ProcessGroupGloo", CPU)):
         kind = type(name, (Backend,), {"home": home, "create_device": dict})
         monkeypatch.setattr(torch.distributed, name, kind, raising=False)

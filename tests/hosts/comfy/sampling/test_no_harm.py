@@ -282,3 +282,17 @@ def test_the_editors_parallel_vae_starts_ranks_only_for_a_decode_that_pays(comfy
     run = decode(ours=True)
     assert (bool(starts), len(run.report("VAE")["devices"]), run.notices("VAE")) == (pays, 2 * pays, "")
     assert run.differs_by(decode(ours=False)) < EXACT
+
+
+def test_two_calls_that_only_an_option_tells_apart_are_not_forecast_from_each_other(comfy):
+    editing = comfy.patch("edit_from_two_prompts")
+    run = comfy.sample(DEMO, editing, accelerate("fast"), **CACHED)
+    assert torch.equal(run.value, comfy.sample(DEMO, editing, **CACHED).value)
+
+
+@pytest.mark.parametrize("habit", [("count_in_the_guider", "work_only_on_the_host"), ("refine_with_a_lora",)], ids=str)
+def test_a_second_attempt_starts_as_the_first_did(comfy, habit):
+    steps = [comfy.patch(name) for name in habit]
+    run = comfy.sample("wan", *steps, comfy.parallel(2), steps=4)
+    assert run.report("ParallelConfig")["devices"] == []
+    assert torch.equal(run.value, comfy.sample("wan", *steps, steps=4).value)

@@ -8,16 +8,16 @@ import torch
 EXACT = 1e-4
 # With the splits that its blocks get under ulysses.
 KINDS = {
-    "by_the_batch": "record",
-    "override_by_the_batch": "record",
-    "in_chunks": "record",
-    "by_frames": "lean",
-    "by_place": "record lean",
-    "by_place_in_the_class": "lean",
-    "in_the_hosts_file": "record",
-    "across_heads": "lean",
+    "by_the_batch": "replicated",
+    "override_by_the_batch": "replicated",
+    "in_chunks": "replicated",
+    "by_frames": "replicated",
+    "by_place": "record replicated",
+    "by_place_in_the_class": "replicated",
+    "in_the_hosts_file": "replicated",
+    "across_heads": "replicated",
     "mix_from_step_two": "replicated",
-    "mix_once_told": "record replicated",
+    "mix_once_told": "replicated",
     "count_in_blocks": "record replicated",
     "skip_by_value": "record",
     "read_on_the_host": "record",
@@ -25,14 +25,14 @@ KINDS = {
     "hold_an_adapter": "record",
     "clone_to_prepare": "record",
     "change_as_it_loads": "record",
-    "replace_a_module": "record",
+    "replace_a_module": "record replicated",
     "edit_a_weight": "record",
-    "inject_a_hook": "record",
-    "compile_parts": "record",
+    "inject_a_hook": "record replicated",
+    "compile_parts": "replicated",
     "hold_a_lock": "record",
     "hold_the_patcher_from_step_two": "record",
     "hook_during_calls": "record",
-    "replace_a_forward": "record lean",
+    "replace_a_forward": "record replicated",
     "import_what_only_the_host_has": "record",
 }
 SAMPLER = {"steps": 4, "sampler_name": "euler_ancestral"}
@@ -144,7 +144,7 @@ def test_techniques_compose_with_the_lean_and_the_replicated_split(comfy, patch,
         )
 
     here, spread = run(), run(comfy.parallel(2, ulysses=2, records=bool(patch)))
-    assert splits(spread) == ("replicated" if patch == "mix_from_step_two" else "lean")
+    assert splits(spread) == ("replicated" if patch else "lean")
     assert_exact(spread, here)
     figure = {"FastAttention": "window", "Compile": "blocks"}.get(step[0], "skipped_blocks")
     assert (

@@ -142,3 +142,19 @@ def test_a_parallel_vae_encodes_the_hint_in_the_middle_of_a_run(comfy):
     spread = comfy.scene("flux1", "plain", comfy.lora("flux1"), comfy.parallel(2, cfg=2), conditioning=control)
     assert len(spread.report("VAE")["devices"]) == 2
     assert spread.differs_by(plain) < EXACT
+
+
+@pytest.mark.parametrize("what", ["eps", "numbers"])
+def test_an_edit_of_the_loaded_controlnet_reaches_ranks_that_have_it_already(comfy, what):
+    def own(graph):
+        return graph.add("NarrowControl", name="unet", config=json.dumps(UNET), nonce=what)
+
+    def edited(graph):
+        return graph.add("Edit", value=own(graph), what=what)
+
+    ranks = comfy.parallel(2, cfg=2)
+    before = comfy.sample("SmallUNet", ranks, conditioning=controls(comfy, (own, True, {})))
+    spread = comfy.sample("SmallUNet", ranks, conditioning=controls(comfy, (edited, True, {})))
+    plain = comfy.sample("SmallUNet", conditioning=controls(comfy, (edited, False, {})))
+    assert stayed(spread, 2)
+    assert spread.differs_by(plain) < EXACT < spread.differs_by(before) / 10

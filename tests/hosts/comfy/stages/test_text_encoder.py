@@ -187,3 +187,15 @@ def test_the_real_t5_small_matches_transformers(comfy, model_folder):
         assert sum(spread.report("TextEncoder")["weight_bytes"]) == pytest.approx(
             blocks + ranks * (whole - blocks), 0.01
         )
+
+
+@pytest.mark.parametrize("what", ["eps", "numbers"])
+def test_an_edit_of_the_loaded_encoder_reaches_ranks_that_have_it_already(comfy, what):
+    def edit(graph, clip):
+        return graph.add("Edit", value=clip, what=what)
+
+    own = {"model": "llama.Llama2", "config": LLAMA | {"rope_theta": 1e4 + len(what)}}  # no other test loads this one
+    before = encode(comfy, "qwen2.5", 2, **own)
+    spread = encode(comfy, "qwen2.5", 2, before=edit, **own)
+    assert degrees(spread) == (2, 1)
+    assert spread.differs_by(encode(comfy, "qwen2.5", before=edit, **own)) < EXACT < spread.differs_by(before) / 10

@@ -1,0 +1,3 @@
+"""A pack's file of variables, which its patches read and set."""
+
+count = 0
