@@ -42,15 +42,20 @@ class Case:
     cfg: float = 1.0
     batch: int = 1
     kind: str = "ParallelConfig"
+    text: int = TEXT[0]
+    patched: bool = False
+    """Whether another pack's code runs in every block."""
 
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
         """Plain without `node`. A warm-up loads everything and starts the ranks, on small inputs."""
         graph, (*rest, height, width) = Graph(), self.subject.latent
         latent = graph.latent(self.batch, *rest, *((8, 8) if warm_up else (height, width)), scale=1.0)
         model = graph.model(self.subject.file.partition("/")[2])
+        if self.patched:
+            model = graph.add("RigPatchBlocks", model=model)
         if node:
             model = graph.add(f"Blockstride{self.kind}", model=model, **node)
-        positive, negative = (graph.text(seed, 8 if warm_up else TEXT[0], TEXT[1]) for seed in range(2))
+        positive, negative = (graph.text(seed, 8 if warm_up else self.text, TEXT[1]) for seed in range(2))
         result = graph.sample(model, positive, negative, latent, steps=1 if warm_up else self.steps, cfg=self.cfg)
         graph.add("RigSave", value=result)
         return graph.nodes
@@ -63,11 +68,9 @@ def wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
     return Subject(about, f"diffusion_models/{name}", write, (16, *latent), (tokens * 1536, blocks, 3 * blocks))
 
 
-def flux(name: str, heads: int, double: int, single: int, side: int) -> Subject:
-    tokens, write = (
-        side**2 // 4 + TEXT[0],
-        partial(models.flux, heads=heads, double=double, single=single, text=TEXT[1]),
-    )
+def flux(name: str, heads: int, double: int, single: int, side: int, text: int = TEXT[0]) -> Subject:
+    tokens = side**2 // 4 + text
+    write = partial(models.flux, heads=heads, double=double, single=single, text=TEXT[1])
     about = f"Flux.1, {heads} heads, {double} + {single} blocks, {tokens} tokens"
     states = tokens * heads * 128, double + single, 2 * double + single
     return Subject(about, f"diffusion_models/{name}", write, (16, side, side), states)
@@ -108,10 +111,14 @@ def cases(devices: str) -> dict[str, Case]:
     bands = {"4 bands": Way({"devices": devices, "pipeline": 2, "bands": 4, "warmup_steps": 1}, 0.9)}
     first_device = devices.partition(",")[0]
     one_device = {name: Way({"quality": name, "devices": first_device}, 2) for name in ("exact", "close", "fast")}
+    small = flux("narrow_flux", 12, 2, 4, 32, text=128)
+    thin = flux("thin_flux", 1, 19, 38, 128)
     return {
         "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
-        "paired-flux": Case("paired", narrow, ways(ulysses=0.95, ring=0.93, tensor=0.9), steps),
+        "paired-flux": Case("paired", narrow, ways(ulysses=0.95, ring=0.93, tensor=0.92), steps),
+        "small-picture": Case("paired", small, ways(ulysses=0.9, tensor=0.9, cfg=0.9), steps=4, cfg=4.0, text=128),
+        "patched-flux": Case("paired", narrow, ways(ulysses=0.75), steps, patched=True),
         "unknown-flux": Case("unknown", still, lean, steps),
         "unknown-wan": Case("unknown", short, lean, steps),
         "proof-flux": Case(
@@ -124,11 +131,12 @@ def cases(devices: str) -> dict[str, Case]:
         "bands-flux": Case("bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2),
         "weights-wan": Case("weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
         "weights-int8": Case("held", in_int8(wan("int8_wan", 30, 1, 8, 8, half=True)), ways(ulysses=None, tensor=0.55)),
-        "overhead-flux": Case("overhead", flux("thin_flux", 1, 19, 38, 128), ways(ring=2), steps=5),
+        "overhead-flux": Case("overhead", thin, ways(ring=4), steps=5),
+        "overhead-patched": Case("overhead", thin, ways(ring=10), steps=5, patched=True),
         "nothing-chosen": Case(
             "nothing_chosen", flux("small_flux", 1, 19, 38, 16), one_device, steps=2, kind="Accelerate"
         ),
-        "warm-flux": Case("warm", flux("thin_flux", 1, 19, 38, 128), ways(ring=0.2)),
+        "warm-flux": Case("warm", thin, ways(ring=0.2)),
         "mapped-wan": Case("mapped", short, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
         "dbcache-wan": cache("DBCache", eager),
         "dbprune-wan": cache("DBPrune", eager | {"memory_gb": 64.0}),

@@ -64,6 +64,24 @@ class RigFresh:
         return (value,)
 
 
+class RigPatchBlocks:
+    """Wraps every attention, as a pack does that declares nothing about its code."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL", {})}}
+
+    def run(self, model: Any) -> tuple[Any]:
+        def sharpened(attention: Any, query: Any, *args: Any, **kwargs: Any) -> Any:
+            return attention(1.1 * query, *args, **kwargs)
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = sharpened
+        return (model,)
+
+
 def _peak(rank: Any = None) -> int:
     """What was added since the last call. On a CPU it needs Linux."""
 
@@ -166,5 +184,5 @@ class RigSave:
 
 NODE_CLASS_MAPPINGS = {
     node.__name__: node
-    for node in (RigText, RigLatent, RigPixels, RigFresh, RigPeaks, RigClock, RigStopwatch, RigSave, RigEncoder)
+    for node in (RigText, RigLatent, RigPixels, RigFresh, RigPatchBlocks, RigPeaks, RigClock, RigStopwatch, RigSave, RigEncoder)
 }

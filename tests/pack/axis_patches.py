@@ -76,8 +76,10 @@ def count_work(model, path):
 
     def counted(executor, *args, **kwargs):
         counter = WorkCounter(path).start()
+        foreign = next(module for name, module in sys.modules.items() if name.endswith(".core.patches.foreign"))
         try:
-            return executor(*args, **kwargs)
+            with mock.patch.object(foreign, "on_every_module", list):  # the ranks have these hooks too
+                return executor(*args, **kwargs)
         finally:
             counter.stop()
             _tell_ranks(lambda rank: _counting(os.devnull) and torch.nn.modules.module.counter.stop())
