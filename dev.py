@@ -38,13 +38,14 @@ COMMANDS = {
     "rivals": "compare the library with cache-dit and diffusers' own caches and Ulysses; see --help",
     "faults": "run seeded prompts with faults planted in the ranks; see --help",
     "memory": "count the memory that each cache adds",
+    "closeness": "score Accelerate's qualities by their worst picture",
     "drift": "measure how far PipeFusion strays from the plain run",
     "templates": "count how much of the official templates' use each family has; see --help",
     "train": "train the demo's vae or transformer again",
     "train-flux": "train the second miniature again",
 }
 MODULES = {"demo": "demo.run", "train": "demo.train", "bench": "benchmarks.run"}
-MODULES |= {name: f"benchmarks.{name}" for name in ("quality", "memory", "drift", "rivals")}
+MODULES |= {name: f"benchmarks.{name}" for name in ("quality", "closeness", "memory", "drift", "rivals")}
 MODULES |= {"test": "testbed.gpu", "bundle": "testbed.bundle", "faults": "testbed.campaign"}
 MODULES |= {"templates": "testbed.templates", "train-flux": "testbed.train"}
 SECOND_LANE = "tests/hosts/comfy/sampling", "tests/hosts/diffusers", "tests/core"

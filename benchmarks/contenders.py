@@ -74,12 +74,6 @@ class Contest:
                 plan = Plan(setup_of(model, self._job.sampler, sigmas), even)
                 yield self.ours("even spacing", ours.setting, AutoCacheSettings(plan=plan))
 
-    def accelerated(self, quality: str) -> tuple[Point, Point]:
-        """And fewer steps at the same work."""
-        ours = self._point("Accelerate", quality, self._subject.accelerated(quality))
-        counts = [max(1, round((len(one) - 1) / ours.work)) for one in self._slices]
-        return ours, self.fewer(self._scene.sampler, counts) if ours.work > 1 else ours
-
     def solvers(self, speedups: Sequence[float] = SPEEDUPS) -> Iterator[Point]:
         for counts in dict.fromkeys(tuple(max(1, round((len(s) - 1) / x)) for s in self._slices) for x in speedups):
             for solver in SOLVERS:

@@ -19,19 +19,13 @@ from PIL import Image
 from ..core.chart import chart
 from ..dev import ROOT
 from .contenders import Contest, Point, Scene
-from .subjects import Subject
+from .subjects import Subject, shifted
 
 BASELINES = "Auto Cache", "fewer steps", "even spacing"
 METHODS = *BASELINES, "best solver", "tuned plan", "DBCache", "DBPrune", "EasyCache", "LazyCache"
-_SHIFTS = {"demo": 8.0, "rough": 3.0, "flux": math.exp(1.15), "minimax": 12.0}
 _LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
 _STEPS, _NOISY = (8, 12, 20, 28, 50), ("euler_ancestral", "dpmpp_2m_sde")
 _WITH_RIVALS = "ddpm-20-normal-euler", "flux-8-cfg1-*", "*-28-cfg1-euler", "minimax-*"
-
-
-def shifted(model: str, steps: int) -> list[float]:
-    shift = _SHIFTS[model]
-    return [shift * time / (1 + (shift - 1) * time) for time in np.linspace(1, 0, steps + 1).tolist()]
 
 
 def scenes() -> dict[str, Scene]:
@@ -110,17 +104,6 @@ def measure(name: str, scene: Scene, rivals: bool) -> list[Point]:
     return [*contest.baselines(), *contest.solvers([2.0] * (len(scene.slices[0]) == 9))]
 
 
-def accelerated(name: str, scene: Scene, qualities: Sequence[str]) -> Iterator[bool]:
-    contest = Contest(Subject(scene.model, scene.seeds), scene)
-    for quality in qualities:
-        ours, fewer = contest.accelerated(quality)
-        print(
-            f"{name:36}{quality:6}{ours.work:5.2f}x {ours.psnr[0]:6.1f} dB, fewer steps {fewer.psnr[0]:5.1f}",
-            flush=True,
-        )
-        yield from [ours.psnr[0] >= 34.5] * (quality == "close")
-
-
 def plot(name: str, points: Sequence[Point]) -> Image.Image:
     axes = {"work": "times fewer blocks run", "clock": "times less wall-clock time"}
     rows = []
@@ -137,7 +120,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py quality", description=__doc__, epilog=f"Scenes: {', '.join(known)}")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="such as 'demo-28-*'")
     parser.add_argument("--baselines", action="store_true", help="leave out the other caches, which take longest")
-    parser.add_argument("--accelerate", nargs="+", choices=("close", "fast"), help="score only these of Accelerate")
     options = parser.parse_args()
     patterns, met = options.only, list[bool]()
     if not (names := [name for name in known if any(fnmatch(name, pattern) for pattern in patterns)]):
@@ -146,9 +128,6 @@ def main() -> None:
     (folder := ROOT / "output" / "quality").mkdir(parents=True, exist_ok=True)
     with torch.inference_mode():
         for name in names:
-            if options.accelerate:
-                met += accelerated(name, known[name], options.accelerate)
-                continue
             points = measure(name, known[name], not options.baselines)
             (folder / f"{name}.json").write_text(json.dumps([asdict(point) for point in points], indent=1))
             plot(name, points).save(folder / f"{name}.png")

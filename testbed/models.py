@@ -93,7 +93,7 @@ def flux_vae(path: Path, width: int, encoder: bool = False) -> None:
     save(path, weights)
 
 
-def rough(path: Path) -> None:
+def rough(path: Path, jitter: float = 0.03) -> None:
     """The demo's model, made to jitter over sigma everywhere and to swing about between 0.9 and 0.6."""
     weights, metadata = load_torch_file(str(DEMO), return_metadata=True)
     first, generator = weights["time_embedding.0.weight"].float(), torch.Generator().manual_seed(1)
@@ -102,7 +102,7 @@ def rough(path: Path) -> None:
     swing = torch.view_as_real(torch.polar(torch.exp(-(((sigmas - 0.75) / 0.13) ** 2)), sigmas * 2 * torch.pi / 0.2))
     fitted = torch.linalg.solve(waves.T @ waves + 0.1 * torch.eye(256), waves.T @ swing)
     change = 4 * torch.randn(len(first), 2, generator=generator) @ fitted.T
-    change += 0.03 * torch.randn(first.shape, generator=generator)
+    change += jitter * torch.randn(first.shape, generator=generator)
     weights["time_embedding.0.weight"] = (first + (waves @ first.T).std(0).mean() * change).half()
     save(path, weights, json.loads(metadata["config"])["transformer"])
 

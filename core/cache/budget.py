@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .pacing import Call, Miss
 from .spacing import Vector, cheapest
 
 _TOLERANCE = 0.9  # of the speed-up asked for; the rest is for rounding up, and a reserve for rough stretches
@@ -52,15 +53,19 @@ class Budget:
         self._places: list[float] = []
         self._bends: list[float] = []
 
-    @property
-    def is_due(self) -> bool:
-        return self._wait <= 0 or self._steps <= 3
+    def is_due(self, call: Call) -> bool:
+        return self._wait <= 0 or self._steps <= 3 or self._speedup == 1
 
-    def skip(self) -> None:
-        self.calls, self._wait = self.calls + 1, self._wait - 1
+    def skip(self, call: Call) -> None:
+        self.calls += 1
+        self._wait -= 1
 
-    def spend(self, position: float, error: float = math.nan) -> None:
-        """`error` is how wrong the forecast for this computed call would have been."""
+    def end_stretch(self) -> None:
+        """The budget holds for the whole run, so nothing changes."""
+
+    def spend(self, call: Call, miss: Miss | None) -> None:
+        position = call.position
+        error = float(miss.errors.max()) if miss else math.nan
         last = self._steps - 1
         rate = self.calls / position if position >= 1 else 1
         self.calls, self.computed = self.calls + 1, self.computed + 1

@@ -4,6 +4,7 @@ A replay sees each forecast's error, but not how the model would answer it. So i
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
 
@@ -17,6 +18,15 @@ from .velocity import HOLD_BELOW, extrapolation, interpolation
 Steps = tuple[int, ...]
 _SAMPLES = 1 << 16  # of each stream's numbers are recorded
 _FEEDBACK = 0.3, 0.0, 3.0  # how much an error counts for each computed step that it enters, beside the final latent's
+
+
+@dataclass(frozen=True)
+class Tracks:
+    """A recorded run. Each tensor is `[steps, numbers]`, for one stream."""
+
+    velocities: Sequence[Tensor]
+    pictures: Sequence[Tensor]
+    is_like_euler: bool
 
 
 def sample_of(latent: Tensor, streams: Sequence[int]) -> list[Tensor]:

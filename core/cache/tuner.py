@@ -2,18 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
 from ..likeness import IDENTICAL
 from ..plans import Setup
-from ..techniques.auto_cache import CORRECTED
 from .budget import fewest
 from .plan import Plan
-from .search import Replay
+from .search import Replay, Tracks
 from .velocity import flow_time
 
 _CURVE = 1.5, 2.0, 3.0, 4.0
@@ -22,8 +18,8 @@ _CURVE = 1.5, 2.0, 3.0, 4.0
 class Sampling(Protocol):
     """The user's model, prompts and sampler. Seeds count from 0, and scores are against that seed's plain run."""
 
-    def record(self, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """Makes the plain run. Returns its velocities and its pictures, `[steps, numbers]` for each stream."""
+    def record(self, seed: int) -> Tracks:
+        """Make the plain run."""
 
     def planned(self, seed: int, plan: Plan) -> float: ...
 
@@ -61,9 +57,10 @@ class Tuner:
         for seed in range(self._seeds + 1):
             self._advance(steps)
             tracks.append(self._sampling.record(seed))
-        velocities, pictures = ([track for run in tracks[:-1] for track in run[kind]] for kind in (0, 1))
+        velocities = [track for run in tracks[:-1] for track in run.velocities]
+        pictures = [track for run in tracks[:-1] for track in run.pictures]
         times = [flow_time(sigma, self._flow) for sigma in self._setup.sigmas]
-        self._replay = Replay(times, velocities, pictures, self._setup.sampler in CORRECTED)
+        self._replay = Replay(times, velocities, pictures, tracks[0].is_like_euler)
         self._points[steps] = Point(Plan(self._setup, range(steps)), IDENTICAL, IDENTICAL)
 
         for count in counts:

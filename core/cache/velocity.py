@@ -8,10 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .forecast import REACH, mix, through, weights
+from .pacing import Call, Miss, Repair
 from .schedule import same_sigma
 
 HOLD_BELOW = 0.7  # the last picture stands in where its error is under this share of the velocity's
@@ -53,39 +55,53 @@ class Velocities:
     whether that is so, and if it is, the last picture stands in unchanged.
     """
 
-    def __init__(self, flow: bool, corrects: bool, streams: Sequence[int]) -> None:
-        """`streams` are the lengths of the latent's last axis that are judged apart, as video and audio."""
-        self._flow, self._corrects, self._streams = flow, corrects, list(streams)
+    def __init__(self, flow: bool, streams: Sequence[int], mask: Tensor | None) -> None:
+        """`streams` are the lengths of the latent's last axis that are judged apart, as video and audio.
+
+        Where `mask` is 0, the sampler ignores the predictions.
+        """
+        self._flow = flow
+        self._streams = list(streams)
+        self._mask = mask
         self._moments: list[Moment] = []
         self._values: list[Tensor] = []
         self._picture: Tensor | None = None
         self._skipped: list[Moment] = []
-        self._holds_above, self._trust = 0.0, _FIRST_TRUST
-        self.error = math.nan
-        """The share of the velocity that the forecast for the last computed call would have missed."""
+        self._holds_above = math.inf
+        self._trust = _FIRST_TRUST
+        self.miss: Miss | None = None
+        """That of the last computed call, if there was anything to forecast it from."""
 
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def forecast(self, x: Tensor, sigma: float, place: float, noisy: bool) -> Tensor:
-        # A flow's last steps are long and bring much fresh noise, so there a velocity does not gain as the time falls.
-        time = self._moments[-1].time if noisy and self._flow else flow_time(sigma, self._flow)
-        if self._picture is not None and time > self._holds_above:
-            return self._picture.clone()
-        self._skipped.append(Moment(flow_time(sigma, self._flow), place))
-        return self._denoised(x, self._expected(place, self._trust), sigma)
+    def fits(self, denoised: Tensor) -> bool:
+        """Return whether these are as many predictions as before."""
+        return not self._values or self._values[-1].shape == denoised.shape
 
-    def observe(self, x: Tensor, sigma: float, place: float, denoised: Tensor, next_sigma: float) -> Tensor:
-        """Returns what the sampler should get for this computed call."""
-        now, value = Moment(flow_time(sigma, self._flow), place), velocity(x, denoised, sigma, self._flow)
+    def forecast(self, x: Tensor, sigma: float, call: Call) -> Tensor:
+        # A flow's last steps are long and bring much fresh noise, so there a velocity does not gain as the time falls.
+        time = self._moments[-1].time if call.is_noisy and self._flow else call.time
+        holds = call.repair is not Repair.CORRECTION and (self.miss is None or time > self._holds_above)
+        if holds and self._picture is not None:
+            return self._picture.clone()
+        self._skipped.append(Moment(call.time, call.place))
+        return self._denoised(x, self._expected(call.place, self._trust), sigma)
+
+    def observe(self, x: Tensor, sigma: float, call: Call, denoised: Tensor, next_sigma: float) -> Tensor:
+        """Return what the sampler should get for this computed call."""
+        now = Moment(flow_time(sigma, self._flow), call.place)
+        value = velocity(x, denoised, sigma, self._flow)
+        corrects = call.repair is Repair.CORRECTION
         used = self._trust
-        apart = [i for i, old in enumerate(self._moments) if not same_sigma(old.place, place)]
+        apart = [i for i, old in enumerate(self._moments) if not same_sigma(old.place, now.place)]
         if len(self._moments) - 1 in apart:
-            self._judge(value, denoised, now)
-        self._picture = None if self._corrects else denoised.clone()
-        moments, values = [*(self._moments[i] for i in apart), now], [*(self._values[i] for i in apart), value]
+            self._judge(value, denoised, now, may_hold=not corrects)
+        self._picture = denoised.clone()
+        moments = [*(self._moments[i] for i in apart), now]
+        values = [*(self._values[i] for i in apart), value]
         step = flow_time(next_sigma, self._flow) - now.time
-        if self._corrects and self._skipped and len(apart) == len(self._moments) and not same_sigma(sigma, next_sigma):
+        if corrects and self._skipped and len(apart) == len(self._moments) and not same_sigma(sigma, next_sigma):
             shares = correction(moments, self._skipped, step, used, self._trust)
             denoised = self._denoised(x, mix(values, shares, x.device), sigma)
         self._moments, self._values, self._skipped = moments[-2:], values[-2:], []
@@ -98,27 +114,31 @@ class Velocities:
     def _denoised(self, x: Tensor, value: Tensor, sigma: float) -> Tensor:
         return value.mul_(-flow_time(sigma, self._flow)).add_(x, alpha=1 if self._flow else 1 / (1 + sigma))
 
-    def _judge(self, value: Tensor, denoised: Tensor, now: Moment) -> None:
-        """Measures the error, and how much of the slope came true. It waits for the device, once."""
-
-        def products(first: Tensor, second: Tensor) -> Tensor:
-            both = first * second
-            parts = both.split(self._streams, -1) if sum(self._streams) == both.shape[-1] else [both]
-            return torch.stack([part.sum() for part in parts if part.numel()])
-
+    def _judge(self, value: Tensor, denoised: Tensor, now: Moment, may_hold: bool) -> None:
+        """Measure the errors, and how much of the slope came true. It waits for the device, once."""
         last = self._values[-1][0]
-        rise, change = self._expected(now.place, 1.0)[0].sub_(last), value[0] - last
+        rise = self._expected(now.place, 1.0)[0].sub_(last)
+        change = value[0] - last
         missed = torch.sub(change, rise, alpha=self._trust)
-        held = missed if self._picture is None else (self._picture[0] - denoised[0]) / now.time
-        pairs = (missed, missed), (held, held), (rise, change), (rise, rise)
-        shares = torch.stack([products(*pair) for pair in pairs]) / products(value[0], value[0])
-        misses, holds, came_true, foreseen = shares.tolist()
-        line_error, held_error = math.sqrt(max(misses)), math.sqrt(max(holds))
-        if sum(foreseen) > 0:
-            self._trust = min(max(_BENEFIT * sum(came_true) / sum(foreseen), 0.0), 1.0)
+        held = (self._picture[0] - denoised[0]) / now.time if may_hold and self._picture is not None else missed
+        pairs = (value[0], value[0]), (missed, missed), (held, held), (rise, change), (rise, rise)
+        products = np.array(torch.stack([self._products(*pair) for pair in pairs]).tolist())
+        with np.errstate(all="ignore"):
+            misses, holds, came_true, foreseen = np.where(products[0] == 0, 0, products[1:] / products[0])
+        if foreseen.sum() > 0:
+            self._trust = float(np.clip(_BENEFIT * came_true.sum() / foreseen.sum(), 0, 1))
+        line_error, held_error = math.sqrt(misses.mean()), math.sqrt(holds.mean())
         # A velocity's error reaches the picture times the flow time, so near the end it always wins.
         self._holds_above = now.time * held_error / (HOLD_BELOW * line_error) if line_error else math.inf
-        self.error = held_error if now.time > self._holds_above else line_error
+        self.miss = Miss(np.sqrt(holds if now.time > self._holds_above else misses), self._trust)
+
+    def _products(self, first: Tensor, second: Tensor) -> Tensor:
+        """Return their inner product for each stream of each picture."""
+        both = first * second
+        if self._mask is not None and self._mask.shape == both.shape:
+            both *= self._mask.to(both)
+        streams = both.split(self._streams, -1) if sum(self._streams) == both.shape[-1] else [both]
+        return torch.cat([torch.atleast_2d(stream).flatten(1).sum(1) for stream in streams if stream.numel()])
 
 
 def correction(

@@ -9,7 +9,7 @@ from ..techniques.auto_cache import AutoCache
 from ..techniques.backend import Backend
 from ..techniques.chunks import Chunks
 from ..techniques.sparse_attention import SparseAttention
-from .goal import CLOSE, EXACT, sparse_pays
+from .goal import CLOSE, EXACT, TOLERANCES, sparse_pays
 from .technique import PARALLEL, SPLIT_CALLS, Summary
 
 if TYPE_CHECKING:
@@ -111,13 +111,21 @@ def summary(run: "Run") -> Summary:
 
 def _why_so_many_steps(run: "Run", cache: dict[str, Any]) -> str:
     assert run.goal
-    if cache.get("speedup", 1) > 1:
-        return f"{run.goal.quality} allows that much for {cache['steps']} steps of {run.host.workload.setup.sampler}"
-    if run.goal.quality == EXACT:
+    quality = run.goal.quality
+    if quality == EXACT:
         return "exact skips nothing"
+    if estimate := cache.get("estimated_psnr"):
+        aim = f"{quality} aims at {TOLERANCES[quality]:.0f} dB or more"
+        return f"Compare should show about {estimate:.0f} dB against a plain run ({aim})"
     if theirs := run.gave_way.get(AutoCache.name):
-        return f"no steps were skipped, since {theirs} decides that"
-    return f"no steps were skipped, since {run.chosen.why.get(AutoCache.name, 'the cache could not be used')}"
+        why = f"{theirs} decides that"
+    elif cache.get("adds_noise"):
+        why = f"the sampler adds more noise in each step than {quality} could forecast"
+    elif any(error is not None for error in cache.get("errors", ())):
+        why = f"the model changes more from step to step than {quality} could forecast"
+    else:
+        why = run.chosen.why.get(AutoCache.name, "the cache could not be used")
+    return f"no steps were skipped, since {why}"
 
 
 def gave_way(run: "Run") -> list[str]:

@@ -7,15 +7,17 @@ from typing import Any
 from ..attention.sparse import SparseSettings
 from ..parallel.layout import ParallelConfig
 from ..plans import Unsuited
-from ..techniques.auto_cache import CORRECTED, AutoCache, AutoCacheSettings
 from ..techniques.backend import BackendOnTrial
 from ..techniques.sparse_attention import SparseAttention, fewest_tokens
+from ..techniques.tolerant_cache import TolerantCache
 from .technique import Wish
 from .workload import Workload
 
 ACCELERATE = "accelerate"
 QUALITIES = EXACT, CLOSE, FAST = "exact", "close", "fast"
-_STEADY = {*CORRECTED, "heun", "dpm_2", "lms", "ipndm_v", "euler_cfg_pp", "res_multistep_cfg_pp", "dpmpp_2m_cfg_pp"}
+TOLERANCES = {CLOSE: 43.0, FAST: 29.0}
+"""The PSNR against the plain run, in dB, that each picture is estimated to keep."""
+_FEWEST_STEPS = 5  # with fewer, no step is left to skip once the forecasts have been tried
 _WORTH = 1.15
 
 
@@ -40,36 +42,14 @@ class Chosen:
     """For each subject that it left alone."""
 
 
-def cache_speedup(quality: str, workload: Workload) -> tuple[float, str]:
-    """And what limits it. Each kind of run has the fewest steps that must be computed, and the most to ask for.
-
-    Those for `close` keep about 35 dB in the quality benchmark.
-    """
-    sampler, steps = workload.setup.sampler, workload.setup.steps
-    limits: tuple[tuple[float, float], ...]
-    if sampler == "dpm_adaptive":
-        return 1, "dpm_adaptive picks its own steps"
-    if sampler not in _STEADY:
-        is_mild = workload.moves_calls and ("ancestral" in sampler or ("sde" in sampler and workload.flow))
-        why = f"{sampler} adds noise" if "ancestral" in sampler or "sde" in sampler else f"{sampler} may add noise"
-        limits, why = ((15, 1.5 if is_mild else 1), (8, 3)), f"{why}, and euler or dpmpp_2m would not"
-    elif sampler == "euler" and workload.at_once == 1:
-        limits, why = ((6, 2.5), (4, 3)), f"{steps} steps are too few"
-    else:
-        limits, why = ((11, 2.5), (6.5, 3)), f"{steps} steps are too few for this sampler and cfg"
-    fewest, most = limits[quality == FAST]
-    return min(steps / fewest, most), why
-
-
 def choose(goal: Goal, workload: Workload, taken: Mapping[str, str], faster_kernel: Any) -> Chosen:
     """`taken` names, for each subject, the other node that decides on it."""
     chosen = Chosen(why={name: f"{node} decides that" for name, node in taken.items()})
-    if goal.quality != EXACT and AutoCache.name not in taken:
-        speedup, why = cache_speedup(goal.quality, workload)
-        if speedup >= _WORTH:
-            chosen.wishes.append(Wish(AutoCache, AutoCacheSettings(speedup)))
+    if goal.quality != EXACT and TolerantCache.name not in taken:
+        if workload.setup.steps >= _FEWEST_STEPS:
+            chosen.wishes.append(Wish(TolerantCache, TOLERANCES[goal.quality]))
         else:
-            chosen.why[AutoCache.name] = why
+            chosen.why[TolerantCache.name] = f"{_FEWEST_STEPS} steps or more are needed for that"
     if goal.quality == FAST and SparseAttention.name not in taken and sparse_pays(workload):
         chosen.wishes.append(Wish(SparseAttention, SparseSettings(on_trial=True)))
     if goal.quality == FAST and BackendOnTrial.name not in taken and faster_kernel:

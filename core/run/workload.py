@@ -55,6 +55,10 @@ class Workload(ABC):
     """Whether the host splits its tokens by a plan that the user has given."""
     batches_sides = False
     """Whether positive and negative may come as one batch, which `cfg` then shares."""
+    mask: torch.Tensor | None = None
+    """Of the latent's shape. Where it is 0, the sampler keeps the latent that it was given."""
+    latent_rounding = 0.0
+    """The relative precision in which the sampler keeps its latent, if that is less than fp32's."""
     moves_calls = True
     """Whether the model can be called at another latent and sigma than the sampler's."""
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..cache.schedule import Schedule
-from ..cache.search import sample_of
+from ..cache.search import Tracks, sample_of
+from ..cache.stepping import Stepping
 from ..cache.velocity import velocity
 from ..parallel.layout import Layout
 from ..run.technique import Predict, Summary, Technique
@@ -19,26 +20,34 @@ from ..run.workload import Workload
 class Tape:
     workload: Any = None
     seen: dict[int, list[list[Tensor]]] = field(default_factory=dict)
+    is_like_euler = True
+    """Whether the sampler has behaved so that Auto Cache will correct its skipped steps."""
 
-    def tracks(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The velocities and the pictures, `[steps, numbers]` for each stream."""
+    def tracks(self) -> Tracks:
         if not self.seen:
             raise ValueError("The sampler made no prediction that Auto Cache could forecast, so nothing can be tuned.")
         steps = [self.seen[min(self.seen, key=lambda at: abs(at - step))] for step in range(self.workload.setup.steps)]
         velocities, pictures = (list(map(torch.stack, zip(*kind, strict=True))) for kind in zip(*steps, strict=True))
         if not all(track.isfinite().all() for track in pictures):
             raise ValueError("The plain run gives NaN or infinite values, so there is nothing to tune for.")
-        return velocities, pictures
+        return Tracks(velocities, pictures, self.is_like_euler)
 
 
 class Recording(Technique):
     name, predicts = "cache", True
 
     def __init__(self, settings: Tape, workload: Workload) -> None:
-        self._tape, self._schedule, settings.workload = settings, Schedule(workload.setup.sigmas), workload
+        settings.workload = workload
+        self._tape = settings
+        self._schedule = Schedule(workload.setup.sigmas)
+        self._stepping = Stepping(workload.setup.sigmas, workload.latent_rounding, workload.mask)
 
     def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Predict) -> Tensor:
-        denoised, workload = model(x, sigma), self._tape.workload
+        workload = self._tape.workload
+        self._stepping.measure(x, self._schedule.position(sigma))
+        denoised = model(x, sigma)
+        self._stepping.remember(x, denoised[0])
+        self._tape.is_like_euler = self._stepping.is_like_euler
         if sigma > 0 and (step := self._schedule.step(sigma)) not in self._tape.seen:
             values = velocity(x, denoised[0], sigma, workload.flow), denoised[0]
             self._tape.seen[step] = [sample_of(value, workload.streams) for value in values]

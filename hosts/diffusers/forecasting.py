@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -32,10 +31,6 @@ class Forecasting:
         bound, now, self._now = inspect.signature(stock).bind(*args, **kwargs), self._now, None
         if now is None:
             return stock(*args, **kwargs)
-        workload = self._run.host.workload
-        if workload.setup.sampler == "euler" and (bound.arguments.get("eta") or bound.arguments.get("s_churn")):
-            workload.setup = replace(workload.setup, sampler="euler with churn")  # only the first step can tell
-            self._run.start(name for name, technique in self._run.techniques.items() if technique.predicts)
         (sigma, model), output, x = now, bound.arguments["model_output"], bound.arguments["sample"].float()
         if output.shape != x.shape or not sigma:
             return stock(*args, **kwargs)

@@ -1,7 +1,7 @@
 """The calls of a pipeline that tune a cache or calibrate attention."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from ...core.attention.calibration import Calibration, Recorder
 from ...core.attention.orders import FastSettings
 from ...core.cache.plan import Plan
+from ...core.cache.search import Tracks
 from ...core.cache.tuner import Tuner
 from ...core.likeness import psnr
 from ...core.run.goal import ACCELERATE
@@ -33,7 +34,7 @@ class _Runs:
             self._plain[seed] = self._run(seed, Wish(Recording, tape := Tape())), tape
         return self._plain[seed][1]
 
-    def record(self, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def record(self, seed: int) -> Tracks:
         return self.tape(seed).tracks()
 
     def planned(self, seed: int, plan: Plan) -> float:

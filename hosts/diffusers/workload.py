@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...core.blocks.family import Family
@@ -37,6 +38,7 @@ class DiffusersWorkload(Workload):
         self.device, self.dtype, self.batch = latent.device, latent.dtype, samples_in(kwargs)
         if not latent.is_floating_point():  # some models take their text's tokens first
             self.dtype = next(model.parameters()).dtype
+        self.latent_rounding = torch.finfo(self.dtype).eps / 2
         self.guided, self.conditionings, self.at_once = guided, 1 + guided, 1 + guided
         self.needs = Needs(patch=foreign.name_of(code[0]) if (code := foreign.within(model)) else "")
         self.fingerprint = str([of_arguments(kwargs), sorted(set(map(foreign.digest, code)))])

@@ -184,5 +184,16 @@ class RigSave:
 
 NODE_CLASS_MAPPINGS = {
     node.__name__: node
-    for node in (RigText, RigLatent, RigPixels, RigFresh, RigPatchBlocks, RigPeaks, RigClock, RigStopwatch, RigSave, RigEncoder)
+    for node in (
+        RigText,
+        RigLatent,
+        RigPixels,
+        RigFresh,
+        RigPatchBlocks,
+        RigPeaks,
+        RigClock,
+        RigStopwatch,
+        RigSave,
+        RigEncoder,
+    )
 }

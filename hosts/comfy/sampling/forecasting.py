@@ -1,10 +1,15 @@
-"""Lets a technique predict outside guidance, where it needs no blocks and no ranks."""
+"""Lets a technique forecast a guider's predictions, where it needs no blocks and no ranks.
+
+In a skipped step the guider still runs, on forecasts of what the model would have said for each conditioning. So
+guidance that remembers, counts or switches sees every step, and so does a CFG++ sampler's hook.
+"""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import comfy.samplers
 import torch
 from torch import Tensor
 
@@ -12,7 +17,7 @@ from ....core.run.run import Run
 from ..models import patches
 from . import conditionings
 
-_HOOKS = "sampler_post_cfg_function"
+_JUMP = 0.1  # guidance has switched if it makes of the forecasts what differs by this share of the velocity
 
 
 def _switches(cond: dict[str, Any], sigma: float) -> Iterator[bool]:
@@ -23,12 +28,13 @@ def _switches(cond: dict[str, Any], sigma: float) -> Iterator[bool]:
 
 
 def _regime(guider: Any, sigma: float, options: dict[str, Any]) -> Hashable:
-    """What is known to make the prediction jump when it changes."""
-    switches = tuple(on for group in guider.conds.values() for cond in group or () for on in _switches(cond, sigma))
+    """Return what is known to make the prediction jump when it changes."""
+    conds = [cond for group in guider.conds.values() for cond in group or ()]
+    switches = tuple(is_on for cond in conds for is_on in _switches(cond, sigma))
+    prompts = tuple(id(cond.get("cross_attn")) for cond in conds)
     inner = options.get("transformer_options", {})
     modes = tuple(item for item in (*options.items(), *inner.items()) if isinstance(item[1], str | bool))
-    prompts = tuple(id(cond.get("cross_attn")) for group in guider.conds.values() for cond in group or ())
-    return switches, modes, prompts, repr(getattr(guider, "cfg", None)), patches.signature(inner)
+    return switches, prompts, modes, repr(getattr(guider, "cfg", None)), patches.signature(inner)
 
 
 def _rescheduled(options: dict[str, Any], sigma: float, at: float) -> dict[str, Any]:
@@ -40,6 +46,10 @@ def _rescheduled(options: dict[str, Any], sigma: float, at: float) -> dict[str, 
     return options | {"transformer_options": inner | {"sample_sigmas": moved}}
 
 
+def _is_latent(value: Any, like: Tensor) -> bool:
+    return type(value) is Tensor and value.shape == like.shape
+
+
 class _NotALatent(Exception):
     """The guider has returned something else than a prediction of the latent."""
 
@@ -47,46 +57,105 @@ class _NotALatent(Exception):
         self.result = result
 
 
-def predict(
-    run: Run, sigma: float, executor: Any, x: Tensor, timestep: Tensor, model_options: Any = None, seed: Any = None
-) -> Any:
-    """Return the guider's prediction or a forecast of it. What can't be forecast passes through as it is."""
-    try:
-        return _predict(run, sigma, executor, x, timestep, model_options or {}, seed)
-    except _NotALatent as unknown:
-        for name in [name for name, technique in run.techniques.items() if technique.predicts]:
-            run.drop(name, "The guider's results are of a kind that can't be forecast, so every step was computed.")
-        return unknown.result
+class _Evaluations:
+    """The guider's evaluations of its conditionings within one prediction, which are either recorded or replayed."""
+
+    def __init__(self, x: Tensor, replayed: Sequence[Hashable] = (), forecasts: Sequence[Tensor] = ()) -> None:
+        """`forecasts` are for the conditionings of the `replayed` kinds of evaluation, in their order."""
+        self._x = x
+        self._replayed = replayed
+        self._forecasts = iter(forecasts)
+        self._is_nested = False
+        self.kinds: list[Hashable] = []
+        self.results: list[Tensor] = []
+        self.can_be_replayed = True
+
+    def evaluate(self, compute: Callable[[], Any], conds: Sequence[Any], options: dict[str, Any]) -> Any:
+        if self._is_nested:
+            return compute()
+        is_given = [group is not None for group in conds]
+        self.kinds.append((tuple(is_given), patches.signature(options.get("transformer_options", {}))))
+        if self.kinds == self._replayed[: len(self.kinds)]:
+            return [next(self._forecasts).clone() if given else torch.zeros_like(self._x) for given in is_given]
+        self._is_nested = True
+        try:
+            results = compute()
+        finally:
+            self._is_nested = False
+        self.can_be_replayed &= len(results) == len(conds) and all(_is_latent(result, self._x) for result in results)
+        if self.can_be_replayed:  # guidance may go on to work in place
+            self.results += [result.clone() for result, given in zip(results, is_given, strict=True) if given]
+        return results
 
 
-def _predict(
-    run: Run, sigma: float, executor: Any, x: Tensor, timestep: Tensor, options: dict[str, Any], seed: Any
-) -> Any:
-    """A CFG++ sampler reads the unguided predictions through a hook of its own, so those are forecast too."""
-    guider = executor.class_obj
-    hooks = options.get(_HOOKS, [])[len(guider.model_options.get(_HOOKS, [])) :]
-    sides: list[Any] = []
-    computed = False
+class Forecasting:
+    """For one attempt at a run."""
 
-    def tap(args: dict[str, Any]) -> Any:
-        sides[:] = args.get("cond_denoised"), args.get("uncond_denoised")
-        return args["denoised"]
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._evaluations: _Evaluations | None = None
+        self._kinds: list[Hashable] = []
+        self._jumps = 0
 
-    def model(latent: Tensor, at: float) -> Tensor:
-        nonlocal computed
-        computed = True
-        own = options | {_HOOKS: [*options[_HOOKS], tap]} if hooks else options
-        call = (timestep, own) if at == sigma else (torch.full_like(timestep, at), _rescheduled(own, sigma, at))
-        result = run.timed(partial(executor, latent, *call, seed))
-        if all(type(part) is Tensor and part.shape == latent.shape for part in (result, *sides)):
-            return torch.stack([result, *sides])
-        is_samplers_call = latent is x and at == sigma
-        raise _NotALatent(result if is_samplers_call else executor(x, timestep, options, seed))
+    def evaluate(self, executor: Any, model: Any, conds: Any, x: Tensor, timestep: Tensor, options: Any) -> Any:
+        """Act as the CALC_COND_BATCH wrapper."""
+        return self._evaluate(partial(executor, model, conds, x, timestep, options), conds, options)
 
-    denoised, *unguided = run.predict(x, sigma, (len(hooks), _regime(guider, sigma, options)), model)
-    if unguided and not computed:
-        args = {"denoised": denoised, "cond_denoised": unguided[0], "uncond_denoised": unguided[1], "input": x}
-        args |= {"cond": guider.conds.get("positive"), "uncond": guider.conds.get("negative"), "sigma": timestep}
-        for hook in hooks:
-            hook(args | {"cond_scale": guider.cfg, "model": guider.inner_model, "model_options": options})
-    return denoised
+    def evaluate_whole(self, args: dict[str, Any]) -> Any:
+        """Act as the `sampler_calc_cond_batch_function`, which comes before the latent is cut into context windows."""
+        conds, options = args["conds"], args["model_options"]
+        compute = partial(comfy.samplers.calc_cond_batch, args["model"], conds, args["input"], args["sigma"], options)
+        return self._evaluate(compute, conds, options)
+
+    def _evaluate(self, compute: Callable[[], Any], conds: Any, options: dict[str, Any]) -> Any:
+        return self._evaluations.evaluate(compute, conds, options) if self._evaluations else compute()
+
+    def predict(
+        self, sigma: float, executor: Any, x: Tensor, timestep: Tensor, model_options: Any = None, seed: Any = None
+    ) -> Any:
+        """Return the guider's prediction or a forecast of it. What can't be forecast passes through as it is."""
+        try:
+            return self._predict(sigma, executor, x, timestep, model_options or {}, seed)
+        except _NotALatent as unknown:
+            notice = "The guider's results are of a kind that can't be forecast, so every step was computed."
+            for name in [name for name, technique in self._run.techniques.items() if technique.predicts]:
+                self._run.drop(name, notice)
+            return unknown.result
+
+    def _predict(
+        self, sigma: float, executor: Any, x: Tensor, timestep: Tensor, options: dict[str, Any], seed: Any
+    ) -> Any:
+        as_asked = partial(executor, x, timestep, options, seed)
+        is_computed = False
+
+        def model(latent: Tensor, at: float) -> Tensor:
+            nonlocal is_computed
+            is_computed = True
+            is_as_asked = latent is x and at == sigma
+            moved = partial(executor, latent, torch.full_like(timestep, at), _rescheduled(options, sigma, at), seed)
+            evaluations = _Evaluations(latent)
+            result = self._run.timed(partial(self._guide, as_asked if is_as_asked else moved, evaluations))
+            if not _is_latent(result, latent):
+                raise _NotALatent(result if is_as_asked else as_asked())
+            self._kinds = evaluations.kinds if evaluations.can_be_replayed else []
+            return torch.stack([result, *evaluations.results] if self._kinds else [result])
+
+        regime = self._jumps, _regime(executor.class_obj, sigma, options)
+        denoised, *unguided = self._run.predict(x, sigma, regime, model)
+        if is_computed or not unguided:
+            return denoised
+        replay = _Evaluations(x, self._kinds, unguided)
+        guided = self._guide(as_asked, replay)
+        if not _is_latent(guided, x):
+            raise _NotALatent(guided)
+        if replay.kinds == self._kinds and (guided - denoised).norm() <= _JUMP * (x - denoised).norm():
+            return denoised  # the next computed call can correct only what the technique has given
+        self._jumps += 1
+        return guided
+
+    def _guide(self, guider: Callable[[], Any], evaluations: _Evaluations) -> Any:
+        self._evaluations = evaluations
+        try:
+            return guider()
+        finally:
+            self._evaluations = None

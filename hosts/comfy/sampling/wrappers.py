@@ -22,8 +22,8 @@ from ....core.run.run import Run
 from ..models import patches
 from ..models.weights import reserving
 from ..server.panels import Panels
-from . import forecasting
 from .conditionings import apart
+from .forecasting import Forecasting
 from .host import ComfyHost
 from .on_ranks import LABEL, OnRanks
 from .wishes import Wishes, requests_of
@@ -50,7 +50,8 @@ def sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *a
     inputs = noise, latent, sampler, sigmas, *args
     with ExitStack() as stack:
         try:
-            sampling = _plan(stack, guider, sampler, sigmas, kwargs.get("latent_shapes") or [noise.shape])
+            mask = args[0] if args else kwargs.get("denoise_mask")
+            sampling = _plan(stack, guider, sampler, sigmas, kwargs.get("latent_shapes") or [noise.shape], mask)
         except Exception as error:
             if requests_of(guider.model_patcher).keys() - {ACCELERATE}:  # a specialist's settings may be wrong
                 raise
@@ -67,13 +68,14 @@ def sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *a
     return output
 
 
-def _plan(stack: ExitStack, guider: Any, sampler: Any, sigmas: Any, shapes: Any) -> _Sampling:
+def _plan(stack: ExitStack, guider: Any, sampler: Any, sigmas: Any, shapes: Any, mask: Any) -> _Sampling:
     """Plan a run that lasts until the stack closes."""
     wishes = Wishes(guider)
     stack.callback(setattr, guider, "model_patcher", guider.model_patcher)
     guider.model_patcher = patcher = wishes.patcher
     with patches.without_object_patches(patcher):
         workload = ComfyWorkload(guider, setup_of(patcher, sampler, sigmas), shapes)
+        workload.mask = mask if isinstance(mask, Tensor) else None
         host = ComfyHost(workload, wishes.users_setup)
         run = Run(host, wishes.granted.values(), wishes.config, wishes.goal, wishes.taken)
     stack.callback(run.close)
@@ -122,7 +124,12 @@ def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: W
     def wrap(kind: str, wrapper: Any, *args: Any) -> None:
         add_wrapper_with_key(kind, KEY, partial(wrapper, *args), options, is_model_options=True)
 
-    wrap(WrappersMP.PREDICT_NOISE, _predict, run, Panels(wishes.watched(), run))
+    forecasting = Forecasting(run)
+    wrap(WrappersMP.PREDICT_NOISE, _predict, run, forecasting, Panels(wishes.watched(), run))
+    if any(technique.predicts for technique in run.techniques.values()):
+        wrap(WrappersMP.CALC_COND_BATCH, forecasting.evaluate)
+        if "context_handler" in options:
+            options.setdefault("sampler_calc_cond_batch_function", forecasting.evaluate_whole)
     if run.leaves_calls_alone:
         return
     wrap(WrappersMP.APPLY_MODEL, _apply, run, host.workload, model)
@@ -152,11 +159,20 @@ def _sample_on_ranks(host: ComfyHost, executor: Any, /, *args: Any, **kwargs: An
         return executor(*args, **kwargs)
 
 
-def _predict(run: Run, panels: Panels, executor: Any, x: Tensor, timestep: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _predict(
+    run: Run,
+    forecasting: Forecasting,
+    panels: Panels,
+    executor: Any,
+    x: Tensor,
+    timestep: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """The sigma is read first, when that makes no one wait for the card."""
     run.numbering.predicting(sigma := float(timestep.flatten()[0]), x)
     if any(technique.predicts for technique in run.techniques.values()):
-        denoised = forecasting.predict(run, sigma, executor, x, timestep, *args, **kwargs)
+        denoised = forecasting.predict(sigma, executor, x, timestep, *args, **kwargs)
     else:
         denoised = run.timed(partial(executor, x, timestep, *args, **kwargs))
     panels.update(sigma)

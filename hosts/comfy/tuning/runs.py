@@ -11,6 +11,7 @@ from comfy.utils import ProgressBar
 from torch import Tensor
 
 from ....core.cache.plan import Plan
+from ....core.cache.search import Tracks
 from ....core.likeness import psnr
 from ....core.run.goal import ACCELERATE, EXACT
 from ....core.techniques.auto_cache import AutoCache, AutoCacheSettings
@@ -63,7 +64,7 @@ class Runs:
             self._done = done
             self._bar.update_absolute(done, total)
 
-    def record(self, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def record(self, seed: int) -> Tracks:
         model, sigmas = with_technique(self._model, Recording, tape := Tape(), _QUIET), self._sigmas(None)
         self._plain[seed] = self._run(model, sigmas, seed, len(sigmas) - 1)
         return tape.tracks()

@@ -29,7 +29,7 @@ def euler(velocity, sigmas, speedup=2.0, sampler="euler", plan=None, flow=True, 
     setup = Setup("toy", sampler, sigmas)
     cache = AutoCache(
         AutoCacheSettings(speedup, plan and Plan(setup, plan)),
-        SimpleNamespace(setup=setup, flow=flow, streams=streams, moves_calls=True),
+        SimpleNamespace(setup=setup, flow=flow, streams=streams, moves_calls=True, mask=None, latent_rounding=0.0),
     )
     x, computed = torch.ones(8, dtype=torch.float64), []
     for step, (sigma, after) in enumerate(pairwise(sigmas)):
@@ -93,7 +93,7 @@ def test_a_model_that_cannot_be_forecast_gets_no_slope_and_a_notice():
     cache, x = (
         AutoCache(
             AutoCacheSettings(plan=Plan(setup, [0, 1, 2, 11])),
-            SimpleNamespace(setup=setup, flow=True, streams=(), moves_calls=True),
+            SimpleNamespace(setup=setup, flow=True, streams=(), moves_calls=True, mask=None, latent_rounding=0.0),
         ),
         torch.zeros(8),
     )

@@ -270,7 +270,9 @@ def test_a_block_cache_waits_once_for_each_decision_and_windows_never(card, subj
 def test_auto_cache_waits_once_in_a_computed_step_and_never_in_a_forecast(card):
     sigmas = torch.linspace(1, 0, 13).tolist()
     with card() as (_, _, waits):
-        workload = SimpleNamespace(setup=Setup("", "euler", sigmas), flow=True, streams=(), moves_calls=True)
+        workload = SimpleNamespace(
+            setup=Setup("", "euler", sigmas), flow=True, streams=(), moves_calls=True, mask=None, latent_rounding=0.0
+        )
         cache, x = AutoCache(AutoCacheSettings(), workload), torch.empty(1, 4, 8, device=CARD)
         for sigma in sigmas[:-1]:
             assert cache.predict(x, sigma, (), lambda x, sigma: x[None] * 2).device == CARD

@@ -35,7 +35,8 @@ def sample(kind, sigmas, speedup=1.0, sampler="euler", moves=True):
     flow, calls, generator = kind == "flow", [], torch.Generator().manual_seed(1)
     setup = Setup("", sampler, sigmas.tolist())
     cache = AutoCache(
-        AutoCacheSettings(speedup), SimpleNamespace(setup=setup, flow=flow, streams=(), moves_calls=moves)
+        AutoCacheSettings(speedup),
+        SimpleNamespace(setup=setup, flow=flow, streams=(), moves_calls=moves, mask=None, latent_rounding=0.0),
     )
 
     def computed(x, sigma):

@@ -1,0 +1,136 @@
+"""Kinds of run that users really queue, beyond a stock sampler on a plain model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .subjects import Subject, shifted  # isort: skip  (it sets ComfyUI's flags)
+
+import torch
+from comfy.k_diffusion.sampling import sample_euler
+from comfy.samplers import KSAMPLER
+from comfy_extras.nodes_apg import APG
+from comfy_extras.nodes_cfg import CFGZeroStar
+from comfy_extras.nodes_context_windows import ContextWindowsManualNode
+from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+from torch import Tensor
+
+from ..hosts.comfy.tuning.runs import Job
+from ..hosts.comfy.tuning.schedules import scheduled, thinned
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Any
+    job: Job
+    slices: Sequence[Tensor]
+    """The sigmas of each sampler, which continues the one before."""
+    seed: int
+
+    def with_fewer_steps(self, times: float) -> "Run":
+        return replace(self, slices=[thinned(part, max(1, round((len(part) - 1) / times))) for part in self.slices])
+
+
+def usual(subject: Subject, seed: int, steps: int, cfg: float, sampler: str, scheduler: str = "normal") -> Run:
+    if subject.name == "ddpm":
+        sigmas = scheduled(subject.model, sampler, scheduler, steps, 1.0)
+    else:
+        sigmas = torch.tensor(shifted(subject.name, steps))
+    return Run(subject.model, subject.job(seed, cfg, sampler), [sigmas], seed)
+
+
+def renamed(run: Run) -> Run:
+    """Wrap Euler as a pack does that adds detail, by telling the model a lower sigma in the middle of the run."""
+    sigmas = run.slices[0]
+
+    def sample_with_detail(model: Any, x: Tensor, schedule: Tensor, **options: Any) -> Any:
+        def lowered(x: Tensor, sigma: Tensor, **extras: Any) -> Any:
+            is_midway = sigmas[len(sigmas) * 4 // 5] < sigma[0] < sigmas[len(sigmas) // 5]
+            return model(x, sigma * 0.99 if is_midway else sigma, **extras)
+
+        return sample_euler(lowered, x, schedule, **options)
+
+    return replace(run, job=replace(run.job, sampler=KSAMPLER(sample_with_detail)))
+
+
+def in_two(run: Run) -> Run:
+    """Give each half of the steps its own sampler, as Wan 2.2 does for its two experts."""
+    (sigmas,) = run.slices
+    half = len(sigmas) // 2
+    return replace(run, slices=[sigmas[: half + 1], sigmas[half:]])
+
+
+def _on_a_picture(run: Run, **more: Tensor) -> Run:
+    (picture,) = run.job.run(run.model, thinned(run.slices[0], 6), run.seed + 1)
+    return replace(run, job=replace(run.job, latent={"samples": picture, **more}))
+
+
+def second_pass(run: Run) -> Run:
+    """Take only the last quarter of the steps, from a finished picture."""
+    (sigmas,) = run.slices
+    return replace(_on_a_picture(run), slices=[sigmas[len(sigmas) * 3 // 4 :]])
+
+
+def masked(run: Run) -> Run:
+    mask = torch.zeros(1, 1, 16, 16)
+    mask[..., 3:13, 6:] = 1
+    return _on_a_picture(run, noise_mask=mask)
+
+
+def going_back_up(run: Run) -> Run:
+    (sigmas,) = run.slices
+    third = len(sigmas) // 3
+    return replace(run, slices=[torch.cat([sigmas[: 2 * third], sigmas[third:]])])
+
+
+def zeroed_at_first(run: Run) -> Run:
+    """Apply CFG-Zero*, whose first steps leave the latent as it is."""
+
+    def rest(args: dict[str, Any]) -> Any:
+        sigmas = args["model_options"]["transformer_options"]["sample_sigmas"]
+        return args["input"] if args["sigma"][0] > sigmas[len(sigmas) // 10] else args["denoised"]
+
+    (model,) = CFGZeroStar.execute(run.model).args
+    model.set_model_sampler_post_cfg_function(rest)
+    return replace(run, model=model)
+
+
+def guided_in_an_interval(run: Run) -> Run:
+    def guide(args: dict[str, Any]) -> Any:
+        scale = args["cond_scale"] if 0.6 < args["sigma"][0] < 0.93 else 1
+        return args["uncond"] + scale * (args["cond"] - args["uncond"])
+
+    model = run.model.clone()
+    model.set_model_sampler_cfg_function(guide)
+    return replace(run, model=model)
+
+
+def with_momentum(run: Run) -> Run:
+    return replace(run, model=APG.execute(run.model, 1.0, 5.0, -0.5).args[0])
+
+
+def skipping_layers(run: Run) -> Run:
+    return replace(run, model=SkipLayerGuidanceDiT.execute(run.model, 2.0, 0.1, 0.5, "1", "").args[0])
+
+
+def in_looped_windows(run: Run) -> Run:
+    """The windows move over the picture's rows, since these models make no clips."""
+    rows = run.job.latent["samples"].ndim - 2
+    settings = {"context_length": 12, "context_overlap": 4, "context_stride": 1, "closed_loop": True, "dim": rows}
+    settings |= {"context_schedule": "looped_uniform", "fuse_method": "pyramid", "freenoise": False}
+    return replace(run, model=ContextWindowsManualNode.execute(run.model, **settings).args[0])
+
+
+KINDS: dict[str, Callable[[Run], Run]] = {
+    "plain": lambda run: run,
+    "renamed": renamed,
+    "two": in_two,
+    "second": second_pass,
+    "masked": masked,
+    "up": going_back_up,
+    "zero": zeroed_at_first,
+    "interval": guided_in_an_interval,
+    "momentum": with_momentum,
+    "slg": skipping_layers,
+    "windows": in_looped_windows,
+}
