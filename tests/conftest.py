@@ -41,7 +41,7 @@ PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack", "probes": RO
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
 OURS = "Accelerate", "DBCache", "DBPrune", "AutoCache", "ParallelConfig", "FastAttention", "AttentionBackend", "Compile"
 DEMO = "blockstride_demo_transformer"
-TRAINED = {DEMO: (1, 16, 1, 16, 16), "rough": (1, 16, 1, 16, 16), "trained_flux": (1, 16, 16, 16)}
+TRAINED = dict.fromkeys([DEMO, "rough", "rougher"], (1, 16, 1, 16, 16)) | {"trained_flux": (1, 16, 16, 16)}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -234,6 +234,7 @@ def model_folder(tmp_path_factory):
             models.miniature(folder, name, spec)
     shutil.copy(train.FILE, folder / "diffusion_models")
     models.rough(folder / "diffusion_models/rough.safetensors")
+    models.rough(folder / "diffusion_models/rougher.safetensors", 0.5)
     models.flux_controlnet(folder / "controlnet/flux.safetensors", heads=3, text=TEXT)
     models.wan(folder / "diffusion_models/wan.safetensors", **wan)
     models.wan(folder / "diffusion_models/vace.safetensors", vace_layers=3, **wan)

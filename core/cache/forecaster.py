@@ -94,6 +94,7 @@ class Forecaster:
     def _call(self, sigma: float, position: float) -> Call:
         if self._stepping.is_like_euler and position != int(position):  # it tells the model another sigma than its own
             position = min(self._stepping.calls, self._schedule.steps - 1)
+            sigma = self._schedule.sigmas[int(position)]
         place = float(np.interp(position, range(len(self._clock)), self._clock))
         return Call(position, flow_time(sigma, self._workload.flow), place, self._repair(), self.adds_noise)
 
@@ -110,9 +111,11 @@ class Forecaster:
         if previous is None or self.has_unlike_calls:
             return False
         is_alike = x.shape == previous.x.shape and regime == previous.regime
-        if self._pacing.calls == 1 and same_sigma(sigma, previous.sigma):
-            self.has_unlike_calls = not is_alike or is_another_latent(x, previous.x)
-        return is_alike and not self.has_unlike_calls and not self._breaks(previous, sigma, call, regime)
+        is_repeated = same_sigma(sigma, previous.sigma)
+        is_alike = is_alike and not (is_repeated and is_another_latent(x, previous.x))  # a tile, or new noise
+        if is_repeated and self._pacing.calls == 1:
+            self.has_unlike_calls = not is_alike
+        return is_alike and not self._breaks(previous, sigma, call, regime)
 
     def _breaks(self, previous: _Previous, sigma: float, call: Call, regime: Hashable) -> bool:
         passed = self._schedule.sigmas[int(previous.call.position) : int(call.position) + 1]

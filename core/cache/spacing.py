@@ -14,7 +14,7 @@ _PURE = 0.999  # a run that starts above this starts from pure noise
 # steps, since a schedule is dense where its makers saw the model change. A model that knows pure noise is smooth up to
 # there. Any other starts from a guess, whose error grows as the picture fades.
 _FROM_PURE_NOISE, _FROM_A_GUESS = (0.3, 0.25), (0.01, 0.5)
-_BLIND = 1.5  # the first stride costs so much more, since it has no slope to follow
+_BLIND = 1.5  # a first stride from such a guess costs so much more, since it has no slope to follow
 _UNCORRECTED, _LARGE = 3.0, 0.04  # and the last so much more if the last step is large, since that makes the picture
 _GENEROUS = 0.6  # with a budget above this share of the steps, such a guess is followed by a second at once
 _FINEST = 200  # steps; a longer run is paced as one of this length
@@ -55,7 +55,7 @@ def usual_steps(times: Sequence[float], count: int) -> list[int]:
         before, after = place - places[:step], places[step + 1 :] - place
         costs[:step, step + 1 : -1] += size * np.outer(before, after[:-1])
         costs[:step, -1] += size * before**2
-    costs[0] *= _BLIND
+    costs[0] *= _BLIND if times[0] <= _PURE else 1
     costs[:, -1] *= _UNCORRECTED if np.ptp(times[-2:]) > _LARGE else 1
     if count > max(1, _GENEROUS * len(sizes)) and times[0] <= _PURE:
         costs[0, 2:] = np.inf

@@ -9,6 +9,7 @@ The constants were fitted to final pictures of the demo model, its rough variant
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,8 +55,11 @@ class _Evidence:
 class Tolerance:
     """A `Pacing` that spreads the drift which is still allowed evenly over the steps that are left."""
 
-    def __init__(self, decibels: float, times: Sequence[float]) -> None:
-        """A run that covers only some of the `times` from 1 to 0 leaves the rest of the tolerance to other samplers."""
+    def __init__(self, decibels: float, times: Sequence[float], memory: int = 1) -> None:
+        """A run that covers only some of the `times` from 1 to 0 leaves the rest of the tolerance to other samplers.
+
+        It goes by the worst of the last `memory` measurements, and skips nothing before it has as many.
+        """
         self._times = times
         self._steps = len(times) - 1
         self._weights = np.abs(np.diff(times)) * [sensitivity(min(time, 1)) for time in times[:-1]]
@@ -63,7 +67,7 @@ class Tolerance:
         self._allowed = 10 ** (-decibels / 20) * math.sqrt(share)  # the stages' errors are unrelated, so squares add up
         self._spent: Vector = np.zeros(1)
         self._points: list[Call] = []
-        self._evidence: _Evidence | None = None
+        self._evidence: deque[_Evidence] = deque(maxlen=memory)
         self._skipped: list[Call] = []
         self._most_skips = 1
         self.calls = 0
@@ -76,7 +80,7 @@ class Tolerance:
         return -20 * math.log10(drift) if drift > 0 else math.inf
 
     def is_due(self, call: Call) -> bool:
-        if self._evidence is None:
+        if len(self._evidence) != self._evidence.maxlen:
             return True
         previous = self._skipped[-1] if self._skipped else self._points[0]
         if same_sigma(call.time, previous.time):  # nothing has shown how such calls differ, so they are treated alike
@@ -100,7 +104,9 @@ class Tolerance:
             self._end_stride(call.repair)
             return
         if miss and self._points:
-            self._evidence = _Evidence(miss, self._distances(call)) if np.isfinite(miss.errors).all() else None
+            self._evidence.append(_Evidence(miss, self._distances(call)))
+            if not np.isfinite(miss.errors).all():
+                self._evidence.clear()
         trust = miss.trust if miss and not call.is_noisy else 0
         expected_calls = self._steps * self.calls / (call.position + 1)
         longest = max(round(_LONGEST * expected_calls * (1 + trust) / 2), 1)
@@ -111,7 +117,7 @@ class Tolerance:
     def end_stretch(self) -> None:
         self._end_stride(Repair.NONE)
         self._points = []
-        self._evidence = None
+        self._evidence.clear()
 
     def _leaves_the_stride(self, call: Call) -> bool:
         """Return whether the call after this one could not say how wrong a forecast for this one was."""
@@ -131,17 +137,18 @@ class Tolerance:
 
     def _drift(self, skipped: Sequence[Call], repair: Repair) -> Vector:
         """Return how far these forecasts move each picture. A step counts once, however many calls it has."""
-        if self._evidence is None or not skipped:
+        if not self._evidence or not skipped:
             return np.zeros_like(self._spent)
         by_step = {self._step(call): call for call in skipped}
-        drifts = [
-            self._weights[step] * self._evidence.errors_at(self._distances(call), call.is_noisy)
-            for step, call in by_step.items()
-        ]
-        drift: Vector = np.sum(drifts, axis=0)
+        drift: Vector = np.sum([self._weights[step] * self._errors(call) for step, call in by_step.items()], axis=0)
         if self._steps - 1 in by_step:
             return _AT_THE_END * drift
         return _LEFT_BY_A_CORRECTION * drift if repair is Repair.CORRECTION else drift
+
+    def _errors(self, call: Call) -> Vector:
+        estimates = [evidence.errors_at(self._distances(call), call.is_noisy) for evidence in self._evidence]
+        worst: Vector = np.max(estimates, axis=0)
+        return worst
 
     def _distances(self, call: Call) -> list[float]:
         return [abs(call.place - point.place) for point in self._points]

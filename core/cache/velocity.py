@@ -18,6 +18,9 @@ from .schedule import same_sigma
 
 HOLD_BELOW = 0.7  # the last picture stands in where its error is under this share of the velocity's
 _FIRST_TRUST, _BENEFIT = 0.75, 1.25  # in a slope that is untested; a slope that came true by 1 / 1.25 is trusted fully
+# Where forecasts miss by much, as under strong guidance, the model itself pulls the latent back, and a correction on
+# top of that overshoots. It fades out between these errors.
+_CORRECTION_FADES = 0.15, 0.6
 
 
 class Moment(NamedTuple):
@@ -90,9 +93,9 @@ class Velocities:
 
     def observe(self, x: Tensor, sigma: float, call: Call, denoised: Tensor, next_sigma: float) -> Tensor:
         """Return what the sampler should get for this computed call."""
-        now = Moment(flow_time(sigma, self._flow), call.place)
-        value = velocity(x, denoised, sigma, self._flow)
         corrects = call.repair is Repair.CORRECTION
+        now = Moment(call.time if corrects else flow_time(sigma, self._flow), call.place)
+        value = velocity(x, denoised, sigma, self._flow)
         used = self._trust
         apart = [i for i, old in enumerate(self._moments) if not same_sigma(old.place, now.place)]
         if len(self._moments) - 1 in apart:
@@ -101,11 +104,16 @@ class Velocities:
         moments = [*(self._moments[i] for i in apart), now]
         values = [*(self._values[i] for i in apart), value]
         step = flow_time(next_sigma, self._flow) - now.time
-        if corrects and self._skipped and len(apart) == len(self._moments) and not same_sigma(sigma, next_sigma):
-            shares = correction(moments, self._skipped, step, used, self._trust)
+        has_a_step = not same_sigma(now.time, now.time + step)
+        if corrects and self._skipped and len(apart) == len(self._moments) and has_a_step:
+            shares = correction(moments, self._skipped, step, used, self._trust, self._correction_strength())
             denoised = self._denoised(x, mix(values, shares, x.device), sigma)
         self._moments, self._values, self._skipped = moments[-2:], values[-2:], []
         return denoised
+
+    def _correction_strength(self) -> float:
+        error = math.sqrt(np.square(self.miss.errors).mean()) if self.miss else 0
+        return float(np.interp(error, _CORRECTION_FADES, (1, 0))) if math.isfinite(error) else 0
 
     def _expected(self, place: float, trust: float) -> Tensor:
         shares = extrapolation([moment.place for moment in self._moments], place, trust)
@@ -142,7 +150,7 @@ class Velocities:
 
 
 def correction(
-    moments: Sequence[Moment], skipped: Sequence[Moment], step: float, used: float, trust: float
+    moments: Sequence[Moment], skipped: Sequence[Moment], step: float, used: float, trust: float, strength: float = 1
 ) -> list[float]:
     """The weights of a velocity that takes its own `step` and also mends the `skipped` steps before the last moment.
 
@@ -153,5 +161,5 @@ def correction(
     for start, end in zip(skipped, [*skipped[1:], moments[-1]], strict=True):
         forecast = [*extrapolation(places[:-1], start.place, used), 0.0]
         for index, better in enumerate(interpolation(places, start.place, trust)):
-            shares[index] += (better - forecast[index]) * (end.time - start.time) / step
+            shares[index] += strength * (better - forecast[index]) * (end.time - start.time) / step
     return shares

@@ -250,13 +250,12 @@ class Run:
         return True
 
     def _give_up_options(self, error: Exception) -> bool:
-        """A rank's failure costs only the ranks. Any other error costs all that is optional and has acted."""
+        """A rank's failure costs only the ranks. Any other error costs all that is optional."""
         if not self.goal:
             return False
         on_optional_ranks = bool(self._config and self._config.optional and self.placement.layout.size() > 1)
         options = {name: technique for name, technique in self.techniques.items() if name in self._optional}
-        have_acted = any(technique.on_rank or technique.has_forecast for technique in options.values())
-        if isinstance(error, RankError) or not (have_acted or failures.is_from_blockstride(error)):
+        if isinstance(error, RankError):
             options = {}
         if not (on_optional_ranks or options) or isinstance(self.host.pool, Peers):  # all peers must do the same
             return False

@@ -57,8 +57,6 @@ class Technique(ABC):
     """Makes its side in each process that runs the model. It is pickled."""
     on_blocks = False
     """Whether it hooks the blocks by the model's record, and must go if that is wrong."""
-    has_forecast = False
-    """Whether `predict` has given anything but the model's own prediction."""
 
     @abstractmethod
     def __init__(self, settings: Any, workload: "Workload") -> None: ...

@@ -48,6 +48,8 @@ class Workload(ABC):
     """The lengths of video and audio, where the latent's last axis packs both."""
     windows = 1
     """The most calls that a conditioning takes in a turn. Sizes are those of one."""
+    windows_move = False
+    """Whether the steps cut the latent into different context windows."""
     room = math.inf
     """For `Numbering`."""
     is_unet = False

@@ -40,9 +40,7 @@ class CallCache(Technique):
         return self._forecaster.will_forecast(sigma, regime)
 
     def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Predict) -> Tensor:
-        denoised = self._forecaster.predict(x, sigma, regime, model)
-        self.has_forecast = self._pacing.computed < self._pacing.calls
-        return denoised
+        return self._forecaster.predict(x, sigma, regime, model)
 
     def summary(self, layout: Layout, accounts: Sequence[Any]) -> Summary:
         calls, computed = self._pacing.calls, self._pacing.computed

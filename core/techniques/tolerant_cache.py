@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 
 _USUAL_GAIN = 2.0  # for the planner, which can't wait to see how smooth the model is
 _USUALLY_COMPUTED = 6
+_WINDOW_CYCLE = 4  # steps over which moving context windows show their jumps, which one calm step says nothing about
 
 
 class TolerantCache(CallCache):
     def __init__(self, settings: float, workload: "Workload") -> None:
         """The setting is the tolerance: the least PSNR against the plain run, in dB."""
         self._decibels = settings
-        self._tolerance = Tolerance(settings, [flow_time(sigma, workload.flow) for sigma in workload.setup.sigmas])
+        times = [flow_time(sigma, workload.flow) for sigma in workload.setup.sigmas]
+        self._tolerance = Tolerance(settings, times, _WINDOW_CYCLE if workload.windows_move else 1)
         super().__init__(self._tolerance, workload)
         self.offer = Offer(min(max(workload.setup.steps / _USUALLY_COMPUTED, 1), _USUAL_GAIN))
 

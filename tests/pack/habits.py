@@ -1,5 +1,6 @@
 """Habits of widely used packs that Accelerate must live with."""
 
+import copy
 import ctypes
 import itertools
 import os
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import comfy.model_management
 import comfy.ops
+import comfy.samplers
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
@@ -234,3 +236,69 @@ def refine_with_a_lora(model):
         return apply(call["input"], call["timestep"], **call["c"])
 
     model.set_model_unet_function_wrapper(refine)
+
+
+def copy_the_options(model):
+    """As a guidance node that makes a further prediction under its own deep copy of the options."""
+
+    def guide(args):
+        options = copy.deepcopy(args["model_options"])
+        conds = args["conds"][:1]
+        (again,) = comfy.samplers.calc_cond_batch(args["model"], conds, args["input"], args["sigma"], options)
+        return [(args["conds_out"][0] + again) / 2, *args["conds_out"][1:]]
+
+    model.set_model_sampler_pre_cfg_function(guide)
+
+
+def object_to_wrappers(model):
+    """As a pack that fails at once beside any wrapper of the prediction."""
+
+    def check(args):
+        assert not args["model_options"]["transformer_options"]["wrappers"].get("predict_noise")
+        return args["denoised"]
+
+    model.set_model_sampler_post_cfg_function(check)
+
+
+def _sample_with(model, sample):
+    def wrapper(executor, *args, **kwargs):
+        return comfy.samplers.KSAMPLER(sample).sample(*args, **kwargs)
+
+    model.add_wrapper("sampler_sample", wrapper)
+
+
+def tell_a_lower_sigma(model, share):
+    """As a sampler that adds detail. The sigma that it tells may be as low as the next step's."""
+
+    def sample(denoise, x, sigmas, extra_args, **options):
+        for step, (sigma, next_sigma) in enumerate(itertools.pairwise(sigmas)):
+            is_midway = 0.2 < step / len(sigmas) < 0.8
+            told = sigma + is_midway * share * (next_sigma - sigma)
+            x = x + (next_sigma - sigma) * (x - denoise(x, told.expand(len(x)), **extra_args)) / sigma
+        return x
+
+    _sample_with(model, sample)
+
+
+def draw_the_noise_again(model):
+    """As a sampler that refines some steps, by adding new noise to its prediction and calling at the same sigma."""
+
+    def sample(denoise, x, sigmas, extra_args, **options):
+        generator = torch.Generator().manual_seed(0)
+        for step, (sigma, next_sigma) in enumerate(itertools.pairwise(sigmas)):
+            denoised = denoise(x, sigma.expand(len(x)), **extra_args)
+            if 2 <= step < 8:
+                x = (1 - sigma) * denoised + sigma * torch.randn(x.shape, generator=generator)
+                denoised = denoise(x, sigma.expand(len(x)), **extra_args)
+            x = x + (next_sigma - sigma) * (x - denoised) / sigma
+        return x
+
+    _sample_with(model, sample)
+
+
+def lower_the_cfg_in_each_step(model):
+    def lowered(executor, x, sigma, *args, **kwargs):
+        executor.class_obj.cfg = 1.2 + float(sigma[0])
+        return executor(x, sigma, *args, **kwargs)
+
+    model.add_wrapper("predict_noise", lowered)

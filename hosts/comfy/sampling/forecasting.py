@@ -34,7 +34,7 @@ def _regime(guider: Any, sigma: float, options: dict[str, Any]) -> Hashable:
     prompts = tuple(id(cond.get("cross_attn")) for cond in conds)
     inner = options.get("transformer_options", {})
     modes = tuple(item for item in (*options.items(), *inner.items()) if isinstance(item[1], str | bool))
-    return switches, prompts, modes, repr(getattr(guider, "cfg", None)), patches.signature(inner)
+    return switches, prompts, modes, patches.signature(inner)
 
 
 def _rescheduled(options: dict[str, Any], sigma: float, at: float) -> dict[str, Any]:
@@ -96,6 +96,7 @@ class Forecasting:
         self._evaluations: _Evaluations | None = None
         self._kinds: list[Hashable] = []
         self._jumps = 0
+        self._cfg = ""
 
     def evaluate(self, executor: Any, model: Any, conds: Any, x: Tensor, timestep: Tensor, options: Any) -> Any:
         """Act as the CALC_COND_BATCH wrapper."""
@@ -140,6 +141,10 @@ class Forecasting:
             self._kinds = evaluations.kinds if evaluations.can_be_replayed else []
             return torch.stack([result, *evaluations.results] if self._kinds else [result])
 
+        cfg = repr(getattr(executor.class_obj, "cfg", None))
+        if cfg != self._cfg and not self._kinds:  # otherwise the replay shows how much that matters
+            self._jumps += 1
+        self._cfg = cfg
         regime = self._jumps, _regime(executor.class_obj, sigma, options)
         denoised, *unguided = self._run.predict(x, sigma, regime, model)
         if is_computed or not unguided:

@@ -53,17 +53,18 @@ def token_grid(transformer: nn.Module, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(-(-length // step) for length, step in zip(shape[2:], patch, strict=True))
 
 
-def _windows(options: Mapping[str, Any], shape: Sequence[int], steps: int) -> tuple[int, Sequence[int]]:
-    """The most context windows in a step, and the shape of one."""
+def _windows(options: Mapping[str, Any], shape: Sequence[int], steps: int) -> tuple[list[Any], Sequence[int]]:
+    """Return each step's context windows, and the shape of one."""
     handler: Any = copy.copy(options.get("context_handler"))
-    axis, schedule = getattr(handler, "dim", 0), getattr(handler, "context_schedule", None)
+    axis = getattr(handler, "dim", 0)
+    schedule = getattr(handler, "context_schedule", None)
     if not hasattr(schedule, "func") or axis >= len(shape) or shape[axis] <= handler.context_length:
-        return 1, shape
-    counts = [1]
+        return [], shape
+    windows = []
     for handler._step in range(steps):
-        counts.append(len(handler.context_schedule.func(shape[axis], handler, options)))
+        windows.append(handler.context_schedule.func(shape[axis], handler, options))
     length = handler.context_length + getattr(handler, "causal_window_fix", False)  # it adds the frame before
-    return max(counts), (*shape[:axis], length, *shape[axis + 1 :])
+    return windows, (*shape[:axis], length, *shape[axis + 1 :])
 
 
 class ComfyWorkload(Workload):
@@ -88,7 +89,9 @@ class ComfyWorkload(Workload):
         self.guided = has_both_sides and conditionings.has_negative(guider, setup.sampler)
 
         self.streams = [math.prod(shape[1:]) for shape in shapes] if len(shapes) > 1 else []
-        self.windows, picture = _windows(guider.model_options, shapes[0], setup.steps)
+        windows_by_step, picture = _windows(guider.model_options, shapes[0], setup.steps)
+        self.windows = max(map(len, windows_by_step), default=1)
+        self.windows_move = any(windows != windows_by_step[0] for windows in windows_by_step)
         self._shapes = [picture, *shapes[1:]]
         self.batch = picture[0]
         self.room = self.conditionings * self.windows

@@ -32,6 +32,13 @@ from .workload import ComfyWorkload, setup_of
 KEY = "blockstride"
 
 
+class _Hook(partial[Any]):
+    """A function of ours among a guider's options. Some packs deep-copy those, and the copy must serve the same run."""
+
+    def __deepcopy__(self, memo: Any) -> "_Hook":
+        return self
+
+
 @dataclass(frozen=True)
 class _Sampling:
     """One call of a sampler, as it has been planned."""
@@ -122,14 +129,14 @@ def _install(stack: ExitStack, guider: Any, run: Run, host: ComfyHost, wishes: W
     model = (ranks.stand_in if ranks else host.patcher).model
 
     def wrap(kind: str, wrapper: Any, *args: Any) -> None:
-        add_wrapper_with_key(kind, KEY, partial(wrapper, *args), options, is_model_options=True)
+        add_wrapper_with_key(kind, KEY, _Hook(wrapper, *args), options, is_model_options=True)
 
     forecasting = Forecasting(run)
     wrap(WrappersMP.PREDICT_NOISE, _predict, run, forecasting, Panels(wishes.watched(), run))
     if any(technique.predicts for technique in run.techniques.values()):
         wrap(WrappersMP.CALC_COND_BATCH, forecasting.evaluate)
         if "context_handler" in options:
-            options.setdefault("sampler_calc_cond_batch_function", forecasting.evaluate_whole)
+            options.setdefault("sampler_calc_cond_batch_function", _Hook(forecasting.evaluate_whole))
     if run.leaves_calls_alone:
         return
     wrap(WrappersMP.APPLY_MODEL, _apply, run, host.workload, model)

@@ -53,6 +53,41 @@ def test_ddim_with_eta_is_told_that_it_adds_noise(unet):
     assert any("adds fresh noise" in notice for notice in notices)
 
 
+@pytest.mark.parametrize(("eta", "fewest", "most"), [(0.0, 8, 14), (1.0, 18, 24)])
+def test_close_sees_whether_a_scheduler_adds_noise(unet, eta, fewest, most):
+    scheduler = diffusers.DDIMScheduler()
+    plain, _ = sample(unet, scheduler, 24, eta=eta, generator=torch.Generator().manual_seed(1))
+    blockstride.accelerate(unet, scheduler=scheduler)
+    close, calls = sample(unet, scheduler, 24, eta=eta, generator=torch.Generator().manual_seed(1))
+    report = blockstride.report(unet)["accelerate"]
+    blockstride.disable(unet)
+    assert psnr(close, plain, 2) > 35
+    assert fewest <= calls == report["computed_calls"] <= most
+    assert report["adds_noise"] == bool(eta)
+
+
+def test_close_holds_under_guidance_whose_two_sides_are_one_batch(unet):
+    """The negative is the same model, told that there is more noise than there is."""
+
+    def guided(scheduler):
+        scheduler.set_timesteps(20)
+        x = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(11))
+        for timestep in scheduler.timesteps:
+            timesteps = torch.stack([timestep, (timestep + 40).clamp(max=999)])
+            positive, negative = unet(torch.cat([x, x]), timesteps)[0].chunk(2)
+            x = scheduler.step(negative + 4 * (positive - negative), timestep, x)[0]
+        return x.clamp(-1, 1)
+
+    scheduler = diffusers.DDIMScheduler()
+    plain = guided(scheduler)
+    blockstride.accelerate(unet, scheduler=scheduler)
+    close = guided(scheduler)
+    report = blockstride.report(unet)["accelerate"]
+    blockstride.disable(unet)
+    assert report["speedup"] > 1.2
+    assert psnr(close, plain, 2) > 35
+
+
 def test_the_demos_loader_gives_the_model_that_diffusers_does(unet):
     from blockstride.demo.pack import load
 

@@ -25,25 +25,54 @@ def test_exact_changes_nothing_and_says_so_without_a_warning(comfy):
 
 
 @pytest.mark.parametrize(
-    ("quality", "steps", "cfg", "sampler", "speedup", "why"),
+    ("name", "steps", "sampler", "why"),
     [
-        ("close", 4, 1.0, "euler", 1, "4 steps are too few"),
-        ("close", 8, 4.0, "euler", 1, "8 steps are too few for this sampler and cfg"),
-        ("close", 8, 1.0, "euler_ancestral", 1, "euler_ancestral adds noise"),
-        ("close", 20, 1.0, "lcm", 1, "lcm may add noise"),
-        ("close", 12, 1.0, "euler", 2, "close allows that much for 12 steps of euler"),
-        ("close", 30, 2.0, "euler", 2.5, "of 30 model calls"),
-        ("fast", 30, 2.0, "euler", 3, "fast allows"),
+        (DEMO, 4, "euler", "5 steps or more are needed"),
+        (DEMO, 12, "lcm", "the sampler adds more noise in each step than close could forecast"),
+        ("rougher", 12, "euler", "the model changes more from step to step than close could forecast"),
     ],
 )
-def test_it_caches_as_much_as_this_very_run_bears(comfy, quality, steps, cfg, sampler, speedup, why):
-    scene = {"steps": steps, "cfg": cfg, "sampler_name": sampler}
-    run, plain = comfy.sample(DEMO, accelerate(quality), **scene), comfy.sample(DEMO, **scene)
+def test_where_nothing_can_be_skipped_the_picture_stays_and_it_says_why(comfy, name, steps, sampler, why):
+    scene = {"steps": steps, "cfg": 1.0, "sampler_name": sampler, "scheduler": "simple"}
+    shift = "ModelSamplingSD3", {"shift": 3.0}
+    run = comfy.sample(name, shift, accelerate(), **scene)
+    assert torch.equal(run.value, comfy.sample(name, shift, **scene).value)
+    assert f"no steps were skipped, since {why}" in run.report("Accelerate")["summary"]
+
+
+@pytest.mark.parametrize(("quality", "tolerance", "speedup"), [("close", 43, 2.2), ("fast", 29, 3)])
+def test_it_says_what_it_skipped_and_what_compare_should_show(comfy, watch, quality, tolerance, speedup):
+    scene, seen = {"steps": 30, "cfg": 1.0}, watch()
+    run = comfy.sample(DEMO, accelerate(quality), seen.model(), **scene)
     report = run.report("Accelerate")
-    assert (report.get("speedup", 1), why in report["summary"]) == (pytest.approx(speedup, rel=0.1), True)
-    assert torch.equal(run.value, plain.value) if speedup == 1 else 35 < psnr(run.value, plain.value) < 100
+    assert report["speedup"] == 30 / len(seen.calls()) >= speedup
+    assert f"skipped {30 - len(seen.calls())} of 30 model calls" in report["summary"]
+    assert f"Compare should show about {report['estimated_psnr']:.0f} dB" in report["summary"]
+    assert report["tolerance_psnr"] == tolerance < report["estimated_psnr"] + 3
+    assert tolerance < psnr(run.value, comfy.sample(DEMO, **scene).value) < 100
     assert report["plain_seconds"] > 0.5 * speedup * report["sampling_seconds"] > 0
-    assert steps != 12 or torch.equal(run.value, comfy.sample(DEMO, accelerate(quality), **scene).value)
+
+
+def test_the_picture_does_not_depend_on_what_ran_earlier(comfy):
+    first = comfy.sample(DEMO, accelerate(), steps=12, cfg=1.0)
+    comfy.sample(DEMO, accelerate(), steps=20, cfg=4.0, seed=2)
+    assert first.report("Accelerate")["speedup"] > 1
+    assert torch.equal(comfy.sample(DEMO, accelerate(), steps=12, cfg=1.0).value, first.value)
+
+
+@pytest.mark.parametrize(
+    ("habit", "options", "steps", "cfg", "speedup"),
+    [
+        ("tell_a_lower_sigma", {"share": 0.97}, 30, 1.0, 2),
+        ("draw_the_noise_again", {}, 20, 1.0, 1),
+        ("lower_the_cfg_in_each_step", {}, 30, 2.0, 1.4),
+    ],
+)
+def test_close_holds_under_other_packs_samplers_and_guiders(comfy, habit, options, steps, cfg, speedup):
+    patch, scene = comfy.patch(habit, **options), {"steps": steps, "cfg": cfg}
+    run = comfy.sample(DEMO, patch, accelerate(), **scene)
+    assert (run.report("Accelerate")["speedup"] >= speedup, run.notices("Accelerate")) == (True, "")
+    assert psnr(run.value, comfy.sample(DEMO, patch, **scene).value) > 40
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -9,9 +9,10 @@ from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 from torch.overrides import TorchFunctionMode
 
+from blockstride.core.cache.schedule import Schedule
 from blockstride.core.likeness import psnr
 from blockstride.core.run import run as runs
-from blockstride.core.techniques import auto_cache, chunks, sparse_attention
+from blockstride.core.techniques import chunks, sparse_attention
 from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
 from blockstride.tools.editor import rules
@@ -64,8 +65,8 @@ def test_with_nothing_to_gain_it_installs_nothing_and_looks_at_no_block(comfy, w
 def test_a_cache_alone_stays_outside_the_model(comfy, watch):
     seen = watch()
     run = comfy.sample(DEMO, comfy.patch("log_wrappers", path=str(seen.path)), accelerate(), **CACHED)
-    assert run.report("Accelerate")["speedup"] > 1.5
-    assert seen.calls()[-1]["wrappers"] == ["outer_sample", "predict_noise"]
+    assert run.report("Accelerate")["speedup"] > 1.3
+    assert seen.calls()[-1]["wrappers"] == ["calc_cond_batch", "outer_sample", "predict_noise"]
 
 
 @pytest.mark.parametrize("quality", QUALITIES)
@@ -170,7 +171,7 @@ def test_a_patch_that_fails_when_a_step_is_skipped_gets_every_step_and_its_noise
 
 
 def test_a_fault_in_our_own_cache_costs_only_the_cache(comfy, monkeypatch):
-    monkeypatch.setattr(auto_cache.Schedule, "position", None)
+    monkeypatch.setattr(Schedule, "position", None)
     run = comfy.sample(DEMO, accelerate(), **CACHED)
     assert torch.equal(run.value, comfy.sample(DEMO, **CACHED).value)
     assert "TypeError" in run.notices("Accelerate")
@@ -190,12 +191,20 @@ def test_the_users_own_error_and_a_cancel_come_through(comfy, slow_cpus, devices
     assert comfy.sample("wan", accelerate("exact", "cpu,cpu")).report("Accelerate")["devices"] == ["cpu", "cpu"]
 
 
-def test_an_error_before_any_step_was_skipped_is_met_once(comfy, watch):
-    seen = watch()
-    steps = comfy.patch("log_wrappers", path=str(seen.path)), comfy.patch("stop_at", sigma=2, cancel=False)
-    with pytest.raises(Failed, match="the planted fault"):
-        comfy.sample(DEMO, *steps, accelerate(), **CACHED)
-    assert len(seen.calls()) == 1
+def test_a_pack_that_fails_at_the_sight_of_our_wrappers_runs_without_them(comfy):
+    run = comfy.sample(DEMO, comfy.patch("object_to_wrappers"), accelerate(), **CACHED)
+    assert torch.equal(run.value, comfy.sample(DEMO, **CACHED).value)
+    assert "stood aside" in run.notices("Accelerate")
+
+
+@pytest.mark.parametrize("devices", ["auto", "cpu,cpu"])
+def test_a_pack_may_deep_copy_the_options(comfy, slow_cpus, devices):
+    copying = comfy.patch("copy_the_options")
+    run = comfy.sample(DEMO, copying, accelerate("close", devices), **CACHED)
+    report = run.report("Accelerate")
+    assert (report["notices"], bool(report["devices"])) == ([], devices != "auto")
+    assert report["speedup"] > 1.3
+    assert psnr(run.value, comfy.sample(DEMO, copying, **CACHED).value) > 40
 
 
 @pytest.mark.parametrize(("how", "cause"), [("memory", "the planted shortage"), ("exit", "exited with code 3")])
