@@ -123,4 +123,5 @@ class AutoCache(CallCache):
         return []
 
     def _allows_for_noise(self, speedup: float) -> bool:
-        return self._forecaster.can_centre and speedup <= _NOISY_MOST and self._budget.computed >= _NOISY_FEWEST
+        is_mild = speedup <= _NOISY_MOST and self._budget.computed >= _NOISY_FEWEST
+        return self._is_flow and self._forecaster.can_centre and is_mild

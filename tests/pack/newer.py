@@ -31,7 +31,7 @@ def rows_of_a_mask(model):
         _during_the_run(model, partial(block.register_forward_pre_hook, by_token))
 
 
-def replace_attention(model, used):
+def replace_attention(model):
     """H3's block takes its attention as an argument. A node gives one from the second step on, which keeps things."""
     blocks, kept = model.get_model_object("diffusion_model").blocks, {}
 
@@ -44,7 +44,7 @@ def replace_attention(model, used):
         return 0.1 * (x.roll(1, 0) + mean)
 
     def give(block, given, kwargs):
-        late = used and kwargs["transformer_options"]["sigmas"][0] < 0.999
+        late = kwargs["transformer_options"]["sigmas"][0] < 0.999
         return given, kwargs | ({"attention": mean_of_the_last} if late else {})
 
     stock = type(blocks[0]).forward

@@ -50,6 +50,10 @@ def _is_latent(value: Any, like: Tensor) -> bool:
     return type(value) is Tensor and value.shape == like.shape
 
 
+def _name(conditioning: Sequence[dict[str, Any]]) -> list[str]:
+    return [str(cond.get("uuid")) for cond in conditioning]
+
+
 class _NotALatent(Exception):
     """The guider has returned something else than a prediction of the latent."""
 
@@ -60,23 +64,25 @@ class _NotALatent(Exception):
 class _Evaluations:
     """The guider's evaluations of its conditionings within one prediction, which are either recorded or replayed."""
 
-    def __init__(self, x: Tensor, replayed: Sequence[Hashable] = (), forecasts: Sequence[Tensor] = ()) -> None:
+    def __init__(self, x: Tensor, replayed: Sequence[object] = (), forecasts: Sequence[Tensor] = ()) -> None:
         """`forecasts` are for the conditionings of the `replayed` kinds of evaluation, in their order."""
         self._x = x
         self._replayed = replayed
         self._forecasts = iter(forecasts)
         self._is_nested = False
-        self.kinds: list[Hashable] = []
+        self.kinds: list[object] = []
         self.results: list[Tensor] = []
         self.can_be_replayed = True
 
     def evaluate(self, compute: Callable[[], Any], conds: Sequence[Any], options: dict[str, Any]) -> Any:
         if self._is_nested:
             return compute()
-        is_given = [group is not None for group in conds]
-        self.kinds.append((tuple(is_given), patches.signature(options.get("transformer_options", {}))))
+        names = {place: _name(group) for place, group in enumerate(conds) if group is not None}
+        places = sorted(names, key=names.__getitem__)  # a wrapper may hand them over in any order
+        self.kinds.append((sorted(names.values()), patches.signature(options.get("transformer_options", {}))))
         if self.kinds == self._replayed[: len(self.kinds)]:
-            return [next(self._forecasts).clone() if given else torch.zeros_like(self._x) for given in is_given]
+            forecasts = {place: next(self._forecasts).clone() for place in places}
+            return [forecasts[place] if place in names else torch.zeros_like(self._x) for place in range(len(conds))]
         self._is_nested = True
         try:
             results = compute()
@@ -84,7 +90,7 @@ class _Evaluations:
             self._is_nested = False
         self.can_be_replayed &= len(results) == len(conds) and all(_is_latent(result, self._x) for result in results)
         if self.can_be_replayed:  # guidance may go on to work in place
-            self.results += [result.clone() for result, given in zip(results, is_given, strict=True) if given]
+            self.results += [results[place].clone() for place in places]
         return results
 
 
@@ -94,7 +100,8 @@ class Forecasting:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._evaluations: _Evaluations | None = None
-        self._kinds: list[Hashable] = []
+        self._kinds: list[object] = []
+        self._results = 0
         self._jumps = 0
         self._cfg = ""
 
@@ -138,7 +145,7 @@ class Forecasting:
             result = self._run.timed(partial(self._guide, as_asked if is_as_asked else moved, evaluations))
             if not _is_latent(result, latent):
                 raise _NotALatent(result if is_as_asked else as_asked())
-            self._kinds = evaluations.kinds if evaluations.can_be_replayed else []
+            self._note(evaluations)
             return torch.stack([result, *evaluations.results] if self._kinds else [result])
 
         cfg = repr(getattr(executor.class_obj, "cfg", None))
@@ -157,6 +164,14 @@ class Forecasting:
             return denoised  # the next computed call can correct only what the technique has given
         self._jumps += 1
         return guided
+
+    def _note(self, evaluations: _Evaluations) -> None:
+        """Keep the kinds of a computed call's evaluations, for the replays that follow."""
+        kinds = evaluations.kinds if evaluations.can_be_replayed else []
+        if kinds != self._kinds and len(evaluations.results) == self._results:  # the forecaster sees only their number
+            self._jumps += 1
+        self._kinds = kinds
+        self._results = len(evaluations.results)
 
     def _guide(self, guider: Callable[[], Any], evaluations: _Evaluations) -> Any:
         self._evaluations = evaluations

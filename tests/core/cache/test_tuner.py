@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from blockstride.core.cache.search import Tracks
 from blockstride.core.cache.spacing import clock
 from blockstride.core.cache.tuner import Tuner
 from blockstride.core.likeness import psnr
@@ -23,7 +24,7 @@ class Sampling:
 
     def record(self, seed):
         track = torch.tensor([[1.0, place, abs(place - PLACES[7])] for place in PLACES[:-1]])
-        return [track], [track]
+        return Tracks([track], [track], is_like_euler=True)
 
     def planned(self, seed, plan):
         return len(plan.computed) + 30 * (7 in plan.computed)

@@ -13,6 +13,7 @@ from blockstride.core.cache.budget import fewest
 from blockstride.core.cache.plan import Plan
 from blockstride.core.cache.schedule import Schedule
 from blockstride.core.cache.spacing import clock
+from blockstride.core.cache.stepping import Stepping
 from blockstride.core.cache.velocity import flow_time
 from blockstride.core.plans import Setup
 from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
@@ -24,9 +25,9 @@ def shifted(steps, shift=3.0):
     return [shift * t / (1 + (shift - 1) * t) for t in (1 - step / steps for step in range(steps + 1))]
 
 
-def euler(velocity, sigmas, speedup=2.0, sampler="euler", plan=None, flow=True, streams=()):
+def euler(velocity, sigmas, speedup=2.0, plan=None, flow=True, streams=()):
     """Returns the last latent, the computed steps and the cache."""
-    setup = Setup("toy", sampler, sigmas)
+    setup = Setup("toy", "euler", sigmas)
     cache = AutoCache(
         AutoCacheSettings(speedup, plan and Plan(setup, plan)),
         SimpleNamespace(setup=setup, flow=flow, streams=streams, moves_calls=True, mask=None, latent_rounding=0.0),
@@ -68,20 +69,22 @@ def test_a_plan_is_kept_to_exactly(seed):
 
 @pytest.mark.parametrize("flow", [True, False])
 @pytest.mark.parametrize("sigmas", [shifted(8), shifted(28, 12), LTX])
-def test_the_corrector_makes_a_linear_velocity_exact_and_only_where_it_is_valid(sigmas, flow):
+def test_the_corrector_makes_a_linear_velocity_exact(sigmas, flow, monkeypatch):
+    def sample(**options):
+        return euler(lambda t: 6 + np.interp(t, times[::-1], clock(times)[::-1]), sigmas, flow=flow, **options)[0]
+
     sigmas = sigmas if flow else [0.95 * sigma / (1 - 0.95 * sigma) for sigma in sigmas]
     plan = [0, len(sigmas) // 2, len(sigmas) - 2]
     times = [flow_time(sigma, flow) for sigma in sigmas]
-    plain, corrected, uncorrected = (
-        euler(lambda t: 3 + np.interp(t, times[::-1], clock(times)[::-1]), sigmas, flow=flow, **options)[0]
-        for options in ({"speedup": 1}, {"plan": plan}, {"plan": plan, "sampler": "unknown"})
-    )
-    assert (corrected - plain).abs().max() < 1e-9 < 1e-4 < (uncorrected - plain).abs().max()
+    plain, corrected = sample(speedup=1), sample(plan=plan)
+    monkeypatch.setattr(Stepping, "takes_corrections", False)
+    assert (corrected - plain).abs().max() < 1e-9 < 1e-4 < (sample(plan=plan) - plain).abs().max()
 
 
-def test_a_line_through_two_close_points_is_not_followed_across_a_wide_gap():
+def test_a_line_through_two_close_points_is_not_followed_across_a_wide_gap(monkeypatch):
     """The first two sigmas are 0.006 apart, and the velocity jitters by 0.1: a slope of 16."""
-    run = euler(lambda t: 1.1 if t == 1 else 1.0, LTX, plan=[0, 1, 7], sampler="unknown")[0]
+    monkeypatch.setattr(Stepping, "takes_corrections", False)
+    run = euler(lambda t: 1.1 if t == 1 else 1.0, LTX, plan=[0, 1, 7])[0]
     assert (run - euler(lambda t: 1.1 if t == 1 else 1.0, LTX, 1)[0]).abs().max() < 0.3 * 0.56
 
 

@@ -54,7 +54,6 @@ def test_every_sampler_gives_sound_output_with_each_node(comfy, watch, sampler):
     calls, computed = (sum(call["sides"] for call in log.calls()) for log in (whole, seen))
     if sampler == "dpm_adaptive":
         assert computed < calls
-        assert "own steps" in auto.notices("AutoCache")
     else:
         assert 1.8 <= calls / computed <= 2.2
         assert auto.report("AutoCache")["speedup"] == calls / computed

@@ -32,14 +32,13 @@ def test_a_denoise_mask_on_minimax_is_cut_with_the_tokens(comfy):
     assert exact(spread, plain) and splits(spread) == {"record"} and not exact(comfy.scene("minimax", None), plain)
 
 
-@pytest.mark.parametrize("used", [False, True])
-def test_a_new_argument_costs_the_record_only_where_it_is_given(comfy, used):
+def test_a_new_argument_that_a_node_gives_from_the_second_step_on_keeps_its_effect(comfy):
     def run(*steps):
-        return comfy.scene("minimax", None, comfy.patch("replace_attention", used=used), *steps, steps=4)
+        return comfy.scene("minimax", None, comfy.patch("replace_attention"), *steps, steps=4)
 
     plain, spread = run(), run(comfy.parallel(2), OURS["cache"])
-    assert exact(spread, plain) and exact(comfy.scene("minimax", None, steps=4), plain) != used
-    assert "record" in splits(spread) and ("replicated" in splits(spread)) == used
+    assert exact(spread, plain) and not exact(comfy.scene("minimax", None, steps=4), plain)
+    assert splits(spread) == {"replicated"}
     assert "record" not in spread.notices("DBCache")
 
 

@@ -77,6 +77,6 @@ def test_fresh_noise_is_allowed_for_and_where_it_cannot_be_another_sampler_is_na
     (allowed, _, silence), (blind, _, notice) = (sample(kind, sigmas, 1.5, sampler, moves) for moves in (True, False))
     # This flow is skipped where it is almost straight, so it has little error to spare.
     assert (allowed - plain).norm() < (0.04 * plain.norm() if kind == "flow" else 0.8 * (blind - plain).norm())
-    assert (silence == "") == (kind == "flow" or "ancestral" in sampler)
+    assert (silence == "") == (kind == "flow")
     assert "such as euler or dpmpp_2m" in notice
     assert "adds fresh noise" in sample(kind, sigmas, 2.5, sampler)[2]
