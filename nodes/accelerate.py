@@ -16,7 +16,8 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
         widgets = [
             io.Combo.Input(
                 "quality", options=["exact", "close", "fast"], default="close", optional=True,
-                tooltip="exact keeps the picture, close changes it very little, and fast trades detail for speed.",
+                tooltip="exact keeps the picture. close skips steps while the picture stays within about 43 dB of "
+                "the plain one, and fast within about 29 dB.",
             ),
             io.String.Input(
                 "devices", default="auto", optional=True, advanced=True,

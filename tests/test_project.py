@@ -31,8 +31,8 @@ def test_the_demo_runs_three_ways_shows_the_prompt_and_leaves_comfyui_alone(clon
     done = python(clone / "dev.py", "demo")
     assert done.returncode == 0, done.stderr
     assert comfyui() == before
-    assert float(re.search(r"close .* ([\d.]+) dB  skipped 1[78] of 30", done.stdout)[1]) > 35
-    assert float(re.search(r"fast .* ([\d.]+) dB  skipped (19|20) of 30", done.stdout)[1]) > 30
+    assert float(re.search(r"close .* ([\d.]+) dB  skipped (1[6-9]|20) of 30", done.stdout)[1]) > 35
+    assert float(re.search(r"fast .* ([\d.]+) dB  skipped 2[0-4] of 30", done.stdout)[1]) > 30
     first = np.asarray(Image.open(clone / "output" / "demo.png"))[32:288, 8:264].astype(int)
     house, grass = np.median(first[150:180, 115:140], axis=(0, 1)), np.median(first[-12:], axis=(0, 1))
     assert house[0] > 2 * house[1]

@@ -158,7 +158,7 @@ def test_an_accelerated_template_runs_in_both_positions_of_its_switch_and_decide
         if node["class_type"] == "CLIPTextEncode":
             nodes[key] = {"class_type": "RigText", "inputs": {"seed": len(key), "tokens": 7, "width": 16}}
     reports = [one for one in comfy.server.run(nodes).reports().values() if "quality" in one]
-    assert [f"{2 if turbo else 10} steps are too few" in one["summary"] for one in reports] == [True, True]
+    assert [report.get("steps") for report in reports] == ([None, None] if turbo else [10, 10])
 
 
 def test_the_usual_words_find_accelerate(classic):

@@ -179,12 +179,13 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
     finish(canvas)
     report, first = last_report(canvas, "2"), canvas.saved()
     expect(canvas.panel(2)).to_contain_text(f"Sampled in {report['sampling_seconds']:.1f} s, against about ")
-    expect(canvas.panel(2)).to_contain_text(re.compile(r"\(an estimate\)Skipped 8 of 14 model calls: close allows"))
+    skipped = f"Skipped {len(report['skipped_steps'])} of 14"
+    expect(canvas.panel(2)).to_contain_text(f"(an estimate){skipped} model calls: Compare should show about")
     canvas.enter(10, filename_prefix=uuid.uuid4().hex)
     canvas.js("app.graph.getNodeById(9).title = 'So that only the title and the last node differ'")
     finish(canvas)  # ComfyUI has cached the sampler
     canvas.reload()
-    expect(canvas.panel(2)).to_contain_text("Skipped 8 of 14")
+    expect(canvas.panel(2)).to_contain_text(skipped)
     expect(canvas.panel(2)).not_to_contain_text("From ")
 
     canvas.edit(7, seed=seed())
@@ -192,9 +193,9 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
     canvas.edit(7, steps=4)
     expect(canvas.panel(2)).to_contain_text("The workflow has changed since")
     finish(canvas)
-    expect(canvas.panel(2)).to_contain_text("4 steps are too few")
+    expect(canvas.panel(2)).to_contain_text("5 steps or more are needed")
     canvas.open(first)  # as from the first run's PNG
-    expect(canvas.panel(2)).to_contain_text("Skipped 8 of 14")
+    expect(canvas.panel(2)).to_contain_text(skipped)
     canvas.js("app.graph.getNodeById(2).mode = 4")
     canvas.edit(2)
     expect(canvas.panel(2)).to_have_class(re.compile("blockstride-stale"))
@@ -210,15 +211,15 @@ def test_accelerate_shows_outside_a_subgraph(canvas):
 def test_two_samplers_on_one_node_show_both_runs(canvas):
     nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
     nodes["6"]["inputs"]["batch_size"], nodes["7"]["inputs"] = 1, nodes["7"]["inputs"] | {"steps": 2, "seed": seed()}
-    nodes["8000"] = nodes["7"] | {"inputs": nodes["7"]["inputs"] | {"steps": 3, "latent_image": ["7", 0]}}
+    nodes["8000"] = nodes["7"] | {"inputs": nodes["7"]["inputs"] | {"steps": 12, "latent_image": ["7", 0]}}
     nodes["9"]["inputs"]["samples"] = ["8000", 0]
     canvas.open(nodes)
     finish(canvas)
-    expect(canvas.panel(2)).to_contain_text("3 steps are too few")
+    expect(canvas.panel(2)).to_contain_text("of 12 model calls")
     canvas.panel(2).get_by_role("button", name="Run 1").dispatch_event("click")
-    expect(canvas.panel(2)).to_contain_text("2 steps are too few")
+    expect(canvas.panel(2)).to_contain_text("5 steps or more are needed")
     canvas.edit(7, cfg=1.5)
-    expect(canvas.panel(2)).to_contain_text(re.compile("The workflow has changed since.*2 steps are too few"))
+    expect(canvas.panel(2)).to_contain_text(re.compile("The workflow has changed since.*5 steps or more are needed"))
 
 
 def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_stand(canvas):

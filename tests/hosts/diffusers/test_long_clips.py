@@ -50,7 +50,7 @@ def test_accelerate_chooses_in_each_call_and_another_function_overrules_it():
     plain = {steps: WAN.run(pipe := WAN.build(), num_inference_steps=steps) for steps in (4, 24)}
     blockstride.accelerate(pipe, quality="Fast")
     assert torch.equal(WAN.run(pipe, num_inference_steps=4), plain[4])
-    assert "4 steps are too few" in blockstride.report(pipe)["accelerate"]["summary"]
+    assert "5 steps or more are needed" in blockstride.report(pipe)["accelerate"]["summary"]
     assert 0 < error(WAN.run(pipe, num_inference_steps=24), plain[24]) < 0.2
     assert (list(blockstride.report(pipe)), blockstride.report(pipe)["accelerate"]["speedup"] > 2.6) == (
         ["accelerate"],
