@@ -16,7 +16,7 @@ if not __package__:  # python FOLDER
     runpy.run_path(str(Path(__file__).with_name("blockstride.py")), run_name="__main__")
     sys.exit()
 
-from .core.parallel.devices import parse_devices
+from .core.comm.devices import parse_devices
 from .core.workers import agent, settings
 from .core.workers.link import Refused
 from .hosts.comfy.install import write_loader

@@ -12,10 +12,10 @@ import torch
 from comfy.ldm.wan.model import WanModel
 from comfy.ops import disable_weight_init
 
-from ..core.run.call import Needs
-from ..core.run.engine import Pass
-from ..core.techniques.chunks import InChunks
-from ..hosts.comfy.models.families import family_of
+from ..core.base.model_call import Needs
+from ..core.runtime.adapter import Pass
+from ..core.optimizations.chunks import InChunks
+from ..hosts.comfy.models.spec_lookup import family_of
 from .memory import Peak
 
 

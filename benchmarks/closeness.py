@@ -13,11 +13,11 @@ from .subjects import SCORING, TUNING, Sample, Subject  # isort: skip  (it sets 
 
 import torch
 
-from ..core.likeness import psnr
-from ..core.parallel.layout import ParallelConfig
-from ..core.run.goal import CLOSE, FAST, Goal
+from ..core.base.metrics import psnr
+from ..core.comm.layout import ParallelConfig
+from ..core.policy.presets import CLOSE, FAST, Goal
 from ..hosts.comfy.sampling.requests import with_goal
-from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.report import Reporter
 from . import runs
 
 _TRAINED = "demo", "flux", "ddpm"

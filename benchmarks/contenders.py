@@ -13,10 +13,10 @@ from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from ..core.cache.plan import Plan
-from ..core.cache.settings import BlockSettings, DBCacheSettings, DBPruneSettings
-from ..core.cache.tuner import Tuner
-from ..core.techniques.auto_cache import AutoCacheSettings
+from ..core.optimizations.step_cache.plan import Plan
+from ..core.optimizations.block_cache.settings import BlockSettings, DBCacheSettings, DBPruneSettings
+from ..core.optimizations.step_cache.tuner import Tuner
+from ..core.optimizations.step_cache.auto_cache import AutoCacheSettings
 from ..hosts.comfy.sampling.workload import is_flow, setup_of
 from ..hosts.comfy.tuning.runs import Runs
 from ..hosts.comfy.tuning.schedules import scheduled, thinned

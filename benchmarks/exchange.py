@@ -9,9 +9,10 @@ from unittest import mock
 
 import torch
 
-from ..core.parallel import cards
+from ..core.comm import cards
 from ..core.workers.pool import Pool
-from ..core.workers.rank import Members, Rank
+from ..core.comm.mesh import Members
+from ..core.workers.rank import Rank
 from ..core.workers.worker import members
 from .cases import Case, Subject, Way
 from .measures import Round

@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..core.cache.settings import DBCacheSettings, DBPruneSettings
-from ..core.techniques.auto_cache import AutoCacheSettings
+from ..core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
+from ..core.optimizations.step_cache.auto_cache import AutoCacheSettings
 
 _SEEDS = 4
 _LATENT, _STATE = _SEEDS * 16 * 16 * 16 * 4, _SEEDS * 64 * 128 * 4  # bytes

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from ..core.cache.settings import DBCacheSettings
-from ..core.parallel.layout import Degrees
+from ..core.optimizations.block_cache.settings import DBCacheSettings
+from ..core.comm.layout import Degrees
 from ..testbed import plain, table
 
 _ROUNDS = 3

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..core.chart import chart
+from ..core.base.chart import chart
 from ..dev import ROOT
 from .contenders import Contest, Point, Scene
 from .subjects import Subject, shifted

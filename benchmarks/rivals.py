@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from diffusers import hooks
 
-from ..core.likeness import psnr
+from ..core.base.metrics import psnr
 from ..demo import vocabulary
 from ..dev import ROOT
 from ..hosts.diffusers import api

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from ..core.parallel.cards import own_device
+from ..core.comm.cards import own_device
 from ..demo.server import Failed, Server
 from ..dev import ROOT, link
 from ..testbed import table

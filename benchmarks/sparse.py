@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.attention import kitchen
-from ..core.attention.fast import Question
+from ..core.optimizations.fast_attention.cached_attention import Question
 from ..core.attention.sdpa import torchs
 from ..core.attention.sparse import Shape, sparse_attention
 from ..core.attention.window import Picture

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..core.attention.fast import Question
-from ..core.attention.plan import AttentionPlan
+from ..core.optimizations.fast_attention.cached_attention import Question
+from ..core.optimizations.fast_attention.plan import AttentionPlan
 from ..core.attention.window import Picture
-from ..core.likeness import psnr
-from ..core.plans import Setup
+from ..core.base.metrics import psnr
+from ..core.base.plan_format import Setup
 from ..demo import vocabulary
 from ..testbed import models
 from ..testbed.graph import Graph

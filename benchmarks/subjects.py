@@ -20,14 +20,14 @@ from comfy.nested_tensor import NestedTensor
 from comfy.utils import load_torch_file
 from torch import Tensor, nn
 
-from ..core.cache.settings import BlockSettings
-from ..core.likeness import psnr
-from ..core.techniques.auto_cache import AutoCache, AutoCacheSettings
-from ..core.techniques.block_cache import BlockCache
+from ..core.optimizations.block_cache.settings import BlockSettings
+from ..core.base.metrics import psnr
+from ..core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
+from ..core.optimizations.block_cache.optimization import BlockCache
 from ..demo import pack, published, vocabulary
-from ..hosts.comfy.models.families import family_of
+from ..hosts.comfy.models.spec_lookup import family_of
 from ..hosts.comfy.sampling.requests import with_technique
-from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning.runs import Job
 from ..testbed.miniatures import WITH_RECORD
 

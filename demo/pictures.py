@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from ..core import likeness
+from ..core.base import metrics
 from .server import Result, Server
 
 _NARROWEST = 256  # pixels; a smaller picture is enlarged
@@ -22,7 +22,7 @@ def pictures(server: Server, result: Result) -> np.ndarray:
 
 
 def psnr(picture: np.ndarray, reference: np.ndarray) -> float:
-    return likeness.psnr(torch.from_numpy(picture)[None], torch.from_numpy(reference)[None], 255)
+    return metrics.psnr(torch.from_numpy(picture)[None], torch.from_numpy(reference)[None], 255)
 
 
 def likeness_of(picture: np.ndarray, reference: np.ndarray) -> str:

@@ -4,9 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.parallel.devices import parse_devices
-from ..core.parallel.layout import ParallelConfig
-from ..hosts.comfy.server.report import Reporter
+from ..core.comm.devices import parse_devices
+from ..core.comm.layout import ParallelConfig
+from ..hosts.comfy.report import Reporter
 from .cache import MENU, patch_schema
 
 
@@ -41,7 +41,7 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, quality: str = "close", devices: str = "auto") -> io.NodeOutput:
-        from ..core.run.goal import Goal
+        from ..core.policy.presets import Goal
         from ..hosts.comfy.sampling.requests import with_goal
 
         goal = Goal(quality, ParallelConfig(parse_devices(devices)))

@@ -6,11 +6,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.cache.plan import Plan
-from ..core.cache.settings import CHOICES, BlockSettings, DBCacheSettings, DBPruneSettings
-from ..core.plans import is_blank
-from ..core.techniques.auto_cache import AutoCache, AutoCacheSettings
-from ..hosts.comfy.server.report import Reporter
+from ..core.optimizations.step_cache.plan import Plan
+from ..core.optimizations.block_cache.settings import CHOICES, BlockSettings, DBCacheSettings, DBPruneSettings
+from ..core.base.plan_format import is_blank
+from ..core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
+from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 
 MENU, ADVANCED = "Blockstride", "Blockstride/advanced"
@@ -130,7 +130,7 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..core.techniques.block_cache import BlockCache
+        from ..core.optimizations.block_cache.optimization import BlockCache
         from ..hosts.comfy.sampling.requests import with_technique
 
         reporter = Reporter("DBCache", cls.hidden.unique_id, panel=True)
@@ -145,7 +145,7 @@ class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..core.techniques.block_cache import BlockCache
+        from ..core.optimizations.block_cache.optimization import BlockCache
         from ..hosts.comfy.sampling.requests import with_technique
 
         reporter = Reporter("DBPrune", cls.hidden.unique_id, panel=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning.comparing import compare, frames_of
 
 

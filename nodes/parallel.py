@@ -4,10 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.parallel.devices import MAX_RANKS, parse_devices, parse_speeds
-from ..core.parallel.layout import MAX_BANDS, ParallelConfig
+from ..core.comm.devices import MAX_RANKS, parse_devices, parse_speeds
+from ..core.comm.layout import MAX_BANDS, ParallelConfig
 from ..hosts.comfy.ranks import pool
-from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.report import Reporter
 from .cache import ADVANCED, MODEL_TIP
 
 Config = io.Custom("PARALLEL_CONFIG")

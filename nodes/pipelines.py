@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.stages import pipelines
 from .cache import ADVANCED
 from .parallel import Config

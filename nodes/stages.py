@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.parallel.layout import ParallelConfig
-from ..hosts.comfy.server.report import Reporter
+from ..core.comm.layout import ParallelConfig
+from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.stages.vae.settings import MODES, Settings
 from .cache import ADVANCED, MENU
 from .parallel import Config

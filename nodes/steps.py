@@ -4,11 +4,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.attention.orders import METHODS, STORES, FastSettings
+from ..core.optimizations.fast_attention.scheduling import METHODS, STORES, FastSettings
 from ..core.attention.sparse import SparseSettings
-from ..core.blocks.compiled import SIZES, CompileSettings
+from ..core.models.compiled import SIZES, CompileSettings
 from ..hosts.comfy.models import backends
-from ..hosts.comfy.server.report import Reporter
+from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 from .cache import patch_schema, plan_fingerprint
 
@@ -54,7 +54,7 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
         cls, model: Any, plan: str = "", memory_gb: float = FastSettings.memory_gb, store: str = "auto",
         method: str = METHODS[0], keep: float = SparseSettings.keep,
     ) -> io.NodeOutput:  # fmt: skip
-        from ..core.techniques.fast_attention import wish_for
+        from ..core.optimizations.fast_attention.windowed import wish_for
         from ..hosts.comfy.sampling.requests import with_technique
 
         wish = wish_for(method, keep, plan_files.text_of(plan), memory_gb, store)
@@ -76,7 +76,7 @@ class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, backend: Any = "pytorch") -> io.NodeOutput:
-        from ..core.techniques.backend import Backend
+        from ..core.optimizations.backend import Backend
         from ..hosts.comfy.sampling.requests import with_technique
 
         reporter = Reporter("Attention Backend", cls.hidden.unique_id)
@@ -104,7 +104,7 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
     def execute(
         cls, model: Any, backend: str = "inductor", sizes: str = "auto", autotune: bool = False
     ) -> io.NodeOutput:
-        from ..core.techniques.compilation import Compilation
+        from ..core.optimizations.compilation import Compilation
         from ..hosts.comfy.sampling.requests import with_technique
 
         settings = CompileSettings.typed(backend, sizes, autotune)

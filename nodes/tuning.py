@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from comfy import samplers
 from comfy_api.latest import io, ui
 
-from ..core.attention.orders import FastSettings
-from ..core.attention.plan import USUAL_WINDOW
-from ..core.plans import MAX_STEPS
-from ..hosts.comfy.server.report import Reporter
+from ..core.optimizations.fast_attention.scheduling import FastSettings
+from ..core.optimizations.fast_attention.plan import USUAL_WINDOW
+from ..core.base.plan_format import MAX_STEPS
+from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
 from .cache import ADVANCED, speedup_input
@@ -109,8 +109,8 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         cls, model: Any, speedup: float = 2.0, psnr_floor: float = 0.0, save_as: str = "", first_seed: int = 0,
         seeds: int = 2, **sampling: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        from ..core.cache.tuner import Tuner
-        from ..core.chart import as_image, chart
+        from ..core.optimizations.step_cache.tuner import Tuner
+        from ..core.base.chart import as_image, chart
         from ..hosts.comfy.sampling.workload import is_flow, setup_of
         from ..hosts.comfy.tuning.runs import Runs
 

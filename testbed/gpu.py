@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.cache.settings import DBCacheSettings, DBPruneSettings
-from ..core.parallel.layout import Degrees
+from ..core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
+from ..core.comm.layout import Degrees
 from ..dev import ROOT
 from . import plain, table
 

@@ -11,29 +11,30 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..core.attention.orders import FastSettings
-from ..core.attention.plan import FULL, USUAL_WINDOW, WINDOW, AttentionPlan
-from ..core.blocks.seam import Layer
-from ..core.cache.settings import BlockSettings
-from ..core.parallel import cards
-from ..core.parallel.layout import Layout, ParallelConfig
-from ..core.parallel.mesh import Team
-from ..core.parallel.rows import Span, shares
+from ..core.optimizations.fast_attention.scheduling import FastSettings
+from ..core.optimizations.fast_attention.plan import FULL, USUAL_WINDOW, WINDOW, AttentionPlan
+from ..core.models.block_hooks import Layer
+from ..core.optimizations.block_cache.settings import BlockSettings
+from ..core.comm import cards
+from ..core.comm.layout import Layout, ParallelConfig
+from ..core.comm.mesh import Team
+from ..core.base.shards import Span, shares
 from ..core.parallel.tensor import Exchanges
 from ..core.parallel.vae_bands import ROW_AXIS, Bands
 from ..core.parallel.weight_shares import Share, cut_layer, keep_only
-from ..core.plans import Setup
-from ..core.run.call import Label
-from ..core.run.engine import Adapter, Pass, Work
-from ..core.run.host import Host, HostCall
-from ..core.run.placement import Placement
-from ..core.run.run import Run
-from ..core.run.technique import PARALLEL, Wish
-from ..core.run.workload import Workload
-from ..core.techniques.block_cache import BlockCache
-from ..core.techniques.fast_attention import FastAttention
+from ..core.base.plan_format import Setup
+from ..core.base.model_call import Label
+from ..core.runtime.adapter import Adapter, Pass, Work
+from ..core.runtime.host import Host, HostCall
+from ..core.runtime.placement import Placement
+from ..core.session.run import Run
+from ..core.runtime.optimization import PARALLEL, Wish
+from ..core.runtime.workload import Workload
+from ..core.optimizations.block_cache.optimization import BlockCache
+from ..core.optimizations.fast_attention.windowed import FastAttention
 from ..core.workers.pool import Pool
-from ..core.workers.rank import Members, Rank
+from ..core.comm.mesh import Members
+from ..core.workers.rank import Rank
 from ..core.workers.worker import members
 from .plain_model import FAMILY, Block, Routing, Transformer
 

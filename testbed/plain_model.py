@@ -7,9 +7,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.attention.routes import Kernel, Route, Router
-from ..core.blocks.family import Family, Part, Stage, along
-from ..core.blocks.seam import Call, wrapped
+from ..core.attention.kernel import Kernel
+from ..core.parallel.attention_routing import Route, Router
+from ..core.models.spec import Family, Part, Stage, along
+from ..core.models.block_hooks import Call, wrapped
 
 _PARTS = Part("attention", ("q", "k", "v"), ("o",), ("heads",)), Part("mlp", ("0",), ("2",))
 _STAGE = Stage("blocks", {"x": ("img",)}, "x", {"place": along(1)}, attention={"attention": "heads"}, parts=_PARTS)

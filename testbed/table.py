@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ..core.parallel import cards
-from ..core.parallel.devices import parse_devices
-from ..core.parallel.meeting import transport
+from ..core.comm import cards
+from ..core.comm.devices import parse_devices
+from ..core.comm.rendezvous import transport
 from ..dev import ROOT
 
 Row = Sequence[object]

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from blockstride.dev import ROOT
-from blockstride.hosts.comfy.models.records import RECORDS
+from blockstride.hosts.comfy.models.specs import RECORDS
 from blockstride.testbed import templates
 from blockstride.tools.doctor.families import survey
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from ..parallel.group import Group
+from ..comm.group import Group
 
 Kernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Attention that also gives each query's log-sum-exp. q, k, v and the result are `[batch, heads, tokens, dim]`."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ..blocks.compiled import Compiler, Exit, untraced
-from .routes import Kernel, for_each_head
+from ..models.compiled import Compiler, Exit, untraced
+from .kernel import Kernel
+from ..parallel.attention_routing import for_each_head
 
 KernelOf = Callable[[float | None, float], Kernel]
 """Given the scale and the dropout."""

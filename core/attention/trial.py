@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..parallel import cards
+from ..comm import cards
 
 Attention = Callable[[], Tensor]
 """One call of a kernel, with its arguments bound."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..parallel.group import Group
-from ..parallel.rows import Parts, Rows, Span, shares, spans, waves_for
+from ..comm.group import Group
+from ..base.shards import Parts, Rows, Span, shares, spans, waves_for
 
 Attend = Callable[[Tensor, Tensor, Tensor, slice], Tensor]
 """Attention over the whole sequence for some heads: q, k, v and the result are `[batch, tokens, heads, dim]`."""

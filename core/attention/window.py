@@ -12,7 +12,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..parallel.rows import Span, shares, spans
+from ..base.shards import Span, shares, spans
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """q, k, v and the result are `[batch, tokens, heads, dim]`. A mask of the keys is `[batch, heads, 1, tokens]`."""

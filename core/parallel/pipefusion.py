@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..blocks.family import Family, Misfit
-from ..blocks.seam import TOKEN_AXIS, Call, Outputs, Run, wrapped
-from .layout import SEQUENCE
-from .mesh import Mesh
-from .rows import Rows, paste
+from ..models.spec import Family
+from ..base.errors import Misfit
+from ..models.block_hooks import TOKEN_AXIS, Call, Outputs, Run, wrapped
+from ..comm.layout import SEQUENCE
+from ..comm.mesh import Mesh
+from ..base.shards import Rows, paste
 from .sequence import Sharding
 
 Memory = dict[Hashable, Tensor]

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..blocks.family import Family, Misfit
-from ..blocks.seam import Aside, Call, Outputs, Run
-from .group import Group
+from ..models.spec import Family
+from ..base.errors import Misfit
+from ..models.block_hooks import Aside, Call, Outputs, Run
+from ..comm.group import Group
 
 Forms = dict[Hashable, Any]
 """What each hand-over of a run holds. It is announced once, since reading an announcement waits for the device."""

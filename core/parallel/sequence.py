@@ -12,11 +12,11 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..blocks.family import Family, Select
-from ..blocks.seam import TOKEN_AXIS, Call, Outputs, Run, Unchanged
-from .layout import SEQUENCE
-from .mesh import Mesh
-from .rows import Rows
+from ..models.spec import Family, Select
+from ..models.block_hooks import TOKEN_AXIS, Call, Outputs, Run, Unchanged
+from ..comm.layout import SEQUENCE
+from ..comm.mesh import Mesh
+from ..base.shards import Rows
 
 
 class Sharding:

@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..blocks.family import Part, Stage
-from .group import Group
-from .rows import Span, cut, paste, shares, spans
+from ..models.spec import Part, Stage
+from ..comm.group import Group
+from ..base.shards import Span, cut, paste, shares, spans
+from ...core.models.layers import is_linear
 
 if TYPE_CHECKING:
-    from .mesh import Mesh
+    from ..comm.mesh import Mesh
 
 _GRAINS = 64, 16, 1  # fast kernels want widths that are multiples of these
 
@@ -54,9 +55,6 @@ class Slices:
     """The columns to keep of an embedding's output."""
 
 
-def is_linear(module: object) -> bool:
-    """By its attributes, since a host's quantised layers are no `nn.Linear`."""
-    return hasattr(module, "in_features") and hasattr(module, "out_features")
 
 
 def _joined(*names: str) -> str:

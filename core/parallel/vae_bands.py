@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..blocks.family import Misfit
-from .group import Group
+from ..base.errors import Misfit
+from ..comm.group import Group
 
 MIN_ROWS = 2
 ROW_AXIS = -2

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from ..blocks.family import Family
-from .layout import Layout
+from ..models.spec import Family
+from ..comm.layout import Layout
 from .pipeline import balanced, divided, places
-from .rows import Span, before, cut
+from ..base.shards import Span, before, cut
 from .tensor import Cut, Slices, slice_block
+from ...core.models.layers import size_of
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,6 @@ class Share:
         return tuple(path for path, owner in self.owners.items() if owner != self.stage)
 
 
-def size_of(module: nn.Module) -> int:
-    return sum(getattr(weight, "_qdata", weight).nbytes for weight in module.parameters())
 
 
 def shared_out(model: nn.Module, total: float, family: Family, team: Layout, rooms: Sequence[float]) -> list[Share]:

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ..blocks.seam import beneath
+from ..models.block_hooks import beneath
 
 PACKAGE = __name__.removesuffix(".core.patches.foreign")
 HOOKS = "_forward_pre_hooks", "_forward_hooks"

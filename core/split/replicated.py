@@ -14,16 +14,18 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..attention.routes import Kernel, for_each_head
-from ..blocks.compiled import untraced
-from ..blocks.rowwise import goes_by_rows
-from ..blocks.seam import wrapped
-from ..parallel.layout import SEQUENCE
-from ..parallel.mesh import Mesh
-from ..parallel.rows import Span, shares, spans
-from ..parallel.tensor import is_linear
+from ..attention.kernel import Kernel
+from ..parallel.attention_routing import for_each_head
+from ..models.compiled import untraced
+from ..patches.tokenwise import goes_by_rows
+from ..models.block_hooks import wrapped
+from ..comm.layout import SEQUENCE
+from ..comm.mesh import Mesh
+from ..base.shards import Span, shares, spans
+from ..models.layers import is_linear
 from ..patches.foreign import is_foreign
-from .agreement import Agreement, numbers
+from .agreement import Agreement
+from ..base.numerics import numbers
 
 Attend = Callable[[Tensor, Tensor, Tensor, Any, Kernel], Tensor]
 """As a `Route`: q, k, v and the result are `[batch, tokens, heads, dim]`."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ..stacks import stacks
+from ..base.stacks import stacks
 
 BEAT_SECONDS = 0.5
 ONE_LINE = 10

@@ -13,12 +13,13 @@ import torch
 from torch.distributed.distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from ..blocks.family import Misfit
-from ..parallel import cards
-from ..parallel.devices import NCCL, on_its_machine
-from ..parallel.meeting import transport
+from ..base.errors import Misfit
+from ..comm import cards
+from ..comm.devices import NCCL, on_its_machine
+from ..comm.rendezvous import transport
 from . import settings
-from .pool import Disagreed, Groups, Job, MisfitOnRanks, Poll, form, own_groups
+from ..base.errors import Disagreed, MisfitOnRanks
+from .pool import Groups, Job, Poll, form, own_groups
 from .rank import Rank
 from .wire import Outbox, pack, unpack
 from .worker import members

@@ -14,16 +14,20 @@ from typing import Any
 
 import torch
 
-from ..parallel import cards
-from ..parallel.devices import GLOO, NCCL, NO_P2P, TRANSPORTS, machine_of
-from ..parallel.group import ExchangeError
-from ..parallel.meeting import transport
-from . import settings, shared
-from .rank import Members, Paused, Rank, abandon, resume
+from ..comm import cards
+from ..comm.devices import GLOO, NCCL, NO_P2P, TRANSPORTS, machine_of
+from ..base.errors import ExchangeError
+from ..comm.rendezvous import transport
+from . import settings
+from ..comm import shared_memory
+from ..comm.mesh import Members
+from .rank import Paused, Rank, abandon, resume
 from .remote_ranks import Lobby
 from .repeats import Repeats
-from .wire import PACKAGE, CannotSend, Known, Outbox, pack, unpack
+from .wire import PACKAGE, Known, Outbox, pack, unpack
+from ..base.errors import CannotSend
 from .worker import Log, Worker, members
+from ...core.base.errors import RankError, NoCollectives, MisfitOnRanks, Disagreed
 
 Job = tuple[Any, ...]
 """A function and its arguments. The rank passes itself first."""
@@ -37,25 +41,12 @@ _RETEST_SECONDS = 600
 _NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 
 
-class RankError(RuntimeError):
-    def __init__(self, message: str, kind: str = "", what: str = "") -> None:
-        super().__init__(message)
-        self.what = what or message
-        """What happened, without the advice."""
-        self.kind = kind
-        """The name of the exception's class on the rank, if there was one."""
 
 
-class NoCollectives(CannotSend):
-    """Ranks work, but failed the test of talking to each other."""
 
 
-class MisfitOnRanks(CannotSend):
-    """A job found that the model does not do what its record says."""
 
 
-class Disagreed(CannotSend):
-    """The ranks did not compute alike, or a patch failed on them."""
 
 
 class Pool:
@@ -107,7 +98,7 @@ class Pool:
         if not self._folders:
             self._freeze_seconds, self._store = settings.freeze_seconds(), self.lobby and self.lobby.store()
             self._first = self._first or settings.first_transport()
-            self._folders += shared.private_folders()
+            self._folders += shared_memory.private_folders()
 
     def _launch(self, device: str) -> tuple[Any, ...]:
         """The arguments of the next worker."""

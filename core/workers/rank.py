@@ -10,15 +10,14 @@ from weakref import WeakSet
 import psutil
 import torch
 
-from ..blocks.family import Misfit
-from ..parallel.cards import own_device
-from ..parallel.group import Group
-from ..parallel.meeting import Meeting
+from ..base.errors import Misfit
+from ..comm.cards import own_device
+from ..comm.group import Group
+from ..comm.rendezvous import Meeting
 from .repeats import Recalled
 from .wire import Inbox, Outbox, pack, unpack
+from ...core.comm.mesh import Members
 
-Members = tuple[tuple[int, str], ...]
-"""The number and device of each rank in a group."""
 
 
 class Paused(NamedTuple):

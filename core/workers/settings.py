@@ -4,7 +4,7 @@ import ipaddress
 import os
 from dataclasses import dataclass
 
-from ..parallel.devices import GLOO, NCCL, SHARED
+from ..comm.devices import GLOO, NCCL, SHARED
 
 _SHORTEST_SECRET = 16
 

@@ -21,9 +21,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..blocks.seam import Wrapper, beneath
+from ..models.block_hooks import Wrapper, beneath
 from ..patches.foreign import home, is_importable, is_local, is_paged, rewrapped
-from . import shared
+from ..comm import shared_memory
+from ...core.base.errors import CannotSend
 
 PACKAGE = __name__.removesuffix(".core.workers.wire")
 MAX_PICKLE_BYTES = 64 * 2**20
@@ -44,8 +45,6 @@ If it has a method `stand_for`, that may give such a job for an object of a refu
 """
 
 
-class CannotSend(ValueError):
-    pass
 
 
 class Refusal(str):
@@ -215,7 +214,7 @@ class Outbox:
         own = None if self._folders else bytearray(size)
         if own is None and size > len(self._memory or b""):
             self.release()
-            self._name, self._memory = shared.create(self._folders, size)
+            self._name, self._memory = shared_memory.create(self._folders, size)
         for key, tensor in tensors.items():
             _view(own or self._memory, offsets[key], tensor.shape, tensor.dtype).copy_(tensor.detach())
             if poll:
@@ -228,7 +227,7 @@ class Outbox:
 
     def release(self) -> None:
         if self._memory is not None:
-            shared.remove(self._name)
+            shared_memory.remove(self._name)
             self._memory = None
 
 
@@ -241,7 +240,7 @@ class Inbox:
 
     def open(self, name: str, size: int) -> mmap.mmap:
         if self._memory is None or name != self._name or len(self._memory) < size:
-            self._name, self._memory = name, shared.attach(name, size)
+            self._name, self._memory = name, shared_memory.attach(name, size)
         return self._memory
 
     def release(self) -> None:
@@ -258,7 +257,7 @@ def unpack(
     `complete` adds those that were left out.
     """
     data, name, size, places = letter
-    attach = partial(shared.attach, private=True) if lent else (inbox or Inbox()).open
+    attach = partial(shared_memory.attach, private=True) if lent else (inbox or Inbox()).open
     memory = name if isinstance(name, bytearray) else attach(name, size) if places and size else None
     tensors = [
         _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=not lent)

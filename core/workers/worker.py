@@ -10,7 +10,7 @@ from typing import Any
 
 from .heartbeat import BEAT_SECONDS
 from .process import Deliver, Process
-from .rank import Members
+from ..comm.mesh import Members
 from .remote_ranks import Seat
 from .wire import Inbox, Outbox
 

@@ -10,31 +10,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.attention.orders import METHODS, FastSettings
-from ...core.attention.plan import USUAL_WINDOW
+from ...core.optimizations.fast_attention.scheduling import METHODS, FastSettings
+from ...core.optimizations.fast_attention.plan import USUAL_WINDOW
 from ...core.attention.sparse import SparseSettings
-from ...core.blocks.compiled import CompileSettings, blocks_of
-from ...core.blocks.family import Family
-from ...core.cache.plan import Plan
-from ...core.cache.settings import DBCacheSettings, DBPruneSettings
-from ...core.parallel.devices import parse_devices, parse_speeds
-from ...core.parallel.layout import ParallelConfig
-from ...core.plans import is_blank
-from ...core.run import placement
-from ...core.run.goal import ACCELERATE, CLOSE, Goal
-from ...core.run.technique import PARALLEL, Technique, Wish
-from ...core.sizes import parse_sizes
-from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
-from ...core.techniques.backend import Backend
-from ...core.techniques.block_cache import BlockCache
-from ...core.techniques.compilation import Compilation
-from ...core.techniques.fast_attention import FastAttention, wish_for
-from ...core.techniques.sparse_attention import SparseAttention
+from ...core.models.compiled import CompileSettings, blocks_of
+from ...core.models.spec import Family
+from ...core.optimizations.step_cache.plan import Plan
+from ...core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
+from ...core.comm.devices import parse_devices, parse_speeds
+from ...core.comm.layout import ParallelConfig
+from ...core.base.plan_format import is_blank
+from ...core.policy import layouts
+from ...core.policy.presets import ACCELERATE, CLOSE, Goal
+from ...core.runtime.optimization import PARALLEL, Technique, Wish
+from ...core.base.sizes import parse_sizes
+from ...core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
+from ...core.optimizations.backend import Backend
+from ...core.optimizations.block_cache.optimization import BlockCache
+from ...core.optimizations.compilation import Compilation
+from ...core.optimizations.fast_attention.windowed import FastAttention, wish_for
+from ...core.optimizations.fast_attention.adaptive import SparseAttention
 from . import tuning
 from .attention import Choice
 from .cp_plan import modules_of
 from .ranks import Ranks
-from .records import family_of
+from .specs import family_of
 from .send_model import why_not_tensor
 from .session import ATTRIBUTE, Parallel, Session, denoisers, inner, session_of
 from .vae import MODES
@@ -169,10 +169,10 @@ def spread(target: Any, parallel: Parallel, plan: Mapping[str, Any] | None = Non
             raise ValueError(f"plan names {missing!r}, which {type(model).__name__} does not have.")
         why, family = partial(why_not_tensor, blocks_of(model, family)), None if plan and not record else family
         no_record = f"{no_record or 'A plan has no blocks'}, and no record is given as plan"
-        placement.check(
+        layouts.check(
             layout,
             model,
-            *((family, no_record) if parallel.ranks.config.records else (None, placement.RECORDS_OFF)),
+            *((family, no_record) if parallel.ranks.config.records else (None, layouts.RECORDS_OFF)),
             why,
         )
     change(target, PARALLEL, replace(parallel, record=record, declared=None if record else plan))

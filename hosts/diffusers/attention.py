@@ -19,11 +19,12 @@ from diffusers.models.attention_dispatch import (
 from torch import Tensor, nn
 
 from ...core.attention import sdpa
-from ...core.attention.routes import Kernel, Route, Router, for_each_head
+from ...core.attention.kernel import Kernel
+from ...core.parallel.attention_routing import Route, Router, for_each_head
 from ...core.attention.trial import KernelTrial, case_of
-from ...core.blocks.compiled import Compiler, Cover
-from ...core.blocks.family import Misfit
-from ...core.blocks.seam import Call
+from ...core.models.compiled import Compiler, Cover
+from ...core.base.errors import Misfit
+from ...core.models.block_hooks import Call
 
 _NATIVE = AttentionBackendName.NATIVE
 _ALIASES = {"sdpa": "native", "pytorch": "native"}

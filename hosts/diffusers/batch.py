@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core.parallel import batch
-from ...core.parallel.rows import Span
-from .records import first_tensor
+from ...core.base.shards import Span
+from .specs import first_tensor
 
 _LISTS = "x", "cap_feats", "siglip_feats", "image_noise_mask", "img_shapes", "txt_seq_lens"  # an item for each sample
 _BY_TOKEN = "img_ids", "txt_ids"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...core.plans import Setup
+from ...core.base.plan_format import Setup
 
 _SAMPLERS = dict.fromkeys(["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler")
 _SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis", "UniPCMultistep": "unipc"}

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.attention.routes import round_a_ring
+from ...core.parallel.attention_routing import round_a_ring
 from ...core.attention.ulysses import ulysses
-from ...core.blocks.family import Misfit
-from ...core.blocks.seam import wrapped
-from ...core.parallel.layout import SEQUENCE
-from ...core.parallel.mesh import Mesh
-from ...core.parallel.rows import Rows
+from ...core.base.errors import Misfit
+from ...core.models.block_hooks import wrapped
+from ...core.comm.layout import SEQUENCE
+from ...core.comm.mesh import Mesh
+from ...core.base.shards import Rows
 from .attention import kernel_of, processors
 
 Plan = Mapping[str, Any]

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...core.patches import foreign
 from ...core.patches.state import is_value
-from ...core.run.call import NEGATIVE, POSITIVE, Needs
-from ...core.run.host import HostCall
-from ...core.run.run import Run
+from ...core.base.model_call import NEGATIVE, POSITIVE, Needs
+from ...core.runtime.host import HostCall
+from ...core.session.run import Run
 from .batch import samples_in
-from .records import fills_its_store
+from .specs import fills_its_store
 from .workload import SIDES, DiffusersWorkload
 
 _STORE = "kv_cache"

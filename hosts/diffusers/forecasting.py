@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core.run.run import Run
+from ...core.session.run import Run
 
 
 class Forecasting:

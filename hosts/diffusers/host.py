@@ -6,24 +6,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...core.blocks.compiled import blocks_of
-from ...core.parallel import cards
-from ...core.parallel.layout import Layout, ParallelConfig
-from ...core.parallel.rows import Span
-from ...core.parallel.survey import Sample
-from ...core.patches.mirror import Mirror
+from ...core.models.compiled import blocks_of
+from ...core.comm import cards
+from ...core.comm.layout import Layout, ParallelConfig
+from ...core.base.shards import Span
+from ...core.workers.survey import Sample
+from ...core.workers.state_sync import Mirror
 from ...core.patches.state import SCALARS, Attributes, Contents
 from ...core.patches.weights import WatchedWeights
 from ...core.patches.writes import WriteWatch
-from ...core.run.engine import Adapter
-from ...core.run.host import Host, HostCall
-from ...core.run.placement import Placement
-from ...core.techniques.auto_cache import AutoCache
-from ...core.techniques.backend import Backend
-from ...core.techniques.sparse_attention import SparseAttention
+from ...core.runtime.adapter import Adapter
+from ...core.runtime.host import Host, HostCall
+from ...core.runtime.placement import Placement
+from ...core.optimizations.step_cache.auto_cache import AutoCache
+from ...core.optimizations.backend import Backend
+from ...core.optimizations.fast_attention.adaptive import SparseAttention
 from . import batch
 from .attention import Choice, has_own_backend
-from .calls import AtHome, OnARank, cast
+from .adapters import AtHome, OnARank, cast
 from .send_model import OF_THIS_PROCESS, Resident, goes_by_layer, twin, why_not_tensor
 from .workload import DiffusersWorkload
 

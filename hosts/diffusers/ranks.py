@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...core.parallel import cards
-from ...core.parallel.devices import machine_of
-from ...core.parallel.layout import Layout, ParallelConfig
+from ...core.comm import cards
+from ...core.comm.devices import machine_of
+from ...core.comm.layout import Layout, ParallelConfig
 from ...core.workers import settings
 from ...core.workers.peers import Peers, of_torchrun
 from ...core.workers.pool import Poll, Pool

@@ -13,15 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.parallel.tensor import Cut, Exchanges, is_linear
-from ...core.parallel.weight_shares import Share, cut_layer, keep_only, size_of
+from ...core.parallel.tensor import Cut, Exchanges
+from ...core.models.layers import is_linear
+from ...core.parallel.weight_shares import Share, cut_layer, keep_only
+from ...core.models.layers import size_of
 from ...core.patches import foreign
 from ...core.patches.state import SCALARS, Attributes
 from ...core.patches.weights import Place, digests, own_tensors, weights_of
 from ...core.workers.peers import Peers
-from ...core.workers.pool import RankError
+from ...core.base.errors import RankError
 from ...core.workers.rank import Rank
-from ...core.workers.wire import CannotSend, pack
+from ...core.base.errors import CannotSend
+from ...core.workers.wire import pack
 from .ranks import Ranks
 
 _LORA_STATE = "scaling", "_active_adapter", "_disable_adapters"  # these change with no change of a weight

@@ -15,16 +15,16 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ...core.blocks.compiled import CompileSettings, is_compiled
-from ...core.blocks.family import Family
-from ...core.blocks.seam import Wrapper, wrapped
-from ...core.run.goal import ACCELERATE
-from ...core.run.run import Run
-from ...core.run.technique import PARALLEL, Summary, Wish
-from ...core.techniques.auto_cache import AutoCache
-from ...core.techniques.backend import Backend
-from ...core.techniques.chunks import Chunks
-from ...core.techniques.compilation import Compilation
+from ...core.models.compiled import CompileSettings, is_compiled
+from ...core.models.spec import Family
+from ...core.models.block_hooks import Wrapper, wrapped
+from ...core.policy.presets import ACCELERATE
+from ...core.session.run import Run
+from ...core.runtime.optimization import PARALLEL, Summary, Wish
+from ...core.optimizations.step_cache.auto_cache import AutoCache
+from ...core.optimizations.backend import Backend
+from ...core.optimizations.chunks import Chunks
+from ...core.optimizations.compilation import Compilation
 from ...core.workers.peers import Peers
 from .clock import Clock, around_steps, subclassed
 from .cp_plan import Plan
@@ -32,7 +32,7 @@ from .denoiser import Denoiser
 from .forecasting import Forecasting
 from .host import DiffusersHost
 from .ranks import Ranks
-from .records import first_tensor
+from .specs import first_tensor
 from .send_model import Resident
 from .stages import ControlNet, Spread, TextEncoder, named
 from .vae import VAE

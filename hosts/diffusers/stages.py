@@ -10,27 +10,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...core.blocks.encoders import encoder_family
-from ...core.blocks.seam import wrapped
-from ...core.parallel.cards import moved, rooms
-from ...core.parallel.layout import TEAM, Layout
-from ...core.parallel.mesh import teams_of
-from ...core.parallel.weight_shares import shared_out, size_of
-from ...core.patches.dice import result_without_noise, with_dice
+from ...core.models.encoders import encoder_family
+from ...core.models.block_hooks import wrapped
+from ...core.comm.cards import moved, rooms
+from ...core.comm.layout import TEAM, Layout
+from ...core.comm.mesh import teams_of
+from ...core.parallel.weight_shares import shared_out
+from ...core.models.layers import size_of
+from ...core.patches.rng import result_without_noise, with_dice
 from ...core.patches.state import Attributes
 from ...core.patches.tracking import Tracker
 from ...core.patches.weights import WatchedWeights
 from ...core.patches.writes import WriteWatch
-from ...core.run import engine
-from ...core.run.call import Needs
-from ...core.run.placement import for_controlnet, for_encoder
-from ...core.run.technique import Summary
-from ...core.workers.rank import Members, Rank
-from ...core.workers.wire import CannotSend
+from ...core.runtime import engine
+from ...core.base.model_call import Needs
+from ...core.policy.layouts import for_controlnet, for_encoder
+from ...core.runtime.optimization import Summary
+from ...core.comm.mesh import Members
+from ...core.workers.rank import Rank
+from ...core.base.errors import CannotSend
 from ...core.workers.worker import members
-from .calls import OnARank
+from .adapters import OnARank
 from .ranks import Ranks
-from .records import TEXT_BLOCKS, family_of, first_tensor
+from .specs import TEXT_BLOCKS, family_of, first_tensor
 from .send_model import OF_THIS_PROCESS, Resident, why_not_tensor
 
 Report = Callable[[Summary, float], None]

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.attention.calibration import Calibration, Recorder
-from ...core.attention.orders import FastSettings
-from ...core.cache.plan import Plan
-from ...core.cache.search import Tracks
-from ...core.cache.tuner import Tuner
-from ...core.likeness import psnr
-from ...core.run.goal import ACCELERATE
-from ...core.run.technique import PARALLEL, Wish
-from ...core.techniques.auto_cache import AutoCache, AutoCacheSettings
-from ...core.techniques.fast_attention import FastAttention
-from ...core.techniques.recording import Recording, Tape
-from .records import first_tensor
+from ...core.optimizations.fast_attention.calibration import Calibration, Recorder
+from ...core.optimizations.fast_attention.scheduling import FastSettings
+from ...core.optimizations.step_cache.plan import Plan
+from ...core.optimizations.step_cache.search import Tracks
+from ...core.optimizations.step_cache.tuner import Tuner
+from ...core.base.metrics import psnr
+from ...core.policy.presets import ACCELERATE
+from ...core.runtime.optimization import PARALLEL, Wish
+from ...core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
+from ...core.optimizations.fast_attention.windowed import FastAttention
+from ...core.optimizations.step_cache.recording import Recording, Tape
+from .specs import first_tensor
 from .session import Session
 
 

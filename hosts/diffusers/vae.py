@@ -10,14 +10,15 @@ from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDis
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from torch import Tensor
 
-from ...core.blocks.seam import wrapped
-from ...core.parallel.cards import moved
-from ...core.parallel.layout import Layout
-from ...core.parallel.rows import shares
+from ...core.models.block_hooks import wrapped
+from ...core.comm.cards import moved
+from ...core.comm.layout import Layout
+from ...core.base.shards import shares
 from ...core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
-from ...core.patches.dice import Dice, result_without_noise, results_with_noise, with_dice
-from ...core.workers.rank import Members, Rank
-from ...core.workers.wire import CannotSend
+from ...core.patches.rng import Dice, result_without_noise, results_with_noise, with_dice
+from ...core.comm.mesh import Members
+from ...core.workers.rank import Rank
+from ...core.base.errors import CannotSend
 from ...core.workers.worker import members
 from .ranks import Ranks
 from .stages import Report, Spread

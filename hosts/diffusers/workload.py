@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.blocks.family import Family
+from ...core.models.spec import Family
 from ...core.patches import foreign
-from ...core.plans import model_name
-from ...core.run.call import NEGATIVE, POSITIVE, Label, Needs
-from ...core.run.workload import Workload
-from ...core.split.verdicts import of_arguments
+from ...core.base.plan_format import model_name
+from ...core.base.model_call import NEGATIVE, POSITIVE, Label, Needs
+from ...core.runtime.workload import Workload
+from ...core.split.strategies import of_arguments
 from .batch import samples_in
 from .clock import Clock
 from .cp_plan import Plan
-from .records import family_of, first_tensor, grid_of
+from .specs import family_of, first_tensor, grid_of
 
 SIDES = {"cond": POSITIVE, "uncond": NEGATIVE}  # as pipelines name their calls to diffusers' own caches
 _PATCH = 64  # numbers of the latent in a token, where nothing better is known

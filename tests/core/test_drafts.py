@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from blockstride.core.split.verdicts import Verdicts
+from blockstride.core.split.strategies import Verdicts
 
 KILLED_WHILE_SAVING = """
 import os, pathlib, sys

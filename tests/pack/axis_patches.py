@@ -175,7 +175,7 @@ def pretend(model, memory_mb=None, lacks=None, activations_mb=0, flops=None):
                 estimate = lambda *_: (activations_mb * 1e6,) * 2  # noqa: E731
                 stack.enter_context(mock.patch("comfy.sampler_helpers.estimate_memory", estimate))
             if flops:
-                survey = next(module for name, module in sys.modules.items() if name.endswith(".core.parallel.survey"))
+                survey = next(module for name, module in sys.modules.items() if name.endswith(".core.workers.survey"))
                 stack.enter_context(mock.patch.object(survey, "_FLOPS_OF_A_CPU", flops))
             if lacks:
                 stack.enter_context(mock.patch.object(management, f"should_use_{lacks}", lambda one: one is home))

@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
-from ...hosts.comfy.models.families import family_of, key_of
-from ...hosts.comfy.models.records import RECORDS
+from ...hosts.comfy.models.spec_lookup import family_of, key_of
+from ...hosts.comfy.models.specs import RECORDS
 from ...testbed.miniatures import WITH_RECORD
 
 

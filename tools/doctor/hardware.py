@@ -9,10 +9,12 @@ from torch import Tensor
 
 from ...core.attention.ring import going_round, kernel_for, ring
 from ...core.attention.ulysses import ulysses
-from ...core.parallel import cards, survey
-from ...core.parallel.rows import shares
+from ...core.comm import cards
+from ...core.workers import survey
+from ...core.base.shards import shares
 from ...core.workers.pool import Pool
-from ...core.workers.rank import Members, Rank
+from ...core.comm.mesh import Members
+from ...core.workers.rank import Rank
 from ...core.workers.worker import members
 
 _TOKENS, _HEADS, _DIM = 1001, 5, 64  # neither divides evenly

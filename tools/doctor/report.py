@@ -9,8 +9,8 @@ from importlib import metadata, util
 from itertools import chain
 from pathlib import Path
 
-from ...core.parallel.devices import machine_of, parse_devices
-from ...core.sizes import parse_sizes
+from ...core.comm.devices import machine_of, parse_devices
+from ...core.base.sizes import parse_sizes
 from ...hosts.comfy.install import hidden_cards, paths
 
 _PACKAGES = "torch triton flash-attn sageattention xformers comfyui-frontend-package comfy-aimdo diffusers cloudpickle"
@@ -65,7 +65,7 @@ def examine(devices: str, folder: str | None, model: Path | None, size: str, cfg
     _section("Versions", _versions(comfyui))
     if lacking := [name for name in ("torch", "cloudpickle", "psutil") if not util.find_spec(name)]:
         return _section("Devices", [f"FAILED: this Python has no {lacking[0]}. Use the one that runs ComfyUI."])
-    from ...core.parallel import cards
+    from ...core.comm import cards
     from . import families, hardware, layouts
 
     chosen = hardware.chosen(listed)

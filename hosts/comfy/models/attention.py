@@ -11,10 +11,11 @@ import torch
 from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
-from ....core.attention.routes import Kernel, Route, Router
-from ....core.blocks.compiled import Cover, untraced
-from ....core.blocks.family import parameters_of
-from ....core.blocks.seam import Call, wrapped
+from ....core.attention.kernel import Kernel
+from ....core.parallel.attention_routing import Route, Router
+from ....core.models.compiled import Cover, untraced
+from ....core.models.spec import parameters_of
+from ....core.models.block_hooks import Call, wrapped
 from ....core.patches import foreign
 from ....core.split.replicated import Attend
 from . import kernels

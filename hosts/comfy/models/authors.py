@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ....core.patches import foreign
 from ....core.patches.state import SCALARS
-from ..server.report import executing
+from ..compat import executing
 
 
 def _mark(patch: Any) -> tuple[str, str]:

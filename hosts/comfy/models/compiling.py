@@ -14,8 +14,8 @@ from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
-from ....core.blocks.compiled import Compiler, CompileSettings, Exit, between_graphs, is_compiled, is_unusual
-from ....core.parallel.tensor import is_linear
+from ....core.models.compiled import Compiler, CompileSettings, Exit, between_graphs, is_compiled, is_unusual
+from ....core.models.layers import is_linear
 from ....core.patches import foreign
 from ....core.patches.state import names_in
 from . import patches

@@ -10,10 +10,12 @@ from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor, nn
 
-from ....core.blocks.family import Family
-from ....core.parallel.layout import Layout, Unfit
-from ....core.parallel.rows import Span, before, cut
-from ....core.parallel.tensor import Cut, convrot_group, is_linear
+from ....core.models.spec import Family
+from ....core.comm.layout import Layout
+from ....core.base.errors import Unfit
+from ....core.base.shards import Span, before, cut
+from ....core.parallel.tensor import Cut, convrot_group
+from ....core.models.layers import is_linear
 from ....core.parallel.weight_shares import Share, cut_layer, shared_out
 from .fused_layers import keep_hooks
 from .patches import network

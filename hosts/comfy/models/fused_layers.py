@@ -8,7 +8,7 @@ from comfy import ops
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ....core.blocks.compiled import Cover
+from ....core.models.compiled import Cover
 from ....core.patches import foreign
 
 _NAME = "linear_input_act"

@@ -8,8 +8,8 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from ....core.blocks.seam import wrapped
-from ....core.parallel.mesh import Mesh
+from ....core.models.block_hooks import wrapped
+from ....core.comm.mesh import Mesh
 from ....core.split.replicated import BLOCK
 
 OPTIONS = ("animate2_cache",)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ....core.patches import foreign
 from ....core.patches.state import SCALARS
-from ....core.run.call import Needs
+from ....core.base.model_call import Needs
 from . import kernels, own_caches
 from .backends import OVERRIDE, Choice
 

@@ -9,8 +9,8 @@ import torch
 from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
-from ....core.attention.routes import Kernel
-from ....core.parallel.survey import Sample
+from ....core.attention.kernel import Kernel
+from ....core.workers.survey import Sample
 from ....core.patches import foreign
 from .backends import OVERRIDE, TORCHS, Choice, unwrapped
 from .weights import is_handle

@@ -8,7 +8,7 @@ from torch import nn
 
 from ....core.patches import foreign
 from ....core.patches.state import SCALARS
-from ....core.workers.wire import CannotSend
+from ....core.base.errors import CannotSend
 from .patches import BYPASS, is_inside
 
 _WEIGHT_CALLBACKS = (CallbacksMP.ON_LOAD, CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_INJECT_MODEL)

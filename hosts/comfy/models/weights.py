@@ -11,11 +11,11 @@ from comfy import ops
 from comfy.cli_args import args
 from torch import Tensor, nn
 
-from ....core.blocks.family import Family
-from ....core.blocks.seam import wrapped
-from ....core.parallel.group import Group
-from ....core.parallel.layout import SEQUENCE
-from ....core.parallel.mesh import Mesh
+from ....core.models.spec import Family
+from ....core.models.block_hooks import wrapped
+from ....core.comm.group import Group
+from ....core.comm.layout import SEQUENCE
+from ....core.comm.mesh import Mesh
 
 _NVFP4_RANGE = 448.0 * 6.0  # the largest block scale times the largest element
 _HANDLES = re.compile(

@@ -24,7 +24,7 @@ def set_up(device: str, settings: dict[str, Any]) -> None:
             os.environ[name] = ",".join(part for part in os.environ[name].split(",") if "cudaMallocAsync" not in part)
 
     dynamic = settings["dynamic_vram"] and not args.cpu and start_dynamic_vram(args)
-    from ....core.parallel import cards
+    from ....core.comm import cards
 
     cards.set_up(device)
     if args.disable_pinned_memory:

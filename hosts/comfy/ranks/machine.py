@@ -12,10 +12,11 @@ import folder_paths
 import torch
 from comfy import model_management
 
-from ....core import drafts
-from ....core.parallel import cards, survey
-from ....core.parallel.devices import machine_of
-from ....core.parallel.planner import Card, Link, Machine, Rates
+from ....core.base import drafts
+from ....core.comm import cards
+from ....core.workers import survey
+from ....core.comm.devices import machine_of
+from ....core.comm.hardware import Card, Link, Machine, Rates
 from ....core.workers.rank import Rank
 from . import room
 from .pool import POOL, poll

@@ -7,9 +7,9 @@ import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
-from ....core.parallel.cards import CONTEXT
-from ....core.parallel.devices import machine_of
-from ....core.workers.pool import RankError
+from ....core.comm.cards import CONTEXT
+from ....core.comm.devices import machine_of
+from ....core.base.errors import RankError
 from ....core.workers.worker import Worker
 from . import model_jobs, room
 from .pool import POOL

@@ -10,7 +10,7 @@ from typing import Any
 import folder_paths
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ....core.workers.wire import CannotSend
+from ....core.base.errors import CannotSend
 
 _digests: dict[tuple[str, int, int], str] = {}
 

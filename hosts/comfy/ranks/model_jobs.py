@@ -14,17 +14,17 @@ from comfy.model_patcher import ModelPatcher
 from comfy_aimdo import model_vbar
 from torch import Tensor, nn
 
-from ....core.blocks.seam import wrapped
+from ....core.models.block_hooks import wrapped
 from ....core.parallel.tensor import Exchanges
 from ....core.parallel.weight_shares import Share, keep_only
 from ....core.patches.state import GONE, Attributes, Contents
-from ....core.patches.switches import set_switches
+from ....core.base.torch_switches import set_switches
 from ....core.patches.weights import Place
 from ....core.workers.rank import Rank
 from ..models.cut_weights import cut_weights, own_patches
 from ..models.patches import network
 from . import model_files, room
-from .outline import Outline, outline
+from .fingerprint import Outline, outline
 
 _FIRST_DEVICES = "unet_inital_load_device", "unet_offload_device", "text_encoder_initial_device"
 

@@ -9,7 +9,7 @@ from typing import Any
 from comfy import memory_management, model_management
 from comfy.cli_args import args
 
-from ....core.parallel.layout import Layout, ParallelConfig
+from ....core.comm.layout import Layout, ParallelConfig
 from ....core.workers import settings
 from ....core.workers.pool import Pool
 from ....core.workers.remote_ranks import Lobby

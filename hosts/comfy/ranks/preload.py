@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from comfy.model_patcher import ModelPatcher
 
-from ....core.parallel.layout import Layout
-from ....core.workers.wire import CannotSend
+from ....core.comm.layout import Layout
+from ....core.base.errors import CannotSend
 from . import machine
 from .pool import POOL
 from .send_model import Resident

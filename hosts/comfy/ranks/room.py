@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from comfy import model_management
 
-from ....core.parallel.cards import CONTEXT
+from ....core.comm.cards import CONTEXT
 from ....core.workers.worker import Worker
 
 PINNED = "pinned"

@@ -13,13 +13,14 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from ....core.parallel.devices import machine_of, on_its_machine
+from ....core.comm.devices import machine_of, on_its_machine
 from ....core.parallel.weight_shares import Share
 from ....core.patches.state import GONE, SCALARS, Attributes, difference
-from ....core.patches.switches import switches
+from ....core.base.torch_switches import switches
 from ....core.patches.weights import Place, weights_of
 from ....core.workers.pool import Job
-from ....core.workers.wire import CannotSend, Known, pack
+from ....core.base.errors import CannotSend
+from ....core.workers.wire import Known, pack
 from ....core.workers.worker import Worker
 from ..models.patches import BYPASS, for_the_patcher, network
 from ..models.untouched import check_modules, check_patcher
@@ -27,7 +28,7 @@ from ..models.weights import is_handle
 from . import model_files, model_jobs, room
 from .memory_proxy import Proxy, held_beside
 from .model_jobs import Source
-from .outline import Outline, attributes_of, digests_of, is_bookkeeping, layers_of, on_ranks
+from .fingerprint import Outline, attributes_of, digests_of, is_bookkeeping, layers_of, on_ranks
 from .pool import POOL, poll
 from .touches import TOUCHES
 

@@ -13,9 +13,9 @@ import comfy.samplers
 import torch
 from torch import Tensor
 
-from ....core.run.run import Run
+from ....core.session.run import Run
 from ..models import patches
-from . import conditionings
+from ..models import conditionings
 
 _JUMP = 0.1  # guidance has switched if it makes of the forecasts what differs by this share of the velocity
 

@@ -15,33 +15,35 @@ from comfy.sd import CLIP, VAE
 from comfy.utils import get_attr, set_attr
 from torch import Tensor, nn
 
-from ....core.blocks.compiled import blocks_of
-from ....core.blocks.family import Family
+from ....core.models.compiled import blocks_of
+from ....core.models.spec import Family
 from ....core.parallel import batch
-from ....core.parallel.cards import moved
-from ....core.parallel.layout import Layout, ParallelConfig
-from ....core.parallel.rows import Span
-from ....core.parallel.survey import Sample
+from ....core.comm.cards import moved
+from ....core.comm.layout import Layout, ParallelConfig
+from ....core.base.shards import Span
+from ....core.workers.survey import Sample
 from ....core.patches import foreign
-from ....core.patches.dice import Dice
-from ....core.patches.mirror import Mirror
+from ....core.patches.rng import Dice
+from ....core.workers.state_sync import Mirror
 from ....core.patches.state import Attributes, Fields, Snapshot, is_large, reachable
 from ....core.patches.weights import WatchedWeights
 from ....core.patches.writes import WriteWatch
-from ....core.run.call import Needs
-from ....core.run.engine import Adapter
-from ....core.run.host import Host, HostCall
-from ....core.run.placement import Placement
-from ....core.workers.pool import Disagreed, Job
-from ....core.workers.wire import CannotSend, pack
+from ....core.base.model_call import Needs
+from ....core.runtime.adapter import Adapter
+from ....core.runtime.host import Host, HostCall
+from ....core.runtime.placement import Placement
+from ....core.base.errors import Disagreed
+from ....core.workers.pool import Job
+from ....core.base.errors import CannotSend
+from ....core.workers.wire import pack
 from ..models import backends, cut_weights, patches
 from ..models.sample import sample_of
-from ..ranks import machine, model_jobs, outline, pool
-from ..ranks.outline import is_bookkeeping
+from ..ranks import machine, model_jobs, fingerprint, pool
+from ..ranks.fingerprint import is_bookkeeping
 from ..ranks.send_model import Resident, hand_over
-from .calls import STOPS, AtHome, OnARank, guest
-from .precedence import UsersSetup, has_distorch
-from .stand_in import Invocation
+from .adapters import STOPS, AtHome, OnARank, guest
+from .users_setup import UsersSetup, has_distorch
+from ..ranks.model_proxy import Invocation
 from .workload import ComfyWorkload
 
 _SET_BY_COMFYUI = {"model_patcher", "model_options", "original_conds", "conds", "inner_model", "loaded_models"}
@@ -213,7 +215,7 @@ class ComfyHost(Host):
 
         views = {path: Attributes(module, is_bookkeeping) for path, module in load.model.named_modules()}
         blocks = blocks_of(load.model, load.family)
-        on_ranks = partial(outline.on_ranks, resident.outline_on(workers[0]))
+        on_ranks = partial(fingerprint.on_ranks, resident.outline_on(workers[0]))
         self.mirror = Mirror(self.key, views, blocks, load.device, on_ranks, self._watch, STOPS)
         guests = {id(patch): (guest, self.key, place) for place, patch in enumerate(self.guests)}
         self.mirror.known = _Known(self.mirror.known, parts, guests)

@@ -13,18 +13,18 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ....core.parallel.layout import SEQUENCE
-from ....core.run.host import HostCall
-from ....core.run.run import Run
-from ....core.workers.side_by_side import Lanes
-from ....core.workers.wire import CannotSend
+from ....core.comm.layout import SEQUENCE
+from ....core.runtime.host import HostCall
+from ....core.session.run import Run
+from ....core.workers.cfg_threads import Lanes
+from ....core.base.errors import CannotSend
 from ..models import own_caches, patches
 from ..models.weights import reserving
 from ..ranks.model_jobs import Hooks
 from ..ranks.send_model import Resident, finish, load
 from ..stages.controlnet import for_ranks, placed_with
 from .host import ComfyHost
-from .stand_in import Invocation, StandIn, layers_on_ranks
+from ..ranks.model_proxy import Invocation, StandIn, layers_on_ranks
 
 LABEL = "blockstride_label"
 """Under this key, a call's label travels in its `transformer_options` to the stand-in."""

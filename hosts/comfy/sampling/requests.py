@@ -9,16 +9,16 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
-from ....core.parallel.layout import ParallelConfig
-from ....core.run.goal import ACCELERATE, Goal
-from ....core.run.placement import RECORDS_OFF, check
-from ....core.run.technique import PARALLEL, Technique, Wish
-from ..models.families import family_of
+from ....core.comm.layout import ParallelConfig
+from ....core.policy.presets import ACCELERATE, Goal
+from ....core.policy.layouts import RECORDS_OFF, check
+from ....core.runtime.optimization import PARALLEL, Technique, Wish
+from ..models.spec_lookup import family_of
 from ..ranks import pool
 from ..ranks.preload import read_early
-from ..server.report import Reporter
+from ..report import Reporter
 from .host import why_not_tensor
-from .wishes import CACHE, RULE, Request, requests_of, stock_cache
+from .node_requests import CACHE, RULE, Request, requests_of, stock_cache
 from .wrappers import KEY, sample
 
 

@@ -10,15 +10,15 @@ from comfy import model_management, sampler_helpers
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
-from ....core.blocks.family import Family
+from ....core.models.spec import Family
 from ....core.patches import foreign
-from ....core.plans import Setup, model_name
-from ....core.run.call import Label, Needs
-from ....core.run.workload import Workload
+from ....core.base.plan_format import Setup, model_name
+from ....core.base.model_call import Label, Needs
+from ....core.runtime.workload import Workload
 from ..models import patches
 from ..models.authors import Authors
-from ..models.families import family_of, is_unet
-from . import conditionings
+from ..models.spec_lookup import family_of, is_unet
+from ..models import conditionings
 
 _UNET_STRIDE = 4  # most of its attention is at a quarter of the latent's size
 _PATCH_SIZES = "patch_size", "patch", "patch_spatial"

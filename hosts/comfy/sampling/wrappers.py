@@ -15,18 +15,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ....core.patches.state import Snapshot
-from ....core.run import failures
-from ....core.run.goal import ACCELERATE
-from ....core.run.host import HostCall
-from ....core.run.run import Run
+from ....core.session import failures
+from ....core.policy.presets import ACCELERATE
+from ....core.runtime.host import HostCall
+from ....core.session.run import Run
 from ..models import patches
 from ..models.weights import reserving
-from ..server.panels import Panels
-from .conditionings import apart
+from .panels import Panels
+from ..models.conditionings import apart
 from .forecasting import Forecasting
 from .host import ComfyHost
 from .on_ranks import LABEL, OnRanks
-from .wishes import Wishes, requests_of
+from .node_requests import Wishes, requests_of
 from .workload import ComfyWorkload, setup_of
 
 KEY = "blockstride"

@@ -11,9 +11,9 @@ from server import PromptServer
 
 from nodes import NODE_DISPLAY_NAME_MAPPINGS
 
-from ....core.parallel import cards
-from ....core.parallel.devices import parse_devices, parse_speeds
-from ....core.parallel.layout import AXES, ParallelConfig
+from ....core.comm import cards
+from ....core.comm.devices import parse_devices, parse_speeds
+from ....core.comm.layout import AXES, ParallelConfig
 from ....tools.editor import files, rules
 from ....tools.editor.graph import NotAWorkflow
 from ..ranks import pool

@@ -18,7 +18,7 @@ from comfy_execution.graph_utils import is_link
 
 import nodes
 
-from ....core.sizes import parse_sizes
+from ....core.base.sizes import parse_sizes
 from ....core.workers.settings import text_of
 from ....tools.editor.files import MAX_BYTES, parsed
 from ....tools.editor.graph import NotAWorkflow

@@ -14,20 +14,20 @@ from comfy import controlnet, model_management
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ....core.parallel.layout import ParallelConfig
-from ....core.parallel.mesh import Team
-from ....core.patches.dice import Dice, results_with_noise, with_dice
-from ....core.run.placement import for_controlnet
-from ....core.workers.wire import CannotSend
+from ....core.comm.layout import ParallelConfig
+from ....core.comm.mesh import Team
+from ....core.patches.rng import Dice, results_with_noise, with_dice
+from ....core.policy.layouts import for_controlnet
+from ....core.base.errors import CannotSend
 from ....core.workers.worker import Worker, members
-from ..models.families import family_of
-from ..models.records import CONTROLNETS
+from ..models.spec_lookup import family_of
+from ..models.specs import CONTROLNETS
 from ..ranks import pool
 from ..ranks.pool import POOL, poll
 from ..ranks.send_model import Resident, finish, hand_over, load
-from ..sampling import conditionings
-from ..sampling.stand_in import Invocation
-from ..server.report import Reporter
+from ..models import conditionings
+from ..ranks.model_proxy import Invocation
+from ..report import Reporter
 from . import controlnet_jobs
 
 _KINDS = "ControlNet", "QwenFunControlNet", "ControlNetSD35"

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from comfy.controlnet import ControlBase
 from torch import Tensor, nn
 
-from ....core.blocks.family import Family
-from ....core.blocks.seam import TOKEN_AXIS, Call, Outputs, Run, as_listed, seam, wrapped
-from ....core.parallel.mesh import Mesh, Team
+from ....core.models.spec import Family
+from ....core.models.block_hooks import TOKEN_AXIS, Call, Outputs, Run, as_listed, seam, wrapped
+from ....core.comm.mesh import Mesh, Team
 from ....core.parallel.sequence import Sharding
-from ....core.run.placement import for_controlnet
+from ....core.policy.layouts import for_controlnet
 from ....core.workers.rank import Rank
 from ..models.attention import Overriding
-from ..models.families import family_of
-from ..models.records import CONTROLNETS
+from ..models.spec_lookup import family_of
+from ..models.specs import CONTROLNETS
 from ..ranks import model_jobs
-from ..sampling.stand_in import Invocation
+from ..ranks.model_proxy import Invocation
 
 _HEADS = re.compile(r"controlnet(_single)?_blocks\.\d+|.*\.after_proj")  # they turn a block's output into a residual
 

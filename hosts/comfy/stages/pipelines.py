@@ -15,7 +15,7 @@ import torch
 from comfy import model_management
 from comfy.utils import ProgressBar
 
-from ....core.parallel.layout import ParallelConfig
+from ....core.comm.layout import ParallelConfig
 from ..ranks.pool import POOL, poll
 
 DTYPES, OFFLOADS = ("auto", "bfloat16", "float16", "float32"), ("model", "sequential")

@@ -14,24 +14,25 @@ from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
 from torch import nn
 
-from ....core.blocks.encoders import encoder_family
-from ....core.blocks.family import Family
-from ....core.blocks.seam import wrapped
-from ....core.parallel.layout import Layout, ParallelConfig
+from ....core.models.encoders import encoder_family
+from ....core.models.spec import Family
+from ....core.models.block_hooks import wrapped
+from ....core.comm.layout import Layout, ParallelConfig
 from ....core.parallel.pipeline import relayed
-from ....core.patches.dice import result_without_noise, with_dice
-from ....core.run.placement import for_encoder
-from ....core.workers.rank import Members, Rank
-from ....core.workers.wire import CannotSend
+from ....core.patches.rng import result_without_noise, with_dice
+from ....core.policy.layouts import for_encoder
+from ....core.comm.mesh import Members
+from ....core.workers.rank import Rank
+from ....core.base.errors import CannotSend
 from ....core.workers.worker import members
 from ..models.cut_weights import shares_of, why_not_tensor
-from ..models.families import name_of
-from ..models.records import TEXT_BLOCKS
+from ..models.spec_lookup import name_of
+from ..models.specs import TEXT_BLOCKS
 from ..ranks import machine, model_jobs, pool
 from ..ranks.model_jobs import Hooks
 from ..ranks.pool import POOL, poll
 from ..ranks.send_model import Resident, hand_over, residing
-from ..server.report import Reporter
+from ..report import Reporter
 
 
 @dataclass(frozen=True)

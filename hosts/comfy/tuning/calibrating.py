@@ -7,18 +7,18 @@ from comfy.model_patcher import ModelPatcher
 from comfy.utils import ProgressBar
 from torch import Tensor
 
-from ....core.attention.calibration import Calibration, Recorder
-from ....core.attention.fast import CachedAttention
-from ....core.attention.orders import FastSettings
-from ....core.attention.plan import AttentionPlan
-from ....core.likeness import psnr
-from ....core.run.goal import ACCELERATE
-from ....core.run.technique import PARALLEL
-from ....core.techniques.auto_cache import AutoCache
-from ....core.techniques.fast_attention import FastAttention
-from ..models.families import family_of
+from ....core.optimizations.fast_attention.calibration import Calibration, Recorder
+from ....core.optimizations.fast_attention.cached_attention import CachedAttention
+from ....core.optimizations.fast_attention.scheduling import FastSettings
+from ....core.optimizations.fast_attention.plan import AttentionPlan
+from ....core.base.metrics import psnr
+from ....core.policy.presets import ACCELERATE
+from ....core.runtime.optimization import PARALLEL
+from ....core.optimizations.step_cache.auto_cache import AutoCache
+from ....core.optimizations.fast_attention.windowed import FastAttention
+from ..models.spec_lookup import family_of
 from ..sampling.requests import with_technique, without
-from ..server.report import Reporter
+from ..report import Reporter
 from .runs import Job
 
 _RUNS, _NO_CAP = 3, 1e9  # the run that measures stores next to nothing

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ....core.likeness import psnr, ssim
+from ....core.base.metrics import psnr, ssim
 from ..ranks.pool import poll
 
 MOST_SHOWN = 48

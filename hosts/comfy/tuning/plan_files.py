@@ -7,9 +7,9 @@ from pathlib import Path
 
 import folder_paths
 
-from ....core.attention.plan import AttentionPlan
-from ....core.cache.plan import Plan
-from ....core.plans import MAX_CHARACTERS, read
+from ....core.optimizations.fast_attention.plan import AttentionPlan
+from ....core.optimizations.step_cache.plan import Plan
+from ....core.base.plan_format import MAX_CHARACTERS, read
 
 _NAME = re.compile(r"\w[\w .,()+-]{0,99}")
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)  # on Windows these are no files

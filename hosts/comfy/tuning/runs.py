@@ -10,15 +10,15 @@ from comfy.model_patcher import ModelPatcher
 from comfy.utils import ProgressBar
 from torch import Tensor
 
-from ....core.cache.plan import Plan
-from ....core.cache.search import Tracks
-from ....core.likeness import psnr
-from ....core.run.goal import ACCELERATE, EXACT
-from ....core.techniques.auto_cache import AutoCache, AutoCacheSettings
-from ....core.techniques.recording import Recording, Tape
+from ....core.optimizations.step_cache.plan import Plan
+from ....core.optimizations.step_cache.search import Tracks
+from ....core.base.metrics import psnr
+from ....core.policy.presets import ACCELERATE, EXACT
+from ....core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
+from ....core.optimizations.step_cache.recording import Recording, Tape
 from ..sampling.requests import with_goal, with_technique, without
-from ..sampling.wishes import requests_of
-from ..server.report import Reporter
+from ..sampling.node_requests import requests_of
+from ..report import Reporter
 
 _QUIET = Reporter("Tune Cache", None)
 

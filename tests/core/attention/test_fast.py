@@ -6,14 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockstride.core.attention.calibration import Calibration, Recorder
-from blockstride.core.attention.fast import CachedAttention, Question
-from blockstride.core.attention.orders import Orders
-from blockstride.core.attention.plan import AttentionPlan, built_in
+from blockstride.core.optimizations.fast_attention.calibration import Calibration, Recorder
+from blockstride.core.optimizations.fast_attention.cached_attention import CachedAttention, Question
+from blockstride.core.optimizations.fast_attention.scheduling import Orders
+from blockstride.core.optimizations.fast_attention.plan import AttentionPlan, built_in
 from blockstride.core.attention.window import Picture
-from blockstride.core.cache.plan import Plan
-from blockstride.core.plans import Setup, Unsuited
-from blockstride.core.run.call import Label, Numbering
+from blockstride.core.optimizations.step_cache.plan import Plan
+from blockstride.core.base.plan_format import Setup
+from blockstride.core.base.errors import Unsuited
+from blockstride.core.base.model_call import Label, Numbering
 
 GRID, TEXT = (8, 8), (4, 2)
 SIZE = 64 * 2 * 4 * 4

@@ -1,6 +1,6 @@
 import torch
 
-from blockstride.core.blocks.rowwise import goes_by_rows
+from blockstride.core.patches.tokenwise import goes_by_rows
 
 
 def test_a_layer_whose_first_call_rounds_otherwise_still_goes_by_rows():

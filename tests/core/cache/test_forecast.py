@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from blockstride.core.cache.forecast import POINTS, Forecast, residual
-from blockstride.core.cache.settings import DBCacheSettings
+from blockstride.core.base.extrapolation import POINTS, Forecast, residual
+from blockstride.core.optimizations.block_cache.settings import DBCacheSettings
 
 
 def forecast_at(sigma, *points, kind="linear"):

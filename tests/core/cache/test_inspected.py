@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from blockstride.core.blocks.seam import seam
-from blockstride.core.cache.inspected import InspectedCache
-from blockstride.core.cache.ledger import Ledger
-from blockstride.core.cache.settings import DBCacheSettings
-from blockstride.core.run.call import Label, Numbering
+from blockstride.core.models.block_hooks import seam
+from blockstride.core.optimizations.block_cache.inspected import InspectedCache
+from blockstride.core.optimizations.block_cache.ledger import Ledger
+from blockstride.core.optimizations.block_cache.settings import DBCacheSettings
+from blockstride.core.base.model_call import Label, Numbering
 
 
 class Block(nn.Linear):

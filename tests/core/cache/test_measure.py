@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from blockstride.core.blocks.family import Family, Stage
-from blockstride.core.blocks.seam import seam
-from blockstride.core.cache import measure
-from blockstride.core.cache.inspected import block_cache
-from blockstride.core.cache.ledger import Ledger
-from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
-from blockstride.core.run.call import Label, Numbering
+from blockstride.core.models.spec import Family, Stage
+from blockstride.core.models.block_hooks import seam
+from blockstride.core.optimizations.block_cache import measure
+from blockstride.core.optimizations.block_cache.inspected import block_cache
+from blockstride.core.optimizations.block_cache.ledger import Ledger
+from blockstride.core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
+from blockstride.core.base.model_call import Label, Numbering
 
 
 def change(new, old, important=0.0):

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from blockstride.core.cache.plan import Plan
-from blockstride.core.plans import MAX_CHARACTERS, Setup, Unsuited
+from blockstride.core.optimizations.step_cache.plan import Plan
+from blockstride.core.base.plan_format import MAX_CHARACTERS, Setup
+from blockstride.core.base.errors import Unsuited
 
 # Users keep files like this one, so it must always open.
 VERSION_1 = """{

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from blockstride.core.parallel import cards, channel
-from blockstride.core.parallel.devices import NCCL, NO_P2P, SHARED
+from blockstride.core.comm import cards, channel
+from blockstride.core.comm.devices import NCCL, NO_P2P, SHARED
 from blockstride.core.workers.pool import Pool
 
 CARD = torch.device("cuda:1")

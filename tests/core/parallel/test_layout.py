@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from blockstride.core.parallel.devices import parse_devices, parse_speeds
-from blockstride.core.parallel.layout import AXES, Layout, ParallelConfig
-from blockstride.core.parallel.meeting import transport
+from blockstride.core.comm.devices import parse_devices, parse_speeds
+from blockstride.core.comm.layout import AXES, Layout, ParallelConfig
+from blockstride.core.comm.rendezvous import transport
 
 GPUS = "cuda:0", "cuda:1", "cuda:2", "cuda:3"
 

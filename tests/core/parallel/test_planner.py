@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from blockstride.core.parallel.layout import AXES, Layout
-from blockstride.core.parallel.planner import Card, Link, Machine, Rates, Work, overflow, plan, seconds, traffic
+from blockstride.core.comm.layout import AXES, Layout
+from blockstride.core.comm.hardware import Card, Link, Machine, Rates
+from blockstride.core.policy.cost_model import Work, overflow, plan, seconds, traffic
 
 GB = 1e9
 ANY = dict.fromkeys(AXES, 64)

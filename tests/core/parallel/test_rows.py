@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 import torch
 
-from blockstride.core.parallel.rows import Rows, shares
+from blockstride.core.base.shards import Rows, shares
 
 
 @pytest.mark.parametrize("seed", range(100))

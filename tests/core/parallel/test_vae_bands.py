@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockstride.core.parallel.group import Group, Meeting
+from blockstride.core.comm.group import Group, Meeting
 from blockstride.core.parallel.vae_bands import Bands
 
 COUNTS = 3, 2, 4

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from blockstride.core.blocks.family import Part, Stage
+from blockstride.core.models.spec import Part, Stage
 from blockstride.core.parallel import batch
 from blockstride.core.parallel.pipeline import balanced, divided
-from blockstride.core.parallel.rows import spans
+from blockstride.core.base.shards import spans
 from blockstride.core.parallel.tensor import Slices, slice_block
 
 

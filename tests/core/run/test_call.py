@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from blockstride.core.run.call import Label, Numbering
+from blockstride.core.base.model_call import Label, Numbering
 
 SIGMAS = [1.0, 0.75, 0.5, 0.25, 0.0]
 HEUN = [1.0, 0.75, 0.75, 0.5, 0.5, 0.25, 0.25]

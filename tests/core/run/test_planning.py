@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blockstride.core.parallel import cards
-from blockstride.core.parallel.planner import Card, Link, Machine, Rates
-from blockstride.core.run.goal import Goal
-from blockstride.core.run.run import Run
+from blockstride.core.comm import cards
+from blockstride.core.comm.hardware import Card, Link, Machine, Rates
+from blockstride.core.policy.presets import Goal
+from blockstride.core.session.run import Run
 from blockstride.core.workers.pool import Pool
 from blockstride.testbed import plain
 

@@ -10,17 +10,18 @@ from types import MethodType
 import pytest
 import torch
 
-from blockstride.core.blocks.family import Misfit, Part
-from blockstride.core.cache.settings import DBCacheSettings
-from blockstride.core.parallel import cards
-from blockstride.core.parallel.layout import ParallelConfig
-from blockstride.core.plans import Unsuited
-from blockstride.core.run.call import Label
-from blockstride.core.run.engine import OnRank
-from blockstride.core.run.host import HostCall
-from blockstride.core.run.run import Run
-from blockstride.core.run.technique import PARALLEL, Technique, Wish
-from blockstride.core.techniques.block_cache import BlockCache
+from blockstride.core.base.errors import Misfit
+from blockstride.core.models.spec import Part
+from blockstride.core.optimizations.block_cache.settings import DBCacheSettings
+from blockstride.core.comm import cards
+from blockstride.core.comm.layout import ParallelConfig
+from blockstride.core.base.errors import Unsuited
+from blockstride.core.base.model_call import Label
+from blockstride.core.runtime.engine import OnRank
+from blockstride.core.runtime.host import HostCall
+from blockstride.core.session.run import Run
+from blockstride.core.runtime.optimization import PARALLEL, Technique, Wish
+from blockstride.core.optimizations.block_cache.optimization import BlockCache
 from blockstride.core.workers import peers
 from blockstride.core.workers.pool import Pool
 from blockstride.dev import ROOT

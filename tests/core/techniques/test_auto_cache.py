@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from blockstride.core.cache.budget import fewest
-from blockstride.core.cache.plan import Plan
-from blockstride.core.cache.schedule import Schedule
-from blockstride.core.cache.spacing import clock
-from blockstride.core.cache.stepping import Stepping
-from blockstride.core.cache.velocity import flow_time
-from blockstride.core.plans import Setup
-from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
+from blockstride.core.optimizations.step_cache.budget import fewest
+from blockstride.core.optimizations.step_cache.plan import Plan
+from blockstride.core.base.schedule import Schedule
+from blockstride.core.optimizations.step_cache.spacing import clock
+from blockstride.core.optimizations.step_cache.stepping import Stepping
+from blockstride.core.optimizations.step_cache.velocity import flow_time
+from blockstride.core.base.plan_format import Setup
+from blockstride.core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
 
 LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
 

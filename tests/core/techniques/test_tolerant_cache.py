@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blockstride.core.plans import Setup
-from blockstride.core.techniques.tolerant_cache import TolerantCache
+from blockstride.core.base.plan_format import Setup
+from blockstride.core.optimizations.step_cache.tolerant_cache import TolerantCache
 
 SIGMAS = torch.linspace(1, 0, 41).tolist()
 

@@ -14,14 +14,15 @@ import pytest
 import torch
 
 from blockstride.core.attention.ulysses import ulysses
-from blockstride.core.parallel import rows
-from blockstride.core.parallel.channel import Receiver, Sender
-from blockstride.core.parallel.devices import NO_P2P, SHARED
-from blockstride.core.workers.pool import Pool, RankError
+from blockstride.core.base import shards
+from blockstride.core.comm.channel import Receiver, Sender
+from blockstride.core.comm.devices import NO_P2P, SHARED
+from blockstride.core.workers.pool import Pool
+from blockstride.core.base.errors import RankError
 from blockstride.core.workers.worker import members
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
-PLAIN = "blockstride.core.parallel.cards", None
+PLAIN = "blockstride.core.comm.cards", None
 # Cards on which NCCL fails with P2P, or in any case. Where it works, gloo does its work.
 CARDS = """
 import os, torch.distributed as dist
@@ -80,7 +81,7 @@ def test_ulysses_gives_the_same_bits_in_waves_and_sends_the_next_before_it_atten
     def both(rank, team, counts=(9, 5, 7)):
         group, qkv = rank.group(team), torch.randn(3, 2, 21, 10, 8, generator=torch.Generator().manual_seed(0))
         own, sent, results = qkv.split(counts, 2)[group.rank], [], []
-        for rows._QUERIES_A_WAVE in (1, 1 << 16):
+        for shards._QUERIES_A_WAVE in (1, 1 << 16):
             start = group.sent
             noting = lambda *args: sent.append(group.sent - start) or attend(*args)  # noqa: B023, E731
             results.append(ulysses(list(own), noting, group, counts, 3, None))

@@ -19,7 +19,8 @@ import pytest
 import torch
 
 from blockstride.core.workers.peers import Peers
-from blockstride.core.workers.pool import Pool, RankError
+from blockstride.core.workers.pool import Pool
+from blockstride.core.base.errors import RankError
 from blockstride.core.workers.worker import members
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])

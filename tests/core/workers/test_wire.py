@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from blockstride.core.workers.wire import CannotSend, Outbox, pack, unpack
+from blockstride.core.base.errors import CannotSend
+from blockstride.core.workers.wire import Outbox, pack, unpack
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,7 @@ import re
 import pytest
 import torch
 
-from blockstride.core.parallel.layout import AXES
+from blockstride.core.comm.layout import AXES
 from blockstride.testbed import models
 from blockstride.testbed.gpu import BOUND, excess
 from blockstride.testbed.graph import Graph

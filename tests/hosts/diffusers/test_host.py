@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import blockstride
-from blockstride.core.parallel.layout import Unfit
+from blockstride.core.base.errors import Unfit
 from blockstride.core.workers.pool import Pool
 from blockstride.hosts.diffusers import ranks, send_model
 from blockstride.hosts.diffusers.host import DiffusersHost
@@ -26,7 +26,7 @@ def test_bands_that_have_no_room_are_refused_with_the_figures(monkeypatch):
 def test_ranks_that_cannot_exchange_still_share_the_conditionings(monkeypatch):
     monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "none")
     monkeypatch.setenv("BLOCKSTRIDE_EXCHANGE", "gloo")
-    monkeypatch.setattr(ranks, "POOL", pool := Pool(lambda: ("blockstride.core.parallel.cards", None)))
+    monkeypatch.setattr(ranks, "POOL", pool := Pool(lambda: ("blockstride.core.comm.cards", None)))
     plain = WAN.run(pipe := WAN.build())
     blockstride.enable_parallel(pipe, devices="cpu,cpu", ulysses=2)
     spread, report = WAN.run(pipe), blockstride.report(pipe)["parallel"]

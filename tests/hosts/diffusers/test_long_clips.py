@@ -5,7 +5,8 @@ import torch
 from accelerate import cpu_offload, hooks
 
 import blockstride
-from blockstride.core.techniques import chunks, sparse_attention
+from blockstride.core.optimizations import chunks
+from blockstride.core.optimizations.fast_attention import adaptive
 from blockstride.hosts.diffusers.workload import DiffusersWorkload
 from blockstride.testbed.pipelines import MINIATURES
 
@@ -17,7 +18,7 @@ def error(one, other):
 
 
 def test_adaptive_attention_gives_the_same_on_ranks(monkeypatch):
-    monkeypatch.setattr(sparse_attention, "_SHORTEST", (500, 500))
+    monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
     plain = WAN.run(pipe := WAN.build(), **CLIP)
     blockstride.enable_fast_attention(pipe, method=" Adaptive", keep=0.3)
     alone = WAN.run(pipe, **CLIP)

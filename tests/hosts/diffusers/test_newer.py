@@ -9,8 +9,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch.utils._pytree import tree_leaves
 
 import blockstride
-from blockstride.core.attention.plan import AttentionPlan
-from blockstride.core.plans import Setup, model_name
+from blockstride.core.optimizations.fast_attention.plan import AttentionPlan
+from blockstride.core.base.plan_format import Setup, model_name
 from blockstride.testbed import every_diffusers
 from blockstride.testbed.every_diffusers import FRAMES, HEIGHT, TEXT, WIDTH
 from blockstride.testbed.pipelines import noise, randomised

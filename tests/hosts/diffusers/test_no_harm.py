@@ -7,7 +7,7 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
 import blockstride
-from blockstride.core.parallel import survey
+from blockstride.core.workers import survey
 from blockstride.core.workers.pool import Pool
 from blockstride.hosts.diffusers import ranks
 from blockstride.hosts.diffusers.attention import Choice

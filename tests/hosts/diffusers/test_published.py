@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import blockstride
-from blockstride.core.likeness import psnr
+from blockstride.core.base.metrics import psnr
 from blockstride.demo import published, real
 from blockstride.demo.pictures import psnr as picture_psnr
 from blockstride.demo.server import Server

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blockstride
-from blockstride.core.likeness import psnr
+from blockstride.core.base.metrics import psnr
 from blockstride.testbed.pipelines import MINIATURES
 
 WAN = MINIATURES["wan"]

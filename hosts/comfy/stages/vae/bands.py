@@ -18,16 +18,17 @@ from comfy.sd import VAE
 from comfy.utils import ProgressBar
 from torch import Tensor
 
-from .....core.blocks.family import Misfit
-from .....core.blocks.seam import wrapped
-from .....core.parallel.layout import Layout
-from .....core.parallel.rows import shares
+from .....core.base.errors import Misfit
+from .....core.models.block_hooks import wrapped
+from .....core.comm.layout import Layout
+from .....core.base.shards import shares
 from .....core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
-from .....core.patches.dice import Dice, result_without_noise, results_with_noise, with_dice
-from .....core.workers.rank import Members, Rank
-from .....core.workers.wire import CannotSend
+from .....core.patches.rng import Dice, result_without_noise, results_with_noise, with_dice
+from .....core.comm.mesh import Members
+from .....core.workers.rank import Rank
+from .....core.base.errors import CannotSend
 from .....core.workers.worker import Worker, members
-from ...models.families import name_of
+from ...models.spec_lookup import name_of
 from ...ranks import machine
 from ...ranks.pool import POOL, poll
 from ...ranks.send_model import hand_over, residing

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from nodes import VAEDecodeTiled, VAEEncodeTiled
 
-from .....core.parallel.layout import Layout
+from .....core.comm.layout import Layout
 from .....core.parallel.vae_bands import MIN_ROWS
-from .....core.run import failures
-from .....core.run.planning import only_on, usable_devices, vae_pays
-from .....core.workers.pool import RankError
-from .....core.workers.wire import CannotSend
+from .....core.session import failures
+from .....core.policy.planner import only_on, usable_devices, vae_pays
+from .....core.base.errors import RankError
+from .....core.base.errors import CannotSend
 from ...ranks import machine, pool
 from .bands import InBands, TooLarge, kind_of
 from .settings import Settings

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .....core.parallel.layout import ParallelConfig
-from ...server.report import Reporter
+from .....core.comm.layout import ParallelConfig
+from ...report import Reporter
 
 MODES = "auto", "exact", "tiled"
 

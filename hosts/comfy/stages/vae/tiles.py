@@ -15,11 +15,11 @@ from comfy.sd import VAE
 from comfy.utils import ProgressBar
 from torch import Tensor
 
-from .....core.patches.dice import result_without_noise, with_dice
+from .....core.patches.rng import result_without_noise, with_dice
 from .....core.workers.pool import Job
 from .....core.workers.rank import Rank
-from .....core.workers.wire import CannotSend
-from ...models.families import name_of
+from .....core.base.errors import CannotSend
+from ...models.spec_lookup import name_of
 from ...ranks.pool import POOL, poll
 from ...ranks.send_model import hand_over, residing
 from .front import front, prepared

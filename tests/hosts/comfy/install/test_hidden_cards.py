@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from blockstride.core.parallel.layout import ALONE, ParallelConfig
+from blockstride.core.comm.layout import ALONE, ParallelConfig
 from blockstride.hosts.comfy.install import hidden_cards
 from blockstride.hosts.comfy.ranks import pool
 

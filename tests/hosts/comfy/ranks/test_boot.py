@@ -10,7 +10,7 @@ import torch
 from comfy.cli_args import args
 from comfy_aimdo import control
 
-from blockstride.core.parallel import cards
+from blockstride.core.comm import cards
 from blockstride.hosts.comfy.ranks import boot
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from blockstride.core.workers.wire import CannotSend
+from blockstride.core.base.errors import CannotSend
 from blockstride.hosts.comfy.ranks.send_model import hand_over
 from blockstride.testbed.graph import Graph
 

@@ -85,8 +85,8 @@ def comfy(driver, model_folder, tmp_path_factory):
 @pytest.fixture
 def slow_cpus(comfy, monkeypatch):
     """Shows the planner CPUs so slow that ranks pay even for a miniature. Gives the pool, which forgets failures."""
-    from blockstride.core.parallel import survey
-    from blockstride.core.parallel.planner import Card, Link, Machine, Rates
+    from blockstride.core.workers import survey
+    from blockstride.core.comm.hardware import Card, Link, Machine, Rates
     from blockstride.hosts.comfy.ranks.pool import POOL
     from blockstride.hosts.comfy.sampling.host import ComfyHost
 

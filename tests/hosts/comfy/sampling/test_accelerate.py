@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blockstride.core.likeness import psnr
-from blockstride.core.run.gains import Stopwatch
+from blockstride.core.base.metrics import psnr
+from blockstride.core.session.gains import Stopwatch
 
 DEMO = "blockstride_demo_transformer"
 

@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from blockstride.core.parallel.layout import AXES
+from blockstride.core.comm.layout import AXES
 
 EXACT = 1e-4
 SHAPES = {"flux": (2, 16, 10, 14), "wan": (2, 16, 3, 6, 10), "vace": (2, 16, 3, 6, 10)}

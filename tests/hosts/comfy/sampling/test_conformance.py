@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from blockstride.hosts.comfy.models.families import family_of
-from blockstride.hosts.comfy.models.records import RECORDS
+from blockstride.hosts.comfy.models.spec_lookup import family_of
+from blockstride.hosts.comfy.models.specs import RECORDS
 from blockstride.testbed import models
 from blockstride.testbed.miniatures import MINIATURES, WITH_RECORD, WITHOUT_RECORD
 

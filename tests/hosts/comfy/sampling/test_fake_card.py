@@ -20,27 +20,27 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from blockstride.core.attention import fast
-from blockstride.core.attention.orders import FastSettings
-from blockstride.core.attention.plan import AttentionPlan
+from blockstride.core.optimizations.fast_attention import cached_attention
+from blockstride.core.optimizations.fast_attention.scheduling import FastSettings
+from blockstride.core.optimizations.fast_attention.plan import AttentionPlan
 from blockstride.core.attention.ring import kernel_for, ring
 from blockstride.core.attention.sparse import sparse_attention
 from blockstride.core.attention.window import Picture, Window
-from blockstride.core.cache.settings import DBCacheSettings, DBPruneSettings
-from blockstride.core.parallel import group as groups
-from blockstride.core.parallel.layout import Layout
+from blockstride.core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
+from blockstride.core.comm import group as groups
+from blockstride.core.comm.layout import Layout
 from blockstride.core.parallel.vae_bands import Bands
-from blockstride.core.patches.dice import Dice
-from blockstride.core.plans import Setup
-from blockstride.core.run import engine
-from blockstride.core.run.call import Label, Numbering
-from blockstride.core.run.dispatch import Dispatcher
-from blockstride.core.run.host import HostCall
-from blockstride.core.run.placement import Placement
-from blockstride.core.split.splitter import Splitter
-from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
-from blockstride.core.techniques.block_cache import BlockCache
-from blockstride.core.techniques.fast_attention import FastAttention
+from blockstride.core.patches.rng import Dice
+from blockstride.core.base.plan_format import Setup
+from blockstride.core.runtime import engine
+from blockstride.core.base.model_call import Label, Numbering
+from blockstride.core.runtime.distributed_executor import Dispatcher
+from blockstride.core.runtime.host import HostCall
+from blockstride.core.runtime.placement import Placement
+from blockstride.core.runtime.splitter import Splitter
+from blockstride.core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
+from blockstride.core.optimizations.block_cache.optimization import BlockCache
+from blockstride.core.optimizations.fast_attention.windowed import FastAttention
 from blockstride.core.workers.rank import Rank
 from blockstride.testbed import models
 from blockstride.testbed.miniatures import WITH_RECORD
@@ -141,7 +141,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(groups.Group, "_passes_its_test", lambda self: True)
     monkeypatch.setattr(groups.Group, "_mark", lambda self: SimpleNamespace(elapsed_time=lambda end: 0))
     monkeypatch.setattr(FakeTensor, "tolist", torch.Tensor.tolist)  # its own asks for each number by itself
-    monkeypatch.setattr(fast, "window_for", functools.cache(window))
+    monkeypatch.setattr(cached_attention, "window_for", functools.cache(window))
     monkeypatch.setattr(Splitter, "_verdict", lambda self, block: "record")
     monkeypatch.setattr(Dice, "read", lambda self: {})
     monkeypatch.setattr(Rank, "memory", lambda self: 0)
@@ -175,7 +175,7 @@ def subject(request):
     spec, calls = WITH_RECORD[request.param], []
     patcher = model_patcher.ModelPatcher(models.build(spec.host, spec.config), CPU, CPU)
     positive, negative, latent = scene(patcher, 192, 192, 9)
-    patcher.model.diffusion_model.forward = lambda *args, **kwargs: calls.append((args, kwargs)) or args[0]
+    patcher.model.diffusion_model.forward = lambda *args, **kwargs: adapters.append((args, kwargs)) or args[0]
     sample.sample(patcher, latent["samples"], 1, 1, "euler", "simple", positive, negative, latent["samples"])
     del patcher.model.diffusion_model.forward
     return patcher, calls[0]
@@ -209,7 +209,8 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
     """The waits in each step after the first two, which set things up."""
     from blockstride.hosts.comfy.models import cut_weights
     from blockstride.hosts.comfy.ranks import model_jobs
-    from blockstride.hosts.comfy.sampling import calls, stand_in, workload
+    from blockstride.hosts.comfy.sampling import adapters, workload
+    from blockstride.hosts.comfy.ranks import model_proxy
 
     (original, call), layout, found = subject, Layout(("cuda:1", other), **degrees), []
     guider = SimpleNamespace(model_patcher=original, conds={"positive": [{}]}, model_options=original.model_options)
@@ -228,7 +229,7 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
         rank.kept, host, numbering = kept, FirstRank(rank), Numbering(SIGMAS)
         getattr(model, "patch_embedding", SimpleNamespace()).comfy_cast_weights = True  # Wan gives it fp32
         makers = {name: technique.on_rank for name, technique in techniques.items()}
-        engine.begin(rank, functools.partial(calls.OnARank, 0, []), host.key, load.family, makers)
+        engine.begin(rank, functools.partial(adapters.OnARank, 0, []), host.key, load.family, makers)
         workers = [namedtuple("Worker", "number device")(*member) for member in members[: layout.size()]]
         host.workload = load
         proofs = mock.MagicMock(noise=0.02)  # a fake tensor has no values to prove anything by
@@ -237,7 +238,7 @@ def steps(card, subject, degrees, cache=None, windows="", other="cuda:0"):
         dispatcher = Dispatcher(host, host, workers, Placement(layout, warmup_steps=1), proofs)
         for sigma in SIGMAS[:-1]:
             label = Label(sigma, grid=load.grid())
-            payload = stand_in.Invocation("forward", *on_card(call)), None
+            payload = model_proxy.Invocation("forward", *on_card(call)), None
             dispatcher.round([HostCall(payload, label)], [numbering.number(label)], techniques)
             found.append([name for name in waits if name not in AT_THE_END])
             waits.clear()
@@ -293,7 +294,7 @@ def test_a_vaes_bands_never_wait_for_the_card(card):
 
 
 def test_a_stray_tensor_and_a_stray_wait_are_caught(card, subject, monkeypatch):
-    from blockstride.core.cache import dbcache
+    from blockstride.core.optimizations.block_cache import dbcache
 
     for device in (CPU, "cuda:0"):
         with card(), pytest.raises(RuntimeError, match=r"[Dd]evice"):

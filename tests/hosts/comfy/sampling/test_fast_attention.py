@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from blockstride.core.likeness import psnr
+from blockstride.core.base.metrics import psnr
 from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
 from blockstride.testbed.miniatures import MINIATURES, noise

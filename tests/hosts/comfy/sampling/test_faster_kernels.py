@@ -8,7 +8,7 @@ import torch
 from comfy.cli_args import args
 from comfy.ldm.modules.attention import attention_split
 
-from blockstride.core.techniques import sparse_attention
+from blockstride.core.optimizations.fast_attention import adaptive
 from blockstride.hosts.comfy.models import backends
 
 FAST = "Accelerate", {"quality": "fast"}
@@ -120,7 +120,7 @@ def test_a_checkpoints_own_kernel_is_left_alone(comfy, install):
 
 @pytest.mark.parametrize(("gain", "frames"), [(2, 4), (0.5, 8)])
 def test_only_fast_takes_sparse_attention_and_only_where_it_is_faster(comfy, install, monkeypatch, gain, frames):
-    monkeypatch.setattr(sparse_attention, "_SHORTEST", (500, 500))
+    monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
     install.clock(gain)
     scene = CLIP | {"shape": (1, 16, frames, 32, 34)}
     close = comfy.sample("wan", ("Accelerate", {"quality": "close"}), **scene)

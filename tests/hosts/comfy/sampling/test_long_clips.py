@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from blockstride.core.techniques import chunks, sparse_attention
+from blockstride.core.optimizations import chunks
+from blockstride.core.optimizations.fast_attention import adaptive
 from blockstride.testbed.miniatures import MINIATURES
 
 EXACT, ADAPTIVE = 1e-4, ("FastAttention", {"method": "adaptive", "keep": 0.3})
@@ -14,7 +15,7 @@ NO_ROOM = {"memory_mb": 1, "activations_mb": 1}
 
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
-    monkeypatch.setattr(sparse_attention, "_SHORTEST", (500, 500))
+    monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
     monkeypatch.setattr(chunks, "ROWS", 100)
 
 

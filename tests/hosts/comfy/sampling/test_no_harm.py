@@ -9,10 +9,11 @@ from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 from torch.overrides import TorchFunctionMode
 
-from blockstride.core.cache.schedule import Schedule
-from blockstride.core.likeness import psnr
-from blockstride.core.run import run as runs
-from blockstride.core.techniques import chunks, sparse_attention
+from blockstride.core.base.schedule import Schedule
+from blockstride.core.base.metrics import psnr
+from blockstride.core.session import run as runs
+from blockstride.core.optimizations import chunks
+from blockstride.core.optimizations.fast_attention import adaptive
 from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
 from blockstride.tools.editor import rules
@@ -31,7 +32,7 @@ def accelerate(quality="close", devices="auto"):
 
 @pytest.fixture
 def long_clips(monkeypatch):
-    monkeypatch.setattr(sparse_attention, "_SHORTEST", (500, 500))
+    monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
     monkeypatch.setattr(chunks, "ROWS", 100)
 
 
@@ -229,7 +230,7 @@ def test_a_worker_that_cannot_start_costs_only_time(comfy, slow_cpus, monkeypatc
 
 def test_no_process_starts_for_a_run_that_is_too_short_to_pay_for_it(comfy, slow_cpus, monkeypatch):
     starts, start = [], slow_cpus.start
-    monkeypatch.setattr("blockstride.core.parallel.survey._FLOPS_OF_A_CPU", 1e8, raising=False)
+    monkeypatch.setattr("blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e8, raising=False)
     monkeypatch.setattr(slow_cpus, "start", lambda *given: starts.append(given) or start(*given))
     short = comfy.sample("wan", accelerate("exact", "cpu,cpu"), steps=2).report("Accelerate")
     assert (short["devices"], starts, short["notices"]) == ([], [], [])
@@ -287,7 +288,7 @@ def test_the_editors_parallel_vae_starts_ranks_only_for_a_decode_that_pays(comfy
     starts, start = [], slow_cpus.start
     monkeypatch.setattr(slow_cpus, "start", lambda *given: starts.append(given) or start(*given))
     monkeypatch.setattr("blockstride.hosts.comfy.ranks.pool.gpus", lambda: ["cpu", "cpu"])
-    monkeypatch.setattr("blockstride.core.parallel.survey._FLOPS_OF_A_CPU", 1e6 if pays else 4e13, raising=False)
+    monkeypatch.setattr("blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e6 if pays else 4e13, raising=False)
     run = decode(ours=True)
     assert (bool(starts), len(run.report("VAE")["devices"]), run.notices("VAE")) == (pays, 2 * pays, "")
     assert run.differs_by(decode(ours=False)) < EXACT

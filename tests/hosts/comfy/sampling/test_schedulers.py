@@ -7,8 +7,8 @@ import torch
 from comfy import model_sampling, samplers
 from comfy.k_diffusion import sampling
 
-from blockstride.core.plans import Setup
-from blockstride.core.techniques.auto_cache import AutoCache, AutoCacheSettings
+from blockstride.core.base.plan_format import Setup
+from blockstride.core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
 from blockstride.hosts.comfy.tuning.schedules import thinned
 
 MEANS, SPREADS = torch.randn(3, 1, 1, 1, generator=torch.Generator().manual_seed(0)) / 2, torch.tensor([0.2, 0.4, 0.6])

@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from blockstride.core.likeness import psnr
+from blockstride.core.base.metrics import psnr
 from blockstride.demo.server import Failed
 
 DEMO = "blockstride_demo_transformer"

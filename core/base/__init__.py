@@ -1,0 +1,1 @@
+"""Errors, notices, stored files and small mathematics that every other package may use."""

@@ -1,1 +1,0 @@
-"""When to skip blocks, and what stands in for them."""

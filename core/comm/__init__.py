@@ -1,0 +1,1 @@
+"""Devices, layouts, and the collectives among ranks."""

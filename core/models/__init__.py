@@ -1,0 +1,1 @@
+"""Model specs, and hooks around a model's blocks."""

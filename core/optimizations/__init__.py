@@ -1,0 +1,1 @@
+"""The caches, the faster attentions, chunks and compilation."""

@@ -1,0 +1,1 @@
+"""DBCache and DBPrune, which skip blocks."""

@@ -1,0 +1,1 @@
+"""Fast Attention, by windows or by adaptive sparsity."""

@@ -1,0 +1,1 @@
+"""Auto Cache and Accelerate's cache, which skip whole model calls."""

@@ -1,0 +1,1 @@
+"""One sampling run, from its plan to its report."""

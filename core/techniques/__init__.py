@@ -1,1 +1,0 @@
-"""The ways to do less work or cheaper work. Each is one `Technique`, and serves both hosts."""
