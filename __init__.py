@@ -9,8 +9,19 @@ if TYPE_CHECKING:
     from .hosts.diffusers.api import *  # noqa: F403
 
 WEB_DIRECTORY = "web"
-_LIBRARY = {f"enable_{name}" for name in ("cache", "pruning", "fast_attention", "attention_backend", "compile")}
-_LIBRARY |= {"accelerate", "enable_parallel", "calibrate_attention", "tune_cache", "warm_up", "report", "disable"}
+_LIBRARY = {
+    f"enable_{name}"
+    for name in ("cache", "pruning", "fast_attention", "attention_backend", "compile")
+}
+_LIBRARY |= {
+    "accelerate",
+    "enable_parallel",
+    "calibrate_attention",
+    "tune_cache",
+    "warm_up",
+    "report",
+    "disable",
+}
 
 
 def __getattr__(name: str) -> Any:

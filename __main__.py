@@ -38,7 +38,11 @@ def _accelerate(options: argparse.Namespace) -> None:
     lines = []
     for title, items in (("Changed:", changes.changed), ("Left alone:", changes.left)):
         lines += [title, *(f"  {item}" for item in items)] if items else []
-    lines += [changes.advice + " --no-cache leaves the cache out." * changes.cached] if changes.advice else []
+    lines += (
+        [changes.advice + " --no-cache leaves the cache out." * changes.cached]
+        if changes.advice
+        else []
+    )
     print(*lines, sep="\n", file=sys.stdout if options.output.is_file() else sys.stderr)
 
 
@@ -52,7 +56,9 @@ def _doctor(options: argparse.Namespace) -> None:
 def _install(options: argparse.Namespace) -> None:
     print(f"The loader is in {write_loader.install(options.comfyui)}. Restart ComfyUI.")
     if not importlib.util.find_spec("torch"):
-        print("This Python has no torch, so it is not ComfyUI's. That one needs the package cloudpickle.")
+        print(
+            "This Python has no torch, so it is not ComfyUI's. That one needs the package cloudpickle."
+        )
 
 
 def _worker(options: argparse.Namespace) -> None:
@@ -60,13 +66,18 @@ def _worker(options: argparse.Namespace) -> None:
     root, host = find_comfyui(options.comfyui), settings.Address.parse(options.host, "the host")
     (device, *others) = parse_devices(f"{options.name}/{options.device}") or ()
     if others:
-        raise ValueError("--device takes one device. For several, start one process for each with torchrun.")
-    folders = [Path(path).resolve() for path in (options.base_directory or root, *options.extra_model_paths_config)]
+        raise ValueError(
+            "--device takes one device. For several, start one process for each with torchrun."
+        )
+    folders = [
+        Path(path).resolve()
+        for path in (options.base_directory or root, *options.extra_model_paths_config)
+    ]
     if missing := next((path for path in folders if not path.exists()), None):
         raise ValueError(f"{missing} does not exist.")
     try:
         own = {"root": str(root), "folders": list(map(str, folders))}
-        agent.offer(host, settings.secret(), device, versions(root), own)
+        agent.requirements(host, settings.secret(), device, versions(root), own)
     except Refused as refusal:
         raise ValueError(f"{device} can't join {host}, because {refusal}.") from None
 
@@ -76,41 +87,80 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     comfyui = "its folder here; by default COMFYUI_PATH, or the one that holds this pack"
 
-    def command(function: Callable[[argparse.Namespace], None], about: str) -> argparse.ArgumentParser:
+    def command(
+        function: Callable[[argparse.Namespace], None], about: str
+    ) -> argparse.ArgumentParser:
         one = commands.add_parser(function.__name__.lstrip("_"), help=about, description=about)
         one.set_defaults(command=function)
         return one
 
     edit = command(
-        _accelerate, "Put Accelerate before each sampler of a workflow, and Parallel VAE before its VAE's users."
+        _accelerate,
+        "Put Accelerate before each sampler of a workflow, and Parallel VAE before its VAE's users.",
     )
-    edit.add_argument("workflow", type=Path, metavar="IN", help="JSON in the canvas's or the API's format, or a PNG")
-    edit.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="JSON, or a PNG if IN is one")
+    edit.add_argument(
+        "workflow",
+        type=Path,
+        metavar="IN",
+        help="JSON in the canvas's or the API's format, or a PNG",
+    )
+    edit.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="OUT",
+        help="JSON, or a PNG if IN is one",
+    )
     ways = edit.add_mutually_exclusive_group()
-    ways.add_argument("--quality", choices=("exact", "close", "fast"), default="close", help="as on the node")
-    ways.add_argument("--no-cache", action="store_true", help="add only what leaves the picture as it is")
+    ways.add_argument(
+        "--quality", choices=("exact", "close", "fast"), default="close", help="as on the node"
+    )
+    ways.add_argument(
+        "--no-cache", action="store_true", help="add only what leaves the picture as it is"
+    )
     ways.add_argument("--remove", action="store_true", help="take out what this command has added")
 
-    doctor = command(_doctor, "List versions, devices and links, and test that two ranks match one.")
-    doctor.add_argument("model", type=Path, nargs="?", help="a diffusion model's file, to time each layout on")
+    doctor = command(
+        _doctor, "List versions, devices and links, and test that two ranks match one."
+    )
+    doctor.add_argument(
+        "model", type=Path, nargs="?", help="a diffusion model's file, to time each layout on"
+    )
     doctor.add_argument("--devices", default="auto", help="as in Parallel Config")
-    doctor.add_argument("--size", default="", help="for the model: 1024x1024, or 832x480x33 with frames")
-    doctor.add_argument("--cfg", type=float, default=1.0, help="for the model; above 1, CFG parallel is timed too")
+    doctor.add_argument(
+        "--size", default="", help="for the model: 1024x1024, or 832x480x33 with frames"
+    )
+    doctor.add_argument(
+        "--cfg", type=float, default=1.0, help="for the model; above 1, CFG parallel is timed too"
+    )
     doctor.add_argument("--comfyui", help=comfyui)
 
-    install = command(_install, "Let a ComfyUI load this copy, by a small folder in its custom_nodes.")
-    install.add_argument("comfyui", metavar="COMFYUI_DIR", help="the folder that holds custom_nodes")
+    install = command(
+        _install, "Let a ComfyUI load this copy, by a small folder in its custom_nodes."
+    )
+    install.add_argument(
+        "comfyui", metavar="COMFYUI_DIR", help="the folder that holds custom_nodes"
+    )
 
     about = "Offer a device of this machine to ComfyUI on another. Both need the same BLOCKSTRIDE_SECRET."
     worker = command(_worker, about)
     worker.add_argument("host", help="that ComfyUI's BLOCKSTRIDE_LISTEN, such as 10.0.0.1:29600")
-    worker.add_argument("--name", default=socket.gethostname().partition(".")[0], help="this machine's, in workflows")
     worker.add_argument(
-        "--device", default=os.environ.get("LOCAL_RANK", "0"), help="a number or cpu; by default torchrun's"
+        "--name",
+        default=socket.gethostname().partition(".")[0],
+        help="this machine's, in workflows",
+    )
+    worker.add_argument(
+        "--device",
+        default=os.environ.get("LOCAL_RANK", "0"),
+        help="a number or cpu; by default torchrun's",
     )
     worker.add_argument("--comfyui", help=comfyui)
     worker.add_argument("--base-directory", help="as for ComfyUI, the folder that holds models/")
-    worker.add_argument("--extra-model-paths-config", nargs="+", default=[], metavar="FILE", help="as for ComfyUI")
+    worker.add_argument(
+        "--extra-model-paths-config", nargs="+", default=[], metavar="FILE", help="as for ComfyUI"
+    )
     return parser
 
 
@@ -123,7 +173,11 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"Blockstride: {error}")
     except OSError as error:
-        sys.exit(f"Blockstride: {error.filename}: {error.strerror}." if error.filename else f"Blockstride: {error}")
+        sys.exit(
+            f"Blockstride: {error.filename}: {error.strerror}."
+            if error.filename
+            else f"Blockstride: {error}"
+        )
     except KeyboardInterrupt:
         sys.exit(130)
 

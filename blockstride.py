@@ -12,5 +12,7 @@ sys.modules["blockstride"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["blockstride"])
 
 if __name__ == "__main__":
-    sys.path[:] = [path for path in sys.path if Path(path).resolve() != _root]  # our nodes/ would hide ComfyUI's
+    sys.path[:] = [
+        path for path in sys.path if Path(path).resolve() != _root
+    ]  # our nodes/ would hide ComfyUI's
     runpy.run_module("blockstride", run_name="__main__")

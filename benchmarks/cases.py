@@ -49,14 +49,20 @@ class Case:
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
         """Plain without `node`. A warm-up loads everything and starts the ranks, on small inputs."""
         graph, (*rest, height, width) = Graph(), self.subject.latent
-        latent = graph.latent(self.batch, *rest, *((8, 8) if warm_up else (height, width)), scale=1.0)
+        latent = graph.latent(
+            self.batch, *rest, *((8, 8) if warm_up else (height, width)), scale=1.0
+        )
         model = graph.model(self.subject.file.partition("/")[2])
         if self.patched:
             model = graph.add("RigPatchBlocks", model=model)
         if node:
             model = graph.add(f"Blockstride{self.kind}", model=model, **node)
-        positive, negative = (graph.text(seed, 8 if warm_up else self.text, TEXT[1]) for seed in range(2))
-        result = graph.sample(model, positive, negative, latent, steps=1 if warm_up else self.steps, cfg=self.cfg)
+        positive, negative = (
+            graph.text(seed, 8 if warm_up else self.text, TEXT[1]) for seed in range(2)
+        )
+        result = graph.sample(
+            model, positive, negative, latent, steps=1 if warm_up else self.steps, cfg=self.cfg
+        )
         graph.add("RigSave", value=result)
         return graph.nodes
 
@@ -65,10 +71,14 @@ def wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
     tokens = latent[0] * latent[1] * latent[2] // 4
     write = partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=blocks, **options)
     about = f"Wan 1.3B's width, {blocks} blocks, {tokens} tokens"
-    return Subject(about, f"diffusion_models/{name}", write, (16, *latent), (tokens * 1536, blocks, 3 * blocks))
+    return Subject(
+        about, f"diffusion_models/{name}", write, (16, *latent), (tokens * 1536, blocks, 3 * blocks)
+    )
 
 
-def flux(name: str, heads: int, double: int, single: int, side: int, text: int = TEXT[0]) -> Subject:
+def flux(
+    name: str, heads: int, double: int, single: int, side: int, text: int = TEXT[0]
+) -> Subject:
     tokens = side**2 // 4 + text
     write = partial(models.flux, heads=heads, double=double, single=single, text=TEXT[1])
     about = f"Flux.1, {heads} heads, {double} + {single} blocks, {tokens} tokens"
@@ -97,47 +107,79 @@ def cases(devices: str) -> dict[str, Case]:
 
     def ways(**targets: float | None) -> dict[str, Way]:
         degrees = {name: {} if name == "planner" else {name: 2} for name in targets}
-        return {name: Way({"devices": devices, **degrees[name]}, target) for name, target in targets.items()}
+        return {
+            name: Way({"devices": devices, **degrees[name]}, target)
+            for name, target in targets.items()
+        }
 
     def cache(kind: str, node: Inputs) -> Case:
         return Case("cache", deep, {kind: Way(node, 0.97)}, steps=8, kind=kind)
 
     narrow = flux("narrow_flux", 12, 2, 4, 88) if cpu else still
-    lean = ways(ulysses=None) | {"lean": Way({"devices": devices, "ulysses": 2, "records": False}, 1.6)}
+    lean = ways(ulysses=None) | {
+        "lean": Way({"devices": devices, "ulysses": 2, "records": False}, 1.6)
+    }
     lean |= {"lean's traffic": Way({}, 1.5)}
     one_call = ways(ulysses=0.97, ring=0.95, tensor=0.92, planner=0.95)
-    slowed = {"ulysses": Way({"devices": devices, "ulysses": 2, "speeds": "1, 0.5"}, 0.9, slowed=True)}
+    slowed = {
+        "ulysses": Way({"devices": devices, "ulysses": 2, "speeds": "1, 0.5"}, 0.9, slowed=True)
+    }
     slowed |= {"ulysses, equal shares": Way({"devices": devices, "ulysses": 2}, slowed=True)}
-    bands = {"4 bands": Way({"devices": devices, "pipeline": 2, "bands": 4, "warmup_steps": 1}, 0.9)}
+    bands = {
+        "4 bands": Way({"devices": devices, "pipeline": 2, "bands": 4, "warmup_steps": 1}, 0.9)
+    }
     first_device = devices.partition(",")[0]
-    one_device = {name: Way({"quality": name, "devices": first_device}, 2) for name in ("exact", "close", "fast")}
+    one_device = {
+        name: Way({"quality": name, "devices": first_device}, 2)
+        for name in ("exact", "close", "fast")
+    }
     small = flux("narrow_flux", 12, 2, 4, 32, text=128)
     thin = flux("thin_flux", 1, 19, 38, 128)
     return {
         "wan": Case("ranks", short, one_call, steps),
         "flux": Case("ranks", still, one_call, steps),
         "paired-flux": Case("paired", narrow, ways(ulysses=0.95, ring=0.93, tensor=0.92), steps),
-        "small-picture": Case("paired", small, ways(ulysses=0.9, tensor=0.9, cfg=0.9), steps=4, cfg=4.0, text=128),
+        "small-picture": Case(
+            "paired", small, ways(ulysses=0.9, tensor=0.9, cfg=0.9), steps=4, cfg=4.0, text=128
+        ),
         "patched-flux": Case("paired", narrow, ways(ulysses=0.75), steps, patched=True),
         "unknown-flux": Case("unknown", still, lean, steps),
         "unknown-wan": Case("unknown", short, lean, steps),
         "proof-flux": Case(
-            "proof", narrow, ways(ulysses=1.5, tensor=1.5) | {"lean": replace(lean["lean"], target=1.5)}
+            "proof",
+            narrow,
+            ways(ulysses=1.5, tensor=1.5) | {"lean": replace(lean["lean"], target=1.5)},
         ),
         "cfg-wan": Case("ranks", short, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0),
         "data-wan": Case("ranks", short, ways(data=0.98), steps, batch=2),
         **({"slowed-wan": Case("ranks", short, slowed)} if cpu else {}),
         "bands-wan": Case("bands", short, bands, steps=3),
-        "bands-flux": Case("bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2),
-        "weights-wan": Case("weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)),
-        "weights-int8": Case("held", in_int8(wan("int8_wan", 30, 1, 8, 8, half=True)), ways(ulysses=None, tensor=0.55)),
+        "bands-flux": Case(
+            "bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2
+        ),
+        "weights-wan": Case(
+            "weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)
+        ),
+        "weights-int8": Case(
+            "held",
+            in_int8(wan("int8_wan", 30, 1, 8, 8, half=True)),
+            ways(ulysses=None, tensor=0.55),
+        ),
         "overhead-flux": Case("overhead", thin, ways(ring=4), steps=5),
         "overhead-patched": Case("overhead", thin, ways(ring=10), steps=5, patched=True),
         "nothing-chosen": Case(
-            "nothing_chosen", flux("small_flux", 1, 19, 38, 16), one_device, steps=2, kind="Accelerate"
+            "nothing_chosen",
+            flux("small_flux", 1, 19, 38, 16),
+            one_device,
+            steps=2,
+            kind="Accelerate",
         ),
         "warm-flux": Case("warm", thin, ways(ring=0.2)),
-        "mapped-wan": Case("mapped", short, {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)}),
+        "mapped-wan": Case(
+            "mapped",
+            short,
+            {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)},
+        ),
         "dbcache-wan": cache("DBCache", eager),
         "dbprune-wan": cache("DBPrune", eager | {"memory_gb": 64.0}),
         "auto-wan": cache("AutoCache", {"speedup": 2.67}),

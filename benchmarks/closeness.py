@@ -15,9 +15,9 @@ import torch
 
 from ..core.base.metrics import psnr
 from ..core.comm.layout import ParallelConfig
-from ..core.policy.presets import CLOSE, FAST, Goal
-from ..hosts.comfy.sampling.requests import with_goal
+from ..core.policy.presets import CLOSE, FAST, Preset
 from ..hosts.comfy.report import Reporter
+from ..hosts.comfy.sampling.requests import with_preset
 from . import runs
 
 _TRAINED = "demo", "flux", "ddpm"
@@ -56,13 +56,17 @@ def scenes() -> Iterator[Scene]:
     for model in ("demo", "flux"):
         yield from (Scene(model, steps) for steps in (8, 14, 28, 50))
         yield from (Scene(model, steps, cfg=4) for steps in (8, 20))
-        yield from (Scene(model, 20, sampler) for sampler in ("dpmpp_2m", "heun", "lms", "dpmpp_2m_sde"))
+        yield from (
+            Scene(model, 20, sampler) for sampler in ("dpmpp_2m", "heun", "lms", "dpmpp_2m_sde")
+        )
         yield Scene(model, 28, "euler_ancestral", cfg=5)
         yield Scene(model, 20, "euler_cfg_pp")
         yield Scene(model, 28, kind="renamed")
         yield Scene(model, 40, kind="second")
         yield from (Scene(model, 20, kind=kind) for kind in ("two", "masked", "up", "windows"))
-        yield from (Scene(model, 20, cfg=4, kind=kind) for kind in ("zero", "interval", "momentum", "slg"))
+        yield from (
+            Scene(model, 20, cfg=4, kind=kind) for kind in ("zero", "interval", "momentum", "slg")
+        )
     yield from (Scene("ddpm", steps) for steps in (8, 20, 50))
     for sampler in ("euler", "dpmpp_2m", "euler_ancestral", "dpmpp_2m_sde"):
         yield Scene("ddpm", 20, sampler, scheduler="karras")
@@ -81,8 +85,14 @@ class Score:
     def of(sample: Sample, plain: Sample) -> "Score":
         peak = 1.0 if len(plain.streams) == 1 else None
         pairs = zip(sample.streams, plain.streams, strict=True)
-        pictures = [pair for ours, theirs in pairs for pair in zip(ours.split(1), theirs.split(1), strict=True)]
-        return Score(plain.blocks / sample.blocks, [psnr(ours, theirs, peak) for ours, theirs in pictures])
+        pictures = [
+            pair
+            for ours, theirs in pairs
+            for pair in zip(ours.split(1), theirs.split(1), strict=True)
+        ]
+        return Score(
+            plain.blocks / sample.blocks, [psnr(ours, theirs, peak) for ours, theirs in pictures]
+        )
 
     @property
     def mean(self) -> float:
@@ -114,15 +124,19 @@ def _subject(model: str, seeds: int) -> Subject:
 class Trial:
     def __init__(self, scene: Scene, seed: int = SCORING) -> None:
         self._subject = _subject(scene.model, scene.seeds)
-        usual = runs.usual(self._subject, seed, scene.steps, scene.cfg, scene.sampler, scene.scheduler)
+        usual = runs.usual(
+            self._subject, seed, scene.steps, scene.cfg, scene.sampler, scene.scheduler
+        )
         self._run = runs.KINDS[scene.kind](usual)
         self._plain = self._sample(self._run)
 
     def accelerated(self, quality: str) -> tuple[Score, list[float]]:
         """Return its score, and what each sampler's run has estimated."""
         listener = _Listener("", None)
-        model = with_goal(self._run.model, Goal(quality, ParallelConfig(("cpu",))), listener)
-        return Score.of(self._sample(replace(self._run, model=model)), self._plain), listener.estimates
+        model = with_preset(self._run.model, Preset(quality, ParallelConfig(("cpu",))), listener)
+        return Score.of(
+            self._sample(replace(self._run, model=model)), self._plain
+        ), listener.estimates
 
     def fewer_steps(self, times: float) -> Score:
         return Score.of(self._sample(self._run.with_fewer_steps(times)), self._plain)
@@ -144,12 +158,22 @@ def misses(scene: Scene, quality: str, ours: Score, fewer: Score) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py closeness", description=__doc__)
-    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="such as 'flux-plain-*'")
-    parser.add_argument("--tuning", action="store_true", help="use the prompts and seeds that constants are chosen on")
+    parser.add_argument(
+        "--only", nargs="+", default=["*"], metavar="PATTERN", help="such as 'flux-plain-*'"
+    )
+    parser.add_argument(
+        "--tuning",
+        action="store_true",
+        help="use the prompts and seeds that constants are chosen on",
+    )
     options = parser.parse_args()
-    chosen = [scene for scene in scenes() if any(fnmatch(scene.name, pattern) for pattern in options.only)]
+    chosen = [
+        scene for scene in scenes() if any(fnmatch(scene.name, pattern) for pattern in options.only)
+    ]
     if not chosen:
-        parser.error(f"no scene has such a name. They are {', '.join(scene.name for scene in scenes())}")
+        parser.error(
+            f"no scene has such a name. They are {', '.join(scene.name for scene in scenes())}"
+        )
     logging.disable(logging.WARNING)
     print(f"{'':46}{'work':>6}{'mean':>7}{'worst':>7}{'said':>7}   fewer steps: mean, worst")
     with torch.inference_mode():
@@ -160,7 +184,9 @@ def main() -> None:
                 fewer = trial.fewer_steps(ours.work) if ours.work > 1 else ours
                 said = f"{min(estimates):7.1f}" if estimates else f"{'-':>7}"
                 row = f"{scene.name:40}{quality:6}{ours.work:6.2f}{ours.mean:7.1f}{ours.worst:7.1f}{said}"
-                missed = "".join(f"  MISSED: {target}" for target in misses(scene, quality, ours, fewer))
+                missed = "".join(
+                    f"  MISSED: {target}" for target in misses(scene, quality, ours, fewer)
+                )
                 print(f"{row}   {fewer.mean:7.1f}{fewer.worst:7.1f}{missed}", flush=True)
 
 

@@ -12,12 +12,22 @@ from ..demo.server import Server
 
 def main() -> None:
     gpus = torch.cuda.device_count()
-    flags, devices = [] if gpus else ["--cpu", "--use-pytorch-cross-attention"], ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base, Server(Path(base), flags) as server:
+    flags, devices = (
+        [] if gpus else ["--cpu", "--use-pytorch-cross-attention"],
+        ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)],
+    )
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base,
+        Server(Path(base), flags) as server,
+    ):
         plain = pictures(server, server.run(variant(cache=False, devices=None)))
         for bands, warmup_steps in ((2, 2), (4, 1), (4, 2), (4, 5), (8, 2)):
             workflow = variant(cache=False, devices=devices)
-            node = next(node for node in workflow.values() if node["class_type"] == "BlockstrideParallelConfig")
+            node = next(
+                node
+                for node in workflow.values()
+                if node["class_type"] == "BlockstrideParallelConfig"
+            )
             node["inputs"].update(ulysses=1, pipeline=2, bands=bands, warmup_steps=warmup_steps)
             score = psnr(pictures(server, server.run(workflow)), plain)
             print(f"{bands} bands, {warmup_steps} warm-up steps: {score:.1f} dB", flush=True)

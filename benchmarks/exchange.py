@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 from ..core.comm import cards
-from ..core.workers.pool import Pool
 from ..core.comm.mesh import Members
+from ..core.workers.pool import Pool
 from ..core.workers.rank import Rank
 from ..core.workers.worker import members
 from .cases import Case, Subject, Way
@@ -22,12 +22,14 @@ _BYTES, _TURNS = 64 << 20, 40
 
 def cases(devices: str) -> dict[str, Case]:
     subject = Subject("64 MB each way at once", "", lambda path: None, ())
-    return {"exchange": Case("exchange", subject, {"shared memory": Way({"devices": devices}, 2.0)})}
+    return {
+        "exchange": Case("exchange", subject, {"shared memory": Way({"devices": devices}, 2.0)})
+    }
 
 
-def _timed(rank: Rank, team: Members, copying: bool) -> float:
+def _timed(rank: Rank, model_group: Members, copying: bool) -> float:
     """Into memory that is in use already, as a card's allocator gives it."""
-    group = rank.group(team)
+    group = rank.group(model_group)
     if "parcels" not in rank.kept:
         rank.kept["parcels"] = torch.ones(2, _BYTES, dtype=torch.uint8, device=rank.device)
     (sent, place), peer = rank.kept["parcels"], 1 - group.rank
@@ -52,7 +54,18 @@ def exchange(case: Case, servers: Any) -> Round:
             pool.join(workers, [workers], lambda: None)
             ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), False)))]
         ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), True)))]
-        turns = [[1000 * max(pool.call(jobs, lambda: None)) for pool, jobs in ways] for _ in range(_TURNS)]
+        turns = [
+            [1000 * max(pool.call(jobs, lambda: None)) for pool, jobs in ways]
+            for _ in range(_TURNS)
+        ]
     shared, gloo, copy = map(statistics.median, zip(*turns[2:], strict=True))
-    ours = {"milliseconds": shared, "times as fast as gloo": gloo / shared, "plain copies": shared / copy}
-    return {"gloo": {"milliseconds": gloo}, "plain copy": {"milliseconds": copy}, "shared memory": ours}
+    ours = {
+        "milliseconds": shared,
+        "times as fast as gloo": gloo / shared,
+        "plain copies": shared / copy,
+    }
+    return {
+        "gloo": {"milliseconds": gloo},
+        "plain copy": {"milliseconds": copy},
+        "shared memory": ours,
+    }

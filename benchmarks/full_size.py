@@ -13,7 +13,15 @@ from ..testbed import models
 from .cases import Case, Inputs, Way, wan
 from .measures import Round, Servers
 
-NAMES = "full-auto", "full-dbcache", "full-dbprune", "full-ranks", "full-int8", "full-compile", "full-small-card"
+NAMES = (
+    "full-auto",
+    "full-dbcache",
+    "full-dbprune",
+    "full-ranks",
+    "full-int8",
+    "full-compile",
+    "full-small-card",
+)
 _SMALL_CARD = 2.5  # GiB, for 2.6 of weights
 
 
@@ -26,18 +34,25 @@ def _in_use(server: Server) -> int:
     return sum(process.memory_info().rss for process in (host, *host.children()))
 
 
-def _measured(server: Server, case: Case, node: Inputs | None = None) -> tuple[Result, dict[str, float]]:
+def _measured(
+    server: Server, case: Case, node: Inputs | None = None
+) -> tuple[Result, dict[str, float]]:
     """A first run loads and compiles. Memory is counted from before it, with all models unloaded."""
     server.get("/free", {"free_memory": True})
     time.sleep(1)  # it answers before it frees
     before = most = _in_use(server)
     with ThreadPoolExecutor(1) as thread:
-        runs = [thread.submit(server.run, one.workflow(node)) for one in (replace(case, steps=1), case)]
+        runs = [
+            thread.submit(server.run, one.workflow(node)) for one in (replace(case, steps=1), case)
+        ]
         while not runs[-1].done():
             most = max(most, _in_use(server))
             time.sleep(0.02)
     first, result = (run.result() for run in runs)
-    return result, {"seconds for a first step": first.seconds, "MB at the peak": (most - before) / 1e6}
+    return result, {
+        "seconds for a first step": first.seconds,
+        "MB at the peak": (most - before) / 1e6,
+    }
 
 
 def _beside_plain(server: Server, case: Case, plain: Case) -> Round:
@@ -82,7 +97,10 @@ def cases(devices: str) -> dict[str, Case]:
         return Case("full_size", subject, {kind: Way(node)}, steps=8, kind=kind)
 
     eager = {"threshold": 10.0, "warmup_steps": 2}  # random weights say nothing about when to skip
-    dbcache, int8 = case("DBCache", **eager), replace(subject, file=f"{subject.file}_int8", write=quantise)
+    dbcache, int8 = (
+        case("DBCache", **eager),
+        replace(subject, file=f"{subject.file}_int8", write=quantise),
+    )
     found = [case("AutoCache", speedup=2.0), dbcache, case("DBPrune", **eager, memory_gb=8.0)]
     found += [case("ParallelConfig", devices=devices, ulysses=2)]
     found += [replace(dbcache, subject=int8, ways={"int8": Way({}), "int8, DBCache": Way(eager)})]

@@ -18,7 +18,12 @@ from ..demo.server import Result, Server
 from .cases import Case, Inputs
 
 Round = dict[str, dict[str, float]]
-AT_MOST: tuple[str, ...] = "share of the model", "milliseconds a call", "share of the plain peak", "times as long"
+AT_MOST: tuple[str, ...] = (
+    "share of the model",
+    "milliseconds a call",
+    "share of the plain peak",
+    "times as long",
+)
 AT_MOST += (
     "seconds added",
     "times the model",
@@ -52,7 +57,9 @@ def seconds_of(work: Callable[[], Any]) -> float:
 
 
 def timed(server: Server, case: Case, node: Inputs | None = None) -> Result:
-    server.run(case.workflow(node, warm_up=True))  # each time, since one way may unload another's weights
+    server.run(
+        case.workflow(node, warm_up=True)
+    )  # each time, since one way may unload another's weights
     return server.run(case.workflow(node))
 
 
@@ -80,9 +87,15 @@ def _slowed(server: Server) -> Iterator[None]:
                 psutil.Process(thread.id).cpu_affinity(cores)
 
     cores, (first, second, *_) = psutil.Process().cpu_affinity(), _ranks_of(server)
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as busy:
+    with subprocess.Popen(
+        [sys.executable, "-c", "while True: pass"], start_new_session=True
+    ) as busy:
         try:
-            for process, core in ((first, cores[0]), (second, cores[1]), (psutil.Process(busy.pid), cores[1])):
+            for process, core in (
+                (first, cores[0]),
+                (second, cores[1]),
+                (psutil.Process(busy.pid), cores[1]),
+            ):
                 pin(process, [core])
             yield
         finally:
@@ -97,7 +110,10 @@ def _traffic(case: Case, report: Any) -> dict[str, float]:
     least = {"ulysses": 2 * blocks, "ring": 2 * blocks, "tensor": 2 * parts, "pipeline": 1}
     numbers = state * sum(count for axis, count in least.items() if report[axis] > 1)
     size = (2 if torch.cuda.is_available() else 4) * case.batch * (1 if case.cfg == 1 else 2)
-    return {"MB a step": report["exchanged_bytes"] / case.steps / 1e6, "least MB": numbers * size / 1e6}
+    return {
+        "MB a step": report["exchanged_bytes"] / case.steps / 1e6,
+        "least MB": numbers * size / 1e6,
+    }
 
 
 def ranks(case: Case, servers: Servers) -> Round:
@@ -119,7 +135,10 @@ def ranks(case: Case, servers: Servers) -> Round:
         found[name] = {"largest error": error_of(result, plain)}
         found[name] |= _traffic(case, report) if "exchanged_bytes" in report else {}
         ideal = "share of the ideal" if case.ways[name].slowed else "share of the ceiling"
-        found[name] |= {"speed-up": gain, ideal: gain / ceiling / (0.75 if case.ways[name].slowed else 1)}
+        found[name] |= {
+            "speed-up": gain,
+            ideal: gain / ceiling / (0.75 if case.ways[name].slowed else 1),
+        }
     if "planner" in results:
         print(f"  {report_of(results['planner'])['reason']}", flush=True)
     return found
@@ -136,28 +155,45 @@ def paired(case: Case, servers: Servers) -> Round:
         result = _on_two(timed(servers.main, case, way.node))
         pairs.append(_two_at_once(case, servers))
         report, share = report_of(result), statistics.mean(pairs[-2:]) / 2 / result.seconds
-        found[name] = {"largest error": error_of(result, plain), "speed-up": plain.seconds / result.seconds}
+        found[name] = {
+            "largest error": error_of(result, plain),
+            "speed-up": plain.seconds / result.seconds,
+        }
         if "wait_seconds" in report:
-            computing, waiting = (statistics.mean(report[f"{what}_seconds"]) for what in ("compute", "wait"))
+            computing, waiting = (
+                statistics.mean(report[f"{what}_seconds"]) for what in ("compute", "wait")
+            )
             found[name] |= {"share waiting": waiting / result.seconds}
             found[name] |= {"share in the host": 1 - (computing + waiting) / result.seconds}
         found[name]["share of the ceiling"] = share
-    return {"plain": {"seconds": plain.seconds, "ceiling": 2 * plain.seconds / statistics.mean(pairs)}} | found
+    return {
+        "plain": {"seconds": plain.seconds, "ceiling": 2 * plain.seconds / statistics.mean(pairs)}
+    } | found
 
 
 def held(case: Case, servers: Servers) -> Round:
     sizes = {
-        name: report_of(servers.main.run(case.workflow(way.node)))["weight_bytes"] for name, way in case.ways.items()
+        name: report_of(servers.main.run(case.workflow(way.node)))["weight_bytes"]
+        for name, way in case.ways.items()
     }
     whole = max(sizes.pop("ulysses"))
-    return {name: {"MB held": max(own) / 1e6, "share of the model": max(own) / whole} for name, own in sizes.items()}
+    return {
+        name: {"MB held": max(own) / 1e6, "share of the model": max(own) / whole}
+        for name, own in sizes.items()
+    }
 
 
 def unknown(case: Case, servers: Servers) -> Round:
     """A model without its record, beside the same with it."""
-    found = ranks(replace(case, ways={name: way for name, way in case.ways.items() if way.node}), servers)
+    found = ranks(
+        replace(case, ways={name: way for name, way in case.ways.items() if way.node}), servers
+    )
     found["lean"]["speed-up"] = found["lean"].pop("speed-up")
-    return found | {"lean's traffic": {"times Ulysses'": found["lean"]["MB a step"] / found["ulysses"]["MB a step"]}}
+    return found | {
+        "lean's traffic": {
+            "times Ulysses'": found["lean"]["MB a step"] / found["ulysses"]["MB a step"]
+        }
+    }
 
 
 def proof(case: Case, servers: Servers) -> Round:
@@ -190,15 +226,26 @@ def cache(case: Case, servers: Servers) -> Round:
     ((name, way),) = case.ways.items()
     plain, ours = timed(servers.main, case), timed(servers.main, case, way.node)
     report = report_of(ours)
-    skipped = 1 - 1 / report["speedup"] if "speedup" in report else report["skipped_blocks"] / report["blocks"]
+    skipped = (
+        1 - 1 / report["speedup"]
+        if "speedup" in report
+        else report["skipped_blocks"] / report["blocks"]
+    )
     gain = plain.seconds / ours.seconds
-    return {name: {"speed-up": gain, "work skipped": skipped, "share gained": (1 - 1 / gain) / skipped}}
+    return {
+        name: {"speed-up": gain, "work skipped": skipped, "share gained": (1 - 1 / gain) / skipped}
+    }
 
 
 def overhead(case: Case, servers: Servers) -> Round:
     """A model call's time as ComfyUI sees it, less the slowest rank's time inside the model."""
-    reports = {name: report_of(timed(servers.main, case, way.node)) for name, way in case.ways.items()}
-    return {name: {"milliseconds a call": 1000 * report["overhead_seconds"]} for name, report in reports.items()}
+    reports = {
+        name: report_of(timed(servers.main, case, way.node)) for name, way in case.ways.items()
+    }
+    return {
+        name: {"milliseconds a call": 1000 * report["overhead_seconds"]}
+        for name, report in reports.items()
+    }
 
 
 def nothing_chosen(case: Case, servers: Servers) -> Round:
@@ -215,7 +262,10 @@ def nothing_chosen(case: Case, servers: Servers) -> Round:
         return float(servers.main.run(workflow).outputs["RigSave"]["added"][0])
 
     return {
-        name: {"milliseconds a call": 1000 * statistics.median(seconds_added(way.node) for _ in range(7))}
+        name: {
+            "milliseconds a call": 1000
+            * statistics.median(seconds_added(way.node) for _ in range(7))
+        }
         for name, way in case.ways.items()
     }
 
@@ -225,18 +275,30 @@ def weights(case: Case, servers: Servers) -> Round:
     found: Round = {}
     for name, way in case.ways.items():
         with servers.fresh() as server, ThreadPoolExecutor(1) as thread:
-            server.run(variant(cache=False, devices=way.node["devices"]))  # starts the ranks, on a tiny model
+            server.run(
+                variant(cache=False, devices=way.node["devices"])
+            )  # starts the ranks, on a tiny model
             processes, growth = _ranks_of(server), 0
             before = list(map(_private, processes))
             run = thread.submit(server.run, case.workflow(way.node, warm_up=True))
             while not run.done():
-                growth = max(growth, *(_private(rank) - start for rank, start in zip(processes, before, strict=True)))
+                growth = max(
+                    growth,
+                    *(
+                        _private(rank) - start
+                        for rank, start in zip(processes, before, strict=True)
+                    ),
+                )
                 time.sleep(0.002)
             held = max(report_of(run.result())["weight_bytes"])
             unsplit = server.run(case.workflow({**way.node, name: 1, "ulysses": 2}, warm_up=True))
             whole = report_of(unsplit)["weight_bytes"][0]
             peak = held if torch.cuda.is_available() else growth
-            found[name] = {"MB held": held / 1e6, "MB at the peak": peak / 1e6, "share of the model": peak / whole}
+            found[name] = {
+                "MB held": held / 1e6,
+                "MB at the peak": peak / 1e6,
+                "share of the model": peak / whole,
+            }
     return found
 
 
@@ -259,7 +321,10 @@ def stage(case: Case, servers: Servers) -> Round:
     if held := report_of(ours).get("weight_bytes"):
         figures["share of the weights"] = max(held) / report_of(ours)["model_bytes"]
     ceiling = 2 * plain / _two_at_once(case, servers)
-    return {"plain": {"seconds": plain, "ceiling": ceiling}, name: figures | {"speed-up": plain / ours.seconds}}
+    return {
+        "plain": {"seconds": plain, "ceiling": ceiling},
+        name: figures | {"speed-up": plain / ours.seconds},
+    }
 
 
 def control(case: Case, servers: Servers) -> Round:
@@ -268,7 +333,10 @@ def control(case: Case, servers: Servers) -> Round:
     found: Round = {"plain": {"seconds": plain.seconds}}
     for name, way in case.ways.items():
         result = _on_two(timed(servers.main, case, way.node))
-        found[name] = {"largest error": error_of(result, plain), "speed-up": plain.seconds / result.seconds}
+        found[name] = {
+            "largest error": error_of(result, plain),
+            "speed-up": plain.seconds / result.seconds,
+        }
     return found
 
 
@@ -276,7 +344,10 @@ def _with_peak(server: Server, case: Case, node: Inputs | None = None) -> tuple[
     """What the run adds to the memory of the process that computes, or of the fullest rank."""
 
     def run(workflow: Any) -> Result:
-        return server.run(workflow | {"RigPeaks": {"class_type": "RigPeaks", "inputs": workflow["RigSave"]["inputs"]}})
+        return server.run(
+            workflow
+            | {"RigPeaks": {"class_type": "RigPeaks", "inputs": workflow["RigSave"]["inputs"]}}
+        )
 
     run(case.workflow({**node, "mode": "exact"} if node and "mode" in node else node, warm_up=True))
     result = _on_two(run(case.workflow(node)))
@@ -290,7 +361,10 @@ def peak(case: Case, servers: Servers) -> Round:
         found: Round = {"plain": {"MB at the peak": most / 1e6}}
         for name, way in case.ways.items():
             result, own = _with_peak(server, case, way.node)
-            found[name] = {"speed-up": plain.seconds / result.seconds, "share of the plain peak": own / most}
+            found[name] = {
+                "speed-up": plain.seconds / result.seconds,
+                "share of the plain peak": own / most,
+            }
     return found
 
 
@@ -299,9 +373,13 @@ def frames(case: Case, servers: Servers) -> Round:
     ((name, way),), (channels, _, *size) = case.ways.items(), case.subject.latent
     long = replace(case, subject=replace(case.subject, latent=(channels, 43, *size)))
     with servers.fresh() as server:
-        (few, _), (many, high), (again, low) = (_with_peak(server, one, way.node) for one in (case, long, case))
+        (few, _), (many, high), (again, low) = (
+            _with_peak(server, one, way.node) for one in (case, long, case)
+        )
     longer = many.seconds / (few.seconds + again.seconds) * 2 * 170 / 169
-    return {name: {"MB at the peak": low / 1e6, "times the memory": high / low, "times as long": longer}}
+    return {
+        name: {"MB at the peak": low / 1e6, "times the memory": high / low, "times as long": longer}
+    }
 
 
 def warm(case: Case, servers: Servers) -> Round:
@@ -309,7 +387,9 @@ def warm(case: Case, servers: Servers) -> Round:
     ((name, way),) = case.ways.items()
 
     def seconds(node: Inputs | None) -> float:
-        return statistics.median([servers.main.run(case.workflow(node, warm_up=True)).seconds for _ in range(8)][1:])
+        return statistics.median(
+            [servers.main.run(case.workflow(node, warm_up=True)).seconds for _ in range(8)][1:]
+        )
 
     plain = seconds(None)
     return {"plain": {"seconds": plain}, name: {"seconds added": seconds(way.node) - plain}}
@@ -320,7 +400,9 @@ def mapped(case: Case, servers: Servers) -> Round:
     ((name, way),) = case.ways.items()
     with servers.fresh() as server:
         tiny = variant(cache=False, devices=way.node["devices"])
-        next(one for one in tiny.values() if one["class_type"] == "BlockstrideParallelConfig")["inputs"]["ulysses"] = 4
+        next(one for one in tiny.values() if one["class_type"] == "BlockstrideParallelConfig")[
+            "inputs"
+        ]["ulysses"] = 4
         server.run(tiny)
         before = sum(rank.memory_full_info().pss for rank in _ranks_of(server))
         size = report_of(server.run(case.workflow(way.node, warm_up=True)))["weight_bytes"][0]

@@ -24,9 +24,15 @@ class Peak(TorchDispatchMode):
         self.bytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        given = {
+            id(x.untyped_storage())
+            for x in tree_leaves((args, kwargs))
+            if isinstance(x, torch.Tensor)
+        }
         result = func(*args, **kwargs or {})
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+        for storage in (
+            x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)
+        ):
             if id(storage) not in given and id(storage) not in self._live:
                 self._live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, id(storage))
@@ -47,7 +53,12 @@ def main() -> None:
     print("Peak memory over the plain run's, for one conditioning:")
     for name, settings, size, unit in (
         ("DBCache", DBCacheSettings(), _STATE, "hidden states (target 4)"),
-        ("DBPrune", DBPruneSettings(), 11 * _STATE, "hidden states for each block that may be pruned"),
+        (
+            "DBPrune",
+            DBPruneSettings(),
+            11 * _STATE,
+            "hidden states for each block that may be pruned",
+        ),
         ("Auto Cache", AutoCacheSettings(), _LATENT, "latents"),
     ):
         print(f"  {name:11}{(peak(subject.cached(settings)) - plain) / size:5.1f} {unit}")

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from ..core.optimizations.block_cache.settings import DBCacheSettings
 from ..core.comm.layout import Degrees
+from ..core.optimizations.block_cache.settings import DBCacheSettings
 from ..testbed import plain, table
 
 _ROUNDS = 3
@@ -24,8 +24,12 @@ def main() -> None:
         run = replace(run, dtype=torch.float32, depth=2, grid=(4, 8, 8))
     layouts = [*plain.layouts(len(devices)), {"pipeline": 2, "bands": 4}]
     ways = {Degrees(**degrees).title: replace(run, degrees=degrees) for degrees in layouts}
-    ways["DBCache that skips nothing"] = replace(run, cache=DBCacheSettings(threshold=1e-9, warmup_steps=0))
-    ways["DBCache that skips two steps"] = replace(run, cache=DBCacheSettings(threshold=9, warmup_steps=2))
+    ways["DBCache that skips nothing"] = replace(
+        run, cache=DBCacheSettings(threshold=1e-9, warmup_steps=0)
+    )
+    ways["DBCache that skips two steps"] = replace(
+        run, cache=DBCacheSettings(threshold=9, warmup_steps=2)
+    )
     ways["Windows in three steps"] = replace(run, windows="device")
     gains: dict[str, list[float]] = {name: [] for name in ways}
     what = f"{run.steps} steps of {run.depth} blocks on {math.prod(run.grid):,} tokens in {str(run.dtype)[6:]}"
@@ -40,7 +44,10 @@ def main() -> None:
             for name, way in ways.items():
                 (own := gains[name]).append(seconds / ranks.sample(way).seconds)
                 print(f"{name}: {own[-1]:.3f}", flush=True)
-                results.put(name, (name, f"{statistics.median(own):.3f}", f"{min(own):.3f} to {max(own):.3f}"))
+                results.put(
+                    name,
+                    (name, f"{statistics.median(own):.3f}", f"{min(own):.3f} to {max(own):.3f}"),
+                )
     results.finish()
 
 

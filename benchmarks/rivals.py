@@ -43,43 +43,85 @@ def _mag_ratios(call: dict[str, Any]) -> Any:
     pipe.transformer.blocks[0].register_forward_pre_hook(lambda _, args: ends.append(args[0]))
     pipe.transformer.blocks[-1].register_forward_hook(lambda _, args, output: ends.append(output))
     pipe(**call)
-    sizes = torch.stack([(end - start).norm(dim=-1) for start, end in zip(ends[::2], ends[1::2], strict=True)])
+    sizes = torch.stack(
+        [(end - start).norm(dim=-1) for start, end in zip(ends[::2], ends[1::2], strict=True)]
+    )
     return torch.cat([torch.ones(1), (sizes[1:] / sizes[:-1]).flatten(1).mean(1)])
 
 
 def _cache_dit(order: int, mask: list[int] | None = None, **settings: Any) -> Callable[[Any], None]:
     static = {"steps_computation_mask": mask, "steps_computation_policy": "static"} if mask else {}
-    config = cache_dit.DBCacheConfig(Fn_compute_blocks=1, enable_separate_cfg=False, **settings, **static)
+    config = cache_dit.DBCacheConfig(
+        Fn_compute_blocks=1, enable_separate_cfg=False, **settings, **static
+    )
     taylor = cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=order) if order else None
     return lambda pipe: cache_dit.enable_cache(pipe, cache_config=config, calibrator_config=taylor)
 
 
 def settings(call: dict[str, Any]) -> Iterator[Setting]:
     for speedup in (2, 2.2, 2.4, 2.8, 3.1, 3.5, 4):
-        yield "Blockstride, speedup", lambda pipe, speedup=speedup: api.enable_cache(pipe, speedup=speedup)  # type: ignore[misc]
+        yield (
+            "Blockstride, speedup",
+            lambda pipe, speedup=speedup: api.enable_cache(pipe, speedup=speedup),  # type: ignore[misc]
+        )
     for threshold in (0.06, 0.09, 0.12, 0.18, 0.25, 0.4):
-        yield "Blockstride, threshold", lambda pipe, at=threshold: api.enable_cache(pipe, threshold=at)  # type: ignore[misc]
+        yield (
+            "Blockstride, threshold",
+            lambda pipe, at=threshold: api.enable_cache(pipe, threshold=at),  # type: ignore[misc]
+        )
         yield "FirstBlockCache", _diffusers(lambda _, at=threshold: hooks.FirstBlockCacheConfig(at))
         for order, warmup in product((0, 1, 2), (2, 4)):
-            yield "cache-dit", _cache_dit(order, residual_diff_threshold=threshold, max_warmup_steps=warmup)
+            yield (
+                "cache-dit",
+                _cache_dit(order, residual_diff_threshold=threshold, max_warmup_steps=warmup),
+            )
     for order, computed, bend in product((1, 2), (7, 9, 11, 13), (1, 0.7)):
-        steps = {0, 1, *np.round(1 + (_STEPS - 2) * np.linspace(0, 1, computed - 1) ** bend).astype(int).tolist()}
-        yield "cache-dit", _cache_dit(order, [int(step in steps) for step in range(_STEPS)], max_warmup_steps=2)
+        steps = {
+            0,
+            1,
+            *np.round(1 + (_STEPS - 2) * np.linspace(0, 1, computed - 1) ** bend)
+            .astype(int)
+            .tolist(),
+        }
+        yield (
+            "cache-dit",
+            _cache_dit(order, [int(step in steps) for step in range(_STEPS)], max_warmup_steps=2),
+        )
     for interval, order in product((2, 3, 4, 6), (1, 2)):
-        taylor = {"cache_interval": interval, "disable_cache_before_step": 2, "max_order": order, "use_lite_mode": True}
+        taylor = {
+            "cache_interval": interval,
+            "disable_cache_before_step": 2,
+            "max_order": order,
+            "use_lite_mode": True,
+        }
         yield (
             "TaylorSeer",
-            _diffusers(lambda _, own=taylor: hooks.TaylorSeerCacheConfig(**own, taylor_factors_dtype=torch.float32)),
+            _diffusers(
+                lambda _, own=taylor: hooks.TaylorSeerCacheConfig(
+                    **own, taylor_factors_dtype=torch.float32
+                )
+            ),
         )
     ratios = _mag_ratios(call)
     for threshold, skips in product((0.01, 0.03, 0.08, 0.2), (2, 4)):
-        mag = {"threshold": threshold, "max_skip_steps": skips, "retention_ratio": 0.05, "mag_ratios": ratios}
-        yield "MagCache", _diffusers(lambda _, own=mag: hooks.MagCacheConfig(**own, num_inference_steps=_STEPS))
+        mag = {
+            "threshold": threshold,
+            "max_skip_steps": skips,
+            "retention_ratio": 0.05,
+            "mag_ratios": ratios,
+        }
+        yield (
+            "MagCache",
+            _diffusers(lambda _, own=mag: hooks.MagCacheConfig(**own, num_inference_steps=_STEPS)),
+        )
     for threshold, most in product((0.15, 0.25, 0.4, 0.7, 2), (2, 3, 5)):
         sea = {"threshold": threshold, "max_consecutive_cached": most, "retention_steps": 2}
         yield "SeaCache", _diffusers(lambda _, own=sea: hooks.SeaCacheConfig(**own))
     for skip in (2, 4):
-        broadcast = {"spatial_attention_block_skip_range": skip, "spatial_attention_timestep_skip_range": (0, 1000)}
+        broadcast = {
+            "spatial_attention_block_skip_range": skip,
+            "spatial_attention_timestep_skip_range": (0, 1000),
+        }
         yield (
             "Pyramid Attention Broadcast",
             _diffusers(
@@ -93,7 +135,10 @@ def settings(call: dict[str, Any]) -> Iterator[Setting]:
 
 
 def read_off(points: list[Point], speed: float) -> float | None:
-    fast, slow = [one for one in points if one[0] >= speed], [one for one in points if one[0] < speed]
+    fast, slow = (
+        [one for one in points if one[0] >= speed],
+        [one for one in points if one[0] < speed],
+    )
     mixed = [a[1] + (b[1] - a[1]) * (speed - a[0]) / (b[0] - a[0]) for a in slow for b in fast]
     return max([*(score for _, score in fast), *mixed], default=None)
 
@@ -101,17 +146,30 @@ def read_off(points: list[Point], speed: float) -> float | None:
 def caches(rounds: int) -> dict[str, list[Point]]:
     rng = random.Random(1000)
     prompts = [" ".join(map(rng.choice, vocabulary.SLOTS.values())) for _ in range(_SEEDS)]
-    call: dict[str, Any] = {"prompt_embeds": torch.stack(list(map(vocabulary.embed, prompts))), "guidance_scale": 1.0}
-    call |= {"height": 128, "width": 128, "num_frames": 1, "num_inference_steps": _STEPS, "output_type": "latent"}
+    call: dict[str, Any] = {
+        "prompt_embeds": torch.stack(list(map(vocabulary.embed, prompts))),
+        "guidance_scale": 1.0,
+    }
+    call |= {
+        "height": 128,
+        "width": 128,
+        "num_frames": 1,
+        "num_inference_steps": _STEPS,
+        "output_type": "latent",
+    }
     call["latents"] = pipelines.noise(_SEEDS, 16, 1, 16, 16)
 
     def timed(pipe: Any, changes: Any = None) -> tuple[torch.Tensor, float]:
         start = time.perf_counter()
-        return pipe(**call | (changes if isinstance(changes, dict) else {}))[0], time.perf_counter() - start
+        return pipe(**call | (changes if isinstance(changes, dict) else {}))[
+            0
+        ], time.perf_counter() - start
 
     points: dict[str, list[Point]] = {}
     stock = pipelines.demo()
-    stock.__class__ = type("WanPipeline", (diffusers.WanPipeline,), {"__call__": diffusers.WanPipeline.__call__})
+    stock.__class__ = type(
+        "WanPipeline", (diffusers.WanPipeline,), {"__call__": diffusers.WanPipeline.__call__}
+    )
     plain, every = timed(stock)[0], list[float]()
     for at, (method, enable) in enumerate(settings(call)):
         every = every if at % 3 else [*every[-1:], timed(stock)[1]]  # the machine's speed wanders
@@ -121,7 +179,9 @@ def caches(rounds: int) -> dict[str, list[Point]]:
             speed = min(every) / min(seconds for _, seconds in runs)
             points.setdefault(method, []).append((speed, psnr(runs[0][0], plain)))
         except Exception as error:
-            print(f"{method} does not run on this model: {type(error).__name__}: {str(error)[:200]}")
+            print(
+                f"{method} does not run on this model: {type(error).__name__}: {str(error)[:200]}"
+            )
         if method == "cache-dit":
             cache_dit.disable_cache(pipe)
     return points
@@ -132,14 +192,21 @@ def one_rank(method: str) -> None:
     rank, cards = int(os.environ["RANK"]), torch.cuda.device_count() > 1
     place: dict[str, Any] = {"device": f"cuda:{rank}", "dtype": torch.bfloat16} if cards else {}
     model = pipelines.randomised(
-        diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=4 if cards else 2)
+        diffusers.WanTransformer3DModel(
+            num_attention_heads=12, ffn_dim=8960, num_layers=4 if cards else 2
+        )
     ).to(**place)
-    latent, text = pipelines.noise(1, 16, 2, 64, 32).to(**place), pipelines.noise(1, 512, 4096).to(**place)
+    latent, text = (
+        pipelines.noise(1, 16, 2, 64, 32).to(**place),
+        pipelines.noise(1, 512, 4096).to(**place),
+    )
 
     def call() -> tuple[torch.Tensor, float]:
         start = time.perf_counter()
         with torch.no_grad():
-            (result,) = model(latent, torch.tensor([500.0], device=latent.device), text, return_dict=False)
+            (result,) = model(
+                latent, torch.tensor([500.0], device=latent.device), text, return_dict=False
+            )
         return result.float().cpu(), time.perf_counter() - start
 
     plain, alone = min((call() for _ in range(3)), key=lambda one: one[1])
@@ -150,7 +217,9 @@ def one_rank(method: str) -> None:
     if method == "diffusers":
         model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
     if method == "cache-dit":
-        cache_dit.enable_cache(model, parallelism_config=cache_dit.ParallelismConfig(ulysses_size=2))
+        cache_dit.enable_cache(
+            model, parallelism_config=cache_dit.ParallelismConfig(ulysses_size=2)
+        )
     result, seconds = min((call() for _ in range(4)), key=lambda one: one[1])
     if not rank:
         print(f"RESULT {alone / seconds:.2f}x, largest error {(result - plain).abs().max():.1e}")
@@ -166,12 +235,25 @@ def parallel() -> Iterator[tuple[str, str]]:
             "--local-addr=127.0.0.1",
             "--nproc-per-node=2",
         )
-        done = subprocess.run([*command, "-m", __spec__.name, "--rank-of", method], capture_output=True, text=True)
-        results = [line.removeprefix("RESULT ") for line in done.stdout.splitlines() if line.startswith("RESULT")]
-        errors = [
-            line.partition(": ")[2] for line in done.stderr.splitlines() if line.startswith("[rank") and "Error" in line
+        done = subprocess.run(
+            [*command, "-m", __spec__.name, "--rank-of", method], capture_output=True, text=True
+        )
+        results = [
+            line.removeprefix("RESULT ")
+            for line in done.stdout.splitlines()
+            if line.startswith("RESULT")
         ]
-        yield method, results[0] if results else f"does not run here ({(errors or ['no message'])[-1][:200]})"
+        errors = [
+            line.partition(": ")[2]
+            for line in done.stderr.splitlines()
+            if line.startswith("[rank") and "Error" in line
+        ]
+        yield (
+            method,
+            results[0]
+            if results
+            else f"does not run here ({(errors or ['no message'])[-1][:200]})",
+        )
 
 
 def main() -> None:
@@ -189,12 +271,26 @@ def main() -> None:
         (ROOT / "output").mkdir(exist_ok=True)
         (ROOT / "output" / "rivals.json").write_text(json.dumps(points))
         for speed in _TARGETS:
-            scores = {method: score for method, own in points.items() if (score := read_off(own, speed)) is not None}
-            rivals = [score for method, score in scores.items() if not method.startswith(("Blockstride", "fewer"))]
+            scores = {
+                method: score
+                for method, own in points.items()
+                if (score := read_off(own, speed)) is not None
+            }
+            rivals = [
+                score
+                for method, score in scores.items()
+                if not method.startswith(("Blockstride", "fewer"))
+            ]
             lead = scores["Blockstride, speedup"] - max(rivals)
-            print(f"\nAt {speed}x, a lead of {lead:.1f} dB, target {_LEAD}: {'met' if lead >= _LEAD else 'MISSED'}")
+            print(
+                f"\nAt {speed}x, a lead of {lead:.1f} dB, target {_LEAD}: {'met' if lead >= _LEAD else 'MISSED'}"
+            )
             for method, own in points.items():
-                result = f"{scores[method]:.1f} dB" if method in scores else f"reaches only {max(own)[0]:.2f}x"
+                result = (
+                    f"{scores[method]:.1f} dB"
+                    if method in scores
+                    else f"reaches only {max(own)[0]:.2f}x"
+                )
                 print(f"  {method:30} {result}, of {len(own)} settings")
     if options.only != "caches":
         print("\nUlysses on two ranks, against one")

@@ -28,10 +28,15 @@ class Run:
     seed: int
 
     def with_fewer_steps(self, times: float) -> "Run":
-        return replace(self, slices=[thinned(part, max(1, round((len(part) - 1) / times))) for part in self.slices])
+        return replace(
+            self,
+            slices=[thinned(part, max(1, round((len(part) - 1) / times))) for part in self.slices],
+        )
 
 
-def usual(subject: Subject, seed: int, steps: int, cfg: float, sampler: str, scheduler: str = "normal") -> Run:
+def usual(
+    subject: Subject, seed: int, steps: int, cfg: float, sampler: str, scheduler: str = "normal"
+) -> Run:
     if subject.name == "ddpm":
         sigmas = scheduled(subject.model, sampler, scheduler, steps, 1.0)
     else:
@@ -110,13 +115,21 @@ def with_momentum(run: Run) -> Run:
 
 
 def skipping_layers(run: Run) -> Run:
-    return replace(run, model=SkipLayerGuidanceDiT.execute(run.model, 2.0, 0.1, 0.5, "1", "").args[0])
+    return replace(
+        run, model=SkipLayerGuidanceDiT.execute(run.model, 2.0, 0.1, 0.5, "1", "").args[0]
+    )
 
 
 def in_looped_windows(run: Run) -> Run:
     """The windows move over the picture's rows, since these models make no clips."""
     rows = run.job.latent["samples"].ndim - 2
-    settings = {"context_length": 12, "context_overlap": 4, "context_stride": 1, "closed_loop": True, "dim": rows}
+    settings = {
+        "context_length": 12,
+        "context_overlap": 4,
+        "context_stride": 1,
+        "closed_loop": True,
+        "dim": rows,
+    }
     settings |= {"context_schedule": "looped_uniform", "fuse_method": "pyramid", "freenoise": False}
     return replace(run, model=ContextWindowsManualNode.execute(run.model, **settings).args[0])
 

@@ -25,20 +25,30 @@ class StackCase(Case):
 
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
         graph, (channels, frames, height, width), node = Graph(), self.subject.latent, node or {}
-        value = graph.latent(1, channels, *((1, 8, 8) if warm_up else (frames, height, width)), scale=1.0)
+        value = graph.latent(
+            1, channels, *((1, 8, 8) if warm_up else (frames, height, width)), scale=1.0
+        )
         if node.get("sample"):
             model = graph.model(self.subject.file.partition("/")[2])
             if node.get("cache"):  # random weights say nothing about when to skip, so a mask does
                 mask = {"step_mask": "10" * (self.steps // 2), "mask_mode": "static"}
                 model = graph.add("BlockstrideDBCache", model=model, **mask)
             if node.get("ranks"):
-                model = graph.add("BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2)
+                model = graph.add(
+                    "BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2
+                )
             text = graph.text(0, 8 if warm_up else TEXT[0], TEXT[1])
-            value = graph.sample(model, text, text, value, steps=1 if warm_up else self.steps, cfg=1.0)
+            value = graph.sample(
+                model, text, text, value, steps=1 if warm_up else self.steps, cfg=1.0
+            )
         if node.get("decode") == "parallel":
             config = [graph.add("BlockstrideParallelConfig", devices=node["devices"])[0], 1]
             value = graph.add(
-                "BlockstrideVAEDecode", samples=value, vae=graph.vae(self.vae), config=config, mode="exact"
+                "BlockstrideVAEDecode",
+                samples=value,
+                vae=graph.vae(self.vae),
+                config=config,
+                mode="exact",
             )
         elif node.get("decode"):
             value = graph.add("VAEDecode", samples=value, vae=graph.vae(self.vae))
@@ -63,15 +73,23 @@ def stack(case: Case, servers: Servers) -> Round:
 
     The product of the three gains of the whole prompt is a lower bar, since each is diluted by the other stage.
     """
-    cached, sampling, spread = (_seconds(case, servers, sample=True, **{p: True}) for p in ("cache", "plain", "ranks"))
+    cached, sampling, spread = (
+        _seconds(case, servers, sample=True, **{p: True}) for p in ("cache", "plain", "ranks")
+    )
     together = _seconds(case, servers, **_ALL)
     decoding, banded = (_seconds(case, servers, decode=how) for how in ("plain", "parallel"))
     whole = sampling + decoding
     diluted = whole**3 / (cached + decoding) / (spread + decoding) / (sampling + banded)
     figures = {"cache": sampling / cached, "ranks": sampling / spread, "VAE": decoding / banded}
-    figures |= {"speed-up": whole / together, "share of the prompts' product": whole / together / diluted}
+    figures |= {
+        "speed-up": whole / together,
+        "share of the prompts' product": whole / together / diluted,
+    }
     figures |= {"share of the product": (cached * spread / sampling + banded) / together}
-    return {"plain": {"seconds sampling": sampling, "seconds decoding": decoding}, next(iter(case.ways)): figures}
+    return {
+        "plain": {"seconds sampling": sampling, "seconds decoding": decoding},
+        next(iter(case.ways)): figures,
+    }
 
 
 def idle(case: Case, servers: Servers) -> Round:
@@ -79,10 +97,15 @@ def idle(case: Case, servers: Servers) -> Round:
 
     def run(node: Inputs | None) -> tuple[float, float]:
         nodes = case.workflow(node)
-        nodes["RigClock"] = {"class_type": "RigClock", "inputs": {"model": nodes["KSampler"]["inputs"]["model"]}}
+        nodes["RigClock"] = {
+            "class_type": "RigClock",
+            "inputs": {"model": nodes["KSampler"]["inputs"]["model"]},
+        }
         nodes["KSampler"]["inputs"]["model"] = ["RigClock", 0]
         result = servers.main.run(nodes)
-        if node and (report_of(result)["skipped_blocks"] or report_of(result)["changes"][-1] is None):
+        if node and (
+            report_of(result)["skipped_blocks"] or report_of(result)["changes"][-1] is None
+        ):
             raise SystemExit("The cache was to measure every step and skip none.")
         return result.seconds, result.seconds - result.outputs["RigSave"]["in_blocks"][0]
 
@@ -90,7 +113,10 @@ def idle(case: Case, servers: Servers) -> Round:
     (plain, outside), found = run(None), {}
     for name, way in case.ways.items():
         seconds, own = run(way.node)
-        found[name] = {"times as long": seconds / plain, "percent added": 100 * (own - outside) / plain}
+        found[name] = {
+            "times as long": seconds / plain,
+            "percent added": 100 * (own - outside) / plain,
+        }
     return found
 
 
@@ -98,11 +124,18 @@ def growth(case: Case, servers: Servers) -> Round:
     """On a narrow model, beside which any cost of ours that grows faster would show."""
     (channels, frames, *size), figures = case.subject.latent, {}
     longer = replace(case.subject, latent=(channels, 10 * frames, *size))
-    larger = {"steps": replace(case, steps=10 * case.steps), "tokens": replace(case, subject=longer)}
+    larger = {
+        "steps": replace(case, steps=10 * case.steps),
+        "tokens": replace(case, subject=longer),
+    }
     for name, large in larger.items():
         for way, parts in {"plain": {"sample": True, "decode": "plain"}, "ours": _ALL}.items():
-            parts = parts | {"decode": ""} if name == "steps" else parts  # a decode does not grow with the steps
-            before, seconds, after = (_seconds(one, servers, **parts) for one in (case, large, case))
+            parts = (
+                parts | {"decode": ""} if name == "steps" else parts
+            )  # a decode does not grow with the steps
+            before, seconds, after = (
+                _seconds(one, servers, **parts) for one in (case, large, case)
+            )
             figures[f"{name}, {way}"] = 2 * seconds / (before + after)
     worst = max(figures[f"{name}, ours"] / figures[f"{name}, plain"] for name in larger)
     return {next(iter(case.ways)): figures | {"times the model's growth": worst}}
@@ -111,12 +144,27 @@ def growth(case: Case, servers: Servers) -> Round:
 def start(case: Case, servers: Servers) -> Round:
     """Of a copy with its bytecode, as every start but the first finds it."""
     with tempfile.TemporaryDirectory() as folder:
-        pack = shutil.copytree(ROOT, Path(folder, "pack"), ignore=shutil.ignore_patterns(".*", "output"))
+        pack = shutil.copytree(
+            ROOT, Path(folder, "pack"), ignore=shutil.ignore_patterns(".*", "output")
+        )
         compileall.compile_dir(pack, quiet=1)
         Path(folder, "user").mkdir()
-        script = sys.executable, "-m", f"{__package__}.start", str(pack), "--cpu", "--base-directory", folder
-        stock, ours = map(float, subprocess.check_output(script, stderr=subprocess.DEVNULL).split()[-2:])
-    return {"plain": {"seconds for ComfyUI's own nodes": stock}, next(iter(case.ways)): {"seconds added": ours}}
+        script = (
+            sys.executable,
+            "-m",
+            f"{__package__}.start",
+            str(pack),
+            "--cpu",
+            "--base-directory",
+            folder,
+        )
+        stock, ours = map(
+            float, subprocess.check_output(script, stderr=subprocess.DEVNULL).split()[-2:]
+        )
+    return {
+        "plain": {"seconds for ComfyUI's own nodes": stock},
+        next(iter(case.ways)): {"seconds added": ours},
+    }
 
 
 def cases(devices: str) -> dict[str, Case]:
@@ -138,9 +186,17 @@ def cases(devices: str) -> dict[str, Case]:
     measuring = {"threshold": 1e-9, "warmup_steps": 0}
     deep, steps = wan("deep_wan", 30, *((1, 32, 32) if cpu else (9, 60, 104))), 4 if cpu else 10
     return {
-        "stack-wan": StackCase("stack", subject, {"together": Way({"devices": devices}, 0.92)}, steps),
+        "stack-wan": StackCase(
+            "stack", subject, {"together": Way({"devices": devices}, 0.92)}, steps
+        ),
         "idle-dbcache": Case("idle", deep, {"DBCache": Way(measuring, 1)}, 3, kind="DBCache"),
-        "idle-dbprune": Case("idle", deep, {"DBPrune": Way(measuring | {"memory_gb": 64}, 1)}, 3, kind="DBPrune"),
-        "growth": StackCase("growth", small, {"together": Way({"devices": devices}, 1)}, 10, vae="narrow"),
-        "start": Case("start", replace(small, about="loading the pack"), {"Blockstride": Way({}, 0.1)}),
+        "idle-dbprune": Case(
+            "idle", deep, {"DBPrune": Way(measuring | {"memory_gb": 64}, 1)}, 3, kind="DBPrune"
+        ),
+        "growth": StackCase(
+            "growth", small, {"together": Way({"devices": devices}, 1)}, 10, vae="narrow"
+        ),
+        "start": Case(
+            "start", replace(small, about="loading the pack"), {"Blockstride": Way({}, 0.1)}
+        ),
     }

@@ -11,7 +11,14 @@ from ..testbed import models
 from ..testbed.graph import Graph, Link
 from .cases import TEXT, Case, Inputs, Subject, Way, flux
 
-_T5_XXL = {"d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_heads": 64, "vocab_size": 32128, "model_type": "t5"}
+_T5_XXL = {
+    "d_model": 4096,
+    "d_kv": 64,
+    "d_ff": 10240,
+    "num_heads": 64,
+    "vocab_size": 32128,
+    "model_type": "t5",
+}
 _T5_XXL |= {"dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True}
 
 
@@ -31,8 +38,15 @@ class VAECase(Case):
     kind: str = "Decode"
 
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
-        graph, (channels, *frames, height, width), node = Graph(), self.subject.latent, dict(node or {})
-        vae, frames = graph.vae(self.subject.file.partition("/")[2]), [1] * len(frames) if warm_up else frames
+        graph, (channels, *frames, height, width), node = (
+            Graph(),
+            self.subject.latent,
+            dict(node or {}),
+        )
+        vae, frames = (
+            graph.vae(self.subject.file.partition("/")[2]),
+            [1] * len(frames) if warm_up else frames,
+        )
         height, width = (8, 2) if warm_up else (height, width)
         if node.get("devices"):
             config = _config(graph, {"devices": node.pop("devices")})
@@ -41,7 +55,9 @@ class VAECase(Case):
             node["samples"] = graph.latent(1, channels, *frames, height, width, scale=1.0)
         else:
             node["pixels"] = graph.pixels(4 * frames[0] - 3 if frames else 1, 8 * height, 8 * width)
-        return _saved(graph, graph.add(f"VAE{self.kind}{'Tiled' * ('tile_size' in node)}", vae=vae, **node))
+        return _saved(
+            graph, graph.add(f"VAE{self.kind}{'Tiled' * ('tile_size' in node)}", vae=vae, **node)
+        )
 
 
 @dataclass(frozen=True)
@@ -52,10 +68,17 @@ class EncoderCase(Case):
         graph = Graph()
         clip = graph.add("RigEncoder", spec=self.spec)
         clip = (
-            graph.add("BlockstrideTextEncoder", clip=clip, config=_config(graph, node), smallest_gb=0) if node else clip
+            graph.add(
+                "BlockstrideTextEncoder", clip=clip, config=_config(graph, node), smallest_gb=0
+            )
+            if node
+            else clip
         )
         clip = graph.add("RigFresh", value=clip, nonce=uuid.uuid4().hex)
-        return _saved(graph, graph.add("CLIPTextEncode", clip=clip, text="red " * (1 if warm_up else TEXT[0] - 1)))
+        return _saved(
+            graph,
+            graph.add("CLIPTextEncode", clip=clip, text="red " * (1 if warm_up else TEXT[0] - 1)),
+        )
 
 
 @dataclass(frozen=True)
@@ -64,14 +87,25 @@ class ControlCase(Case):
         graph, side = Graph(), 8 if warm_up else self.subject.latent[-1]
         model, text = graph.model("controlled"), graph.text(0, 8 if warm_up else TEXT[0], TEXT[1])
         model = (
-            graph.add("BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2) if node else model
+            graph.add("BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2)
+            if node
+            else model
         )
         net = graph.add("ControlNetLoader", control_net_name="flux.safetensors")
-        net = graph.add("BlockstrideControlNet", control_net=net) if node and node["parallel"] else net
+        net = (
+            graph.add("BlockstrideControlNet", control_net=net)
+            if node and node["parallel"]
+            else net
+        )
         hint = graph.pixels(1, 8 * side, 8 * side)
-        text = graph.add("ControlNetApply", conditioning=text, control_net=net, image=hint, strength=1.0)
+        text = graph.add(
+            "ControlNetApply", conditioning=text, control_net=net, image=hint, strength=1.0
+        )
         return _saved(
-            graph, graph.sample(model, text, text, graph.latent(1, 16, side, side), steps=self.steps, cfg=1.0)
+            graph,
+            graph.sample(
+                model, text, text, graph.latent(1, 16, side, side), steps=self.steps, cfg=1.0
+            ),
         )
 
 
@@ -79,24 +113,46 @@ def cases(devices: str) -> dict[str, Case]:
     cpu, found = "cpu" in devices, dict[str, Case]()
 
     def vae(name: str, *latent: int) -> Subject:
-        size = f"{8 * latent[-1]} x {8 * latent[-2]}" + (f" x {4 * latent[0] - 3} frames" if name == "wan" else "")
-        write = (
-            partial(models.wan_vae, width=96) if name == "wan" else partial(models.flux_vae, width=128, encoder=True)
+        size = f"{8 * latent[-1]} x {8 * latent[-2]}" + (
+            f" x {4 * latent[0] - 3} frames" if name == "wan" else ""
         )
-        return Subject(f"{'Wan 2.1' if name == 'wan' else 'Flux.1'}'s VAE, {size}", f"vae/{name}", write, (16, *latent))
+        write = (
+            partial(models.wan_vae, width=96)
+            if name == "wan"
+            else partial(models.flux_vae, width=128, encoder=True)
+        )
+        return Subject(
+            f"{'Wan 2.1' if name == 'wan' else 'Flux.1'}'s VAE, {size}",
+            f"vae/{name}",
+            write,
+            (16, *latent),
+        )
 
     exact = {"devices": devices, "mode": "exact"}
-    tiles = {"tile_size": 128 if cpu else 512, "overlap": 32 if cpu else 64, "temporal_size": 64, "temporal_overlap": 8}
+    tiles = {
+        "tile_size": 128 if cpu else 512,
+        "overlap": 32 if cpu else 64,
+        "temporal_size": 64,
+        "temporal_overlap": 8,
+    }
     for kind, wide in (("Decode", 1), ("Encode", 2)):  # an encode is half the work
         still, clip = ((64, 32 * wide), (2, 32, 16 * wide)) if cpu else ((256, 256), (21, 90, 160))
-        tiled = {"stock tiled": Way(tiles), "tiled": Way(exact | tiles | {"mode": "tiled"})} if kind == "Decode" else {}
+        tiled = (
+            {"stock tiled": Way(tiles), "tiled": Way(exact | tiles | {"mode": "tiled"})}
+            if kind == "Decode"
+            else {}
+        )
         for name, subject in (("flux", vae("flux", *still)), ("wan", vae("wan", *clip))):
-            found[f"{kind.lower()}-{name}"] = VAECase("paired", subject, {"exact": Way(exact, 0.9)}, kind=kind)
+            found[f"{kind.lower()}-{name}"] = VAECase(
+                "paired", subject, {"exact": Way(exact, 0.9)}, kind=kind
+            )
             found[f"peak-{kind.lower()}-{name}"] = VAECase(
                 "peak", subject, {"exact": Way(exact, 0.6), **tiled}, kind=kind
             )
         short = vae("wan", 5, *((16, 4) if cpu else clip[1:]))
-        found[f"frames-{kind.lower()}"] = VAECase("frames", short, {"exact": Way(exact, 11)}, kind=kind)
+        found[f"frames-{kind.lower()}"] = VAECase(
+            "frames", short, {"exact": Way(exact, 11)}, kind=kind
+        )
 
     # With fewer layers the vocabulary weighs more. Qwen's is cut in the same proportion as its layers.
     qwen = {"num_hidden_layers": 8, "vocab_size": 151936 * 8 // 36} if cpu else {}
@@ -106,16 +162,21 @@ def cases(devices: str) -> dict[str, Case]:
     ):
         subject = Subject(f"{about}'s width, {TEXT[0]} tokens", "", lambda path: None, ())
         spec = json.dumps({"model": model, "config": config})
-        found[f"text-{name}"] = EncoderCase("stage", subject, {"tensor": Way({"devices": devices}, 1.6)}, spec=spec)
+        found[f"text-{name}"] = EncoderCase(
+            "stage", subject, {"tensor": Way({"devices": devices}, 1.6)}, spec=spec
+        )
 
     base, blocks = flux("controlled", 24, 1 if cpu else 2, 0, 80 if cpu else 128), 3 if cpu else 6
 
     def write(path: Path) -> None:
         base.write(path)
-        models.flux_controlnet(path.parents[1] / "controlnet/flux.safetensors", 24, TEXT[1], blocks, 0)
+        models.flux_controlnet(
+            path.parents[1] / "controlnet/flux.safetensors", 24, TEXT[1], blocks, 0
+        )
 
     subject = Subject(f"{base.about}, and a ControlNet of {blocks}", base.file, write, base.latent)
     ways = {
-        name: Way({"devices": devices, "parallel": bool(goal)}, goal) for name, goal in (("ours", 1.7), ("stock", None))
+        name: Way({"devices": devices, "parallel": bool(preset)}, preset)
+        for name, preset in (("ours", 1.7), ("stock", None))
     }
     return found | {"controlnet": ControlCase("control", subject, ways, steps=1 if cpu else 8)}

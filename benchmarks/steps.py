@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..core.optimizations.fast_attention.cached_attention import Question
-from ..core.optimizations.fast_attention.plan import AttentionPlan
 from ..core.attention.window import Picture
 from ..core.base.metrics import psnr
 from ..core.base.plan_format import Setup
+from ..core.optimizations.fast_attention.cached_attention import Question
+from ..core.optimizations.fast_attention.plan import AttentionPlan
 from ..demo import vocabulary
 from ..testbed import models
 from ..testbed.graph import Graph
@@ -26,7 +26,9 @@ _PROMPTS = 8
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+    return scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask
+    ).transpose(1, 2)
 
 
 def kernel(case: Case, servers: Servers) -> Round:
@@ -39,7 +41,10 @@ def kernel(case: Case, servers: Servers) -> Round:
         q, k, v = torch.randn(3, 1, total, 12, 128, **place)
         asked = Question(0, Picture(grid, text, total), [(0, total)], q, k, v, None, _attend)
         residual, pairs = asked.windowed(1 / 8)
-        full, ours = seconds_of(asked.full), seconds_of(lambda: asked.around(asked.windowed(1 / 8)[0].add_(residual)))
+        full, ours = (
+            seconds_of(asked.full),
+            seconds_of(lambda: asked.around(asked.windowed(1 / 8)[0].add_(residual))),
+        )
         return {
             "seconds in full": full,
             "share of the pairs": (pairs + text * total) / total**2,
@@ -58,7 +63,10 @@ def steps(case: Case, servers: Servers) -> Round:
     report, figures = report_of(ours), {"seconds": plain.seconds}
     if first:
         figures |= {key: report[key] for key in ("blocks", "graphs", "new_graphs")}
-        figures |= {"seconds compiling": max(first.seconds - ours.seconds, 0), "largest error": error_of(ours, plain)}
+        figures |= {
+            "seconds compiling": max(first.seconds - ours.seconds, 0),
+            "largest error": error_of(ours, plain),
+        }
     else:
         figures["attention saved"] = report["saved"]
     return {name: figures | {"speed-up": plain.seconds / ours.seconds}}
@@ -69,11 +77,25 @@ def _demo(kind: str, prompt: str, cfg: float, inputs: Inputs, fast: Inputs | Non
     model = graph.model("demo")
     model = model if fast is None else graph.add("BlockstrideFastAttention", model=model, **fast)
     positive, negative = (graph.add("BlockstrideDemoPrompt", text=text) for text in (prompt, ""))
-    links = {"model": model, "positive": positive, "negative": negative, "latent_image": graph.latent(1, 16, 1, 16, 16)}
-    usual = {"steps": 20, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    links = {
+        "model": model,
+        "positive": positive,
+        "negative": negative,
+        "latent_image": graph.latent(1, 16, 1, 16, 16),
+    }
+    usual = {
+        "steps": 20,
+        "cfg": cfg,
+        "sampler_name": "euler",
+        "scheduler": "simple",
+        "denoise": 1.0,
+    }
     sampled = graph.add(kind, **links, **usual, **inputs)
     if kind == "KSampler" and inputs["seed"]:
-        graph.add("RigSave", value=graph.add("VAEDecode", samples=sampled, vae=graph.vae("blockstride_demo_vae")))
+        graph.add(
+            "RigSave",
+            value=graph.add("VAEDecode", samples=sampled, vae=graph.vae("blockstride_demo_vae")),
+        )
     elif kind == "KSampler":
         graph.add("RigSave", value=sampled)
     return graph.nodes
@@ -82,10 +104,15 @@ def _demo(kind: str, prompt: str, cfg: float, inputs: Inputs, fast: Inputs | Non
 def planned(case: Case, servers: Servers) -> Round:
     """Calibrated on one prompt, and scored by the pictures of other prompts and seeds."""
     run, rng, found = servers.main.run, random.Random(0), {}
-    first, *prompts = (" ".join(map(rng.choice, vocabulary.SLOTS.values())) for _ in range(_PROMPTS + 1))
+    first, *prompts = (
+        " ".join(map(rng.choice, vocabulary.SLOTS.values())) for _ in range(_PROMPTS + 1)
+    )
 
     def pictures(fast: Inputs | None) -> tuple[list[Tensor], Any]:
-        results = [run(_demo("KSampler", text, case.cfg, {"seed": 10 + at}, fast)) for at, text in enumerate(prompts)]
+        results = [
+            run(_demo("KSampler", text, case.cfg, {"seed": 10 + at}, fast))
+            for at, text in enumerate(prompts)
+        ]
         return [torch.load(one.outputs["RigSave"]["saved"][0]) for one in results], results[0]
 
     plain, _ = pictures(None)
@@ -93,9 +120,14 @@ def planned(case: Case, servers: Servers) -> Round:
         figures: dict[str, float] = {}
         fast = {}
         if way.node:
-            seconds = statistics.median(run(_demo("KSampler", first, case.cfg, {"seed": 0})).seconds for _ in range(3))
+            seconds = statistics.median(
+                run(_demo("KSampler", first, case.cfg, {"seed": 0})).seconds for _ in range(3)
+            )
             calibrated = run(_demo("BlockstrideCalibrateAttention", first, case.cfg, way.node))
-            figures["cost in plain runs"], fast = calibrated.seconds / seconds, {"plan": report_of(calibrated)["plan"]}
+            figures["cost in plain runs"], fast = (
+                calibrated.seconds / seconds,
+                {"plan": report_of(calibrated)["plan"]},
+            )
         ours, result = pictures(fast)
         scores = [psnr(one, other, 1.0) for one, other in zip(ours, plain, strict=True)]
         figures |= {"attention saved": report_of(result)["saved"], "least dB": min(scores)}
@@ -105,11 +137,18 @@ def planned(case: Case, servers: Servers) -> Round:
 
 def cases(devices: str) -> dict[str, Case]:
     cpu = "cpu" in devices
-    nothing = Subject("12 heads of 128 and 16,000 tokens, with a window of an eighth", "", lambda path: None, ())
-    shapes = {"video": Way({"grid": (10, 40, 40), "text": 0}, 3), "joint": Way({"grid": (121, 128), "text": 512}, 3)}
+    nothing = Subject(
+        "12 heads of 128 and 16,000 tokens, with a window of an eighth", "", lambda path: None, ()
+    )
+    shapes = {
+        "video": Way({"grid": (10, 40, 40), "text": 0}, 3),
+        "joint": Way({"grid": (121, 128), "text": 512}, 3),
+    }
     depth, long = (1, (10, 80, 80)) if cpu else (30, (21, 60, 104))
     rows = ["F" * depth, "W" * depth]
-    plan = AttentionPlan(Setup(f"WAN21_T2V with {depth} blocks", "euler", (1, 0.999, 0)), (1,), 1 / 8, rows)
+    plan = AttentionPlan(
+        Setup(f"WAN21_T2V with {depth} blocks", "euler", (1, 0.999, 0)), (1,), 1 / 8, rows
+    )
     windows = {"one full step, two in windows": Way({"plan": plan.to_json()})}
 
     def copy(path: Any) -> None:
@@ -123,7 +162,9 @@ def cases(devices: str) -> dict[str, Case]:
     still = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
     return {
         "window": Case("kernel", nothing, shapes),
-        "window-wan": Case("steps", wan("long_wan", depth, *long), windows, steps=3, kind="FastAttention"),
+        "window-wan": Case(
+            "steps", wan("long_wan", depth, *long), windows, steps=3, kind="FastAttention"
+        ),
         "plan-demo": half,
         "plan-demo-cfg": replace(half, cfg=4.0),
         "compile-wan": Case("steps", video, compiled, count, kind="Compile"),

@@ -20,14 +20,14 @@ from comfy.nested_tensor import NestedTensor
 from comfy.utils import load_torch_file
 from torch import Tensor, nn
 
-from ..core.optimizations.block_cache.settings import BlockSettings
 from ..core.base.metrics import psnr
-from ..core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
 from ..core.optimizations.block_cache.optimization import BlockCache
+from ..core.optimizations.block_cache.settings import BlockSettings
+from ..core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
 from ..demo import pack, published, vocabulary
-from ..hosts.comfy.models.spec_lookup import family_of
-from ..hosts.comfy.sampling.requests import with_technique
+from ..hosts.comfy.models.spec_lookup import spec_of
 from ..hosts.comfy.report import Reporter
+from ..hosts.comfy.sampling.requests import with_optimization
 from ..hosts.comfy.tuning.runs import Job
 from ..testbed.miniatures import WITH_RECORD
 
@@ -48,7 +48,9 @@ class Sample:
 def shifted(model: str, steps: int) -> list[float]:
     """Return the sigmas that a flow model is usually sampled with."""
     shift = _SHIFTS[model]
-    return [shift * time / (1 + (shift - 1) * time) for time in np.linspace(1, 0, steps + 1).tolist()]
+    return [
+        shift * time / (1 + (shift - 1) * time) for time in np.linspace(1, 0, steps + 1).tolist()
+    ]
 
 
 def _load(name: str) -> Any:
@@ -59,12 +61,18 @@ def _load(name: str) -> Any:
         model.diffusion_model.load_state_dict(load_torch_file(str(train.FILE)))
         return ModelPatcher(model, cpu, cpu)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = models.DEMO if name == "demo" else Path(folder, "diffusion_models", f"{name}.safetensors")
+        path = (
+            models.DEMO
+            if name == "demo"
+            else Path(folder, "diffusion_models", f"{name}.safetensors")
+        )
         if name in _JITTER:
             models.rough(path, _JITTER[name])
         if name == "minimax":
             spec = WITH_RECORD[name]
-            models.miniature(Path(folder), name, replace(spec, config=spec.config | {"num_layers": 12}))
+            models.miniature(
+                Path(folder), name, replace(spec, config=spec.config | {"num_layers": 12})
+            )
         return comfy.sd.load_diffusion_model(str(path), {"dtype": torch.float32})
 
 
@@ -74,26 +82,35 @@ class Subject:
     def __init__(self, name: str, seeds: int) -> None:
         self.model, self.name, self._seeds, self._blocks = _load(name), name, seeds, 0
         self._decoded: dict[bytes, Tensor] = {}
-        self._vae = comfy.sd.VAE(load_torch_file(str(next(models.DEMO.parents[1].glob("vae/*")))), dtype=torch.float32)
+        self._vae = comfy.sd.VAE(
+            load_torch_file(str(next(models.DEMO.parents[1].glob("vae/*")))), dtype=torch.float32
+        )
         transformer = self.model.model.diffusion_model
-        family, _ = family_of(transformer)
+        spec, _ = spec_of(transformer)
         self.has_blocks = name != "ddpm"
         for block in (
-            [block for _, block in family.blocks(transformer)] if family and self.has_blocks else [transformer]
+            [block for _, block in spec.blocks(transformer)]
+            if spec and self.has_blocks
+            else [transformer]
         ):
-            next(m for m in block.modules() if isinstance(m, nn.Linear)).register_forward_hook(self._count)
+            next(m for m in block.modules() if isinstance(m, nn.Linear)).register_forward_hook(
+                self._count
+            )
 
     def _count(self, layer: nn.Module, args: Any, output: Tensor) -> None:
         self._blocks += 1 if self.name == "minimax" else len(output) // self._seeds
 
     def cached(self, settings: AutoCacheSettings | BlockSettings) -> Any:
         kind = BlockCache if isinstance(settings, BlockSettings) else AutoCache
-        return with_technique(self.model, kind, settings, Reporter("", None))
+        return with_optimization(self.model, kind, settings, Reporter("", None))
 
     def job(self, source: int, cfg: float, sampler: str) -> Job:
         """A batch of seeds, each with a prompt of its own. MiniMax H3 takes only one."""
         rng = random.Random(source)
-        prompts = [" ".join(rng.choice(words) for words in vocabulary.SLOTS.values()) for _ in range(self._seeds)]
+        prompts = [
+            " ".join(rng.choice(words) for words in vocabulary.SLOTS.values())
+            for _ in range(self._seeds)
+        ]
         text = torch.stack([vocabulary.embed(prompt) for prompt in prompts])
         latent: Any = torch.zeros(self._seeds, 16, *[1] * (self.name != "flux"), 16, 16)
         if self.name == "ddpm":
@@ -101,8 +118,10 @@ class Subject:
         if self.name == "minimax":
             text = text[:1, :, :16]
             latent = NestedTensor([torch.zeros(1, 24, 4, 16, 16), torch.zeros(1, 32, 2, 8)])
-        sides = [[[side, {"pooled_output": None}]] for side in (text, torch.zeros_like(text))]
-        return Job(sides[0], sides[1], {"samples": latent}, cfg, samplers.sampler_object(sampler))
+        branches = [[[side, {"pooled_output": None}]] for side in (text, torch.zeros_like(text))]
+        return Job(
+            branches[0], branches[1], {"samples": latent}, cfg, samplers.sampler_object(sampler)
+        )
 
     def sample(self, model: Any, job: Job, slices: Sequence[Tensor], seed: int = SCORING) -> Sample:
         """Each slice of the sigmas is a sampler of its own, which continues the one before."""
@@ -114,8 +133,14 @@ class Subject:
         if self.name == "ddpm":
             return Sample([pack.pictures(latents[0])], self._blocks, seconds)
         if self.name == "flux":  # it was trained in the demo's latent space
-            latents = [latent_formats.Wan21().process_out(latent_formats.Flux().process_in(latents[0])[:, :, None])]
-        return Sample(latents if len(latents) > 1 else [self._pictures(latents[0])], self._blocks, seconds)
+            latents = [
+                latent_formats.Wan21().process_out(
+                    latent_formats.Flux().process_in(latents[0])[:, :, None]
+                )
+            ]
+        return Sample(
+            latents if len(latents) > 1 else [self._pictures(latents[0])], self._blocks, seconds
+        )
 
     def _pictures(self, latent: Tensor) -> Tensor:
         """Many settings come to the same latent, and decoding takes longer than a short run."""
@@ -126,4 +151,7 @@ class Subject:
     @staticmethod
     def scores(sample: Sample, plain: Sample) -> list[float]:
         peak = 1.0 if len(plain.streams) == 1 else None
-        return [psnr(ours, theirs, peak) for ours, theirs in zip(sample.streams, plain.streams, strict=True)]
+        return [
+            psnr(ours, theirs, peak)
+            for ours, theirs in zip(sample.streams, plain.streams, strict=True)
+        ]

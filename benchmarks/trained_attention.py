@@ -54,4 +54,6 @@ def samples(photo: Path) -> Iterator[Sample]:
     layers = _caught(lambda: dino((_pixels(photo, 14 * _SIDE) - mean) / deviation))
     yield from (Sample(f"DINOv2, layer {at + 1}", (_SIDE, _SIDE), *layers[at]) for at in _LAYERS)
     vae = AutoencoderKL.from_pretrained(published.VAE)
-    yield Sample("the VAE", (128, 128), *_caught(lambda: vae.encode(2 * _pixels(photo, 1024) - 1))[0])
+    yield Sample(
+        "the VAE", (128, 128), *_caught(lambda: vae.encode(2 * _pixels(photo, 1024) - 1))[0]
+    )

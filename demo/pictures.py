@@ -17,7 +17,10 @@ _NARROWEST = 256  # pixels; a smaller picture is enlarged
 def pictures(server: Server, result: Result) -> np.ndarray:
     """The batch, one picture under another."""
     (files,) = (output["images"] for output in result.outputs.values() if "images" in output)
-    opened = [Image.open(io.BytesIO(server.get(f"/view?{urllib.parse.urlencode(file)}"))) for file in files]
+    opened = [
+        Image.open(io.BytesIO(server.get(f"/view?{urllib.parse.urlencode(file)}")))
+        for file in files
+    ]
     return np.concatenate([np.asarray(picture) for picture in opened])
 
 
@@ -26,7 +29,9 @@ def psnr(picture: np.ndarray, reference: np.ndarray) -> float:
 
 
 def likeness_of(picture: np.ndarray, reference: np.ndarray) -> str:
-    return "identical" if np.array_equal(picture, reference) else f"{psnr(picture, reference):.1f} dB"
+    return (
+        "identical" if np.array_equal(picture, reference) else f"{psnr(picture, reference):.1f} dB"
+    )
 
 
 def side_by_side(columns: Mapping[str, np.ndarray]) -> Image.Image:
@@ -35,6 +40,8 @@ def side_by_side(columns: Mapping[str, np.ndarray]) -> Image.Image:
     sheet = Image.new("RGB", (len(columns) * (width + 8) + 8, height + 40), "white")
     for index, (name, column) in enumerate(columns.items()):
         left = 8 + index * (width + 8)
-        sheet.paste(Image.fromarray(column).resize((width, height), Image.Resampling.LANCZOS), (left, 32))
+        sheet.paste(
+            Image.fromarray(column).resize((width, height), Image.Resampling.LANCZOS), (left, 32)
+        )
         ImageDraw.Draw(sheet).text((left, 6), name, "black", font_size=18)
     return sheet

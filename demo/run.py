@@ -32,7 +32,10 @@ def variant(*, cache: bool, devices: str | None, seed: int | None = None) -> Wor
     nodes["BlockstrideParallelConfig"][1]["inputs"].update(devices=devices, ulysses=2)
     if not devices:
         decode = nodes["BlockstrideVAEDecode"][1]
-        decode.update(class_type="VAEDecode", inputs={name: decode["inputs"][name] for name in ("samples", "vae")})
+        decode.update(
+            class_type="VAEDecode",
+            inputs={name: decode["inputs"][name] for name in ("samples", "vae")},
+        )
     for kind, used in (("BlockstrideDBCache", cache), ("BlockstrideParallelConfig", devices)):
         if not used:
             key = nodes[kind][0]
@@ -49,7 +52,8 @@ def compare(server: Server) -> dict[str, np.ndarray]:
     def sampled(quality: str | None, **changes: int) -> Result:
         workflow = _template(TEMPLATE)
         sampler, ours = (
-            next(n for n in workflow.values() if kind in n["class_type"]) for kind in ("KSampler", "Accelerate")
+            next(n for n in workflow.values() if kind in n["class_type"])
+            for kind in ("KSampler", "Accelerate")
         )
         sampler["inputs"] |= changes if quality else changes | {"model": ours["inputs"]["model"]}
         ours["inputs"]["quality"] = quality or "exact"
@@ -62,8 +66,14 @@ def compare(server: Server) -> dict[str, np.ndarray]:
         result = sampled(quality)
         columns[name], plain = pictures(server, result), plain or result.seconds
         shown = likeness_of(columns[name], columns["plain"]) if quality else ""
-        said = "; ".join(" ".join([report["summary"], *report["notices"]]) for report in result.reports().values())
-        print(f"{name:6} {result.seconds:5.2f} s {plain / result.seconds:4.1f}x {shown:>10}  {said}", flush=True)
+        said = "; ".join(
+            " ".join([report["summary"], *report["notices"]])
+            for report in result.reports().values()
+        )
+        print(
+            f"{name:6} {result.seconds:5.2f} s {plain / result.seconds:4.1f}x {shown:>10}  {said}",
+            flush=True,
+        )
     return columns
 
 
@@ -74,7 +84,9 @@ def on_published_weights(flags: list[str], devices: str, file: Path, output: Pat
         print("Starting ComfyUI.", flush=True)
         with Server(Path(base), flags, packs) as server:
             for settings in real.SAMPLERS:
-                side_by_side(real.compare_sampler(server, devices, *settings)).save(output / f"real_{settings[0]}.png")
+                side_by_side(real.compare_sampler(server, devices, *settings)).save(
+                    output / f"real_{settings[0]}.png"
+                )
             side_by_side(real.compare_vae(server, devices, picture)).save(output / "real_vae.png")
     print(f"\nThe pictures are in {output / 'real_*.png'}")
 
@@ -83,22 +95,39 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py demo", description=__doc__)
     way = parser.add_mutually_exclusive_group()
     way.add_argument("--serve", action="store_true", help="then leave ComfyUI open on the workflow")
-    way.add_argument("--real", action="store_true", help="use published weights instead, a download of 480 MB")
-    parser.add_argument("--picture", metavar="FILE", help="for --real's VAE; by default, ComfyUI's example")
+    way.add_argument(
+        "--real", action="store_true", help="use published weights instead, a download of 480 MB"
+    )
+    parser.add_argument(
+        "--picture", metavar="FILE", help="for --real's VAE; by default, ComfyUI's example"
+    )
     options = parser.parse_args()
     serve, gpus = options.serve, torch.cuda.device_count()
-    flags = ["--output-directory", str(OUTPUT), "--user-directory", str(OUTPUT / "user")] if serve else []
-    flags += [] if gpus or torch.backends.mps.is_available() else ["--cpu", "--use-pytorch-cross-attention"]
+    flags = (
+        ["--output-directory", str(OUTPUT), "--user-directory", str(OUTPUT / "user")]
+        if serve
+        else []
+    )
+    flags += (
+        []
+        if gpus or torch.backends.mps.is_available()
+        else ["--cpu", "--use-pytorch-cross-attention"]
+    )
     devices = ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
     (OUTPUT / "user" if serve else OUTPUT).mkdir(parents=True, exist_ok=True)
     if options.real:
         file = options.picture or Path(os.environ["COMFYUI_PATH"], "input", "example.png")
-        return on_published_weights(flags, devices, Path(os.environ["BLOCKSTRIDE_CALLED_IN"], file), OUTPUT)
+        return on_published_weights(
+            flags, devices, Path(os.environ["BLOCKSTRIDE_CALLED_IN"], file), OUTPUT
+        )
     if options.picture:
         parser.error("--picture is for --real")
 
     print("Starting ComfyUI.", flush=True)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base, Server(Path(base), flags) as server:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base,
+        Server(Path(base), flags) as server,
+    ):
         side_by_side(compare(server)).save(OUTPUT / "demo.png")
         print(f"\nThe pictures are in {OUTPUT / 'demo.png'}")
         if serve:

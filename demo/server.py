@@ -31,7 +31,11 @@ class Result:
 
     def reports(self) -> dict[str, Any]:
         """The last report of each Blockstride node."""
-        return {node: output["blockstride"][-1] for node, output in self.outputs.items() if "blockstride" in output}
+        return {
+            node: output["blockstride"][-1]
+            for node, output in self.outputs.items()
+            if "blockstride" in output
+        }
 
 
 class Server:
@@ -51,12 +55,31 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.base, self.url, self.log = base, f"http://127.0.0.1:{port}", base / "comfyui.log"
-        command = [sys.executable, str(Path(comfyui or os.environ["COMFYUI_PATH"]) / "main.py"), "--port", str(port)]
-        command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:", "--disable-api-nodes"]
-        command += ["--disable-all-custom-nodes", "--whitelist-custom-nodes", *packs, "--disable-auto-launch", *flags]
+        command = [
+            sys.executable,
+            str(Path(comfyui or os.environ["COMFYUI_PATH"]) / "main.py"),
+            "--port",
+            str(port),
+        ]
+        command += [
+            "--base-directory",
+            str(base),
+            "--database-url",
+            "sqlite:///:memory:",
+            "--disable-api-nodes",
+        ]
+        command += [
+            "--disable-all-custom-nodes",
+            "--whitelist-custom-nodes",
+            *packs,
+            "--disable-auto-launch",
+            *flags,
+        ]
         environment = {**os.environ, "PYTHONPATH": "", "PYTHONUTF8": "1", **(env or {})}
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(command, cwd=base, env=environment, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, cwd=base, env=environment, stdout=log, stderr=log
+            )
 
     def __enter__(self) -> "Server":
         try:
@@ -77,7 +100,9 @@ class Server:
     def get(self, path: str, body: Any = None) -> bytes:
         """Posts, if there is a body."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         try:
             with _OPENER.open(request, timeout=60) as response:
                 return bytes(response.read())
@@ -96,7 +121,9 @@ class Server:
         while not (entry := json.loads(self.get(f"/history/{prompt}")).get(prompt)):
             if time.monotonic() - asked > patience:
                 raise TimeoutError(f"ComfyUI gave no result in {patience:g} s")
-            self._pause(min(1, 0.02 + (time.monotonic() - asked) / 10))  # frequent asking would slow a long run
+            self._pause(
+                min(1, 0.02 + (time.monotonic() - asked) / 10)
+            )  # frequent asking would slow a long run
         events = dict(entry["status"]["messages"])
         if error := events.get("execution_error"):
             raise Failed(f"{error['node_type']}: {error['exception_message'].strip()}")
@@ -110,5 +137,7 @@ class Server:
 
     def _pause(self, seconds: float) -> None:
         if self.process.poll() is not None:
-            raise Failed(f"ComfyUI stopped. Its log ends:\n{self.log.read_text('utf-8', 'replace')[-4000:]}")
+            raise Failed(
+                f"ComfyUI stopped. Its log ends:\n{self.log.read_text('utf-8', 'replace')[-4000:]}"
+            )
         time.sleep(seconds)

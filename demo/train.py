@@ -19,7 +19,13 @@ from safetensors.torch import save_file
 from . import scenes, vocabulary
 
 MODELS = Path(__file__).parent / "models"
-TRANSFORMER = {"dim": 128, "num_heads": 4, "ffn_dim": 384, "num_layers": 12, "text_dim": vocabulary.WIDTH}
+TRANSFORMER = {
+    "dim": 128,
+    "num_heads": 4,
+    "ffn_dim": 384,
+    "num_layers": 12,
+    "text_dim": vocabulary.WIDTH,
+}
 Loss = Callable[[], torch.Tensor]
 
 
@@ -31,9 +37,14 @@ class PatchCode:
 
         self.format = Wan21()
         factors = torch.tensor(self.format.latent_rgb_factors)  # [16, 3]
-        self.colour, self.bias = torch.linalg.pinv(factors), torch.tensor(self.format.latent_rgb_factors_bias)
+        self.colour, self.bias = (
+            torch.linalg.pinv(factors),
+            torch.tensor(self.format.latent_rgb_factors_bias),
+        )
         rng = random.Random(0)
-        detail = self._split(torch.stack([scenes.draw(rng)[0] for _ in range(512)]))[1].flatten(0, 2)
+        detail = self._split(torch.stack([scenes.draw(rng)[0] for _ in range(512)]))[1].flatten(
+            0, 2
+        )
         variance, axes = torch.linalg.eigh(detail.T @ detail / len(detail))
         unseen = torch.linalg.svd(factors).U[:, 3:]  # the directions that the preview ignores
         self.detail = (axes[:, -13:] * variance[-13:] ** -0.25) @ unseen.T * 0.9
@@ -47,7 +58,9 @@ class PatchCode:
     def __call__(self, pictures: torch.Tensor) -> torch.Tensor:
         """`[n, 3, h, w]` to the transformer's latents, `[n, 16, 1, h/8, w/8]`."""
         mean, detail = self._split(pictures)
-        return torch.movedim((mean - self.bias) @ self.colour + detail @ self.detail, -1, 1)[:, :, None]
+        return torch.movedim((mean - self.bias) @ self.colour + detail @ self.detail, -1, 1)[
+            :, :, None
+        ]
 
 
 def vae_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
@@ -58,7 +71,9 @@ def vae_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
         if isinstance(conv, torch.nn.Conv2d | torch.nn.Conv3d):
             # A single frame meets only the last time slice of a causal kernel.
             live = conv.weight.data.zero_()[:, :, -1] if conv.weight.ndim == 5 else conv.weight.data
-            live.normal_(std=(0.1 if name.endswith(("residual.6", "proj")) else 1) * live[0].numel() ** -0.5)
+            live.normal_(
+                std=(0.1 if name.endswith(("residual.6", "proj")) else 1) * live[0].numel() ** -0.5
+            )
             conv.bias.data.zero_()  # type: ignore[union-attr]
 
     def crop() -> torch.Tensor:
@@ -70,7 +85,9 @@ def vae_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
         latents = code(pictures)
         decoded = vae.decode(code.format.process_out(latents + 0.05 * torch.randn_like(latents)))
         encoded = code.format.process_in(vae.encode(pictures[:2, :, None]))
-        return F.smooth_l1_loss(decoded[:, :, 0], pictures, beta=0.1) + F.mse_loss(encoded, latents[:2])
+        return F.smooth_l1_loss(decoded[:, :, 0], pictures, beta=0.1) + F.mse_loss(
+            encoded, latents[:2]
+        )
 
     return vae, loss
 
@@ -79,10 +96,14 @@ def _look_at_neighbours(attention: Any) -> None:
     """Starts the four heads off looking one token up, down, left and right, which Wan is slow to learn unaided."""
     queries, keys = (layer.bias.data.view(4, 16, 2) for layer in (attention.q, attention.k))
     for head, offsets in enumerate(((1, 0), (-1, 0), (0, 1), (0, -1))):
-        for first_pair, offset in zip((6, 11), offsets, strict=True):  # the rope's pairs for rows and for columns
+        for first_pair, offset in zip(
+            (6, 11), offsets, strict=True
+        ):  # the rope's pairs for rows and for columns
             for pair, frequency in enumerate((1.0, 10000**-0.2), first_pair):
                 keys[head, pair] = torch.tensor((2.0, 0.0))
-                queries[head, pair] = 2 * torch.tensor((math.cos(offset * frequency), math.sin(offset * frequency)))
+                queries[head, pair] = 2 * torch.tensor(
+                    (math.cos(offset * frequency), math.sin(offset * frequency))
+                )
     attention.norm_q.weight.data.fill_(2.0)
     attention.norm_k.weight.data.fill_(2.0)
 
@@ -99,7 +120,9 @@ def flow_loss(velocity: Callable[..., torch.Tensor], rng: random.Random) -> Loss
         clean = code(torch.stack(pictures))
         noise, sigma = torch.randn_like(clean), torch.sigmoid(0.9 + 1.4 * torch.randn(len(clean)))
         noisy = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1))
-        return F.mse_loss(velocity(noisy, sigma, torch.stack([prompt(w) for w in words])), noise - clean)
+        return F.mse_loss(
+            velocity(noisy, sigma, torch.stack([prompt(w) for w in words])), noise - clean
+        )
 
     return loss
 
@@ -118,7 +141,9 @@ def transformer_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
     slow = (torch.arange(256) % 128 >= 60).float()
     model.time_embedding[0].weight.data *= slow
     model.time_embedding[0].weight.register_hook(lambda grad: grad * slow)
-    return model, flow_loss(lambda noisy, sigma, text: model(noisy, 1000 * sigma, text, transformer_options={}), rng)
+    return model, flow_loss(
+        lambda noisy, sigma, text: model(noisy, 1000 * sigma, text, transformer_options={}), rng
+    )
 
 
 def _orthogonal(matrices: torch.Tensor) -> torch.Tensor:
@@ -128,7 +153,9 @@ def _orthogonal(matrices: torch.Tensor) -> torch.Tensor:
     x = F.normalize(matrices.flatten(1)).view(matrices.shape)
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
     return x
 
 
@@ -137,7 +164,9 @@ def fit(model: torch.nn.Module, loss: Loss, steps: int) -> None:
     alike: dict[torch.Size, list[Any]] = {}
     rest: list[Any] = []
     for name, weight in model.named_parameters():
-        (alike.setdefault(weight.shape, []) if "blocks." in name and weight.ndim == 2 else rest).append(weight)
+        (
+            alike.setdefault(weight.shape, []) if "blocks." in name and weight.ndim == 2 else rest
+        ).append(weight)
     momenta = {shape: torch.zeros(len(weights), *shape) for shape, weights in alike.items()}
     adam = torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0, fused=True)
     start, total = time.monotonic(), 0.0
@@ -155,7 +184,10 @@ def fit(model: torch.nn.Module, loss: Loss, steps: int) -> None:
         model.zero_grad()
         total += value.item()
         if step % 50 == 0:
-            print(f"step {step}/{steps}  loss {total / 50:.4f}  {time.monotonic() - start:.0f} s", flush=True)
+            print(
+                f"step {step}/{steps}  loss {total / 50:.4f}  {time.monotonic() - start:.0f} s",
+                flush=True,
+            )
             total = 0.0
 
 
@@ -180,10 +212,16 @@ def main() -> None:
     parser.add_argument("part", choices=("vae", "transformer"))
     part = parser.parse_args().part
     prepare()
-    task, steps, folder = (vae_task, 2600, "vae") if part == "vae" else (transformer_task, 4500, "diffusion_models")
+    task, steps, folder = (
+        (vae_task, 2600, "vae") if part == "vae" else (transformer_task, 4500, "diffusion_models")
+    )
     model, loss = task(random.Random(1))
     fit(model, loss, steps)
-    save(model, MODELS / folder / f"blockstride_demo_{part}.safetensors", None if part == "vae" else TRANSFORMER)
+    save(
+        model,
+        MODELS / folder / f"blockstride_demo_{part}.safetensors",
+        None if part == "vae" else TRANSFORMER,
+    )
 
 
 if __name__ == "__main__":

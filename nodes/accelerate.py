@@ -41,8 +41,10 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, quality: str = "close", devices: str = "auto") -> io.NodeOutput:
-        from ..core.policy.presets import Goal
-        from ..hosts.comfy.sampling.requests import with_goal
+        from ..core.policy.presets import Preset
+        from ..hosts.comfy.sampling.requests import with_preset
 
-        goal = Goal(quality, ParallelConfig(parse_devices(devices)))
-        return io.NodeOutput(with_goal(model, goal, Reporter("Accelerate", cls.hidden.unique_id, panel=True)))
+        preset = Preset(quality, ParallelConfig(parse_devices(devices)))
+        return io.NodeOutput(
+            with_preset(model, preset, Reporter("Accelerate", cls.hidden.unique_id, panel=True))
+        )

@@ -16,7 +16,9 @@ class DemoPrompt(io.ComfyNode):  # type: ignore[misc]
             category=ADVANCED,
             description="Conditioning for Blockstride's embedded miniature, and for no other model.",
             is_dev_only=True,
-            inputs=[io.String.Input("text", multiline=True, tooltip=f"It knows these words. {words}.")],
+            inputs=[
+                io.String.Input("text", multiline=True, tooltip=f"It knows these words. {words}.")
+            ],
             outputs=[io.Conditioning.Output(tooltip="For the sampler of the demo.")],
         )
 

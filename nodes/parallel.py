@@ -15,14 +15,18 @@ Config = io.Custom("PARALLEL_CONFIG")
 
 def _degree(name: str, tooltip: str) -> Any:
     advanced = name not in ("ulysses", "cfg") or None
-    return io.Int.Input(name, default=1, min=1, max=MAX_RANKS, optional=True, tooltip=tooltip, advanced=advanced)
+    return io.Int.Input(
+        name, default=1, min=1, max=MAX_RANKS, optional=True, tooltip=tooltip, advanced=advanced
+    )
 
 
 class _NoModel:
     """The model output when there is no model input. An ExecutionBlocker's message would not reach the history."""
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError("Parallel Config has no model to pass on. Connect a model to its model input.")
+        raise AttributeError(
+            "Parallel Config has no model to pass on. Connect a model to its model input."
+        )
 
 
 class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
@@ -72,14 +76,20 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
         )  # fmt: skip
 
     @classmethod
-    def execute(cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: Any) -> io.NodeOutput:
+    def execute(
+        cls, model: Any = None, devices: str = "auto", speeds: str = "auto", **degrees: Any
+    ) -> io.NodeOutput:
         from ..hosts.comfy.sampling.requests import with_ranks
 
         config = ParallelConfig(parse_devices(devices), parse_speeds(speeds), **degrees)
         if model is None:
             link, nodes = [cls.hidden.unique_id, 1], cls.hidden.prompt.values()
-            users = {node["class_type"] for node in nodes if link in node.get("inputs", {}).values()}
-            if users - {"BlockstrideTextEncoder"}:  # which starts them itself, if its encoder is large enough
+            users = {
+                node["class_type"] for node in nodes if link in node.get("inputs", {}).values()
+            }
+            if users - {
+                "BlockstrideTextEncoder"
+            }:  # which starts them itself, if its encoder is large enough
                 pool.start_early(config)
             return io.NodeOutput(_NoModel(), config)
         reporter = Reporter("Parallel Config", cls.hidden.unique_id, panel=True)

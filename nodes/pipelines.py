@@ -49,7 +49,9 @@ class LoadPipeline(io.ComfyNode):  # type: ignore[misc]
 
 
 def _size(name: str, most: int) -> Any:
-    return io.Int.Input(name, default=0, min=0, max=most, optional=True, tooltip="0 leaves it to the pipeline.")
+    return io.Int.Input(
+        name, default=0, min=0, max=most, optional=True, tooltip="0 leaves it to the pipeline."
+    )
 
 
 class RunPipeline(io.ComfyNode):  # type: ignore[misc]
@@ -96,13 +98,26 @@ class RunPipeline(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(
-        cls, pipeline: Any, config: Any = None, speedup: float = 1.0, threshold: float = 0.0, **picture: Any
+        cls,
+        pipeline: Any,
+        config: Any = None,
+        speedup: float = 1.0,
+        threshold: float = 0.0,
+        **picture: Any,
     ) -> io.NodeOutput:
-        cache = ({"speedup": speedup} if speedup > 1 else {}) | ({"threshold": threshold} if threshold else {})
+        cache = ({"speedup": speedup} if speedup > 1 else {}) | (
+            {"threshold": threshold} if threshold else {}
+        )
         start = time.perf_counter()
-        images, parts, notices = pipelines.run(pipeline, pipelines.Picture(**picture), cache, config)
-        line = "; ".join(f"{name}: {part['summary']}" for name, part in parts.items()) or "plain run"
-        notices += [f"{name}: {notice}" for name, part in parts.items() for notice in part["notices"]]
+        images, parts, notices = pipelines.run(
+            pipeline, pipelines.Picture(**picture), cache, config
+        )
+        line = (
+            "; ".join(f"{name}: {part['summary']}" for name, part in parts.items()) or "plain run"
+        )
+        notices += [
+            f"{name}: {notice}" for name, part in parts.items() for notice in part["notices"]
+        ]
         reporter = Reporter("Run Diffusers Pipeline", cls.hidden.unique_id)
         entry = reporter.say(line, notices, {"parts": parts}, time.perf_counter() - start)
         return io.NodeOutput(images, ui={"blockstride": [entry]})

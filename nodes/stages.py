@@ -51,10 +51,14 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, samples: Any, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
+    def execute(
+        cls, samples: Any, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any
+    ) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import choice
 
-        latent = samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
+        latent = (
+            samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
+        )
         settings = Settings(config, Reporter("Parallel VAE Decode", cls.hidden.unique_id), **inputs)
         images = choice.decode(vae, latent, settings)
         return io.NodeOutput(images.flatten(0, 1) if images.ndim == 5 else images)
@@ -79,7 +83,9 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import choice
 
-        settings = Settings(config, Reporter("Parallel VAE", cls.hidden.unique_id, panel=True), **inputs)
+        settings = Settings(
+            config, Reporter("Parallel VAE", cls.hidden.unique_id, panel=True), **inputs
+        )
         return io.NodeOutput(choice.on_ranks(vae, settings))
 
 
@@ -105,11 +111,15 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
         )  # fmt: skip
 
     @classmethod
-    def execute(cls, clip: Any, config: ParallelConfig = _EVERY_GPU, smallest_gb: float = 2.0) -> io.NodeOutput:
+    def execute(
+        cls, clip: Any, config: ParallelConfig = _EVERY_GPU, smallest_gb: float = 2.0
+    ) -> io.NodeOutput:
         from ..hosts.comfy.stages import text_encoder
 
         reporter = Reporter("Parallel Text Encoder", cls.hidden.unique_id)
-        return io.NodeOutput(text_encoder.on_ranks(clip, text_encoder.Settings(config, smallest_gb, reporter)))
+        return io.NodeOutput(
+            text_encoder.on_ranks(clip, text_encoder.Settings(config, smallest_gb, reporter))
+        )
 
 
 class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
@@ -121,8 +131,12 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
             category=ADVANCED,
             description="Runs a ControlNet on the same GPUs as the model.",
             inputs=[
-                io.ControlNet.Input("control_net", tooltip="From the loader, before it is applied."),
-                _config("Gives the devices if the model runs on one GPU. Without one, every GPU is used."),
+                io.ControlNet.Input(
+                    "control_net", tooltip="From the loader, before it is applied."
+                ),
+                _config(
+                    "Gives the devices if the model runs on one GPU. Without one, every GPU is used."
+                ),
             ],
             outputs=[io.ControlNet.Output(tooltip="Link it to Apply ControlNet.")],
             hidden=[io.Hidden.unique_id],

@@ -4,9 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.optimizations.fast_attention.scheduling import METHODS, STORES, FastSettings
 from ..core.attention.sparse import SparseSettings
 from ..core.models.compiled import SIZES, CompileSettings
+from ..core.optimizations.fast_attention.scheduling import METHODS, STORES, FastSettings
 from ..hosts.comfy.models import backends
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
@@ -42,8 +42,12 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
                 tooltip="For adaptive, the share of the attention to compute. Lower is faster, and 1 changes nothing.",
             ),
         ]  # fmt: skip
-        description = "Makes each step of a long video faster, by computing only part of its attention."
-        return patch_schema("FastAttention", "Apply Fast Attention", description, widgets, ["sparse attention"])
+        description = (
+            "Makes each step of a long video faster, by computing only part of its attention."
+        )
+        return patch_schema(
+            "FastAttention", "Apply Fast Attention", description, widgets, ["sparse attention"]
+        )
 
     @classmethod
     def fingerprint_inputs(cls, plan: Any = "", **given: Any) -> str:
@@ -55,19 +59,27 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
         method: str = METHODS[0], keep: float = SparseSettings.keep,
     ) -> io.NodeOutput:  # fmt: skip
         from ..core.optimizations.fast_attention.windowed import wish_for
-        from ..hosts.comfy.sampling.requests import with_technique
+        from ..hosts.comfy.sampling.requests import with_optimization
 
-        wish = wish_for(method, keep, plan_files.text_of(plan), memory_gb, store)
-        return io.NodeOutput(with_technique(model, *wish, Reporter("Fast Attention", cls.hidden.unique_id)))
+        optimization_config = wish_for(method, keep, plan_files.text_of(plan), memory_gb, store)
+        return io.NodeOutput(
+            with_optimization(
+                model, *optimization_config, Reporter("Fast Attention", cls.hidden.unique_id)
+            )
+        )
 
 
 class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "pytorch is SDPA. One that this machine lacks gives a notice, and ComfyUI's own choice is used."
-        backend = io.Combo.Input("backend", options=backends.names(), default="pytorch", optional=True, tooltip=tooltip)
+        backend = io.Combo.Input(
+            "backend", options=backends.names(), default="pytorch", optional=True, tooltip=tooltip
+        )
         description = "Chooses the attention kernel for this model, on every GPU that runs it."
-        return patch_schema("AttentionBackend", "Attention Backend", description, [backend], ["sage", "flash"])
+        return patch_schema(
+            "AttentionBackend", "Attention Backend", description, [backend], ["sage", "flash"]
+        )
 
     @classmethod
     def validate_inputs(cls, backend: Any = None) -> bool:
@@ -77,10 +89,10 @@ class AttentionBackend(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(cls, model: Any, backend: Any = "pytorch") -> io.NodeOutput:
         from ..core.optimizations.backend import Backend
-        from ..hosts.comfy.sampling.requests import with_technique
+        from ..hosts.comfy.sampling.requests import with_optimization
 
         reporter = Reporter("Attention Backend", cls.hidden.unique_id)
-        return io.NodeOutput(with_technique(model, Backend, str(backend), reporter))
+        return io.NodeOutput(with_optimization(model, Backend, str(backend), reporter))
 
 
 class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
@@ -105,8 +117,8 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
         cls, model: Any, backend: str = "inductor", sizes: str = "auto", autotune: bool = False
     ) -> io.NodeOutput:
         from ..core.optimizations.compilation import Compilation
-        from ..hosts.comfy.sampling.requests import with_technique
+        from ..hosts.comfy.sampling.requests import with_optimization
 
         settings = CompileSettings.typed(backend, sizes, autotune)
         reporter = Reporter("Compile Blocks", cls.hidden.unique_id)
-        return io.NodeOutput(with_technique(model, Compilation, settings, reporter))
+        return io.NodeOutput(with_optimization(model, Compilation, settings, reporter))

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from comfy import samplers
 from comfy_api.latest import io, ui
 
-from ..core.optimizations.fast_attention.scheduling import FastSettings
-from ..core.optimizations.fast_attention.plan import USUAL_WINDOW
 from ..core.base.plan_format import MAX_STEPS
+from ..core.optimizations.fast_attention.plan import USUAL_WINDOW
+from ..core.optimizations.fast_attention.scheduling import FastSettings
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
@@ -70,14 +70,18 @@ def _sampling(
         return thinned(sigmas, count) if count else sigmas
 
     sampler = sampler or samplers.sampler_object(sampler_name)
-    return Job(positive, positive if negative is None else negative, latent_image, cfg, sampler, add_noise), schedule
+    return Job(
+        positive, positive if negative is None else negative, latent_image, cfg, sampler, add_noise
+    ), schedule
 
 
 def _saved(name: str, plan: Any, notices: list[str]) -> str:
     try:
         return plan_files.save(name, plan) if name else ""
     except OSError as error:  # the runs took long, and the plan is still an output
-        notices.append(f"The plan could not be saved ({error.strerror}). Copy it from this node's output.")
+        notices.append(
+            f"The plan could not be saved ({error.strerror}). Copy it from this node's output."
+        )
         return ""
 
 
@@ -89,7 +93,9 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
             tooltip="Above 0, finds the fastest plan whose latent keeps this many dB, and ignores speedup.",
         )  # fmt: skip
         tooltip = "Seeds to tune on. One more scores the plan."
-        seeds = io.Int.Input("seeds", default=2, min=1, max=32, optional=True, advanced=True, tooltip=tooltip)
+        seeds = io.Int.Input(
+            "seeds", default=2, min=1, max=32, optional=True, advanced=True, tooltip=tooltip
+        )
         return io.Schema(
             node_id="BlockstrideTuneCache",
             display_name="Tune Cache",
@@ -109,8 +115,8 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         cls, model: Any, speedup: float = 2.0, psnr_floor: float = 0.0, save_as: str = "", first_seed: int = 0,
         seeds: int = 2, **sampling: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        from ..core.optimizations.step_cache.tuner import Tuner
         from ..core.base.chart import as_image, chart
+        from ..core.optimizations.step_cache.tuner import Tuner
         from ..hosts.comfy.sampling.workload import is_flow, setup_of
         from ..hosts.comfy.tuning.runs import Runs
 
@@ -123,14 +129,32 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
 
         lines = {"tuned plan": [(point.plan.speedup, point.psnr) for point in curve]}
         lines["fewer steps"] = [(point.plan.speedup, point.fewer_steps) for point in curve]
-        title, ring = f"{setup.model}, {setup.sampler}, {setup.steps} steps", (plan.speedup, chosen.psnr)
-        picture = as_image(chart(title, ("times fewer model calls", "PSNR of the latent, dB"), lines, ring))
-        line = f"{plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give {chosen.fewer_steps:.1f} dB"
-        figures = {"speedup": plan.speedup, "psnr": chosen.psnr, "plan": plan.to_json(), "file": saved, "curve": lines}
-        entry = Reporter("Tune Cache", cls.hidden.unique_id, panel=True).say(
-            f"{line}, saved as {saved}" if saved else line, notices, figures, time.perf_counter() - start
+        title, ring = (
+            f"{setup.model}, {setup.sampler}, {setup.steps} steps",
+            (plan.speedup, chosen.psnr),
         )
-        return io.NodeOutput(plan.to_json(), picture, ui=ui.PreviewImage(picture).as_dict() | {"blockstride": [entry]})
+        picture = as_image(
+            chart(title, ("times fewer model calls", "PSNR of the latent, dB"), lines, ring)
+        )
+        line = f"{plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give {chosen.fewer_steps:.1f} dB"
+        figures = {
+            "speedup": plan.speedup,
+            "psnr": chosen.psnr,
+            "plan": plan.to_json(),
+            "file": saved,
+            "curve": lines,
+        }
+        entry = Reporter("Tune Cache", cls.hidden.unique_id, panel=True).say(
+            f"{line}, saved as {saved}" if saved else line,
+            notices,
+            figures,
+            time.perf_counter() - start,
+        )
+        return io.NodeOutput(
+            plan.to_json(),
+            picture,
+            ui=ui.PreviewImage(picture).as_dict() | {"blockstride": [entry]},
+        )
 
 
 class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
@@ -177,12 +201,31 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
 
         start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
         job, schedule = _sampling(model, **sampling)
-        found = calibrate(model, job, schedule(None), first_seed, window, threshold, saving, share_branches, memory_gb)
+        found = calibrate(
+            model,
+            job,
+            schedule(None),
+            first_seed,
+            window,
+            threshold,
+            saving,
+            share_branches,
+            memory_gb,
+        )
         plan, saved = found.plan.to_json(), _saved(name, found.plan, found.notices)
         line = f"threshold {found.threshold:.3f} saves {found.saved:.0%} of the self-attention at {found.psnr:.1f} dB"
-        figures = {"threshold": found.threshold, "saved": found.saved, "psnr": found.psnr, "plan": plan, "file": saved}
+        figures = {
+            "threshold": found.threshold,
+            "saved": found.saved,
+            "psnr": found.psnr,
+            "plan": plan,
+            "file": saved,
+        }
         entry = Reporter("Calibrate Attention", cls.hidden.unique_id).say(
-            f"{line}, saved as {saved}" if saved else line, found.notices, figures, time.perf_counter() - start
+            f"{line}, saved as {saved}" if saved else line,
+            found.notices,
+            figures,
+            time.perf_counter() - start,
         )
         return io.NodeOutput(plan, ui={"blockstride": [entry]})
 
@@ -195,7 +238,11 @@ class LoadCachePlan(io.ComfyNode):  # type: ignore[misc]
             display_name="Load Plan",
             category=ADVANCED,
             description="Reads a plan that Tune Cache or Calibrate Attention saved in user/blockstride/plans.",
-            inputs=[io.Combo.Input("name", options=plan_files.names(), tooltip="The name that it was saved as.")],
+            inputs=[
+                io.Combo.Input(
+                    "name", options=plan_files.names(), tooltip="The name that it was saved as."
+                )
+            ],
             outputs=[io.String.Output(display_name="plan", tooltip=_PLAN_TIP)],
         )
 

@@ -19,7 +19,13 @@ class WarmUpSteps(io.ComfyNode):  # type: ignore[misc]
             is_dev_only=True,
             inputs=[
                 io.Model.Input("model", tooltip="The model on its way to a sampler."),
-                io.Int.Input("steps", default=3, min=1, max=warm_up.MAX_STEPS, tooltip="The most steps that run."),
+                io.Int.Input(
+                    "steps",
+                    default=3,
+                    min=1,
+                    max=warm_up.MAX_STEPS,
+                    tooltip="The most steps that run.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="For the sampler.")],
         )

@@ -27,11 +27,23 @@ from .graph import Graph
 
 FAULTS = ROOT / "testbed" / "faults"
 PHASES = "start", "load", "step", "decode"
-CAUSES = {"raise": "planted fault", "kill": "signal 9", "stop": "no sign of life", "memory": "OutOfMemoryError"}
+CAUSES = {
+    "raise": "planted fault",
+    "kill": "signal 9",
+    "stop": "no sign of life",
+    "memory": "OutOfMemoryError",
+}
 CAUSES |= {"hang": "froze for"}
 FREEZE_SECONDS = 6
 _LAYOUTS = "ulysses", "ring", "tensor", "pipeline", "cfg", "data"
-_GROWTH = {"host MB": 40, "host handles": 2, "host threads": 2, "rank MB": 40, "rank handles": 2, "shared MB": 0.1}
+_GROWTH = {
+    "host MB": 40,
+    "host handles": 2,
+    "host threads": 2,
+    "rank MB": 40,
+    "rank handles": 2,
+    "shared MB": 0.1,
+}
 
 
 class Wrong(AssertionError):
@@ -62,9 +74,14 @@ class Prompt:
     def workflow(self, plain: bool = False) -> Any:
         graph, decode = Graph(), {}
         model = graph.add(
-            "LoraLoaderModelOnly", model=graph.model("wan"), lora_name="wan.safetensors", strength_model=self.lora
+            "LoraLoaderModelOnly",
+            model=graph.model("wan"),
+            lora_name="wan.safetensors",
+            strength_model=self.lora,
         )
-        model = graph.add("BlockstrideDBCache", model=model, threshold=9.0) if self.cached else model
+        model = (
+            graph.add("BlockstrideDBCache", model=model, threshold=9.0) if self.cached else model
+        )
         if not plain:
             degrees = {"devices": ",".join(["cpu"] * self.ranks), self.axis: self.ranks}
             model = graph.add("BlockstrideParallelConfig", model=model, **degrees)
@@ -105,14 +122,19 @@ class Campaign:
         if (key := replace(prompt, axis="", ranks=1)) not in self._plain:
             self._plain[key] = self._picture(prompt.workflow(plain=True))[0]
         picture, reports = self._picture(prompt.workflow())
-        self.figures["largest error"].append(error := float((picture - self._plain[key]).abs().max()))
+        self.figures["largest error"].append(
+            error := float((picture - self._plain[key]).abs().max())
+        )
         _require(error < 1e-4, f"the picture is off by {error}")
         return reports
 
     def clean(self, prompt: Prompt) -> None:
         reports = self._compared(prompt)
         for node in ("BlockstrideParallelConfig", "BlockstrideVAEDecode"):
-            _require(len(reports[node]["devices"]) == prompt.ranks, f"the ranks were not used: {reports[node]}")
+            _require(
+                len(reports[node]["devices"]) == prompt.ranks,
+                f"the ranks were not used: {reports[node]}",
+            )
 
     def fault(self, prompt: Prompt, phase: str, kind: str) -> None:
         if phase == "start":  # a rank that dies while idle is replaced without a word
@@ -132,9 +154,13 @@ class Campaign:
             struck, message = json.loads((self._orders / "struck").read_text()), str(error)
         (self._orders / "struck").unlink()
         (entry,) = json.loads(self._server.get("/history?max_items=1")).values()
-        seconds = dict(entry["status"]["messages"])["execution_error"]["timestamp"] / 1000 - struck["time"]
+        seconds = (
+            dict(entry["status"]["messages"])["execution_error"]["timestamp"] / 1000
+            - struck["time"]
+        )
         _require(
-            f"rank {struck['rank']} on cpu failed" in message and CAUSES[kind] in message, f"the error is {message}"
+            f"rank {struck['rank']} on cpu failed" in message and CAUSES[kind] in message,
+            f"the error is {message}",
         )
         frozen = kind in ("stop", "hang")
         self.figures["seconds past the freeze limit" if frozen else "seconds to the error"].append(
@@ -144,8 +170,13 @@ class Campaign:
         _require(not any(map(_alive, self._host.children())), "a rank outlived the error")
 
     def cancel(self, prompt: Prompt, delay: float) -> None:
-        ranks, name = set(self._host.children()), self._server.submit(replace(prompt, steps=2000).workflow())
-        _until(lambda: json.loads(self._server.get("/queue"))["queue_running"], "the prompt's start")
+        ranks, name = (
+            set(self._host.children()),
+            self._server.submit(replace(prompt, steps=2000).workflow()),
+        )
+        _until(
+            lambda: json.loads(self._server.get("/queue"))["queue_running"], "the prompt's start"
+        )
         time.sleep(delay)
         asked = time.time()
         self._server.get("/interrupt", {})
@@ -153,7 +184,9 @@ class Campaign:
             self._server.wait(name, patience=120)
         events = dict(json.loads(self._server.get(f"/history/{name}"))[name]["status"]["messages"])
         _require("execution_interrupted" in events, f"the cancelled prompt ended with {events}")
-        self.figures["seconds to cancel"].append(seconds := events["execution_interrupted"]["timestamp"] / 1000 - asked)
+        self.figures["seconds to cancel"].append(
+            seconds := events["execution_interrupted"]["timestamp"] / 1000 - asked
+        )
         _require(seconds < 2, f"the cancel took {seconds:.1f} s")
         _require(all(map(_alive, ranks)), "a cancel ended a rank")
 
@@ -161,7 +194,10 @@ class Campaign:
         time.sleep(0.1)  # ranks tidy up after the prompt
         ranks = self._host.children()[:2]
         mapped = (
-            one for process in (self._host, *ranks) for one in process.memory_maps() if "shm/blockstride" in one.path
+            one
+            for process in (self._host, *ranks)
+            for one in process.memory_maps()
+            if "shm/blockstride" in one.path
         )
         files = (path for folder in self._shared_folders() for path in folder.iterdir())
         return {
@@ -170,7 +206,10 @@ class Campaign:
             "host threads": self._host.num_threads() - 3 * len(self._host.children()),
             "rank MB": max(rank.memory_info().rss for rank in ranks) / 1e6,
             "rank handles": max(rank.num_fds() for rank in ranks),
-            "shared MB": (sum(path.stat().st_size for path in files) + sum(one.size for one in mapped)) / 1e6,
+            "shared MB": (
+                sum(path.stat().st_size for path in files) + sum(one.size for one in mapped)
+            )
+            / 1e6,
         }
 
     def _shared_folders(self) -> set[Path]:
@@ -179,7 +218,8 @@ class Campaign:
     def check_leftovers(self) -> None:
         _until(lambda: not any(map(_alive, self.seen)), "the end of the ranks", 10)
         _require(
-            not self._shared_folders() and not list(self._orders.parent.glob("temporary/blockstride-*")),
+            not self._shared_folders()
+            and not list(self._orders.parent.glob("temporary/blockstride-*")),
             "a folder was left",
         )
 
@@ -198,13 +238,22 @@ def run(folder: Path, prompts: int, faults: int, seed: int) -> dict[str, Any]:
     """Faults fall in the first three quarters, so that one pool lives through the last."""
     chance, kinds, usages = random.Random(seed), _faults(), dict[int, dict[str, float]]()
     models.wan(
-        folder / "models/diffusion_models/wan.safetensors", dim=96, num_heads=3, ffn_dim=192, num_layers=4, text_dim=16
+        folder / "models/diffusion_models/wan.safetensors",
+        dim=96,
+        num_heads=3,
+        ffn_dim=192,
+        num_layers=4,
+        text_dim=16,
     )
     models.wan_vae(folder / "models/vae/wan.safetensors", 8)
     models.lora(folder / "models/loras/wan.safetensors", "blocks.0.self_attn.v", 96, 96)
     for name in ("orders", "temporary"):
         (folder / name).mkdir()
-    env = {"PYTHONPATH": str(FAULTS), "RIG_FAULTS": str(folder / "orders"), "TMPDIR": str(folder / "temporary")}
+    env = {
+        "PYTHONPATH": str(FAULTS),
+        "RIG_FAULTS": str(folder / "orders"),
+        "TMPDIR": str(folder / "temporary"),
+    }
     env |= {"BLOCKSTRIDE_FREEZE_SECONDS": str(FREEZE_SECONDS), "OMP_NUM_THREADS": "1"}
     struck = set(chance.sample(range(prompts * 3 // 4), faults))
     cancelled = set(chance.sample(sorted(set(range(prompts - 1)) - struck), -(-prompts // 10)))
@@ -231,11 +280,23 @@ def run(folder: Path, prompts: int, faults: int, seed: int) -> dict[str, Any]:
                 raise Wrong(f"Prompt {number}, {prompt}, fault {fault}: {error}\n{log}") from error
     campaign.check_leftovers()
     found: dict[str, Any] = {name: max(values) for name, values in campaign.figures.items()}
-    found |= {"pictures": len(usages), "faults": faults, "cancels": len(cancelled), "processes": len(campaign.seen)}
-    for name in _GROWTH:  # the host from its second eighth on, and the last pool from its second third
-        start, width = (prompts * 5 // 6, prompts // 12) if name.startswith("rank") else (prompts // 8, prompts // 8)
+    found |= {
+        "pictures": len(usages),
+        "faults": faults,
+        "cancels": len(cancelled),
+        "processes": len(campaign.seen),
+    }
+    for (
+        name
+    ) in _GROWTH:  # the host from its second eighth on, and the last pool from its second third
+        start, width = (
+            (prompts * 5 // 6, prompts // 12)
+            if name.startswith("rank")
+            else (prompts // 8, prompts // 8)
+        )
         early, late = (
-            [one[name] for at, one in usages.items() if low <= at < low + width] for low in (start, prompts - width)
+            [one[name] for at, one in usages.items() if low <= at < low + width]
+            for low in (start, prompts - width)
         )
         if min(len(early), len(late)) >= 5:
             found[name] = statistics.median(early), statistics.median(late)
@@ -252,8 +313,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         found = run(Path(folder), options.prompts, options.faults, options.seed)
     for name, value in found.items():
-        print(f"{name:32}" + (f"{value[0]:.5g} early, {value[1]:.5g} late" if name in _GROWTH else f"{value:.3g}"))
-    if grown := [name for name, most in _GROWTH.items() if name in found and found[name][1] - found[name][0] > most]:
+        print(
+            f"{name:32}"
+            + (f"{value[0]:.5g} early, {value[1]:.5g} late" if name in _GROWTH else f"{value:.3g}")
+        )
+    if grown := [
+        name
+        for name, most in _GROWTH.items()
+        if name in found and found[name][1] - found[name][0] > most
+    ]:
         raise SystemExit(f"These grew: {', '.join(grown)}.")
 
 

@@ -31,9 +31,24 @@ _PIXELS = {
     "pixel_hidden_size": 4,
 }
 _CASCADE = {"c_cond": 64, "c_hidden": [64, 64], "nhead": [4, 4], "blocks": [[1, 1], [1, 1]]}
-_NERF: dict[str, Any] = {"nerf_hidden_size": 16, "nerf_mlp_ratio": 2, "nerf_depth": 1, "nerf_max_freqs": 2}
-_NERF |= {"image_model": "chroma_radiance", "in_channels": 3, "out_channels": 3, "nerf_final_head_type": "linear"}
-_NERF |= {"nerf_embedder_dtype": None, "use_x0": False, "use_sequential_txt_ids": False, "nerf_tile_size": 512}
+_NERF: dict[str, Any] = {
+    "nerf_hidden_size": 16,
+    "nerf_mlp_ratio": 2,
+    "nerf_depth": 1,
+    "nerf_max_freqs": 2,
+}
+_NERF |= {
+    "image_model": "chroma_radiance",
+    "in_channels": 3,
+    "out_channels": 3,
+    "nerf_final_head_type": "linear",
+}
+_NERF |= {
+    "nerf_embedder_dtype": None,
+    "use_x0": False,
+    "use_sequential_txt_ids": False,
+    "nerf_tile_size": 512,
+}
 _DECODER = {
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -41,7 +56,13 @@ _DECODER = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-_VISION = {"hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "depth": 1, "deepstack_visual_indexes": []}
+_VISION = {
+    "hidden_size": 32,
+    "num_heads": 2,
+    "intermediate_size": 32,
+    "depth": 1,
+    "deepstack_visual_indexes": [],
+}
 OTHERS = {
     "Stable_Cascade_C": _Known(_CASCADE | {"c_clip_text": 256, "c_clip_text_pooled": 768}),
     "StableAudio3": _Known(
@@ -57,7 +78,11 @@ OTHERS = {
     "HunyuanDiT": _Known(
         {"hidden_size": 352, "text_len": 7},
         (),
-        {"conditioning_mt5xl": noise(1, 256, 256), "attention_mask_mt5xl": values([1] * 256), **_MASK},
+        {
+            "conditioning_mt5xl": noise(1, 256, 256),
+            "attention_mask_mt5xl": values([1] * 256),
+            **_MASK,
+        },
     ),
     "GenmoMochi": _Known(
         {
@@ -84,11 +109,19 @@ OTHERS = {
         text=16,
     ),
     "ZImagePixelSpace": _Known(
-        {"decoder_in_channels": 12, "in_channels": 3, "patch_size": 2, "z_image_modulation": True, "n_kv_heads": 4}
+        {
+            "decoder_in_channels": 12,
+            "in_channels": 3,
+            "patch_size": 2,
+            "z_image_modulation": True,
+            "n_kv_heads": 4,
+        }
     ),
     "PixelDiTT2I": _Known(_PIXELS, (96, 112)),
     "PiD": _Known(
-        _PIXELS | {"lq_hidden_dim": 32}, (96, 128), {"lq_latent": noise(1, 16, 3, 4), "degrade_sigma": values(0.0)}
+        _PIXELS | {"lq_hidden_dim": 32},
+        (96, 128),
+        {"lq_latent": noise(1, 16, 3, 4), "degrade_sigma": values(0.0)},
     ),
     "WAN21_CausalAR_T2V": _Known(_WAN),
     "WAN21_HuMo": _Known(_WAN),
@@ -96,7 +129,9 @@ OTHERS = {
     "WAN22_WanDancer": _Known(_WAN),
     "Hunyuan3Dv2mini": _Known(),
     "Hunyuan3Dv2_1": _Known(),
-    "TripoSplat": _Known({"num_heads": 4, "model_channels": 256, "q_token_length": 48}, more=[(1, 48, 16), (1, 1, 5)]),
+    "TripoSplat": _Known(
+        {"num_heads": 4, "model_channels": 256, "q_token_length": 48}, more=[(1, 48, 16), (1, 1, 5)]
+    ),
     "HiDream": _Known(
         {
             "patch_size": 2,
@@ -112,14 +147,21 @@ OTHERS = {
         {"conditioning_llama3": noise(1, 1, 7, 256)},
     ),
     "SeedVR2": _Known(
-        {"norm_eps": 1e-5, "num_layers": 2, "mlp_type": "swiglu"}, (), {"condition": noise(1, 17, 3, 8, 12)}
+        {"norm_eps": 1e-5, "num_layers": 2, "mlp_type": "swiglu"},
+        (),
+        {"condition": noise(1, 17, 3, 8, 12)},
     ),
     "ChromaRadiance": _Known(MINIATURES["chroma"].config | _NERF, text=16),
     "ACEStep": _Known(
-        {"patch_size": [16, 1], "lyric_hidden_size": 1024}, (16, 40), {"conditioning_lyrics": values([1, 2, 3])}, 768
+        {"patch_size": [16, 1], "lyric_hidden_size": 1024},
+        (16, 40),
+        {"conditioning_lyrics": values([1, 2, 3])},
+        768,
     ),
     "ACEStep15": _Known(
-        {"encoder_num_heads": 4, "encoder_hidden_size": 512}, (50,), {"conditioning_lyrics": noise(1, 5, 256)}
+        {"encoder_num_heads": 4, "encoder_hidden_size": 512},
+        (50,),
+        {"conditioning_lyrics": noise(1, 5, 256)},
     ),
     "Boogu": _Known({"multiple_of": 16}, (), _MASK),
     "HiDreamO1": _Known(
@@ -142,5 +184,11 @@ def miniature(name: str) -> Miniature:
     kind = host.latent_format
     latent = 1, kind.latent_channels, *(known.latent or _SIZES[kind.latent_dimensions])
     return Miniature(
-        name, config, "", known.more or [latent], text=known.text, stock=False, always=dict(known.conditioning)
+        name,
+        config,
+        "",
+        known.more or [latent],
+        text=known.text,
+        stock=False,
+        always=dict(known.conditioning),
     )

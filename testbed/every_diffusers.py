@@ -17,14 +17,19 @@ from .shrinking import defaults, fitted, shrunk
 NAMES = sorted(
     name
     for name in dir(diffusers)
-    if re.search("Transformer|DiT", name) and not re.search("Pipeline|Output|Flax|Block|ControlNet|Vae|Proteina", name)
+    if re.search("Transformer|DiT", name)
+    and not re.search("Pipeline|Output|Flax|Block|ControlNet|Vae|Proteina", name)
 )
 TEXT, FRAMES, HEIGHT, WIDTH = 7, 3, 8, 12
 TOKENS = HEIGHT * WIDTH
 Width = Callable[[str], int]
 
 _CLIP = FRAMES, HEIGHT, WIDTH
-_STILLS, _BY_PATCH, _GRID = {"patch_size": 2, "in_channels": 4}, TOKENS // 4, {"num_frames": 2, "height": 6, "width": 8}
+_STILLS, _BY_PATCH, _GRID = (
+    {"patch_size": 2, "in_channels": 4},
+    TOKENS // 4,
+    {"num_frames": 2, "height": 6, "width": 8},
+)
 _COG = {"use_rotary_positional_embeddings": True}
 _CONFIGS: dict[str, dict[str, Any]] = {
     "AuraFlow": {"attention_head_dim": 32, "caption_projection_dim": 128},
@@ -34,7 +39,12 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "DreamLite": {"in_channels": 32, "cross_attention_dim": 16},
     "EasyAnimate": _STILLS | {"out_channels": 4},
     "HiDreamImage": _STILLS
-    | {"caption_channels": [32, 32], "llama_layers": [0] * 4, "attention_head_dim": 32, "axes_dims_rope": (16, 8, 8)},
+    | {
+        "caption_channels": [32, 32],
+        "llama_layers": [0] * 4,
+        "attention_head_dim": 32,
+        "axes_dims_rope": (16, 8, 8),
+    },
     "HunyuanVideoFramepack": {"has_clean_x_embedder": True, "has_image_proj": True},
     "HunyuanDiT": _STILLS
     | {
@@ -47,7 +57,12 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "KandinskyS2V": {"enable_framepack": False},
     "Latte": MINIATURES["latte"].config,
     "LTX2Video": {"audio_cross_attention_dim": 256},
-    "LuminaNextDiT": {"num_kv_heads": 2, "hidden_size": 288, "cross_attention_dim": 64, "ffn_dim_multiplier": 1.0},
+    "LuminaNextDiT": {
+        "num_kv_heads": 2,
+        "hidden_size": 288,
+        "cross_attention_dim": 64,
+        "ffn_dim_multiplier": 1.0,
+    },
     "OmniGen": {
         "rope_scaling": {"long_factor": [1.0] * 48, "short_factor": [1.0] * 48},
         "vocab_size": 32,
@@ -71,9 +86,14 @@ def _places(count: int, axes: int) -> Tensor:
 def _packed(image: int, sound: int = 0) -> dict[str, Any]:
     """Of MiniMax, whose text, picture and sound are one sequence."""
     text, picture, audio = torch.arange(total := TEXT + image + sound).split([TEXT, image, sound])
-    found = {"timestep_indices": torch.zeros(total).long(), "token_tags": (torch.arange(total) < TEXT).long()}
+    found = {
+        "timestep_indices": torch.zeros(total).long(),
+        "token_tags": (torch.arange(total) < TEXT).long(),
+    }
     found |= {"position_ids": _places(total, 3), "text_indices": text}
-    return found | ({"video_indices": picture, "audio_indices": audio} if sound else {"image_indices": picture})
+    return found | (
+        {"video_indices": picture, "audio_indices": audio} if sound else {"image_indices": picture}
+    )
 
 
 def _ropes(*lengths: int) -> list[Tensor]:
@@ -84,9 +104,15 @@ def _kandinsky(width: Width) -> dict[str, Any]:
     return {"visual_rope_pos": _ropes(FRAMES, HEIGHT // 2, WIDTH // 2)}
 
 
-_BOTH_TIMES = {"timestep": torch.full((1, FRAMES), 500.0), "r_timestep": torch.full((1, FRAMES), 300.0)}
+_BOTH_TIMES = {
+    "timestep": torch.full((1, FRAMES), 500.0),
+    "r_timestep": torch.full((1, FRAMES), 300.0),
+}
 _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
-    "AceStep": lambda width: {"hidden_states": noise(1, TOKENS, 64), "context_latents": noise(1, TOKENS, 128)},
+    "AceStep": lambda width: {
+        "hidden_states": noise(1, TOKENS, 64),
+        "context_latents": noise(1, TOKENS, 128),
+    },
     "AnyFlow": lambda width: _BOTH_TIMES,
     "AnyFlowFAR": lambda width: _BOTH_TIMES | {"chunk_partition": [1, 2]},
     "BriaFibo": lambda width: {"text_encoder_layers": [noise(1, TEXT, width("layer"))] * 4},
@@ -104,7 +130,9 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
             "vision_timesteps": torch.full((_BY_PATCH,), 500.0),
             "vision_noisy_frame_indexes": [torch.arange(1)],
         }
-        | dict.fromkeys(["vision_sequence_indexes", "vision_mse_loss_indexes"], TEXT + torch.arange(_BY_PATCH))
+        | dict.fromkeys(
+            ["vision_sequence_indexes", "vision_mse_loss_indexes"], TEXT + torch.arange(_BY_PATCH)
+        )
     ),
     "KandinskyS2V": lambda width: (
         _kandinsky(width)
@@ -169,15 +197,23 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
         "segment_ids": torch.ones(1, TOKENS).long(),
         "indicator": 2 + (torch.arange(TOKENS) < TEXT)[None].long(),
     },
-    "JoyImageEditPlus": lambda width: {"hidden_states": noise(1, _BY_PATCH, 16, 1, 2, 2), "shape_list": [[(1, 4, 6)]]},
+    "JoyImageEditPlus": lambda width: {
+        "hidden_states": noise(1, _BY_PATCH, 16, 1, 2, 2),
+        "shape_list": [[(1, 4, 6)]],
+    },
     "Kandinsky5": lambda width: (
-        _kandinsky(width) | {"text_rope_pos": torch.arange(TEXT), "hidden_states": noise(1, *_CLIP, 4)}
+        _kandinsky(width)
+        | {"text_rope_pos": torch.arange(TEXT), "hidden_states": noise(1, *_CLIP, 4)}
     ),
     "Kandinsky6": lambda width: (
-        _kandinsky(width) | {"hidden_states": noise(1, *_CLIP, 33), "audio_hidden_states": noise(1, 9, 20)}
+        _kandinsky(width)
+        | {"hidden_states": noise(1, *_CLIP, 33), "audio_hidden_states": noise(1, 9, 20)}
     ),
     "Kandinsky6SR": lambda width: {"hidden_states": noise(1, 1, 8, 16, 129)},
-    "Krea2": lambda width: {"encoder_hidden_states": noise(1, TEXT, 2, 256), "position_ids": _places(TEXT + TOKENS, 3)},
+    "Krea2": lambda width: {
+        "encoder_hidden_states": noise(1, TEXT, 2, 256),
+        "position_ids": _places(TEXT + TOKENS, 3),
+    },
     "LTXVideo": lambda width: _GRID,
     "LTX2Video": lambda width: _GRID | {"audio_num_frames": TEXT},
     "Latte": lambda width: {"encoder_attention_mask": None},
@@ -186,7 +222,9 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
         "cross_attention_kwargs": {},
     },
     "MiniMaxH3": lambda width: _packed(TOKENS, TEXT) | {"hidden_states": noise(1, TOKENS, 96)},
-    "MiniMaxH3Image": lambda width: _packed(TOKENS) | {"hidden_states": noise(1, TOKENS, 96), "pdd_step_index": 0},
+    "MiniMaxH3Image": lambda width: (
+        _packed(TOKENS) | {"hidden_states": noise(1, TOKENS, 96), "pdd_step_index": 0}
+    ),
     "MiniMaxMusic3": lambda width: {"encoder_hidden_states": noise(1, TOKENS, 256)},
     "NucleusMoEImage": lambda width: {"img_shapes": [(1, HEIGHT, WIDTH)]},
     "OmniGen": lambda width: {
@@ -202,18 +240,31 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
         "img_shapes": [[(1, HEIGHT, WIDTH)]],
         "img_mask": torch.arange(TEXT + _BY_PATCH)[None] >= TEXT,
     },
-    "SanaWM": lambda width: {"timestep": torch.full((1, 1, FRAMES), 500.0), "camera_conditions": noise(1, FRAMES, 20)},
-    "SanaWMLTX2Refiner": lambda width: {"video_rotary_emb": (noise(1, TOKENS, 512).cos(), noise(1, TOKENS, 512).sin())},
+    "SanaWM": lambda width: {
+        "timestep": torch.full((1, 1, FRAMES), 500.0),
+        "camera_conditions": noise(1, FRAMES, 20),
+    },
+    "SanaWMLTX2Refiner": lambda width: {
+        "video_rotary_emb": (noise(1, TOKENS, 512).cos(), noise(1, TOKENS, 512).sin())
+    },
     "StableAudio": lambda width: {"global_hidden_states": noise(1, 1, 256)},
     "StableAudio3": lambda width: {"global_hidden_states": noise(1, width("global"))},
-    "Temporal": lambda width: {"hidden_states": noise(8, 32, 3, 4), "num_frames": 8, "encoder_hidden_states": None},
+    "Temporal": lambda width: {
+        "hidden_states": noise(8, 32, 3, 4),
+        "num_frames": 8,
+        "encoder_hidden_states": None,
+    },
     "WanAnimate": lambda width: {
         "pose_hidden_states": noise(1, 16, FRAMES - 1, HEIGHT, WIDTH),
         "face_pixel_values": noise(1, 3, 5, 16, 16),
         "encoder_hidden_states_image": noise(1, 257, width("image")),
     },
     "WanVACE": lambda width: {"control_hidden_states": noise(1, 96, *_CLIP)},
-    "ZImage": lambda width: {"x": [noise(16, 1, 16, 16)], "t": torch.tensor([0.5]), "cap_feats": [noise(TEXT, 256)]},
+    "ZImage": lambda width: {
+        "x": [noise(16, 1, 16, 16)],
+        "t": torch.tensor([0.5]),
+        "cap_feats": [noise(TEXT, 256)],
+    },
 }
 _LATENTS: tuple[Callable[[int], tuple[int, ...]], ...] = (
     lambda channels: (1, TOKENS, channels),
@@ -223,7 +274,14 @@ _LATENTS: tuple[Callable[[int], tuple[int, ...]], ...] = (
     lambda channels: (1, FRAMES, HEIGHT, WIDTH, channels),
     lambda channels: (1, channels, TOKENS),
 )
-_ALWAYS = "encoder_hidden_states", "timestep", "pooled_projections", "img_ids", "txt_ids", "encoder_attention_mask"
+_ALWAYS = (
+    "encoder_hidden_states",
+    "timestep",
+    "pooled_projections",
+    "img_ids",
+    "txt_ids",
+    "encoder_attention_mask",
+)
 
 
 def _argument(name: str, width: Width, config: Any) -> Any:
@@ -242,14 +300,17 @@ def _argument(name: str, width: Width, config: Any) -> Any:
 def miniature(name: str) -> tuple[Any, dict[str, Any]]:
     """The model and its arguments."""
     kind = getattr(diffusers, name)
-    short = re.sub(r"(Transformer|DiT(?=Model))?(\dD)?(Model)?$|^Transformer", "", name).removesuffix("Model")
+    short = re.sub(
+        r"(Transformer|DiT(?=Model))?(\dD)?(Model)?$|^Transformer", "", name
+    ).removesuffix("Model")
     own = _CONFIGS.get(short, {})
     model = randomised(kind(**shrunk(defaults(kind) | own) | own))
     parameters = list(inspect.signature(kind.forward).parameters.values())[2:]
     names = [
         one.name
         for one in parameters
-        if one.name in _ALWAYS or (one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD)
+        if one.name in _ALWAYS
+        or (one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD)
     ]
     names += ["guidance"] * bool(model.config.get("guidance_embeds"))
     errors = []
@@ -258,7 +319,11 @@ def miniature(name: str) -> tuple[Any, dict[str, Any]]:
         def call(width: Width, latent: Any = latent) -> dict[str, Any]:
             given: dict[str, Any] = _CALLS[short](width) if short in _CALLS else {}
             channels = model.config.get("in_channels") or width("latent")
-            arguments = {next(iter(list(inspect.signature(kind.forward).parameters)[1:])): noise(*latent(channels))}
+            arguments = {
+                next(iter(list(inspect.signature(kind.forward).parameters)[1:])): noise(
+                    *latent(channels)
+                )
+            }
             arguments |= {
                 one: _argument(one.replace("guidance", "timestep"), width, model.config)
                 for one in names

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
 from ..core.comm.layout import Degrees
+from ..core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
 from ..dev import ROOT
 from . import plain, table
 
@@ -38,7 +38,9 @@ _MODES = {
 
 def excess(result: Tensor, usual: Tensor, exact: Tensor) -> float:
     """How many times as far from `exact` it is as `usual` is."""
-    return float(((result.float() - exact).norm() / (usual.float() - exact).norm()).nan_to_num(torch.inf))
+    return float(
+        ((result.float() - exact).norm() / (usual.float() - exact).norm()).nan_to_num(torch.inf)
+    )
 
 
 def _row(name: str, figures: list[float]) -> Row:
@@ -62,9 +64,13 @@ def with_torch(ranks: plain.Ranks, count: int) -> Iterator[Row]:
         print(name, flush=True)
         yield _row(f"{name}, on each axis", list(figures(run, plain.layouts(count))))
     yield _row(
-        "PipeFusion, on an unchanged input", list(figures(plain.Case(still=True), [{"pipeline": 2, "bands": 3}]))
+        "PipeFusion, on an unchanged input",
+        list(figures(plain.Case(still=True), [{"pipeline": 2, "bands": 3}])),
     )
-    decodes = (ranks.decode(*one) for one in ((torch.bfloat16, count), (torch.bfloat16, 1), (torch.float32, 1)))
+    decodes = (
+        ranks.decode(*one)
+        for one in ((torch.bfloat16, count), (torch.bfloat16, 1), (torch.float32, 1))
+    )
     yield _row("A decoder in bands", [excess(*decodes)])
 
 
@@ -81,7 +87,10 @@ def in_comfyui(devices: tuple[str, ...], arguments: list[str], results: table.Ta
             outcomes[name][report.outcome] += report.when == "call" or report.failed
             figures[name] += [value for _, value in report.user_properties]
             worst = f"{max(figures[name]):.2f}" if figures[name] else ""
-            results.put(name, (f"ComfyUI: {name}", outcomes[name]["passed"], outcomes[name]["failed"], worst))
+            results.put(
+                name,
+                (f"ComfyUI: {name}", outcomes[name]["passed"], outcomes[name]["failed"], worst),
+            )
             if report.failed:
                 with failures.open("a", encoding="utf-8") as file:
                     print(report.nodeid, report.longreprtext, "", sep="\n", file=file)
@@ -89,7 +98,9 @@ def in_comfyui(devices: tuple[str, ...], arguments: list[str], results: table.Ta
     os.environ["BLOCKSTRIDE_TEST_DEVICES"] = ",".join(devices[:2])
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a machine's own Python may hold any
     os.chdir(ROOT)
-    code = pytest.main(["tests/hosts/comfy/test_gpu.py", "-v", "-p", "no:cacheprovider", *arguments], [Collector()])
+    code = pytest.main(
+        ["tests/hosts/comfy/test_gpu.py", "-v", "-p", "no:cacheprovider", *arguments], [Collector()]
+    )
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         results.put("pytest", ("ComfyUI: pytest did not finish", 0, 1, ""))
     return bool(code == pytest.ExitCode.OK)
@@ -109,7 +120,9 @@ def main() -> None:
                 failed += row[2]
     except Exception as error:  # ComfyUI's cases still have something to tell
         traceback.print_exc()
-        results.put("torch", (f"With torch alone: {' '.join(repr(error).split())}", 0, failed := 1, ""))
+        results.put(
+            "torch", (f"With torch alone: {' '.join(repr(error).split())}", 0, failed := 1, "")
+        )
     failed += not (options.torch_only or in_comfyui(devices, rest, results))
     results.finish()
     sys.exit(bool(failed))

@@ -30,13 +30,24 @@ class Graph:
 
     def latent(self, *shape: int, scale: float = 0.0) -> Link:
         """Never served from ComfyUI's cache, so all that follows it runs again."""
-        return self.add("RigLatent", shape=" ".join(map(str, shape)), scale=scale, nonce=uuid.uuid4().hex)
+        return self.add(
+            "RigLatent", shape=" ".join(map(str, shape)), scale=scale, nonce=uuid.uuid4().hex
+        )
 
     def pixels(self, *shape: int) -> Link:
         """As fresh as a latent."""
         return self.add("RigPixels", shape=" ".join(map(str, shape)), nonce=uuid.uuid4().hex)
 
-    def sample(self, model: Link, positive: Link, negative: Link, latent: Link, **settings: Any) -> Link:
-        usual = {"seed": 1, "steps": 3, "cfg": 2.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    def sample(
+        self, model: Link, positive: Link, negative: Link, latent: Link, **settings: Any
+    ) -> Link:
+        usual = {
+            "seed": 1,
+            "steps": 3,
+            "cfg": 2.0,
+            "sampler_name": "euler",
+            "scheduler": "simple",
+            "denoise": 1.0,
+        }
         links = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
         return self.add("KSampler", **links, **usual | settings)

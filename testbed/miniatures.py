@@ -43,64 +43,215 @@ _STILL_REFERENCE = {"reference_latents": [noise(1, 16, 6, 6)]}
 _FRAME_REFERENCE = {"reference_latents": [noise(1, 16, 1, 6, 6)]}
 _AT_ZERO = {"reference_latents_method": "index_timestep_zero"}
 
-_FLUX = {"image_model": "flux", "hidden_size": 384, "num_heads": 3, "depth": 2, "depth_single_blocks": 2}
-_FLUX |= {"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": 16, "patch_size": 2}
+_FLUX = {
+    "image_model": "flux",
+    "hidden_size": 384,
+    "num_heads": 3,
+    "depth": 2,
+    "depth_single_blocks": 2,
+}
+_FLUX |= {
+    "in_channels": 16,
+    "out_channels": 16,
+    "vec_in_dim": 768,
+    "context_in_dim": 16,
+    "patch_size": 2,
+}
 _FLUX |= {"mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True}
 _FLUX_1 = _FLUX | {"guidance_embed": True, "txt_ids_dims": []}
-_FLUX_2 = _FLUX_1 | {"image_model": "flux2", "in_channels": 128, "out_channels": 128, "patch_size": 1, "mlp_ratio": 3.0}
-_FLUX_2 |= {"axes_dim": [32] * 4, "global_modulation": True, "mlp_silu_act": True, "qkv_bias": False}
+_FLUX_2 = _FLUX_1 | {
+    "image_model": "flux2",
+    "in_channels": 128,
+    "out_channels": 128,
+    "patch_size": 1,
+    "mlp_ratio": 3.0,
+}
+_FLUX_2 |= {
+    "axes_dim": [32] * 4,
+    "global_modulation": True,
+    "mlp_silu_act": True,
+    "qkv_bias": False,
+}
 _FLUX_2 |= {"ops_bias": False, "vec_in_dim": None, "guidance_embed": False}
-_FLUX_SIZE = {"hidden_size": 3072, "num_heads": 24, "depth": 19, "depth_single_blocks": 38, "context_in_dim": 4096}
-_CHROMA = _FLUX | {"image_model": "chroma", "in_channels": 64, "out_channels": 64, "txt_ids_dims": []}
+_FLUX_SIZE = {
+    "hidden_size": 3072,
+    "num_heads": 24,
+    "depth": 19,
+    "depth_single_blocks": 38,
+    "context_in_dim": 4096,
+}
+_CHROMA = _FLUX | {
+    "image_model": "chroma",
+    "in_channels": 64,
+    "out_channels": 64,
+    "txt_ids_dims": [],
+}
 _CHROMA |= {"in_dim": 64, "out_dim": 384, "hidden_dim": 64, "n_layers": 1}
-_HUNYUAN = _FLUX | {"image_model": "hunyuan_video", "patch_size": [1, 2, 2], "guidance_embed": True, "byt5": False}
-_HUNYUAN |= {"meanflow": False, "meanflow_sum": False, "use_cond_type_embedding": False, "vision_in_dim": None}
-_HUNYUAN_15 = _HUNYUAN | {"in_channels": 65, "out_channels": 32, "patch_size": [1, 1, 1], "vec_in_dim": None}
+_HUNYUAN = _FLUX | {
+    "image_model": "hunyuan_video",
+    "patch_size": [1, 2, 2],
+    "guidance_embed": True,
+    "byt5": False,
+}
+_HUNYUAN |= {
+    "meanflow": False,
+    "meanflow_sum": False,
+    "use_cond_type_embedding": False,
+    "vision_in_dim": None,
+}
+_HUNYUAN_15 = _HUNYUAN | {
+    "in_channels": 65,
+    "out_channels": 32,
+    "patch_size": [1, 1, 1],
+    "vec_in_dim": None,
+}
 _HUNYUAN_15 |= {"depth": 3, "depth_single_blocks": 0, "byt5": True, "use_cond_type_embedding": True}
 _HUNYUAN_15 |= {"vision_in_dim": 1152, "guidance_embed": False}
 
-_WAN = {"image_model": "wan2.1", "dim": 96, "num_heads": 3, "ffn_dim": 128, "num_layers": 6, "text_dim": 16}
+_WAN = {
+    "image_model": "wan2.1",
+    "dim": 96,
+    "num_heads": 3,
+    "ffn_dim": 128,
+    "num_layers": 6,
+    "text_dim": 16,
+}
 _WAN_SIZE = {"dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40, "text_dim": 4096}
 _START = {"concat_latent_image": noise(1, 16, 3, 6, 10)}
 _WAN_REFERENCE = {"reference_latents": [noise(1, 16, 1, 6, 10)]}
 
 
-def _wan(host: str, scenes: dict[str, Any], latent: Sequence[Shape] = _CLIP, **config: Any) -> Miniature:
+def _wan(
+    host: str, scenes: dict[str, Any], latent: Sequence[Shape] = _CLIP, **config: Any
+) -> Miniature:
     return Miniature(host, _WAN | config, "blocks.1.ffn.0", latent, _WAN_SIZE, scenes)
 
 
 _LTX = {"image_model": "ltxv", "num_layers": 3, "num_attention_heads": 3, "attention_head_dim": 32}
 _LTX |= {"cross_attention_dim": 96, "caption_channels": 48}
-_LTX_2 = _LTX | {"image_model": "ltxav", "audio_num_attention_heads": 2, "audio_attention_head_dim": 32}
-_LTX_2 |= {"audio_cross_attention_dim": 64, "connector_num_attention_heads": 2, "connector_attention_head_dim": 24}
+_LTX_2 = _LTX | {
+    "image_model": "ltxav",
+    "audio_num_attention_heads": 2,
+    "audio_attention_head_dim": 32,
+}
+_LTX_2 |= {
+    "audio_cross_attention_dim": 64,
+    "connector_num_attention_heads": 2,
+    "connector_attention_head_dim": 24,
+}
 _LTX_2 |= {"rope_type": "split", "cross_attention_adaln": True, "apply_gated_attention": True}
-_LTX_SCENES: dict[str, Any] = {"frames": {"mask": "frames"}, "inpaint": {"mask": "pixels"}, "guide": {"guide": 0.6}}
+_LTX_SCENES: dict[str, Any] = {
+    "frames": {"mask": "frames"},
+    "inpaint": {"mask": "pixels"},
+    "guide": {"guide": 0.6},
+}
 _LTX_LAYER = "transformer_blocks.1.ff.net.2"
 
-_MINIMAX = {"image_model": "minimax_h3", "hidden_size": 96, "num_layers": 3, "num_attention_heads": 3, "text_dim": 16}
+_MINIMAX = {
+    "image_model": "minimax_h3",
+    "hidden_size": 96,
+    "num_layers": 3,
+    "num_attention_heads": 3,
+    "text_dim": 16,
+}
 _MINIMAX |= {"attention_head_dim": 32, "ffn_hidden_size": 128, "rope_inv_freq_len": 4}
 _MINIMAX |= {"time_embed_hidden_size": 64, "time_embed_dim": 32}
 _KEYFRAME = {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": noise(1, 24, 1, 6, 10)}]}
 _SOUND = {"minimax_refs": [{"kind": "audio", "ref_audio_t": 3, "audio_latent": noise(1, 32, 2, 3)}]}
 
-_LUMINA = {"image_model": "lumina2", "in_channels": 16, "dim": 288, "n_layers": 3, "n_heads": 6, "n_kv_heads": 3}
-_LUMINA |= {"cap_feat_dim": 16, "qk_norm": True, "axes_dims": [16, 16, 16], "ffn_dim_multiplier": 1.0}
-_Z_IMAGE = _LUMINA | {"n_kv_heads": 6, "z_image_modulation": True, "time_scale": 1000.0, "pad_tokens_multiple": 4}
-_QWEN = {"image_model": "qwen_image", "num_layers": 3, "num_attention_heads": 3, "attention_head_dim": 32}
+_LUMINA = {
+    "image_model": "lumina2",
+    "in_channels": 16,
+    "dim": 288,
+    "n_layers": 3,
+    "n_heads": 6,
+    "n_kv_heads": 3,
+}
+_LUMINA |= {
+    "cap_feat_dim": 16,
+    "qk_norm": True,
+    "axes_dims": [16, 16, 16],
+    "ffn_dim_multiplier": 1.0,
+}
+_Z_IMAGE = _LUMINA | {
+    "n_kv_heads": 6,
+    "z_image_modulation": True,
+    "time_scale": 1000.0,
+    "pad_tokens_multiple": 4,
+}
+_QWEN = {
+    "image_model": "qwen_image",
+    "num_layers": 3,
+    "num_attention_heads": 3,
+    "attention_head_dim": 32,
+}
 _QWEN |= {"axes_dims_rope": [8, 12, 12], "joint_attention_dim": 16}
-_KREA = {"image_model": "krea2", "features": 512, "heads": 4, "kvheads": 2, "layers": 3, "txtlayers": 2, "txtdim": 80}
-_SD3: dict[str, Any] = {"in_channels": 16, "depth": 3, "input_size": None, "adm_in_channels": 768, "qk_norm": "rms"}
+_KREA = {
+    "image_model": "krea2",
+    "features": 512,
+    "heads": 4,
+    "kvheads": 2,
+    "layers": 3,
+    "txtlayers": 2,
+    "txtdim": 80,
+}
+_SD3: dict[str, Any] = {
+    "in_channels": 16,
+    "depth": 3,
+    "input_size": None,
+    "adm_in_channels": 768,
+    "qk_norm": "rms",
+}
 _SD3 |= {"num_patches": 256, "pos_embed_max_size": 16, "x_block_self_attn_layers": [0, 1]}
-_SD3 |= {"context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": 16, "out_features": 192}}}
-_PIXART = {"image_model": "pixart_sigma", "hidden_size": 96, "num_heads": 3, "depth": 3, "caption_channels": 16}
+_SD3 |= {
+    "context_embedder_config": {
+        "target": "torch.nn.Linear",
+        "params": {"in_features": 16, "out_features": 192},
+    }
+}
+_PIXART = {
+    "image_model": "pixart_sigma",
+    "hidden_size": 96,
+    "num_heads": 3,
+    "depth": 3,
+    "caption_channels": 16,
+}
 _PIXART |= {"micro_condition": False, "pe_interpolation": 1}
 
-_COSMOS = {"image_model": "cosmos_predict2", "max_img_h": 16, "max_img_w": 16, "max_frames": 4, "in_channels": 16}
-_COSMOS |= {"out_channels": 16, "patch_spatial": 2, "patch_temporal": 1, "model_channels": 96, "num_blocks": 4}
-_COSMOS |= {"num_heads": 3, "crossattn_emb_channels": 16, "pos_emb_cls": "rope3d", "use_adaln_lora": True}
+_COSMOS = {
+    "image_model": "cosmos_predict2",
+    "max_img_h": 16,
+    "max_img_w": 16,
+    "max_frames": 4,
+    "in_channels": 16,
+}
+_COSMOS |= {
+    "out_channels": 16,
+    "patch_spatial": 2,
+    "patch_temporal": 1,
+    "model_channels": 96,
+    "num_blocks": 4,
+}
+_COSMOS |= {
+    "num_heads": 3,
+    "crossattn_emb_channels": 16,
+    "pos_emb_cls": "rope3d",
+    "use_adaln_lora": True,
+}
 _QWEN_21 = {"image_model": "qwen_image21", "in_channels": 128, "out_channels": 128, "num_layers": 3}
-_QWEN_21 |= {"num_attention_heads": 3, "attention_head_dim": 32, "axes_dims_rope": [8, 12, 12], "context_in_dim": 16}
-_FLUX_3 = {"image_model": "flux3", "hidden_size": 384, "num_heads": 3, "depth": 1, "depth_single_blocks": 3}
+_QWEN_21 |= {
+    "num_attention_heads": 3,
+    "attention_head_dim": 32,
+    "axes_dims_rope": [8, 12, 12],
+    "context_in_dim": 16,
+}
+_FLUX_3 = {
+    "image_model": "flux3",
+    "hidden_size": 384,
+    "num_heads": 3,
+    "depth": 1,
+    "depth_single_blocks": 3,
+}
 _PACKED, _PACKED_REFERENCE = [(1, 128, 5, 7)], {"reference_latents": [noise(1, 128, 3, 3)]}
 _POSE = {"pose_video_latent": noise(1, 16, 2, 6, 10)}
 
@@ -216,21 +367,59 @@ WITH_RECORD = {
     ),
 }  # fmt: skip
 
-_AURA = {"dim": 96, "n_layers": 5, "n_double_layers": 2, "n_heads": 3, "global_conddim": 96, "cond_seq_dim": 16}
-_KANDINSKY = {"image_model": "kandinsky5", "in_text_dim": 16, "time_dim": 32, "model_dim": 128, "ff_dim": 128}
+_AURA = {
+    "dim": 96,
+    "n_layers": 5,
+    "n_double_layers": 2,
+    "n_heads": 3,
+    "global_conddim": 96,
+    "cond_seq_dim": 16,
+}
+_KANDINSKY = {
+    "image_model": "kandinsky5",
+    "in_text_dim": 16,
+    "time_dim": 32,
+    "model_dim": 128,
+    "ff_dim": 128,
+}
 _KANDINSKY |= {"num_visual_blocks": 4}
-_OMNIGEN = {"image_model": "omnigen2", "hidden_size": 96, "num_layers": 6, "num_attention_heads": 4, "num_kv_heads": 2}
+_OMNIGEN = {
+    "image_model": "omnigen2",
+    "hidden_size": 96,
+    "num_layers": 6,
+    "num_attention_heads": 4,
+    "num_kv_heads": 2,
+}
 _OMNIGEN |= {"text_feat_dim": 16, "axes_dim_rope": (8, 8, 8)}
-_ERNIE = {"image_model": "ernie", "hidden_size": 128, "num_attention_heads": 1, "num_layers": 4, "text_in_dim": 16}
+_ERNIE = {
+    "image_model": "ernie",
+    "hidden_size": 128,
+    "num_attention_heads": 1,
+    "num_layers": 4,
+    "text_in_dim": 16,
+}
 _ERNIE |= {"ffn_hidden_size": 128}
 
 WITHOUT_RECORD = {
-    "auraflow": Miniature("AuraFlow", _AURA, "single_layers.1.mlp.c_fc1", [(1, 4, 10, 14)], stock=False),
+    "auraflow": Miniature(
+        "AuraFlow", _AURA, "single_layers.1.mlp.c_fc1", [(1, 4, 10, 14)], stock=False
+    ),
     "cosmos": Miniature("CosmosT2IPredict2", _COSMOS, "blocks.2.mlp.layer1", _FRAME, stock=False),
     "kandinsky": Miniature(
-        "Kandinsky5", _KANDINSKY, "visual_transformer_blocks.2.feed_forward.in_layer", _CLIP, stock=False
+        "Kandinsky5",
+        _KANDINSKY,
+        "visual_transformer_blocks.2.feed_forward.in_layer",
+        _CLIP,
+        stock=False,
     ),
-    "omnigen": Miniature("Omnigen2", _OMNIGEN, "layers.2.feed_forward.linear_1", _STILL, stock=False, always=_UNPADDED),
+    "omnigen": Miniature(
+        "Omnigen2",
+        _OMNIGEN,
+        "layers.2.feed_forward.linear_1",
+        _STILL,
+        stock=False,
+        always=_UNPADDED,
+    ),
     "ernie": Miniature("ErnieImage", _ERNIE, "layers.2.mlp.up_proj", [(1, 128, 5, 7)], stock=False),
 }
 MINIATURES = WITH_RECORD | WITHOUT_RECORD

@@ -24,7 +24,10 @@ from comfy.utils import load_torch_file  # noqa: E402
 from .miniatures import WITH_RECORD, Miniature  # noqa: E402
 
 Weights = dict[str, torch.Tensor]
-DEMO = Path(__file__).parents[1] / "demo/models/diffusion_models/blockstride_demo_transformer.safetensors"
+DEMO = (
+    Path(__file__).parents[1]
+    / "demo/models/diffusion_models/blockstride_demo_transformer.safetensors"
+)
 _BUILD = {"operations": disable_weight_init, "dtype": torch.float32}
 
 
@@ -53,7 +56,12 @@ def save(path: Path, weights: Weights, config: dict[str, Any] | None = None) -> 
 
 
 def _flux_config(heads: int, double: int, single: int, text: int) -> dict[str, Any]:
-    sizes = {"hidden_size": 128 * heads, "num_heads": heads, "depth": double, "depth_single_blocks": single}
+    sizes = {
+        "hidden_size": 128 * heads,
+        "num_heads": heads,
+        "depth": double,
+        "depth_single_blocks": single,
+    }
     return WITH_RECORD["flux1"].config | sizes | {"context_in_dim": text} | _BUILD
 
 
@@ -63,18 +71,28 @@ def flux(path: Path, heads: int, double: int, single: int, text: int) -> None:
 
 def flux_controlnet(path: Path, heads: int, text: int, double: int = 1, single: int = 1) -> None:
     weights = randomised(ControlNetFlux(**_flux_config(heads, double, single, text)))
-    save(path, {name.replace("_norm.weight", "_norm.scale"): value for name, value in weights.items()})
+    save(
+        path,
+        {name.replace("_norm.weight", "_norm.scale"): value for name, value in weights.items()},
+    )
 
 
 def qwen_controlnet(path: Path, heads: int, head_width: int) -> None:
     from comfy.ldm.qwen_image.controlnet import QwenImageFunControlNetModel
 
-    save(path, randomised(QwenImageFunControlNetModel(132, heads * head_width, heads, head_width, **_BUILD)))
+    save(
+        path,
+        randomised(
+            QwenImageFunControlNetModel(132, heads * head_width, heads, head_width, **_BUILD)
+        ),
+    )
 
 
 def wan(path: Path, vace_layers: int = 0, half: bool = False, **config: Any) -> None:
     vace = {"vace_layers": vace_layers, "vace_in_dim": 96}
-    weights = randomised(VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD))
+    weights = randomised(
+        VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD)
+    )
     save(path, {name: value.half() if half else value for name, value in weights.items()}, config)
 
 
@@ -85,10 +103,19 @@ def wan_vae(path: Path, width: int) -> None:
 
 def flux_vae(path: Path, width: int, encoder: bool = False) -> None:
     """The real one's width is 128, and the encoder has no other."""
-    shape = {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
-    weights = randomised(Decoder(ch=width, z_channels=16, in_channels=3, out_ch=3, **shape), "decoder.")
+    shape = {
+        "ch_mult": [1, 2, 4, 4],
+        "num_res_blocks": 2,
+        "attn_resolutions": [],
+        "resolution": 256,
+    }
+    weights = randomised(
+        Decoder(ch=width, z_channels=16, in_channels=3, out_ch=3, **shape), "decoder."
+    )
     if encoder:
-        weights |= randomised(Encoder(ch=128, z_channels=16, in_channels=3, out_ch=3, **shape), "encoder.")
+        weights |= randomised(
+            Encoder(ch=128, z_channels=16, in_channels=3, out_ch=3, **shape), "encoder."
+        )
     weights["decoder.conv_out.weight"] *= 0.5  # so that few pixels clip
     save(path, weights)
 
@@ -99,7 +126,9 @@ def rough(path: Path, jitter: float = 0.03) -> None:
     first, generator = weights["time_embedding.0.weight"].float(), torch.Generator().manual_seed(1)
     sigmas = torch.linspace(0, 1, 1001)
     waves = sinusoidal_embedding_1d(256, 1000 * sigmas).float()
-    swing = torch.view_as_real(torch.polar(torch.exp(-(((sigmas - 0.75) / 0.13) ** 2)), sigmas * 2 * torch.pi / 0.2))
+    swing = torch.view_as_real(
+        torch.polar(torch.exp(-(((sigmas - 0.75) / 0.13) ** 2)), sigmas * 2 * torch.pi / 0.2)
+    )
     fitted = torch.linalg.solve(waves.T @ waves + 0.1 * torch.eye(256), waves.T @ swing)
     change = 4 * torch.randn(len(first), 2, generator=generator) @ fitted.T
     change += jitter * torch.randn(first.shape, generator=generator)
@@ -109,7 +138,9 @@ def rough(path: Path, jitter: float = 0.03) -> None:
 
 def lora(path: Path, layer: str, outputs: int, inputs: int, model: str = "diffusion_model") -> None:
     generator = torch.Generator().manual_seed(outputs + inputs)
-    up, down = (0.1 * torch.randn(shape, generator=generator) for shape in ((outputs, 4), (4, inputs)))
+    up, down = (
+        0.1 * torch.randn(shape, generator=generator) for shape in ((outputs, 4), (4, inputs))
+    )
     save(path, {f"{model}.{layer}.lora_up.weight": up, f"{model}.{layer}.lora_down.weight": down})
 
 
@@ -120,9 +151,13 @@ def host(name: str) -> Any:
 def build(name: str, config: dict[str, Any], device: str = "cpu") -> Any:
     """ComfyUI's model around a transformer whose weights are not set."""
     settings = host(name)(config)
-    settings.unet_config |= {name: one for name, one in config.items() if name in settings.unet_config}
+    settings.unet_config |= {
+        name: one for name, one in config.items() if name in settings.unet_config
+    }
     settings.set_inference_dtype(torch.float32, None)
-    with mock.patch.object(torch.nn.Module, "load_state_dict"):  # some take small embedders from the file
+    with mock.patch.object(
+        torch.nn.Module, "load_state_dict"
+    ):  # some take small embedders from the file
         return settings.get_model({}, device=torch.device(device))
 
 
@@ -131,17 +166,31 @@ def miniature(folder: Path, name: str, spec: Miniature) -> None:
     transformer = build(spec.host, spec.config).diffusion_model
     save(folder / "diffusion_models" / f"{name}.safetensors", randomised(transformer), spec.config)
     if spec.layer:
-        lora(folder / "loras" / f"{name}.safetensors", spec.layer, *transformer.get_submodule(spec.layer).weight.shape)
+        lora(
+            folder / "loras" / f"{name}.safetensors",
+            spec.layer,
+            *transformer.get_submodule(spec.layer).weight.shape,
+        )
 
 
 def quantised(source: Path, path: Path, format: str, **options: Any) -> None:
     """A copy of a model with its blocks' matrices in one of ComfyUI's formats."""
     weights, metadata = load_torch_file(str(source), return_metadata=True)
-    in_blocks = [name for name, one in weights.items() if name.partition(".")[0].endswith("blocks") and one.ndim == 2]
-    for name in (name for name in in_blocks if not (options.get("convrot") and weights[name].shape[1] % 256)):
+    in_blocks = [
+        name
+        for name, one in weights.items()
+        if name.partition(".")[0].endswith("blocks") and one.ndim == 2
+    ]
+    for name in (
+        name for name in in_blocks if not (options.get("convrot") and weights[name].shape[1] % 256)
+    ):
         layout = QUANT_ALGOS[format]["comfy_tensor_layout"]
         scale = {"scale": "recalculate"} if format.startswith("float8") else {}
-        weights |= QuantizedTensor.from_float(weights[name], layout, **scale, **options).state_dict(name)
+        weights |= QuantizedTensor.from_float(weights[name], layout, **scale, **options).state_dict(
+            name
+        )
         description = json.dumps({"format": format, **options}).encode()
-        weights[name.replace(".weight", ".comfy_quant")] = torch.tensor(list(description), dtype=torch.uint8)
+        weights[name.replace(".weight", ".comfy_quant")] = torch.tensor(
+            list(description), dtype=torch.uint8
+        )
     save_file({name: value.contiguous() for name, value in weights.items()}, path, metadata)

@@ -29,7 +29,9 @@ def randomised(model: Any) -> Any:
         new = torch.randn(weight.shape, generator=generator)
         small = name.endswith(("bias", "table"))
         flat = weight.ndim < 2 or name.endswith("gamma")
-        weight.data = 0.2 * new if small else 1 + 0.1 * new if flat else new * weight[0].numel() ** -0.5
+        weight.data = (
+            0.2 * new if small else 1 + 0.1 * new if flat else new * weight[0].numel() ** -0.5
+        )
     return model.eval()
 
 
@@ -59,8 +61,16 @@ class Miniature:
         kind = getattr(diffusers, pipeline or self.pipeline)
         torch.manual_seed(0)
         transformer: nn.Module = randomised(getattr(diffusers, self.model)(**self.config))
-        needed = (name for name, one in inspect.signature(kind).parameters.items() if one.default is one.empty)
-        given = {"transformer": transformer, "scheduler": getattr(diffusers, self.scheduler)(), **parts}
+        needed = (
+            name
+            for name, one in inspect.signature(kind).parameters.items()
+            if one.default is one.empty
+        )
+        given = {
+            "transformer": transformer,
+            "scheduler": getattr(diffusers, self.scheduler)(),
+            **parts,
+        }
         pipe = kind(**dict.fromkeys(needed) | given)
         pipe.set_progress_bar_config(disable=True)
         return pipe
@@ -83,8 +93,18 @@ class Miniature:
 _TWO_KINDS = _HEADS | {"num_layers": 2, "num_single_layers": 2}
 _FLUX = _TWO_KINDS | {"in_channels": 16, "joint_attention_dim": WIDTH}
 _MASK = "prompt_attention_mask"
-_BASIC = _HEADS | {"in_channels": 4, "out_channels": 8, "cross_attention_dim": 48, "caption_channels": WIDTH}
-_BASIC |= {"sample_size": 12, "patch_size": 2, "norm_type": "ada_norm_single", "attention_bias": True}
+_BASIC = _HEADS | {
+    "in_channels": 4,
+    "out_channels": 8,
+    "cross_attention_dim": 48,
+    "caption_channels": WIDTH,
+}
+_BASIC |= {
+    "sample_size": 12,
+    "patch_size": 2,
+    "norm_type": "ada_norm_single",
+    "attention_bias": True,
+}
 _OLD = {"negative_prompt": None, "guidance_scale": 2.0, "clean_caption": False}
 _WAN = _HEADS | {"text_dim": WIDTH, "ffn_dim": 96, "num_layers": 4}
 
@@ -145,14 +165,25 @@ MINIATURES = {
 }  # fmt: skip
 
 _NARROW = {"block_out_channels": (8, 8, 8, 8), "layers_per_block": 1, "norm_num_groups": 4}
-_PICTURES = _NARROW | {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+_PICTURES = _NARROW | {
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+}
 VAES: dict[str, dict[str, Any]] = {
     "AutoencoderKL": _PICTURES | {"latent_channels": 4, "shift_factor": 0.1},
     "AutoencoderKLFlux2": _PICTURES | {"latent_channels": 4},
     "AutoencoderKLWan": {"base_dim": 4, "num_res_blocks": 1},
     "AutoencoderKLQwenImage": {"base_dim": 4, "num_res_blocks": 1},
-    "AutoencoderKLLTXVideo": {"latent_channels": 8, "block_out_channels": (8,) * 4, "layers_per_block": (1,) * 5}
-    | {"decoder_block_out_channels": (8,) * 4, "decoder_layers_per_block": (1,) * 5, "patch_size": 1},
+    "AutoencoderKLLTXVideo": {
+        "latent_channels": 8,
+        "block_out_channels": (8,) * 4,
+        "layers_per_block": (1,) * 5,
+    }
+    | {
+        "decoder_block_out_channels": (8,) * 4,
+        "decoder_layers_per_block": (1,) * 5,
+        "patch_size": 1,
+    },
     "AutoencoderKLHunyuanVideo": _NARROW,
     "AutoencoderKLCogVideoX": _NARROW | {"sample_height": 64, "sample_width": 64},
 }
@@ -176,13 +207,16 @@ _RENAMED = {
 
 def demo() -> Any:
     """The embedded model as a WanPipeline, which gives latents for `vocabulary.embed`'s embeddings."""
-    weights = load_file(next(Path(__file__).parents[1].glob("demo/models/diffusion_models/*.safetensors")))
-    config = {"num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 384, "num_layers": 12}
-    pipe = Miniature("WanPipeline", "WanTransformer3DModel", config | {"text_dim": vocabulary.WIDTH}, _texts).build(
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=8.0)
+    weights = load_file(
+        next(Path(__file__).parents[1].glob("demo/models/diffusion_models/*.safetensors"))
     )
+    config = {"num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 384, "num_layers": 12}
+    pipe = Miniature(
+        "WanPipeline", "WanTransformer3DModel", config | {"text_dim": vocabulary.WIDTH}, _texts
+    ).build(scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=8.0))
     renamed = {
-        reduce(lambda name, pair: name.replace(*pair), _RENAMED.items(), name): one for name, one in weights.items()
+        reduce(lambda name, pair: name.replace(*pair), _RENAMED.items(), name): one
+        for name, one in weights.items()
     }
     pipe.transformer.load_state_dict(renamed)
     return pipe

@@ -11,29 +11,28 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..core.optimizations.fast_attention.scheduling import FastSettings
-from ..core.optimizations.fast_attention.plan import FULL, USUAL_WINDOW, WINDOW, AttentionPlan
-from ..core.models.block_hooks import Layer
-from ..core.optimizations.block_cache.settings import BlockSettings
+from ..core.base.model_call import Label
+from ..core.base.plan_format import Setup
+from ..core.base.shards import Span, shares
 from ..core.comm import cards
 from ..core.comm.layout import Layout, ParallelConfig
-from ..core.comm.mesh import Team
-from ..core.base.shards import Span, shares
+from ..core.comm.mesh import Members, ModelGroup
+from ..core.models.block_hooks import BlockHook
+from ..core.optimizations.block_cache.optimization import BlockCache
+from ..core.optimizations.block_cache.settings import BlockSettings
+from ..core.optimizations.fast_attention.plan import FULL, USUAL_WINDOW, WINDOW, AttentionPlan
+from ..core.optimizations.fast_attention.scheduling import FastSettings
+from ..core.optimizations.fast_attention.windowed import FastAttention
 from ..core.parallel.tensor import Exchanges
 from ..core.parallel.vae_bands import ROW_AXIS, Bands
 from ..core.parallel.weight_shares import Share, cut_layer, keep_only
-from ..core.base.plan_format import Setup
-from ..core.base.model_call import Label
-from ..core.runtime.adapter import Adapter, Pass, Work
+from ..core.runtime.adapter import Adapter, ForwardPass, PreparedCall
 from ..core.runtime.host import Host, HostCall
+from ..core.runtime.optimization import PARALLEL, OptimizationConfig
 from ..core.runtime.placement import Placement
-from ..core.session.run import Run
-from ..core.runtime.optimization import PARALLEL, Wish
 from ..core.runtime.workload import Workload
-from ..core.optimizations.block_cache.optimization import BlockCache
-from ..core.optimizations.fast_attention.windowed import FastAttention
+from ..core.session.run import Run
 from ..core.workers.pool import Pool
-from ..core.comm.mesh import Members
 from ..core.workers.rank import Rank
 from ..core.workers.worker import members
 from .plain_model import FAMILY, Block, Routing, Transformer
@@ -69,7 +68,10 @@ class Result:
 
 def _transformer(case: Case, device: Any) -> Transformer:
     torch.manual_seed(0)
-    return Transformer(Block(case.heads, case.heads * case.head_width, case.hidden).to(device, case.dtype), case.depth)
+    return Transformer(
+        Block(case.heads, case.heads * case.head_width, case.hidden).to(device, case.dtype),
+        case.depth,
+    )
 
 
 class PlainAdapter(Adapter):
@@ -78,29 +80,42 @@ class PlainAdapter(Adapter):
     def __init__(self, case: Case, share: Share | None, rank: Rank | torch.device) -> None:
         device = rank.device if isinstance(rank, Rank) else rank
         self.model, self.share = _transformer(case, device), share
-        self._inputs = torch.randn(3, 1, math.prod(case.grid), case.heads * case.head_width).to(device, case.dtype)
+        self._inputs = torch.randn(3, 1, math.prod(case.grid), case.heads * case.head_width).to(
+            device, case.dtype
+        )
         if share:
             keep_only(self.model, share, cut_layer)
             self.exchanges = Exchanges(self.model, share.slices)
 
-    def work(self, payload: tuple[float, bool], team: Team) -> Work:
+    def work(self, payload: tuple[float, bool], model_group: ModelGroup) -> PreparedCall:
         (sigma, whole), (noise, picture, place) = payload, self._inputs
 
-        def inside(stack: ExitStack, one: Pass) -> list[Layer]:
+        def inside(stack: ExitStack, one: ForwardPass) -> list[BlockHook]:
             return [Routing(one.sharding, one.attention)] if one.sharding or one.attention else []
 
-        return Work(
-            lambda x: self.model(x, place)[:, : None if whole else 1], (picture.lerp(noise, sigma),), {}, inside
+        return PreparedCall(
+            lambda x: self.model(x, place)[:, : None if whole else 1],
+            (picture.lerp(noise, sigma),),
+            {},
+            inside,
         )
 
 
 class PlainWorkload(Workload):
-    family, no_record, flow, guided = FAMILY, "", True, False
+    spec, why_no_spec, flow, guided = FAMILY, "", True, False
     batch = conditionings = at_once = 1
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self.model, self.device, self.dtype = case, _transformer(case, "meta"), device, case.dtype
-        self.setup, self.fingerprint = Setup("plain", "euler", torch.linspace(1, 0, case.steps + 1).tolist()), case.grid
+        self.case, self.model, self.device, self.dtype = (
+            case,
+            _transformer(case, "meta"),
+            device,
+            case.dtype,
+        )
+        self.setup, self.fingerprint = (
+            Setup("plain", "euler", torch.linspace(1, 0, case.steps + 1).tolist()),
+            case.grid,
+        )
 
     def grid(self) -> tuple[int, ...]:
         return self.case.grid
@@ -123,12 +138,16 @@ class PlainHost(Host):
     def why_not_tensor(self) -> str:
         return ""
 
-    def at_home(self) -> Adapter:
+    def local_adapter(self) -> Adapter:
         return PlainAdapter(self._case, None, self.workload.device)
 
-    def send(self, workers: Sequence[Any], placement: Placement, begin: Callable[..., None]) -> None:
+    def send(
+        self, workers: Sequence[Any], placement: Placement, begin: Callable[..., None]
+    ) -> None:
         adapters = (partial(PlainAdapter, self._case, share) for share in placement.shares)
-        self.pool.call({worker: (begin, one) for worker, one in zip(workers, adapters, strict=True)}, self.poll)
+        self.pool.call(
+            {worker: (begin, one) for worker, one in zip(workers, adapters, strict=True)}, self.poll
+        )
 
     def cut(self, call: HostCall, span: Span) -> Any:
         raise ValueError("A plain case has one sample.")
@@ -139,13 +158,23 @@ class PlainHost(Host):
 
 def _sample(case: Case, pool: Pool, devices: tuple[str, ...]) -> Result:
     workload = PlainWorkload(case, cards.own_device(devices[0]))
-    wishes, sigmas = [Wish(BlockCache, case.cache)] if case.cache else [], workload.setup.sigmas
+    optimization_configs, sigmas = (
+        [OptimizationConfig(BlockCache, case.cache)] if case.cache else [],
+        workload.setup.sigmas,
+    )
     if case.windows:
         rows = [FULL * case.depth] + [WINDOW * case.depth] * (case.steps - 1)
         plan = AttentionPlan(workload.setup, case.grid, USUAL_WINDOW, rows)
-        wishes.append(Wish(FastAttention, FastSettings(plan, 1e3, case.windows)))
-    config = ParallelConfig(devices, warmup_steps=1, **cast(Any, case.degrees)) if case.degrees else None
-    with closing(Run(PlainHost(workload, pool), wishes, config)) as run, torch.inference_mode():
+        optimization_configs.append(
+            OptimizationConfig(FastAttention, FastSettings(plan, 1e3, case.windows))
+        )
+    config = (
+        ParallelConfig(devices, warmup_steps=1, **cast(Any, case.degrees)) if case.degrees else None
+    )
+    with (
+        closing(Run(PlainHost(workload, pool), optimization_configs, config)) as run,
+        torch.inference_mode(),
+    ):
         run.begin()
         cards.wait_for(workload.device)
         start = time.perf_counter()
@@ -154,20 +183,31 @@ def _sample(case: Case, pool: Pool, devices: tuple[str, ...]) -> Result:
             (output,) = run.call([HostCall(payload, Label(sigma, grid=case.grid))])
             cards.wait_for(workload.device)  # as a sampler's step would
         seconds = time.perf_counter() - start
-        figures = {key: value for name in (*run.techniques, PARALLEL) for key, value in run.summary(name)[2].items()}
+        figures = {
+            key: value
+            for name in (*run.optimizations, PARALLEL)
+            for key, value in run.summary(name)[2].items()
+        }
     spared = sum(figures.get(name, 0) for name in ("skipped_blocks", "calls_in_bands", "saved"))
     return Result(output.cpu(), seconds, spared, figures.get("exchanged_bytes", 0))
 
 
-def _decode(rank: Rank, dtype: torch.dtype, team: Members) -> Tensor:
+def _decode(rank: Rank, dtype: torch.dtype, model_group: Members) -> Tensor:
     torch.manual_seed(0)
-    layers = nn.Conv3d(4, 32, 3, padding=1), nn.GroupNorm(8, 32), nn.SiLU(), nn.Upsample(scale_factor=(1, 2, 2))
+    layers = (
+        nn.Conv3d(4, 32, 3, padding=1),
+        nn.GroupNorm(8, 32),
+        nn.SiLU(),
+        nn.Upsample(scale_factor=(1, 2, 2)),
+    )
     decoder = nn.Sequential(*layers, nn.Conv3d(32, 3, 3, padding=1)).to(rank.device, dtype)
-    latent = (torch.randn(1, 4, 3, 37, 24) + torch.linspace(-2, 2, 37)[:, None]).to(rank.device, dtype)
-    if len(team) == 1:
+    latent = (torch.randn(1, 4, 3, 37, 24) + torch.linspace(-2, 2, 37)[:, None]).to(
+        rank.device, dtype
+    )
+    if len(model_group) == 1:
         return cast(Tensor, decoder(latent))
-    counts = shares(latent.shape[ROW_AXIS], len(team))
-    with Bands(rank.group(team), counts):
+    counts = shares(latent.shape[ROW_AXIS], len(model_group))
+    with Bands(rank.group(model_group), counts):
         return cast(Tensor, decoder(latent.split(counts, ROW_AXIS)[rank.number]))
 
 
@@ -191,7 +231,9 @@ class Ranks:
 
     def decode(self, dtype: torch.dtype, ranks: int) -> Tensor:
         self._pool.join(some := self._workers[:ranks], [some], _never)
-        return torch.cat(self._pool.call(dict.fromkeys(some, (_decode, dtype, members(some))), _never), ROW_AXIS)
+        return torch.cat(
+            self._pool.call(dict.fromkeys(some, (_decode, dtype, members(some))), _never), ROW_AXIS
+        )
 
     def close(self) -> None:
         self._pool.close()

@@ -8,17 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.attention.kernel import Kernel
+from ..core.models.block_hooks import BlockCall, wrapped
+from ..core.models.spec import ModelSpec, Part, Stage, along
 from ..core.parallel.attention_routing import Route, Router
-from ..core.models.spec import Family, Part, Stage, along
-from ..core.models.block_hooks import Call, wrapped
 
 _PARTS = Part("attention", ("q", "k", "v"), ("o",), ("heads",)), Part("mlp", ("0",), ("2",))
-_STAGE = Stage("blocks", {"x": ("img",)}, "x", {"place": along(1)}, attention={"attention": "heads"}, parts=_PARTS)
-FAMILY = Family("plain", ("img",), [_STAGE])
+_STAGE = Stage(
+    "blocks",
+    {"x": ("img",)},
+    "x",
+    {"place": along(1)},
+    attention={"attention": "heads"},
+    parts=_PARTS,
+)
+FAMILY = ModelSpec("plain", ("img",), [_STAGE])
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+    return F.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask
+    ).transpose(1, 2)
 
 
 class Attention(nn.Module):
@@ -26,7 +35,10 @@ class Attention(nn.Module):
 
     def __init__(self, heads: int, width: int) -> None:
         super().__init__()
-        self.heads, (self.q, self.k, self.v, self.o) = heads, (nn.Linear(width, width) for _ in range(4))
+        self.heads, (self.q, self.k, self.v, self.o) = (
+            heads,
+            (nn.Linear(width, width) for _ in range(4)),
+        )
 
     def forward(self, x: Tensor) -> Any:
         q, k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.q, self.k, self.v))
@@ -57,7 +69,7 @@ class Transformer(nn.Module):
 
 
 class Routing(Router):
-    def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
+    def install(self, stack: ExitStack, call: BlockCall, name: str, route: Route) -> BlockCall:
         def attend(stock: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
             result = route(q, k, v, None, Kernel(stock, like_torchs=True))
             return stock(q, k, v) if result is None else result

@@ -8,7 +8,16 @@ from typing import Any, TypeVar
 _HEADS = re.compile(r"(^|_)(n|num)?_?heads$")
 _SHARED_HEADS = re.compile(r"kv|key_value|groups")
 _DEPTH = re.compile(r"((^|_)(num|n)_.*(layers?|blocks)|depth|depth_\w+|^layers|_layers)$")
-_WIDTH = "hidden_size", "dim", "inner_dim", "model_dim", "embed_dim", "model_channels", "hidden_dim", "features"
+_WIDTH = (
+    "hidden_size",
+    "dim",
+    "inner_dim",
+    "model_dim",
+    "embed_dim",
+    "model_channels",
+    "hidden_dim",
+    "features",
+)
 _MLP = re.compile(r"ffn?_(hidden_)?(dim|size)$|intermediate_(size|dim)$")
 _SIZE, _COUNT = re.compile("dim|channels|features|size"), re.compile("vocab|codebook|max|sample")
 _WIDE, _NARROW, HEADS = 1024, 256, 4
@@ -36,7 +45,14 @@ def defaults(kind: Any) -> dict[str, Any]:
 def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that change: two blocks of a kind, four heads of the real width, and whatever follows from those."""
     numbers = {name: one for name, one in config.items() if type(one) is int}
-    heads = next((one for name, one in numbers.items() if _HEADS.search(name) and not _SHARED_HEADS.search(name)), 0)
+    heads = next(
+        (
+            one
+            for name, one in numbers.items()
+            if _HEADS.search(name) and not _SHARED_HEADS.search(name)
+        ),
+        0,
+    )
     head_width = next((one for name, one in numbers.items() if name.endswith("head_dim")), 0)
     width = heads * head_width or next((numbers[name] for name in _WIDTH if name in numbers), 0)
     found = {}
@@ -61,8 +77,14 @@ def fitted(call: Callable[[Callable[[str], int]], T]) -> T:
         try:
             return call(lambda name: widths.setdefault(name, _PRIMES[len(widths) % len(_PRIMES)]))
         except RuntimeError as error:
-            said = next(filter(None, (re.search(pattern, str(error)) for pattern in _EXPECTED)), None)
-            wrong = [name for name, one in widths.items() if said and one == int(said["given"]) and one in _PRIMES]
+            said = next(
+                filter(None, (re.search(pattern, str(error)) for pattern in _EXPECTED)), None
+            )
+            wrong = [
+                name
+                for name, one in widths.items()
+                if said and one == int(said["given"]) and one in _PRIMES
+            ]
             if not (said and wrong):
                 raise
             widths[wrong[0]] = int(said["wanted"])

@@ -18,11 +18,21 @@ Row = Sequence[object]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpu", action="store_true", help="on this machine's cards, in bf16, within ten minutes")
-    parser.add_argument("--torch-only", action="store_true", help="only what needs no ComfyUI, with this Python")
-    parser.add_argument("--devices", default="auto", help="as in Parallel Config; cpu,cpu rehearses --gpu")
-    parser.add_argument("--bundle", metavar="FILE", help="run from this file of `dev.py bundle`, with this Python")
-    parser.add_argument("--output", default=ROOT / "output", metavar="FOLDER", help="where the results are written")
+    parser.add_argument(
+        "--gpu", action="store_true", help="on this machine's cards, in bf16, within ten minutes"
+    )
+    parser.add_argument(
+        "--torch-only", action="store_true", help="only what needs no ComfyUI, with this Python"
+    )
+    parser.add_argument(
+        "--devices", default="auto", help="as in Parallel Config; cpu,cpu rehearses --gpu"
+    )
+    parser.add_argument(
+        "--bundle", metavar="FILE", help="run from this file of `dev.py bundle`, with this Python"
+    )
+    parser.add_argument(
+        "--output", default=ROOT / "output", metavar="FOLDER", help="where the results are written"
+    )
 
 
 def devices_of(options: argparse.Namespace) -> tuple[str, ...]:
@@ -34,24 +44,31 @@ def devices_of(options: argparse.Namespace) -> tuple[str, ...]:
     if missing := set(listed or ()) - {"cpu", *cards.gpus()}:
         raise SystemExit(f"This machine has no {min(missing)}.")
     if options.gpu and not (listed or cards.gpus()):
-        raise SystemExit(f"torch {torch.__version__} sees no GPU. --devices cpu,cpu rehearses the run without one.")
+        raise SystemExit(
+            f"torch {torch.__version__} sees no GPU. --devices cpu,cpu rehearses the run without one."
+        )
     found = tuple(listed or cards.gpus() or ["cpu"])
     return found * 2 if len(found) == 1 else found
 
 
 def hardware(devices: Sequence[str]) -> str:
-    names = [f"CPU ({platform.machine()})" if one == "cpu" else cards.properties(one).name for one in devices]
+    names = [
+        f"CPU ({platform.machine()})" if one == "cpu" else cards.properties(one).name
+        for one in devices
+    ]
     where = ", ".join(names) if len(set(devices)) > 1 else f"one {names[0]}, which they share"
-    return (
-        f"{len(devices)} ranks on {where}, over {transport(devices)}. {platform.system()}, torch {torch.__version__}."
-    )
+    return f"{len(devices)} ranks on {where}, over {transport(devices)}. {platform.system()}, torch {torch.__version__}."
 
 
 class Table:
     """Its file is written again with each row, so a run that is cut off leaves all that it had found."""
 
-    def __init__(self, options: argparse.Namespace, name: str, caption: str, header: Sequence[str]) -> None:
-        self.path = Path(os.environ.get("BLOCKSTRIDE_CALLED_IN", ""), options.output, f"{name}.md").absolute()
+    def __init__(
+        self, options: argparse.Namespace, name: str, caption: str, header: Sequence[str]
+    ) -> None:
+        self.path = Path(
+            os.environ.get("BLOCKSTRIDE_CALLED_IN", ""), options.output, f"{name}.md"
+        ).absolute()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._caption, self._header = caption, header
         self._rows: dict[str, Sequence[Row]] = {}
@@ -68,7 +85,9 @@ class Table:
     def _write(self, finished: bool) -> str:
         rows = self._header, ["---"] * len(self._header), *chain(*self._rows.values())
         lines = [f"| {' | '.join(map(str, row))} |" for row in rows]
-        text = "\n".join([self._caption + " This run has not finished." * (not finished), "", *lines, ""])
+        text = "\n".join(
+            [self._caption + " This run has not finished." * (not finished), "", *lines, ""]
+        )
         (draft := self.path.with_suffix(".part")).write_text(text, "utf-8")
         draft.replace(self.path)
         return text

@@ -56,7 +56,9 @@ def _nodes(workflow: Any) -> list[Any]:
 
 
 def _model(file: str) -> str:
-    return next((name for pattern, name in _MODELS.items() if re.search(pattern, file.lower())), INSPECTED)
+    return next(
+        (name for pattern, name in _MODELS.items() if re.search(pattern, file.lower())), INSPECTED
+    )
 
 
 def _installed() -> Path:
@@ -75,9 +77,14 @@ def classified(folder: Path | None = None) -> Iterator[tuple[str, set[str]]]:
     """For each of those, its name and its models."""
     for name, workflow in official(folder):
         loaded = [
-            n["widgets_values"][0] for n in _nodes(workflow) if re.search("UNETLoader|CheckpointLoader", n["type"])
+            n["widgets_values"][0]
+            for n in _nodes(workflow)
+            if re.search("UNETLoader|CheckpointLoader", n["type"])
         ]
-        yield name, {_model(file) for file in loaded if not file.startswith(_NOT_SAMPLED)} or {INSPECTED}
+        yield (
+            name,
+            {_model(file) for file in loaded if not file.startswith(_NOT_SAMPLED)} or {INSPECTED},
+        )
 
 
 def usage(folder: Path) -> dict[str, float]:
@@ -91,17 +98,27 @@ def usage(folder: Path) -> dict[str, float]:
 
 def unserved(shares: dict[str, float], fitting: Collection[str]) -> list[str]:
     """The much-used families that should have a record, and have none that fits."""
-    return [name for name, share in shares.items() if share >= _MUCH_USED and name not in (*fitting, UNET, INSPECTED)]
+    return [
+        name
+        for name, share in shares.items()
+        if share >= _MUCH_USED and name not in (*fitting, UNET, INSPECTED)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py templates", description=__doc__)
-    parser.add_argument("--version", help="of comfyui-workflow-templates-json; by default the newest")
-    parser.add_argument("--check", action="store_true", help="ask the ComfyUI at hand whether each record fits")
+    parser.add_argument(
+        "--version", help="of comfyui-workflow-templates-json; by default the newest"
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="ask the ComfyUI at hand whether each record fits"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         wanted = _PACKAGE + (f"=={options.version}" if options.version else "")
-        if subprocess.call([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, wanted]):
+        if subprocess.call(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, wanted]
+        ):
             raise SystemExit(f"pip could not fetch {wanted}.")
         print(next(Path(folder).glob("*.dist-info")).stem)
         shares = usage(Path(folder, _PACKAGE, "templates"))
@@ -113,7 +130,10 @@ def main() -> None:
         found = survey(Path(os.environ["COMFYUI_PATH"]))
         if lost := unserved(shares, found.fitting):
             raise SystemExit(
-                "\n".join(f"{name}: {found.lost.get(name, 'this ComfyUI has no such class')}" for name in lost)
+                "\n".join(
+                    f"{name}: {found.lost.get(name, 'this ComfyUI has no such class')}"
+                    for name in lost
+                )
             )
 
 

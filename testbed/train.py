@@ -13,8 +13,19 @@ from ..demo import train, vocabulary
 from .miniatures import WITH_RECORD
 
 FILE = Path(__file__).with_name("trained_flux.safetensors")
-_SIZES = {"hidden_size": 96, "num_heads": 3, "axes_dim": [4, 14, 14], "theta": 100, "mlp_ratio": 3.0}
-_SIZES |= {"depth": 2, "depth_single_blocks": 8, "context_in_dim": vocabulary.WIDTH, "vec_in_dim": None}
+_SIZES = {
+    "hidden_size": 96,
+    "num_heads": 3,
+    "axes_dim": [4, 14, 14],
+    "theta": 100,
+    "mlp_ratio": 3.0,
+}
+_SIZES |= {
+    "depth": 2,
+    "depth_single_blocks": 8,
+    "context_in_dim": vocabulary.WIDTH,
+    "vec_in_dim": None,
+}
 CONFIG = WITH_RECORD["flux1"].config | _SIZES | {"guidance_embed": False}
 
 

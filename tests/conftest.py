@@ -36,12 +36,27 @@ collect_ignore = ["hosts/diffusers", "hosts/comfy/stages/test_pipelines.py"] * (
     sys.version_info < (3, 11)
 )  # as diffusers 0.43 needs
 TEXT = 16
-PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack", "probes": ROOT / "tests" / "pack"}
+PACKS = {
+    "blockstride": ROOT,
+    "testbed": ROOT / "testbed" / "pack",
+    "probes": ROOT / "tests" / "pack",
+}
 # --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
-OURS = "Accelerate", "DBCache", "DBPrune", "AutoCache", "ParallelConfig", "FastAttention", "AttentionBackend", "Compile"
+OURS = (
+    "Accelerate",
+    "DBCache",
+    "DBPrune",
+    "AutoCache",
+    "ParallelConfig",
+    "FastAttention",
+    "AttentionBackend",
+    "Compile",
+)
 DEMO = "blockstride_demo_transformer"
-TRAINED = dict.fromkeys([DEMO, "rough", "rougher"], (1, 16, 1, 16, 16)) | {"trained_flux": (1, 16, 16, 16)}
+TRAINED = dict.fromkeys([DEMO, "rough", "rougher"], (1, 16, 1, 16, 16)) | {
+    "trained_flux": (1, 16, 16, 16)
+}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,7 +65,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(re.search(pattern, item.nodeid) for pattern in lists["LONG"]):
             item.add_marker(pytest.mark.long)
-        if sys.platform != "linux" and any(re.search(pattern, item.nodeid) for pattern in lists["LINUX"]):
+        if sys.platform != "linux" and any(
+            re.search(pattern, item.nodeid) for pattern in lists["LINUX"]
+        ):
             item.add_marker(pytest.mark.skip("needs Linux"))
 
 
@@ -95,7 +112,10 @@ class Comfy:
             model = graph.add(name) if name == "SmallUNet" else graph.model(name)
         model = self.chain(graph, model, steps)
         if name in TRAINED:
-            texts = [graph.add("BlockstrideDemoPrompt", text=text) for text in ("a red house on grass at noon", "")]
+            texts = [
+                graph.add("BlockstrideDemoPrompt", text=text)
+                for text in ("a red house on grass at noon", "")
+            ]
         else:
             texts = [graph.text(seed, count, TEXT) for seed, count in enumerate(tokens)]
         shapes = {"flux": (1, 16, 10, 14), "SmallUNet": (1, 4, 8, 8), **TRAINED}
@@ -113,7 +133,11 @@ class Comfy:
         if not hasattr(models.supported_models, spec.host):
             pytest.skip(f"this ComfyUI has no {spec.host}")
         config = json.dumps(spec.config)
-        model = graph.model(name) if spec.stock else graph.add("LoadNarrow", name=name, host=spec.host, config=config)
+        model = (
+            graph.model(name)
+            if spec.stock
+            else graph.add("LoadNarrow", name=name, host=spec.host, config=config)
+        )
         setting = {
             "latent": [(batch, *shape[1:]) for shape in spec.latent],
             "text": spec.text,
@@ -122,7 +146,9 @@ class Comfy:
         }
         node, _ = graph.add("Scene", setting=json.dumps(setting), nonce=uuid.uuid4().hex)
         sampler = {"cfg": spec.cfg if scene else 2.0} | sampler
-        texts = conditioning(graph, [node, 0], [node, 1]) if conditioning else ([node, 0], [node, 1])
+        texts = (
+            conditioning(graph, [node, 0], [node, 1]) if conditioning else ([node, 0], [node, 1])
+        )
         sampled = graph.sample(self.chain(graph, model, steps), *texts, [node, 2], **sampler)
         graph.add("RigSave", value=sampled)
         graph.add("Inspect", nonce="", after=sampled, model=model)
@@ -139,7 +165,10 @@ class Comfy:
         graph = Graph()
         vae = graph.add("VAELoader", vae_name=name) if name == "pixel_space" else graph.vae(name)
         ours = {"config": self.config(graph, devices), "mode": "exact"} if devices else {}
-        graph.add("RigSave", value=graph.add(kind, samples=graph.latent(*shape, scale=1.0), vae=vae, **ours))
+        graph.add(
+            "RigSave",
+            value=graph.add(kind, samples=graph.latent(*shape, scale=1.0), vae=vae, **ours),
+        )
         return self.run(graph)
 
     def on_ranks(self, make, *degrees):
@@ -147,14 +176,24 @@ class Comfy:
         plain = self.run(make())
         for one in degrees or ({"ulysses": 2}, {"cfg": 2}):
             spread = self.run(make(self.parallel(2, **one)))
-            assert len(spread.report("ParallelConfig")["devices"]) == 2, spread.notices("ParallelConfig")
+            assert len(spread.report("ParallelConfig")["devices"]) == 2, spread.notices(
+                "ParallelConfig"
+            )
             assert spread.differs_by(plain) < 1e-4
         return plain
 
     def calibrate(self, graph, **inputs):
         """Runs a workflow with Calibrate Attention in its sampler's place, and returns the report."""
-        sampler = {name: value for name, value in graph.nodes["KSampler"]["inputs"].items() if name != "seed"}
-        nodes = {key: node for key, node in graph.nodes.items() if key not in ("KSampler", "RigSave", "Inspect")}
+        sampler = {
+            name: value
+            for name, value in graph.nodes["KSampler"]["inputs"].items()
+            if name != "seed"
+        }
+        nodes = {
+            key: node
+            for key, node in graph.nodes.items()
+            if key not in ("KSampler", "RigSave", "Inspect")
+        }
         nodes["it"] = {"class_type": "BlockstrideCalibrateAttention", "inputs": sampler | inputs}
         return self.server.run(nodes).reports()["it"]
 
@@ -183,23 +222,42 @@ class Comfy:
 
     @staticmethod
     def windows(schedule, **changes):
-        options = {"context_length": 2, "context_overlap": 1, "context_schedule": schedule, "context_stride": 1}
+        options = {
+            "context_length": 2,
+            "context_overlap": 1,
+            "context_schedule": schedule,
+            "context_stride": 1,
+        }
         options |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False}
-        options |= {"cond_retain_index_list": "", "latent_retain_index_list": "", "split_conds_to_windows": False}
+        options |= {
+            "cond_retain_index_list": "",
+            "latent_retain_index_list": "",
+            "split_conds_to_windows": False,
+        }
         return "ContextWindowsManual", options | {"causal_window_fix": False} | changes
 
     @staticmethod
     def parallel(ranks, **degrees):
         """Ulysses, unless told otherwise."""
-        return "ParallelConfig", {"devices": ",".join(["cpu"] * ranks), **(degrees or {"ulysses": ranks})}
+        return "ParallelConfig", {
+            "devices": ",".join(["cpu"] * ranks),
+            **(degrees or {"ulysses": ranks}),
+        }
 
     @staticmethod
     def controlnet(graph, positive, negative, name="flux", vae=None):
         net = graph.add("ControlNetLoader", control_net_name=f"{name}.safetensors")
         image = graph.add("EmptyImage", width=112, height=80, batch_size=1, color=0x40A0F0)
-        span = {"strength": 1.0, "start_percent": 0.0, "end_percent": 1.0} | ({"vae": graph.vae(vae)} if vae else {})
+        span = {"strength": 1.0, "start_percent": 0.0, "end_percent": 1.0} | (
+            {"vae": graph.vae(vae)} if vae else {}
+        )
         node, _ = graph.add(
-            "ControlNetApplyAdvanced", positive=positive, negative=negative, control_net=net, image=image, **span
+            "ControlNetApplyAdvanced",
+            positive=positive,
+            negative=negative,
+            control_net=net,
+            image=image,
+            **span,
         )
         return [node, 0], [node, 1]
 
@@ -211,7 +269,12 @@ class Comfy:
             video = graph.add("EmptyImage", width=80, height=48, batch_size=9, color=colour)
             size = {"width": 80, "height": 48, "length": 9, "batch_size": 1, "strength": strength}
             node, _ = graph.add(
-                "WanVaceToVideo", positive=positive, negative=negative, vae=vae, control_video=video, **size
+                "WanVaceToVideo",
+                positive=positive,
+                negative=negative,
+                vae=vae,
+                control_video=video,
+                **size,
             )
             positive, negative = [node, 0], [node, 1]
         return positive, negative
@@ -228,7 +291,9 @@ def own_proofs(tmp_path_factory):
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     wan = {"dim": 96, "num_heads": 3, "ffn_dim": 128, "num_layers": 6, "text_dim": TEXT}
-    models.flux(folder / "diffusion_models/flux.safetensors", heads=3, double=2, single=2, text=TEXT)
+    models.flux(
+        folder / "diffusion_models/flux.safetensors", heads=3, double=2, single=2, text=TEXT
+    )
     for name, spec in MINIATURES.items():
         if hasattr(models.supported_models, spec.host):
             models.miniature(folder, name, spec)
@@ -281,7 +346,9 @@ class Products:
             frame, names = sys._getframe(), set()
             while frame := frame.f_back:
                 names.add(frame.f_code.co_name)
-            counts["goes_by_rows" in names, bool(names & {"with_record", "without_record"})] += x.numel() * len(weight)
+            counts["is_tokenwise" in names, bool(names & {"with_spec", "without_spec"})] += (
+                x.numel() * len(weight)
+            )
             return stock(x, weight, *args, **kwargs)
 
         linear.stock, linear.counts, torch.nn.functional.linear = stock, counts, linear
@@ -289,7 +356,10 @@ class Products:
     @staticmethod
     def stop(rank=None):
         """Outside the blocks, and in them."""
-        linear, torch.nn.functional.linear = torch.nn.functional.linear, torch.nn.functional.linear.stock
+        linear, torch.nn.functional.linear = (
+            torch.nn.functional.linear,
+            torch.nn.functional.linear.stock,
+        )
         return linear.counts[False, False], linear.counts[False, True]
 
     @classmethod
@@ -305,7 +375,8 @@ class Products:
     def largest_share(cls, pool, run, whole):
         """Returns the result, and the most that one rank did of the work in blocks."""
         start, stop = (
-            types.FunctionType(job.__code__, {**globals(), "__name__": "__main__"}) for job in (cls.start, cls.stop)
+            types.FunctionType(job.__code__, {**globals(), "__name__": "__main__"})
+            for job in (cls.start, cls.stop)
         )
         pool.call(dict.fromkeys(pool.workers, (start,)), lambda: None)
         try:
@@ -324,7 +395,12 @@ def products():
 def expected_splits():
     """By host, then by class: the split that it gets without a record."""
     hosts = json.loads((ROOT / "tests/free_splits.json").read_text("utf-8"))
-    return {(host, name): split for host, some in hosts.items() for split, names in some.items() for name in names}
+    return {
+        (host, name): split
+        for host, some in hosts.items()
+        for split, names in some.items()
+        for name in names
+    }
 
 
 @pytest.fixture

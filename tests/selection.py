@@ -1,8 +1,12 @@
 """Which tests run where, as patterns of their ids."""
 
-_RELATIVES = "wan_i2v|wan_fun|wan_5b|wan_camera|wan_s2v|wan_animate|lumina|chroma|hunyuan15|flux2|ltx"
+_RELATIVES = (
+    "wan_i2v|wan_fun|wan_5b|wan_camera|wan_s2v|wan_animate|lumina|chroma|hunyuan15|flux2|ltx"
+)
 _RELATIVES += "|kandinsky|omnigen|ernie|cosmos|wan_scail|mage|anima|krea|pixart|sd35|hunyuan|qwen"
-_USUAL_SAMPLERS = "euler|euler_ancestral|euler_cfg_pp|heun|dpm_2|dpm_adaptive|dpmpp_2m_sde|res_multistep|uni_pc"
+_USUAL_SAMPLERS = (
+    "euler|euler_ancestral|euler_cfg_pp|heun|dpm_2|dpm_adaptive|dpmpp_2m_sde|res_multistep|uni_pc"
+)
 _USUAL_SAMPLERS += "|res_multistep_ancestral"
 _VARIED = "ltx2|wan_vace|hunyuan15|cosmos|HiDreamO1|SeedVR2|CogView4|Sana(?=T)|Latte|Nucleus|Cosmos3|StableAudioDiT"
 _TEMPLATES = "image_z_image_turbo|gsl_starter_1_2|video_wan2_2_14B_s2v|video_ltx2_3_t2v|flux_schnell|image_qwen_image"

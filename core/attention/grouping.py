@@ -19,9 +19,9 @@ def evenly(count: int, total: int, device: torch.device) -> Tensor:
 
 def places_in(grid: tuple[int, ...], device: torch.device) -> Tensor:
     """Each token's coordinates, as `[tokens, axes]`."""
-    return torch.stack(torch.meshgrid([torch.arange(side, device=device) for side in grid], indexing="ij"), -1).flatten(
-        0, -2
-    )
+    return torch.stack(
+        torch.meshgrid([torch.arange(side, device=device) for side in grid], indexing="ij"), -1
+    ).flatten(0, -2)
 
 
 def _of_unit_spread(x: Tensor) -> Tensor:
@@ -40,17 +40,28 @@ def grouped(x: Tensor, other: Tensor, places: Tensor, groups: int) -> tuple[Tens
     scores = _of_unit_spread(x @ (landmarks - landmarks.mean(1, keepdim=True)).mT / x.shape[2])
     likeness = (scores[:, 1:] * scores[:, :-1]).sum((1, 2), keepdim=True) / count  # of neighbours
     points = torch.cat([scores, likeness * _of_unit_spread(places)], 2)
-    originals = torch.cat([torch.arange(count, device=device), evenly(-count % groups, count, device)])
-    points, order = points[:, originals], torch.arange(len(originals), device=device).expand(heads, -1)
+    originals = torch.cat(
+        [torch.arange(count, device=device), evenly(-count % groups, count, device)]
+    )
+    points, order = (
+        points[:, originals],
+        torch.arange(len(originals), device=device).expand(heads, -1),
+    )
     for level in range(groups.bit_length() - 1):
         points = points.reshape(heads << level, -1, points.shape[2])
         points = points - points.mean(1, keepdim=True)
-        along = rows(points, torch.linalg.vector_norm(points, dim=2).argmax(1, keepdim=True)) @ points.mT
+        along = (
+            rows(points, torch.linalg.vector_norm(points, dim=2).argmax(1, keepdim=True))
+            @ points.mT
+        )
         for _ in range(_TURNS):
             along = torch.nn.functional.normalize(along @ points, dim=2) @ points.mT
         ranks = along[:, 0].argsort(stable=True)
         points, order = rows(points, ranks), order.reshape(ranks.shape).gather(1, ranks)
     # A row ties with its copy, and rounding orders the two. So whichever came later counts as the copy.
-    order, slots = originals[order.reshape(heads, -1)], torch.arange(len(originals), device=device).expand(heads, -1)
+    order, slots = (
+        originals[order.reshape(heads, -1)],
+        torch.arange(len(originals), device=device).expand(heads, -1),
+    )
     firsts = order.new_full((heads, count), len(originals)).scatter_reduce(1, order, slots, "amin")
     return order.view(heads, groups, -1), (slots > firsts.gather(1, order)).view(heads, groups, -1)

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 
-
 @dataclass(frozen=True)
 class Kernel:
     """What attends in a plain run."""

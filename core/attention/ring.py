@@ -18,13 +18,19 @@ def kernel_for(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Kernel |
     if q.is_cpu:
         return lambda *qkv: aten._scaled_dot_product_flash_attention_for_cpu(*qkv, scale=scale)
     if q.is_cuda and q.shape[-1] % 8 == 0:  # the public function would pad other widths
-        like = cuda.SDPAParams(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, 0.0, False, False)
+        like = cuda.SDPAParams(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, 0.0, False, False
+        )
         if cuda.can_use_flash_attention(like):
             return lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, scale=scale)[:2]
         if cuda.can_use_cudnn_attention(like):
-            return lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True, scale=scale)[:2]
+            return lambda *qkv: aten._scaled_dot_product_cudnn_attention(
+                *qkv, None, True, scale=scale
+            )[:2]
         if cuda.can_use_efficient_attention(like):
-            return lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True, scale=scale)[:2]
+            return lambda *qkv: aten._scaled_dot_product_efficient_attention(
+                *qkv, None, True, scale=scale
+            )[:2]
     return None
 
 
@@ -32,8 +38,8 @@ def going_round(k: Tensor, v: Tensor, counts: Sequence[int], group: Group) -> It
     """Each rank's `[2, batch, tokens, heads, dim]` in turn. The next is on its way while the caller uses this one."""
     held, (batch, _, *rest), ranks = torch.stack([k, v]).contiguous(), k.shape, range(group.size)
     token = held.numel() // counts[group.rank]
-    for turn in range(1, group.size):
-        coming = counts[(group.rank - turn) % group.size]
+    for evaluation in range(1, group.size):
+        coming = counts[(group.rank - evaluation) % group.size]
         sizes = [held.numel() * (peer == (group.rank + 1) % group.size) for peer in ranks]
         expected = [coming * token * (peer == (group.rank - 1) % group.size) for peer in ranks]
         arrival = group.exchange(held.view(-1), sizes, expected)
@@ -47,7 +53,9 @@ def ring(q: Tensor, pieces: Iterator[Tensor], kernel: Kernel) -> Tensor:
 
     def partial_result(piece: Tensor) -> tuple[Tensor, Tensor]:
         result, weight = kernel(q.transpose(1, 2), *piece.transpose(2, 3))
-        return result.float(), weight.flatten(2)[:, :, : q.shape[1], None]  # some kernels pad it, or add an axis
+        return result.float(), weight.flatten(2)[
+            :, :, : q.shape[1], None
+        ]  # some kernels pad it, or add an axis
 
     total, weight = partial_result(next(pieces))
     for result, own in map(partial_result, pieces):

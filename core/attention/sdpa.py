@@ -9,8 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from ..models.compiled import Compiler, Exit, untraced
-from .kernel import Kernel
 from ..parallel.attention_routing import for_each_head
+from .kernel import Kernel
 
 KernelOf = Callable[[float | None, float], Kernel]
 """Given the scale and the dropout."""
@@ -24,7 +24,9 @@ def torchs(scale: float | None, dropout: float) -> Kernel:
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, *for_each_head(q, k, v)))
         given = None if mask is causal else mask
-        return scaled_dot_product_attention(q, k, v, given, dropout, mask is causal, scale=scale).transpose(1, 2)
+        return scaled_dot_product_attention(
+            q, k, v, given, dropout, mask is causal, scale=scale
+        ).transpose(1, 2)
 
     return Kernel(attend, not dropout, scale=scale)
 
@@ -54,7 +56,9 @@ class Catching(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.done = self.once
         if isinstance(self.attend, Exit):
-            return self.attend(tensors, [*tensors[0].shape[:3], tensors[2].shape[3]], **rest).transpose(1, 2)
+            return self.attend(
+                tensors, [*tensors[0].shape[:3], tensors[2].shape[3]], **rest
+            ).transpose(1, 2)
         return self.attend(*tensors, **rest).transpose(1, 2)
 
 
@@ -62,11 +66,15 @@ def mask_of(tensors: tuple[Tensor, ...], is_causal: bool) -> Any:
     return tensors[3] if len(tensors) > 3 else causal if is_causal else None
 
 
-def routed(attend: Callable[..., Tensor], kernel_of: KernelOf, compiler: Compiler | None) -> Catching:
+def routed(
+    attend: Callable[..., Tensor], kernel_of: KernelOf, compiler: Compiler | None
+) -> Catching:
     """Has every call of torch's attention go to `attend`, which takes what a `Route` does."""
     caught = partial(untraced(_from_torch), attend, kernel_of)
     return Catching(compiler.exit("sdpa", caught) if compiler else caught, once=False)
 
 
-def _from_torch(attend: Any, kernel_of: KernelOf, *tensors: Tensor, scale: Any, dropout: float, is_causal: bool) -> Any:
+def _from_torch(
+    attend: Any, kernel_of: KernelOf, *tensors: Tensor, scale: Any, dropout: float, is_causal: bool
+) -> Any:
     return attend(*tensors[:3], mask_of(tensors, is_causal), kernel_of(scale, dropout))

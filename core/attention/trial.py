@@ -50,7 +50,9 @@ class KernelTrial:
         if self.is_rehearsal or case not in self._compared:
             self._compared.add(case)
             expected = usual()
-            passes = self._is_close(result, expected) and self._is_faster(case, faster, usual, result.device)
+            passes = self._is_close(result, expected) and self._is_faster(
+                case, faster, usual, result.device
+            )
             if self.is_rehearsal or not passes:
                 return expected
         self.served += 1
@@ -75,7 +77,9 @@ class KernelTrial:
             self.failure = "its result on this model is too far from the usual kernel's"
         return not self.failure
 
-    def _is_faster(self, case: str, faster: Attention, usual: Attention, device: torch.device) -> bool:
+    def _is_faster(
+        self, case: str, faster: Attention, usual: Attention, device: torch.device
+    ) -> bool:
         if case not in self._speeds:
             gains = seconds_of(usual, device) > _LEAST_GAIN * seconds_of(faster, device)
             self._speeds[case] = FASTER if gains else SLOWER

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..base.shards import Parts, Span, TokenShard, shares, spans, waves_for
 from ..comm.group import Group
-from ..base.shards import Parts, Rows, Span, shares, spans, waves_for
 
 Attend = Callable[[Tensor, Tensor, Tensor, slice], Tensor]
 """Attention over the whole sequence for some heads: q, k, v and the result are `[batch, tokens, heads, dim]`."""
 
 
 def ulysses(
-    qkv: Sequence[Tensor], attend: Attend, group: Group, counts: Sequence[int], weights: Parts, order: Rows | None,
+    qkv: Sequence[Tensor], attend: Attend, group: Group, counts: Sequence[int], weights: Parts, order: TokenShard | None,
     overlaps: bool = True,
 ) -> Tensor:  # fmt: skip
     """q, k, v and the result are `[batch, own tokens, heads, dim]`. Neither tokens nor heads need divide evenly.
@@ -24,13 +24,17 @@ def ulysses(
     """
     batch, tokens, heads, dim = qkv[0].shape
     count = waves_for(batch * sum(counts), min(shares(heads, weights))) if overlaps else 1
-    of_ranks = [[(at + a, at + b) for a, b in spans(stop - at, count)] for at, stop in spans(heads, weights)]
+    of_ranks = [
+        [(at + a, at + b) for a, b in spans(stop - at, count)] for at, stop in spans(heads, weights)
+    ]
     waves = list(zip(*of_ranks, strict=True))
 
     def sizes(wave: Sequence[Span]) -> tuple[list[int], list[int]]:
         """Of one of the tensors: by heads, and by tokens."""
         widths = [batch * (stop - start) * dim for start, stop in wave]
-        return [tokens * width for width in widths], [count * widths[group.rank] for count in counts]
+        return [tokens * width for width in widths], [
+            count * widths[group.rank] for count in counts
+        ]
 
     def send(wave: Sequence[Span]) -> Callable[[], Tensor]:
         """Tokens are outermost on the wire, so that what arrives from all ranks is already one sequence."""
@@ -53,9 +57,13 @@ def ulysses(
     coming, returning = [send(waves[0])], []
     for at, wave in enumerate(waves):
         coming += map(send, waves[at + 1 : at + 2])
-        returning.append(group.exchange(attended(coming.pop(0)(), *wave[group.rank]), *reversed(sizes(wave))))
+        returning.append(
+            group.exchange(attended(coming.pop(0)(), *wave[group.rank]), *reversed(sizes(wave)))
+        )
     pieces: dict[Span, Tensor] = {}
     for wave in waves:
-        for parcel, (start, stop) in zip(returning.pop(0)().split(sizes(wave)[0]), wave, strict=True):
+        for parcel, (start, stop) in zip(
+            returning.pop(0)().split(sizes(wave)[0]), wave, strict=True
+        ):
             pieces[start, stop] = parcel.view(tokens, batch, stop - start, dim).transpose(0, 1)
     return torch.cat([pieces[span] for span in sorted(pieces)], dim=2)

@@ -17,7 +17,9 @@ from ..base.shards import Span, shares, spans
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """q, k, v and the result are `[batch, tokens, heads, dim]`. A mask of the keys is `[batch, heads, 1, tokens]`."""
 _LEAST_SIDE, _FEW_KEYS = 3, 2048
-_TILES = 1.5  # along a window's side. More would centre the window better, and copy each key more often.
+_TILES = (
+    1.5  # along a window's side. More would centre the window better, and copy each key more often.
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ def box_of(grid: Sequence[int], share: float) -> list[int]:
     """The sides of a box with about this share of the grid, and the same part of each axis that is long enough."""
     found = list(grid)
     for done, axis in enumerate(sorted(range(len(grid)), key=grid.__getitem__)):
-        found[axis] = min(grid[axis], max(_LEAST_SIDE, round(grid[axis] * share ** (1 / (len(grid) - done)))))
+        found[axis] = min(
+            grid[axis], max(_LEAST_SIDE, round(grid[axis] * share ** (1 / (len(grid) - done))))
+        )
         share *= grid[axis] / found[axis]
     return found
 
@@ -49,9 +53,16 @@ class Window:
         tile, keys = torch.zeros(1, dtype=torch.long), torch.zeros(1, 1, dtype=torch.long)
         for length, side in zip(picture.grid, box_of(picture.grid, share), strict=True):
             count = 1 if side == length else math.ceil(_TILES * length / side)
-            firsts = torch.tensor([min(max((a + b - side) // 2, 0), length - side) for a, b in spans(length, count)])
-            tile = (tile[:, None] * count + torch.repeat_interleave(torch.tensor(shares(length, count)))).flatten()
-            keys = keys[:, None, :, None] * length + (firsts[:, None] + torch.arange(side))[None, :, None]
+            firsts = torch.tensor(
+                [min(max((a + b - side) // 2, 0), length - side) for a, b in spans(length, count)]
+            )
+            tile = (
+                tile[:, None] * count + torch.repeat_interleave(torch.tensor(shares(length, count)))
+            ).flatten()
+            keys = (
+                keys[:, None, :, None] * length
+                + (firsts[:, None] + torch.arange(side))[None, :, None]
+            )
             keys = keys.flatten(2).flatten(0, 1)
         tile, others = (
             tile[slice(*own)],
@@ -59,10 +70,14 @@ class Window:
         )
         counts, order = tile.bincount(), tile.argsort(stable=True)
         starts, places, done = counts.cumsum(0) - counts, torch.empty_like(tile), 0
-        at_once = max(picture.total, _FEW_KEYS) // (keys.shape[1] + len(others))  # copies no more than k and v hold
+        at_once = max(picture.total, _FEW_KEYS) // (
+            keys.shape[1] + len(others)
+        )  # copies no more than k and v hold
         self._batches: list[tuple[Tensor, Tensor]] = []
         # Tiles of like size go together, and one with fewer queries than the widest of them repeats its last.
-        for some in counts.argsort(descending=True, stable=True)[: counts.count_nonzero()].split(at_once):
+        for some in counts.argsort(descending=True, stable=True)[: counts.count_nonzero()].split(
+            at_once
+        ):
             slots = torch.arange(int(counts[some[0]])).minimum(counts[some, None] - 1)
             queries = order[starts[some, None] + slots]
             places[queries] = done + slots.shape[1] * torch.arange(len(some))[:, None] + slots
@@ -72,13 +87,20 @@ class Window:
         self._places, self.pairs = places.to(device), done * (keys.shape[1] + len(others))
         """Of a query and a key, for one sample and head."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attend: Attend) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attend: Attend
+    ) -> Tensor:
         batch, results = len(q), []
         for queries, keys in self._batches:
             seen = mask
             if mask is not None:
                 seen = mask[..., keys].movedim(3, 1).expand(batch, -1, -1, -1, -1).flatten(0, 1)
-            result = attend(q[:, queries].flatten(0, 1), k[:, keys].flatten(0, 1), v[:, keys].flatten(0, 1), seen)
+            result = attend(
+                q[:, queries].flatten(0, 1),
+                k[:, keys].flatten(0, 1),
+                v[:, keys].flatten(0, 1),
+                seen,
+            )
             results.append(result.reshape(batch, -1, *result.shape[2:]))
         return torch.cat(results, 1).index_select(1, self._places)
 

@@ -26,14 +26,19 @@ def _ticks(values: Sequence[float]) -> list[float]:
 
 
 def chart(
-    title: str, axes: tuple[str, str], lines: Mapping[str, Sequence[Point]], ring: Point | None = None
+    title: str,
+    axes: tuple[str, str],
+    lines: Mapping[str, Sequence[Point]],
+    ring: Point | None = None,
 ) -> Image.Image:
     """`ring` marks one point."""
     picture = Image.new("RGB", (_WIDTH * _ZOOM, _HEIGHT * _ZOOM), "white")
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(14 * _ZOOM)
     xs, ys = (_ticks([point[axis] for line in lines.values() for point in line]) for axis in (0, 1))
     rows = -(-len(lines) // 4)
-    left, right, top, bottom = (_ZOOM * edge for edge in (50, _WIDTH - 20, 56, _HEIGHT - 56 - 20 * rows))
+    left, right, top, bottom = (
+        _ZOOM * edge for edge in (50, _WIDTH - 20, 56, _HEIGHT - 56 - 20 * rows)
+    )
 
     def place(x: float, y: float) -> Point:
         across, up = (x - xs[0]) / (xs[-1] - xs[0]), (y - ys[0]) / (ys[-1] - ys[0])

@@ -1,16 +1,15 @@
 """The errors that pass between packages."""
 
 
-
-class Misfit(ValueError):
+class SpecMismatch(ValueError):
     """A model does not do what its record says."""
 
 
-class Unsuited(Exception):
+class NotApplicable(Exception):
     """A plan or a technique does not apply to this run, for the reason given."""
 
 
-class Unfit(ValueError):
+class InvalidLayout(ValueError):
     """A model can't take a layout."""
 
 
@@ -35,13 +34,13 @@ class NoCollectives(CannotSend):
     """Ranks work, but failed the test of talking to each other."""
 
 
-class MisfitOnRanks(CannotSend):
+class SpecMismatchOnRanks(CannotSend):
     """A job found that the model does not do what its record says."""
 
 
-class Disagreed(CannotSend):
+class RanksDisagreed(CannotSend):
     """The ranks did not compute alike, or a patch failed on them."""
 
 
-class Again(CannotSend):
+class ReplanRequired(CannotSend):
     """A call has shown that the run must be placed anew. It is never what the user is told."""

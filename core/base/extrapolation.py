@@ -15,12 +15,18 @@ from .schedule import same_sigma
 POINTS = {"linear": 2, "none": 1, "quadratic": 3, "chebyshev": 8}
 """How many computed values each forecast keeps."""
 REACH = 3.0  # how far a line is followed, in gaps between its two points; real schedules have tenfold jumps
-_RIDGE, _BLEND = (0, 0, 0.1, 1, 10), 0.5  # by degree; a ridge on the first two would flatten every trend
+_RIDGE, _BLEND = (
+    (0, 0, 0.1, 1, 10),
+    0.5,
+)  # by degree; a ridge on the first two would flatten every trend
 
 
 def through(sigmas: Sequence[float], at: float) -> list[float]:
     """The weights of the polynomial through all points: a Taylor series whose derivatives are divided differences."""
-    return [math.prod((at - b) / (a - b) for j, b in enumerate(sigmas) if j != i) for i, a in enumerate(sigmas)]
+    return [
+        math.prod((at - b) / (a - b) for j, b in enumerate(sigmas) if j != i)
+        for i, a in enumerate(sigmas)
+    ]
 
 
 def _chebyshev(sigmas: Sequence[float], at: float) -> list[float]:
@@ -42,7 +48,10 @@ def weights(kind: str, sigmas: Sequence[float], at: float) -> list[float]:
     line = [0.0] * (len(sigmas) - order) + through(sigmas[-order:], at)
     if kind != "chebyshev" or len(sigmas) < 3 or same_sigma(at, sigmas[-1]):
         return line
-    return [(1 - _BLEND) * own + _BLEND * fitted for own, fitted in zip(line, _chebyshev(sigmas, at), strict=True)]
+    return [
+        (1 - _BLEND) * own + _BLEND * fitted
+        for own, fitted in zip(line, _chebyshev(sigmas, at), strict=True)
+    ]
 
 
 def mix(values: Sequence[Tensor], shares: Sequence[float], device: torch.device) -> Tensor:
@@ -92,16 +101,22 @@ class Forecast:
         if len(points) == POINTS[self._kind]:
             # A fit spans the whole run, so it gives up the point that has the closest neighbours.
             inner = range(1, len(points) - 1) if self._kind == "chebyshev" else ()
-            del points[min(inner, key=lambda at: abs(points[at - 1][0] - points[at + 1][0]), default=0)]
+            del points[
+                min(inner, key=lambda at: abs(points[at - 1][0] - points[at + 1][0]), default=0)
+            ]
 
     def add(self, sigma: float, values: Mapping[str, Tensor]) -> None:
         self.make_room(sigma)
-        self._points.append((sigma, {name: stored(value, self._in_ram) for name, value in values.items()}))
+        self._points.append(
+            (sigma, {name: stored(value, self._in_ram) for name, value in values.items()})
+        )
 
     def advance(self, name: str, start: Tensor, sigma: float, add: bool = True) -> Tensor:
         """The value expected at `sigma`, to which `start` is added if it is a residual. `start` is not changed."""
         if name not in self._points[-1][1]:  # a stream that ends in the skipped blocks
             return start
-        sigmas, values = zip(*((at, values[name]) for at, values in self._points if name in values), strict=True)
+        sigmas, values = zip(
+            *((at, values[name]) for at, values in self._points if name in values), strict=True
+        )
         expected = mix(values, weights(self._kind, sigmas, sigma), start.device)
         return _finite(expected.add_(start) if add else expected)

@@ -19,12 +19,12 @@ def is_another_latent(x: Tensor, earlier: Tensor) -> bool:
     return x.shape != earlier.shape or bool((x - earlier).norm() > 0.5 * x.norm())
 
 
-class Needs(NamedTuple):
+class Constraints(NamedTuple):
     """What the user's patches, or the model itself, rule out."""
 
     patch: str = ""
     """The name of one that runs inside the model."""
-    sides: str = ""
+    branches: str = ""
     """The name of one that must see the calls as the host makes them: in their order, and with their batches."""
     in_blocks: str = ""
     """The name of one that the host hands to each block, with the block's number and the sigma."""
@@ -43,7 +43,7 @@ class Label(NamedTuple):
     conditioning: Hashable = None
     view: Hashable = None
     """Tells apart passes over one conditioning, such as windows."""
-    sides: tuple[int, ...] = POSITIVE
+    branches: tuple[int, ...] = POSITIVE
     grid: tuple[int, ...] = ()
     samples: int = 1
     """The picture has so many times the grid's tokens."""
@@ -59,11 +59,11 @@ class ModelCall:
     """Calls with one key continue each other from turn to turn."""
     place: int
     """The calls of one turn at one place differ only in their conditioning."""
-    turn: int
+    evaluation: int
     """A turn is one prediction that the sampler asks for. A step has one or more."""
     step: int
     sigma: float
-    sides: tuple[int, ...]
+    branches: tuple[int, ...]
     grid: tuple[int, ...]
     samples: int
     company: int
@@ -75,7 +75,7 @@ class ModelCall:
 
 
 class _Stored(NamedTuple):
-    turn: int
+    evaluation: int
     size: float
     spills: bool
 
@@ -87,10 +87,14 @@ class Numbering:
         self._turn, self._sigma, self._predicted_at = 0, math.nan, math.nan
         self._first: Tensor | None = None
         self._ids: dict[Hashable, int] = {}
-        self._seen, self._predictions, self._tiles = Counter[Hashable](), Counter[Hashable](), Counter[Hashable]()
+        self._seen, self._predictions, self._tiles = (
+            Counter[Hashable](),
+            Counter[Hashable](),
+            Counter[Hashable](),
+        )
         self._stored: dict[int, _Stored] = {}
 
-    def end_turn(self) -> None:
+    def end_evaluation(self) -> None:
         self._sigma = math.nan
 
     def predicting(self, sigma: float, x: Tensor) -> None:
@@ -109,13 +113,21 @@ class Numbering:
             self._predictions,
             Counter([x.shape]),
         )
-        self.end_turn()
+        self.end_evaluation()
 
     def number(self, label: Label) -> ModelCall:
         """Like calls in one turn, as for tiles, are told apart by their order."""
         if label.sigma != self._sigma:
-            self._sigma, self._turn, self._company = label.sigma, self._turn + 1, self._seen.total() or self._company
-            self._stored = {key: old for key, old in self._stored.items() if self._turn - old.turn <= _IDLE_TURNS}
+            self._sigma, self._turn, self._company = (
+                label.sigma,
+                self._turn + 1,
+                self._seen.total() or self._company,
+            )
+            self._stored = {
+                key: old
+                for key, old in self._stored.items()
+                if self._turn - old.evaluation <= _IDLE_TURNS
+            }
             self._seen.clear()
         self._seen[label.conditioning, label.view] += 1
         place = self._id(label.view, self._seen[label.conditioning, label.view])
@@ -123,7 +135,7 @@ class Numbering:
         spills = self._stored.pop(key).spills if key in self._stored else not self._make_room(label)
         self._stored[key] = _Stored(self._turn, label.size, spills)
         return ModelCall(
-            key, place, self._turn, self._schedule.step(label.sigma), label.sigma, label.sides, label.grid,
+            key, place, self._turn, self._schedule.step(label.sigma), label.sigma, label.branches, label.grid,
             label.samples, max(self._company, self._seen.total()), frozenset(self._stored), spills,
         )  # fmt: skip
 
@@ -131,8 +143,13 @@ class Numbering:
         return self._ids.setdefault(what, len(self._ids))
 
     def _make_room(self, label: Label) -> bool:
-        earlier = [key for key, old in self._stored.items() if label.moves and old.turn < self._turn]
-        while label.size + sum(old.size for old in self._stored.values() if not old.spills) > self._room:
+        earlier = [
+            key for key, old in self._stored.items() if label.moves and old.evaluation < self._turn
+        ]
+        while (
+            label.size + sum(old.size for old in self._stored.values() if not old.spills)
+            > self._room
+        ):
             if not earlier:
                 return False
             del self._stored[earlier.pop(0)]

@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from .torch_private import tree_leaves
 from .torch_switches import multiplies_in_tf32
-
-
 
 _NOISE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -17,7 +15,11 @@ _EIGHT_BITS, FOUR_BITS = 3e-2, 0.2
 
 
 def numbers(tree: Any) -> list[Tensor]:
-    return [one for one in tree_leaves(tree) if isinstance(one, Tensor) and one.dtype in _NOISE and one.numel()]
+    return [
+        one
+        for one in tree_leaves(tree)
+        if isinstance(one, Tensor) and one.dtype in _NOISE and one.numel()
+    ]
 
 
 def has_nan(tree: Any) -> bool:
@@ -27,7 +29,9 @@ def has_nan(tree: Any) -> bool:
 def noise_of(model: nn.Module, dtype: torch.dtype) -> float:
     """The most by which rounding parts two right results of one block, relative to a row's size."""
     formats = {str(getattr(module, "quant_format", "")) for module in model.modules()}
-    if any("4" in name and "e4m3" not in name for name in formats) or "4bit" in repr({*map(type, model.modules())}):
+    if any("4" in name and "e4m3" not in name for name in formats) or "4bit" in repr(
+        {*map(type, model.modules())}
+    ):
         return FOUR_BITS
     if formats - {"", "None"} or any(weight.element_size() == 1 for weight in model.parameters()):
         return _EIGHT_BITS
@@ -37,7 +41,9 @@ def noise_of(model: nn.Module, dtype: torch.dtype) -> float:
 
 def _sizes(rows: Tensor, axis: int | None = -1) -> Tensor:
     return torch.as_tensor(
-        torch.linalg.vector_norm(rows, dim=axis, dtype=torch.promote_types(rows.dtype, torch.float32))
+        torch.linalg.vector_norm(
+            rows, dim=axis, dtype=torch.promote_types(rows.dtype, torch.float32)
+        )
     )
 
 

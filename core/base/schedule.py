@@ -25,7 +25,9 @@ class Schedule:
         for step in chain(range(self._reached, len(self.sigmas)), reversed(range(self._reached))):
             start, end = self.sigmas[step], self.sigmas[min(step + 1, len(self.sigmas) - 1)]
             at_start = same_sigma(sigma, start)
-            if at_start or (min(start, end) < sigma < max(start, end) and not same_sigma(sigma, end)):
+            if at_start or (
+                min(start, end) < sigma < max(start, end) and not same_sigma(sigma, end)
+            ):
                 self._reached = step
                 return step if at_start else step + (sigma - start) / (end - start)
         return min(range(self.steps), key=lambda step: abs(self.sigmas[step] - sigma))

@@ -11,7 +11,9 @@ Span = tuple[int, int]
 Parts = int | tuple[float, ...]
 """So many equal parts, or a weight for each."""
 _MOST_WAVES = 4
-_QUERIES_A_WAVE = 1 << 16  # over its samples and heads. With fewer, a kernel leaves much of a large card idle.
+_QUERIES_A_WAVE = (
+    1 << 16
+)  # over its samples and heads. With fewer, a kernel leaves much of a large card idle.
 
 
 def _weights(parts: Parts) -> tuple[float, ...]:
@@ -43,7 +45,9 @@ def cut(tensor: Tensor, axis: int, pieces: Iterable[Span]) -> Tensor:
 
 def paste(whole: Tensor, own: Tensor, axis: int, pieces: Sequence[Span]) -> None:
     """The reverse of `cut`."""
-    for (start, stop), piece in zip(pieces, own.split([stop - start for start, stop in pieces], axis), strict=True):
+    for (start, stop), piece in zip(
+        pieces, own.split([stop - start for start, stop in pieces], axis), strict=True
+    ):
         whole.narrow(axis, start, stop - start).copy_(piece)
 
 
@@ -52,7 +56,7 @@ def before(place: int, pieces: Iterable[Span]) -> int:
     return sum(min(max(place, start), stop) - start for start, stop in pieces)
 
 
-class Rows:
+class TokenShard:
     """Each kind of token is split by itself, so a rank keeps its rows when text and picture merge into one stream.
 
     Blocks fail on an empty stream. So where a kind has fewer tokens than there are ranks, the spare ranks hold a copy
@@ -65,7 +69,11 @@ class Rows:
         self.total = 0
         self.held: list[list[Span]] = [[] for _ in _weights(ranks)]
         self.lengths = dict.fromkeys(totals, 0)
-        pieces = [(kind, frame or n) for kind, n in totals.items() for _ in range(n // frame if frame else 1)]
+        pieces = [
+            (kind, frame or n)
+            for kind, n in totals.items()
+            for _ in range(n // frame if frame else 1)
+        ]
         for kind, count in pieces:
             for holder, (start, stop) in enumerate(spans(count, ranks) if count else []):
                 start = min(start, stop - 1)
@@ -78,11 +86,13 @@ class Rows:
         self.has_copies = sum(self.counts) > self.total
         self.in_order = len(self.mine) == 1 and not self.has_copies
 
-    def only(self, *kinds: str) -> "Rows":
-        return Rows({kind: self.totals[kind] for kind in kinds}, self.ranks, self.rank, self.frame)
+    def only(self, *kinds: str) -> "TokenShard":
+        return TokenShard(
+            {kind: self.totals[kind] for kind in kinds}, self.ranks, self.rank, self.frame
+        )
 
-    def of_frames(self, count: int) -> "Rows":
-        return Rows({"frames": count * self.frame}, self.ranks, self.rank, self.frame)
+    def of_frames(self, count: int) -> "TokenShard":
+        return TokenShard({"frames": count * self.frame}, self.ranks, self.rank, self.frame)
 
     def take(self, whole: Tensor, axis: int) -> Tensor:
         return cut(whole, axis, self.mine)
@@ -107,7 +117,11 @@ class Rows:
 
     def deal(self, whole: Tensor, axis: int) -> Tensor:
         """The reverse of `arrange`."""
-        return whole if self.in_order else cut(whole, axis, [span for held in self.held for span in held])
+        return (
+            whole
+            if self.in_order
+            else cut(whole, axis, [span for held in self.held for span in held])
+        )
 
 
 def waves_for(rows: int, heads: int) -> int:

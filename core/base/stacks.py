@@ -18,7 +18,10 @@ def stacks() -> dict[int, list[tuple[FrameType, int]]]:
         if collects := gc.isenabled():
             gc.disable()
         try:
-            return {thread: list(traceback.walk_stack(top)) for thread, top in sys._current_frames().items()}
+            return {
+                thread: list(traceback.walk_stack(top))
+                for thread, top in sys._current_frames().items()
+            }
         finally:
             if collects:
                 gc.enable()

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..base.torch_private import tree_map_only
 from .devices import machine_of, on_its_machine
 from .hardware import USABLE
 
@@ -28,7 +28,11 @@ def _make() -> str:
 
 
 def gpus() -> list[str]:
-    return [f"{_make()}:{at}" for at in range(torch.accelerator.device_count())] if _make() in ("cuda", "xpu") else []
+    return (
+        [f"{_make()}:{at}" for at in range(torch.accelerator.device_count())]
+        if _make() in ("cuda", "xpu")
+        else []
+    )
 
 
 def own_device(device: str) -> torch.device:
@@ -58,7 +62,11 @@ def properties(gpu: str) -> Any:
 
 def memory(device: str) -> float:
     """The total, which unlike the free memory is the same in every run."""
-    return float(psutil.virtual_memory().total if on_its_machine(device) == "cpu" else properties(device).total_memory)
+    return float(
+        psutil.virtual_memory().total
+        if on_its_machine(device) == "cpu"
+        else properties(device).total_memory
+    )
 
 
 @cache
@@ -75,7 +83,9 @@ def free_memory(device: str) -> float:
     own = own_device(device)
     try:
         return float(torch.get_device_module(own).mem_get_info(own)[0])
-    except RuntimeError:  # there is no room even for the context, or another process has the card to itself
+    except (
+        RuntimeError
+    ):  # there is no room even for the context, or another process has the card to itself
         return 0
 
 
@@ -86,7 +96,9 @@ def is_supported(device: str) -> bool:
         return True
     card = properties(device)
     if torch.version.hip:
-        return card.gcnArchName.partition(":")[0] in builds or any("generic" in build for build in builds)
+        return card.gcnArchName.partition(":")[0] in builds or any(
+            "generic" in build for build in builds
+        )
     for build in builds:
         kind, _, number = build.rstrip(string.ascii_lowercase).partition("_")
         major, minor = divmod(int(number), 10)
@@ -96,7 +108,9 @@ def is_supported(device: str) -> bool:
     return False
 
 
-def why_unusable(device: str, needed: float, available: Callable[[str], float] = free_memory) -> str:
+def why_unusable(
+    device: str, needed: float, available: Callable[[str], float] = free_memory
+) -> str:
     """Return why a rank that needs so many bytes should not start on this device, or nothing if it may."""
     if device == "cpu" or machine_of(device):
         return ""
@@ -113,7 +127,9 @@ def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
     """NVIDIA's cards before Ampere only emulate bf16."""
     own = own_device(device) if isinstance(device, str) else device
     is_nvidia = own.type == "cuda" and not torch.version.hip
-    return not (dtype == torch.bfloat16 and is_nvidia and torch.cuda.get_device_properties(own).major < 8)
+    return not (
+        dtype == torch.bfloat16 and is_nvidia and torch.cuda.get_device_properties(own).major < 8
+    )
 
 
 def rooms(devices: Sequence[str], total: Callable[[str], float] = memory) -> list[float]:

@@ -18,8 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import shared_memory
-from . import cards
+from . import cards, shared_memory
 
 _BUDGETS = 64 << 20, 32 << 20  # of a rank in one group, for all its peers: on a card, and on a CPU
 _SLOTS = 8
@@ -66,7 +65,9 @@ class Sender(_End):
         super().__init__(line, ring, device)
         self._free = _SLOTS
         # A new thread starts on the first card, and would take VRAM there for a context.
-        self._thread = ThreadPoolExecutor(1, "blockstride-send", initializer=cards.make_current, initargs=(device,))
+        self._thread = ThreadPoolExecutor(
+            1, "blockstride-send", initializer=cards.make_current, initargs=(device,)
+        )
         self._last: Future[None] | None = None
 
     def start(self, data: Tensor) -> Wait:
@@ -112,18 +113,29 @@ class Receiver(_End):
                 for piece, slot in self._pieces(place):
                     self._hear(1)
                     piece.copy_(slot)
-                    with suppress(ConnectionError):  # it may have ended, with all of its pieces sent
+                    with suppress(
+                        ConnectionError
+                    ):  # it may have ended, with all of its pieces sent
                         self._line.sendall(b".")
 
 
 class Channels:
     """Between one rank and each other of its group. All make theirs at the same time."""
 
-    def __init__(self, store: Any, rank: int, size: int, device: torch.device, folders: Sequence[str]) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, device: torch.device, folders: Sequence[str]
+    ) -> None:
         self.senders, self.receivers, self.pinned = dict[int, Sender](), dict[int, Receiver](), 0
         self._device, peers = device, [peer for peer in range(size) if peer != rank]
-        ring = max(_BUDGETS[device.type == "cpu"] // max(len(peers), 1) // _SLOTS // _PAGE, 1) * _SLOTS * _PAGE
-        (name, memory), secret = shared_memory.create(folders, ring * max(len(peers), 1)), secrets.token_hex(16)
+        ring = (
+            max(_BUDGETS[device.type == "cpu"] // max(len(peers), 1) // _SLOTS // _PAGE, 1)
+            * _SLOTS
+            * _PAGE
+        )
+        (name, memory), secret = (
+            shared_memory.create(folders, ring * max(len(peers), 1)),
+            secrets.token_hex(16),
+        )
         try:
             with socket.create_server(("127.0.0.1", 0), backlog=2 * size) as door:
                 store.set(f"ring {rank}", json.dumps([door.getsockname()[1], secret, name, ring]))
@@ -131,12 +143,18 @@ class Channels:
                     self._call(peer, rank, size, *json.loads(store.get(f"ring {peer}")))
                 while len(self.senders) < len(peers):
                     line, peer = _greeted(door, secret)
-                    self.senders[peer] = Sender(line, self._ring(memory, peers.index(peer), ring), device)
+                    self.senders[peer] = Sender(
+                        line, self._ring(memory, peers.index(peer), ring), device
+                    )
         finally:
             shared_memory.remove(name)
 
-    def _call(self, peer: int, rank: int, size: int, port: int, secret: str, name: str, ring: int) -> None:
-        slots = self._ring(shared_memory.attach(name, ring * (size - 1)), rank - (rank > peer), ring)
+    def _call(
+        self, peer: int, rank: int, size: int, port: int, secret: str, name: str, ring: int
+    ) -> None:
+        slots = self._ring(
+            shared_memory.attach(name, ring * (size - 1)), rank - (rank > peer), ring
+        )
         line = socket.create_connection(("127.0.0.1", port))
         line.sendall(secret.encode() + bytes([rank]))
         self.receivers[peer] = Receiver(line, slots, self._device)

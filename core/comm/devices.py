@@ -28,7 +28,9 @@ def parse_devices(text: str) -> tuple[str, ...] | None:
         return None
     devices = tuple(map(_device, entries))
     if len(devices) > MAX_RANKS:
-        raise ValueError(f"devices lists {len(devices)} ranks, and the limit is {MAX_RANKS}. Remove some.")
+        raise ValueError(
+            f"devices lists {len(devices)} ranks, and the limit is {MAX_RANKS}. Remove some."
+        )
     ((device, count),) = Counter(devices).most_common(1)
     if count > MAX_RANKS_ON_A_DEVICE:
         raise ValueError(
@@ -49,14 +51,20 @@ def parse_speeds(text: str) -> tuple[float, ...]:
 
 def _entries(name: str, text: str, advice: str) -> list[str]:
     if len(text) > MAX_LENGTH:
-        raise ValueError(f"{name} is {len(text)} characters long, and the limit is {MAX_LENGTH}. {advice}")
+        raise ValueError(
+            f"{name} is {len(text)} characters long, and the limit is {MAX_LENGTH}. {advice}"
+        )
     text = unicodedata.normalize("NFKC", text).replace("\ufeff", "").lower().strip()
     if text in ("", "auto"):
         return []
-    return re.split(r"\s*[,;]\s*|\s+", re.sub(r"\s*([:/])\s*", r"\1", text).removesuffix(",").strip())
+    return re.split(
+        r"\s*[,;]\s*|\s+", re.sub(r"\s*([:/])\s*", r"\1", text).removesuffix(",").strip()
+    )
 
 
 def _device(entry: str) -> str:
-    if match := re.fullmatch(r"([a-z0-9][a-z0-9._-]{0,62}/)?(?:cpu|(?:cuda:|xpu:|gpu:)?([0-9]{1,3}))", entry):
+    if match := re.fullmatch(
+        r"([a-z0-9][a-z0-9._-]{0,62}/)?(?:cpu|(?:cuda:|xpu:|gpu:)?([0-9]{1,3}))", entry
+    ):
         return f"{match[1] or ''}{f'cuda:{int(match[2])}' if match[2] else 'cpu'}"
     raise ValueError(f"devices has the entry {entry[:40]!r}, which is not a device. {_ADVICE}")

@@ -18,16 +18,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..base.errors import ExchangeError
+from ..base.shards import shares
 from .cards import may_pin, own_device
 from .channel import Channels, Wait
 from .devices import GLOO, SHARED
 from .rendezvous import PATIENCE, Meeting, transport
-from ..base.shards import shares
-from ...core.base.errors import ExchangeError
 
 _MOST_STALLS = 4096  # more than one model call has
-
-
 
 
 @contextmanager
@@ -76,7 +74,9 @@ class Group:
         with _talking():
             self._store = store = meeting.store_for(devices, str(numbers))
             if way == SHARED:
-                self._channels = Channels(store, rank, self.size, self.device, meeting.shared_folders)
+                self._channels = Channels(
+                    store, rank, self.size, self.device, meeting.shared_folders
+                )
             else:
                 kind = c10d.ProcessGroupNCCL if self._nccl else c10d.ProcessGroupGloo
                 options = kind.Options() if self._nccl else kind._Options()
@@ -106,7 +106,9 @@ class Group:
             self._seconds += time.perf_counter() - start
 
     def _mark(self) -> Any:
-        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
+        return torch.cuda.current_stream(self.device).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
 
     def forget_waits(self) -> None:
         self._seconds = 0.0
@@ -114,7 +116,10 @@ class Group:
 
     def waited(self) -> float:
         """The seconds spent waiting for others since `forget_waits`. Ask once the device has finished its work."""
-        return self._seconds + sum(float(start.elapsed_time(end)) for start, end in self._stalls) / 1000
+        return (
+            self._seconds
+            + sum(float(start.elapsed_time(end)) for start, end in self._stalls) / 1000
+        )
 
     def _passes_its_test(self) -> bool:
         """Uses every collective, with uneven sizes, and gives the same verdict on all ranks."""
@@ -139,20 +144,30 @@ class Group:
                 raise ExchangeError("a pair of ranks garbled the data")
         self._paired = True
 
-    def exchange(self, sent: Tensor, sizes: Sequence[int], expected: Sequence[int]) -> Callable[[], Tensor]:
+    def exchange(
+        self, sent: Tensor, sizes: Sequence[int], expected: Sequence[int]
+    ) -> Callable[[], Tensor]:
         """Starts an all-to-all of a flat tensor, and returns the function that waits for the result.
 
         Rank `i` gets the next `sizes[i]` elements and gives `expected[i]`. They travel as bytes, so any dtype works.
         """
         received = sent.new_empty(sum(expected))
         if self._nccl:
-            sizes, expected = ([count * sent.element_size() for count in counts] for counts in (sizes, expected))
+            sizes, expected = (
+                [count * sent.element_size() for count in counts] for counts in (sizes, expected)
+            )
             self.sent += sum(sizes) - sizes[self.rank]
             with _talking():
                 options = dist.AllToAllOptions()
-                work = self._backend.alltoall_base(_bytes(received), _bytes(sent), expected, sizes, options)
+                work = self._backend.alltoall_base(
+                    _bytes(received), _bytes(sent), expected, sizes, options
+                )
             return partial(_after, [partial(self._wait, work.wait)], received)
-        return partial(_after, self._by_pairs(sent.split(list(sizes)), received.split(list(expected))), received)
+        return partial(
+            _after,
+            self._by_pairs(sent.split(list(sizes)), received.split(list(expected))),
+            received,
+        )
 
     def send(self, parcel: Tensor, peer: int) -> Wait:
         """Starts to send a contiguous tensor, which must not change until it has been waited for."""
@@ -175,14 +190,20 @@ class Group:
         if self._channels:
             return partial(self._wait, self._channels.receivers[peer].start(_bytes(place)))
         direct = self._nccl or place.is_cpu
-        landed = place if direct else torch.empty_like(place, device="cpu", pin_memory=may_pin(place.device))
+        landed = (
+            place
+            if direct
+            else torch.empty_like(place, device="cpu", pin_memory=may_pin(place.device))
+        )
         with _talking():
             work = self._backend.recv([_bytes(landed)], peer, 0)
 
         def wait() -> None:
             self._wait(work.wait)
             if landed is not place:
-                place.copy_(landed, non_blocking=place.is_cuda)  # torch keeps pinned memory until that is done
+                place.copy_(
+                    landed, non_blocking=place.is_cuda
+                )  # torch keeps pinned memory until that is done
 
         return wait
 
@@ -200,10 +221,14 @@ class Group:
         row = own.shape[1:]
         if self._nccl:  # its own gather takes only equal counts
             copies = own.expand(self.size, *own.shape).contiguous().view(-1)
-            joined = self.exchange(copies, [own.numel()] * self.size, [count * row.numel() for count in counts])()
+            joined = self.exchange(
+                copies, [own.numel()] * self.size, [count * row.numel() for count in counts]
+            )()
         else:
             joined = own.new_empty(sum(counts), *row)
-            _after(self._by_pairs([own.contiguous()] * self.size, joined.split(list(counts))), joined)
+            _after(
+                self._by_pairs([own.contiguous()] * self.size, joined.split(list(counts))), joined
+            )
         return joined.view(sum(counts), *row).movedim(0, axis)
 
     def add(self, own: Tensor) -> Tensor:
@@ -217,7 +242,11 @@ class Group:
             theirs = [len(flat) * (peer != self.rank) for peer in range(2)]
             flat += self.exchange(flat, theirs, theirs)()
         else:
-            mine = self.exchange(flat, sizes, [sizes[self.rank]] * self.size)().view(self.size, sizes[self.rank]).sum(0)
+            mine = (
+                self.exchange(flat, sizes, [sizes[self.rank]] * self.size)()
+                .view(self.size, sizes[self.rank])
+                .sum(0)
+            )
             _after(self._by_pairs([mine] * self.size, flat.split(list(sizes))), own)
         return own
 

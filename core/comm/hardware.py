@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-
-
 USABLE = 0.9
 """The share of a device's memory that a model and its work may have."""
 
@@ -60,15 +58,24 @@ class Machine:
         sharers, total = Counter(card.device for card in self.cards[:count]), Counter[str]()
         for card in self.cards:
             total[card.device] += card.together  # type: ignore[assignment]
-        return [min(card.alone, total[card.device] / sharers[card.device]) for card in self.cards[:count]]
+        return [
+            min(card.alone, total[card.device] / sharers[card.device])
+            for card in self.cards[:count]
+        ]
 
     def with_speeds(self, speeds: Sequence[float]) -> "Machine":
         """The user's, if there are any, in place of the measured ones."""
         best = max(self.flops(len(self.cards)))
-        given = (replace(card, alone=best * own, together=best) for card, own in zip(self.cards, speeds, strict=True))
+        given = (
+            replace(card, alone=best * own, together=best)
+            for card, own in zip(self.cards, speeds, strict=True)
+        )
         return replace(self, cards=tuple(given)) if speeds else self
 
     def speeds(self, count: int) -> tuple[float, ...]:
         """Relative, and in coarse steps, so that the noise of measuring does not make like cards unequal."""
         flops = self.flops(count)
-        return tuple(1.0 if own > _ALIKE * max(flops) else max(round(20 * own / max(flops)), 1) / 20 for own in flops)
+        return tuple(
+            1.0 if own > _ALIKE * max(flops) else max(round(20 * own / max(flops)), 1) / 20
+            for own in flops
+        )

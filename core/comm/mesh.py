@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, Protocol, TypeVar
 
 from .group import Group
-from .layout import SEQUENCE, TEAM, Layout
+from .layout import MODEL_PARALLEL, SEQUENCE, Layout
 
 T = TypeVar("T")
 Members = tuple[tuple[int, str], ...]
@@ -17,7 +17,7 @@ _TALKERS = *PIPELINES, SEQUENCE, ("ring",), ("ulysses",), ("tensor",), (*SEQUENC
 
 
 @dataclass(frozen=True)
-class Team:
+class ModelGroup:
     layout: Layout
     members: Members
 
@@ -39,11 +39,11 @@ class GroupMember(Protocol):
 
 
 class Mesh:
-    def __init__(self, team: Team, rank: GroupMember) -> None:
-        layout, place = team.layout, team.members.index(rank.member)
+    def __init__(self, model_group: ModelGroup, rank: GroupMember) -> None:
+        layout, place = model_group.layout, model_group.members.index(rank.member)
 
         def group(*axes: str) -> Group:
-            return rank.group(tuple(team.members[at] for at in layout.peers(place, *axes)))
+            return rank.group(tuple(model_group.members[at] for at in layout.peers(place, *axes)))
 
         self.layout, self.size = layout, layout.size
         self.index = cache(lambda *axes: layout.index(place, *axes))
@@ -60,17 +60,23 @@ class Mesh:
             self.meet = None
 
 
-def teams_of(layout: Layout, members: Members, *axes: str) -> list[tuple[list[int], Team]]:
+def model_groups_of(
+    layout: Layout, members: Members, *axes: str
+) -> list[tuple[list[int], ModelGroup]]:
     """The places and the team along these axes, for each conditioning and share of the batch."""
-    crews = {first: layout.peers(first, *axes) for first in range(0, layout.size(), layout.size(*TEAM))}
+    crews = {
+        first: layout.peers(first, *axes)
+        for first in range(0, layout.size(), layout.size(*MODEL_PARALLEL))
+    }
     return [
-        (some, Team(layout.along(first, *axes), tuple(members[at] for at in some))) for first, some in crews.items()
+        (some, ModelGroup(layout.along(first, *axes), tuple(members[at] for at in some)))
+        for first, some in crews.items()
     ]
 
 
-def groups_of(layout: Layout, workers: Sequence[T], kinds: Sequence[tuple[str, ...]] = _TALKERS) -> list[list[T]]:
+def groups_of(
+    layout: Layout, workers: Sequence[T], kinds: Sequence[tuple[str, ...]] = _TALKERS
+) -> list[list[T]]:
     """Those who will exchange, or only those along some `kinds` of axes."""
     groups = {tuple(layout.peers(at, *axes)): None for axes in kinds for at in range(layout.size())}
     return [[workers[at] for at in group] for group in groups if len(group) > 1]
-
-

@@ -20,7 +20,12 @@ PATIENCE = timedelta(hours=1)  # the host notices a lost rank; a slow one must n
 def transport(devices: Sequence[str], first: str = NCCL) -> str:
     """The best that suits these devices, where those before the `first` are ruled out."""
     on_cards = all(on_its_machine(device).startswith("cuda") for device in devices)
-    if first in (NCCL, NO_P2P) and on_cards and len(set(devices)) == len(devices) and dist.is_nccl_available():
+    if (
+        first in (NCCL, NO_P2P)
+        and on_cards
+        and len(set(devices)) == len(devices)
+        and dist.is_nccl_available()
+    ):
         return first
     return SHARED if first != GLOO and len(set(map(machine_of, devices))) == 1 else GLOO
 
@@ -69,9 +74,14 @@ class Meeting:
         c10d, store = cast(Any, dist), self.store
         if store is None and self.network and any(map(machine_of, devices)):
             store = c10d.TCPStore(*self.network[:2], timeout=PATIENCE)
-        elif store is None and transport(devices, self.first) in (NCCL, NO_P2P):  # its threads must need no Python
+        elif store is None and transport(devices, self.first) in (
+            NCCL,
+            NO_P2P,
+        ):  # its threads must need no Python
             store = c10d.FileStore(os.path.join(self.folders[-1], "store"), -1)
-        return FolderStore(self.folders[-1], name) if store is None else c10d.PrefixStore(name, store)
+        return (
+            FolderStore(self.folders[-1], name) if store is None else c10d.PrefixStore(name, store)
+        )
 
     def address(self, devices: Sequence[str]) -> str:
         return self.network[2] if self.network and any(map(machine_of, devices)) else "127.0.0.1"

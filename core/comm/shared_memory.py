@@ -36,12 +36,16 @@ def create(folders: Sequence[str], size: int) -> tuple[str, mmap.mmap]:
         try:
             with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.truncate(size)
-                if sys.platform == "linux":  # unreserved, a full file system shows only as a fatal SIGBUS
+                if (
+                    sys.platform == "linux"
+                ):  # unreserved, a full file system shows only as a fatal SIGBUS
                     os.posix_fallocate(file.fileno(), 0, size)
             return path, attach(path, size)
         except OSError:
             remove(path)
-    raise OSError(f"There is no room for {size / 1e6:.0f} MB of shared memory in {' or '.join(folders)}.")
+    raise OSError(
+        f"There is no room for {size / 1e6:.0f} MB of shared memory in {' or '.join(folders)}."
+    )
 
 
 def remove(name: str) -> None:

@@ -18,11 +18,13 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
-from .layers import is_linear
-from .spec import Family
 from .block_hooks import wrapped
+from .layers import is_linear
+from .spec import ModelSpec
 
-_MOST_GRAPHS = 64  # for one class of block. torch's own 8 would be used up by a few sizes and layouts.
+_MOST_GRAPHS = (
+    64  # for one class of block. torch's own 8 would be used up by a few sizes and layouts.
+)
 _MAX_NAME = 100
 SIZES = {"auto": None, "fixed": False, "variable": True}
 _SCHEMA = "(str job, Tensor[] tensors, SymInt[] shape, str constants, Tensor(a!) turn) -> Tensor"
@@ -38,16 +40,22 @@ class CompileSettings:
 
     def __post_init__(self) -> None:
         if not 0 < len(self.backend) <= _MAX_NAME:
-            raise ValueError(f"backend needs a name of 1 to {_MAX_NAME} characters, such as inductor.")
+            raise ValueError(
+                f"backend needs a name of 1 to {_MAX_NAME} characters, such as inductor."
+            )
 
     @staticmethod
     def typed(backend: str, sizes: str, autotune: bool) -> "CompileSettings":
         if sizes not in SIZES:
             raise ValueError(f"sizes is {sizes!r}. Choose {' or '.join(SIZES)}.")
-        return CompileSettings(backend.replace("\ufeff", "").strip().lower(), autotune, SIZES[sizes])
+        return CompileSettings(
+            backend.replace("\ufeff", "").strip().lower(), autotune, SIZES[sizes]
+        )
 
 
-def _outside(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor) -> Tensor:
+def _outside(
+    job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor
+) -> Tensor:
     """Claiming to change `turn` keeps these in order, as collectives must be, and keeps CUDA graphs away."""
     result: Tensor = _running.get().jobs[job](*tensors, **_read(constants))
     return result.to(tensors[0].dtype).contiguous()
@@ -56,7 +64,9 @@ def _outside(job: str, tensors: Sequence[Tensor], shape: Sequence[int], constant
 @cache
 def _register() -> object:
     """Not on import, since torch takes a fifth of a second over it."""
-    operation = torch.library.custom_op("blockstride::outside", _outside, mutates_args=["turn"], schema=_SCHEMA)
+    operation = torch.library.custom_op(
+        "blockstride::outside", _outside, mutates_args=["turn"], schema=_SCHEMA
+    )
     operation.register_fake(lambda job, tensors, shape, *_: tensors[0].new_empty(shape))
     return operation
 
@@ -79,7 +89,9 @@ class Exit:
 
     def __call__(self, tensors: Sequence[Tensor], shape: Sequence[int], **constants: Any) -> Tensor:
         text = "".join([f"{name!r}: {value!r}, " for name, value in constants.items()])
-        result: Tensor = torch.ops.blockstride.outside(self.job, tensors, shape, f"{{{text}}}", self.turn)
+        result: Tensor = torch.ops.blockstride.outside(
+            self.job, tensors, shape, f"{{{text}}}", self.turn
+        )
         return result
 
 
@@ -133,18 +145,25 @@ def _backend(settings: CompileSettings) -> Callable[..., Any]:
     def backend(graph: Any, inputs: Any) -> Callable[..., Any]:
         notice = ""
         tuned = settings.autotune and settings.backend == "inductor"
-        options = {"config_patches": torch._inductor.list_mode_options("max-autotune-no-cudagraphs")} if tuned else {}
+        options = (
+            {"config_patches": torch._inductor.list_mode_options("max-autotune-no-cudagraphs")}
+            if tuned
+            else {}
+        )
         try:
             run = torch._dynamo.lookup_backend(settings.backend)(graph, inputs, **options)
         except (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame):
             raise
         except Exception as error:  # a missing C++ compiler or Triton, most often
             cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300].rstrip(".")
-            run, notice = graph.forward, f"{settings.backend} failed, so blocks ran uncompiled ({cause})."
-        _running.get().account.compiled += 1
+            run, notice = (
+                graph.forward,
+                f"{settings.backend} failed, so blocks ran uncompiled ({cause}).",
+            )
+        _running.get().stats.compiled += 1
 
         def counted(*args: Any) -> Any:
-            now = _running.get().account
+            now = _running.get().stats
             if notice:
                 now.notices[notice] = None
             else:
@@ -177,27 +196,41 @@ class Compiler:
     ) -> None:  # fmt: skip
         """A layer that is `opaque` in one block stays outside in all like it. `widths` are of gathered outputs."""
         _register()
-        self._settings, self._turn, self.account = settings, torch.zeros(1, device=device), Account()
+        self._settings, self._turn, self.stats = settings, torch.zeros(1, device=device), Account()
         self.jobs: dict[str, Callable[..., Any]] = {}
         self.before: Callable[..., tuple[Any, Any]] | None = None
         """A host's way to change a block's arguments, in one model call."""
         self._tracing, self._widths, self._method = Tracing.USUAL, widths, method
         self._swaps = {
             Tracing.USUAL: self._outside(blocks, opaque),
-            Tracing.BETWEEN_LAYERS: self._outside(blocks, lambda layer: is_linear(layer) or opaque(layer)),
+            Tracing.BETWEEN_LAYERS: self._outside(
+                blocks, lambda layer: is_linear(layer) or opaque(layer)
+            ),
         }
 
-    def _outside(self, blocks: Sequence[nn.Module], opaque: Callable[[nn.Module], bool]) -> dict[nn.Module, Any]:
+    def _outside(
+        self, blocks: Sequence[nn.Module], opaque: Callable[[nn.Module], bool]
+    ) -> dict[nn.Module, Any]:
         places = {
-            (type(block), path) for block in blocks for path, one in block.named_modules() if path and opaque(one)
+            (type(block), path)
+            for block in blocks
+            for path, one in block.named_modules()
+            if path and opaque(one)
         }
         found: dict[nn.Module, list[tuple[Any, str, _Opaque]]] = {block: [] for block in blocks}
         for block, swaps in found.items():
             for path, layer in block.named_modules():
-                if (type(block), path) in places and not any(path.startswith(f"{s._exit.job}.") for _, _, s in swaps):
-                    (parent, _, name), width = path.rpartition("."), getattr(layer, "out_features", None)
-                    stand_in = _Opaque(layer, _width=self._widths.get(layer, width), _exit=Exit(path, self._turn))
-                    swaps.append((block.get_submodule(parent)._modules, name, stand_in))
+                if (type(block), path) in places and not any(
+                    path.startswith(f"{s._exit.job}.") for _, _, s in swaps
+                ):
+                    (parent, _, name), width = (
+                        path.rpartition("."),
+                        getattr(layer, "out_features", None),
+                    )
+                    proxy = _Opaque(
+                        layer, _width=self._widths.get(layer, width), _exit=Exit(path, self._turn)
+                    )
+                    swaps.append((block.get_submodule(parent)._modules, name, proxy))
         return found
 
     @contextmanager
@@ -221,7 +254,9 @@ class Compiler:
             stack.callback(_running.reset, token)
             stack.callback(self.jobs.clear)
             stack.callback(setattr, self, "before", None)
-            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=True))
+            stack.enter_context(
+                torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=True)
+            )
             for block in self._swaps[Tracing.USUAL]:
                 stack.enter_context(wrapped(block, partial(self._forward, block), self._method))
             yield
@@ -230,18 +265,20 @@ class Compiler:
         if self._tracing is Tracing.OFF:
             return forward(*args, **kwargs)
         if getattr(forward, "__self__", None) is not block:
-            self.account.notices["Another pack wraps some blocks, so those ran uncompiled."] = None
+            self.stats.notices["Another pack wraps some blocks, so those ran uncompiled."] = None
             return forward(*args, **kwargs)
         args, kwargs = self.before(args, kwargs) if self.before else (args, kwargs)
-        self.account.blocks.add(id(block))
-        for modules, name, stand_in in (swaps := self._swaps[self._tracing][block]):
-            modules[name], self.jobs[stand_in._exit.job] = stand_in, stand_in._covered
+        self.stats.blocks.add(id(block))
+        for modules, name, proxy in (swaps := self._swaps[self._tracing][block]):
+            modules[name], self.jobs[proxy._exit.job] = proxy, proxy._covered
         try:
             run = _compiled(forward.__func__, self._settings)
-            return run(block, *map(_dense, args), **{name: _dense(value) for name, value in kwargs.items()})
+            return run(
+                block, *map(_dense, args), **{name: _dense(value) for name, value in kwargs.items()}
+            )
         finally:
-            for modules, name, stand_in in swaps:
-                modules[name] = stand_in._covered
+            for modules, name, proxy in swaps:
+                modules[name] = proxy._covered
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -258,7 +295,9 @@ def _dense(value: Any) -> Any:
         return tuple(map(_dense, value))
     if not (isinstance(value, Tensor) and 1 < value.ndim <= 3):
         return value
-    usual = value.is_contiguous() and value.stride(0) * len(value) == value.numel()  # even a batch of one has a stride
+    usual = (
+        value.is_contiguous() and value.stride(0) * len(value) == value.numel()
+    )  # even a batch of one has a stride
     return value if usual else value.clone(memory_format=torch.contiguous_format)
 
 
@@ -269,42 +308,64 @@ def is_compiled(value: Any) -> bool:
         return "_torchdynamo_orig_callable" in made and not made.get("_torchdynamo_disable")
     for module in value.modules():
         own = vars(module)
-        if "_orig_mod" in module._modules or own.get("_compiled_call_impl") or is_compiled(own.get("forward")):
+        if (
+            "_orig_mod" in module._modules
+            or own.get("_compiled_call_impl")
+            or is_compiled(own.get("forward"))
+        ):
             return True
     return False
 
 
-def blocks_of(model: nn.Module, family: Family | None) -> list[nn.Module]:
-    return [block for stage in family.stages for block in stage.of(model)] if family else list(_listed(model))
+def blocks_of(model: nn.Module, spec: ModelSpec | None) -> list[nn.Module]:
+    return (
+        [block for stage in spec.stages for block in stage.of(model)]
+        if spec
+        else list(_listed(model))
+    )
 
 
 @cache
 def methods_of(block: Any) -> list[str]:
     """Given its class, those by which a model may call it."""
-    return [name for name in dir(block) if name.startswith("forward") and callable(getattr(block, name))]
+    return [
+        name for name in dir(block) if name.startswith("forward") and callable(getattr(block, name))
+    ]
 
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
     """A UNet's stages are sequences that it never calls whole, or hold all their attention in lists of their own."""
     children = list(module.children())
-    alike = isinstance(module, nn.Sequential) and len(set(map(type, children))) == 1 and _attentions(module)
+    alike = (
+        isinstance(module, nn.Sequential)
+        and len(set(map(type, children))) == 1
+        and _attentions(module)
+    )
     for child in children:
         inner = list(_listed(child))
         is_stage = isinstance(child, nn.Sequential | nn.ModuleList) or (
             any(map(_attentions, inner)) and sum(map(_attentions, inner)) == _attentions(child)
         )
-        is_block = (alike or isinstance(module, nn.ModuleList | nn.ModuleDict)) and any(child.children())
+        is_block = (alike or isinstance(module, nn.ModuleList | nn.ModuleDict)) and any(
+            child.children()
+        )
         yield from [child] if is_block and not is_stage else inner
 
 
 def _attentions(module: nn.Module) -> int:
     """Beneath it."""
-    return sum(type(one).__name__.endswith("Attention") for one in module.modules() if one is not module)
+    return sum(
+        type(one).__name__.endswith("Attention") for one in module.modules() if one is not module
+    )
 
 
 def is_unusual(layer: Any) -> bool:
     """Whether it is a linear layer or a norm that is hooked, wrapped or quantised."""
-    weight = getattr(layer, "weight", None) if is_linear(layer) or "Norm" in type(layer).__name__ else None
+    weight = (
+        getattr(layer, "weight", None)
+        if is_linear(layer) or "Norm" in type(layer).__name__
+        else None
+    )
     if not isinstance(weight, Tensor):
         return is_linear(layer)  # an offloaded one may have none yet
     plain = type(weight) is nn.Parameter and weight.element_size() > 1

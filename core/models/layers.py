@@ -3,7 +3,6 @@
 from torch import nn
 
 
-
 def is_linear(module: object) -> bool:
     """By its attributes, since a host's quantised layers are no `nn.Linear`."""
     return hasattr(module, "in_features") and hasattr(module, "out_features")

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.shards import Rows, cut
-from ...core.base.errors import Misfit
+from ..base.errors import SpecMismatch
+from ..base.shards import TokenShard, cut
 
-Select = Callable[[Any, Rows], Any]
+Select = Callable[[Any, TokenShard], Any]
 """Cuts a per-token argument down to a rank's rows."""
 Watch = Callable[[Mapping[str, Tensor], Mapping[str, Any]], list[Tensor]]
 """Picks picture and sound from a block's tokens by kind, given its arguments, where the two share a stream."""
@@ -23,8 +23,6 @@ Locate = Callable[[Any, Mapping[str, Any], int, int], int]
 """Finds where the picture starts, given the model, a block's arguments, and the sequence's and picture's tokens."""
 ROLES = "main", "side", "prelude"
 EXCHANGES = "heads", "prefix", "keys", "frames"
-
-
 
 
 @cache
@@ -93,9 +91,15 @@ class Stage:
 
     def __post_init__(self) -> None:
         if self.role not in ROLES or not set(self.attention.values()) <= set(EXCHANGES):
-            raise ValueError(f"the role of {self.blocks} must be one of {ROLES}, and its attention one of {EXCHANGES}")
-        if any(isinstance(kinds, str) for kinds in self.streams.values()) or set(self.streams) - set(self.outputs):
-            raise ValueError(f"each stream of {self.blocks} needs a list of kinds, and must be among its returns")
+            raise ValueError(
+                f"the role of {self.blocks} must be one of {ROLES}, and its attention one of {EXCHANGES}"
+            )
+        if any(isinstance(kinds, str) for kinds in self.streams.values()) or set(
+            self.streams
+        ) - set(self.outputs):
+            raise ValueError(
+                f"each stream of {self.blocks} needs a list of kinds, and must be among its returns"
+            )
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -111,23 +115,31 @@ class Stage:
     def unknown(self, block: nn.Module) -> dict[str, Any]:
         """The block's arguments that are not listed here, with their defaults."""
         listed = {name.partition(".")[0] for name in (*self.streams, *self.per_token, *self.shared)}
-        named = (p for p in parameters_of(block, self.method) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        named = (
+            p
+            for p in parameters_of(block, self.method)
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        )
         return {p.name: p.default for p in named if p.name not in {*listed, "transformer_options"}}
 
     def check(self, block: nn.Module) -> None:
         parameters = parameters_of(block, self.method)
         named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         streams = {name.partition(".")[0] for name in self.streams}
-        if new := [name for name, default in self.unknown(block).items() if default is inspect.Parameter.empty]:
-            raise Misfit(f"{type(block).__name__} has the new argument {min(new)}")
+        if new := [
+            name
+            for name, default in self.unknown(block).items()
+            if default is inspect.Parameter.empty
+        ]:
+            raise SpecMismatch(f"{type(block).__name__} has the new argument {min(new)}")
         if lost := streams - named if len(named) == len(parameters) else None:
-            raise Misfit(f"{type(block).__name__} no longer has the argument {min(lost)}")
+            raise SpecMismatch(f"{type(block).__name__} no longer has the argument {min(lost)}")
         for name in (*self.attention, *self.asides):
             attrgetter(name or "forward")(block)  # it may be None in some blocks
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelSpec:
     name: str
     tokens: Sequence[str]
     """The kinds of token that ranks split, in the order that self-attention sees them. Every rank has all of others."""
@@ -140,14 +152,23 @@ class Family:
     """Whether the stages take turns block by block, and the model rearranges the tokens between them."""
 
     @staticmethod
-    def from_data(record: Mapping[str, Any]) -> "Family":
+    def from_data(record: Mapping[str, Any]) -> "ModelSpec":
         """From plain dicts and lists, in which a number under `per_token` is an axis."""
 
         def stage(fields: Mapping[str, Any]) -> Stage:
-            selects = {name: how if callable(how) else along(how) for name, how in fields.get("per_token", {}).items()}
-            return Stage(**{**fields, "per_token": selects, "parts": [Part(**one) for one in fields.get("parts", ())]})
+            selects = {
+                name: how if callable(how) else along(how)
+                for name, how in fields.get("per_token", {}).items()
+            }
+            return Stage(
+                **{
+                    **fields,
+                    "per_token": selects,
+                    "parts": [Part(**one) for one in fields.get("parts", ())],
+                }
+            )
 
-        return Family(**{**record, "stages": [stage(fields) for fields in record["stages"]]})
+        return ModelSpec(**{**record, "stages": [stage(fields) for fields in record["stages"]]})
 
     @property
     def has_asides(self) -> bool:
@@ -155,8 +176,16 @@ class Family:
 
     def blocks(self, model: nn.Module) -> list[tuple[Stage, nn.Module]]:
         """The main blocks, in order."""
-        lists = [[(stage, block) for block in stage.of(model)] for stage in self.stages if stage.role == "main"]
-        return [one for some in (zip(*lists, strict=True) if self.alternating else lists) for one in some]
+        lists = [
+            [(stage, block) for block in stage.of(model)]
+            for stage in self.stages
+            if stage.role == "main"
+        ]
+        return [
+            one
+            for some in (zip(*lists, strict=True) if self.alternating else lists)
+            for one in some
+        ]
 
     def probed(self, tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> list[Tensor]:
         """The views of a block's tokens that a cache measures, each by itself."""
@@ -171,22 +200,24 @@ class Family:
         return {index for index, (before, after) in pairs if before != after}
 
     def check(self, model: nn.Module) -> None:
-        """Raises `Misfit` if the model's code has moved away from this record."""
+        """Raises `SpecMismatch` if the model's code has moved away from this record."""
         try:
             for stage in self.stages:
                 for block in {type(block): block for block in stage.of(model)}.values():
                     stage.check(block)
         except AttributeError as error:
-            raise Misfit(str(error)) from error
+            raise SpecMismatch(str(error)) from error
 
 
 def along(axis: int, *tokens: str) -> Select:
     """A tensor with one entry for each token on this axis, or one for all. `tokens` narrows it to some kinds."""
 
-    def select(value: Tensor, rows: Rows) -> Tensor:
+    def select(value: Tensor, rows: TokenShard) -> Tensor:
         rows = rows.only(*tokens) if tokens else rows
         if value.shape[axis] not in (1, rows.total):
-            raise Misfit(f"an argument has {value.shape[axis]} entries for {rows.total} tokens")
+            raise SpecMismatch(
+                f"an argument has {value.shape[axis]} entries for {rows.total} tokens"
+            )
         return value if value.shape[axis] == 1 else rows.take(value, axis)
 
     return select
@@ -203,23 +234,31 @@ def ranges(*tokens: str) -> Select:
     A further item that is a tensor has an entry for each token of its range.
     """
 
-    def select(value: Any, rows: Rows) -> Any:
+    def select(value: Any, rows: TokenShard) -> Any:
         rows = rows.only(*tokens)
 
         def own(item: Any, start: int, stop: int) -> Any:
             if not (isinstance(item, Tensor) and item.shape[:1] == (stop - start,)):
                 return item
-            return cut(item, 0, [[min(max(edge, start), stop) - start for edge in span] for span in rows.mine])  # type: ignore[misc]
+            return cut(
+                item,
+                0,
+                [[min(max(edge, start), stop) - start for edge in span] for span in rows.mine],  # type: ignore[misc]
+            )
 
         return [
-            (rows.position(a), b and rows.position(b), *(own(item, a, b or rows.total) for item in rest))
+            (
+                rows.position(a),
+                b and rows.position(b),
+                *(own(item, a, b or rows.total) for item in rest),
+            )
             for a, b, *rest in value
         ]
 
     return select
 
 
-def by_frame(value: Tensor, tokens: int, rows: Rows) -> tuple[Tensor, int]:
+def by_frame(value: Tensor, tokens: int, rows: TokenShard) -> tuple[Tensor, int]:
     """`[batch, frames, ...]` for frames of so many tokens, to the same for the longest runs that tile a rank's rows."""
     ((start, stop),) = rows.mine
     run = math.gcd(start, stop, tokens)

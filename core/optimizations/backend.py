@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..attention.trial import KernelTrial
-from ..comm.layout import Layout
 from ..base.model_call import ModelCall
-from ..runtime.engine import Engine, OnRank
-from ..runtime.adapter import Pass
-from ..runtime.optimization import Offer, Summary, Technique
+from ..base.notices import Report
+from ..comm.layout import Layout
+from ..runtime.adapter import ForwardPass
+from ..runtime.engine import Engine, OptimizationRunner
+from ..runtime.optimization import Optimization, Requirements
 from ..runtime.workload import Workload
 
 _TOLERANCE = 0.1  # an int8 kernel that works is off by a few hundredths
@@ -38,27 +39,31 @@ class Choice(Protocol):
         """What happens instead, if it gives no log-sum-exp."""
 
 
-class Backend(Technique):
+class Backend(Optimization):
     name = "backend"
 
     def __init__(self, settings: Choice, workload: Workload) -> None:
-        self._choice, self.on_blocks, self.on_rank = settings, settings.on_blocks, partial(_Chosen, settings)
-        self.offer = Offer(backend=settings)
+        self._choice, self.on_blocks, self.make_runner = (
+            settings,
+            settings.on_blocks,
+            partial(_Chosen, settings),
+        )
+        self.requirements = Requirements(backend=settings)
 
-    def summary(self, layout: Layout, accounts: Sequence[bool]) -> Summary:
+    def summary(self, layout: Layout, all_stats: Sequence[bool]) -> Report:
         name, instead = self._choice.name, self._choice.in_a_ring() * (layout.ring > 1)
-        if not all(accounts):
-            return self.unused, [self._choice.lacking()], {}
+        if not all(all_stats):
+            return Report(self.unused, [self._choice.lacking()], {})
         notice = f"{name} gives no log-sum-exp for ring to merge by, so {instead}."
-        return f"attended with {name}", [notice] * bool(instead), {"backend": name}
+        return Report(f"attended with {name}", [notice] * bool(instead), {"backend": name})
 
 
-class _Chosen(OnRank):
+class _Chosen(OptimizationRunner):
     def __init__(self, choice: Choice, engine: Engine) -> None:
-        self._choice, self.account = choice, choice.runs_on(engine.rank.device)
+        self._choice, self.stats = choice, choice.runs_on(engine.rank.device)
 
-    def around(self, order: None, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
-        return proceed(replace(one, backend=self._choice) if self.account else one)
+    def around(self, order: None, one: ForwardPass, proceed: Callable[[ForwardPass], Any]) -> Any:
+        return proceed(replace(one, backend=self._choice) if self.stats else one)
 
 
 class _Findings(NamedTuple):
@@ -66,40 +71,43 @@ class _Findings(NamedTuple):
     failure: str = ""
 
 
-class BackendOnTrial(Technique):
+class BackendOnTrial(Optimization):
     """Accelerate's choice of a backend. It attends only where a `KernelTrial` lets it."""
 
     name = Backend.name
-    offer = Offer(times_kernels=True)
+    requirements = Requirements(times_kernels=True)
 
     def __init__(self, settings: Choice, workload: Workload) -> None:
         self._choice = settings
-        self.on_rank = partial(_OnTrial, settings)
+        self.make_runner = partial(_OnTrial, settings)
 
-    def order(self, call: ModelCall) -> bool:
+    def call_args(self, call: ModelCall) -> bool:
         """Return whether the call is a rehearsal, which also lets ranks prove their split on exact numbers."""
-        return call.turn == 1
+        return call.evaluation == 1
 
-    def summary(self, layout: Layout, accounts: Sequence[_Findings]) -> Summary:
+    def summary(self, layout: Layout, all_stats: Sequence[_Findings]) -> Report:
         name = self._choice.name
-        failures = dict.fromkeys(account.failure for account in accounts if account.failure)
-        notices = [f"The usual attention took the place of {name}, because {failure}." for failure in failures]
-        if not any(account.served for account in accounts):
-            return self.unused, notices, {}
-        return f"attended with {name}", notices, {"backend": name}
+        failures = dict.fromkeys(stats.failure for stats in all_stats if stats.failure)
+        notices = [
+            f"The usual attention took the place of {name}, because {failure}."
+            for failure in failures
+        ]
+        if not any(stats.served for stats in all_stats):
+            return Report(self.unused, notices, {})
+        return Report(f"attended with {name}", notices, {"backend": name})
 
 
-class _OnTrial(OnRank):
+class _OnTrial(OptimizationRunner):
     def __init__(self, choice: Choice, engine: Engine) -> None:
         self._choice = choice
         self._trial = KernelTrial(_TOLERANCE, engine.kernel_speeds)
         self._is_installed = choice.runs_on(engine.rank.device)
-        self.account = _Findings()
+        self.stats = _Findings()
 
-    def around(self, order: bool, one: Pass, proceed: Callable[[Pass], Any]) -> Any:
+    def around(self, order: bool, one: ForwardPass, proceed: Callable[[ForwardPass], Any]) -> Any:
         if not self._is_installed:
             return proceed(one)
         self._trial.is_rehearsal = order
         output = proceed(replace(one, backend=self._choice, trial=self._trial))
-        self.account = _Findings(self._trial.served, self._trial.failure)
+        self.stats = _Findings(self._trial.served, self._trial.failure)
         return output

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..base.errors import Misfit
-from ..models.block_hooks import Call, Outputs, Run
-from ..comm.layout import SEQUENCE
-from ..comm.mesh import Mesh
-from .pipefusion import Band
-from ..base.shards import Rows
-from .sequence import Sharding
+from ..attention.kernel import Kernel
 from ..attention.ring import going_round, kernel_for, ring
 from ..attention.ulysses import ulysses
-from ...core.attention.kernel import Kernel
+from ..base.errors import SpecMismatch
+from ..base.shards import TokenShard
+from ..comm.layout import SEQUENCE
+from ..comm.mesh import Mesh
+from ..models.block_hooks import BlockCall, Outputs, RunBlock
+from .pipefusion import Band
+from .sequence import Sharding
 
 
 class Asked(NamedTuple):
     """One call of a self-attention, before ranks exchange anything."""
 
-    call: Call | None
+    call: BlockCall | None
     """None for a block without a record."""
     is_first: bool
     """In its block."""
@@ -51,15 +51,13 @@ AttentionLayer = Callable[[Asked], Callable[..., Tensor] | None]
 """May give what attends in the kernel's place. That gets q's rows, q, k, v, the mask and the `Kernel`."""
 
 
-
-
 @dataclass
 class Route:
     """Of one attention in one call of a block. The kernel gets whole sequences or whole windows."""
 
     sharding: Sharding | None
     layer: AttentionLayer | None
-    call: Call
+    call: BlockCall
     is_first: bool
     how: str
     called: bool = False
@@ -77,14 +75,28 @@ class Route:
         total = prefix + rows.total if rows else k.shape[1]
         of_own_rows = has_mask and (mask.shape[-1] != total or mask.shape[-2:] == (1, k.shape[1]))
         if on_trial and rows:
-            alike = 3 if sharding and sharding.mesh.size("tensor") > 1 else 2  # its ranks may have unlike heads
-            on_trial((self.how, total, of_own_rows, len(q), len(k), *(x.shape[alike:] for x in (q, k, v))))
+            alike = (
+                3 if sharding and sharding.mesh.size("tensor") > 1 else 2
+            )  # its ranks may have unlike heads
+            on_trial(
+                (
+                    self.how,
+                    total,
+                    of_own_rows,
+                    len(q),
+                    len(k),
+                    *(x.shape[alike:] for x in (q, k, v)),
+                )
+            )
             if of_own_rows and mask.shape[-1] != k.shape[1]:
-                raise Misfit("its mask has neither this rank's tokens nor all")
+                raise SpecMismatch("its mask has neither this rank's tokens nor all")
             kernel = replace(kernel, attend=partial(_or_nan, kernel.attend))
         if sharding and rows and of_own_rows:
             mask = sharding.gather(mask, rows, -1).contiguous()
-        is_first, is_square = self.is_first and not self.called, q.shape[:2] == (len(k), k.shape[1] - prefix)
+        is_first, is_square = (
+            self.is_first and not self.called,
+            q.shape[:2] == (len(k), k.shape[1] - prefix),
+        )
         asked = Asked(self.call, is_first, q.shape[:3].numel(), total, is_square, mask, prefix)
         spared, self.called = self.layer(asked) if self.layer and self.how != "keys" else None, True
         if sharding or spared:
@@ -92,9 +104,14 @@ class Route:
         if held := (k[:, :prefix], v[:, :prefix]) if sharding and prefix else ():
             k, v = k[:, prefix:], v[:, prefix:]
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None), mask: Any = mask) -> Tensor:
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor, own: slice = slice(None), mask: Any = mask
+        ) -> Tensor:
             if held:
-                k, v = (torch.cat([first[:, :, own], rest], 1) for first, rest in zip(held, (k, v), strict=True))
+                k, v = (
+                    torch.cat([first[:, :, own], rest], 1)
+                    for first, rest in zip(held, (k, v), strict=True)
+                )
             if has_mask and mask.ndim == 4 and mask.shape[1] > 1:
                 mask = mask[:, own]
             if not spared:
@@ -107,48 +124,73 @@ class Route:
             return attend(q, k, v) if spared else None
         if self.how == "keys" or isinstance(sharding, Band):
             k, v = sharding.gather(torch.stack([k, v]), rows, 2)
-            return attend(q, k, v) if self.how == "keys" else _with_own_queries(attend, q, k, v, mask, rows)
+            return (
+                attend(q, k, v)
+                if self.how == "keys"
+                else _with_own_queries(attend, q, k, v, mask, rows)
+            )
         needs_all = mask is not None or kernel.needs_order or rows.has_copies or spared or prefix
         if needs_all or sharding.mesh.layout.ring == 1:
             # A ring never sees the whole sequence, which these need. Its ranks then trade heads as well.
             mesh, order = sharding.mesh, rows if needs_all else None
             group, weights = mesh.group(*SEQUENCE), mesh.weights(*SEQUENCE)
-            in_waves = not (spared or kernel.needs_order)  # those count their calls, or look across heads
+            in_waves = not (
+                spared or kernel.needs_order
+            )  # those count their calls, or look across heads
             return ulysses((q, k, v), attend, group, rows.counts, weights, order, in_waves)
         return round_a_ring(attend, (q, k, v), sharding.mesh, rows.counts, kernel)
 
     def _of_a_frame(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor:
         """The frames come in their order, and each has one span of this rank's rows."""
         call, sharding = self.call, self.sharding
-        rows = sharding.rows if sharding else Rows(call.totals, 1, 0, call.args[call.stage.frame])
+        rows = (
+            sharding.rows
+            if sharding
+            else TokenShard(call.totals, 1, 0, call.args[call.stage.frame])
+        )
         k, v = self._all_keys(sharding, k, v, mask) if sharding else (k, v)
         own, self._frames = rows.mine[self._frames : self._frames + 1], self._frames + 1
         in_place = [stop - start for start, stop in own] == [q.shape[1]]
-        asked = Asked(call, self.is_first, q.shape[:3].numel(), k.shape[1], in_place, mask, 0, k.shape[1] - rows.total)
+        asked = Asked(
+            call,
+            self.is_first,
+            q.shape[:3].numel(),
+            k.shape[1],
+            in_place,
+            mask,
+            0,
+            k.shape[1] - rows.total,
+        )
         spared = self.layer(asked) if self.layer else None
         return spared(own, q, k, v, mask, kernel) if spared else kernel.attend(q, k, v, mask)
 
-    def _all_keys(self, sharding: Sharding, k: Tensor, v: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    def _all_keys(
+        self, sharding: Sharding, k: Tensor, v: Tensor, mask: Any
+    ) -> tuple[Tensor, Tensor]:
         """With the values. The stream's are the same for each frame, so they are gathered once."""
         rows, frame, self.called = sharding.rows, sharding.rows.of_frames(1), True
         further = k.shape[1] - (own := rows.counts[rows.rank])
         if mask is not None or further not in (0, frame.counts[rows.rank]):
-            raise Misfit("a frame attends to other tokens than its record says")
+            raise SpecMismatch("a frame attends to other tokens than its record says")
         sharding.mesh.meet((self.how, bool(further))) if sharding.mesh.meet else None
         if self._keys is None:
             whole = sharding.gather(torch.stack([k[:, :own], v[:, :own]]), rows, 2)
             self._keys = torch.nn.functional.pad(whole, (0, 0, 0, 0, 0, frame.total))
         if further:
-            self._keys[:, :, rows.total :] = sharding.gather(torch.stack([k[:, own:], v[:, own:]]), frame, 2)
+            self._keys[:, :, rows.total :] = sharding.gather(
+                torch.stack([k[:, own:], v[:, own:]]), frame, 2
+            )
         k, v = self._keys[:, :, : None if further else rows.total]
         return k, v
 
-    def _rows(self, sharding: Sharding, queries: int, keys: int) -> Rows:
+    def _rows(self, sharding: Sharding, queries: int, keys: int) -> TokenShard:
         rows = sharding.rows
-        if keys != rows.counts[rows.rank] and "img" in rows.totals:  # SD3.5 also attends within the picture alone
+        if (
+            keys != rows.counts[rows.rank] and "img" in rows.totals
+        ):  # SD3.5 also attends within the picture alone
             rows = rows.only("img")
         if keys != rows.counts[rows.rank] or (self.how != "keys" and queries != keys):
-            raise Misfit("a block attends to other tokens than its own")
+            raise SpecMismatch("a block attends to other tokens than its own")
         return rows
 
 
@@ -160,11 +202,15 @@ class Router(ABC):
     layer: AttentionLayer | None = None
 
     @abstractmethod
-    def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
+    def install(self, stack: ExitStack, call: BlockCall, name: str, route: Route) -> BlockCall:
         """Has the attention of the submodule `name` take the route, until the stack closes."""
 
-    def __call__(self, call: Call, run: Run) -> Outputs:
-        sharding = None if isinstance(self.sharding, Band) and call.stage.role == "prelude" else self.sharding
+    def __call__(self, call: BlockCall, run: RunBlock) -> Outputs:
+        sharding = (
+            None
+            if isinstance(self.sharding, Band) and call.stage.role == "prelude"
+            else self.sharding
+        )
         routes = list[Route]()
         with ExitStack() as stack:
             for name, how in call.stage.attention.items():
@@ -173,7 +219,9 @@ class Router(ABC):
                     call = self.install(stack, call, name, routes[-1])
             outputs = run(call)
         if sharding and any(route.how != "keys" and not route.called for route in routes):
-            raise Misfit(f"its {type(call.block).__name__} does not use the usual attention, so tokens can't be split")
+            raise SpecMismatch(
+                f"its {type(call.block).__name__} does not use the usual attention, so tokens can't be split"
+            )
         return outputs
 
 
@@ -193,7 +241,9 @@ def for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return (k, v) if group == 1 else (k.repeat_interleave(group, 2), v.repeat_interleave(group, 2))
 
 
-def _with_own_queries(attend: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, rows: Rows) -> Tensor:
+def _with_own_queries(
+    attend: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, rows: TokenShard
+) -> Tensor:
     if callable(mask):  # it tells queries by their place, so they must be there
         rows.put(placed := torch.zeros_like(k), q, 1)
         return rows.take(attend(placed, k, v), 1)
@@ -201,7 +251,9 @@ def _with_own_queries(attend: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, r
     return cast(Tensor, attend(q, k, v, mask=mask))
 
 
-def round_a_ring(attend: Any, qkv: Sequence[Tensor], mesh: Mesh, tokens: Sequence[int], kernel: Kernel) -> Tensor:
+def round_a_ring(
+    attend: Any, qkv: Sequence[Tensor], mesh: Mesh, tokens: Sequence[int], kernel: Kernel
+) -> Tensor:
     """Ulysses among neighbours, and a ring among those groups. Rank `i` has `tokens[i]`."""
     width = mesh.layout.ulysses
     counts = [tokens[at : at + width] for at in range(0, len(tokens), width)]
@@ -214,5 +266,9 @@ def round_a_ring(attend: Any, qkv: Sequence[Tensor], mesh: Mesh, tokens: Sequenc
 
     if width == 1:
         return cast(Tensor, round_it(qkv[0], qkv[1], qkv[2]))
-    own = counts[mesh.index("ring")]  # the groups differ in their tokens, and so would in their waves
-    return ulysses(qkv, round_it, mesh.group("ulysses"), own, mesh.weights("ulysses"), None, overlaps=False)
+    own = counts[
+        mesh.index("ring")
+    ]  # the groups differ in their tokens, and so would in their waves
+    return ulysses(
+        qkv, round_it, mesh.group("ulysses"), own, mesh.weights("ulysses"), None, overlaps=False
+    )

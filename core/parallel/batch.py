@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from ..base.shards import Span
+from ..base.torch_private import tree_map, tree_map_only
 
 T = TypeVar("T")
 
@@ -28,6 +28,8 @@ def share(value: T, batch: int, chunks: int, span: Span) -> T:
 
 def joined(results: Sequence[Any], chunks: int) -> Any:
     def join(*parts: Tensor) -> Tensor:
-        return torch.cat([part.view(chunks, len(part) // chunks, *part.shape[1:]) for part in parts], 1).flatten(0, 1)
+        return torch.cat(
+            [part.view(chunks, len(part) // chunks, *part.shape[1:]) for part in parts], 1
+        ).flatten(0, 1)
 
     return results[0] if len(results) == 1 else tree_map(join, *results)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from ..models.spec import Family
-from ..base.errors import Misfit
-from ..models.block_hooks import TOKEN_AXIS, Call, Outputs, Run, wrapped
+from ..base.errors import SpecMismatch
+from ..base.shards import TokenShard, paste
+from ..base.torch_private import tree_map_only
 from ..comm.layout import SEQUENCE
 from ..comm.mesh import Mesh
-from ..base.shards import Rows, paste
+from ..models.block_hooks import TOKEN_AXIS, BlockCall, Outputs, RunBlock, wrapped
+from ..models.spec import ModelSpec
 from .sequence import Sharding
 
 Memory = dict[Hashable, Tensor]
@@ -44,7 +44,10 @@ class Memories:
 
     def recall(self, fusing: Fusing) -> tuple[Memory, bool]:
         """Also says whether the call may run in bands. If not, it is exact, and fills the memory."""
-        self._kept, self.opening = {key: kept for key, kept in self._kept.items() if key in fusing.live}, []
+        self._kept, self.opening = (
+            {key: kept for key, kept in self._kept.items() if key in fusing.live},
+            [],
+        )
         known = fusing.key in self._kept
         return self._kept.setdefault(fusing.key, {}), known and fusing.warm
 
@@ -52,17 +55,21 @@ class Memories:
 class Band(Sharding):
     """Ranks that share a sequence share each band of it."""
 
-    def __init__(self, family: Family, depth: int, mesh: Mesh, memory: Memory, band: int, bands: int) -> None:
-        super().__init__(family, depth, mesh, whole=False)
+    def __init__(
+        self, spec: ModelSpec, depth: int, mesh: Mesh, memory: Memory, band: int, bands: int
+    ) -> None:
+        super().__init__(spec, depth, mesh, whole=False)
         sharers = mesh.size(*SEQUENCE)
-        self.rows = Rows({}, mesh.weights(*SEQUENCE) * bands, band * sharers + self.rows.rank)
+        self.rows = TokenShard({}, mesh.weights(*SEQUENCE) * bands, band * sharers + self.rows.rank)
         self._holders, self._fills = slice(band * sharers, (band + 1) * sharers), bands == 1
         self._memory = memory
         self._block: Hashable = None
         self._asked: Counter[Hashable] = Counter()
 
-    def __call__(self, call: Call, run: Run) -> Outputs:
-        if call.stage.role == "prelude":  # its rows are split anew after it, so stale ones would become input
+    def __call__(self, call: BlockCall, run: RunBlock) -> Outputs:
+        if (
+            call.stage.role == "prelude"
+        ):  # its rows are split anew after it, so stale ones would become input
             return run(call)
         self._block = call.block
         return super().__call__(call, run)
@@ -70,8 +77,17 @@ class Band(Sharding):
     @contextmanager
     def opening_once(self, model: nn.Module, results: list[Any]) -> Iterator[None]:
         """Embedders and refiners do the same for every band. The first band fills `results` for the rest."""
-        blocks = {block for stage in self._family.stages if stage.role != "prelude" for block in stage.of(model)}
-        outer = {one for child in model.children() for one in (child if isinstance(child, nn.ModuleList) else [child])}
+        blocks = {
+            block
+            for stage in self._family.stages
+            if stage.role != "prelude"
+            for block in stage.of(model)
+        }
+        outer = {
+            one
+            for child in model.children()
+            for one in (child if isinstance(child, nn.ModuleList) else [child])
+        }
         earlier, busy = iter(list(results)) if results else None, False
 
         def forward(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -89,22 +105,29 @@ class Band(Sharding):
                 stack.enter_context(wrapped(module, forward))
             yield
 
-    def gather(self, own: Tensor, rows: Rows, axis: int) -> Tensor:
+    def gather(self, own: Tensor, rows: TokenShard, axis: int) -> Tensor:
         return self._merged((self._block, axis), own, rows, axis)
 
-    def joined(self, own: Tensor, rows: Rows) -> Tensor:
+    def joined(self, own: Tensor, rows: TokenShard) -> Tensor:
         """After the last band, every row is fresh. It is a copy, since the model may add to it."""
         return self._merged((self._block, "output"), own, rows, TOKEN_AXIS).clone()
 
-    def _merged(self, name: Hashable, own: Tensor, rows: Rows, axis: int) -> Tensor:
+    def _merged(self, name: Hashable, own: Tensor, rows: TokenShard, axis: int) -> Tensor:
         self._asked[name] += 1
         name, shape = (name, self._asked[name]), list(own.shape)
         shape[axis] = rows.total
         if name not in self._memory or list(self._memory[name].shape) != shape:
             if not self._fills:
-                raise Misfit("its blocks attend to other tokens from step to step, which bands can't follow")
+                raise SpecMismatch(
+                    "its blocks attend to other tokens from step to step, which bands can't follow"
+                )
             self._memory[name] = torch.empty(shape, dtype=own.dtype, device=own.device)
         if self.mesh.size(*SEQUENCE) > 1:
             own = self.mesh.group(*SEQUENCE).gather(own, rows.counts[self._holders], axis)
-        paste(self._memory[name], own, axis, [span for held in rows.held[self._holders] for span in held])
+        paste(
+            self._memory[name],
+            own,
+            axis,
+            [span for held in rows.held[self._holders] for span in held],
+        )
         return self._memory[name]

@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..models.spec import Part, Stage
-from ..comm.group import Group
 from ..base.shards import Span, cut, paste, shares, spans
-from ...core.models.layers import is_linear
+from ..comm.group import Group
+from ..models.layers import is_linear
+from ..models.spec import Part, Stage
 
 if TYPE_CHECKING:
     from ..comm.mesh import Mesh
@@ -55,14 +55,14 @@ class Slices:
     """The columns to keep of an embedding's output."""
 
 
-
-
 def _joined(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
 def _units(width: int, ranks: int) -> int:
-    return next((width // grain for grain in _GRAINS if width % grain == 0 and width // grain >= ranks), 0)
+    return next(
+        (width // grain for grain in _GRAINS if width % grain == 0 and width // grain >= ranks), 0
+    )
 
 
 def convrot_group(weight: Any) -> int:
@@ -79,8 +79,15 @@ def _layers(part: Part, module: nn.Module) -> Iterator[tuple[str, int, list[int]
         for name in (name for name in names if is_linear(present.get(name))):
             width = present[name].in_features if axis else present[name].out_features
             count = max(1, width // inner) if inner else 1
-            yield name, axis, list(part.fused[name](module) if name in part.fused else [width // count] * count), then
-    for name in (name for name in part.norms if getattr(present.get(name), "weight", None) is not None):
+            yield (
+                name,
+                axis,
+                list(part.fused[name](module) if name in part.fused else [width // count] * count),
+                then,
+            )
+    for name in (
+        name for name in part.norms if getattr(present.get(name), "weight", None) is not None
+    ):
         yield name, 0, [len(present[name].weight)], "norm"
 
 
@@ -95,32 +102,50 @@ def slice_block(
             list(_layers(part, module)),
             {name: attrgetter(name)(module) for name in (*part.heads, *part.sizes)},
         )
-        common = math.gcd(*counts.values(), *(width for _, _, segments, _ in layers for width in segments))
+        common = math.gcd(
+            *counts.values(), *(width for _, _, segments, _ in layers for width in segments)
+        )
         units = common if part.heads else _units(common, len(weights))
         for name, _, segments, _ in (one for one in layers if one[1] and units):
             if (group := convrot_group(module.get_submodule(name).weight)) > 1:
-                units = math.gcd(units, *(1 if width % group else width // group for width in segments))
+                units = math.gcd(
+                    units, *(1 if width % group else width // group for width in segments)
+                )
         if not layers or units < len(weights):
             continue
         start, stop = spans(units, weights)[rank]
-        own = {name: count for name, count in counts.items() if not name.startswith("config.")}  # all blocks share it
-        slices.sizes.update({_joined(prefix, name): count // units * (stop - start) for name, count in own.items()})
+        own = {
+            name: count for name, count in counts.items() if not name.startswith("config.")
+        }  # all blocks share it
+        slices.sizes.update(
+            {_joined(prefix, name): count // units * (stop - start) for name, count in own.items()}
+        )
         slices.whole_sizes.update({_joined(prefix, name): count for name, count in own.items()})
         for name, axis, segments, then in layers:
             starts = zip(accumulate(segments, initial=0), segments, strict=False)
-            pieces = tuple((at + width // units * start, at + width // units * stop) for at, width in starts)
+            pieces = tuple(
+                (at + width // units * start, at + width // units * stop) for at, width in starts
+            )
             slices.cuts[_joined(prefix, name)] = Cut(axis, pieces, sum(segments), then)
         if part.per_head:
             slices.heads[prefix] = (start, stop), units, part.per_head
         for name in (name for name in part.tables if getattr(module, name, None) is not None):
             each = counts[part.heads[0]] // units
             slices.tables[_joined(prefix, name)] = each * start, each * stop
-    within = tuple(f"{name}." for name, layer in modules.items() if is_linear(layer))  # as a LoRA's factors are
+    within = tuple(
+        f"{name}." for name, layer in modules.items() if is_linear(layer)
+    )  # as a LoRA's factors are
     for name, layer in modules.items():
-        if is_linear(layer) and not name.startswith(within) and (units := _units(layer.out_features, len(weights))):
+        if (
+            is_linear(layer)
+            and not name.startswith(within)
+            and (units := _units(layer.out_features, len(weights)))
+        ):
             outputs = tuple(layer.out_features // units * count for count in shares(units, weights))
             piece = sum(outputs[:rank]), sum(outputs[: rank + 1])
-            slices.cuts.setdefault(_joined(path, name), Cut(0, (piece,), layer.out_features, "gather", outputs))
+            slices.cuts.setdefault(
+                _joined(path, name), Cut(0, (piece,), layer.out_features, "gather", outputs)
+            )
 
 
 class Exchanges:
@@ -130,7 +155,9 @@ class Exchanges:
     mesh: "Mesh | None" = None
 
     def __init__(self, model: nn.Module, slices: Slices) -> None:
-        self.widths = {model.get_submodule(path): one.width for path, one in slices.cuts.items() if one.counts}
+        self.widths = {
+            model.get_submodule(path): one.width for path, one in slices.cuts.items() if one.counts
+        }
         """Of the layers whose outputs are gathered."""
         self._whole, self._sizes = False, dict[nn.Module, dict[str, tuple[int, int]]]()
         self._layers = {model.get_submodule(path): one for path, one in slices.cuts.items()}
@@ -138,20 +165,29 @@ class Exchanges:
             if one.then:
                 layer.register_forward_hook(partial(self._after, one))
         for path, heads in slices.heads.items():
-            model.get_submodule(path).register_forward_pre_hook(partial(self._own_heads, *heads), with_kwargs=True)
+            model.get_submodule(path).register_forward_pre_hook(
+                partial(self._own_heads, *heads), with_kwargs=True
+            )
         for path, span in slices.tables.items():
             model.get_submodule(path).register_forward_hook(partial(self._own_columns, span))
         for path, own in slices.sizes.items():
             owner, _, name = path.rpartition(".")
-            self._sizes.setdefault(model.get_submodule(owner), {})[name] = own, slices.whole_sizes[path]
+            self._sizes.setdefault(model.get_submodule(owner), {})[name] = (
+                own,
+                slices.whole_sizes[path],
+            )
 
     @contextmanager
     def whole(self, block: nn.Module) -> Iterator[None]:
         """Each layer takes and gives all of its width, so the block's code can't tell that it has been cut."""
         with ExitStack() as stack:
-            for layer, one in ((layer, self._layers[layer]) for layer in block.modules() if layer in self._layers):
+            for layer, one in (
+                (layer, self._layers[layer]) for layer in block.modules() if layer in self._layers
+            ):
                 if not one.then:
-                    stack.enter_context(layer.register_forward_hook(partial(self._after, one), prepend=True))
+                    stack.enter_context(
+                        layer.register_forward_hook(partial(self._after, one), prepend=True)
+                    )
                 elif one.then != "gather":
                     stack.enter_context(layer.register_forward_pre_hook(partial(self._before, one)))
             self._resize(block, whole=True)
@@ -161,7 +197,9 @@ class Exchanges:
     def _resize(self, block: nn.Module, whole: bool) -> None:
         self._whole = whole
         for module in block.modules():
-            vars(module).update({name: sizes[whole] for name, sizes in self._sizes.get(module, {}).items()})
+            vars(module).update(
+                {name: sizes[whole] for name, sizes in self._sizes.get(module, {}).items()}
+            )
 
     def _before(self, one: Cut, layer: nn.Module, args: Any) -> Any:
         return (cut(args[0], -1, one.pieces).contiguous(), *args[1:])
@@ -181,7 +219,10 @@ class Exchanges:
 
     def _norm(self, one: Cut, layer: Any, args: Any, output: Tensor) -> Tensor:
         """An RMS norm has divided by the size of this rank's channels, where that of all was meant."""
-        x, own = args[0], torch.linalg.vector_norm(args[0], dim=-1, keepdim=True, dtype=torch.float32).square()
+        x, own = (
+            args[0],
+            torch.linalg.vector_norm(args[0], dim=-1, keepdim=True, dtype=torch.float32).square(),
+        )
         eps = torch.finfo(x.dtype).eps if layer.eps is None else layer.eps
         used = own / x.shape[-1] + eps
         return output.mul_((used / (self.group.add(own) / one.width + eps)).sqrt())
@@ -190,11 +231,19 @@ class Exchanges:
         return output if self._whole else output[..., slice(*span)]
 
     def _own_heads(
-        self, span: Span, units: int, per_head: Mapping[str, Any], module: nn.Module, args: Any, kwargs: Any
+        self,
+        span: Span,
+        units: int,
+        per_head: Mapping[str, Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         def take(value: Tensor, axis: int) -> Tensor:
             each = value.shape[axis] // units
             return value.narrow(axis, each * span[0], each * (span[1] - span[0])).contiguous()
 
         asked = () if self._whole else per_head.items()
-        return args, kwargs | {name: how(kwargs[name], take) for name, how in asked if kwargs.get(name)}
+        return args, kwargs | {
+            name: how(kwargs[name], take) for name, how in asked if kwargs.get(name)
+        }

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ..base.errors import CannotSend
-from .state import Contents, View, bytes_of, difference, from_bytes
 from ..base.torch_switches import set_switches, switches
+from .state import Contents, View, bytes_of, difference, from_bytes
 
 
-class Dice(View):
+class RngState(View):
     """A process's random generators, and the switches that change how torch rounds."""
 
     def __init__(self, device: torch.device) -> None:
@@ -36,7 +36,9 @@ class Dice(View):
             if name == "python":
                 random.setstate(value)
             elif name == "numpy":
-                np.random.set_state((value[0], np.frombuffer(value[1], np.uint32), value[2], value[3], value[4]))
+                np.random.set_state(
+                    (value[0], np.frombuffer(value[1], np.uint32), value[2], value[3], value[4])
+                )
             elif name == "cpu":
                 torch.set_rng_state(from_bytes(value))
             elif name == "switches":
@@ -49,32 +51,32 @@ class Drawn(NamedTuple):
     """The result of a job that may have drawn random numbers."""
 
     result: Any
-    dice: Contents
+    rng: Contents
     """The new states of the generators that it drew from."""
 
 
-def with_dice(rank: Any, state: Contents, job: Callable[..., Any], *args: Any) -> Drawn:
+def with_rng(rank: Any, state: Contents, job: Callable[..., Any], *args: Any) -> Drawn:
     """Run a job with the generators in this state. They are put back afterwards, since a rank may be the host."""
-    dice = Dice(rank.device)
-    own = dice.read()
-    dice.write(state)
-    before = dice.read()
+    rng = RngState(rank.device)
+    own = rng.read()
+    rng.write(state)
+    before = rng.read()
     try:
-        return Drawn(job(rank, *args), difference(before, dice.read()))
+        return Drawn(job(rank, *args), difference(before, rng.read()))
     finally:
-        dice.write(own)
+        rng.write(own)
 
 
-def results_with_noise(answers: Sequence[Drawn], dice: Dice) -> list[Any]:
+def results_with_noise(answers: Sequence[Drawn], rng: RngState) -> list[Any]:
     """Return the results of ranks that each drew all of the noise, and advance the host's generators as they did."""
-    if any(difference(answers[0].dice, answer.dice) for answer in answers):
+    if any(difference(answers[0].rng, answer.rng) for answer in answers):
         raise CannotSend("it draws noise, which these devices draw in different ways")
-    dice.write(answers[0].dice)
+    rng.write(answers[0].rng)
     return [answer.result for answer in answers]
 
 
 def result_without_noise(answer: Drawn) -> Any:
     """Return the result of a job that had only a part of the work, and so can't have drawn the plain run's noise."""
-    if answer.dice:
+    if answer.rng:
         raise CannotSend("it draws noise, which would not be the same in parts")
     return answer.result

@@ -39,8 +39,19 @@ _SEQUENCES = list, set, deque, bytearray, array.array
 _GENERATORS = torch.Generator, random.Random, np.random.BitGenerator, np.random.RandomState
 _VALUES = (
     *(type, ModuleType, Enum, CodeType, slice, logging.Logger, weakref.ref, np.ufunc, type(np.sum)),
-    *(torch.layout, torch.memory_format, torch.finfo, torch._ops.OpOverload, torch._ops.OpOverloadPacket),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(
+        torch.layout,
+        torch.memory_format,
+        torch.finfo,
+        torch._ops.OpOverload,
+        torch._ops.OpOverloadPacket,
+    ),
+    *(
+        types.MemberDescriptorType,
+        types.GetSetDescriptorType,
+        types.MethodDescriptorType,
+        types.WrapperDescriptorType,
+    ),
     *(type(threading.Lock()), type(threading.RLock()), type(cache(len))),
 )
 _POINTER_BYTES = struct.calcsize("P")
@@ -73,7 +84,9 @@ class View(ABC):
 class Attributes(View):
     """Of one of the model's modules, without its weights. A hook's key is its dict's name and its number."""
 
-    def __init__(self, module: nn.Module, skipped: Callable[[str], bool] = lambda name: False) -> None:
+    def __init__(
+        self, module: nn.Module, skipped: Callable[[str], bool] = lambda name: False
+    ) -> None:
         self.module = module
         self._skipped = skipped
 
@@ -98,7 +111,11 @@ class Attributes(View):
                 _put(own, key, value)
             else:
                 _put(own[key[0]], key[1], value if value is GONE else value[0])
-                _put(own[f"{key[0]}_with_kwargs"], key[1], True if value is not GONE and value[1] else GONE)
+                _put(
+                    own[f"{key[0]}_with_kwargs"],
+                    key[1],
+                    True if value is not GONE and value[1] else GONE,
+                )
 
 
 class Fields(View):
@@ -129,7 +146,11 @@ def bytes_of(tensor: Tensor) -> bytes:
 
 
 def from_bytes(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+    return (
+        torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        if data
+        else torch.empty(0, dtype=torch.uint8)
+    )
 
 
 def is_large(thing: Any) -> bool:
@@ -145,22 +166,37 @@ def numbers_of(tensor: Tensor) -> Contents:
 @lru_cache(4096)
 def names_in(code: CodeType) -> tuple[str, ...]:
     """Return the globals and attributes that this code names, with those of the functions inside it."""
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
+    inner = (
+        name
+        for constant in code.co_consts
+        if isinstance(constant, CodeType)
+        for name in names_in(constant)
+    )
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
 @lru_cache(4096)
 def _slots(kind: type) -> dict[str, Any]:
     """Return the descriptors of its `__slots__`, by name."""
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
-    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+    members = (
+        member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for member in vars(base).items()
+    )
+    return {
+        name: member for name, member in members if isinstance(member, types.MemberDescriptorType)
+    }
 
 
 @lru_cache(4096)
 def _is_written_in_python(kind: type) -> bool:
     """Return whether its instances have no room for anything but their attributes."""
     pointers = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
-    return not kind.__itemsize__ and kind.__basicsize__ <= object.__basicsize__ + pointers * _POINTER_BYTES
+    return (
+        not kind.__itemsize__
+        and kind.__basicsize__ <= object.__basicsize__ + pointers * _POINTER_BYTES
+    )
 
 
 def read(thing: Any) -> Contents:
@@ -171,7 +207,11 @@ def read(thing: Any) -> Contents:
         return _read_function(thing)
     if isinstance(thing, type):
         own = vars(thing).items()
-        members = {name: member for name, member in own if name[:2] != "__" or isinstance(member, FunctionType)}
+        members = {
+            name: member
+            for name, member in own
+            if name[:2] != "__" or isinstance(member, FunctionType)
+        }
         return {name: member for name, member in members.items() if name != "_abc_impl"}
     found = {(ATTRIBUTE, name): value for name, value in getattr(thing, "__dict__", {}).items()}
     for name, slot in _slots(type(thing)).items():  # type: ignore[arg-type]
@@ -203,7 +243,9 @@ def _read_items(thing: Any) -> Contents:
 def _read_function(function: FunctionType) -> Contents:
     """A cell's key is its number, and a global's a tuple of its name. A variable of a pack's file follows in that."""
     names = names_in(function.__code__) if foreign.is_local(function) else ()
-    variables: Contents = {(name,): function.__globals__[name] for name in names if name in function.__globals__}
+    variables: Contents = {
+        (name,): function.__globals__[name] for name in names if name in function.__globals__
+    }
     for number, cell in enumerate(function.__closure__ or ()):
         with suppress(ValueError):  # it is empty
             variables[(number,)] = cell.cell_contents
@@ -213,7 +255,9 @@ def _read_function(function: FunctionType) -> Contents:
             variables[(*path, name)] = value = vars(file)[name]
             if foreign.is_local_file(value) and all(value is not seen for _, seen in files):
                 files.append(((*path, name), value))
-    return vars(function) | {path: value for path, value in variables.items() if not foreign.is_local_file(value)}
+    return vars(function) | {
+        path: value for path, value in variables.items() if not foreign.is_local_file(value)
+    }
 
 
 def write(thing: Any, change: Contents) -> None:
@@ -290,7 +334,9 @@ def _write_items(thing: Any, items: Any) -> None:
 
 def _write_numbers(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], data: bytes) -> None:
     with torch.inference_mode(tensor.is_inference()):
-        numbers = from_bytes(data).view(dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
+        numbers = (
+            from_bytes(data).view(dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
+        )
         (plain,) = plain_tensors(tensor)
         if (plain.dtype, plain.shape) == (dtype, shape):
             plain.copy_(numbers)
@@ -354,8 +400,14 @@ def is_value(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return not foreign.is_local_file(value)
     kind: Any = type(value)
-    is_hashed_by_value = kind.__hash__ not in (None, object.__hash__)  # which, by Python's rules, it must then keep
-    is_builtin = not _is_written_in_python(kind) or kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_hashed_by_value = kind.__hash__ not in (
+        None,
+        object.__hash__,
+    )  # which, by Python's rules, it must then keep
+    is_builtin = (
+        not _is_written_in_python(kind)
+        or kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    )
     return isinstance(value, (*SCALARS, *_VALUES)) or (is_hashed_by_value and is_builtin)
 
 
@@ -368,7 +420,9 @@ def _is_thing(value: Any) -> bool:
 
 
 def reachable(
-    roots: Iterable[Any], stops: Callable[[Any], bool], on_opaque: Callable[[Any], None] = lambda value: None
+    roots: Iterable[Any],
+    stops: Callable[[Any], bool],
+    on_opaque: Callable[[Any], None] = lambda value: None,
 ) -> Iterator[tuple[Any, Contents]]:
     """Yield each thing once, with its contents. No layer of any of the host's models is entered."""
     seen: dict[int, Any] = {}
@@ -396,7 +450,9 @@ class Snapshot:
     """What some things held when it was taken."""
 
     def __init__(self, things: Iterable[tuple[Any, Contents]]) -> None:
-        self.held: Mapping[int, tuple[Any, Contents]] = {id(thing): (thing, contents) for thing, contents in things}
+        self.held: Mapping[int, tuple[Any, Contents]] = {
+            id(thing): (thing, contents) for thing, contents in things
+        }
 
     def changes(self) -> list[tuple[Any, Contents]]:
         changes = ((thing, difference(old, read(thing))) for thing, old in self.held.values())

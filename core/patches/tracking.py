@@ -46,7 +46,9 @@ class Glance:
 
     def has_changed(self) -> bool:
         lengths = list(map(len, self.containers))
-        if lengths == self._lengths and all(map(is_, chain.from_iterable(self.containers), self._items)):
+        if lengths == self._lengths and all(
+            map(is_, chain.from_iterable(self.containers), self._items)
+        ):
             return False
         self._lengths = lengths
         self._items = list(chain.from_iterable(self.containers))
@@ -107,7 +109,9 @@ class Tracker:
     def add(self, name: Hashable, thing: Any, contents: Contents) -> None:
         containers = _containers(thing)
         storages = self._watch.add(thing) if is_large(thing) else set()
-        self._entries[name] = _Entry(thing, contents, Glance(containers) if containers else None, storages)
+        self._entries[name] = _Entry(
+            thing, contents, Glance(containers) if containers else None, storages
+        )
         self._all = None
 
     def remove(self, name: Hashable) -> None:
@@ -139,7 +143,9 @@ class Tracker:
             earlier, entry.contents = entry.contents, read(entry.thing)
             change = difference(earlier, entry.contents)
             if entry.storages:
-                storages = entry.storages | storages_of(entry.thing)  # it may have been moved, or given new data
+                storages = entry.storages | storages_of(
+                    entry.thing
+                )  # it may have been moved, or given new data
                 if storages & self._watch.written:
                     change |= numbers_of(entry.thing)
                     seen_writes |= storages

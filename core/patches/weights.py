@@ -20,13 +20,21 @@ _MOST_THREADS = 8  # by then the RAM is the limit
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     for kind in KINDS:
-        yield from ((kind, name, tensor) for name, tensor in vars(module)[kind].items() if tensor is not None)
+        yield from (
+            (kind, name, tensor)
+            for name, tensor in vars(module)[kind].items()
+            if tensor is not None
+        )
 
 
 def weights_of(model: nn.Module) -> dict[Place, Tensor]:
     """Return all of a model's parameters and buffers."""
     modules = model.named_modules()
-    return {(path, kind, name): tensor for path, module in modules for kind, name, tensor in own_tensors(module)}
+    return {
+        (path, kind, name): tensor
+        for path, module in modules
+        for kind, name, tensor in own_tensors(module)
+    }
 
 
 def digest(weight: Tensor) -> Hashable:
@@ -56,10 +64,16 @@ class WatchedWeights:
     """Notices within a run that a model's layers or weights have changed. It is quick enough for every call."""
 
     def __init__(self, model: nn.Module, watch: WriteWatch) -> None:
-        self._dicts = [vars(module)[kind].values() for module in model.modules() for kind in (*KINDS, "_modules")]
+        self._dicts = [
+            vars(module)[kind].values()
+            for module in model.modules()
+            for kind in (*KINDS, "_modules")
+        ]
         self._members = list(chain.from_iterable(self._dicts))
         self._watch = watch
-        self._storages = {address for weight in weights_of(model).values() for address in watch.add(weight)}
+        self._storages = {
+            address for weight in weights_of(model).values() for address in watch.add(weight)
+        }
 
     def have_changed(self) -> bool:
         members = list(chain.from_iterable(self._dicts))

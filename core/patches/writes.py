@@ -13,10 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor, overrides
 from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves
 
-_ALSO_WRITING = {"__setitem__", "numpy", "__array__"}  # what numpy then does to the memory can't be seen
-_OPERATORS = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+from ..base.torch_private import tree_leaves
+
+_ALSO_WRITING = {
+    "__setitem__",
+    "numpy",
+    "__array__",
+}  # what numpy then does to the memory can't be seen
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
 _ALSO_WRITING |= {f"__i{operator}__" for operator in _OPERATORS}
 _ONLY_MARKING = {"requires_grad_"}
 
@@ -83,14 +101,20 @@ class WriteWatch(overrides.TorchFunctionMode):
         if self._thread is None:
             self._thread = threading.get_ident()
             modes = overrides._get_current_function_mode_stack()
-            default_device = [mode for mode in modes if isinstance(mode, DeviceContext)]  # it insists on the bottom
-            _set_modes([*default_device, self, *(mode for mode in modes if mode not in default_device)])
+            default_device = [
+                mode for mode in modes if isinstance(mode, DeviceContext)
+            ]  # it insists on the bottom
+            _set_modes(
+                [*default_device, self, *(mode for mode in modes if mode not in default_device)]
+            )
 
     def stop(self) -> None:
         """Leave this thread's modes. In another thread's it stays, with nothing to watch."""
         self._thread = None
         self._watched = set()
-        _set_modes([mode for mode in overrides._get_current_function_mode_stack() if mode is not self])
+        _set_modes(
+            [mode for mode in overrides._get_current_function_mode_stack() if mode is not self]
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -117,7 +141,9 @@ class WriteWatch(overrides.TorchFunctionMode):
         if is_moved and storages_of(tensor) & self._watched:
             self.remove(storages_of(tensor))
             self.add(data)
-        elif not (is_alike and tensor.data_ptr() == data.data_ptr() and tensor.stride() == data.stride()):
+        elif not (
+            is_alike and tensor.data_ptr() == data.data_ptr() and tensor.stride() == data.stride()
+        ):
             self._note(tensor)
 
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..models.spec import Family
 from ..comm import cards
-from ..workers import survey
 from ..comm.devices import MAX_RANKS
-from ..comm.layout import TEAM, Layout, ParallelConfig
-from .cost_model import Cost, Work, cost, plan
 from ..comm.hardware import Machine
+from ..comm.layout import MODEL_PARALLEL, Layout, ParallelConfig
 from ..models.layers import size_of
-from ..split.strategies import LEAN, RECORD
-from ..workers.pool import Pool
+from ..models.spec import ModelSpec
 from ..runtime.host import Host
-from ..runtime.optimization import Offer
+from ..runtime.optimization import Requirements
+from ..split.strategies import FROM_SPEC, GATHER_KV
+from ..workers import survey
+from ..workers.pool import Pool
+from .cost_model import Cost, Work, cost, plan
 
 START_SECONDS = 12.0
 """About how long a rank takes to import torch and the host. It counts even if ranks run, so that plans repeat."""
@@ -77,13 +77,15 @@ class Plan:
 class Planner:
     """Describes one run to the cost model."""
 
-    def __init__(self, host: Host, config: ParallelConfig, offers: Sequence[Offer]) -> None:
+    def __init__(
+        self, host: Host, config: ParallelConfig, all_requirements: Sequence[Requirements]
+    ) -> None:
         self._host = host
         self._config = config
-        self._offers = offers
+        self._offers = all_requirements
         self._load = host.workload
-        self.family = self._load.family if config.records else None
-        self.expected_split = RECORD if self.family or self._load.has_cp_plan else LEAN
+        self.spec = self._load.spec if config.records else None
+        self.expected_split = FROM_SPEC if self.spec or self._load.has_cp_plan else GATHER_KV
 
     def why_ranks_cannot_pay(self, devices: Sequence[str]) -> str:
         """Return why even the best ranks are not worth starting, or nothing. This measures and starts nothing."""
@@ -97,7 +99,9 @@ class Planner:
         """Return the layout without the cards that are full or unsupported, and a notice for each of those."""
         load = self._load
         needed = load.weights() + load.activations() * load.batch
-        return usable_devices(layout, needed, self._host.pool, load.device, self._host.available_memory)
+        return usable_devices(
+            layout, needed, self._host.pool, load.device, self._host.available_memory
+        )
 
     def choose(self, layout: Layout, split: str) -> Plan | None:
         """Return the best plan on the layout's devices, or None if only one of them may be used.
@@ -125,9 +129,13 @@ class Planner:
         layout, _ = plan(self.work(split, chosen.dtype), chosen.machine, chosen.alone)
         return layout.degrees != chosen.layout.degrees
 
-    def _plan(self, layout: Layout, split: str, dtype: torch.dtype, alone: Cost | None = None) -> Plan:
+    def _plan(
+        self, layout: Layout, split: str, dtype: torch.dtype, alone: Cost | None = None
+    ) -> Plan:
         host = self._host
-        backend = next((offer.backend for offer in self._offers if offer.backend), None)
+        backend = next(
+            (requirements.backend for requirements in self._offers if requirements.backend), None
+        )
         machine = host.measured(layout.devices, dtype).with_speeds(layout.speeds)
         machine = replace(machine, rates=host.rates(layout.devices, dtype, host.sample(backend)))
         work = self.work(split, dtype)
@@ -141,7 +149,7 @@ class Planner:
         """Return one step of the run, if most blocks have this split and compute in this dtype."""
         host, load = self._host, self._load
         heads, attention_width = load.attention
-        parts = [stage.parts for stage, _ in self.family.blocks(load.model)] if self.family else []
+        parts = [stage.parts for stage, _ in self.spec.blocks(load.model)] if self.spec else []
         in_blocks = sum(map(size_of, load.blocks))
         growth = dtype.itemsize / load.dtype.itemsize if host.casts_weights else 1
         return Work(
@@ -159,47 +167,56 @@ class Planner:
             conditionings=load.at_once,
             limits=self._limits(split),
             split=split,
-            convolutions=0 if split == RECORD else load.convolutions,
+            convolutions=0 if split == FROM_SPEC else load.convolutions,
             attention_width=attention_width,
-            compiled=any(offer.compiles for offer in self._offers),
+            compiled=any(requirements.compiles for requirements in self._offers),
             offloads=host.offloads,
-            least_saving=least_saving(load.weights()) / self._computed_steps() if self._config.optional else 0,
+            least_saving=least_saving(load.weights()) / self._computed_steps()
+            if self._config.optional
+            else 0,
         )
 
     def _computed_steps(self) -> float:
         """Return how many steps' work is left for ranks to share, after what the techniques spare."""
         steps = max(self._load.setup.steps, 1) * self._load.windows
-        return steps / math.prod(offer.gain for offer in self._offers)
+        return steps / math.prod(requirements.gain for requirements in self._offers)
 
     def _limits(self, split: str) -> dict[str, int]:
         """Return the highest degree that each axis may have."""
         load = self._load
         depth = len(load.blocks)
         heads = load.attention[0]
-        sides_together = load.needs.sides or any(offer.sides_together for offer in self._offers)
-        limits = {"cfg": 1 if sides_together else load.at_once, "data": 1 if load.needs.batch else load.batch}
+        colocate_branches = load.constraints.branches or any(
+            requirements.colocate_branches for requirements in self._offers
+        )
+        limits = {
+            "cfg": 1 if colocate_branches else load.at_once,
+            "data": 1 if load.constraints.batch else load.batch,
+        }
         if self._config.whole_calls or not depth:
-            return limits | dict.fromkeys(TEAM, 1)
+            return limits | dict.fromkeys(MODEL_PARALLEL, 1)
         return limits | {
-            "pipeline": depth if self.family else 1,
-            "ring": MAX_RANKS if split == RECORD else 1,
-            "ulysses": MAX_RANKS if split == LEAN else heads,
-            "tensor": heads if split == RECORD and self._may_slice() else 1,
+            "pipeline": depth if self.spec else 1,
+            "ring": MAX_RANKS if split == FROM_SPEC else 1,
+            "ulysses": MAX_RANKS if split == GATHER_KV else heads,
+            "tensor": heads if split == FROM_SPEC and self._may_slice() else 1,
         }
 
     def _may_slice(self) -> bool:
-        if self.family is None or self._config.size() > 1:  # with the user's own degrees, nothing is chosen
+        if (
+            self.spec is None or self._config.size() > 1
+        ):  # with the user's own degrees, nothing is chosen
             return False
         if self._config.same_rounding and self._host.rounds_each_slice():
             return False
-        first_stage, _ = self.family.blocks(self._load.model)[0]
+        first_stage, _ = self.spec.blocks(self._load.model)[0]
         has_heads = any(part.heads for part in first_stage.parts)
-        return has_heads and has_parts(self.family) and not self._host.why_not_tensor()
+        return has_heads and has_parts(self.spec) and not self._host.why_not_tensor()
 
 
-def has_parts(family: Family) -> bool:
+def has_parts(spec: ModelSpec) -> bool:
     """Return whether the record says how to slice every block."""
-    return all(stage.parts for stage in family.stages)
+    return all(stage.parts for stage in spec.stages)
 
 
 def common_dtype(host: Host, devices: Sequence[str]) -> torch.dtype:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..attention.sparse import SparseSettings
+from ..base.errors import NotApplicable
 from ..comm.layout import ParallelConfig
-from ..base.errors import Unsuited
 from ..optimizations.backend import BackendOnTrial
 from ..optimizations.fast_attention.adaptive import SparseAttention, fewest_tokens
 from ..optimizations.step_cache.tolerant_cache import TolerantCache
-from ..runtime.optimization import Wish
+from ..runtime.optimization import OptimizationConfig
 from ..runtime.workload import Workload
 
 ACCELERATE = "accelerate"
@@ -22,13 +22,15 @@ _WORTH = 1.15
 
 
 @dataclass(frozen=True)
-class Goal:
+class Preset:
     quality: str = CLOSE
     config: ParallelConfig = field(default_factory=ParallelConfig)
 
     def __post_init__(self) -> None:
         if self.quality not in QUALITIES:
-            raise ValueError(f"quality is {self.quality[:40]!r}. Choose {', '.join(QUALITIES[:2])} or {FAST}.")
+            raise ValueError(
+                f"quality is {self.quality[:40]!r}. Choose {', '.join(QUALITIES[:2])} or {FAST}."
+            )
 
     @property
     def for_ranks(self) -> ParallelConfig:
@@ -37,23 +39,29 @@ class Goal:
 
 @dataclass
 class Chosen:
-    wishes: list[Wish] = field(default_factory=list)
+    optimization_configs: list[OptimizationConfig] = field(default_factory=list)
     why: dict[str, str] = field(default_factory=dict)
     """For each subject that it left alone."""
 
 
-def choose(goal: Goal, workload: Workload, taken: Mapping[str, str], faster_kernel: Any) -> Chosen:
+def choose(
+    preset: Preset, workload: Workload, taken: Mapping[str, str], faster_kernel: Any
+) -> Chosen:
     """`taken` names, for each subject, the other node that decides on it."""
     chosen = Chosen(why={name: f"{node} decides that" for name, node in taken.items()})
-    if goal.quality != EXACT and TolerantCache.name not in taken:
+    if preset.quality != EXACT and TolerantCache.name not in taken:
         if workload.setup.steps >= _FEWEST_STEPS:
-            chosen.wishes.append(Wish(TolerantCache, TOLERANCES[goal.quality]))
+            chosen.optimization_configs.append(
+                OptimizationConfig(TolerantCache, TOLERANCES[preset.quality])
+            )
         else:
             chosen.why[TolerantCache.name] = f"{_FEWEST_STEPS} steps or more are needed for that"
-    if goal.quality == FAST and SparseAttention.name not in taken and sparse_pays(workload):
-        chosen.wishes.append(Wish(SparseAttention, SparseSettings(on_trial=True)))
-    if goal.quality == FAST and BackendOnTrial.name not in taken and faster_kernel:
-        chosen.wishes.append(Wish(BackendOnTrial, faster_kernel))
+    if preset.quality == FAST and SparseAttention.name not in taken and sparse_pays(workload):
+        chosen.optimization_configs.append(
+            OptimizationConfig(SparseAttention, SparseSettings(on_trial=True))
+        )
+    if preset.quality == FAST and BackendOnTrial.name not in taken and faster_kernel:
+        chosen.optimization_configs.append(OptimizationConfig(BackendOnTrial, faster_kernel))
     return chosen
 
 
@@ -62,6 +70,9 @@ def sparse_pays(workload: Workload) -> bool:
     if max(workload.tokens()) < fewest_tokens(workload):
         return False
     try:
-        return bool(workload.blocks) and SparseAttention(SparseSettings(), workload).offer.gain >= _WORTH
-    except Unsuited:
+        return (
+            bool(workload.blocks)
+            and SparseAttention(SparseSettings(), workload).requirements.gain >= _WORTH
+        )
+    except NotApplicable:
         return False

@@ -10,11 +10,11 @@ from torch import nn
 
 from ..attention.sdpa import KernelOf, torchs
 from ..attention.trial import KernelTrial
-from ..base.model_call import Needs
-from ..comm.mesh import Mesh, Team
-from ..models.block_hooks import Call, Layer
+from ..base.model_call import Constraints
+from ..comm.mesh import Mesh, ModelGroup
+from ..models.block_hooks import BlockCall, BlockHook
 from ..models.compiled import Compiler, is_unusual
-from ..models.spec import Family
+from ..models.spec import ModelSpec
 from ..parallel.attention_routing import AttentionLayer
 from ..parallel.sequence import Sharding
 from ..parallel.tensor import Exchanges
@@ -22,19 +22,18 @@ from ..parallel.weight_shares import Share
 from ..split.replicated import Attend
 
 
-
 @dataclass(frozen=True)
-class Pass:
-    """One way through the model. Techniques add to it, and the host's `Work.inside` reads it."""
+class ForwardPass:
+    """One way through the model. Techniques add to it, and the host's `PreparedCall.inside` reads it."""
 
     mesh: Mesh
-    needs: Needs
-    family: Family | None
+    constraints: Constraints
+    spec: ModelSpec | None
     band: int
     bands: int
-    layers: tuple[Layer, ...] = ()
+    hooks: tuple[BlockHook, ...] = ()
     """Around each block."""
-    reads: Callable[[Call], bool] | None = None
+    reads: Callable[[BlockCall], bool] | None = None
     """Whether those look at what a block gives."""
     skips: Callable[[nn.Module], bool] | None = None
     """Whether they will skip a block, so that its weights need not be fetched."""
@@ -51,13 +50,13 @@ class Pass:
     sharding: Sharding | None = None
 
 
-class Work(NamedTuple):
+class PreparedCall(NamedTuple):
     """One model call, as a rank is to make it."""
 
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    inside: Callable[[ExitStack, Pass], list[Layer]]
+    inside: Callable[[ExitStack, ForwardPass], list[BlockHook]]
     """Enters what the host needs for one pass, and returns the innermost layers, which reach the attention."""
 
 
@@ -68,12 +67,12 @@ class Adapter(ABC):
     share: Share | None = None
     exchanges: Exchanges | None = None
     modules: Mapping[str, nn.Module] = {}
-    """By the paths that the host's `Mirror` has for them."""
+    """By the paths that the host's `StateSync` has for them."""
     stops: tuple[type, ...] = ()
     """What a patch may hold that is the host's own state."""
 
     @abstractmethod
-    def work(self, payload: Any, team: Team) -> Work: ...
+    def work(self, payload: Any, model_group: ModelGroup) -> PreparedCall: ...
 
     def is_own(self, attribute: str) -> bool:
         """Whether each process has its own of it on the model, whatever a patch does."""
@@ -94,6 +93,8 @@ class Adapter(ABC):
         """Those that reach a block by its arguments."""
         return []
 
-    def attending(self, stack: ExitStack, attend: Attend, block: nn.Module, args: Any, lean: bool) -> KernelOf:
+    def attending(
+        self, stack: ExitStack, attend: Attend, block: nn.Module, args: Any, lean: bool
+    ) -> KernelOf:
         """Has all of a block's attention but torch's own go to `attend`, and says what attends in place of torch's."""
         return torchs

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..base.shards import Span
-from ..comm.mesh import Team
+from ..comm.mesh import ModelGroup
 
 
-
-class Part(NamedTuple):
+class CallPart(NamedTuple):
     """One team's part of a model call."""
 
     workers: Sequence[Any]
-    team: Team
+    model_group: ModelGroup
     payload: Any
     span: Span
     """Its samples."""

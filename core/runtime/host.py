@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..parallel import batch
-from ..comm import cards
-from ..workers import survey
-from ..comm.layout import Layout, ParallelConfig
-from ..comm.hardware import Machine, Rates
+from ..base.errors import RanksDisagreed
+from ..base.model_call import Constraints, Label
+from ..base.notices import THIS_PROCESS
 from ..base.shards import Span
-from ..workers.survey import Sample
+from ..comm import cards
+from ..comm.hardware import Machine, Rates
+from ..comm.layout import Layout, ParallelConfig
+from ..parallel import batch
 from ..patches import foreign
-from ..workers.state_sync import Mirror
-from ..base.errors import Disagreed
+from ..workers import survey
 from ..workers.pool import Job, Poll
-from ..base.model_call import Label, Needs
+from ..workers.state_sync import StateSync
+from ..workers.survey import Sample
 from .adapter import Adapter
 from .workload import Workload
 
@@ -36,9 +37,9 @@ class HostCall(NamedTuple):
     """The call in the host's own terms, which only the host and its `Adapter` read."""
     label: Label | None
     """None keeps every technique out of it."""
-    needs: Needs = Needs()
+    constraints: Constraints = Constraints()
     samples: int = 1
-    lane: tuple[int, int] = 0, 1
+    cfg_group: tuple[int, int] = 0, 1
     """Which of how many calls side by side it is, under `cfg`. Its state stays with that lane's ranks."""
     arguments: Mapping[Any, Any] = {}
     """The model's, by name, for ranks. Those of another kind need a proof of their own."""
@@ -57,6 +58,8 @@ class Host(ABC):
     available_memory = staticmethod(cards.free_memory)
     """The bytes of a card that are free, or that the host would free for a rank."""
     has_dtype = staticmethod(cards.has_dtype)
+    own_process = THIS_PROCESS
+    """What notices call this process."""
     restarts = False
     """Whether it samples again from the start when the run gives something up. Otherwise the run goes on."""
     dtypes: Sequence[torch.dtype] = ()
@@ -68,7 +71,7 @@ class Host(ABC):
     weight_bytes: Sequence[int] = ()
     """What each rank holds, once it has been sent."""
     _blamed = ""
-    mirror: Mirror | None = None
+    state_sync: StateSync | None = None
     """Of what it has sent last."""
 
     def __init__(self, workload: Workload) -> None:
@@ -98,7 +101,9 @@ class Host(ABC):
         """What the planner is to time, given the user's choice of an attention backend."""
         return self.workload.sample()
 
-    def rates(self, devices: Sequence[str], dtype: torch.dtype, sample: Sample) -> tuple[Rates, ...]:
+    def rates(
+        self, devices: Sequence[str], dtype: torch.dtype, sample: Sample
+    ) -> tuple[Rates, ...]:
         if (key := (self.pool, tuple(devices), dtype, sample.name)) not in _rates:
             _rates[key] = survey.rates_on(self.pool, self.poll, devices, dtype, sample)
         return _rates[key]
@@ -113,17 +118,17 @@ class Host(ABC):
     def end(self) -> None:  # noqa: B027
         """Undo what `send` has set up in this process."""
 
-    def needs(self, call: HostCall) -> Needs:
+    def constraints(self, call: HostCall) -> Constraints:
         """The call's own, with what follows from the code on the model's modules."""
-        needs, mirror = call.needs, self.mirror
-        if not (mirror and (mirror.code or needs.patch)):
-            return needs
-        patch = needs.patch or self.name(mirror.code[0])
-        self._blamed = ", ".join(dict.fromkeys([patch, *map(self.name, mirror.code)]))
-        return needs._replace(
+        constraints, state_sync = call.constraints, self.state_sync
+        if not (state_sync and (state_sync.code or constraints.patch)):
+            return constraints
+        patch = constraints.patch or self.name(state_sync.code[0])
+        self._blamed = ", ".join(dict.fromkeys([patch, *map(self.name, state_sync.code)]))
+        return constraints._replace(
             patch=patch,
-            between_blocks=needs.between_blocks or mirror.between_blocks,
-            tokens=needs.tokens or bool(mirror.code),
+            between_blocks=constraints.between_blocks or state_sync.between_blocks,
+            tokens=constraints.tokens or bool(state_sync.code),
         )
 
     def name(self, patch: Any) -> str:
@@ -132,7 +137,11 @@ class Host(ABC):
 
     def blame(self, error: Exception) -> str:
         """Why the ranks can't have the model, in the user's words."""
-        return f"of {self._blamed}: {error}" if isinstance(error, Disagreed) and self._blamed else str(error)
+        return (
+            f"of {self._blamed}: {error}"
+            if isinstance(error, RanksDisagreed) and self._blamed
+            else str(error)
+        )
 
     @abstractmethod
     def why_not_tensor(self) -> str:
@@ -143,11 +152,13 @@ class Host(ABC):
         return False
 
     @abstractmethod
-    def at_home(self) -> Adapter:
+    def local_adapter(self) -> Adapter:
         """Has the model ready in this process."""
 
     @abstractmethod
-    def send(self, workers: Sequence[Any], placement: "Placement", begin: Callable[..., None]) -> None:
+    def send(
+        self, workers: Sequence[Any], placement: "Placement", begin: Callable[..., None]
+    ) -> None:
         """Has the model ready on these ranks, and gives each the job `begin`, with what makes its `Adapter`."""
 
     @abstractmethod
@@ -164,5 +175,5 @@ class Host(ABC):
 
     def call(self, jobs: Mapping[Any, Job], calls: Sequence[HostCall]) -> Sequence[Any]:
         """Runs the jobs that make these calls on the ranks, or that prepare them."""
-        known = self.mirror and self.mirror.known
+        known = self.state_sync and self.state_sync.known
         return list(self.pool.call(jobs, self.poll, self.workload.device, known=known, again=True))

@@ -1,4 +1,4 @@
-"""What a technique is to a run. Its subclasses are in `core/techniques/`, and need no code in any host."""
+"""What a technique is to a run. Its subclasses are in `core/optimizations/`, and need no code in any host."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -7,33 +7,32 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from ..comm.layout import Layout
 from ..base.model_call import ModelCall
+from ..base.notices import Report
+from ..comm.layout import Layout
 
 if TYPE_CHECKING:
-    from .call_part import Part
-    from .engine import Engine, OnRank
+    from .call_part import CallPart
+    from .engine import Engine, OptimizationRunner
     from .workload import Workload
 
 PARALLEL = "parallel"
 """The name of the ranks' report."""
 SPLIT_CALLS = "split_calls"
 """The subject of sharing one model call among ranks, as opposed to giving each rank whole calls."""
-Summary = tuple[str, list[str], dict[str, Any]]
-"""A line, its notices and its figures."""
 Predict = Callable[[Tensor, float], Tensor]
 """From a latent and its sigma to `[predictions, *latent]`, of which the guided one comes first."""
 
 
 @dataclass(frozen=True)
-class Offer:
+class Requirements:
     gain: float = 1.0
     """At most how many times less arithmetic the model's blocks will do."""
     memory: float = 0
     """The bytes that it will store on the device, if one process runs the model."""
-    sides_apart: bool = False
+    separate_branches: bool = False
     """Whether each conditioning should be a call of its own."""
-    sides_together: bool = False
+    colocate_branches: bool = False
     """Whether the negative needs what the positive left on its ranks."""
     votes: bool = False
     """Whether all ranks must be able to talk to each other."""
@@ -44,16 +43,16 @@ class Offer:
     """Whether it needs the stored timings of attention kernels."""
 
 
-class Technique(ABC):
-    """The side that stays with the host, for one sampling run. To decline, its constructor raises `Unsuited`."""
+class Optimization(ABC):
+    """The side that stays with the host, for one sampling run. To decline, its constructor raises `NotApplicable`."""
 
     name: str
     """Of its report. Of two techniques with one name, a run has only the later."""
     unused = "not used"
-    offer = Offer()
+    requirements = Requirements()
     predicts = False
     """Whether it has a `predict`, which costs the host some work."""
-    on_rank: "Callable[[Engine], OnRank] | None" = None
+    make_runner: "Callable[[Engine], OptimizationRunner] | None" = None
     """Makes its side in each process that runs the model. It is pickled."""
     on_blocks = False
     """Whether it hooks the blocks by the model's record, and must go if that is wrong."""
@@ -73,24 +72,26 @@ class Technique(ABC):
         """Around guidance. A change of `regime` makes the prediction jump."""
         return model(x, sigma)
 
-    def order(self, call: ModelCall) -> Any:
+    def call_args(self, call: ModelCall) -> Any:
         """What its side on the ranks is to do in this call. It holds no tensors."""
         return None
 
-    def orders(self, calls: "Sequence[tuple[ModelCall, Sequence[Part]]]") -> list[list[Any]]:
+    def call_args_by_part(
+        self, calls: "Sequence[tuple[ModelCall, Sequence[CallPart]]]"
+    ) -> list[list[Any]]:
         """The same for each part of each of the calls that run side by side."""
-        return [[self.order(call)] * len(parts) for call, parts in calls]
+        return [[self.call_args(call)] * len(parts) for call, parts in calls]
 
-    def done(self, call: ModelCall, account: Any) -> None:  # noqa: B027
+    def done(self, call: ModelCall, stats: Any) -> None:  # noqa: B027
         """Gets the account of the first rank that worked on a call."""
 
     @abstractmethod
-    def summary(self, layout: Layout, accounts: Sequence[Any]) -> Summary:
+    def summary(self, layout: Layout, all_stats: Sequence[Any]) -> Report:
         """From each rank's latest account."""
 
 
-class Wish(NamedTuple):
+class OptimizationConfig(NamedTuple):
     """What a node or a function of the library asks for."""
 
-    kind: type[Technique]
+    kind: type[Optimization]
     settings: Any

@@ -10,7 +10,6 @@ from ..comm.layout import Layout
 from ..parallel.weight_shares import Share
 
 
-
 @dataclass(frozen=True)
 class Placement:
     layout: Layout

@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..models.spec import Family
-from ..split import strategies
 from ..base.numerics import noise_of
-from ..split.strategies import BATCH, NO_RECORD, SPLITS, TOGETHER, USUAL, Verdicts, digest
-from ..base.errors import CannotSend
-from ...core.base.errors import Again
+from ..models.spec import ModelSpec
+from ..split import strategies
+from ..split.strategies import BATCH, NO_SPEC, STRATEGIES, TOGETHER, USUAL, StrategyStore, digest
 
 if TYPE_CHECKING:
     from .host import Host
@@ -20,21 +18,21 @@ if TYPE_CHECKING:
 _KERNEL_SPEEDS = f"(kernel speeds with torch {torch.__version__})"
 
 
-
-
 class Proofs:
     def __init__(self, host: "Host", records: bool) -> None:
         self._host = host
         self._records = records
-        self._lost_family: Family | None = None
+        self._lost_family: ModelSpec | None = None
 
     @cached_property
-    def _verdicts(self) -> Verdicts:
-        return Verdicts(self._host.proofs_file())
+    def _verdicts(self) -> StrategyStore:
+        return StrategyStore(self._host.proofs_file())
 
     @cached_property
     def _model(self) -> str:
-        return strategies.of_model(self._host.workload.model, self._host.workload.family or self._lost_family)
+        return strategies.of_model(
+            self._host.workload.model, self._host.workload.spec or self._lost_family
+        )
 
     @cached_property
     def _run(self) -> str:
@@ -49,7 +47,7 @@ class Proofs:
 
     def key(self, *circumstances: Hashable) -> str:
         """Of one call."""
-        return digest(self._model, self._records, self._host.workload.family is None, circumstances)
+        return digest(self._model, self._records, self._host.workload.spec is None, circumstances)
 
     def __getitem__(self, key: str | None) -> Mapping[str, str]:
         """For None, what holds for the whole run."""
@@ -60,19 +58,21 @@ class Proofs:
 
     def learn_the_usual(self, counts: Counter[str]) -> bool:
         """The split of most blocks in the first call, which the planner goes by. Returns whether that is news."""
-        if USUAL in self[None] or not any(map(counts.get, SPLITS)):
+        if USUAL in self[None] or not any(map(counts.get, STRATEGIES)):
             return False
-        self.add(None, {USUAL: max(SPLITS, key=counts.__getitem__)})
+        self.add(None, {USUAL: max(STRATEGIES, key=counts.__getitem__)})
         return True
 
     def apply(self) -> None:
         """Makes the workload say what has been found of the whole model."""
         load, known = self._host.workload, self[None]
-        if NO_RECORD in known and load.family:
-            self._lost_family = load.family  # the model's key stays as it was
-            load.lose_record(known[NO_RECORD])
+        if NO_SPEC in known and load.spec:
+            self._lost_family = load.spec  # the model's key stays as it was
+            load.drop_spec(known[NO_SPEC])
         if known.get(BATCH) == TOGETHER:
-            load.needs = load.needs._replace(batch="The samples of its batch depend on each other")
+            load.constraints = load.constraints._replace(
+                batch="The samples of its batch depend on each other"
+            )
 
     def kernel_speeds(self) -> Mapping[str, str]:
         """Return the stored timings of attention kernels. They hold for any model."""
@@ -80,7 +80,7 @@ class Proofs:
 
     def save_kernel_speeds(self, speeds: Mapping[str, str]) -> None:
         """Store these timings by themselves, since they hold even if the run's proofs do not."""
-        store = Verdicts(self._host.proofs_file())
+        store = StrategyStore(self._host.proofs_file())
         store.add(_KERNEL_SPEEDS, speeds)
         store.save()
 

@@ -7,32 +7,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
-from ..base.errors import Misfit
-from ..base.errors import ExchangeError
+from ..base.errors import ExchangeError, SpecMismatch
+from ..base.numerics import (
+    _sizes,
+    numbers,
+)
 from ..comm.group import Group
 from ..patches.foreign import is_calling
-from ..base.torch_switches import multiplies_in_tf32
-from ...core.base.numerics import _NOISE, _EIGHT_BITS, FOUR_BITS, numbers, has_nan, noise_of, _sizes, is_close
 
 _READS = "item", "tolist", "__bool__", "__float__", "__int__"
 _FEW = 64  # numbers in a tensor that code may decide by
 
 
-class Diverged(Misfit):
+class Diverged(SpecMismatch):
     """The ranks no longer run the same program on the same numbers. All of them raise it."""
-
-
-
-
-
-
-
-
-
-
 
 
 class Agreement:
@@ -101,7 +91,12 @@ class Agreement:
 
         def agreed(stock: Callable[..., Any]) -> Callable[..., Any]:
             def read(x: Tensor) -> Any:
-                if self.alone or type(x) is not Tensor or not 0 < x.numel() <= _FEW or not is_calling(sys._getframe(1)):
+                if (
+                    self.alone
+                    or type(x) is not Tensor
+                    or not 0 < x.numel() <= _FEW
+                    or not is_calling(sys._getframe(1))
+                ):
                     return stock(x)
                 self.reads += 1
                 self.meet(("read", *x.shape, x.dtype))
@@ -113,6 +108,8 @@ class Agreement:
         with ExitStack() as stack:
             for name in _READS:
                 own = vars(Tensor).get(name)
-                stack.callback(setattr, Tensor, name, own) if own else stack.callback(delattr, Tensor, name)
+                stack.callback(setattr, Tensor, name, own) if own else stack.callback(
+                    delattr, Tensor, name
+                )
                 setattr(Tensor, name, agreed(getattr(Tensor, name)))
             yield

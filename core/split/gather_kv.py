@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..attention.kernel import Kernel
-from ..parallel.attention_routing import for_each_head
-from ..comm.layout import SEQUENCE
-from ..base.shards import Span, cut, paste
-from .agreement import Diverged
 from ..base.numerics import numbers
+from ..base.shards import Span, cut, paste
+from ..base.torch_private import tree_map_only
+from ..comm.layout import SEQUENCE
+from ..parallel.attention_routing import for_each_head
+from .agreement import Diverged
 from .replicated import Replicated
 
 Plan = dict[Hashable, Any]
@@ -44,7 +44,11 @@ class _Some:
         self._index = None if 0 < len(edges) <= _MOST_SPANS else flags.nonzero()[:, 0]
 
     def take(self, whole: Tensor, axis: int = 0) -> Tensor:
-        return cut(whole, axis, self.spans) if self._index is None else whole.index_select(axis, self._index)
+        return (
+            cut(whole, axis, self.spans)
+            if self._index is None
+            else whole.index_select(axis, self._index)
+        )
 
     def amid_nan(self, own: Tensor, length: int, axis: int = 0) -> Tensor:
         whole = own.new_empty(*own.shape[:axis], length, *own.shape[axis + 1 :])
@@ -54,12 +58,14 @@ class _Some:
         return self.put(whole, own, axis) if self.count else whole
 
     def put(self, whole: Tensor, own: Tensor, axis: int = 0) -> Tensor:
-        paste(whole, own, axis, self.spans) if self._index is None else whole.index_copy_(axis, self._index, own)
+        paste(whole, own, axis, self.spans) if self._index is None else whole.index_copy_(
+            axis, self._index, own
+        )
         return whole
 
 
 @dataclass
-class Lean(Replicated):
+class GatherKV(Replicated):
     plan: Plan = field(default_factory=dict)
     _step: int = 0
     gathers = False
@@ -94,12 +100,18 @@ class Lean(Replicated):
 
         def find() -> list[_Some]:
             self.agreement.meet(("held", *shape))
-            grades = group.stack(_valid(rows).to(torch.uint8) * (1 + rows.any(1).to(torch.uint8) if zeroed else 1))
+            grades = group.stack(
+                _valid(rows).to(torch.uint8) * (1 + rows.any(1).to(torch.uint8) if zeroed else 1)
+            )
             best, holder = grades.max(0)
             if not self.agreement.all(bool(best.all())):
                 raise Lost("no rank has some of its rows")
             lacking = (grades < best).any(0)
-            return [_Some(lacking & (holder == rank)) for rank in range(group.size)] if lacking.any() else []
+            return (
+                [_Some(lacking & (holder == rank)) for rank in range(group.size)]
+                if lacking.any()
+                else []
+            )
 
         if gives := self._recall(("held", shape), find):
             self._meet(("mend", *shape))
@@ -112,7 +124,9 @@ class Lean(Replicated):
     def _whole(self, x: Tensor) -> Tensor:
         return self._mended(x.flatten(2).flatten(0, 1)).view(x.shape)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel, spared: Any) -> Tensor:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel, spared: Any
+    ) -> Tensor:
         def find() -> _Some | None:
             """None unless every rank has some tokens of all samples, and no rank has all."""
             valid = _valid(q).all(2)
@@ -136,7 +150,11 @@ class Lean(Replicated):
         """The block's outputs, whole. One that is an input stays that."""
 
         def whole(x: Tensor) -> Tensor:
-            mended = self._mended(x.flatten(0, -2), True).view(x.shape) if x.ndim > 1 and numbers(x) else x
+            mended = (
+                self._mended(x.flatten(0, -2), True).view(x.shape)
+                if x.ndim > 1 and numbers(x)
+                else x
+            )
             if not any(x is one for one in inputs):
                 return mended
             return x if mended.data_ptr() == x.data_ptr() else x.copy_(mended)

@@ -16,11 +16,17 @@ from torch import nn
 from ..base import drafts
 from ..patches import foreign
 
-RECORD, LEAN, REPLICATED = SPLITS = "record", "lean", "replicated"
+FROM_SPEC, GATHER_KV, REPLICATED = STRATEGIES = "record", "lean", "replicated"
 """A block's verdict, under its path. The fastest comes first."""
-BETWEEN, BATCH, NO_LEAN, NO_RECORD, USUAL = "(between)", "(batch)", "(no lean)", "(no record)", "(usual)"
+BETWEEN, BATCH, NO_GATHER_KV, NO_SPEC, USUAL = (
+    "(between)",
+    "(batch)",
+    "(no lean)",
+    "(no record)",
+    "(usual)",
+)
 """Verdicts on the whole model."""
-ASIDE = "(aside) "
+AUXILIARY = "(aside) "
 """Before the path of a block, for its calls that are no part of the chain."""
 APART, TOGETHER = "apart", "together"
 """Those on rows between the blocks, and on the samples of a batch."""
@@ -59,23 +65,46 @@ def of_model(model: nn.Module, record: Any) -> str:
     """Its modules with their switches, the code that they run, and ours."""
     classes, facts = foreign.classes_of(modules := list(model.modules())), list[Any]()
     for module in modules:
-        own, names = vars(module), () if foreign.is_layer(module) else _switches(module.__class__.__mro__)
-        facts += [type(module).__name__, type(own.get("processor")).__name__, getattr(module, "quant_format", 0)]
-        facts += [own[name] if isinstance(own[name], str) else _roughly(own[name]) for name in names if name in own]
+        own, names = (
+            vars(module),
+            () if foreign.is_layer(module) else _switches(module.__class__.__mro__),
+        )
+        facts += [
+            type(module).__name__,
+            type(own.get("processor")).__name__,
+            getattr(module, "quant_format", 0),
+        ]
+        facts += [
+            own[name] if isinstance(own[name], str) else _roughly(own[name])
+            for name in names
+            if name in own
+        ]
     files = [getattr(one, "__file__", None) for one in foreign.files_of(classes)]
-    ours = [path for pattern in _OUR_CODE for path in sorted(Path(__file__).parents[1].glob(pattern))]
-    code = [*map(foreign.digest, classes), *map(_of_file, [*files, *ours]), torch.__version__, sys.version_info[:2]]
+    ours = [
+        path for pattern in _OUR_CODE for path in sorted(Path(__file__).parents[1].glob(pattern))
+    ]
+    code = [
+        *map(foreign.digest, classes),
+        *map(_of_file, [*files, *ours]),
+        torch.__version__,
+        sys.version_info[:2],
+    ]
     return digest(facts, code, _described(record))
 
 
 def _described(value: Any) -> Any:
     if isinstance(value, Mapping) or hasattr(value, "__dataclass_fields__"):
-        return [(name, _described(one)) for name, one in (value if isinstance(value, Mapping) else vars(value)).items()]
+        return [
+            (name, _described(one))
+            for name, one in (value if isinstance(value, Mapping) else vars(value)).items()
+        ]
     if isinstance(value, list | tuple):
         return list(map(_described, value))
     cells = getattr(value, "__closure__", None) or ()
     return (
-        (foreign.digest(value), [_described(cell.cell_contents) for cell in cells]) if callable(value) else repr(value)
+        (foreign.digest(value), [_described(cell.cell_contents) for cell in cells])
+        if callable(value)
+        else repr(value)
     )
 
 
@@ -99,12 +128,16 @@ def of_a_call(args: Mapping[Any, Any]) -> list[str]:
     ]
 
 
-def are_all_by_record(known: Mapping[str, str]) -> bool:
+def are_all_by_spec(known: Mapping[str, str]) -> bool:
     """Whether no block of the chain needs whole tensors."""
-    return not any(split in (LEAN, REPLICATED) for entry, split in known.items() if not entry.startswith(ASIDE))
+    return not any(
+        split in (GATHER_KV, REPLICATED)
+        for entry, split in known.items()
+        if not entry.startswith(AUXILIARY)
+    )
 
 
-class Verdicts:
+class StrategyStore:
     """One run's view of the file. A damaged one counts as empty, and where none can be written memory stands in."""
 
     def __init__(self, file: Path | None) -> None:
@@ -114,9 +147,14 @@ class Verdicts:
             drafts.remove_abandoned(file)
 
     def _read(self) -> dict[str, dict[str, str]]:
-        with suppress(OSError, ValueError, RecursionError, AttributeError), self._file.open("rb") as file:  # type: ignore[union-attr]
+        with (
+            suppress(OSError, ValueError, RecursionError, AttributeError),
+            self._file.open("rb") as file,  # type: ignore[union-attr]
+        ):
             found = json.loads(file.read(_MAX_BYTES)).items()
-            return {key: own for key, own in found if all(isinstance(one, str) for one in own.values())}
+            return {
+                key: own for key, own in found if all(isinstance(one, str) for one in own.values())
+            }
         return {}
 
     def __getitem__(self, key: str) -> dict[str, str]:

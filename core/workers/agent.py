@@ -14,12 +14,16 @@ from .settings import Address
 _RETRY_SECONDS = 1
 
 
-def offer(host: Address, secret: bytes, device: str, versions: Mapping[str, str], own: Mapping[str, Any]) -> None:
+def requirements(
+    host: Address, secret: bytes, device: str, versions: Mapping[str, str], own: Mapping[str, Any]
+) -> None:
     """Joins, and joins again whenever the link is lost, until it is `Refused`. `own` overrides the host's settings."""
     said = ""
     while True:
         try:
-            link = Link(socket.create_connection((host.host, host.port), 5), secret, listening=False)
+            link = Link(
+                socket.create_connection((host.host, host.port), 5), secret, listening=False
+            )
             try:
                 link.send(device, dict(versions))
                 if why := link.receive()[0]:
@@ -43,7 +47,11 @@ def _serve(link: Link, own: Mapping[str, Any]) -> None:
             order, run, content = link.receive()
             if order == "start":
                 (module, settings), (*store, _) = content["set_up"], content["network"]
-                here = {"set_up": (module, {**settings, **own}), "network": (*store, link.own_address), "folders": []}
+                here = {
+                    "set_up": (module, {**settings, **own}),
+                    "network": (*store, link.own_address),
+                    "folders": [],
+                }
                 rank = Process(content | here, partial(link.send, run))
             elif rank and order == "job":
                 rank.send(content)

@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Lanes:
+class CfgThreads:
     """Each task has a thread, but only one runs at a time, until it ends or asks.
 
     So what the tasks share (a ControlNet, another pack's wrapper) need not be thread-safe, and the order is the same in
     every run. When all have stopped, their questions are answered in one round.
     """
 
-    def __init__(self, count: int, answer: Callable[[Mapping[int, Any]], Mapping[int, Any]]) -> None:
+    def __init__(
+        self, count: int, answer: Callable[[Mapping[int, Any]], Mapping[int, Any]]
+    ) -> None:
         self._answer = answer
         self._threads = [ThreadPoolExecutor(1, "blockstride-lane") for _ in range(count)]
         self._stops: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -34,29 +36,33 @@ class Lanes:
         results: dict[int, T] = {}
         asking: dict[int, tuple[Any, Future[Any]]] = {}
 
-        def until_it_stops(lane: int) -> None:
+        def until_it_stops(cfg_group: int) -> None:
             stop = self._stops.get()
             if isinstance(stop, Future):
-                results[lane] = stop.result()
+                results[cfg_group] = stop.result()
             else:
-                asking[lane] = stop
+                asking[cfg_group] = stop
 
         try:
-            for lane, task in enumerate(tasks):
-                started = self._threads[lane].submit(contextvars.copy_context().run, self._work, task)
+            for cfg_group, task in enumerate(tasks):
+                started = self._threads[cfg_group].submit(
+                    contextvars.copy_context().run, self._work, task
+                )
                 started.add_done_callback(self._stops.put)
-                until_it_stops(lane)
+                until_it_stops(cfg_group)
             while asking:
-                answers = self._answer({lane: question for lane, (question, _) in asking.items()})
-                for lane in sorted(asking):
-                    asking.pop(lane)[1].set_result(answers[lane])
-                    until_it_stops(lane)
+                answers = self._answer(
+                    {cfg_group: question for cfg_group, (question, _) in asking.items()}
+                )
+                for cfg_group in sorted(asking):
+                    asking.pop(cfg_group)[1].set_result(answers[cfg_group])
+                    until_it_stops(cfg_group)
         finally:
             for stop in asking.values():
                 while not isinstance(stop, Future):
                     stop[1].cancel()
                     stop = self._stops.get()
-        return [results[lane] for lane in range(len(tasks))]
+        return [results[cfg_group] for cfg_group in range(len(tasks))]
 
     def close(self) -> None:
         for thread in self._threads:

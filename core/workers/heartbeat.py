@@ -14,7 +14,9 @@ BEAT_SECONDS = 0.5
 ONE_LINE = 10
 """How many times the freeze limit a busy thread may stay on one line. A hung GPU looks like that."""
 _BUSY = 0.01  # of a core
-_COMPILERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_inductor", "_dynamo", "triton"))  # they wait for others
+_COMPILERS = tuple(
+    f"{os.sep}{name}{os.sep}" for name in ("_inductor", "_dynamo", "triton")
+)  # they wait for others
 _COLLECTIVES = os.path.join("parallel", "group.py")
 
 
@@ -37,7 +39,10 @@ def start(send: Callable[..., None], freeze_seconds: float) -> None:
             )
             working = stack != before or (busy and now - moved < ONE_LINE * freeze_seconds)
             send(
-                "beat", working, any(file.endswith(_COLLECTIVES) for file, _ in stack), "{}, line {}".format(*stack[0])
+                "beat",
+                working,
+                any(file.endswith(_COLLECTIVES) for file, _ in stack),
+                "{}, line {}".format(*stack[0]),
             )
             before = stack
             time.sleep(BEAT_SECONDS)

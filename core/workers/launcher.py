@@ -36,16 +36,22 @@ def main() -> None:
     os.dup2(2, 1)
     faulthandler.enable()
     gc.disable()  # what the imports make stays for good, and looking through it takes half a second each time
-    if sys.platform == "linux":  # PR_SET_PDEATHSIG: a stopped rank must wake up to see that its owner has gone
+    if (
+        sys.platform == "linux"
+    ):  # PR_SET_PDEATHSIG: a stopped rank must wake up to see that its owner has gone
         ctypes.CDLL(None).prctl(1, signal.SIGCONT)
     start = pickle.load(requests)
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=listen, args=(requests, messages, start["folders"]), daemon=True).start()
+    threading.Thread(
+        target=listen, args=(requests, messages, start["folders"]), daemon=True
+    ).start()
 
     # ComfyUI names the pack after its folder. Under the same name here, the pack's objects unpickle.
     sys.path[:] = start["path"]
     package = start["package"]
-    spec = importlib.util.spec_from_file_location(package, os.path.join(start["root"], "__init__.py"))
+    spec = importlib.util.spec_from_file_location(
+        package, os.path.join(start["root"], "__init__.py")
+    )
     assert spec and spec.loader
     sys.modules[package] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[package])
@@ -62,7 +68,9 @@ def main() -> None:
             reply("log", record.levelno, self.format(record))
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[ToTheHost()])
-    importlib.import_module(f"{package}.core.workers.heartbeat").start(reply, start["freeze_seconds"])
+    importlib.import_module(f"{package}.core.workers.heartbeat").start(
+        reply, start["freeze_seconds"]
+    )
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # it would listen on a fixed port
     os.environ.update(start["environment"])
     if not start["network"]:

@@ -41,7 +41,9 @@ def _keys(connection: socket.socket, secret: bytes, listening: bool) -> tuple[by
     roles = (b"listener", b"caller") if listening else (b"caller", b"listener")
 
     def code(purpose: bytes) -> bytes:
-        return hmac.digest(secret, (mine + theirs if listening else theirs + mine) + purpose, "sha256")
+        return hmac.digest(
+            secret, (mine + theirs if listening else theirs + mine) + purpose, "sha256"
+        )
 
     if not listening:
         connection.sendall(code(roles[0]))
@@ -57,7 +59,12 @@ class _Frames(io.RawIOBase):
     """One direction of a connection. Frames are numbered, so none can be repeated or left out."""
 
     def __init__(self, connection: socket.socket, key: bytes) -> None:
-        self._connection, self._key, self._number, self._unread = connection, key, 0, memoryview(b"")
+        self._connection, self._key, self._number, self._unread = (
+            connection,
+            key,
+            0,
+            memoryview(b""),
+        )
 
     def _code(self, data: Any) -> bytes:
         self._number += 1
@@ -71,7 +78,9 @@ class _Frames(io.RawIOBase):
     def write(self, data: Any) -> int:
         whole = memoryview(data).cast("B")
         for frame in (whole[at : at + _FRAME_BYTES] for at in range(0, len(whole), _FRAME_BYTES)):
-            self._connection.sendall(b"".join([len(frame).to_bytes(4, "big"), self._code(frame), frame]))
+            self._connection.sendall(
+                b"".join([len(frame).to_bytes(4, "big"), self._code(frame), frame])
+            )
         return len(whole)
 
     def readinto(self, place: Any) -> int:
@@ -109,7 +118,9 @@ class Link:
             deadline.cancel()
         self._reader = io.BufferedReader(_Frames(connection, receiving))
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._write, args=(_Frames(connection, sending),), daemon=True).start()
+        threading.Thread(
+            target=self._write, args=(_Frames(connection, sending),), daemon=True
+        ).start()
 
     def send(self, *message: Any) -> None:
         """Never blocks or fails: `receive` tells of a lost link."""

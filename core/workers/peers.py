@@ -13,12 +13,11 @@ import torch
 from torch.distributed.distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from ..base.errors import Misfit
+from ..base.errors import RanksDisagreed, SpecMismatch, SpecMismatchOnRanks
 from ..comm import cards
 from ..comm.devices import NCCL, on_its_machine
 from ..comm.rendezvous import transport
 from . import settings
-from ..base.errors import Disagreed, MisfitOnRanks
 from .pool import Groups, Job, Poll, form, own_groups
 from .rank import Rank
 from .wire import Outbox, pack, unpack
@@ -41,7 +40,13 @@ class Peers:
     def __init__(self, devices: Sequence[str], number: int = 0, store: Any = None) -> None:
         self.workers: list[Any] = [_Peer(*one) for one in enumerate(devices)]
         self._me, network = self.workers[number], ("", 0, socket.gethostname())
-        start = {"number": number, "device": devices[number], "folders": [], "network": network, "store": store}
+        start = {
+            "number": number,
+            "device": devices[number],
+            "folders": [],
+            "network": network,
+            "store": store,
+        }
         self._first = settings.first_transport() if store else NCCL
         self.rank = Rank(start | {"first_transport": self._first}, lambda: None, lambda: None)
 
@@ -62,7 +67,9 @@ class Peers:
     def start(self, devices: Sequence[str], poll: Poll | None = None) -> list[Any]:
         return self.workers[: len(devices)]
 
-    def join(self, workers: Sequence[Any], groups: Groups, poll: Poll, pipelines: Groups = ()) -> None:
+    def join(
+        self, workers: Sequence[Any], groups: Groups, poll: Poll, pipelines: Groups = ()
+    ) -> None:
         if why := form(self.rank, own_groups(self._me, groups), own_groups(self._me, pipelines)):
             raise RuntimeError(f"The processes failed the test of exchanging data ({why}).")
 
@@ -76,32 +83,44 @@ class Peers:
     def rest(self) -> None:
         """It has no shared memory to give back."""
 
-    def call(self, jobs: Mapping[Any, Job], poll: Poll, device: torch.device | None = None, **_: Any) -> list[Any]:
+    def call(
+        self, jobs: Mapping[Any, Job], poll: Poll, device: torch.device | None = None, **_: Any
+    ) -> list[Any]:
         poll()
         function, *args = jobs.get(self._me, (lambda rank: None,))
         if len(self.workers) == 1:
             return [function(self.rank, *args)]
         try:
             results = self.everyones(function(self.rank, *args), device)
-        except Misfit as error:  # all meet it at the same block
+        except SpecMismatch as error:  # all meet it at the same block
             results = self.everyones(error, device)
-        if misfit := next((result for result in results if isinstance(result, Misfit)), None):
-            raise (MisfitOnRanks if type(misfit) is Misfit else Disagreed)(str(misfit))
+        if misfit := next((result for result in results if isinstance(result, SpecMismatch)), None):
+            raise (SpecMismatchOnRanks if type(misfit) is SpecMismatch else RanksDisagreed)(
+                str(misfit)
+            )
         return [results[worker.number] for worker in jobs]
 
     def everyones(self, value: Any, device: torch.device | None = None) -> list[Any]:
         group, letter = self.rank.group(members(self.workers)), Outbox([]).post([pack(value)])[0]
         own = torch.frombuffer(bytearray(pickle.dumps(letter)), dtype=torch.uint8).to(group.device)
         counts = group.stack(torch.tensor(len(own), device=group.device)).tolist()
-        letters = (pickle.loads(one.numpy().tobytes()) for one in group.gather(own, counts).cpu().split(counts))
+        letters = (
+            pickle.loads(one.numpy().tobytes())
+            for one in group.gather(own, counts).cpu().split(counts)
+        )
         return [unpack(letter, device or torch.device("cpu")) for letter in letters]
 
 
 @cache
 def of_torchrun(listed: tuple[str, ...] | None) -> Peers:
-    size, here = int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    size, here = (
+        int(os.environ["WORLD_SIZE"]),
+        int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"])),
+    )
     if listed and len(listed) not in (here, size):
-        raise ValueError(f"devices lists {len(listed)}, and torchrun started {size}. Leave devices out.")
+        raise ValueError(
+            f"devices lists {len(listed)}, and torchrun started {size}. Leave devices out."
+        )
     own = [on_its_machine(device) for device in listed or cards.gpus()[:here] or ["cpu"]]
     devices = [f"{f'node{at // here}/' * (here < size)}{own[at % len(own)]}" for at in range(size)]
     store, number, _ = next(rendezvous("env://"))

@@ -14,20 +14,24 @@ from typing import Any
 
 import torch
 
-from ..comm import cards
+from ..base.errors import (
+    CannotSend,
+    ExchangeError,
+    NoCollectives,
+    RankError,
+    RanksDisagreed,
+    SpecMismatchOnRanks,
+)
+from ..comm import cards, shared_memory
 from ..comm.devices import GLOO, NCCL, NO_P2P, TRANSPORTS, machine_of
-from ..base.errors import ExchangeError
+from ..comm.mesh import Members
 from ..comm.rendezvous import transport
 from . import settings
-from ..comm import shared_memory
-from ..comm.mesh import Members
 from .rank import Paused, Rank, abandon, resume
 from .remote_ranks import Lobby
 from .repeats import Repeats
 from .wire import PACKAGE, Known, Outbox, pack, unpack
-from ..base.errors import CannotSend
 from .worker import Log, Worker, members
-from ...core.base.errors import RankError, NoCollectives, MisfitOnRanks, Disagreed
 
 Job = tuple[Any, ...]
 """A function and its arguments. The rank passes itself first."""
@@ -41,19 +45,13 @@ _RETEST_SECONDS = 600
 _NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 
 
-
-
-
-
-
-
-
-
 class Pool:
     """Grows on demand. One thread at a time may use it, but any may `tell` or ask for `states`."""
 
     def __init__(
-        self, set_up: Callable[[], tuple[str, Any]], make_room: Callable[[list[str]], None] = lambda devices: None
+        self,
+        set_up: Callable[[], tuple[str, Any]],
+        make_room: Callable[[list[str]], None] = lambda devices: None,
     ) -> None:
         """`set_up` gives a module and its settings. A new rank first calls its `set_up(device, settings)`.
 
@@ -87,7 +85,11 @@ class Pool:
         local = sum(ranks for device, ranks in wanted.items() if not machine_of(device))
         if local > settings.max_ranks() or any(worker.failed for worker in self.workers):
             self.close()
-        self.make_room(new := [*(Counter(devices) - Counter(worker.device for worker in self.workers)).elements()])
+        self.make_room(
+            new := [
+                *(Counter(devices) - Counter(worker.device for worker in self.workers)).elements()
+            ]
+        )
         self._open()
         for device in new:
             self.workers.append(Worker(*self._launch(device)))
@@ -96,7 +98,10 @@ class Pool:
 
     def _open(self) -> None:
         if not self._folders:
-            self._freeze_seconds, self._store = settings.freeze_seconds(), self.lobby and self.lobby.store()
+            self._freeze_seconds, self._store = (
+                settings.freeze_seconds(),
+                self.lobby and self.lobby.store(),
+            )
             self._first = self._first or settings.first_transport()
             self._folders += shared_memory.private_folders()
 
@@ -106,8 +111,17 @@ class Pool:
         seat = next((seat for seat in reversed(seats) if seat.device == device and seat.free), None)
         if machine_of(device) and not seat:
             raise RankError(f"Blockstride has lost the link to {device}. Run the workflow again.")
-        start = {"number": len(self.workers), "device": device, "folders": self._folders, "set_up": self._set_up()}
-        network = self.lobby and (self.lobby.address.host, self._store.port, self.lobby.address.host)
+        start = {
+            "number": len(self.workers),
+            "device": device,
+            "folders": self._folders,
+            "set_up": self._set_up(),
+        }
+        network = self.lobby and (
+            self.lobby.address.host,
+            self._store.port,
+            self.lobby.address.host,
+        )
         start |= {"package": PACKAGE, "network": network, "freeze_seconds": self._freeze_seconds}
         start |= {"first_transport": self._first, "environment": self._environment(device)}
         return start, seat, self._events, self._log
@@ -123,32 +137,51 @@ class Pool:
     def transport(self, devices: Sequence[str]) -> str:
         return transport(devices, self._first or NCCL)
 
-    def join(self, workers: Sequence[Worker], groups: Groups, poll: Poll, pipelines: Groups = ()) -> None:
+    def join(
+        self, workers: Sequence[Worker], groups: Groups, poll: Poll, pipelines: Groups = ()
+    ) -> None:
         """Waits for the workers to be up, shares the host's CPU threads among them, and forms and tests the groups.
 
         `pipelines` are those of them whose ranks will also send to single peers. If the test fails, the workers start
         anew with the next transport, and the one that passes stays.
         """
-        devices, groups = [worker.device for worker in workers], [group for group in groups if len(group) > 1]
-        threads, before = max(1, torch.get_num_threads() // max(sum(not w.seat for w in workers), 1)), self._first
+        devices, groups = (
+            [worker.device for worker in workers],
+            [group for group in groups if len(group) > 1],
+        )
+        threads, before = (
+            max(1, torch.get_num_threads() // max(sum(not w.seat for w in workers), 1)),
+            self._first,
+        )
         while True:
-            self.call({worker: (_set_threads, None if worker.seat else threads) for worker in workers}, poll)
+            self.call(
+                {worker: (_set_threads, None if worker.seat else threads) for worker in workers},
+                poll,
+            )
             if not groups:
                 return
             if why := self.why_no_collectives(devices):
                 raise NoCollectives(why)
             if not (why := self._form(workers, groups, pipelines, poll)):
                 return
-            failed = min(TRANSPORTS.index(self.transport([worker.device for worker in one])) for one in groups)
+            failed = min(
+                TRANSPORTS.index(self.transport([worker.device for worker in one]))
+                for one in groups
+            )
             if TRANSPORTS[failed] == GLOO:
-                why = f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
+                why = (
+                    f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
+                )
                 self._no_collectives[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
                 if self._first != before:
                     self.close()
                 self._first = before
                 raise NoCollectives(why)
             logging.warning(
-                "Blockstride: %s failed its test (%s). Trying %s.", TRANSPORTS[failed], why, TRANSPORTS[failed + 1]
+                "Blockstride: %s failed its test (%s). Trying %s.",
+                TRANSPORTS[failed],
+                why,
+                TRANSPORTS[failed + 1],
             )
             self.close()
             self._first = TRANSPORTS[failed + 1]
@@ -157,14 +190,27 @@ class Pool:
                 worker.launch(*self._launch(worker.device))
                 self.workers.append(worker)
 
-    def _form(self, workers: Sequence[Worker], groups: Groups, pipelines: Groups, poll: Poll) -> str:
+    def _form(
+        self, workers: Sequence[Worker], groups: Groups, pipelines: Groups, poll: Poll
+    ) -> str:
         """Returns what went wrong."""
-        jobs = {worker: (form, *(own_groups(worker, some) for some in (groups, pipelines))) for worker in workers}
-        self.make_room([worker.device for worker, job in jobs.items() if str(job[1:]) not in worker.notes])
+        jobs = {
+            worker: (form, *(own_groups(worker, some) for some in (groups, pipelines)))
+            for worker in workers
+        }
+        self.make_room(
+            [worker.device for worker, job in jobs.items() if str(job[1:]) not in worker.notes]
+        )
         for worker, job in jobs.items():
             worker.notes[str(job[1:])] = "formed"
         try:
-            return next(filter(None, self.call(jobs, poll, seconds=min(_JOIN_SECONDS, 2 * self._freeze_seconds))), "")
+            return next(
+                filter(
+                    None,
+                    self.call(jobs, poll, seconds=min(_JOIN_SECONDS, 2 * self._freeze_seconds)),
+                ),
+                "",
+            )
         except RankError as error:
             if error.kind != "TimeoutError":
                 raise
@@ -172,7 +218,9 @@ class Pool:
 
     def states(self) -> list[tuple[str, str]]:
         """Each rank's device and what it is doing. Any thread may ask."""
-        return [(worker.device, worker.state(worker in self._busy)) for worker in list(self.workers)]
+        return [
+            (worker.device, worker.state(worker in self._busy)) for worker in list(self.workers)
+        ]
 
     def why_no_collectives(self, devices: Sequence[str]) -> str:
         """Empty unless some of these have lately failed that test."""
@@ -205,28 +253,43 @@ class Pool:
         `meanwhile` is called once, while they work. Jobs that come `again` leave out what is unchanged, until `rest`.
         """
         self._ready(jobs, poll)
-        parcels = {key: pack(job, refused, known) for key, job in {id(job): job for job in jobs.values()}.items()}
+        parcels = {
+            key: pack(job, refused, known)
+            for key, job in {id(job): job for job in jobs.values()}.items()
+        }
         recalls = {}
         for key in parcels if again else ():
-            team = tuple(worker for worker, job in jobs.items() if id(job) == key)
-            parcels[key], recalls[key] = self._repeats[team].thinned(jobs[team[0]][0], parcels[key])
+            model_group = tuple(worker for worker, job in jobs.items() if id(job) == key)
+            parcels[key], recalls[key] = self._repeats[model_group].thinned(
+                jobs[model_group[0]][0], parcels[key]
+            )
         if lend or self._lent:
             self._outbox.release()
         self._lent = lend
         here = {id(job): parcels[id(job)] for worker, job in jobs.items() if not worker.seat}
         away = {id(job): parcels[id(job)] for worker, job in jobs.items() if worker.seat}
         posting = poll if lend else None  # weights take a while
-        shared_letters = dict(zip(here, self._outbox.post(list(here.values()), posting), strict=True))
+        shared_letters = dict(
+            zip(here, self._outbox.post(list(here.values()), posting), strict=True)
+        )
         whole_letters = {key: Outbox([]).post([parcel], posting)[0] for key, parcel in away.items()}
         for worker, job in jobs.items():
             self._busy.add(worker)
-            worker.send(True, lend, (whole_letters if worker.seat else shared_letters)[id(job)], recalls.get(id(job)))
+            worker.send(
+                True,
+                lend,
+                (whole_letters if worker.seat else shared_letters)[id(job)],
+                recalls.get(id(job)),
+            )
         if meanwhile:
             time.sleep(0.001)  # the threads that write the jobs need the interpreter first
             meanwhile()
         start = time.monotonic()
         replies = dict(self._next(poll, seconds, start, len(jobs)) for _ in jobs)
-        return [unpack(replies[worker], device or torch.device("cpu"), inbox=worker.inbox) for worker in jobs]
+        return [
+            unpack(replies[worker], device or torch.device("cpu"), inbox=worker.inbox)
+            for worker in jobs
+        ]
 
     def converse(
         self,
@@ -246,14 +309,19 @@ class Pool:
                 values = [reply.value for reply in replies]
                 answers = zip(jobs, answer(values) if answer else [None] * len(jobs), strict=True)
                 replies = self.call(
-                    {w: (resume, one) for w, one in answers}, poll, device, meanwhile=partial(take, values)
+                    {w: (resume, one) for w, one in answers},
+                    poll,
+                    device,
+                    meanwhile=partial(take, values),
                 )
         except BaseException:
             self.tell(jobs, abandon)
             raise
         return replies
 
-    def deal(self, workers: Sequence[Worker], jobs: Iterable[Job], poll: Poll, device: torch.device) -> Iterator[Any]:
+    def deal(
+        self, workers: Sequence[Worker], jobs: Iterable[Job], poll: Poll, device: torch.device
+    ) -> Iterator[Any]:
         """Gives each job to the next idle worker, and yields the results in order, with few of them waiting."""
         self._ready(workers, poll)
         waiting = enumerate(jobs)
@@ -262,8 +330,13 @@ class Pool:
         for turn in count():
             while True:
                 for worker in (worker for worker in workers if worker not in running):
-                    if len(running) + len(done) < 3 * len(workers) and (numbered := next(waiting, None)):
-                        running[worker], (letter,) = numbered[0], worker.outbox.post([pack(numbered[1])])
+                    if len(running) + len(done) < 3 * len(workers) and (
+                        numbered := next(waiting, None)
+                    ):
+                        running[worker], (letter,) = (
+                            numbered[0],
+                            worker.outbox.post([pack(numbered[1])]),
+                        )
                         self._busy.add(worker)
                         worker.send(True, False, letter)
                 if not running or (turn in done and self._events.empty()):
@@ -310,7 +383,9 @@ class Pool:
         while self._busy:
             self._next(poll)
 
-    def _next(self, poll: Poll, seconds: float | None = None, start: float = 0, asked: int = 0) -> tuple[Worker, Any]:
+    def _next(
+        self, poll: Poll, seconds: float | None = None, start: float = 0, asked: int = 0
+    ) -> tuple[Worker, Any]:
         """The next reply, which is due so many seconds after `start`. So many ranks were `asked` together."""
         while True:
             try:
@@ -318,11 +393,15 @@ class Pool:
             except queue.Empty:
                 if seconds is not None and time.monotonic() - start > seconds:
                     late = min(self._busy, key=lambda worker: worker.number)
-                    raise self._failure(late, "TimeoutError", f"it gave no answer in {seconds:g} s", "") from None
+                    raise self._failure(
+                        late, "TimeoutError", f"it gave no answer in {seconds:g} s", ""
+                    ) from None
                 if frozen := Worker.frozen(self._busy, self._freeze_seconds):
                     worker, cause = frozen
                     kind = "TimeoutError" if seconds and "waited" in cause else ""
-                    raise self._failure(worker, kind, f"{cause} (BLOCKSTRIDE_FREEZE_SECONDS)", "") from None
+                    raise self._failure(
+                        worker, kind, f"{cause} (BLOCKSTRIDE_FREEZE_SECONDS)", ""
+                    ) from None
                 poll()
                 continue
             if status == "failed":
@@ -332,7 +411,9 @@ class Pool:
             self._busy.remove(worker)
             return worker, rest[0]
 
-    def _misfit(self, worker: Worker, cause: str, of_record: bool, is_first_reply: bool) -> Exception:
+    def _misfit(
+        self, worker: Worker, cause: str, of_record: bool, is_first_reply: bool
+    ) -> Exception:
         """The ranks stay if all have met it. Otherwise some wait for an exchange that will never come."""
         self._busy.remove(worker)
         with suppress(queue.Empty):
@@ -343,17 +424,19 @@ class Pool:
                 self._busy.remove(other)
         if self._busy or not is_first_reply:
             self.close()
-        return (MisfitOnRanks if of_record else Disagreed)(cause)
+        return (SpecMismatchOnRanks if of_record else RanksDisagreed)(cause)
 
     def _failure(self, worker: Worker, kind: str, cause: str, trace: str) -> Exception:
         with suppress(queue.Empty):
-            while kind == "ExchangeError":  # the rank that broke the exchange may be a moment later to say so
+            while (
+                kind == "ExchangeError"
+            ):  # the rank that broke the exchange may be a moment later to say so
                 other, status, *rest = self._events.get(timeout=1)
                 if status == "failed" and other is not worker:
                     worker, (kind, cause, trace) = other, rest
         self.close()
-        if kind in ("CannotSend", "Disagreed"):
-            return (CannotSend if kind == "CannotSend" else Disagreed)(cause)
+        if kind in ("CannotSend", "RanksDisagreed"):
+            return (CannotSend if kind == "CannotSend" else RanksDisagreed)(cause)
         if trace:
             logging.error("Blockstride %s: %s", worker, trace)
         cause = f"{kind}: {cause}" if kind else cause

@@ -44,7 +44,9 @@ class Process:
         self._messages.put(None)
 
     def wait(self, seconds: float) -> None:
-        with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver can't even be killed
+        with suppress(
+            subprocess.TimeoutExpired
+        ):  # a process that is stuck in a driver can't even be killed
             self._child.wait(seconds)
 
     def _write(self) -> None:
@@ -63,7 +65,9 @@ class Process:
         code = self._child.wait()
         self._printer.join(0.5)
         cause = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-        self._deliver(("ended", f"its process {cause}" + ", as happens when RAM runs out" * (code == -9)))
+        self._deliver(
+            ("ended", f"its process {cause}" + ", as happens when RAM runs out" * (code == -9))
+        )
 
     def _print(self) -> None:
         assert self._child.stderr

@@ -10,14 +10,13 @@ from weakref import WeakSet
 import psutil
 import torch
 
-from ..base.errors import Misfit
+from ..base.errors import SpecMismatch
 from ..comm.cards import own_device
 from ..comm.group import Group
+from ..comm.mesh import Members
 from ..comm.rendezvous import Meeting
 from .repeats import Recalled
 from .wire import Inbox, Outbox, pack, unpack
-from ...core.comm.mesh import Members
-
 
 
 class Paused(NamedTuple):
@@ -37,7 +36,9 @@ class _Abandoned(BaseException):
 class Rank:
     """The first argument of every job."""
 
-    def __init__(self, start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
+    def __init__(
+        self, start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]
+    ) -> None:
         folders, self._receive, self._reply = start["folders"], receive, reply
         self.number: int = start["number"]
         self.alone = False
@@ -49,7 +50,9 @@ class Rank:
         """The bytes that it holds, as a host counts them. They go with each reply."""
         self.kept: dict[Hashable, Any] = {}
         """What jobs leave for later ones."""
-        self._meeting = Meeting(folders, start["network"], start.get("store"), start["first_transport"])
+        self._meeting = Meeting(
+            folders, start["network"], start.get("store"), start["first_transport"]
+        )
         self._groups: dict[Members, Group] = {}
 
     @property
@@ -102,11 +105,11 @@ class Rank:
         function, *args = unpack(letter, self.device, self, lent, self.inbox, complete)
         try:
             result = function(self, *args)
-        except Misfit as error:
+        except SpecMismatch as error:
             if not wants_reply:
                 raise
             # If all ranks say so, none is left waiting, and they may stay.
-            self._reply("misfit", str(error), type(error) is Misfit)
+            self._reply("misfit", str(error), type(error) is SpecMismatch)
         else:
             if wants_reply:
                 self._answer(result)

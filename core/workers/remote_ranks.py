@@ -68,7 +68,9 @@ class Lobby:
         self.address, self._secret, self._versions = address, secret, versions
         self.seats: list[Seat] = []
         self._callers = threading.Semaphore(_CALLERS)
-        threading.Thread(target=self._accept, args=(self._bound(address.port),), daemon=True).start()
+        threading.Thread(
+            target=self._accept, args=(self._bound(address.port),), daemon=True
+        ).start()
 
     def _bound(self, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in self.address.host else socket.AF_INET
@@ -78,7 +80,13 @@ class Lobby:
         """Where one pool's ranks find each other. Left to itself, torch would listen on every interface."""
         listener, kind = self._bound(0), vars(dist)["TCPStore"]
         port = listener.getsockname()[1]
-        return kind(self.address.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return kind(
+            self.address.host,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
 
     def _accept(self, listener: socket.socket) -> None:
         while self._callers.acquire():
@@ -91,14 +99,22 @@ class Lobby:
         try:
             link = Link(connection, self._secret, listening=True)
         except OSError as error:
-            _refuse(peer[0], str(error) if isinstance(error, Refused) else "it did not prove that it has the secret")
+            _refuse(
+                peer[0],
+                str(error)
+                if isinstance(error, Refused)
+                else "it did not prove that it has the secret",
+            )
             return
         finally:
             self._callers.release()
         with suppress(OSError):
             device, versions = link.receive()
             other = [name for name, ours in self._versions.items() if versions.get(name) != ours]
-            why = " and ".join(f"its {n} is {versions.get(n)}, and the host's is {self._versions[n]}" for n in other)
+            why = " and ".join(
+                f"its {n} is {versions.get(n)}, and the host's is {self._versions[n]}"
+                for n in other
+            )
             link.send(why)
             _refuse(peer[0], why) if why else self._serve(Seat(device, link))
         link.close()

@@ -14,7 +14,9 @@ from ..patches.writes import raw_bytes
 from .wire import Parcel
 
 _SMALLEST, _BUDGET = 1 << 16, 128 << 20
-_VARIANTS = 4  # at one place in a job. With more it is the latent, or the like, and the place is given up.
+_VARIANTS = (
+    4  # at one place in a job. With more it is the latent, or the like, and the place is given up.
+)
 _numbers = count(1)
 
 
@@ -53,8 +55,12 @@ class Repeats:
         recall = Recall([], [])
         for at, one in enumerate(parcel.tensors):
             place = function, at, one.shape, one.dtype, one.device
-            recall.numbers.append(self._number(place, one, recall) if one.nbytes >= _SMALLEST else 0)
-        sent = [one for one, number in zip(parcel.tensors, recall.numbers, strict=True) if number <= 0]
+            recall.numbers.append(
+                self._number(place, one, recall) if one.nbytes >= _SMALLEST else 0
+            )
+        sent = [
+            one for one, number in zip(parcel.tensors, recall.numbers, strict=True) if number <= 0
+        ]
         return Parcel(parcel.data, sent), recall
 
     def _number(self, place: Hashable, tensor: Tensor, recall: Recall) -> int:

@@ -16,7 +16,9 @@ def text_of(name: str) -> str:
 def _number(name: str, default: int, least: int, most: int) -> int:
     text = text_of(name) or str(default)
     if not (text.isascii() and text.isdigit() and len(text) < 10 and least <= int(text) <= most):
-        raise ValueError(f"BLOCKSTRIDE_{name} is {text[:40]!r}. Set it to a whole number from {least} to {most}.")
+        raise ValueError(
+            f"BLOCKSTRIDE_{name} is {text[:40]!r}. Set it to a whole number from {least} to {most}."
+        )
     return int(text)
 
 
@@ -38,7 +40,9 @@ def first_transport() -> str:
 
 def secret() -> bytes:
     if len(text := text_of("SECRET")) < _SHORTEST_SECRET:
-        raise ValueError(f"BLOCKSTRIDE_SECRET needs {_SHORTEST_SECRET} or more characters, the same on every machine.")
+        raise ValueError(
+            f"BLOCKSTRIDE_SECRET needs {_SHORTEST_SECRET} or more characters, the same on every machine."
+        )
     return text.encode()
 
 
@@ -50,8 +54,12 @@ class Address:
     @staticmethod
     def parse(text: str, name: str) -> "Address":
         host, _, port = (part.strip() for part in text.rpartition(":"))
-        if not (host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-            raise ValueError(f"{name} is {text[:80]!r}. Write an address and a port, such as 10.0.0.1:29600.")
+        if not (
+            host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536
+        ):
+            raise ValueError(
+                f"{name} is {text[:80]!r}. Write an address and a port, such as 10.0.0.1:29600."
+            )
         return Address(host.strip("[]"), int(port))
 
     def __str__(self) -> str:
@@ -68,4 +76,6 @@ def listen() -> Address | None:
             return address
     except ValueError:
         pass
-    raise ValueError(f"BLOCKSTRIDE_LISTEN is {text[:80]!r}. Give this machine's IP address on the trusted network.")
+    raise ValueError(
+        f"BLOCKSTRIDE_LISTEN is {text[:80]!r}. Give this machine's IP address on the trusted network."
+    )

@@ -15,12 +15,22 @@ import torch
 from torch import nn
 
 from ..base.errors import CannotSend
-from .wire import Parcel, Refusal, opened, pack
 from ..patches import foreign
-from ..patches.rng import Dice
-from ..patches.state import GONE, ITEMS, Attributes, Contents, View, difference, reachable, read, write
+from ..patches.rng import RngState
+from ..patches.state import (
+    GONE,
+    ITEMS,
+    Attributes,
+    Contents,
+    View,
+    difference,
+    reachable,
+    read,
+    write,
+)
 from ..patches.tracking import Additions, Tracker, memory_of, own_references
 from ..patches.writes import WriteWatch
+from .wire import Parcel, Refusal, opened, pack
 
 Change = tuple[Any, Contents]
 """Its owner is a module's path, None for the dice, or the thing itself."""
@@ -33,20 +43,20 @@ class Update(NamedTuple):
     dropped: list[int]
 
 
-def _found(reflection: Any, name: int | str) -> Any:
+def _found(replica: Any, name: int | str) -> Any:
     """On either side, what the other has by this number or path."""
-    return reflection.modules[name] if isinstance(name, str) else reflection.things[name]
+    return replica.modules[name] if isinstance(name, str) else replica.things[name]
 
 
 def _on_a_rank(rank: Any, key: Hashable, name: int | str) -> Any:
-    return _found(rank.kept[key].reflection, name)
+    return _found(rank.kept[key].replica, name)
 
 
 def _is_of_the_model(owner: Any) -> bool:
     return isinstance(owner, str | type | ModuleType)
 
 
-class Mirror:
+class StateSync:
     """The host's side."""
 
     def __init__(
@@ -65,7 +75,9 @@ class Mirror:
         self._blocks = blocks
         self.modules = {path: view.module for path, view in views.items()}
         self.things: dict[int, Any] = {}
-        self.known: dict[int, Any] = {id(module): (_on_a_rank, key, path) for path, module in self.modules.items()}
+        self.known: dict[int, Any] = {
+            id(module): (_on_a_rank, key, path) for path, module in self.modules.items()
+        }
         """For `pack`. A host may add what else ranks have their own of."""
         self.code: list[Any] = []
         """What others have done to the modules."""
@@ -73,7 +85,7 @@ class Mirror:
         self.version = 0
         """Counts the updates that changed a module or a class."""
 
-        self._views: dict[Any, View] = {None: Dice(device), **views}
+        self._views: dict[Any, View] = {None: RngState(device), **views}
         self._of_model = Tracker(watch)
         self._of_model.add(None, self._views[None], {})
         for path, view in views.items():
@@ -94,7 +106,9 @@ class Mirror:
     def _refuse(self, value: Any, why: str = "") -> None:
         """Have `pack` refuse whatever holds it, so that the host can name the patch."""
         self._refused.append(value)  # its id must stay its own
-        self.known[id(value)] = Refusal(why or f"it holds a {type(value).__name__}, whose state can't be compared")
+        self.known[id(value)] = Refusal(
+            why or f"it holds a {type(value).__name__}, whose state can't be compared"
+        )
 
     def has_changes(self) -> bool:
         """Other than of the dice. They wait for the next update."""
@@ -127,14 +141,22 @@ class Mirror:
         self._taken_over = []
         self._waiting = []
         new = {}
-        given = (value for owner, change in changes if owner is not None for value in change.values())
+        given = (
+            value for owner, change in changes if owner is not None for value in change.values()
+        )
         for thing, contents in reachable([*roots, *given], self._stop, self._refuse):
-            if isinstance(thing, dict | set) and any(type(key) is int and key in self.known for key in thing):
+            if isinstance(thing, dict | set) and any(
+                type(key) is int and key in self.known for key in thing
+            ):
                 self._refuse(thing, "it knows layers by their id, which is another on each rank")
             self._count += 1
             new[self._count] = thing
             self._new[self._count] = contents
-            if isinstance(thing, FunctionType | type) and foreign.is_local(thing) and foreign.is_importable(thing):
+            if (
+                isinstance(thing, FunctionType | type)
+                and foreign.is_local(thing)
+                and foreign.is_importable(thing)
+            ):
                 changes.append((thing, contents))  # it travels by name, without them
         return Update(new, changes, self._drop()) if new or changes else None
 
@@ -145,7 +167,9 @@ class Mirror:
         inside = {module for block in self._blocks for module in block.modules()}
         outside = (module for module in self.modules.values() if module not in inside)
         is_hooked = any(vars(block)[hooks] for block in self._blocks for hooks in foreign.HOOKS)
-        self.between_blocks = bool(self.code) and (is_hooked or bool(foreign.within(model, outside)))
+        self.between_blocks = bool(self.code) and (
+            is_hooked or bool(foreign.within(model, outside))
+        )
 
     def sent(self, update: Update) -> None:
         self.things |= update.new
@@ -158,7 +182,11 @@ class Mirror:
         self.things[0] = object()  # it shows how many references are our own
         self._of_things.add(0, self.things[0], {})
         counts = {number: sys.getrefcount(self.things[number]) for number in self.things}
-        dropped = [number for number in counts if counts[number] <= counts[0] + own_references(self.things[number])]
+        dropped = [
+            number
+            for number in counts
+            if counts[number] <= counts[0] + own_references(self.things[number])
+        ]
         for number in dropped:
             self._of_things.remove(number)
             self.known.pop(id(self.things.pop(number)), None)
@@ -177,17 +205,21 @@ class Mirror:
             self._taken_over.append((owner, change))
 
 
-class Reflection:
+class StateReplica:
     """A rank's side."""
 
     def __init__(
-        self, modules: Mapping[str, nn.Module], device: torch.device, kept: Iterable[str], is_own: Callable[[str], bool]
+        self,
+        modules: Mapping[str, nn.Module],
+        device: torch.device,
+        kept: Iterable[str],
+        is_own: Callable[[str], bool],
     ) -> None:
         """`kept` are the paths of attributes that are this rank's own, since its weights are cut."""
         self.modules = modules
         self.things: dict[int, Any] = {}
         self._kept = set(kept)
-        self._dice = Dice(device)
+        self._dice = RngState(device)
         self._views = {path: Attributes(module, is_own) for path, module in modules.items()}
         self._originals: dict[tuple[Any, Any], Any] = {}
         self._writes = WriteWatch()
@@ -207,8 +239,14 @@ class Reflection:
             if isinstance(owner, str):
                 self._set(owner, change)
             elif isinstance(owner, type | ModuleType) and not foreign.is_local(owner):
-                own = {key: self._originals.setdefault((owner, key), vars(owner).get(key, GONE)) for key in change}
-                write(owner, {key: own[key] if value is GONE else value for key, value in change.items()})
+                own = {
+                    key: self._originals.setdefault((owner, key), vars(owner).get(key, GONE))
+                    for key in change
+                }
+                write(
+                    owner,
+                    {key: own[key] if value is GONE else value for key, value in change.items()},
+                )
             else:
                 write(self._dice if owner is None else owner, change)
 
@@ -217,7 +255,9 @@ class Reflection:
         for key, value in change.items():
             key = key if isinstance(key, str) else (key[0], -1 - key[1])
             if key not in _WIDTHS and f"{path}.{key}" not in self._kept:
-                original = self._originals.setdefault((path, key), vars(self.modules[path]).get(str(key), GONE))
+                original = self._originals.setdefault(
+                    (path, key), vars(self.modules[path]).get(str(key), GONE)
+                )
                 is_method = hasattr(type(self.modules[path]), str(key))
                 self._views[path].write({key: original if value is GONE and is_method else value})
 

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..attention.ring import kernel_for, ring
 from ..attention.kernel import Kernel
+from ..attention.ring import kernel_for, ring
 from ..attention.sdpa import torchs
-from .pool import Poll
-from ..comm.mesh import Members
-from .rank import Rank
 from ..base.errors import CannotSend
-from .worker import members
 from ..comm.cards import own_device, pinned, properties, wait_for
 from ..comm.devices import machine_of
 from ..comm.hardware import Card, Link, Machine, Rates
+from ..comm.mesh import Members
 from ..parallel.tensor import convrot_group
+from .pool import Poll
+from .rank import Rank
+from .worker import members
 
 _SECONDS = 0.3
 _PARCEL = 16 << 20
@@ -49,10 +49,15 @@ class Sample(NamedTuple):
     @property
     def name(self) -> str:
         """Samples with one name are equally fast."""
-        weight, found = getattr(self.layer, "weight", None), f"heads of {self.head_width} by {self.kernel_name}"
+        weight, found = (
+            getattr(self.layer, "weight", None),
+            f"heads of {self.head_width} by {self.kernel_name}",
+        )
         if weight is None:
             return found
-        kind = getattr(self.layer, "quant_format", None) or getattr(weight, "tensor_type", weight.dtype)
+        kind = getattr(self.layer, "quant_format", None) or getattr(
+            weight, "tensor_type", weight.dtype
+        )
         kind = f"{kind} with ConvRot" if convrot_group(weight) > 1 else kind
         return f"{self.layer.in_features} by {self.layer.out_features} in {kind}, and {found}"
 
@@ -76,7 +81,9 @@ def _seconds(work: Callable[[], Any], device: torch.device) -> float:
 def flops(rank: Rank, dtype: torch.dtype, threads: int = 0) -> float:
     """`threads` stands in for the rank's own share of the host's."""
     side, usual = 768 if rank.device.type == "cpu" else 4096, torch.get_num_threads()
-    matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(rank.device, dtype)
+    matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(
+        rank.device, dtype
+    )
     torch.set_num_threads(threads or usual)
     seconds = _seconds(lambda: matrix @ matrix, rank.device)
     torch.set_num_threads(usual)
@@ -88,7 +95,10 @@ def rates(rank: Rank, dtype: torch.dtype, sample: Sample) -> Rates:
     device, plain, found = rank.device, flops(rank, dtype), Rates()
     rows, tokens, heads = (256, 1024, 2) if device.type == "cpu" else (4096, 8192, 16)
     with torch.random.fork_rng([]), suppress(Exception):
-        layer, x = nn.Module.to(sample.layer, device), torch.randn(1, rows, sample.layer.in_features).to(device, dtype)
+        layer, x = (
+            nn.Module.to(sample.layer, device),
+            torch.randn(1, rows, sample.layer.in_features).to(device, dtype),
+        )
         work = 2 * rows * layer.in_features * layer.out_features
         found = found._replace(linear=work / _seconds(lambda: layer(x), device) / plain)
     with torch.random.fork_rng([]), suppress(Exception):
@@ -98,7 +108,9 @@ def rates(rank: Rank, dtype: torch.dtype, sample: Sample) -> Rates:
         found = Rates(found.linear, own, 0)
         if fused := kernel.like_torchs and not kernel.needs_order and kernel_for(q, k, v, None):
             halves = [half.contiguous() for half in qkv[1:].chunk(2, 2)]
-            found = found._replace(ring=work / _seconds(lambda: ring(q, iter(halves), fused), device) / plain)
+            found = found._replace(
+                ring=work / _seconds(lambda: ring(q, iter(halves), fused), device) / plain
+            )
     return found
 
 
@@ -107,7 +119,9 @@ def upload(rank: Rank) -> float:
     if rank.device.type == "cpu":
         return 1e15
     with pinned(torch.zeros(4 * _PARCEL, dtype=torch.uint8), rank.device) as parcel:
-        return len(parcel) / _timed(lambda: parcel.to(rank.device, non_blocking=True), rank.device, 2)
+        return len(parcel) / _timed(
+            lambda: parcel.to(rank.device, non_blocking=True), rank.device, 2
+        )
 
 
 def link(rank: Rank, pair: Members) -> Link:
@@ -131,7 +145,9 @@ def nominal_flops(device: str, dtype: torch.dtype) -> float:
     return multiprocessors * _FLOPS_OF_A_MULTIPROCESSOR / (1 if has_tensor_cores else 2)
 
 
-def nominal_machine(devices: Sequence[str], dtype: torch.dtype, memory: Callable[[str], float]) -> Machine:
+def nominal_machine(
+    devices: Sequence[str], dtype: torch.dtype, memory: Callable[[str], float]
+) -> Machine:
     """Return the machine as it can be guessed without starting any process."""
     cards = []
     for device in devices:
@@ -141,7 +157,11 @@ def nominal_machine(devices: Sequence[str], dtype: torch.dtype, memory: Callable
 
 
 def machine(
-    pool: Any, poll: Poll, devices: Sequence[str], dtype: torch.dtype, memory: Callable[[str], float]
+    pool: Any,
+    poll: Poll,
+    devices: Sequence[str],
+    dtype: torch.dtype,
+    memory: Callable[[str], float],
 ) -> Machine:
     workers = pool.start(devices, poll)
     pairs = list(pairwise(workers))
@@ -149,14 +169,21 @@ def machine(
     together = pool.call(dict.fromkeys(workers, (flops, dtype)), poll)
     alone, uploads = {}, {}
     for device, worker in {worker.device: worker for worker in workers}.items():
-        (alone[device],) = pool.call({worker: (flops, dtype, 0 if worker.seat else torch.get_num_threads())}, poll)
+        (alone[device],) = pool.call(
+            {worker: (flops, dtype, 0 if worker.seat else torch.get_num_threads())}, poll
+        )
         (uploads[device],) = pool.call({worker: (upload,)}, poll)
-    cards = (Card(d, memory(d), alone[d], own, uploads[d]) for d, own in zip(devices, together, strict=True))
+    cards = (
+        Card(d, memory(d), alone[d], own, uploads[d])
+        for d, own in zip(devices, together, strict=True)
+    )
     links = (pool.call(dict.fromkeys(pair, (link, members(pair))), poll)[0] for pair in pairs)
     return Machine(tuple(cards), tuple(links))
 
 
-def rates_on(pool: Any, poll: Poll, devices: Sequence[str], dtype: torch.dtype, sample: Sample) -> tuple[Rates, ...]:
+def rates_on(
+    pool: Any, poll: Poll, devices: Sequence[str], dtype: torch.dtype, sample: Sample
+) -> tuple[Rates, ...]:
     """For each entry. Those for one device share its figures."""
     workers = {worker.device: worker for worker in pool.start(devices, poll)}
     pool.make_room(list(workers))

@@ -21,10 +21,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..base.errors import CannotSend
+from ..comm import shared_memory
 from ..models.block_hooks import Wrapper, beneath
 from ..patches.foreign import home, is_importable, is_local, is_paged, rewrapped
-from ..comm import shared_memory
-from ...core.base.errors import CannotSend
 
 PACKAGE = __name__.removesuffix(".core.workers.wire")
 MAX_PICKLE_BYTES = 64 * 2**20
@@ -45,8 +45,6 @@ If it has a method `stand_for`, that may give such a job for an object of a refu
 """
 
 
-
-
 class Refusal(str):
     """In place of a job in `Known`, the reason why that object must not be sent."""
 
@@ -62,7 +60,9 @@ def _dead() -> Any:
 
 
 def _retyped(kind: Any, plain: Tensor, attributes: dict[str, Any], memory_format: Any) -> Any:
-    tensor = Tensor._make_subclass(kind, plain.contiguous(memory_format=getattr(torch, memory_format)))
+    tensor = Tensor._make_subclass(
+        kind, plain.contiguous(memory_format=getattr(torch, memory_format))
+    )
     vars(tensor).update(attributes)
     return tensor
 
@@ -70,12 +70,18 @@ def _retyped(kind: Any, plain: Tensor, attributes: dict[str, Any], memory_format
 def _memory_format(weight: Tensor) -> str:
     """Return the name of its format. A letter holds every tensor contiguously."""
     name = {4: "channels_last", 5: "channels_last_3d"}.get(weight.ndim)
-    if name and not weight.is_contiguous() and weight.is_contiguous(memory_format=getattr(torch, name)):
+    if (
+        name
+        and not weight.is_contiguous()
+        and weight.is_contiguous(memory_format=getattr(torch, name))
+    ):
         return name
     return "contiguous_format"
 
 
-def _rewrapped(kind: Any, inner: dict[str, Tensor], context: Any, shape: Any, stride: Any, parameter: bool) -> Any:
+def _rewrapped(
+    kind: Any, inner: dict[str, Tensor], context: Any, shape: Any, stride: Any, parameter: bool
+) -> Any:
     tensor = kind.__tensor_unflatten__(inner, context, shape, stride)
     return Parameter(tensor, requires_grad=False) if parameter else tensor
 
@@ -93,7 +99,11 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.by_value: list[ModuleType] = []
-        self._refused, self._known, self._stand_for = refused, known, getattr(known, "stand_for", None)
+        self._refused, self._known, self._stand_for = (
+            refused,
+            known,
+            getattr(known, "stand_for", None),
+        )
         self._cells: dict[int, tuple[CellType, CellType]] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -117,47 +127,89 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _itself, (beneath(value),)
         if kind in _LOCKS:  # a rank has one thread
             return _LOCKS[kind], ()
-        if kind is _CACHED and not is_importable(value):  # what it holds can't be read, and may be a patch's state
-            raise CannotSend(f"it uses {value.__name__}, whose functools cache belongs to one process")
-        if kind is weakref.ref:  # what it refers to dies on arrival, unless something else holds it there
+        if kind is _CACHED and not is_importable(
+            value
+        ):  # what it holds can't be read, and may be a patch's state
+            raise CannotSend(
+                f"it uses {value.__name__}, whose functools cache belongs to one process"
+            )
+        if (
+            kind is weakref.ref
+        ):  # what it refers to dies on arrival, unless something else holds it there
             return (weakref.ref, (referent,)) if (referent := value()) is not None else (_dead, ())
         if kind is CodeType:  # cloudpickle forgets its file, which Triton and tracebacks read
             return marshal.loads, (marshal.dumps(value),)
         if remake := rewrapped(value):
             return remake
-        if isinstance(value, Tensor) and hasattr(kind, "__tensor_flatten__"):  # quantised, around plain tensors
+        if isinstance(value, Tensor) and hasattr(
+            kind, "__tensor_flatten__"
+        ):  # quantised, around plain tensors
             names, context = kind.__tensor_flatten__(value)
             inner = {name: getattr(value, name) for name in names}
-            return _rewrapped, (kind, inner, context, value.shape, value.stride(), isinstance(value, Parameter))
+            return _rewrapped, (
+                kind,
+                inner,
+                context,
+                value.shape,
+                value.stride(),
+                isinstance(value, Parameter),
+            )
         if isinstance(value, Tensor):
             plain = Tensor._make_subclass(Tensor, value)
             return _retyped, (kind, plain, vars(value), _memory_format(plain))
-        if isinstance(value, ModuleType) and kind is not ModuleType and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)  # as torch.ops, which cloudpickle does not know for one
+        if (
+            isinstance(value, ModuleType)
+            and kind is not ModuleType
+            and sys.modules.get(value.__name__) is value
+        ):
+            return importlib.import_module, (
+                value.__name__,
+            )  # as torch.ops, which cloudpickle does not know for one
         if isinstance(value, type | FunctionType | ModuleType):
-            self._by_value_if_foreign(str(value.__name__ if isinstance(value, ModuleType) else value.__module__))
+            self._by_value_if_foreign(
+                str(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+            )
         elif hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
             # ComfyUI's model configs answer None to any name, which unpickling would take for `__setstate__`.
             made = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             if isinstance(made, tuple) and len(made) == 5 and isinstance(made[2], dict):
                 return *made, _fill
         reduced = super().reducer_override(value)
-        if kind is FunctionType and reduced is NotImplemented and is_local(value) and home(value) != value.__module__:
-            reduced = self._dynamic_function_reduce(value)  # it has taken the name of the function that it replaces
+        if (
+            kind is FunctionType
+            and reduced is NotImplemented
+            and is_local(value)
+            and home(value) != value.__module__
+        ):
+            reduced = self._dynamic_function_reduce(
+                value
+            )  # it has taken the name of the function that it replaces
         return (
-            self._sharing_cells(value, reduced) if kind is FunctionType and reduced is not NotImplemented else reduced
+            self._sharing_cells(value, reduced)
+            if kind is FunctionType and reduced is not NotImplemented
+            else reduced
         )
 
     def _sharing_cells(self, function: FunctionType, reduced: Any) -> Any:
         """Closures that share a variable go on sharing it. cloudpickle gives each a cell of its own."""
-        cells = tuple(self._cells.setdefault(id(cell), (CellType(), cell))[0] for cell in function.__closure__ or ())
+        cells = tuple(
+            self._cells.setdefault(id(cell), (CellType(), cell))[0]
+            for cell in function.__closure__ or ()
+        )
         make, (*args, closure), *rest = reduced
         return make, (*args, closure and cells), *rest
 
     def _by_value_if_foreign(self, module: str) -> None:
         """A module named after its path, as node files are, can't be imported on a rank. The path may hold dots."""
-        top = next((name for name in accumulate(module.split("."), "{}.{}".format) if name in sys.modules), "")
-        if top != PACKAGE and ("/" in top or "\\" in top) and top not in cloudpickle.list_registry_pickle_by_value():
+        top = next(
+            (name for name in accumulate(module.split("."), "{}.{}".format) if name in sys.modules),
+            "",
+        )
+        if (
+            top != PACKAGE
+            and ("/" in top or "\\" in top)
+            and top not in cloudpickle.list_registry_pickle_by_value()
+        ):
             cloudpickle.register_pickle_by_value(sys.modules[top])
             self.by_value.append(sys.modules[top])
 
@@ -185,11 +237,15 @@ def pack(value: Any, refused: tuple[type, ...] = (), known: Known | None = None)
         for module in packer.by_value:
             cloudpickle.unregister_pickle_by_value(module)
     if file.tell() > MAX_PICKLE_BYTES:
-        raise CannotSend(f"it pickles to {file.tell() >> 20} MB, and the limit is {MAX_PICKLE_BYTES >> 20} MB")
+        raise CannotSend(
+            f"it pickles to {file.tell() >> 20} MB, and the limit is {MAX_PICKLE_BYTES >> 20} MB"
+        )
     return Parcel(file.getvalue(), [tensor for _, tensor in packer.tensors.values()])
 
 
-def _view(memory: mmap.mmap | bytearray | None, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _view(
+    memory: mmap.mmap | bytearray | None, offset: int, shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
     if memory is None or not math.prod(shape):
         return torch.empty(shape, dtype=dtype)
     return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
@@ -205,7 +261,9 @@ class Outbox:
         self._folders, self._name = folders, ""
         self._memory: mmap.mmap | None = None
 
-    def post(self, parcels: Sequence[Parcel], poll: Callable[[], None] | None = None) -> list[Letter]:
+    def post(
+        self, parcels: Sequence[Parcel], poll: Callable[[], None] | None = None
+    ) -> list[Letter]:
         tensors = {id(tensor): tensor for parcel in parcels for tensor in parcel.tensors}
         offsets, size = {}, 0
         for key, tensor in tensors.items():
@@ -216,12 +274,17 @@ class Outbox:
             self.release()
             self._name, self._memory = shared_memory.create(self._folders, size)
         for key, tensor in tensors.items():
-            _view(own or self._memory, offsets[key], tensor.shape, tensor.dtype).copy_(tensor.detach())
+            _view(own or self._memory, offsets[key], tensor.shape, tensor.dtype).copy_(
+                tensor.detach()
+            )
             if poll:
                 poll()
 
         def places(parcel: Parcel) -> list[tuple[int, tuple[int, ...], str, bool]]:
-            return [(offsets[id(t)], tuple(t.shape), str(t.dtype)[6:], not t.is_cpu) for t in parcel.tensors]
+            return [
+                (offsets[id(t)], tuple(t.shape), str(t.dtype)[6:], not t.is_cpu)
+                for t in parcel.tensors
+            ]
 
         return [(parcel.data, own or self._name, size, places(parcel)) for parcel in parcels]
 
@@ -258,9 +321,13 @@ def unpack(
     """
     data, name, size, places = letter
     attach = partial(shared_memory.attach, private=True) if lent else (inbox or Inbox()).open
-    memory = name if isinstance(name, bytearray) else attach(name, size) if places and size else None
+    memory = (
+        name if isinstance(name, bytearray) else attach(name, size) if places and size else None
+    )
     tensors = [
-        _view(memory, offset, shape, getattr(torch, dtype)).to(device if on_card else "cpu", copy=not lent)
+        _view(memory, offset, shape, getattr(torch, dtype)).to(
+            device if on_card else "cpu", copy=not lent
+        )
         for offset, shape, dtype, on_card in places
     ]
     return opened(Parcel(data, complete(tensors) if complete else tensors), device, rank)
@@ -271,4 +338,6 @@ def opened(parcel: Parcel, device: torch.device, rank: Any) -> Any:
     try:
         return _Unpacker(parcel.data, parcel.tensors, device, rank).load()
     except Exception as error:
-        raise CannotSend(f"a rank could not rebuild what it was sent ({type(error).__name__}: {error})") from error
+        raise CannotSend(
+            f"a rank could not rebuild what it was sent ({type(error).__name__}: {error})"
+        ) from error

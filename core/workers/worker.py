@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
+from ..comm.mesh import Members
 from .heartbeat import BEAT_SECONDS
 from .process import Deliver, Process
-from ..comm.mesh import Members
 from .remote_ranks import Seat
 from .wire import Inbox, Outbox
 
@@ -27,17 +27,26 @@ class Log:
         mine = object()
         if text.strip() and self._said.setdefault(text, mine) is mine:
             for line in text.rstrip().splitlines():
-                logging.log(level, "Blockstride %s: %s", worker, "".join(c if c.isprintable() else " " for c in line))
+                logging.log(
+                    level,
+                    "Blockstride %s: %s",
+                    worker,
+                    "".join(c if c.isprintable() else " " for c in line),
+                )
             if len(self._said) > _REMEMBERED:
                 self._said.popitem(last=False)
 
 
 class Worker:
-    def __init__(self, start: dict[str, Any], seat: Seat | None, events: "queue.SimpleQueue[Any]", log: Log) -> None:
+    def __init__(
+        self, start: dict[str, Any], seat: Seat | None, events: "queue.SimpleQueue[Any]", log: Log
+    ) -> None:
         """Replies and failures go to `events`."""
         self.launch(start, seat, events, log)
 
-    def launch(self, start: dict[str, Any], seat: Seat | None, events: "queue.SimpleQueue[Any]", log: Log) -> None:
+    def launch(
+        self, start: dict[str, Any], seat: Seat | None, events: "queue.SimpleQueue[Any]", log: Log
+    ) -> None:
         """Also in place of a process that was killed, with other `events`."""
         self.number: int = start["number"]
         self.device: str = start["device"]
@@ -87,7 +96,10 @@ class Worker:
     def frozen(busy: Collection["Worker"], seconds: float) -> tuple["Worker", str] | None:
         """One that has got nowhere for so long, and how. A rank that waits for the others is not the one to blame."""
         now = time.monotonic()
-        still = sorted((worker for worker in busy if now - worker._worked > seconds), key=lambda worker: worker._worked)
+        still = sorted(
+            (worker for worker in busy if now - worker._worked > seconds),
+            key=lambda worker: worker._worked,
+        )
         silent = [worker for worker in busy if now - worker._heard > 4 * BEAT_SECONDS]
         for worker in still:
             if worker in silent:

@@ -10,7 +10,13 @@ from comfy.ldm.modules.diffusionmodules.model import Model
 from comfy.model_patcher import ModelPatcher
 from comfy.utils import load_torch_file
 
-_SIZES = {"ch": 128, "ch_mult": (1, 2, 2, 2), "num_res_blocks": 2, "attn_resolutions": (16,), "resolution": 32}
+_SIZES = {
+    "ch": 128,
+    "ch_mult": (1, 2, 2, 2),
+    "num_res_blocks": 2,
+    "attn_resolutions": (16,),
+    "resolution": 32,
+}
 _NAMES: dict[str, Any] = {  # diffusers' to ComfyUI's
     r"time_embedding\.linear_(\d)": lambda found: f"temb.dense.{int(found[1]) - 1}",
     r"up_blocks\.(\d)": lambda found: f"up.{3 - int(found[1])}",
@@ -37,7 +43,9 @@ class UNetModel(Model):  # type: ignore[misc]
     def __init__(self, **unused: Any) -> None:
         super().__init__(**_SIZES, in_channels=3, out_ch=3)
         for layer in self.modules():
-            if isinstance(layer, torch.nn.SiLU):  # in place, it would change the timestep's embedding in every block
+            if isinstance(
+                layer, torch.nn.SiLU
+            ):  # in place, it would change the timestep's embedding in every block
                 layer.inplace = False
 
     def forward(self, x: torch.Tensor, timestep: torch.Tensor, **unused: Any) -> Any:
@@ -78,7 +86,12 @@ class LoadDDPM:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"name": (folder_paths.get_filename_list("diffusion_models"),), "batch": ("INT", {})}}
+        return {
+            "required": {
+                "name": (folder_paths.get_filename_list("diffusion_models"),),
+                "batch": ("INT", {}),
+            }
+        }
 
     def run(self, name: str, batch: int) -> tuple[Any, ...]:
         model = load(folder_paths.get_full_path_or_raise("diffusion_models", name))

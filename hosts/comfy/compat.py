@@ -5,8 +5,6 @@ from typing import Any
 
 from ...core.base.stacks import stacks
 
-
-
 _EXECUTE = "execution", "execute"
 
 
@@ -16,6 +14,8 @@ def executing() -> Mapping[str, Any]:
     No call gives these, so this finds the executor's variables on a stack, which under `cfg` is another thread's.
     """
     frames = (frame for stack in stacks().values() for frame, _ in stack)
-    frame = next((f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == _EXECUTE), None)
+    frame = next(
+        (f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == _EXECUTE), None
+    )
     frames.close()  # it holds this frame, a cycle that would keep the sampler's model until the next collection
     return frame.f_locals if frame else {}

@@ -11,7 +11,9 @@ def _home() -> Path:
     for folder in (noted, *(Path(entry, "blockstride") for entry in sys.path)):
         if (folder / "hosts" / "comfy" / "loader.py").is_file():
             return folder
-    raise ImportError(f"Blockstride is no longer in {noted}. Install it again, or delete {Path(__file__).parent}.")
+    raise ImportError(
+        f"Blockstride is no longer in {noted}. Install it again, or delete {Path(__file__).parent}."
+    )
 
 
 if "blockstride" not in sys.modules:

@@ -9,11 +9,11 @@ from typing import Any
 
 from server import PromptServer
 
-from ...core.base.stacks import stacks
-from ...hosts.comfy.compat import _EXECUTE, executing
+from ...core.base.notices import codes_of
+from .compat import executing
 
-
-
+OWN_PROCESS = "ComfyUI's own process"
+"""What notices call the process that is no rank."""
 
 
 def _running_workflow(server: Any) -> Any:
@@ -33,14 +33,27 @@ class Reporter:
 
     @property
     def watched(self) -> bool:
-        return bool(self.node and getattr(getattr(PromptServer, "instance", None), "client_id", None))
+        return bool(
+            self.node and getattr(getattr(PromptServer, "instance", None), "client_id", None)
+        )
 
     def show(self, entry: Mapping[str, Any], outside: str = "") -> None:
         """On the node's panel, in the browser that queued the prompt. `outside` is for those who can't see that."""
         if self.watched:
             server = PromptServer.instance
-            run = len(executing().get("ui_outputs", {}).get(self.node, {}).get("output", {}).get("blockstride", ()))
-            message = {"node": self.node, "workflow": _running_workflow(server), "entry": entry, "run": run}
+            run = len(
+                executing()
+                .get("ui_outputs", {})
+                .get(self.node, {})
+                .get("output", {})
+                .get("blockstride", ())
+            )
+            message = {
+                "node": self.node,
+                "workflow": _running_workflow(server),
+                "entry": entry,
+                "run": run,
+            }
             server.send_sync("blockstride", message | {"outside": outside}, server.client_id)
 
     def say(
@@ -52,19 +65,38 @@ class Reporter:
         `timing` is a sentence that stands in place of the bare seconds.
         """
         summary = line if seconds is None or timing else f"{line}, {seconds:.1f} s"
-        entry: dict[str, Any] = {"summary": summary, "notices": list(notices), "seconds": seconds, **(figures or {})}
+        entry: dict[str, Any] = {
+            "summary": summary,
+            "notices": list(map(str, notices)),
+            "notice_codes": codes_of(notices),
+            "seconds": seconds,
+            **(figures or {}),
+        }
         if self.node is None:
             return entry
         text = " ".join(filter(None, [f"{summary}.", timing, entry.get("reason"), *notices]))
         logging.log(
-            logging.WARNING if notices else logging.INFO, "Blockstride %s: %s", self.title, " ".join(text.split())
+            logging.WARNING if notices else logging.INFO,
+            "Blockstride %s: %s",
+            self.title,
+            " ".join(text.split()),
         )
         if self.panel:
             self.show(entry, text if timing else "")
         outermost = self.node.partition(":")[0]  # a panel can't be seen from outside its subgraph
-        face = self.node if not self.panel else outermost if timing and outermost != self.node else None
-        if face and (server := getattr(PromptServer, "instance", None)):  # the frontend reads this text as HTML
-            server.send_progress_text(html.escape(text[0].upper() + text[1:], False), face, server.client_id)
+        face = (
+            self.node
+            if not self.panel
+            else outermost
+            if timing and outermost != self.node
+            else None
+        )
+        if face and (
+            server := getattr(PromptServer, "instance", None)
+        ):  # the frontend reads this text as HTML
+            server.send_progress_text(
+                html.escape(text[0].upper() + text[1:], False), face, server.client_id
+            )
         self._record(entry)
         return entry
 

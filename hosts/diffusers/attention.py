@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 from ...core.attention import sdpa
 from ...core.attention.kernel import Kernel
-from ...core.parallel.attention_routing import Route, Router, for_each_head
 from ...core.attention.trial import KernelTrial, case_of
+from ...core.base.errors import SpecMismatch
+from ...core.models.block_hooks import BlockCall
 from ...core.models.compiled import Compiler, Cover
-from ...core.base.errors import Misfit
-from ...core.models.block_hooks import Call
+from ...core.parallel.attention_routing import Route, Router, for_each_head
 
 _NATIVE = AttentionBackendName.NATIVE
 _ALIASES = {"sdpa": "native", "pytorch": "native"}
@@ -41,7 +41,9 @@ class Choice:
     @staticmethod
     def named(typed: str) -> "Choice":
         name = typed.replace("\ufeff", "").strip().lower()
-        if (name := _ALIASES.get(name, name)) not in (known := [one.value for one in AttentionBackendName]):
+        if (name := _ALIASES.get(name, name)) not in (
+            known := [one.value for one in AttentionBackendName]
+        ):
             raise ValueError(f"backend is {typed[:80]!r}. Choose one of {', '.join(known)}.")
         return Choice(AttentionBackendName(name))
 
@@ -81,19 +83,26 @@ def kernel_of(backend: Any, scale: float | None = None, dropout: float = 0.0) ->
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Any:
         causal, (k, v) = mask is sdpa.causal, for_each_head(q, k, v)
-        return dispatch_attention_fn(q, k, v, None if causal else mask, dropout, causal, scale, backend=backend)
+        return dispatch_attention_fn(
+            q, k, v, None if causal else mask, dropout, causal, scale, backend=backend
+        )
 
     return Kernel(attend, backend.value in _LIKE_TORCHS and not dropout, scale=scale)
 
 
 def _attend(
-    route: Route, backend: Any, *tensors: Tensor, scale: float | None, dropout: float, is_causal: bool
+    route: Route,
+    backend: Any,
+    *tensors: Tensor,
+    scale: float | None,
+    dropout: float,
+    is_causal: bool,
 ) -> Tensor:
     """All are `[batch, tokens, heads, dim]`, but for a mask after them."""
     (q, k, v), kernel = tensors[:3], kernel_of(backend, scale, dropout)
     mask = sdpa.mask_of(tensors, is_causal)
     if is_causal and route.sharding and route.how == "keys":
-        raise Misfit("its attention across streams is causal, which ranks can't split")
+        raise SpecMismatch("its attention across streams is causal, which ranks can't split")
     result = route(q, k, v, mask, kernel)
     return kernel.attend(q, k, v, mask) if result is None else result
 
@@ -110,7 +119,7 @@ class _Routed(Cover):
 class Catching(Router):
     compiler: Compiler | None = None
 
-    def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
+    def install(self, stack: ExitStack, call: BlockCall, name: str, route: Route) -> BlockCall:
         module: Any = call.block.get_submodule(name)
         processor = getattr(module, "processor", None)
         attend: Any = partial(_attend, route, getattr(processor, "_attention_backend", None))
@@ -129,8 +138,14 @@ def natively(stack: ExitStack, block: nn.Module) -> sdpa.KernelOf:
 
     Only flex attention takes flex attention's masks, so that stays as it is.
     """
-    found = [one for one in processors(block) if getattr(one, "_attention_backend", None) != AttentionBackendName.FLEX]
-    backend = next((one._attention_backend for one in found if getattr(one, "_attention_backend", None)), None)
+    found = [
+        one
+        for one in processors(block)
+        if getattr(one, "_attention_backend", None) != AttentionBackendName.FLEX
+    ]
+    backend = next(
+        (one._attention_backend for one in found if getattr(one, "_attention_backend", None)), None
+    )
     for processor in found:
         stack.enter_context(set_to(processor, _NATIVE))
     return partial(kernel_of, backend)
@@ -144,7 +159,9 @@ def processors(model: nn.Module) -> list[Any]:
 def has_own_backend(model: nn.Module) -> bool:
     """Return whether the user has chosen a backend, for this model or for all."""
     is_set_for_all = _AttentionBackendRegistry.get_active_backend()[0] != _NATIVE
-    return is_set_for_all or any(getattr(processor, "_attention_backend", None) for processor in processors(model))
+    return is_set_for_all or any(
+        getattr(processor, "_attention_backend", None) for processor in processors(model)
+    )
 
 
 def on_trial(choice: Choice, trial: KernelTrial) -> sdpa.Catching:

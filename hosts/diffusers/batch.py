@@ -3,11 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...core.parallel import batch
 from ...core.base.shards import Span
+from ...core.parallel import batch
 from .specs import first_tensor
 
-_LISTS = "x", "cap_feats", "siglip_feats", "image_noise_mask", "img_shapes", "txt_seq_lens"  # an item for each sample
+_LISTS = (
+    "x",
+    "cap_feats",
+    "siglip_feats",
+    "image_noise_mask",
+    "img_shapes",
+    "txt_seq_lens",
+)  # an item for each sample
 _BY_TOKEN = "img_ids", "txt_ids"
 _FOR_ALL = "image_rotary_emb", "rope_interpolation_scale"
 

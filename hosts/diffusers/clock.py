@@ -9,7 +9,9 @@ import torch
 
 from ...core.base.plan_format import Setup
 
-_SAMPLERS = dict.fromkeys(["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler")
+_SAMPLERS = dict.fromkeys(
+    ["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler"
+)
 _SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis", "UniPCMultistep": "unipc"}
 _LEAST_SIGNAL = 1e-6  # some schedules start from pure noise, whose sigma has no end
 
@@ -28,7 +30,9 @@ def _sigmas(scheduler: Any) -> list[float]:
 def subclassed(one: Any, **members: Any) -> Iterator[None]:
     """Gives an object a subclass of the same name. A copy of it then drags nothing of ours along."""
     kind = type(one)
-    object.__setattr__(one, "__class__", type(kind.__name__, (kind,), members | {"__module__": kind.__module__}))
+    object.__setattr__(
+        one, "__class__", type(kind.__name__, (kind,), members | {"__module__": kind.__module__})
+    )
     try:
         yield
     finally:
@@ -58,8 +62,12 @@ class Clock:
         self.sigmas, self.sampler, self.is_flow = [0.0], "unknown", True
         if scheduler is not None:
             name = type(scheduler).__name__.removesuffix("Scheduler")
-            self.is_flow = "FlowMatch" in name or scheduler.config.get("prediction_type") == "flow_prediction"
-            noisy = scheduler.config.get("stochastic_sampling") or "sde" in scheduler.config.get("algorithm_type", "")
+            self.is_flow = (
+                "FlowMatch" in name or scheduler.config.get("prediction_type") == "flow_prediction"
+            )
+            noisy = scheduler.config.get("stochastic_sampling") or "sde" in scheduler.config.get(
+                "algorithm_type", ""
+            )
             self._first, self.sampler = (
                 self._index(timestep),
                 name.lower() if noisy else _SAMPLERS.get(name, name.lower()),
@@ -74,7 +82,11 @@ class Clock:
         if self.scheduler is not None:
             same = self.scheduler.timesteps is self._timesteps
             return self.sigmas[self._index(timestep) - self._first] if same else None
-        sigma = 1 + _number(-torch.as_tensor(timestep)) if self._rising else _number(timestep) / self._scale
+        sigma = (
+            1 + _number(-torch.as_tensor(timestep))
+            if self._rising
+            else _number(timestep) / self._scale
+        )
         if len(self.sigmas) == 1 or sigma < self.sigmas[-2]:
             self.sigmas.insert(-1, sigma)
         return sigma if sigma == self.sigmas[-2] else None
@@ -83,7 +95,9 @@ class Clock:
         """A model is given the time in ways of its own, and rounded. So the scheduler's count goes first."""
         scheduler = self.scheduler
         if hasattr(scheduler, "step_index"):
-            counted = scheduler.step_index if scheduler.step_index is not None else scheduler.begin_index
+            counted = (
+                scheduler.step_index if scheduler.step_index is not None else scheduler.begin_index
+            )
             return min(int(counted or 0), len(scheduler.timesteps) - 1)
         return int((scheduler.timesteps.cpu() - _number(timestep)).abs().argmin())
 

@@ -15,13 +15,18 @@ class Forecasting:
 
     def __init__(self, run: Run, scheduler: Any) -> None:
         self._run, self._predicts = run, scheduler.config.get("prediction_type")
-        self._scaled = float(getattr(scheduler, "init_noise_sigma", 1)) == 1 and not run.host.workload.flow
+        self._scaled = (
+            float(getattr(scheduler, "init_noise_sigma", 1)) == 1 and not run.host.workload.flow
+        )
         self._outputs: dict[Hashable, Any] = {}
         self._now: tuple[float, Hashable] | None = None
 
     def call(self, sigma: float, model: Hashable, key: Hashable, compute: Callable[[], Any]) -> Any:
         self._now = sigma, model
-        skipped = any(technique.will_forecast(sigma, model) for technique in self._run.techniques.values())
+        skipped = any(
+            optimization.will_forecast(sigma, model)
+            for optimization in self._run.optimizations.values()
+        )
         if not (skipped and (model, key) in self._outputs):
             self._outputs[model, key] = compute()
         return self._outputs[model, key]
@@ -31,11 +36,18 @@ class Forecasting:
         bound, now, self._now = inspect.signature(stock).bind(*args, **kwargs), self._now, None
         if now is None:
             return stock(*args, **kwargs)
-        (sigma, model), output, x = now, bound.arguments["model_output"], bound.arguments["sample"].float()
+        (sigma, model), output, x = (
+            now,
+            bound.arguments["model_output"],
+            bound.arguments["sample"].float(),
+        )
         if output.shape != x.shape or not sigma:
             return stock(*args, **kwargs)
         norm, computed = math.hypot(1, sigma), list[Tensor]()
-        x, kinds = x * norm if self._scaled else x, {"v_prediction": (norm**-2, -sigma / norm), "sample": (0.0, 1.0)}
+        x, kinds = (
+            x * norm if self._scaled else x,
+            {"v_prediction": (norm**-2, -sigma / norm), "sample": (0.0, 1.0)},
+        )
         kept, weight = kinds.get(self._predicts, (1.0, -sigma))
 
         def denoised(*where: Any) -> Tensor:

@@ -44,6 +44,7 @@ class Ranks:
         if isinstance(self.pool, Peers):
             devices = self.config.devices or ()
             return self.config.fit(
-                [d for d in devices if d.startswith(("cuda", "xpu"))], list(filter(machine_of, devices))
+                [d for d in devices if d.startswith(("cuda", "xpu"))],
+                list(filter(machine_of, devices)),
             )
         return self.config.fit(cards.gpus(), (), settings.max_ranks())

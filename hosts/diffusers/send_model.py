@@ -13,23 +13,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...core.base.errors import CannotSend, RankError
+from ...core.models.layers import is_linear, size_of
 from ...core.parallel.tensor import Cut, Exchanges
-from ...core.models.layers import is_linear
 from ...core.parallel.weight_shares import Share, cut_layer, keep_only
-from ...core.models.layers import size_of
 from ...core.patches import foreign
 from ...core.patches.state import SCALARS, Attributes
 from ...core.patches.weights import Place, digests, own_tensors, weights_of
 from ...core.workers.peers import Peers
-from ...core.base.errors import RankError
 from ...core.workers.rank import Rank
-from ...core.base.errors import CannotSend
 from ...core.workers.wire import pack
 from .ranks import Ranks
 
-_LORA_STATE = "scaling", "_active_adapter", "_disable_adapters"  # these change with no change of a weight
+_LORA_STATE = (
+    "scaling",
+    "_active_adapter",
+    "_disable_adapters",
+)  # these change with no change of a weight
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
-OF_THIS_PROCESS = {"_hf_hook", "_old_forward", "_output_capturing_hooks_installed", "_compiled_call_impl"}
+OF_THIS_PROCESS = {
+    "_hf_hook",
+    "_old_forward",
+    "_output_capturing_hooks_installed",
+    "_compiled_call_impl",
+}
 OF_THIS_PROCESS |= {"_diffusers_hook", "_blockstride"}
 _keys = itertools.count()
 
@@ -62,13 +69,21 @@ def check(model: nn.Module, mirrored: bool) -> None:
     """Raises `CannotSend` for a hook whose effects would stay on a rank, or that manages this process's memory."""
     if hooks := foreign.on_every_module():
         raise CannotSend(f"{foreign.name_of(hooks[0])} hooks every module of this process")
-    if not mirrored and (changed := next(filter(foreign.in_class, foreign.classes_of(model.modules())), None)):
+    if not mirrored and (
+        changed := next(filter(foreign.in_class, foreign.classes_of(model.modules())), None)
+    ):
         raise CannotSend(f"the program has changed the class {changed.__name__}")
     for module in model.modules():
         under = vars(module).get("_old_forward") if _accelerates(module) else None
-        code = [one for one in foreign.on(module) if not mirrored or foreign.home(one).startswith("diffusers.hooks")]
+        code = [
+            one
+            for one in foreign.on(module)
+            if not mirrored or foreign.home(one).startswith("diffusers.hooks")
+        ]
         if code or (under is not None and getattr(under, "__self__", None) is not module):
-            raise CannotSend(f"its {type(module).__name__} has a hook or another forward, as group offloading adds")
+            raise CannotSend(
+                f"its {type(module).__name__} has a hook or another forward, as group offloading adds"
+            )
 
 
 def twin(module: nn.Module, made: dict[int, Any]) -> Any:
@@ -76,17 +91,30 @@ def twin(module: nn.Module, made: dict[int, Any]) -> Any:
     if id(module) not in made:
         new = made[id(module)] = copy.copy(module)
         state = vars(new)
-        for name in [name for name in state if name in OF_THIS_PROCESS or callable(getattr(type(new), name, None))]:
+        for name in [
+            name
+            for name in state
+            if name in OF_THIS_PROCESS or callable(getattr(type(new), name, None))
+        ]:
             del state[name]
-        state.update({name: copy.copy(value) for name, value in state.items() if isinstance(value, dict | set)})
+        state.update(
+            {
+                name: copy.copy(value)
+                for name, value in state.items()
+                if isinstance(value, dict | set)
+            }
+        )
         state.update({name: type(state[name])() for name in state if name.startswith(_HOOKS)})
         for kind, name, tensor in list(own_tensors(module)):
             tensor = _unoffloaded(module, name, tensor)
             if kind == "_parameters" and type(tensor) in (nn.Parameter, Tensor):
-                tensor = made.setdefault(id(state[kind][name]), nn.Parameter(tensor.detach(), requires_grad=False))
+                tensor = made.setdefault(
+                    id(state[kind][name]), nn.Parameter(tensor.detach(), requires_grad=False)
+                )
             state[kind][name] = tensor
         state["_modules"] = {
-            name: twin(child, made) if child is not None else None for name, child in module._modules.items()
+            name: twin(child, made) if child is not None else None
+            for name, child in module._modules.items()
         }
     return made[id(module)]
 
@@ -101,9 +129,21 @@ def _stamp(model: nn.Module, mirrored: bool) -> Hashable:
     for path, module in model.named_modules():
         attributes = Attributes(module, _is_left_out).read()
         if mirrored:
-            attributes = {name: repr(value) for name, value in attributes.items() if isinstance(value, SCALARS)}
+            attributes = {
+                name: repr(value)
+                for name, value in attributes.items()
+                if isinstance(value, SCALARS)
+            }
         weights = [name for _, name, _ in own_tensors(module)]
-        facts.append((path, id(type(module)), type(getattr(module, "processor", None)).__name__, weights, attributes))
+        facts.append(
+            (
+                path,
+                id(type(module)),
+                type(getattr(module, "processor", None)).__name__,
+                weights,
+                attributes,
+            )
+        )
     parcel = pack(facts, known=known)
     return hashlib.sha256(parcel.data).digest(), tuple(digests(parcel.tensors))
 
@@ -128,7 +168,9 @@ def _unoffloaded(module: nn.Module, name: str, weight: Tensor) -> Tensor:
     """Under sequential offloading, accelerate's hook holds a module's weights."""
     if not weight.is_meta:
         return weight
-    found: Tensor = next(hook.weights_map[name] for hook in _accelerates(module) if hook.weights_map is not None)
+    found: Tensor = next(
+        hook.weights_map[name] for hook in _accelerates(module) if hook.weights_map is not None
+    )
     return found
 
 
@@ -141,7 +183,9 @@ def why_not_tensor(blocks: Sequence[nn.Module]) -> str:
             plain = hasattr(module, "lora_A") and not any(getattr(module, "use_dora", {}).values())
             if not plain or any(factor.bias is not None for factor in module.lora_B.values()):  # type: ignore[operator]
                 return "an adapter other than a plain LoRA depends on whole layers"
-        elif is_linear(module) and not (type(module) is nn.Linear and type(module.weight) is nn.Parameter):
+        elif is_linear(module) and not (
+            type(module) is nn.Linear and type(module.weight) is nn.Parameter
+        ):
             return f"its {type(module).__name__} layers are quantised"
     return ""
 
@@ -154,7 +198,9 @@ def _cut_with_loras(layer: Any, one: Cut, first: bool) -> None:
             cut_layer(factor, one, first)
 
 
-def _move(own: Sequence[tuple[str, str, Tensor]], device: torch.device, module: nn.Module, *_: Any) -> None:
+def _move(
+    own: Sequence[tuple[str, str, Tensor]], device: torch.device, module: nn.Module, *_: Any
+) -> None:
     """The weights in RAM stay as they are, so the way back is no copy."""
     for kind, name, tensor in own:
         vars(module)[kind][name] = tensor.to(device)
@@ -172,10 +218,14 @@ def fetched_once(module: nn.Module) -> Iterator[None]:
                 stack.callback(own.update, forward=own["forward"])
                 own["forward"] = own["_old_forward"]
             for name in _HOOKS:
-                for move in [one for one in own[name].values() if getattr(one, "func", None) is _move]:
+                for move in [
+                    one for one in own[name].values() if getattr(one, "func", None) is _move
+                ]:
                     move(layer) if "pre" in name else stack.callback(move, layer)
                     stack.callback(own.update, {name: own[name]})
-                    own[name] = type(own[name])((key, one) for key, one in own[name].items() if one is not move)
+                    own[name] = type(own[name])(
+                        (key, one) for key, one in own[name].items() if one is not move
+                    )
         yield
 
 
@@ -185,7 +235,13 @@ def _weight(rank: Rank, key: Any, mark: Hashable) -> Any:
 
 
 def _adopt(
-    rank: Rank, key: Any, model: nn.Module, weights: Any, share: Share | None, by_layer: bool, dtype: Any
+    rank: Rank,
+    key: Any,
+    model: nn.Module,
+    weights: Any,
+    share: Share | None,
+    by_layer: bool,
+    dtype: Any,
 ) -> None:
     drop(rank, key)
     modules = dict(model.named_modules())
@@ -197,10 +253,14 @@ def _adopt(
         if own := list(own_tensors(module)):
             module.register_forward_pre_hook(partial(_move, own, rank.device))
             module.register_forward_hook(partial(_move, own, torch.device("cpu")))
-    if hasattr(model, "_can_record_outputs"):  # transformers learns where a class's hidden states are when one is made
+    if hasattr(
+        model, "_can_record_outputs"
+    ):  # transformers learns where a class's hidden states are when one is made
         with torch.device("meta"):
             type(model)(model.config)
-    rank.kept[key] = Kept(model, modules, weights, share, Exchanges(model, share.slices) if share else None, by_layer)
+    rank.kept[key] = Kept(
+        model, modules, weights, share, Exchanges(model, share.slices) if share else None, by_layer
+    )
 
 
 def _load(rank: Rank, key: Any, loras: dict[str, dict[str, Any]]) -> int:
@@ -239,13 +299,22 @@ class Resident:
     """While ranks have the model, the user's own waits in RAM, unless `stays`."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, stays: bool = False) -> None:
-        self.model, self.ranks, self._stays, self.key = model, ranks, stays, ("diffusers", next(_keys))
+        self.model, self.ranks, self._stays, self.key = (
+            model,
+            ranks,
+            stays,
+            ("diffusers", next(_keys)),
+        )
         self.home: torch.device | None = None
         self._workers: Sequence[Any] = ()
         weakref.finalize(self, _forget, ranks.pool, self.key).atexit = False
 
     def send(
-        self, workers: Sequence[Any], shares: Sequence[Share | None] = (), dtype: Any = None, mirrored: bool = False
+        self,
+        workers: Sequence[Any],
+        shares: Sequence[Share | None] = (),
+        dtype: Any = None,
+        mirrored: bool = False,
     ) -> list[int]:
         """Has it ready on these ranks, which get only the weights that they lack. Returns the bytes that each holds.
 
@@ -253,8 +322,13 @@ class Resident:
         """
         model, pool, poll = self.model, self.ranks.pool, self.ranks.poll
         check(model, mirrored)
-        hooks, device = [hook for one in model.modules() for hook in _accelerates(one)], next(model.parameters()).device
-        if not (hooks or self._stays or device.type == "cpu") and (any(shares) or not isinstance(pool, Peers)):
+        hooks, device = (
+            [hook for one in model.modules() for hook in _accelerates(one)],
+            next(model.parameters()).device,
+        )
+        if not (hooks or self._stays or device.type == "cpu") and (
+            any(shares) or not isinstance(pool, Peers)
+        ):
             nn.Module.to(model, "cpu")
             self.home = device
             _empty_cache(device)
@@ -266,28 +340,47 @@ class Resident:
         stamp = _stamp(model, mirrored)
         self._workers = workers
         wanted = {
-            worker: (stamp, set(places), share, dtype) for worker, share in itertools.zip_longest(workers, shares)
+            worker: (stamp, set(places), share, dtype)
+            for worker, share in itertools.zip_longest(workers, shares)
         }
         if stale := [worker for worker in workers if worker.notes.get(self.key) != wanted[worker]]:
             own, by_layer = twin(model, {}), goes_by_layer(model)
-            weights = {mark: (own.get_submodule(path), *rest) for mark, (path, *rest) in places.items()}
+            weights = {
+                mark: (own.get_submodule(path), *rest) for mark, (path, *rest) in places.items()
+            }
             held: list[Any] = [worker.notes.get(self.key) or (0, set()) for worker in stale]
             kept = set(places).intersection(
-                *(old[1] if old[2:] == wanted[w][2:] else () for w, old in zip(stale, held, strict=True))
+                *(
+                    old[1] if old[2:] == wanted[w][2:] else ()
+                    for w, old in zip(stale, held, strict=True)
+                )
             )
             known = {
                 id(vars(module)[kind][name]): (_weight, self.key, mark)
                 for mark, (module, kind, name) in weights.items()
                 if mark in kept
             }
-            jobs = {id(one[2]): (_adopt, self.key, own, weights, one[2], by_layer, dtype) for one in wanted.values()}
+            jobs = {
+                id(one[2]): (_adopt, self.key, own, weights, one[2], by_layer, dtype)
+                for one in wanted.values()
+            }
             for worker in stale:  # a cancel from here on leaves the rank's model unknown
                 worker.notes[self.key] = None
-            pool.call({worker: jobs[id(wanted[worker][2])] for worker in stale}, poll, lend=True, known=known)
+            pool.call(
+                {worker: jobs[id(wanted[worker][2])] for worker in stale},
+                poll,
+                lend=True,
+                known=known,
+            )
             for worker in stale:
                 worker.notes[self.key] = wanted[worker]
-        layers = ((path, vars(one)) for path, one in model.named_modules() if hasattr(one, "base_layer"))
-        loras = {path: {name: state[name] for name in _LORA_STATE if name in state} for path, state in layers}
+        layers = (
+            (path, vars(one)) for path, one in model.named_modules() if hasattr(one, "base_layer")
+        )
+        loras = {
+            path: {name: state[name] for name in _LORA_STATE if name in state}
+            for path, state in layers
+        }
         return list(pool.call(dict.fromkeys(workers, (_load, self.key, loras)), poll))
 
     def rest(self) -> None:

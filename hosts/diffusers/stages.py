@@ -10,32 +10,31 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...core.models.encoders import encoder_family
-from ...core.models.block_hooks import wrapped
+from ...core.base.errors import CannotSend
+from ...core.base.model_call import Constraints
+from ...core.base.notices import Report
 from ...core.comm.cards import moved, rooms
-from ...core.comm.layout import TEAM, Layout
-from ...core.comm.mesh import teams_of
-from ...core.parallel.weight_shares import shared_out
+from ...core.comm.layout import MODEL_PARALLEL, Layout
+from ...core.comm.mesh import Members, model_groups_of
+from ...core.models.block_hooks import wrapped
+from ...core.models.encoders import encoder_spec
 from ...core.models.layers import size_of
-from ...core.patches.rng import result_without_noise, with_dice
+from ...core.parallel.weight_shares import shared_out
+from ...core.patches.rng import result_without_noise, with_rng
 from ...core.patches.state import Attributes
 from ...core.patches.tracking import Tracker
 from ...core.patches.weights import WatchedWeights
 from ...core.patches.writes import WriteWatch
-from ...core.runtime import engine
-from ...core.base.model_call import Needs
 from ...core.policy.layouts import for_controlnet, for_encoder
-from ...core.runtime.optimization import Summary
-from ...core.comm.mesh import Members
+from ...core.runtime import engine
 from ...core.workers.rank import Rank
-from ...core.base.errors import CannotSend
 from ...core.workers.worker import members
-from .adapters import OnARank
+from .adapters import RankAdapter
 from .ranks import Ranks
-from .specs import TEXT_BLOCKS, family_of, first_tensor
 from .send_model import OF_THIS_PROCESS, Resident, why_not_tensor
+from .specs import TEXT_BLOCKS, first_tensor, spec_of
 
-Report = Callable[[Summary, float], None]
+Reporter = Callable[[Report, float], None]
 
 
 def named(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +49,7 @@ class Spread(ABC):
 
     stays = False
 
-    def __init__(self, model: Any, ranks: Ranks, report: Report) -> None:
+    def __init__(self, model: Any, ranks: Ranks, report: Reporter) -> None:
         self.model, self.ranks, self._report = model, ranks, report
         self.resident = Resident(model, ranks, self.stays)
 
@@ -77,7 +76,9 @@ class Spread(ABC):
         self.resident.rest()
 
     @abstractmethod
-    def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
+    def on_ranks(
+        self, layout: Layout, stock: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, str, dict[str, Any]]:
         """The result, and the report's line and figures. Raises `CannotSend`."""
 
     def started(self, devices: Sequence[str]) -> list[Any]:
@@ -89,7 +90,9 @@ class Spread(ABC):
 class TextEncoder(Spread):
     """Each rank runs the whole encoder, with a slice of every block."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks, report: Report, smallest_gb: float) -> None:
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, report: Reporter, smallest_gb: float
+    ) -> None:
         super().__init__(model, ranks, report)
         self._smallest_gb, self._generating = smallest_gb, False
 
@@ -106,42 +109,56 @@ class TextEncoder(Spread):
         finally:
             self._generating = False
 
-    def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
+    def on_ranks(
+        self, layout: Layout, stock: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, str, dict[str, Any]]:
         model = self.model
         if self._generating or kwargs.get("output_attentions"):
             raise CannotSend("it generates text, or gives each head's attention")
-        family = encoder_family(model, lambda block: TEXT_BLOCKS.get(type(block).__name__), self._smallest_gb)
-        if any(getattr(block, "is_decoder", False) for _, block in family.blocks(model)):
+        spec = encoder_spec(
+            model, lambda block: TEXT_BLOCKS.get(type(block).__name__), self._smallest_gb
+        )
+        if any(getattr(block, "is_decoder", False) for _, block in spec.blocks(model)):
             raise CannotSend("it is no T5 encoder, but has a decoder too")
-        if why := why_not_tensor([block for _, block in family.blocks(model)]):
+        if why := why_not_tensor([block for _, block in spec.blocks(model)]):
             raise CannotSend(why)
-        layout = for_encoder(layout, len(family.blocks(model)), sliceable=True)
+        layout = for_encoder(layout, len(spec.blocks(model)), sliceable=True)
         workers = self.started(layout.devices)
-        held = self.resident.send(workers, shared_out(model, size_of(model), family, layout, rooms(layout.devices)))
-        job: Any = with_dice, {}, _encode, self.resident.key, members(workers), args, kwargs
-        result = result_without_noise(self.ranks.pool.call(dict.fromkeys(workers, job), self.ranks.poll)[0])
+        held = self.resident.send(
+            workers, shared_out(model, size_of(model), spec, layout, rooms(layout.devices))
+        )
+        job: Any = with_rng, {}, _encode, self.resident.key, members(workers), args, kwargs
+        result = result_without_noise(
+            self.ranks.pool.call(dict.fromkeys(workers, job), self.ranks.poll)[0]
+        )
         self.resident.rest()
         if kwargs.get("output_hidden_states") and getattr(result, "hidden_states", ()) is None:
             raise CannotSend("its copies on the ranks gave no hidden states")
-        figures = {"devices": list(layout.devices), "model_bytes": size_of(model), "weight_bytes": held}
+        figures = {
+            "devices": list(layout.devices),
+            "model_bytes": size_of(model),
+            "weight_bytes": held,
+        }
         return moved(result, first_tensor((args, kwargs)).device), str(layout), figures
 
 
-def _encode(rank: Rank, key: Any, team: Members, args: Any, kwargs: Any) -> Any:
+def _encode(rank: Rank, key: Any, model_group: Members, args: Any, kwargs: Any) -> Any:
     """A rank's job. What the model kept for generating has only this rank's heads, so it is left out."""
     kept = rank.kept[key]
-    kept.exchanges.group = rank.group(team)
+    kept.exchanges.group = rank.group(model_group)
     args, kwargs = moved((args, kwargs), rank.device)
     output = kept.model(*args, **kwargs)
     if isinstance(output, Mapping):
-        output = type(output)(**{name: one for name, one in output.items() if isinstance(one, Tensor | tuple)})
-    return output if rank.member == team[0] else None
+        output = type(output)(
+            **{name: one for name, one in output.items() if isinstance(one, Tensor | tuple)}
+        )
+    return output if rank.member == model_group[0] else None
 
 
 class ControlNet(Spread):
     """Ranks share its tokens. It keeps every block's output, so they gather after each."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks, report: Report) -> None:
+    def __init__(self, model: nn.Module, ranks: Ranks, report: Reporter) -> None:
         super().__init__(model, ranks, report)
         self.ready: list[Any] = []
         """The ranks that have it, until the pipeline's call ends."""
@@ -167,20 +184,30 @@ class ControlNet(Spread):
             attributes.add(path, view, view.read())
         self._has_changed = lambda: weights.have_changed() or bool(attributes.changes())
 
-    def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
-        (family, no_record), pool, key = family_of(self.model), self.ranks.pool, self.resident.key
-        if family is None:
-            raise CannotSend(no_record)
+    def on_ranks(
+        self, layout: Layout, stock: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, str, dict[str, Any]]:
+        (spec, why_no_spec), pool, key = spec_of(self.model), self.ranks.pool, self.resident.key
+        if spec is None:
+            raise CannotSend(why_no_spec)
         layout = for_controlnet(layout.devices, layout.speeds)
         if not (self.ready and set(self.ready) <= set(pool.workers)) or self._has_changed():
             self._send(layout.devices)
-        ((_, team),) = teams_of(layout, members(self.ready), *TEAM)
-        pool.tell(self.ready, engine.begin, partial(OnARank, key, None, None), (key, "run"), family, {})
-        needs = Needs(between_blocks=True)
-        ask = engine.Ask(named(self.model, args, kwargs), team, needs)
-        job: Any = with_dice, {}, engine.evaluate, (key, "run"), ask
+        ((_, model_group),) = model_groups_of(layout, members(self.ready), *MODEL_PARALLEL)
+        pool.tell(
+            self.ready, engine.begin, partial(RankAdapter, key, None, None), (key, "run"), spec, {}
+        )
+        constraints = Constraints(between_blocks=True)
+        ask = engine.Ask(named(self.model, args, kwargs), model_group, constraints)
+        job: Any = with_rng, {}, engine.evaluate, (key, "run"), ask
         try:
-            reply = result_without_noise(pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0])
+            reply = result_without_noise(
+                pool.call(dict.fromkeys(self.ready, job), self.ranks.poll)[0]
+            )
         finally:
             pool.tell(self.ready, engine.end, (key, "run"))
-        return moved(reply.output, first_tensor((args, kwargs)).device), str(layout), {"devices": list(layout.devices)}
+        return (
+            moved(reply.output, first_tensor((args, kwargs)).device),
+            str(layout),
+            {"devices": list(layout.devices)},
+        )

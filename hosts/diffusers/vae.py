@@ -10,21 +10,24 @@ from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDis
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from torch import Tensor
 
-from ...core.models.block_hooks import wrapped
+from ...core.base.errors import CannotSend
+from ...core.base.shards import shares
 from ...core.comm.cards import moved
 from ...core.comm.layout import Layout
-from ...core.base.shards import shares
-from ...core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
-from ...core.patches.rng import Dice, result_without_noise, results_with_noise, with_dice
 from ...core.comm.mesh import Members
+from ...core.models.block_hooks import wrapped
+from ...core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
+from ...core.patches.rng import RngState, result_without_noise, results_with_noise, with_rng
 from ...core.workers.rank import Rank
-from ...core.base.errors import CannotSend
 from ...core.workers.worker import members
 from .ranks import Ranks
-from .stages import Report, Spread
+from .stages import Reporter, Spread
 
 MODES = "auto", "exact", "tiled"
-_KNOWN = {f"AutoencoderKL{name}" for name in ("", "Flux2", "Wan", "QwenImage", "LTXVideo", "HunyuanVideo", "CogVideoX")}
+_KNOWN = {
+    f"AutoencoderKL{name}"
+    for name in ("", "Flux2", "Wan", "QwenImage", "LTXVideo", "HunyuanVideo", "CogVideoX")
+}
 Tile = list[tuple[Any, dict[str, Any]]]
 """The calls of the encoder or decoder for one tile, which continue each other in time."""
 
@@ -32,7 +35,7 @@ Tile = list[tuple[Any, dict[str, Any]]]
 class VAE(Spread):
     stays = True  # it is small, and blends the tiles
 
-    def __init__(self, model: Any, ranks: Ranks, report: Report, mode: str) -> None:
+    def __init__(self, model: Any, ranks: Ranks, report: Reporter, mode: str) -> None:
         super().__init__(model, ranks, report)
         self._mode, self._method = mode, ""
 
@@ -46,9 +49,13 @@ class VAE(Spread):
         with _tiling(self.model, self._mode):
             return self.call(stock, *args, **kwargs)
 
-    def on_ranks(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, dict[str, Any]]:
+    def on_ranks(
+        self, layout: Layout, stock: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, str, dict[str, Any]]:
         if type(self.model).__name__ not in _KNOWN or not args:
-            raise CannotSend(f"Blockstride has no record of {type(self.model).__name__}, or its input came by name")
+            raise CannotSend(
+                f"Blockstride has no record of {type(self.model).__name__}, or its input came by name"
+            )
         try:
             result, line, devices = (self._in_tiles if self.model.use_tiling else self._in_bands)(
                 layout, stock, args, kwargs
@@ -56,14 +63,24 @@ class VAE(Spread):
         finally:
             self.resident.rest()
             self.ranks.pool.rest()
-        return result, f"{line} on {', '.join(devices)}", {"devices": list(devices), "call": self._method}
+        return (
+            result,
+            f"{line} on {', '.join(devices)}",
+            {"devices": list(devices), "call": self._method},
+        )
 
-    def _in_bands(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, Sequence[str]]:
+    def _in_bands(
+        self, layout: Layout, stock: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, str, Sequence[str]]:
         model, method, (source, *rest) = self.model, self._method, args
-        ratio = getattr(model, "spatial_compression_ratio", 0) or 2 ** (len(model.config.block_out_channels) - 1)
+        ratio = getattr(model, "spatial_compression_ratio", 0) or 2 ** (
+            len(model.config.block_out_channels) - 1
+        )
         rows, left = divmod(source.shape[ROW_AXIS], ratio if method == "encode" else 1)
         count = min(len(layout.devices), rows // MIN_ROWS)
-        while "CogVideoX" in type(model).__name__ and count and rows % count:  # it cuts its convolutions by their size
+        while (
+            "CogVideoX" in type(model).__name__ and count and rows % count
+        ):  # it cuts its convolutions by their size
             count -= 1
         if count < 2 or left:
             raise CannotSend(
@@ -73,13 +90,18 @@ class VAE(Spread):
         self.resident.send(workers)
         bands = source.split([own * source.shape[ROW_AXIS] // rows for own in counts], ROW_AXIS)
         plain = kwargs | {"return_dict": False}
-        dice = Dice(source.device)
-        common = with_dice, dice.read(), _band, self.resident.key, method, members(workers), counts
-        jobs = {worker: (*common, (band, *rest), plain) for worker, band in zip(workers, bands, strict=True)}
-        parts = results_with_noise(self.ranks.pool.call(jobs, self.ranks.poll), dice)
+        rng = RngState(source.device)
+        common = with_rng, rng.read(), _band, self.resident.key, method, members(workers), counts
+        jobs = {
+            worker: (*common, (band, *rest), plain)
+            for worker, band in zip(workers, bands, strict=True)
+        }
+        parts = results_with_noise(self.ranks.pool.call(jobs, self.ranks.poll), rng)
         whole = torch.cat(parts, ROW_AXIS).to(source.device)
         result, kind = (
-            (DiagonalGaussianDistribution(whole), AutoencoderKLOutput) if method == "encode" else (whole, DecoderOutput)
+            (DiagonalGaussianDistribution(whole), AutoencoderKLOutput)
+            if method == "encode"
+            else (whole, DecoderOutput)
         )
         return (
             kind(result) if kwargs.get("return_dict", True) else (result,),
@@ -87,15 +109,25 @@ class VAE(Spread):
             layout.devices[:count],
         )
 
-    def _in_tiles(self, layout: Layout, stock: Any, args: Any, kwargs: Any) -> tuple[Any, str, Sequence[str]]:
+    def _in_tiles(
+        self, layout: Layout, stock: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, str, Sequence[str]]:
         """Its code runs twice: to see which tiles it asks for, and to blend the ranks' results."""
         model, half, tiles = self.model, f"{self._method}r", list[Tile]()
-        channels = getattr(getattr(model, "quant_conv", None), "in_channels", 4) if half == "encoder" else 12
+        channels = (
+            getattr(getattr(model, "quant_conv", None), "in_channels", 4)
+            if half == "encoder"
+            else 12
+        )
 
         def noted(_: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
             cache = kwargs.get("feat_cache")
             if not (
-                tiles and (kwargs.get("conv_cache") or (cache is not None and cache is tiles[-1][0][1]["feat_cache"]))
+                tiles
+                and (
+                    kwargs.get("conv_cache")
+                    or (cache is not None and cache is tiles[-1][0][1]["feat_cache"])
+                )
             ):
                 tiles.append([])
             tiles[-1].append(((x, *args), kwargs))
@@ -109,10 +141,14 @@ class VAE(Spread):
         workers = self.ranks.pool.start(devices := layout.devices[: len(tiles)], self.ranks.poll)
         self.ranks.pool.join(workers, [], self.ranks.poll)
         self.resident.send(workers)
-        job: Any = with_dice, {}, _tiles, self.resident.key, half
-        jobs = {worker: (*job, tiles[place :: len(workers)]) for place, worker in enumerate(workers)}
+        job: Any = with_rng, {}, _tiles, self.resident.key, half
+        jobs = {
+            worker: (*job, tiles[place :: len(workers)]) for place, worker in enumerate(workers)
+        }
         dealt = list(map(result_without_noise, self.ranks.pool.call(jobs, self.ranks.poll)))
-        results = (one for at in range(len(tiles)) for one in dealt[at % len(workers)][at // len(workers)])
+        results = (
+            one for at in range(len(tiles)) for one in dealt[at % len(workers)][at // len(workers)]
+        )
 
         def made(_: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
             result = next(results).to(x.device)
@@ -134,9 +170,17 @@ def _tiling(model: Any, mode: str) -> Iterator[None]:
             model.use_tiling = before
 
 
-def _band(rank: Rank, key: Any, method: str, team: Members, counts: Sequence[int], args: Any, kwargs: Any) -> Any:
+def _band(
+    rank: Rank,
+    key: Any,
+    method: str,
+    model_group: Members,
+    counts: Sequence[int],
+    args: Any,
+    kwargs: Any,
+) -> Any:
     """A rank's job. A decoder that draws noise draws it for the whole picture."""
-    with Bands(rank.group(team), counts, attends=True):
+    with Bands(rank.group(model_group), counts, attends=True):
         (result,) = getattr(rank.kept[key].model, method)(*moved(args, rank.device), **kwargs)
     return getattr(result, "parameters", result)
 

@@ -24,7 +24,9 @@ def _maybe(phase: str) -> None:
     frame, kind = sys._getframe(), (folder / "taken").read_text()
     while frame.f_code.co_name != "main" and frame.f_back:
         frame = frame.f_back
-    (folder / "struck").write_text(json.dumps({"rank": frame.f_locals["start"]["number"], "time": time.time()}))
+    (folder / "struck").write_text(
+        json.dumps({"rank": frame.f_locals["start"]["number"], "time": time.time()})
+    )
     if kind == "raise":
         raise ValueError("the planted fault")
     if kind == "memory":

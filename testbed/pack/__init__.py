@@ -34,7 +34,9 @@ class RigLatent:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"shape": ("STRING", {}), "scale": ("FLOAT", {}), "nonce": ("STRING", {})}}
+        return {
+            "required": {"shape": ("STRING", {}), "scale": ("FLOAT", {}), "nonce": ("STRING", {})}
+        }
 
     def run(self, shape: str, scale: float, nonce: str) -> tuple[Any]:
         return ({"samples": scale * _noise(0, *map(int, shape.split()))},)
@@ -89,11 +91,14 @@ def _peak(rank: Any = None) -> int:
         if torch.cuda.is_available():
             return [torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()]
         return [
-            1024 * int(size) for size in re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
+            1024 * int(size)
+            for size in re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
         ]
 
     most, start = memory()[0], getattr(sys, "rig_memory", 0)
-    torch.cuda.reset_peak_memory_stats() if torch.cuda.is_available() else Path("/proc/self/clear_refs").write_text("5")
+    torch.cuda.reset_peak_memory_stats() if torch.cuda.is_available() else Path(
+        "/proc/self/clear_refs"
+    ).write_text("5")
     vars(sys)["rig_memory"] = memory()[1]
     return most - start
 
@@ -108,8 +113,16 @@ class RigPeaks:
         return {"required": {"value": ("*", {})}}
 
     def run(self, value: Any) -> dict[str, Any]:
-        pool = next(module.POOL for name, module in sys.modules.items() if name.endswith(".hosts.comfy.ranks.pool"))
-        return {"ui": {"peaks": [_peak(), *pool.call(dict.fromkeys(pool.workers, (_peak,)), lambda: None)]}}
+        pool = next(
+            module.POOL
+            for name, module in sys.modules.items()
+            if name.endswith(".hosts.comfy.ranks.pool")
+        )
+        return {
+            "ui": {
+                "peaks": [_peak(), *pool.call(dict.fromkeys(pool.workers, (_peak,)), lambda: None)]
+            }
+        }
 
 
 class RigClock:
@@ -173,10 +186,18 @@ class RigSave:
         path = Path(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.pt")
         path.parent.mkdir(exist_ok=True)
         if isinstance(value, list):  # a conditioning, with all that it holds
-            parts = (one for text, extras in value for one in (text, *extras.values()) if torch.is_tensor(one))
+            parts = (
+                one
+                for text, extras in value
+                for one in (text, *extras.values())
+                if torch.is_tensor(one)
+            )
             value = torch.cat([part.flatten().float() for part in parts])
         tensor = value["samples"] if isinstance(value, dict) else value
-        torch.save(torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor, path)
+        torch.save(
+            torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor,
+            path,
+        )
         seconds, RigClock.seconds = RigClock.seconds, 0.0
         added, RigStopwatch.seconds = RigStopwatch.seconds, 0.0
         return {"ui": {"saved": [str(path)], "in_blocks": [seconds], "added": [added]}}

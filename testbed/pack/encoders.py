@@ -14,7 +14,10 @@ from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 from comfy.sd1_clip import SD1ClipModel, SDClipModel
 from comfy.text_encoders.sa_t5 import SAT5Tokenizer
 
-_UNSCALED = ".q.weight", ".q_norm.weight"  # T5 and Gemma 4 leave the scaling of scores to their weights
+_UNSCALED = (
+    ".q.weight",
+    ".q_norm.weight",
+)  # T5 and Gemma 4 leave the scaling of scores to their weights
 _TOWER = {"hidden_size": 64, "num_heads": 2, "intermediate_size": 64, "depth": 3}
 
 
@@ -22,14 +25,27 @@ def _weights(model: Any, format: str | None) -> dict[str, torch.Tensor]:
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, old in model.state_dict().items():
         new = torch.randn(old.shape, generator=generator)
-        new = new * old[0].numel() ** -0.5 if old.ndim > 1 else 0.1 * new + (not name.endswith("bias"))
+        new = (
+            new * old[0].numel() ** -0.5
+            if old.ndim > 1
+            else 0.1 * new + (not name.endswith("bias"))
+        )
         weights[name] = (new / 8 if name.endswith(_UNSCALED) else new).half()
-        if format and old.ndim == 2 and (".layers." in name or ".block." in name) and "relative" not in name:
+        if (
+            format
+            and old.ndim == 2
+            and (".layers." in name or ".block." in name)
+            and "relative" not in name
+        ):
             scale = {"scale": "recalculate"} if format.startswith("float8") else {}
             layout = QUANT_ALGOS[format]["comfy_tensor_layout"]
-            weights |= QuantizedTensor.from_float(weights[name].float(), layout, **scale).state_dict(name)
+            weights |= QuantizedTensor.from_float(
+                weights[name].float(), layout, **scale
+            ).state_dict(name)
             description = json.dumps({"format": format}).encode()
-            weights[name.replace(".weight", ".comfy_quant")] = torch.tensor(list(description), dtype=torch.uint8)
+            weights[name.replace(".weight", ".comfy_quant")] = torch.tensor(
+                list(description), dtype=torch.uint8
+            )
     return weights
 
 
@@ -44,9 +60,20 @@ def load_encoder(spec: dict[str, Any]) -> Any:
     """`model` is a class under `comfy.text_encoders`. All but MiniMax H3's read T5's tokens."""
     module, _, name = spec["model"].rpartition(".")
     home: Any = importlib.import_module(f"comfy.text_encoders.{module}")
-    kind, options = getattr(home, name), {"quantization_metadata": {"mixed_ops": True}} if spec.get("format") else {}
-    inner = {"textmodel_json_config": {}, "model_class": kind, "special_tokens": {"end": 1, "pad": 0}}
-    inner |= {"enable_attention_masks": True, "return_attention_masks": True, "layer": spec.get("layer", "last")}
+    kind, options = (
+        getattr(home, name),
+        {"quantization_metadata": {"mixed_ops": True}} if spec.get("format") else {},
+    )
+    inner = {
+        "textmodel_json_config": {},
+        "model_class": kind,
+        "special_tokens": {"end": 1, "pad": 0},
+    }
+    inner |= {
+        "enable_attention_masks": True,
+        "return_attention_masks": True,
+        "layer": spec.get("layer", "last"),
+    }
     key, clip, tokenizer = (
         "t5base",
         partial(SD1ClipModel, name="t5base", clip_model=SDClipModel, **inner),
@@ -62,7 +89,9 @@ def load_encoder(spec: dict[str, Any]) -> Any:
         mock.patch.dict(getattr(home, "GEMMA4_VISION_CONFIG", {}), num_hidden_layers=0),
         mock.patch.dict(getattr(home, "GEMMA4_AUDIO_CONFIG", {}), num_hidden_layers=0),
     ):
-        weights = _weights(kind(spec["config"], torch.float16, "cpu", comfy.ops.manual_cast), spec.get("format"))
+        weights = _weights(
+            kind(spec["config"], torch.float16, "cpu", comfy.ops.manual_cast), spec.get("format")
+        )
         target, settings = (
             SimpleNamespace(params={}, clip=clip, tokenizer=lambda **_: _made(tokenizer)),
             {f"{key}_model_config": spec["config"]},

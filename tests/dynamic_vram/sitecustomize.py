@@ -100,7 +100,12 @@ def install():
     def fetching(layers, dtype, device, *args):
         stream = fetch(layers, dtype, card, *args)
         for layer in (layer for layer in layers if not layer._prefetch["resident"]):
-            log("fetched", layer._v[2], layer=layer.seed_key, most_pinned=model_management.MAX_PINNED_MEMORY)
+            log(
+                "fetched",
+                layer._v[2],
+                layer=layer.seed_key,
+                most_pinned=model_management.MAX_PINNED_MEMORY,
+            )
         return stream
 
     def queue(blocks, device, options):
@@ -110,7 +115,9 @@ def install():
     model_vbar.vbars_analyze = model_vbar.vbars_reset_watermark_limits = lambda device=None: 0
     tensors.aimdo_to_tensor = lambda place, device: place[0].pages[place[1]][0]
     tensors.hostbuf_to_tensor = lambda buffer: buffer.data[: buffer.size]
-    torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0)
+    torch.cuda.cudart = lambda: SimpleNamespace(
+        cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0
+    )
     ops.cast_modules_with_vbar, model_prefetch.make_prefetch_queue = fetching, queue
     ops.cast_bias_weight = lambda layer, *args, **kw: cast(
         layer, *args, **kw | {"device": card} if hasattr(layer, "_v") else kw
@@ -118,8 +125,13 @@ def install():
     model_management.is_device_cpu = lambda device: device != card
     model_management.get_torch_device = lambda: card
     model_management.MAX_PINNED_MEMORY = PINNED_BUDGET
-    model_management.PIN_PRESSURE_HYSTERESIS = model_management.REGISTERABLE_PIN_HYSTERESIS = 1 << 16
-    model_patcher.CoreModelPatcher, memory_management.aimdo_enabled = model_patcher.ModelPatcherDynamic, True
+    model_management.PIN_PRESSURE_HYSTERESIS = model_management.REGISTERABLE_PIN_HYSTERESIS = (
+        1 << 16
+    )
+    model_patcher.CoreModelPatcher, memory_management.aimdo_enabled = (
+        model_patcher.ModelPatcherDynamic,
+        True,
+    )
 
 
 class _Watcher:

@@ -41,7 +41,11 @@ RELEASED = {
         ["STRING"],
     ),
     "BlockstrideAttentionBackend": (["model:MODEL"], ["backend:COMBO"], ["MODEL"]),
-    "BlockstrideCompile": (["model:MODEL"], ["backend:STRING", "sizes:COMBO", "autotune:BOOLEAN"], ["MODEL"]),
+    "BlockstrideCompile": (
+        ["model:MODEL"],
+        ["backend:STRING", "sizes:COMBO", "autotune:BOOLEAN"],
+        ["MODEL"],
+    ),
     "BlockstrideWarmUpSteps": (["model:MODEL", "steps:INT"], [], ["MODEL"]),
     "BlockstrideLoadCachePlan": (["name:COMBO"], [], ["STRING"]),
     "BlockstrideParallelConfig": (
@@ -51,9 +55,21 @@ RELEASED = {
     ),
     "BlockstrideVAEDecode": (["samples:LATENT", "vae:VAE"], VAE.split(), ["IMAGE"]),
     "BlockstrideVAE": (["vae:VAE"], VAE.split(), ["VAE"]),
-    "BlockstrideTextEncoder": (["clip:CLIP"], ["config:PARALLEL_CONFIG", "smallest_gb:FLOAT"], ["CLIP"]),
-    "BlockstrideControlNet": (["control_net:CONTROL_NET"], ["config:PARALLEL_CONFIG"], ["CONTROL_NET"]),
-    "BlockstrideLoadPipeline": (["name:COMBO"], ["dtype:COMBO", "offload:COMBO"], ["BLOCKSTRIDE_PIPELINE"]),
+    "BlockstrideTextEncoder": (
+        ["clip:CLIP"],
+        ["config:PARALLEL_CONFIG", "smallest_gb:FLOAT"],
+        ["CLIP"],
+    ),
+    "BlockstrideControlNet": (
+        ["control_net:CONTROL_NET"],
+        ["config:PARALLEL_CONFIG"],
+        ["CONTROL_NET"],
+    ),
+    "BlockstrideLoadPipeline": (
+        ["name:COMBO"],
+        ["dtype:COMBO", "offload:COMBO"],
+        ["BLOCKSTRIDE_PIPELINE"],
+    ),
     "BlockstrideRunPipeline": (
         ["pipeline:BLOCKSTRIDE_PIPELINE", "prompt:STRING"],
         f"config:PARALLEL_CONFIG negative:STRING seed:INT steps:INT {PICTURE} speedup:FLOAT threshold:FLOAT".split(),

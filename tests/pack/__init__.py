@@ -8,7 +8,18 @@ from pathlib import Path
 
 import torch
 
-from . import axis_patches, cache_patches, composed, habits, kinds, newer, patches, stages, step_patches, validation  # noqa: F401
+from . import (  # noqa: F401
+    axis_patches,
+    cache_patches,
+    composed,
+    habits,
+    kinds,
+    newer,
+    patches,
+    stages,
+    step_patches,
+    validation,
+)
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "newer"))
@@ -20,13 +31,24 @@ class Patch:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL", {}), "name": ("STRING", {}), "options": ("STRING", {})}}
+        return {
+            "required": {"model": ("MODEL", {}), "name": ("STRING", {}), "options": ("STRING", {})}
+        }
 
     def run(self, model, name, options):
         model = model.clone()
         home = next(
             module
-            for module in (axis_patches, cache_patches, composed, habits, step_patches, kinds, newer, patches)
+            for module in (
+                axis_patches,
+                cache_patches,
+                composed,
+                habits,
+                step_patches,
+                kinds,
+                newer,
+                patches,
+            )
             if hasattr(module, name)
         )
         getattr(home, name)(model, **json.loads(options))
@@ -38,7 +60,10 @@ class Inspect:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"nonce": ("STRING", {})}, "optional": {"after": ("*", {}), "model": ("MODEL", {})}}
+        return {
+            "required": {"nonce": ("STRING", {})},
+            "optional": {"after": ("*", {}), "model": ("MODEL", {})},
+        }
 
     def run(self, nonce, after=None, model=None):
         def left(module):
@@ -50,7 +75,9 @@ class Inspect:
 
         modules = model.model.named_modules() if model else ()
         seen = {"loaded": patches.loaded(), "in_group": torch.distributed.is_initialized()}
-        return {"ui": {"seen": [seen | {"wrapped": [name for name, module in modules if left(module)]}]}}
+        return {
+            "ui": {"seen": [seen | {"wrapped": [name for name, module in modules if left(module)]}]}
+        }
 
 
 class CountCaches(Inspect):
@@ -63,7 +90,11 @@ class AskRanks(Inspect):
     """The bytes that each of a rank's models has loaded, by the rank's own count."""
 
     def run(self, nonce, after=None):
-        pool = next(module.POOL for name, module in sys.modules.items() if name.endswith(".hosts.comfy.ranks.pool"))
+        pool = next(
+            module.POOL
+            for name, module in sys.modules.items()
+            if name.endswith(".hosts.comfy.ranks.pool")
+        )
         job = (lambda rank: [model.patcher.loaded_size() for model in rank.kept.values()],)
         return {"ui": {"bytes": pool.call(dict.fromkeys(pool.workers, job), lambda: None)}}
 

@@ -26,14 +26,21 @@ class WorkCounter:
         path, inside, modules = self.path, [], torch.nn.modules.module
 
         def before(module, args):
-            if inside or "Block" in type(module).__name__ or any(callers("forward_gen", "forward_pose")):
+            if (
+                inside
+                or "Block" in type(module).__name__
+                or any(callers("forward_gen", "forward_pose"))
+            ):
                 inside.append(module)
 
         def after(module, args, output):
             if inside and hasattr(inside.pop(), "in_features"):
                 log(path, work=args[0].numel() * module.out_features)
 
-        self.hooks = [modules.register_module_forward_pre_hook(before), modules.register_module_forward_hook(after)]
+        self.hooks = [
+            modules.register_module_forward_pre_hook(before),
+            modules.register_module_forward_hook(after),
+        ]
         return self
 
     def stop(self):
@@ -50,7 +57,9 @@ def _counting(path):
 
 
 def _tell_ranks(job):
-    pool = next(one.POOL for name, one in sys.modules.items() if name.endswith(".hosts.comfy.ranks.pool"))
+    pool = next(
+        one.POOL for name, one in sys.modules.items() if name.endswith(".hosts.comfy.ranks.pool")
+    )
     pool.tell(pool.workers, job)
 
 
@@ -59,7 +68,11 @@ def attend_otherwise(model):
 
     def use(name):
         wan, kinds = "comfy.ldm.wan.model", "comfy.ldm.modules.attention"
-        _tell_ranks(lambda rank: setattr(sys.modules[wan], "optimized_attention", getattr(sys.modules[kinds], name)))
+        _tell_ranks(
+            lambda rank: setattr(
+                sys.modules[wan], "optimized_attention", getattr(sys.modules[kinds], name)
+            )
+        )
 
     def changed(executor, *args, **kwargs):
         use("attention_split")
@@ -76,13 +89,19 @@ def count_work(model, path):
 
     def counted(executor, *args, **kwargs):
         counter = WorkCounter(path).start()
-        foreign = next(module for name, module in sys.modules.items() if name.endswith(".core.patches.foreign"))
+        foreign = next(
+            module for name, module in sys.modules.items() if name.endswith(".core.patches.foreign")
+        )
         try:
-            with mock.patch.object(foreign, "on_every_module", list):  # the ranks have these hooks too
+            with mock.patch.object(
+                foreign, "on_every_module", list
+            ):  # the ranks have these hooks too
                 return executor(*args, **kwargs)
         finally:
             counter.stop()
-            _tell_ranks(lambda rank: _counting(os.devnull) and torch.nn.modules.module.counter.stop())
+            _tell_ranks(
+                lambda rank: _counting(os.devnull) and torch.nn.modules.module.counter.stop()
+            )
 
     model.add_wrapper("outer_sample", counted)
 
@@ -105,7 +124,9 @@ def band_loop(model, bands, warmup, text=0):
     head = getattr(transformer, "head", None) or transformer.final_layer
 
     def rows(count, band):
-        edges = list(accumulate((count // bands + (at < count % bands) for at in range(bands)), initial=0))
+        edges = list(
+            accumulate((count // bands + (at < count % bands) for at in range(bands)), initial=0)
+        )
         return torch.arange(edges[band], edges[band + 1])
 
     def wrapper(apply, call):
@@ -117,7 +138,9 @@ def band_loop(model, bands, warmup, text=0):
             if exact:
                 memory[name] = value.clone()
                 return value
-            own = torch.cat([rows(text, band), text + rows(value.shape[axis] - text, band)]).to(value.device)
+            own = torch.cat([rows(text, band), text + rows(value.shape[axis] - text, band)]).to(
+                value.device
+            )
             return memory[name].index_copy_(axis, own, value.index_select(axis, own))
 
         for band in range(1 if exact else bands):
@@ -132,7 +155,9 @@ def band_loop(model, bands, warmup, text=0):
             def gathered(module, args, band=band):
                 return remembered("head", args[0], 1, band, 0), *args[1:]
 
-            conditions = call["c"] | {"transformer_options": options | {"optimized_attention_override": override}}
+            conditions = call["c"] | {
+                "transformer_options": options | {"optimized_attention_override": override}
+            }
             with head.register_forward_pre_hook(gathered):
                 output = apply(call["input"], call["timestep"], **conditions)
         return output
@@ -147,17 +172,32 @@ def adapt(model, kind):
     def noise(*shape):
         return 0.05 * torch.randn(shape, generator=generator)
 
-    for layer in ("single_blocks.0.linear1", "single_blocks.0.linear2", "double_blocks.0.img_mod.lin"):
+    for layer in (
+        "single_blocks.0.linear1",
+        "single_blocks.0.linear2",
+        "double_blocks.0.img_mod.lin",
+    ):
         key = f"diffusion_model.{layer}.weight"
         rows, columns = model.get_model_object(key).shape
         made = {
-            "lokr": {key: LoKrAdapter(set(), (20 * noise(4, 4), noise(rows // 4, columns // 4), *[None] * 7))},
-            "dora": {
-                key: LoRAAdapter(set(), (noise(rows, 2), noise(2, columns), None, None, 1 + noise(rows, 1), None))
+            "lokr": {
+                key: LoKrAdapter(
+                    set(), (20 * noise(4, 4), noise(rows // 4, columns // 4), *[None] * 7)
+                )
             },
-            "diff": {key: (noise(rows, columns),), key.replace("weight", "bias"): ("diff", (noise(rows),))},
+            "dora": {
+                key: LoRAAdapter(
+                    set(), (noise(rows, 2), noise(2, columns), None, None, 1 + noise(rows, 1), None)
+                )
+            },
+            "diff": {
+                key: (noise(rows, columns),),
+                key.replace("weight", "bias"): ("diff", (noise(rows),)),
+            },
             "stretch": {
-                (key, (0, 128, 200)): LoRAAdapter(set(), (9 * noise(200, 2), noise(2, columns), *[None] * 4)),
+                (key, (0, 128, 200)): LoRAAdapter(
+                    set(), (9 * noise(200, 2), noise(2, columns), *[None] * 4)
+                ),
                 (key, (1, 300, 50)): ("set", (noise(rows, 50),)),
             },
         }
@@ -171,14 +211,22 @@ def pretend(model, memory_mb=None, lacks=None, activations_mb=0, flops=None):
     def pretending(executor, *args, **kwargs):
         with ExitStack() as stack:
             if memory_mb:
-                stack.enter_context(mock.patch.object(management, "get_total_memory", lambda *_: memory_mb * 1e6))
+                stack.enter_context(
+                    mock.patch.object(management, "get_total_memory", lambda *_: memory_mb * 1e6)
+                )
                 estimate = lambda *_: (activations_mb * 1e6,) * 2  # noqa: E731
                 stack.enter_context(mock.patch("comfy.sampler_helpers.estimate_memory", estimate))
             if flops:
-                survey = next(module for name, module in sys.modules.items() if name.endswith(".core.workers.survey"))
+                survey = next(
+                    module
+                    for name, module in sys.modules.items()
+                    if name.endswith(".core.workers.survey")
+                )
                 stack.enter_context(mock.patch.object(survey, "_FLOPS_OF_A_CPU", flops))
             if lacks:
-                stack.enter_context(mock.patch.object(management, f"should_use_{lacks}", lambda one: one is home))
+                stack.enter_context(
+                    mock.patch.object(management, f"should_use_{lacks}", lambda one: one is home)
+                )
             return executor(*args, **kwargs)
 
     model.add_wrapper_with_key("outer_sample", "pretend", pretending)

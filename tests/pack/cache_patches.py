@@ -18,7 +18,10 @@ def watch_model(model, path):
     @kernel
     def logged(executor, x, sigma, *args, **kwargs):
         with open(path, "a") as log:
-            log.write(json.dumps({"sigma": sigma[0].item(), "sides": len(args[3]["cond_or_uncond"])}) + "\n")
+            log.write(
+                json.dumps({"sigma": sigma[0].item(), "branches": len(args[3]["cond_or_uncond"])})
+                + "\n"
+            )
         return executor(x, sigma, *args, **kwargs)
 
     model.add_wrapper("apply_model", logged)
@@ -54,10 +57,14 @@ def tile(model, around="model"):
 
     if around == "model":
         model.set_model_unet_function_wrapper(
-            lambda apply, call: each(lambda x: apply(x, call["timestep"], **call["c"]), call["input"])
+            lambda apply, call: each(
+                lambda x: apply(x, call["timestep"], **call["c"]), call["input"]
+            )
         )
     else:
-        model.add_wrapper("predict_noise", lambda executor, x, *rest: each(lambda half: executor(half, *rest), x))
+        model.add_wrapper(
+            "predict_noise", lambda executor, x, *rest: each(lambda half: executor(half, *rest), x)
+        )
 
 
 def shrink_until(model, sigma):
@@ -77,7 +84,11 @@ def shuffle_sides(model):
 
     def wrapper(executor, model, conds, *rest):
         calls.append(1)
-        return executor(model, conds, *rest) if len(calls) % 2 else executor(model, conds[::-1], *rest)[::-1]
+        return (
+            executor(model, conds, *rest)
+            if len(calls) % 2
+            else executor(model, conds[::-1], *rest)[::-1]
+        )
 
     model.add_wrapper("calc_cond_batch", wrapper)
 
@@ -118,8 +129,12 @@ def watch_planning(model, path):
 
 def live_caches():
     """The stores that still hold tensors, with no help from the garbage collector."""
-    stores = [thing for thing in gc.get_objects() if type(thing).__name__ in ("Forecast", "Velocities")]
-    stores += [thing.held for thing in gc.get_objects() if type(thing).__name__ == "CachedAttention"]
+    stores = [
+        thing for thing in gc.get_objects() if type(thing).__name__ in ("Forecast", "Velocities")
+    ]
+    stores += [
+        thing.held for thing in gc.get_objects() if type(thing).__name__ == "CachedAttention"
+    ]
     return sum(map(bool, stores))
 
 
@@ -127,8 +142,14 @@ def watch_estimates(model, path):
     """Logs the activations of one sample, by the planner and by ComfyUI."""
 
     def sampling(executor, noise, latent, sampler, sigmas, *args, **kwargs):
-        home, guider = importlib.import_module("blockstride.hosts.comfy.sampling.workload"), executor.class_obj
-        setup, shapes = home.setup_of(model, sampler, sigmas), kwargs.get("latent_shapes") or [noise.shape]
+        home, guider = (
+            importlib.import_module("blockstride.hosts.comfy.sampling.workload"),
+            executor.class_obj,
+        )
+        setup, shapes = (
+            home.setup_of(model, sampler, sigmas),
+            kwargs.get("latent_shapes") or [noise.shape],
+        )
         theirs = comfy.sampler_helpers.estimate_memory(model, noise.shape, guider.conds)[1]
         log(path, ours=home.ComfyWorkload(guider, setup, shapes).activations(), comfyui=theirs)
         return executor(noise, latent, sampler, sigmas, *args, **kwargs)

@@ -109,7 +109,17 @@ STATES = {
 }
 
 
-def composed(model, place, effect, start=0, told_by="text", state="none", advanced_by="patch", block=2, nonce=""):
+def composed(
+    model,
+    place,
+    effect,
+    start=0,
+    told_by="text",
+    state="none",
+    advanced_by="patch",
+    block=2,
+    nonce="",
+):
     """From step `start` on, it scales or mixes tokens, by a strength that its state gives.
 
     The host tells it the step by a text or by a nested number, and may advance the state in the patch's stead.
@@ -148,7 +158,10 @@ def _on_a_forward(model, path, change):
 
 def _as_a_hook(model, path, change):
     layer = model.get_model_object(f"{path}.ffn.2")
-    around_the_run(model, lambda guider: layer.register_forward_hook(lambda module, args, output: change(output)))
+    around_the_run(
+        model,
+        lambda guider: layer.register_forward_hook(lambda module, args, output: change(output)),
+    )
 
 
 def _as_an_override(model, path, change):
@@ -171,7 +184,9 @@ def _in_the_class(model, path, change):
     def forward(self, *args, **kwargs):
         return change(stock(self, *args, **kwargs))
 
-    around_the_run(model, lambda guider: mock.patch.object(wan.WanSelfAttention, "forward", forward))
+    around_the_run(
+        model, lambda guider: mock.patch.object(wan.WanSelfAttention, "forward", forward)
+    )
 
 
 _PLACES = {
@@ -195,7 +210,9 @@ def edit(model, what, block=1):
     elif what == "module":
         module.ffn[1] = torch.nn.ReLU()
     elif what == "weight":
-        module.ffn[0].bias = torch.nn.Parameter(torch.ones_like(module.ffn[0].bias), requires_grad=False)
+        module.ffn[0].bias = torch.nn.Parameter(
+            torch.ones_like(module.ffn[0].bias), requires_grad=False
+        )
 
 
 def edit_in_step(model, step):

@@ -179,7 +179,10 @@ def log_wrappers(model, path):
 
     def wrapper(executor, guider, sigmas, extra_args, *args, **kwargs):
         wrappers = extra_args["model_options"]["transformer_options"]["wrappers"]
-        log(path, wrappers=sorted(kind for kind, by_key in wrappers.items() if "blockstride" in by_key))
+        log(
+            path,
+            wrappers=sorted(kind for kind, by_key in wrappers.items() if "blockstride" in by_key),
+        )
         return executor(guider, sigmas, extra_args, *args, **kwargs)
 
     model.add_wrapper("sampler_sample", wrapper)
@@ -244,7 +247,9 @@ def copy_the_options(model):
     def guide(args):
         options = copy.deepcopy(args["model_options"])
         conds = args["conds"][:1]
-        (again,) = comfy.samplers.calc_cond_batch(args["model"], conds, args["input"], args["sigma"], options)
+        (again,) = comfy.samplers.calc_cond_batch(
+            args["model"], conds, args["input"], args["sigma"], options
+        )
         return [(args["conds_out"][0] + again) / 2, *args["conds_out"][1:]]
 
     model.set_model_sampler_pre_cfg_function(guide)
@@ -274,7 +279,10 @@ def tell_a_lower_sigma(model, share):
         for step, (sigma, next_sigma) in enumerate(itertools.pairwise(sigmas)):
             is_midway = 0.2 < step / len(sigmas) < 0.8
             told = sigma + is_midway * share * (next_sigma - sigma)
-            x = x + (next_sigma - sigma) * (x - denoise(x, told.expand(len(x)), **extra_args)) / sigma
+            x = (
+                x
+                + (next_sigma - sigma) * (x - denoise(x, told.expand(len(x)), **extra_args)) / sigma
+            )
         return x
 
     _sample_with(model, sample)

@@ -61,7 +61,9 @@ def override_by_the_batch(model):
 
 def in_chunks(model):
     def forward(self, x):
-        return 1.5 * torch.cat([torch.nn.Sequential.forward(self, part) for part in x.chunk(2, 1)], 1)
+        return 1.5 * torch.cat(
+            [torch.nn.Sequential.forward(self, part) for part in x.chunk(2, 1)], 1
+        )
 
     _replace(model, ".ffn", forward)
 
@@ -92,13 +94,18 @@ def by_place(model):
 
 def by_place_in_the_class(model):
     _for_the_run(
-        model, lambda: mock.patch.object(wan.WanAttentionBlock, "forward", _late_tokens(wan.WanAttentionBlock.forward))
+        model,
+        lambda: mock.patch.object(
+            wan.WanAttentionBlock, "forward", _late_tokens(wan.WanAttentionBlock.forward)
+        ),
     )
 
 
 def in_the_hosts_file(model):
     stock = wan.apply_rope1
-    _for_the_run(model, lambda: mock.patch.object(wan, "apply_rope1", lambda x, freqs: 1.5 * stock(x, freqs)))
+    _for_the_run(
+        model, lambda: mock.patch.object(wan, "apply_rope1", lambda x, freqs: 1.5 * stock(x, freqs))
+    )
 
 
 def across_heads(model):
@@ -126,7 +133,9 @@ def mix_once_told(model):
 
     def wrapper(apply, call):
         nonlocal step
-        step = 1 + int((call["c"]["transformer_options"]["sample_sigmas"] > call["timestep"][0]).sum())
+        step = 1 + int(
+            (call["c"]["transformer_options"]["sample_sigmas"] > call["timestep"][0]).sum()
+        )
         return apply(call["input"], call["timestep"], **call["c"])
 
     _replace(model, ".ffn", forward)
@@ -161,7 +170,11 @@ def skip_by_value(model):
     transformer = model.get_model_object("diffusion_model")
 
     def forward(self, x, *args, **kwargs):
-        if hasattr(self, "latest") and (x - self.latest["x"]).abs().mean() < 9 and not self.latest.pop("used", False):
+        if (
+            hasattr(self, "latest")
+            and (x - self.latest["x"]).abs().mean() < 9
+            and not self.latest.pop("used", False)
+        ):
             self.latest["used"] = True
             return self.latest["out"] + 0.1 * x
         self.latest = {"x": x, "out": type(self).forward_orig(self, x, *args, **kwargs)}
@@ -208,13 +221,18 @@ def hold_an_adapter(model):
 
 
 def clone_to_prepare(model):
-    model.add_wrapper("prepare_sampling", lambda executor, patcher, *args, **kw: executor(patcher.clone(), *args, **kw))
+    model.add_wrapper(
+        "prepare_sampling",
+        lambda executor, patcher, *args, **kw: executor(patcher.clone(), *args, **kw),
+    )
     _around(model, lambda x: 0.5 * x)
 
 
 def change_as_it_loads(model):
     def set_heads(heads):
-        return lambda patcher, *_: setattr(patcher.model.diffusion_model.rope_embedder, "theta", heads)
+        return lambda patcher, *_: setattr(
+            patcher.model.diffusion_model.rope_embedder, "theta", heads
+        )
 
     model.add_callback("on_pre_run", set_heads(3.0))
     model.add_callback("on_cleanup", set_heads(10000.0))
@@ -229,7 +247,9 @@ def replace_a_module(model):
         def forward(self, x):
             return 2 * self.inner(x)
 
-    model.add_object_patch(name := "diffusion_model.blocks.2.ffn", Doubled(model.get_model_object(name)))
+    model.add_object_patch(
+        name := "diffusion_model.blocks.2.ffn", Doubled(model.get_model_object(name))
+    )
 
 
 def edit_a_weight(model):
@@ -251,7 +271,9 @@ def inject_a_hook(model):
     def inject(patcher):
         hooks.append(layer.register_forward_hook(lambda module, args, out: 3 * out))
 
-    model.set_injections("theirs", [PatcherInjection(inject, lambda patcher: hooks and hooks.pop().remove())])
+    model.set_injections(
+        "theirs", [PatcherInjection(inject, lambda patcher: hooks and hooks.pop().remove())]
+    )
 
 
 def compile_parts(model):
@@ -280,7 +302,7 @@ def keep_the_input(model):
 
 def log_calls(model, path):
     def wrapper(apply, call):
-        log(path, sigma=call["timestep"][0].item(), sides=call["cond_or_uncond"])
+        log(path, sigma=call["timestep"][0].item(), branches=call["cond_or_uncond"])
         return apply(call["input"], call["timestep"], **call["c"])
 
     model.set_model_unet_function_wrapper(wrapper)

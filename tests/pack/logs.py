@@ -15,7 +15,7 @@ def callers(*names):
 
 def log(path, **entry):
     """Leaves out what runs only to be compared, unless the path asks for it."""
-    frames = callers("goes_by_rows", "rehearse", "_free")
+    frames = callers("is_tokenwise", "rehearse", "_free")
     spare = any(frame.f_code.co_name != "_free" or frame.f_locals["plain"] for frame in frames)
     if not spare or path.endswith("spares"):
         with open(path, "a") as file:

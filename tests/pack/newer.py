@@ -25,7 +25,12 @@ def rows_of_a_mask(model):
 
     def by_token(block, given):
         x, time, (*others, (start, stop, row)), *rest = given
-        return x, time, [*others, (start, stop, torch.where(torch.arange(stop - start) % 3 > 0, row, 1))], *rest
+        return (
+            x,
+            time,
+            [*others, (start, stop, torch.where(torch.arange(stop - start) % 3 > 0, row, 1))],
+            *rest,
+        )
 
     for block in model.get_model_object("diffusion_model").blocks:
         _during_the_run(model, partial(block.register_forward_pre_hook, by_token))
@@ -56,7 +61,9 @@ def replace_attention(model):
 def name_a_kernel(model):
     """As a checkpoint does, for the second block alone."""
     own = model.get_model_object("diffusion_model").single_blocks[1].comfy_attention
-    function = attention.wrap_attn(kernel(partial(near_keys, attention.attention_pytorch.__wrapped__)))
+    function = attention.wrap_attn(
+        kernel(partial(near_keys, attention.attention_pytorch.__wrapped__))
+    )
     _during_the_run(model, partial(mock.patch.object, own, "function", function))
 
 
@@ -72,7 +79,9 @@ def log_the_compiler(model, path):
 def cache_the_pose(model):
     from comfy.ldm.wan.model_animate2 import PoseBranchCache
 
-    model.model_options["transformer_options"]["animate2_cache"] = cache = PoseBranchCache(torch.device("cpu"))
+    model.model_options["transformer_options"]["animate2_cache"] = cache = PoseBranchCache(
+        torch.device("cpu")
+    )
     model.add_callback("on_cleanup", lambda patcher: cache.free())
 
 

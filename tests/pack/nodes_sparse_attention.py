@@ -23,7 +23,11 @@ def sparse_attention(model, path):
 
         def override(function, q, k, v, heads, **kwargs):
             if float(kwargs["transformer_options"]["sigmas"][0]) > 0.999:
-                return previous(function, q, k, v, heads, **kwargs) if previous else function(q, k, v, heads, **kwargs)
+                return (
+                    previous(function, q, k, v, heads, **kwargs)
+                    if previous
+                    else function(q, k, v, heads, **kwargs)
+                )
             log(path, work=heads * (q.shape == k.shape))
             return near_keys(function, q, k, v, heads, **kwargs)
 
@@ -31,4 +35,6 @@ def sparse_attention(model, path):
             installed.add(options.update(optimized_attention_override=override) or override)
 
     install(model.model_options["transformer_options"])
-    model.add_callback("on_prepare_state", lambda patcher, sigma, options: install(options["transformer_options"]))
+    model.add_callback(
+        "on_prepare_state", lambda patcher, sigma, options: install(options["transformer_options"])
+    )

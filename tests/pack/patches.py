@@ -29,7 +29,11 @@ def watch(model, path, together=1):
         options = kwargs["transformer_options"]
         axis, sigma = 2 if kwargs.get("skip_reshape") else 1, options["sigmas"][0].item()
         call = {"heads": heads, "queries": q.shape[axis], "keys": k.shape[axis], "sigma": sigma}
-        call |= {"batch": len(q), "sides": options["cond_or_uncond"], "block": options.get("block_index")}
+        call |= {
+            "batch": len(q),
+            "branches": options["cond_or_uncond"],
+            "block": options.get("block_index"),
+        }
         counts, deadline = log(path, **call), time.monotonic() + 30
         while counts and together > 1:
             calls = [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]]
@@ -47,7 +51,11 @@ def stall(model, path):
 
     @kernel
     def override(attention, q, k, v, heads, **kwargs):
-        if heads == 1 and kwargs["transformer_options"]["block_index"] == 1 and not os.path.exists(f"{path}.before"):
+        if (
+            heads == 1
+            and kwargs["transformer_options"]["block_index"] == 1
+            and not os.path.exists(f"{path}.before")
+        ):
             Path(path).touch()
             while os.path.exists(path):
                 time.sleep(0.05)
@@ -173,7 +181,11 @@ def watch_loaded_models(model, path):
 
 
 def loaded():
-    return [[type(p.model).__name__, p.loaded_size()] for p in comfy.model_management.loaded_models() if p]
+    return [
+        [type(p.model).__name__, p.loaded_size()]
+        for p in comfy.model_management.loaded_models()
+        if p
+    ]
 
 
 def watch_layer(model, path, layer):
@@ -185,7 +197,9 @@ def watch_layer(model, path, layer):
         log(path, rows=x.shape[:-1].numel())
         return type(module).forward(module, x)
 
-    spy = PatcherInjection(lambda _: setattr(module, "forward", forward), lambda _: vars(module).pop("forward", None))
+    spy = PatcherInjection(
+        lambda _: setattr(module, "forward", forward), lambda _: vars(module).pop("forward", None)
+    )
     model.set_injections("bypass_lora", [spy])
 
 
@@ -221,7 +235,9 @@ def multiply_quantised(model, path=os.devnull):
         raise RuntimeError("no kernel")
 
     # It is never undone: ComfyUI ejects an old model's injections whenever that is collected, even amid another's run.
-    use = PatcherInjection(lambda _: setattr(torch.nn.functional, "scaled_mm", no_kernel), lambda _: None)
+    use = PatcherInjection(
+        lambda _: setattr(torch.nn.functional, "scaled_mm", no_kernel), lambda _: None
+    )
     for name, module in model.model.named_modules():
         if getattr(module, "quant_format", None):
             model.set_injections("bypass_lora", [use] * (module.quant_format != "int8_tensorwise"))
@@ -235,7 +251,9 @@ def need_room(model, share, path):
     def wrapper(apply, call):
         if call["timestep"][0] < 0.99:
             management = comfy.model_management
-            for entry in [e for e in management.current_loaded_models if type(e.model).__name__ == "Proxy"]:
+            for entry in [
+                e for e in management.current_loaded_models if type(e.model).__name__ == "Proxy"
+            ]:
                 before = entry.model.loaded_size()
                 if before and entry.model_unload(share * before):
                     management.current_loaded_models.remove(entry)
@@ -248,7 +266,9 @@ def need_room(model, share, path):
 
 def split_like_comfyui(model):
     """What MultiGPU CFG Split leaves on a model where there are two cards."""
-    model.set_additional_models("multigpu", [model.deepclone_multigpu(new_load_device=torch.device("cpu"))])
+    model.set_additional_models(
+        "multigpu", [model.deepclone_multigpu(new_load_device=torch.device("cpu"))]
+    )
 
 
 def prefetch(model, path, blocks):
@@ -262,13 +282,19 @@ def prefetch(model, path, blocks):
     def prefetching(executor, *args, **kwargs):
         with ExitStack() as stack:
             for index, block in enumerate(model.get_model_object(f"diffusion_model.{blocks}")):
-                layer = next(module for module in block.modules() if isinstance(module, torch.nn.Linear))
+                layer = next(
+                    module for module in block.modules() if isinstance(module, torch.nn.Linear)
+                )
                 stack.enter_context(mock.patch.object(layer, "_v", index, create=True))
             queue = mock.patch.object(
-                comfy.model_prefetch, "make_prefetch_queue", lambda blocks, *_: [None, *blocks, None]
+                comfy.model_prefetch,
+                "make_prefetch_queue",
+                lambda blocks, *_: [None, *blocks, None],
             )
             stack.enter_context(queue)
-            stack.enter_context(mock.patch.object(comfy.model_prefetch, "cleanup_prefetched_modules"))
+            stack.enter_context(
+                mock.patch.object(comfy.model_prefetch, "cleanup_prefetched_modules")
+            )
             stack.enter_context(mock.patch.object(comfy.ops, "cast_modules_with_vbar", fetch))
             return executor(*args, **kwargs)
 
@@ -287,7 +313,9 @@ def change_the_class(model, record=None, new_argument=False):
                 types.FunctionType(stock.__code__, stock.__globals__, None, stock.__defaults__),
             )
             extra = inspect.Parameter("per_token_gate", inspect.Parameter.KEYWORD_ONLY)
-            forward.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])
+            forward.__signature__ = signature.replace(
+                parameters=[*signature.parameters.values(), extra]
+            )
             change = mock.patch.object(kind, "forward", forward)
         else:
             change = mock.patch.object(type(transformer), "blockstride_family", record, create=True)

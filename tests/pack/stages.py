@@ -18,17 +18,35 @@ from .logs import log
 from .sources import CPU, strings
 
 HUNYUAN = {"decoder.conv_in.conv.weight": (1, 16), "post_quant_conv.weight": (1, 16)}
-LTX = {"decoder.up_blocks.0.res_blocks.0.conv1.conv.weight": (1024,), "encoder.down_blocks.1.conv.conv.bias": (1,)}
-SD = {"decoder.conv_in.weight": (512, 4), "post_quant_conv.weight": (4, 4), "decoder.up.3.upsample.conv.weight": (1,)}
+LTX = {
+    "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight": (1024,),
+    "encoder.down_blocks.1.conv.conv.bias": (1,),
+}
+SD = {
+    "decoder.conv_in.weight": (512, 4),
+    "post_quant_conv.weight": (4, 4),
+    "decoder.up.3.upsample.conv.weight": (1,),
+}
 KEYS = {  # what ComfyUI knows each kind by
     "sd": SD,
-    "flux2": SD | {"decoder.conv_in.weight": (512, 32), "post_quant_conv.weight": (32, 32), "bn.running_mean": (1,)},
+    "flux2": SD
+    | {
+        "decoder.conv_in.weight": (512, 32),
+        "post_quant_conv.weight": (32, 32),
+        "bn.running_mean": (1,),
+    },
     "hunyuan": HUNYUAN,
     "hunyuan15": {"decoder.conv_in.conv.weight": (1, 32)},
-    "wan22": {"decoder.middle.0.residual.0.gamma": (1,), "decoder.upsamples.0.upsamples.0.residual.2.weight": (1,)},
+    "wan22": {
+        "decoder.middle.0.residual.0.gamma": (1,),
+        "decoder.upsamples.0.upsamples.0.residual.2.weight": (1,),
+    },
     "ltx": LTX,
     "ltx_noisy": LTX,
-    "minimax": {"decoder.transformer_blocks.0.scale1": (1,), "encoder.down.5.block.0.conv1.weight": (1,)},
+    "minimax": {
+        "decoder.transformer_blocks.0.scale1": (1,),
+        "encoder.down.5.block.0.conv1.weight": (1,),
+    },
     "svd": {"decoder.mid.block_1.mix_factor": (1,)},
 }
 
@@ -37,12 +55,18 @@ def seeded(model):
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.state_dict().items():
         new = torch.randn(weight.shape, generator=generator)
-        if name.endswith(("bias", "table", "mean-of-means", "running_mean", "tokens", "scale1", "scale2")):
+        if name.endswith(
+            ("bias", "table", "mean-of-means", "running_mean", "tokens", "scale1", "scale2")
+        ):
             weight.copy_(0.1 * new)
         elif weight.ndim < 2 or name.endswith("gamma"):
             weight.copy_(1 + 0.1 * new.abs())
         else:
-            weight.copy_(new * weight[0].numel() ** -0.5 * (0.4 if "conv_out" in name or "head" in name else 1))
+            weight.copy_(
+                new
+                * weight[0].numel() ** -0.5
+                * (0.4 if "conv_out" in name or "head" in name else 1)
+            )
     return model
 
 
@@ -60,7 +84,11 @@ def ltx_config(noisy):
     for name, settings in (*config["encoder_blocks"], *config["decoder_blocks"]):
         if name == "res_x":
             settings["num_layers"] = 1
-    return config | {"encoder_base_channels": 16, "decoder_base_channels": 16, "timestep_conditioning": noisy}
+    return config | {
+        "encoder_base_channels": 16,
+        "decoder_base_channels": 16,
+        "timestep_conditioning": noisy,
+    }
 
 
 class NarrowVAE:
@@ -85,13 +113,23 @@ class NarrowVAE:
                 "tile_size": 64,
                 "tile_overlap_min": 16,
             }
-            changes["comfy.ldm.minimax.vae.ViT3DDecoder"] = lambda kwargs: kwargs | {"num_layers": 1, "heads": 2}
-        metadata = {"config": json.dumps({"vae": ltx_config(name == "ltx_noisy")})} if "ltx" in name else None
+            changes["comfy.ldm.minimax.vae.ViT3DDecoder"] = lambda kwargs: (
+                kwargs | {"num_layers": 1, "heads": 2}
+            )
+        metadata = (
+            {"config": json.dumps({"vae": ltx_config(name == "ltx_noisy")})}
+            if "ltx" in name
+            else None
+        )
         with ExitStack() as stack:
             for path, change in changes.items():
                 stack.enter_context(narrow(path, change))
-            stack.enter_context(mock.patch.object(torch.nn.Module, "load_state_dict", lambda *_, **__: ([], [])))
-            vae = comfy.sd.VAE({key: torch.empty(shape) for key, shape in KEYS[name].items()}, metadata=metadata)
+            stack.enter_context(
+                mock.patch.object(torch.nn.Module, "load_state_dict", lambda *_, **__: ([], []))
+            )
+            vae = comfy.sd.VAE(
+                {key: torch.empty(shape) for key, shape in KEYS[name].items()}, metadata=metadata
+            )
         seeded(vae.first_stage_model)
         return (vae,)
 
@@ -108,7 +146,9 @@ def log_layers(model, path):
     kinds = {}
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.modules.conv._ConvNd):
-            layer.__class__ = kinds.setdefault(type(layer), type("Logged", (Logged, type(layer)), {}))
+            layer.__class__ = kinds.setdefault(
+                type(layer), type("Logged", (Logged, type(layer)), {})
+            )
 
 
 def run_out_of_memory(model, rows):
@@ -151,7 +191,10 @@ class Alter:
         return {"required": {"value": ("*", {}), "how": ("STRING", {})}}
 
     def run(self, value, how):
-        (name, argument), patcher = json.loads(how), getattr(value, "patcher", None) or value.control_model_wrapped
+        (name, argument), patcher = (
+            json.loads(how),
+            getattr(value, "patcher", None) or value.control_model_wrapped,
+        )
         if name == "set":
             vars(value).update(argument)
         elif name == "estimate":
@@ -195,7 +238,9 @@ class SeededDecode:
     def run(self, samples, vae):
         torch.manual_seed(7)
         pixels = vae.decode(samples["samples"]).flatten(0, 1)
-        return (pixels + torch.rand(()),)  # the next node must also find the generator as a plain decode leaves it
+        return (
+            pixels + torch.rand(()),
+        )  # the next node must also find the generator as a plain decode leaves it
 
 
 class WithSound:
@@ -206,7 +251,13 @@ class WithSound:
         return {"required": {"samples": ("LATENT", {})}}
 
     def run(self, samples):
-        return ({"samples": comfy.nested_tensor.NestedTensor([samples["samples"], torch.ones(1, 8, 5, 16)])},)
+        return (
+            {
+                "samples": comfy.nested_tensor.NestedTensor(
+                    [samples["samples"], torch.ones(1, 8, 5, 16)]
+                )
+            },
+        )
 
 
 class ChunkBytes:
@@ -228,7 +279,11 @@ class LoadT5:
 
     def run(self, name, config):
         options = {"t5base_model_config": json.loads(config), "dtype": torch.float32}
-        return (comfy.sd.load_clip([folder_paths.get_full_path("text_encoders", name)], model_options=options),)
+        return (
+            comfy.sd.load_clip(
+                [folder_paths.get_full_path("text_encoders", name)], model_options=options
+            ),
+        )
 
 
 class EncodeWithPicture:
@@ -245,28 +300,56 @@ class EncodeWithPicture:
 class NarrowControl:
     """ControlNetLoader, at the miniatures' widths."""
 
-    RETURN_TYPES, FUNCTION, INPUT_TYPES = ("CONTROL_NET",), "run", strings("name", "config", "nonce")
+    RETURN_TYPES, FUNCTION, INPUT_TYPES = (
+        ("CONTROL_NET",),
+        "run",
+        strings("name", "config", "nonce"),
+    )
 
     def run(self, name, config, nonce):
         config, kind = json.loads(config), comfy.controlnet.ControlNet
         build = {"operations": comfy.ops.disable_weight_init, "dtype": torch.float32, "device": CPU}
-        settings = {"compression_ratio": 1, "latent_format": comfy.latent_formats.SD3(), "load_device": CPU}
+        settings = {
+            "compression_ratio": 1,
+            "latent_format": comfy.latent_formats.SD3(),
+            "load_device": CPU,
+        }
         if name == "flux_union":
-            model = comfy.ldm.flux.controlnet.ControlNetFlux(True, 4, control_latent_channels=16, **config, **build)
+            model = comfy.ldm.flux.controlnet.ControlNetFlux(
+                True, 4, control_latent_channels=16, **config, **build
+            )
             settings["extra_conds"] = ["y", "guidance"]
         elif name == "flux":
-            model, settings = comfy.ldm.flux.controlnet.ControlNetFlux(**config, **build), {"load_device": CPU}
+            model, settings = (
+                comfy.ldm.flux.controlnet.ControlNetFlux(**config, **build),
+                {"load_device": CPU},
+            )
             settings["extra_conds"] = ["y", "guidance"]
         elif name == "qwen":
             model = comfy.ldm.qwen_image.controlnet.QwenImageControlNetModel(**config, **build)
         elif name == "sd3":
             model = comfy.cldm.mmdit.ControlNet(num_blocks=2, patch_size=2, **config, **build)
         elif name == "unet":
-            model, settings = comfy.cldm.cldm.ControlNet(hint_channels=3, **config, **build), {"load_device": CPU}
+            model, settings = (
+                comfy.cldm.cldm.ControlNet(hint_channels=3, **config, **build),
+                {"load_device": CPU},
+            )
         else:
             kind = comfy.controlnet.ControlNetSD35
-            model = comfy.cldm.dit_embedder.ControlNetEmbedder(None, 2, 16, 64, 3, 768, 2, 3, name == "sd35_y", **build)
+            model = comfy.cldm.dit_embedder.ControlNetEmbedder(
+                None, 2, 16, 64, 3, 768, 2, 3, name == "sd35_y", **build
+            )
         return (kind(seeded(model), **settings),)
 
 
-NODES = Edit, NarrowVAE, Alter, SeededDecode, WithSound, ChunkBytes, LoadT5, EncodeWithPicture, NarrowControl
+NODES = (
+    Edit,
+    NarrowVAE,
+    Alter,
+    SeededDecode,
+    WithSound,
+    ChunkBytes,
+    LoadT5,
+    EncodeWithPicture,
+    NarrowControl,
+)

@@ -15,8 +15,14 @@ def watch_blank(model, path):
 
     @kernel
     def override(stock, q, k, v, heads, mask=None, **kwargs):
-        q_rows, v_rows = (one[0].sum((0, 2) if kwargs.get("skip_reshape") else 1).tolist() for one in (q, v))
-        call = {"q": q_rows, "v": v_rows, "sigma": kwargs["transformer_options"]["sigmas"][0].item()}
+        q_rows, v_rows = (
+            one[0].sum((0, 2) if kwargs.get("skip_reshape") else 1).tolist() for one in (q, v)
+        )
+        call = {
+            "q": q_rows,
+            "v": v_rows,
+            "sigma": kwargs["transformer_options"]["sigmas"][0].item(),
+        }
         log(path, **call)
         return stock(q, k, v, heads, mask, **kwargs)
 

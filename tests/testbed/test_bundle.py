@@ -19,8 +19,23 @@ PYTHON = "{}.{}".format(*sys.version_info)
 
 
 def from_bundle(file, *arguments):
-    env = {**os.environ, "PYTHONPATH": "", "COMFYUI_PATH": "", "XDG_CACHE_HOME": str(file.parent / "cache")}
-    command = sys.executable, ROOT / "dev.py", "test", "--gpu", "--bundle", file, "--output", file.parent, *arguments
+    env = {
+        **os.environ,
+        "PYTHONPATH": "",
+        "COMFYUI_PATH": "",
+        "XDG_CACHE_HOME": str(file.parent / "cache"),
+    }
+    command = (
+        sys.executable,
+        ROOT / "dev.py",
+        "test",
+        "--gpu",
+        "--bundle",
+        file,
+        "--output",
+        file.parent,
+        *arguments,
+    )
     return subprocess.run(command, capture_output=True, text=True, env=env)
 
 

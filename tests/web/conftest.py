@@ -44,15 +44,22 @@ class Canvas:
     def reload(self):
         workflow = self.saved()
         self.page.reload()
-        self.page.wait_for_function("() => window.app?.vueAppReady && app.graph.nodes.length", timeout=60_000)
+        self.page.wait_for_function(
+            "() => window.app?.vueAppReady && app.graph.nodes.length", timeout=60_000
+        )
         self.open(workflow)
 
     def saved(self):
         return json.loads(self.js("JSON.stringify(app.rootGraph.serialize())"))
 
     def prompt(self):
-        nodes = json.loads(self.js("async () => JSON.stringify((await app.graphToPrompt()).output)"))
-        return {key: {"class_type": n.get("class_type"), "inputs": n["inputs"]} for key, n in nodes.items()}
+        nodes = json.loads(
+            self.js("async () => JSON.stringify((await app.graphToPrompt()).output)")
+        )
+        return {
+            key: {"class_type": n.get("class_type"), "inputs": n["inputs"]}
+            for key, n in nodes.items()
+        }
 
     def enter(self, node, **values):
         """As typing does, which also tells the widget's listeners."""
@@ -68,9 +75,7 @@ class Canvas:
         self.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
 
     def panel(self, node):
-        mark = (
-            "id => app.canvas.graph.getNodeById(id).widgets.find(w => w.name == 'blockstride').element.id = `of${id}`"
-        )
+        mark = "id => app.canvas.graph.getNodeById(id).widgets.find(w => w.name == 'blockstride').element.id = `of${id}`"
         return self.page.locator(f"#{self.js(mark, node)}")
 
     def run(self):
@@ -83,15 +88,31 @@ class Canvas:
 
 @pytest.fixture(scope="package")
 def opened(comfy):
-    names = "chromium", "chromium-browser", "google-chrome", r"C:\Program Files\Google\Chrome\Application\chrome.exe"
+    names = (
+        "chromium",
+        "chromium-browser",
+        "google-chrome",
+        r"C:\Program Files\Google\Chrome\Application\chrome.exe",
+    )
     program = next(filter(None, map(shutil.which, names)), None)
     if program is None and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
-    comfy.server.get("/history", {"clear": True})  # other tests' prompts hold NaN, which the frontend can't read
-    settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False}
-    comfy.server.get("/settings", settings | {"LiteGraph.Canvas.MaximumFps": 5})  # it draws on the ranks' cores
+    comfy.server.get(
+        "/history", {"clear": True}
+    )  # other tests' prompts hold NaN, which the frontend can't read
+    settings = {
+        "Comfy.TutorialCompleted": True,
+        "Comfy.VueNodes.Enabled": False,
+        "Comfy.Minimap.Visible": False,
+    }
+    comfy.server.get(
+        "/settings", settings | {"LiteGraph.Canvas.MaximumFps": 5}
+    )  # it draws on the ranks' cores
     with sync_playwright() as playwright:
-        only_the_server = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"
+        only_the_server = (
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--no-proxy-server",
+        )
         browser = playwright.chromium.launch(executable_path=program, args=only_the_server)
         canvas = Canvas(browser.new_page(viewport={"width": 1600, "height": 900}), comfy.server)
         canvas.page.goto(f"{comfy.server.url}/?template=blockstride_demo&source=blockstride")

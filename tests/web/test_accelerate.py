@@ -17,7 +17,10 @@ SAMPLERS = r"KSampler(Advanced)?|SamplerCustom|\w+Guider"
 
 
 def command(canvas, name):
-    canvas.js("name => app.extensionManager.command.commands.find(one => one.label === name).function()", name)
+    canvas.js(
+        "name => app.extensionManager.command.commands.find(one => one.label === name).function()",
+        name,
+    )
     dialog = canvas.page.get_by_role("dialog", name=name)
     expect(dialog).to_be_visible()
     return dialog
@@ -26,11 +29,15 @@ def command(canvas, name):
 def test_the_commands_are_in_the_edit_menu(classic):
     classic.open("cache_and_gpus")
     page = classic.page
-    page.add_style_tag(content=".comfy-command-menu { transition-delay: 1s !important }")  # as on a busy machine
+    page.add_style_tag(
+        content=".comfy-command-menu { transition-delay: 1s !important }"
+    )  # as on a busy machine
     for name, expected in (("Accelerate this workflow", True), ("Remove the acceleration", False)):
         page.locator(".comfy-menu-button-wrapper").click()
         # Until it has faded in, the menu takes no notice of the pointer.
-        expect(page.locator(".comfy-command-menu:not(.p-connected-overlay-enter-active)")).to_be_visible()
+        expect(
+            page.locator(".comfy-command-menu:not(.p-connected-overlay-enter-active)")
+        ).to_be_visible()
         page.get_by_role("menuitem", name="Edit", exact=True).hover()
         page.get_by_role("menuitem", name=name).click()
         page.get_by_role("dialog", name=name).get_by_role("button", name="Close").click()
@@ -49,20 +56,29 @@ def without_ours(prompt):
         if not (isinstance(value, list) and value and value[0] in prompt):
             return value
         kind, inputs = prompt[value[0]]["class_type"], prompt[value[0]]["inputs"]
-        return source(inputs.get("model") or inputs.get("vae")) if kind in ADDED else (digest(value[0]), value[1])
+        return (
+            source(inputs.get("model") or inputs.get("vae"))
+            if kind in ADDED
+            else (digest(value[0]), value[1])
+        )
 
     @functools.cache
     def digest(key):
         inputs = {name: source(value) for name, value in prompt[key]["inputs"].items()}
-        return hash(repr((prompt[key]["class_type"], sorted(one for one in inputs.items() if one[1] is not None))))
+        return hash(
+            repr(
+                (
+                    prompt[key]["class_type"],
+                    sorted(one for one in inputs.items() if one[1] is not None),
+                )
+            )
+        )
 
     return sorted(digest(key) for key, node in prompt.items() if node["class_type"] not in ADDED)
 
 
 def until(canvas, count):
-    script = (
-        "async n => Object.values((await app.graphToPrompt()).output).filter(one => /^Blocks/.test(one.class_type))"
-    )
+    script = "async n => Object.values((await app.graphToPrompt()).output).filter(one => /^Blocks/.test(one.class_type))"
     for _ in range(100):
         if len(canvas.js(script)) == count:
             return
@@ -103,13 +119,22 @@ def qualities(prompt):
     return {node["inputs"]["quality"] for node in prompt.values() if node["class_type"] == ADDED[0]}
 
 
-@pytest.mark.parametrize("name", ["video_wan2_2_14B_t2v", "video_ltx2_3_t2v", "image_qwen_image_edit_2509"])
+@pytest.mark.parametrize(
+    "name", ["video_wan2_2_14B_t2v", "video_ltx2_3_t2v", "image_qwen_image_edit_2509"]
+)
 def test_the_cache_can_be_left_out(canvas, name):
     canvas.open(OFFICIAL[name])
     plain = canvas.prompt()
-    command(canvas, "Accelerate this workflow").get_by_role("button", name="Leave the cache out").click()
-    expect(canvas.page.locator("dialog")).to_contain_text("Nothing that was added alters the picture")
-    assert (qualities(canvas.prompt()), without_ours(canvas.prompt())) == ({"exact"}, without_ours(plain))
+    command(canvas, "Accelerate this workflow").get_by_role(
+        "button", name="Leave the cache out"
+    ).click()
+    expect(canvas.page.locator("dialog")).to_contain_text(
+        "Nothing that was added alters the picture"
+    )
+    assert (qualities(canvas.prompt()), without_ours(canvas.prompt())) == (
+        {"exact"},
+        without_ours(plain),
+    )
 
 
 @pytest.mark.parametrize(("button", "left"), [("Leave the cache out", {"exact"}), ("Undo", set())])
@@ -120,7 +145,9 @@ def test_an_edit_behind_the_dialog_stays(canvas, button, left):
     until(canvas, 5)
     canvas.edit(7, steps=9)
     dialog.get_by_role("button", name=button).click()
-    expect(canvas.page.locator("dialog")).to_contain_text(re.compile("Nothing that was added|no node to remove"))
+    expect(canvas.page.locator("dialog")).to_contain_text(
+        re.compile("Nothing that was added|no node to remove")
+    )
     assert (canvas.prompt()["7"]["inputs"]["steps"], qualities(canvas.prompt())) == (9, left)
 
 
@@ -135,28 +162,46 @@ def test_an_added_parallel_vae_stands_beside_its_user_and_its_words_fit(canvas):
     canvas.enter(6, batch_size=1)
     canvas.enter(7, steps=1)
     command(canvas, "Accelerate this workflow").get_by_role("button", name="Close").click()
-    vae, decode = (next(n for n in canvas.saved()["nodes"] if n["type"] == kind) for kind in (ADDED[1], "VAEDecode"))
+    vae, decode = (
+        next(n for n in canvas.saved()["nodes"] if n["type"] == kind)
+        for kind in (ADDED[1], "VAEDecode")
+    )
     assert math.dist(vae["pos"], decode["pos"]) < 450
     canvas.run()
     expect(canvas.panel(vae["id"])).to_contain_text("This machine has no GPU", timeout=60_000)
-    assert canvas.panel(vae["id"]).locator(".blockstride-page").evaluate("e => e.scrollHeight <= e.clientHeight")
+    assert (
+        canvas.panel(vae["id"])
+        .locator(".blockstride-page")
+        .evaluate("e => e.scrollHeight <= e.clientHeight")
+    )
 
 
 @pytest.mark.parametrize("turbo", [False, True])
-def test_an_accelerated_template_runs_in_both_positions_of_its_switch_and_decides_anew(classic, comfy, turbo):
+def test_an_accelerated_template_runs_in_both_positions_of_its_switch_and_decides_anew(
+    classic, comfy, turbo
+):
     """Wan 2.2's has 20 steps, or 4 with its turbo switch on. A miniature stands in for its files."""
     rules.accelerate(workflow := copy.deepcopy(OFFICIAL["video_wan2_2_14B_t2v"]))
     classic.open(workflow)
     nodes = {
-        key: node for key, node in classic.prompt().items() if node["class_type"] not in ("CLIPLoader", "MarkdownNote")
+        key: node
+        for key, node in classic.prompt().items()
+        if node["class_type"] not in ("CLIPLoader", "MarkdownNote")
     }
-    small = {"unet_name": "wan.safetensors", "vae_name": "wan.safetensors", "lora_name": "wan_a.safetensors"}
+    small = {
+        "unet_name": "wan.safetensors",
+        "vae_name": "wan.safetensors",
+        "lora_name": "wan_a.safetensors",
+    }
     small |= {"width": 64, "height": 64, "length": 5}
     for key, node in nodes.items():
         node["inputs"] = {name: small.get(name, value) for name, value in node["inputs"].items()}
         node["inputs"] |= {"value": turbo} if node["class_type"] == "PrimitiveBoolean" else {}
         if node["class_type"] == "CLIPTextEncode":
-            nodes[key] = {"class_type": "RigText", "inputs": {"seed": len(key), "tokens": 7, "width": 16}}
+            nodes[key] = {
+                "class_type": "RigText",
+                "inputs": {"seed": len(key), "tokens": 7, "width": 16},
+            }
     reports = [one for one in comfy.server.run(nodes).reports().values() if "quality" in one]
     assert [report.get("steps") for report in reports] == ([None, None] if turbo else [10, 10])
 
@@ -166,13 +211,17 @@ def test_the_usual_words_find_accelerate(classic):
     for word in ("speed", "faster", "gpu", "multi gpu", "teacache"):
         classic.js("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
         classic.page.get_by_role("combobox").last.fill(word)
-        expect(classic.page.get_by_role("option").filter(has_text="Accelerate").first).to_be_visible()
+        expect(
+            classic.page.get_by_role("option").filter(has_text="Accelerate").first
+        ).to_be_visible()
         classic.page.keyboard.press("Escape")
         expect(classic.page.get_by_role("option")).to_have_count(0)
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(classic, comfy, inside):
+def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(
+    classic, comfy, inside
+):
     classic.open("compare")
     prepare = """inside => {
         const graph = app.graph, link = (id, slot) => graph.getLink(graph.getNodeById(id).inputs[slot].link);
@@ -182,9 +231,7 @@ def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(cla
         graph.createReroute([900, 20], link(19, 1));
         if (inside) graph.convertToSubgraph(new Set([...graph.nodes.slice(1), ...graph.reroutes.values()]));
     }"""
-    points = (
-        "[app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap(g => [...g.reroutes.values()].map(r => r.pos[0]))"
-    )
+    points = "[app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap(g => [...g.reroutes.values()].map(r => r.pos[0]))"
     classic.js(prepare, inside)
     plain, before = classic.prompt(), classic.js(points)
     assert len(before) == 2
@@ -201,9 +248,18 @@ def test_what_is_added_has_every_widget_of_its_node_in_order(comfy):
     for kind in (rules.ACCELERATE, rules.VAE):
         info = json.loads(comfy.server.get(f"/object_info/{kind.id}"))[kind.id]
         specs = info["input"].get("required", {}) | info["input"]["optional"]
-        defaults = [(name, options["default"]) for name, (_, options) in specs.items() if "default" in options]
-        assert list((kind.widgets | ({"mode": "auto"} if kind is rules.VAE else {})).items()) == defaults
-        assert kind.inputs == {name: type for name, (type, options) in specs.items() if "default" not in options}
+        defaults = [
+            (name, options["default"])
+            for name, (_, options) in specs.items()
+            if "default" in options
+        ]
+        assert (
+            list((kind.widgets | ({"mode": "auto"} if kind is rules.VAE else {})).items())
+            == defaults
+        )
+        assert kind.inputs == {
+            name: type for name, (type, options) in specs.items() if "default" not in options
+        }
         assert (kind.title, list(kind.outputs)) == (info["display_name"], info["output_name"])
 
 
@@ -212,12 +268,16 @@ def check(canvas, plain, fast):
     for node in fast.values():  # directly before the sampler, so after any switch
         if re.fullmatch(SAMPLERS, node["class_type"] or "") and "model" in node["inputs"]:
             assert fast[node["inputs"]["model"][0]]["class_type"] == "BlockstrideAccelerate"
-    errors, earlier = (Counter(one[1:] for one in canvas.refusals(prompt)) for prompt in (fast, plain))
+    errors, earlier = (
+        Counter(one[1:] for one in canvas.refusals(prompt)) for prompt in (fast, plain)
+    )
     assert errors <= earlier
 
 
 @pytest.mark.parametrize("name", OFFICIAL)
-def test_an_official_template_becomes_the_same_prompt_with_our_nodes_before_every_sampler(classic, name):
+def test_an_official_template_becomes_the_same_prompt_with_our_nodes_before_every_sampler(
+    classic, name
+):
     workflow = copy.deepcopy(OFFICIAL[name])
     classic.open(workflow)
     plain, known, classic.errors = classic.prompt(), set(classic.errors), []

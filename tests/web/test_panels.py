@@ -41,7 +41,9 @@ def last_report(canvas, node):
 
 
 def finish(canvas):
-    canvas.js("window.done = false; app.api.addEventListener('execution_success', () => done = true, { once: true })")
+    canvas.js(
+        "window.done = false; app.api.addEventListener('execution_success', () => done = true, { once: true })"
+    )
     canvas.run()
     canvas.page.wait_for_function("done", **SLOW)
 
@@ -50,7 +52,11 @@ def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(ca
     canvas.open("cache_and_gpus")
     canvas.enter(3, devices="cpu,cpu", ulysses=2)
     canvas.enter(7, seed=seed())
-    timeline, ranks, sizes = canvas.panel(2), canvas.panel(3), "[2, 3].map(id => [...app.graph.getNodeById(id).size])"
+    timeline, ranks, sizes = (
+        canvas.panel(2),
+        canvas.panel(3),
+        "[2, 3].map(id => [...app.graph.getNodeById(id).size])",
+    )
     expect(ranks.locator("legend")).to_have_text(["Ulysses 2"])
     timeline.evaluate(WATCH)
     before = canvas.js(sizes)
@@ -60,16 +66,24 @@ def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(ca
     assert len({steps for steps, _ in states}) > 3
     assert states == sorted(states)
     assert states[-1] == [30, len(report["skipped_steps"])]
-    assert report["skips_by_step"] == [[[1, 11]] * (step in report["skipped_steps"]) for step in range(30)]
-    expect(timeline).to_contain_text(f"{report['skipped_blocks'] / report['blocks']:.0%} of the work saved")
+    assert report["skips_by_step"] == [
+        [[1, 11]] * (step in report["skipped_steps"]) for step in range(30)
+    ]
+    expect(timeline).to_contain_text(
+        f"{report['skipped_blocks'] / report['blocks']:.0%} of the work saved"
+    )
     expect(timeline.locator(".blockstride-threshold")).to_be_attached()
     timeline.locator(".blockstride-charts").hover(position={"x": 2, "y": 5})
     expect(timeline).to_contain_text("Step 1: computed")
 
     expect(ranks).to_contain_text("Ulysses 2 on cpu, cpu over shared memory")
-    expect(ranks.locator(".blockstride-rank")).to_have_text([re.compile(r"cpuidle[1-9]\d?% · \d\.\d GB")] * 2)
+    expect(ranks.locator(".blockstride-rank")).to_have_text(
+        [re.compile(r"cpuidle[1-9]\d?% · \d\.\d GB")] * 2
+    )
     assert canvas.js(sizes) == before
-    assert [len(node["widgets_values"]) for node in canvas.saved()["nodes"] if node["id"] in (2, 3)] == [18, 11]
+    assert [
+        len(node["widgets_values"]) for node in canvas.saved()["nodes"] if node["id"] in (2, 3)
+    ] == [18, 11]
 
 
 def test_a_cache_that_saves_little_says_what_to_change_and_only_in_its_own_tab(classic):
@@ -77,9 +91,13 @@ def test_a_cache_that_saves_little_says_what_to_change_and_only_in_its_own_tab(c
     classic.enter(6, batch_size=1)
     classic.enter(2, max_skips=2)
     classic.enter(7, seed=seed())
-    classic.js("window.heard = []; app.api.addEventListener('blockstride', ({ detail }) => heard.push(detail.entry))")
+    classic.js(
+        "window.heard = []; app.api.addEventListener('blockstride', ({ detail }) => heard.push(detail.entry))"
+    )
     finish(classic)
-    expect(classic.panel(2)).to_contain_text(re.compile("Little was saved, since .* by .*max_skips"))
+    expect(classic.panel(2)).to_contain_text(
+        re.compile("Little was saved, since .* by .*max_skips")
+    )
     assert {"advice" in entry for entry in classic.js("heard") if "steps_done" in entry} == {False}
     ran = classic.saved()
     classic.open("cache_and_gpus")
@@ -108,10 +126,14 @@ def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
     canvas.open("cache_and_gpus")
     canvas.enter(6, batch_size=1)
     canvas.enter(7, seed=seed(), steps=12)
-    canvas.js("() => { window.made = app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }")
+    canvas.js(
+        "() => { window.made = app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }"
+    )
     finish(canvas)
     canvas.js("app.canvas.openSubgraph(made.subgraph, made.node)")
-    cache, config = canvas.js("['Cache', 'Config'].map(end => made.subgraph.nodes.find(n => n.type.endsWith(end)).id)")
+    cache, config = canvas.js(
+        "['Cache', 'Config'].map(end => made.subgraph.nodes.find(n => n.type.endsWith(end)).id)"
+    )
     expect(canvas.panel(cache)).to_contain_text("of the work saved")
     expect(canvas.panel(config)).to_contain_text("Found no GPU")
 
@@ -123,7 +145,9 @@ def test_wrong_degrees_show_before_anything_is_queued(canvas, typed):
     canvas.enter(3, devices="cpu,cpu", ulysses=2, cfg=2)
     if not typed:
         canvas.open(canvas.saved())
-    expect(canvas.panel(3).get_by_role("alert")).to_contain_text("needs 4 ranks, but devices lists 2")
+    expect(canvas.panel(3).get_by_role("alert")).to_contain_text(
+        "needs 4 ranks, but devices lists 2"
+    )
     canvas.enter(3, devices="CPU cpu cpu cpu")
     expect(canvas.panel(3).locator("legend")).to_have_text(["CFG 2", "Ulysses 2", "Ulysses 2"])
 
@@ -178,9 +202,13 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
     small_demo(canvas, cfg=1)
     finish(canvas)
     report, first = last_report(canvas, "2"), canvas.saved()
-    expect(canvas.panel(2)).to_contain_text(f"Sampled in {report['sampling_seconds']:.1f} s, against about ")
+    expect(canvas.panel(2)).to_contain_text(
+        f"Sampled in {report['sampling_seconds']:.1f} s, against about "
+    )
     skipped = f"Skipped {len(report['skipped_steps'])} of 14"
-    expect(canvas.panel(2)).to_contain_text(f"(an estimate){skipped} model calls: Compare should show about")
+    expect(canvas.panel(2)).to_contain_text(
+        f"(an estimate){skipped} model calls: Compare should show about"
+    )
     canvas.enter(10, filename_prefix=uuid.uuid4().hex)
     canvas.js("app.graph.getNodeById(9).title = 'So that only the title and the last node differ'")
     finish(canvas)  # ComfyUI has cached the sampler
@@ -203,15 +231,24 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
 
 def test_accelerate_shows_outside_a_subgraph(canvas):
     small_demo(canvas)
-    canvas.js("() => { app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }")
+    canvas.js(
+        "() => { app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }"
+    )
     finish(canvas)
-    expect(canvas.page.get_by_text(re.compile("Skipped . of 14 model calls.*Sampling took"))).to_be_visible()
+    expect(
+        canvas.page.get_by_text(re.compile("Skipped . of 14 model calls.*Sampling took"))
+    ).to_be_visible()
 
 
 def test_two_samplers_on_one_node_show_both_runs(canvas):
     nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
-    nodes["6"]["inputs"]["batch_size"], nodes["7"]["inputs"] = 1, nodes["7"]["inputs"] | {"steps": 2, "seed": seed()}
-    nodes["8000"] = nodes["7"] | {"inputs": nodes["7"]["inputs"] | {"steps": 12, "latent_image": ["7", 0]}}
+    nodes["6"]["inputs"]["batch_size"], nodes["7"]["inputs"] = (
+        1,
+        nodes["7"]["inputs"] | {"steps": 2, "seed": seed()},
+    )
+    nodes["8000"] = nodes["7"] | {
+        "inputs": nodes["7"]["inputs"] | {"steps": 12, "latent_image": ["7", 0]}
+    }
     nodes["9"]["inputs"]["samples"] = ["8000", 0]
     canvas.open(nodes)
     finish(canvas)
@@ -219,7 +256,9 @@ def test_two_samplers_on_one_node_show_both_runs(canvas):
     canvas.panel(2).get_by_role("button", name="Run 1").dispatch_event("click")
     expect(canvas.panel(2)).to_contain_text("5 steps or more are needed")
     canvas.edit(7, cfg=1.5)
-    expect(canvas.panel(2)).to_contain_text(re.compile("The workflow has changed since.*5 steps or more are needed"))
+    expect(canvas.panel(2)).to_contain_text(
+        re.compile("The workflow has changed since.*5 steps or more are needed")
+    )
 
 
 def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_stand(canvas):
@@ -240,22 +279,31 @@ def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_s
 
 def test_the_panel_names_cards_and_other_machines_ranks(classic):
     """The server's answer is that of a machine with cards."""
-    found = [{"device": "cuda:0", "name": "RTX <4090>", "memory": 24 << 30}, {"device": "box/cuda:0"}]
+    found = [
+        {"device": "cuda:0", "name": "RTX <4090>", "memory": 24 << 30},
+        {"device": "box/cuda:0"},
+    ]
     ranks = [{"device": "cuda:0", "state": "idle"}, {"device": "box/cuda:0", "state": "failed"}]
     layout = {"summary": "CFG 2", "notices": [], "devices": ["cuda:0", "box/cuda:0"], "cfg": 2}
     classic.page.route(
-        "**/blockstride/layout*", lambda route: route.fulfill(json=layout | {"found": found, "ranks": ranks})
+        "**/blockstride/layout*",
+        lambda route: route.fulfill(json=layout | {"found": found, "ranks": ranks}),
     )
     classic.open("cache_and_gpus")
     expect(classic.panel(3)).to_contain_text("Found cuda:0 (RTX <4090>, 24.0 GB), box/cuda:0")
-    expect(classic.panel(3).locator(".blockstride-rank")).to_have_text(["cuda:0idle", "box/cuda:0failed"])
+    expect(classic.panel(3).locator(".blockstride-rank")).to_have_text(
+        ["cuda:0idle", "box/cuda:0failed"]
+    )
     classic.page.unroute("**/blockstride/layout*")
 
 
 def test_markup_in_a_name_shows_as_text(canvas):
     nodes = json.loads((ROOT / "workflows" / "api" / "cache_and_gpus.json").read_text())
     nodes["7"]["inputs"] |= {"steps": 3, "seed": seed(), "model": ["11", 0]}
-    nodes["11"] = {"class_type": "BlockstrideAttentionBackend", "inputs": {"backend": HOSTILE, "model": ["12", 0]}}
+    nodes["11"] = {
+        "class_type": "BlockstrideAttentionBackend",
+        "inputs": {"backend": HOSTILE, "model": ["12", 0]},
+    }
     nodes["12"] = {"class_type": "BlockstrideAutoCache", "inputs": {"model": ["3", 0]}}
     plan = {"format": "blockstride-plan", "version": 1, "model": HOSTILE, "sampler": "euler"}
     nodes["12"]["inputs"]["plan"] = json.dumps(plan | {"sigmas": [1, 0.5, 0], "computed": [0, 1]})

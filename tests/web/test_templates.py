@@ -21,7 +21,9 @@ def test_every_template_is_listed_and_has_a_thumbnail(comfy):
     assert sorted(json.loads(comfy.server.get("/workflow_templates"))["blockstride"]) == NAMES
     assert len(NAMES) >= 13
     for name in NAMES:
-        assert comfy.server.get(f"/api/workflow_templates/blockstride/{name}.jpg").startswith(b"\xff\xd8")
+        assert comfy.server.get(f"/api/workflow_templates/blockstride/{name}.jpg").startswith(
+            b"\xff\xd8"
+        )
 
 
 def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
@@ -33,16 +35,28 @@ def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
         assert opened == api_form(name), name
         refused = canvas.refusals(api_form(name))
         of_files = "value_not_in_list", "custom_validation_failed"
-        assert [one for one in refused if one[1] not in of_files or "Load" not in one[2]] == [], name
+        assert [one for one in refused if one[1] not in of_files or "Load" not in one[2]] == [], (
+            name
+        )
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_template_says_where_to_download_each_of_its_models(name):
     for node in json.loads((WORKFLOWS / f"{name}.json").read_text("utf-8"))["nodes"]:
-        files = [one for one in map(str, node.get("widgets_values") or ()) if one.endswith(".safetensors")]
-        links = {one["name"]: one["url"] for one in node["properties"].get("models", ()) if one["directory"]}
+        files = [
+            one
+            for one in map(str, node.get("widgets_values") or ())
+            if one.endswith(".safetensors")
+        ]
+        links = {
+            one["name"]: one["url"]
+            for one in node["properties"].get("models", ())
+            if one["directory"]
+        }
         assert all(
-            links[file].startswith("https://huggingface.co/") for file in files if "blockstride_demo" not in file
+            links[file].startswith("https://huggingface.co/")
+            for file in files
+            if "blockstride_demo" not in file
         )
 
 
@@ -63,8 +77,12 @@ def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
     assert len(before) >= 19
     canvas.open(saved)
     assert canvas.prompt() == before
-    for node in saved["nodes"]:  # a panel takes no place among the values. A seed has a second widget.
-        assert len(node.get("widgets_values") or []) - ("Run" in node["type"]) == len(before[str(node["id"])]["inputs"])
+    for node in saved[
+        "nodes"
+    ]:  # a panel takes no place among the values. A seed has a second widget.
+        assert len(node.get("widgets_values") or []) - ("Run" in node["type"]) == len(
+            before[str(node["id"])]["inputs"]
+        )
 
 
 def test_a_workflow_saved_with_fewer_widgets_gets_the_defaults_for_the_rest(classic):
@@ -72,7 +90,9 @@ def test_a_workflow_saved_with_fewer_widgets_gets_the_defaults_for_the_rest(clas
     node = next(node for node in saved["nodes"] if node["type"] == "BlockstrideDBCache")
     node["widgets_values"] = [0.2, *node["widgets_values"][1:5]]
     classic.open(saved)
-    assert classic.prompt()["2"]["inputs"] == api_form("cache_and_gpus")["2"]["inputs"] | {"threshold": 0.2}
+    assert classic.prompt()["2"]["inputs"] == api_form("cache_and_gpus")["2"]["inputs"] | {
+        "threshold": 0.2
+    }
 
 
 def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_the_workflow(classic):
@@ -89,7 +109,9 @@ def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_th
     expect(classic.panel(11)).to_contain_text("where fewer steps give")
     classic.page.wait_for_function("() => app.graph.getNodeById(11).imgs?.length == 1")
     plan = classic.js("app.nodeOutputs['11'].blockstride[0].plan")
-    classic.js("() => { const node = app.graph.getNodeById(2); node.disconnectInput(node.findInputSlot('plan')) }")
+    classic.js(
+        "() => { const node = app.graph.getNodeById(2); node.disconnectInput(node.findInputSlot('plan')) }"
+    )
     classic.enter(2, plan=plan)
     classic.open(classic.saved())
     assert classic.prompt()["2"]["inputs"]["plan"] == plan
@@ -105,14 +127,25 @@ def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_th
     ],
 )
 def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
-    nodes = {key: node for key, node in api_form(name).items() if "CLIPLoader" not in node["class_type"]}
-    small = {"unet_name": f"{miniature}.safetensors", "vae_name": f"{miniature}.safetensors", "devices": "cpu,cpu"}
-    small |= {"width": 64, "height": 64, "length": 5, "mode": "exact"} | ({} if "fusion" in name else {"ulysses": 2})
+    nodes = {
+        key: node for key, node in api_form(name).items() if "CLIPLoader" not in node["class_type"]
+    }
+    small = {
+        "unet_name": f"{miniature}.safetensors",
+        "vae_name": f"{miniature}.safetensors",
+        "devices": "cpu,cpu",
+    }
+    small |= {"width": 64, "height": 64, "length": 5, "mode": "exact"} | (
+        {} if "fusion" in name else {"ulysses": 2}
+    )
     for key, node in nodes.items():
         node["inputs"] = {name: small.get(name, value) for name, value in node["inputs"].items()}
         node["inputs"] |= {"steps": 3} if node["class_type"] == "KSampler" else {}
         if node["class_type"] == "CLIPTextEncode":
-            nodes[key] = {"class_type": "RigText", "inputs": {"seed": int(key), "tokens": 7, "width": 16}}
+            nodes[key] = {
+                "class_type": "RigText",
+                "inputs": {"seed": int(key), "tokens": 7, "width": 16},
+            }
     result = comfy.server.run(nodes)
     assert result.outputs["10"]["images"]
     assert [result.reports()[key]["devices"] for key in "39"] == [["cpu", "cpu"]] * 2
@@ -120,18 +153,29 @@ def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
 
 
 def test_the_headless_example_prints_the_reports_and_the_files(comfy):
-    command = sys.executable, "-S", WORKFLOWS / "api" / "headless.py", WORKFLOWS / "api" / "blockstride_demo.json"
+    command = (
+        sys.executable,
+        "-S",
+        WORKFLOWS / "api" / "headless.py",
+        WORKFLOWS / "api" / "blockstride_demo.json",
+    )
     printed = subprocess.check_output([*command, comfy.server.url], text=True)
     assert "BlockstrideAccelerate: skipped" in printed
     assert printed.count("blockstride_demo_0") == 4
 
 
 def test_every_node_has_a_help_page_that_names_its_inputs_and_a_tooltip_on_each(comfy):
-    nodes = {key: one for key, one in json.loads(comfy.server.get("/object_info")).items() if "Blockstride" in key}
+    nodes = {
+        key: one
+        for key, one in json.loads(comfy.server.get("/object_info")).items()
+        if "Blockstride" in key
+    }
     assert sorted(nodes) == sorted(path.stem for path in (ROOT / "web" / "docs").iterdir())
     for key, node in nodes.items():
         page = comfy.server.get(f"/extensions/blockstride/docs/{key}.md").decode()
         assert page.startswith(f"# {node['display_name']}\n")
-        for name, (_, options) in (node["input"].get("required", {}) | node["input"].get("optional", {})).items():
+        for name, (_, options) in (
+            node["input"].get("required", {}) | node["input"].get("optional", {})
+        ).items():
             assert options.get("tooltip"), f"{key}: {name}"
             assert f"`{name}`" in page, f"{key}: {name}"

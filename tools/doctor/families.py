@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from ...hosts.comfy.models.spec_lookup import family_of, key_of
+from ...hosts.comfy.models.spec_lookup import key_of, spec_of
 from ...hosts.comfy.models.specs import RECORDS
 from ...testbed.miniatures import WITH_RECORD
 
@@ -27,7 +27,10 @@ class Survey(NamedTuple):
 
 def class_of(host: Any) -> Any:
     """ComfyUI names it only as it builds the model."""
-    with mock.patch("comfy.model_base.BaseModel.__init__", side_effect=StopIteration) as build, suppress(Exception):
+    with (
+        mock.patch("comfy.model_base.BaseModel.__init__", side_effect=StopIteration) as build,
+        suppress(Exception),
+    ):
         host(dict(host.unet_config)).get_model({})
     return build.call_args and build.call_args.kwargs.get("unet_model")
 
@@ -40,7 +43,9 @@ def _why_not(kind: Any, hosts: list[Any]) -> str:
     for host in sorted(hosts, key=lambda host: host.__name__ not in small):
         config = host.unet_config | host.unet_extra_config | small.get(host.__name__, {})
         try:
-            return family_of(kind(**config, device="meta", dtype=torch.float32, operations=disable_weight_init))[1]
+            return spec_of(
+                kind(**config, device="meta", dtype=torch.float32, operations=disable_weight_init)
+            )[1]
         except Exception as error:
             why = why or f"{kind.__name__} can't be built without its file ({error!r:.200})"
     return why
@@ -58,7 +63,7 @@ def survey(comfyui: Path) -> Survey:
         hosts.setdefault(class_of(host), []).append(host)
     known = {kind: RECORDS[key_of(kind)].name for kind in hosts if kind and key_of(kind) in RECORDS}
     lost = {name: why for kind, name in known.items() if (why := _why_not(kind, hosts[kind]))}
-    names = list(dict.fromkeys(family.name for family in RECORDS.values()))
+    names = list(dict.fromkeys(spec.name for spec in RECORDS.values()))
     fitting = [name for name in names if name in known.values() and name not in lost]
     others = sorted({kind.__name__ for kind in hosts if kind and kind not in known})
     return Survey(fitting, lost, [name for name in names if name not in known.values()], others)
@@ -67,6 +72,9 @@ def survey(comfyui: Path) -> Survey:
 def listed(comfyui: Path) -> Iterator[str]:
     found = survey(comfyui)
     yield f"Split by their record: {'; '.join(found.fitting)}"
-    yield from (f"{name} is split lean or replicated, which is slower. {why}." for name, why in found.lost.items())
+    yield from (
+        f"{name} is split lean or replicated, which is slower. {why}."
+        for name, why in found.lost.items()
+    )
     yield f"Split lean or replicated, where they have blocks to share: {', '.join(found.others)}"
     yield from [f"Not in this ComfyUI: {'; '.join(found.absent)}"] * bool(found.absent)

@@ -7,8 +7,18 @@ from typing import Any
 from .graph import MARK, Kind, Level, Link, Node, NotAWorkflow, Workflow, check_count, makers, whole
 
 # Links have no types here, and packs with models of their own kind use the same input names. So the loader decides.
-_NAMES = {"MODEL": r"(\w+_)?model(\d|_\w+)?", "VAE": r"(video_)?vae", "SIGMAS": r"sigmas", "SAMPLER": r"sampler"}
-_NAMES |= {"LATENT": r"samples|latent(_image)?", "GUIDER": r"guider", "IMAGE": r"images?", "CLIP": r"clip"}
+_NAMES = {
+    "MODEL": r"(\w+_)?model(\d|_\w+)?",
+    "VAE": r"(video_)?vae",
+    "SIGMAS": r"sigmas",
+    "SAMPLER": r"sampler",
+}
+_NAMES |= {
+    "LATENT": r"samples|latent(_image)?",
+    "GUIDER": r"guider",
+    "IMAGE": r"images?",
+    "CLIP": r"clip",
+}
 _LOADERS = {
     "MODEL": r"(?i)unetloader|checkpoint.?loader|^DiffusionModelLoader|^DiffusersLoader$",
     "VAE": r"(?i)^vaeloader|checkpoint.?loader|^DiffusersLoader$",
@@ -27,19 +37,30 @@ class ApiWorkflow(Workflow):
             nodes[key] = Node(level, key, str(one.get("class_type") or "unknown"), str(title), one)
         for node in nodes.values():
             for name, value in node.data.get("inputs", {}).items():
-                if isinstance(value, list) and [type(whole(one)) for one in value] == [str, int] and value[0] in nodes:
+                if (
+                    isinstance(value, list)
+                    and [type(whole(one)) for one in value] == [str, int]
+                    and value[0] in nodes
+                ):
                     Link(nodes[value[0]], whole(value[1]), node, name, _type(name)).attach()
         self.levels, level.nodes = [level], list(nodes.values())
-        self._last = max((int(part) for key in data for part in re.findall(r"[0-9]{1,15}", key)), default=0)
+        self._last = max(
+            (int(part) for key in data for part in re.findall(r"[0-9]{1,15}", key)), default=0
+        )
 
     def carries(self, link: Link, type: str) -> bool:
-        if link.type != type or (re.fullmatch(_STOCK, link.target.kind) and link.name in ("model", "vae")):
+        if link.type != type or (
+            re.fullmatch(_STOCK, link.target.kind) and link.name in ("model", "vae")
+        ):
             return link.type == type
         return any(re.search(_LOADERS[type], node.kind) for node in makers(link))
 
     def swap_value(self, node: Node, kind: Kind, name: str, value: Any) -> Any:
         inputs = {} if name in node.inputs else node.data.setdefault("inputs", {})
-        old, inputs[name] = inputs.get(name, value if name in node.inputs else kind.widgets[name]), value
+        old, inputs[name] = (
+            inputs.get(name, value if name in node.inputs else kind.widgets[name]),
+            value,
+        )
         return old
 
     def place(self, nodes: Sequence[Node], before: Node) -> None:
@@ -48,7 +69,11 @@ class ApiWorkflow(Workflow):
     def _add_node(self, level: Level, kind: Kind) -> Node:
         self._last += 1
         key, title = str(self._last), kind.title + MARK
-        self._data[key] = {"inputs": dict(kind.widgets), "class_type": kind.id, "_meta": {"title": title}}
+        self._data[key] = {
+            "inputs": dict(kind.widgets),
+            "class_type": kind.id,
+            "_meta": {"title": title},
+        }
         return Node(level, key, kind.id, title, self._data[key])
 
     def _drop_node(self, node: Node) -> None:

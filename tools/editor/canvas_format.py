@@ -25,7 +25,11 @@ def _records(holder: Any, key: str) -> list[dict[str, Any]]:
 
 def _fields(link: Any) -> dict[str, Any]:
     found = dict(zip(_FIELDS, link, strict=False)) if isinstance(link, list) else link
-    return found if isinstance(found, dict) and isinstance(whole(found.get("origin_slot")), int) else {}
+    return (
+        found
+        if isinstance(found, dict) and isinstance(whole(found.get("origin_slot")), int)
+        else {}
+    )
 
 
 def _key(value: Any) -> str:
@@ -34,7 +38,9 @@ def _key(value: Any) -> str:
 
 
 def _highest(values: Sequence[Any]) -> int:
-    return max((int(key) for key in map(_key, values) if key.isascii() and key.isdigit()), default=0)
+    return max(
+        (int(key) for key in map(_key, values) if key.isascii() and key.isdigit()), default=0
+    )
 
 
 def _reroutes(graph: Any) -> list[dict[str, Any]]:
@@ -47,7 +53,10 @@ class CanvasWorkflow(Workflow):
         for graph in graphs:
             graphs += _records(graph.get("definitions"), "subgraphs")
         check_count(sum(len(_records(graph, "nodes")) + 1 for graph in graphs) - 1)
-        self.levels = [Level("" if one is data else str(one.get("name") or "a subgraph"), one) for one in graphs]
+        self.levels = [
+            Level("" if one is data else str(one.get("name") or "a subgraph"), one)
+            for one in graphs
+        ]
         inner = {str(level.data.get("id")): level for level in self.levels[1:]}
         for level in self.levels:
             self._read(level, inner)
@@ -67,22 +76,35 @@ class CanvasWorkflow(Workflow):
             if "id" not in one or not isinstance(one.get("type"), str):
                 raise NotAWorkflow("one of its nodes has no id or no type")
             _records(one, "outputs")
-            node = Node(level, whole(one["id"]), one["type"] or "unknown", str(one.get("title") or ""), one)
+            node = Node(
+                level, whole(one["id"]), one["type"] or "unknown", str(one.get("title") or ""), one
+            )
             node.off, node.inner = _OFF.get(_highest([one.get("mode")]), ""), inner.get(node.kind)
             level.nodes.append(node)
             if node.inner:
                 node.inner.uses.append(node)
-        nodes = {str(_ENTRY): Node(level, _ENTRY, "")} | {_key(node.id): node for node in level.nodes}
+        nodes = {str(_ENTRY): Node(level, _ENTRY, "")} | {
+            _key(node.id): node for node in level.nodes
+        }
         table = {_key(_fields(link).get("id")): link for link in _listed(graph, "links")}
-        bends = {_key(one.get("id")): one.get("parentId") for one in _records(graph.get("extra"), "linkExtensions")}
+        bends = {
+            _key(one.get("id")): one.get("parentId")
+            for one in _records(graph.get("extra"), "linkExtensions")
+        }
 
         def read(key: str, target: Node, name: str, type: Any) -> Link | None:
             saved = table.pop(key, None)
             fields = _fields(saved)
-            if not fields or not (source := nodes.get(_key(fields.get("origin_id")))) or name in target.inputs:
+            if (
+                not fields
+                or not (source := nodes.get(_key(fields.get("origin_id"))))
+                or name in target.inputs
+            ):
                 return None
             bend = fields.get("parentId", bends.get(key))
-            return Link(source, whole(fields["origin_slot"]), target, name, str(type), saved, bend).attach()
+            return Link(
+                source, whole(fields["origin_slot"]), target, name, str(type), saved, bend
+            ).attach()
 
         for node in level.nodes:
             for socket in _records(node.data, "inputs"):
@@ -92,7 +114,10 @@ class CanvasWorkflow(Workflow):
             for key in _listed(port, "linkIds"):
                 if link := read(_key(key), leaving, str(slot), port.get("type")):
                     level.results[slot] = link
-        named = {kind: [node for node in level.nodes if node.kind == kind] for kind in ("SetNode", "GetNode")}
+        named = {
+            kind: [node for node in level.nodes if node.kind == kind]
+            for kind in ("SetNode", "GetNode")
+        }
         setters = {str(_listed(node.data, "widgets_values")[:1]): node for node in named["SetNode"]}
         for node in named["GetNode"]:  # KJNodes' pairs, which are linked by a name
             if setter := setters.get(str(_listed(node.data, "widgets_values")[:1])):
@@ -113,14 +138,23 @@ class CanvasWorkflow(Workflow):
         return any(socket.get("type") == type for socket in _records(node.data, "inputs"))
 
     def notes(self) -> list[str]:
-        grouped = (node for level in self.levels for node in level.nodes if node.kind[:9] in ("workflow>", "workflow/"))
+        grouped = (
+            node
+            for level in self.levels
+            for node in level.nodes
+            if node.kind[:9] in ("workflow>", "workflow/")
+        )
         grouped = (node for node in grouped if not self.takes(node, "MODEL"))
-        return [f"{node}: it is a group node. Convert it to nodes or to a subgraph." for node in grouped]
+        return [
+            f"{node}: it is a group node. Convert it to nodes or to a subgraph." for node in grouped
+        ]
 
     def place(self, nodes: Sequence[Node], before: Node) -> None:
         graph, new = before.level.data, [node.data for node in nodes]
         others = [node.data for node in before.level.nodes if node not in nodes]
-        others += [graph[key] for key in ("inputNode", "outputNode") if isinstance(graph.get(key), dict)]
+        others += [
+            graph[key] for key in ("inputNode", "outputNode") if isinstance(graph.get(key), dict)
+        ]
         placing.put(new, before.data, others, _records(graph, "groups"))
 
     def _next(self, what: str) -> int:
@@ -132,13 +166,22 @@ class CanvasWorkflow(Workflow):
         return self._last[what]
 
     def _add_node(self, level: Level, kind: Kind) -> Node:
-        data: dict[str, Any] = {"id": self._next("Node"), "type": kind.id, "pos": [0, 0], "size": list(kind.size)}
+        data: dict[str, Any] = {
+            "id": self._next("Node"),
+            "type": kind.id,
+            "pos": [0, 0],
+            "size": list(kind.size),
+        }
         data |= {
             "flags": {},
             "order": len(level.nodes),
             "mode": 0,
-            "inputs": [{"name": name, "type": type, "link": None} for name, type in kind.inputs.items()],
-            "outputs": [{"name": name, "type": type, "links": []} for name, type in kind.outputs.items()],
+            "inputs": [
+                {"name": name, "type": type, "link": None} for name, type in kind.inputs.items()
+            ],
+            "outputs": [
+                {"name": name, "type": type, "links": []} for name, type in kind.outputs.items()
+            ],
             "title": kind.title + MARK,
             "properties": {"Node name for S&R": kind.id, "cnr_id": "blockstride"},
             "widgets_values": list(kind.widgets.values()),
@@ -150,12 +193,22 @@ class CanvasWorkflow(Workflow):
         node.level.data["nodes"].remove(node.data)
 
     def _save(self, link: Link) -> None:
-        graph, origin = link.target.level.data, {"origin_id": link.source.id, "origin_slot": link.slot}
+        graph, origin = (
+            link.target.level.data,
+            {"origin_id": link.source.id, "origin_slot": link.slot},
+        )
         if link.data is None:
             sockets = link.target.data["inputs"]
             slot = [socket["name"] for socket in sockets].index(link.name)
             sockets[slot]["link"] = self._next("Link")
-            row = [sockets[slot]["link"], link.source.id, link.slot, link.target.id, slot, link.type]
+            row = [
+                sockets[slot]["link"],
+                link.source.id,
+                link.slot,
+                link.target.id,
+                slot,
+                link.type,
+            ]
             link.data = dict(zip(_FIELDS, row, strict=True)) if "state" in graph else row
             graph["links"].append(link.data)
         else:
@@ -167,7 +220,9 @@ class CanvasWorkflow(Workflow):
         key = _fields(link.data)["id"]
         if link.bend is not None and isinstance(link.data, list):
             graph["extra"]["linkExtensions"].append({"id": key, "parentId": link.bend})
-        ports = _records(link.source.data, "outputs") if link.source.kind else _records(graph, "inputs")
+        ports = (
+            _records(link.source.data, "outputs") if link.source.kind else _records(graph, "inputs")
+        )
         for port in ports[link.slot : link.slot + 1]:
             name = "links" if link.source.kind else "linkIds"
             port[name] = [*_listed(port, name), key]
@@ -187,8 +242,13 @@ class CanvasWorkflow(Workflow):
         """From its saved source and its reroute points, which each keep a list of their links."""
         level, fields = link.target.level, _fields(link.data)
         sources = [node.data for node in level.nodes if _key(node.id) == _key(fields["origin_id"])]
-        lists = [_listed(port, "links") for source in sources for port in _records(source, "outputs")]
-        lists += [_listed(one, "linkIds") for one in (*_records(level.data, "inputs"), *_reroutes(level.data))]
+        lists = [
+            _listed(port, "links") for source in sources for port in _records(source, "outputs")
+        ]
+        lists += [
+            _listed(one, "linkIds")
+            for one in (*_records(level.data, "inputs"), *_reroutes(level.data))
+        ]
         for keys in lists:
             keys[:] = [key for key in keys if key != fields["id"]]
         bends = _records(level.data.get("extra"), "linkExtensions")

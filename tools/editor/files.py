@@ -32,7 +32,11 @@ def parsed(text: bytes) -> Any:
     except ValueError as error:
         raise NotAWorkflow(f"it is not valid JSON ({error})") from None
     for _ in range(MAX_DEPTH + 1):
-        inside = (one.values() if isinstance(one, dict) else one for one in layer if isinstance(one, dict | list))
+        inside = (
+            one.values() if isinstance(one, dict) else one
+            for one in layer
+            if isinstance(one, dict | list)
+        )
         if not (layer := [item for items in inside for item in items]):
             return data
     raise too_deep
@@ -43,12 +47,19 @@ def edit_file(source: Path, target: Path, edit: Edit) -> Changes:
     with source.open("rb") as file:
         start = file.read(len(_PNG))
         limit = MAX_PICTURE_BYTES if start == _PNG else MAX_BYTES
-        if os.fstat(file.fileno()).st_size > limit or len(content := start + file.read(limit)) > limit:
+        if (
+            os.fstat(file.fileno()).st_size > limit
+            or len(content := start + file.read(limit)) > limit
+        ):
             raise NotAWorkflow(f"it is larger than {limit:,} bytes")
     as_picture = target.suffix.lower() == ".png"
     if as_picture and start != _PNG:
-        raise ValueError(f"{source} holds no picture to save as {target}. Give the output the ending .json.")
-    content, changes = _in_picture(content, edit, as_picture) if start == _PNG else _in_text(content, edit)
+        raise ValueError(
+            f"{source} holds no picture to save as {target}. Give the output the ending .json."
+        )
+    content, changes = (
+        _in_picture(content, edit, as_picture) if start == _PNG else _in_text(content, edit)
+    )
     if target.exists() and not target.is_file():  # such as /dev/stdout
         target.write_bytes(content)
         return changes
@@ -73,19 +84,27 @@ def _in_text(text: bytes, edit: Edit, only_ascii: bool = False) -> tuple[bytes, 
     opening = re.search(rb"\{\r?\n([ \t]*)", text[:400].replace(b"\0", b""))
     indent = opening[1].decode() if opening else None
     written = json.dumps(data, ensure_ascii=only_ascii, indent=indent) + "\n" * bool(opening)
-    return written.encode("utf-8", "backslashreplace"), changes  # half a surrogate pair becomes its JSON escape
+    return written.encode(
+        "utf-8", "backslashreplace"
+    ), changes  # half a surrogate pair becomes its JSON escape
 
 
 def _in_picture(picture: bytes, edit: Edit, as_picture: bool) -> tuple[bytes, Changes]:
     """ComfyUI saves both formats in a picture. Both are changed, and the canvas's is reported and exported."""
     parts, found = [_PNG], {}
     for kind, whole in _chunks(picture):
-        key, _, rest = whole[8:-4].partition(b"\0") if kind in (b"tEXt", b"zTXt", b"iTXt", b"comf") else (b"",) * 3
+        key, _, rest = (
+            whole[8:-4].partition(b"\0")
+            if kind in (b"tEXt", b"zTXt", b"iTXt", b"comf")
+            else (b"",) * 3
+        )
         if key in _KEYS and key not in found:
             text, changes = found[key] = _in_text(_text(kind, rest), edit, only_ascii=as_picture)
             body = (kind if kind == b"comf" else b"tEXt") + key + b"\0" + text
             if changes.changed:
-                whole = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+                whole = (
+                    struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+                )
         parts.append(whole)
     if not found:
         raise NotAWorkflow("the picture holds none. Editors and websites strip it")
@@ -107,7 +126,9 @@ def _chunks(picture: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 def _text(kind: bytes, rest: bytes) -> bytes:
     packed = kind == b"zTXt" or (kind == b"iTXt" and rest[:1] == b"\1")
-    text = rest[1:] if kind == b"zTXt" else rest[2:].split(b"\0", 2)[-1] if kind == b"iTXt" else rest
+    text = (
+        rest[1:] if kind == b"zTXt" else rest[2:].split(b"\0", 2)[-1] if kind == b"iTXt" else rest
+    )
     try:
         text = zlib.decompressobj().decompress(text, MAX_BYTES + 1) if packed else text
     except zlib.error:

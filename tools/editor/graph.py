@@ -46,7 +46,9 @@ class Node:
 
     def __str__(self) -> str:
         name = self.title or self.usual_title or self.kind
-        name += f" #{self.id}" * (not self.usual_title) + (f" in {self.level.name}" if self.level.name else "")
+        name += f" #{self.id}" * (not self.usual_title) + (
+            f" in {self.level.name}" if self.level.name else ""
+        )
         return "".join(letter if letter.isprintable() else " " for letter in name[:200])
 
 
@@ -119,7 +121,9 @@ class Workflow(ABC):
         """What this format holds that can't be changed."""
         return []
 
-    def connect(self, source: Node, slot: int, target: Node, name: str, type: str, bend: Any = None) -> None:
+    def connect(
+        self, source: Node, slot: int, target: Node, name: str, type: str, bend: Any = None
+    ) -> None:
         self._save(Link(source, slot, target, name, type, bend=bend).attach())
 
     def insert(self, kind: Kind, links: Sequence[Link]) -> Node:
@@ -184,7 +188,9 @@ def behind(link: Link) -> list[Link] | None:
         name = _port_of(link)
         return [use.inputs[name] for use in source.level.uses if name in use.inputs]
     if source.kind in ("Reroute", "SetNode", "GetNode") or "switch" in source.kind.lower():
-        return [one for name, one in source.inputs.items() if name not in ("switch", "select", "index")]
+        return [
+            one for name, one in source.inputs.items() if name not in ("switch", "select", "index")
+        ]
     return None
 
 
@@ -198,9 +204,15 @@ def makers(link: Link) -> list[Node]:
 
     def following(one: Link) -> list[Link]:
         found = behind(one)
-        return [own for own in one.source.inputs.values() if own.type == link.type] if found is None else found
+        return (
+            [own for own in one.source.inputs.values() if own.type == link.type]
+            if found is None
+            else found
+        )
 
-    return list(dict.fromkeys(one.source for one in reach([link], following) if behind(one) is None))
+    return list(
+        dict.fromkeys(one.source for one in reach([link], following) if behind(one) is None)
+    )
 
 
 def ancestors(node: Node) -> set[Node]:

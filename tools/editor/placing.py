@@ -26,8 +26,17 @@ class Box(NamedTuple):
 
 def _numbers(saved: Any, count: int) -> list[float]:
     """Older files save a pair as an object."""
-    values = list(saved.values()) if isinstance(saved, dict) else saved if isinstance(saved, list) else []
-    found = [float(one) if isinstance(one, int | float) and abs(one) < 1e9 else 0.0 for one in values[:count]]
+    values = (
+        list(saved.values())
+        if isinstance(saved, dict)
+        else saved
+        if isinstance(saved, list)
+        else []
+    )
+    found = [
+        float(one) if isinstance(one, int | float) and abs(one) < 1e9 else 0.0
+        for one in values[:count]
+    ]
     return found + [0.0] * (count - len(found))
 
 
@@ -44,20 +53,31 @@ def box_of(item: dict[str, Any]) -> Box:
 def put(new: Sequence[Any], before: Any, others: Sequence[Any], groups: Sequence[Any]) -> None:
     """In a row, as near as there is room to the left of `before`. The row crosses no group's border."""
     width = sum(one["size"][0] + _GAP for one in new) - _GAP
-    height, goal = max(one["size"][1] for one in new) + _TITLE, box_of(before)
+    height, preset = max(one["size"][1] for one in new) + _TITLE, box_of(before)
     taken, frames = list(map(box_of, others)), list(map(box_of, groups))
-    best = goal.left - _GAP - width, goal.top
+    best = preset.left - _GAP - width, preset.top
 
     def is_free(left: float, top: float) -> bool:
         box = Box(left, top, left + width, top + height)
-        fits = all(not frame.touches(box) or (frame.holds(box) and frame.touches(goal)) for frame in frames)
+        fits = all(
+            not frame.touches(box) or (frame.holds(box) and frame.touches(preset))
+            for frame in frames
+        )
         return fits and not any(map(box.touches, taken))
 
     near = sorted([*taken, *frames], key=lambda box: math.dist(box[:2], best))[:_NEAREST]
-    lefts = {best[0], *(at for box in near for at in (box.left, box.left - _GAP - width, box.right + _GAP))}
-    tops = {best[1], *(at for box in near for at in (box.top, box.top - _GAP - height, box.bottom + _GAP))}
-    tops.add(min(box.top for box in (goal, *taken, *frames)) - _GAP - height)  # always free
+    lefts = {
+        best[0],
+        *(at for box in near for at in (box.left, box.left - _GAP - width, box.right + _GAP)),
+    }
+    tops = {
+        best[1],
+        *(at for box in near for at in (box.top, box.top - _GAP - height, box.bottom + _GAP)),
+    }
+    tops.add(min(box.top for box in (preset, *taken, *frames)) - _GAP - height)  # always free
     spots = product(*({round(at / _GRID) * _GRID for at in edges} for edges in (lefts, tops)))
-    left, top = next(spot for spot in sorted(spots, key=lambda at: (math.dist(at, best), at)) if is_free(*spot))
+    left, top = next(
+        spot for spot in sorted(spots, key=lambda at: (math.dist(at, best), at)) if is_free(*spot)
+    )
     for one in new:
         one["pos"], left = [left, top + _TITLE], left + one["size"][0] + _GAP

@@ -8,7 +8,19 @@ from typing import Any
 
 from .api_format import ApiWorkflow
 from .canvas_format import CanvasWorkflow
-from .graph import MARK, Kind, Level, Link, Node, NotAWorkflow, Workflow, ancestors, behind, makers, reach
+from .graph import (
+    MARK,
+    Kind,
+    Level,
+    Link,
+    Node,
+    NotAWorkflow,
+    Workflow,
+    ancestors,
+    behind,
+    makers,
+    reach,
+)
 from .samplers import samplers
 
 MAX_ADDED = 500
@@ -25,7 +37,9 @@ CONFIG = "BlockstrideParallelConfig"
 # With their first inputs. Earlier releases added the last two.
 _REMOVED = {VAE.id: "vae", ACCELERATE.id: "model", "BlockstrideAutoCache": "model", CONFIG: "model"}
 _OUR_CACHES = "BlockstrideAutoCache", "BlockstrideDBCache", "BlockstrideDBPrune"
-_PASSES_OR_IS_NO_PICTURE = re.compile(r"reroute|switch|SetNode|everywhere|audio|3d|splat|VAESave|^output$", re.I)
+_PASSES_OR_IS_NO_PICTURE = re.compile(
+    r"reroute|switch|SetNode|everywhere|audio|3d|splat|VAESave|^output$", re.I
+)
 Titles = Mapping[str, str]
 """What the canvas calls each kind of node."""
 
@@ -42,38 +56,61 @@ class Changes:
 def opened(data: Any, titles: Titles | None = None) -> Workflow:
     workflow = _read(data)
     for node in (node for level in workflow.levels for node in level.nodes if titles is not None):
-        node.usual_title = node.inner.name if node.inner else (titles or {}).get(node.kind) or node.kind
+        node.usual_title = (
+            node.inner.name if node.inner else (titles or {}).get(node.kind) or node.kind
+        )
     return workflow
 
 
 def _read(data: Any) -> Workflow:
     if isinstance(data, dict) and isinstance(data.get("nodes"), list):
         return CanvasWorkflow(data)
-    for nodes in (data, data.get("prompt")) if isinstance(data, dict) else ():  # the second is a request to /prompt
-        if isinstance(nodes, dict) and any(isinstance(one, dict) and "class_type" in one for one in nodes.values()):
+    for nodes in (
+        (data, data.get("prompt")) if isinstance(data, dict) else ()
+    ):  # the second is a request to /prompt
+        if isinstance(nodes, dict) and any(
+            isinstance(one, dict) and "class_type" in one for one in nodes.values()
+        ):
             return ApiWorkflow(nodes)
-    raise NotAWorkflow("it has neither a list of nodes, as the canvas saves, nor nodes with a class_type")
+    raise NotAWorkflow(
+        "it has neither a list of nodes, as the canvas saves, nor nodes with a class_type"
+    )
 
 
-def accelerate(data: Any, cache: bool = True, titles: Titles | None = None, quality: str = "close") -> Changes:
+def accelerate(
+    data: Any, cache: bool = True, titles: Titles | None = None, quality: str = "close"
+) -> Changes:
     """Changes `data` in place. After an error it is of no use.
 
     Without `cache`, the nodes that it adds or has added before are set to `exact`.
     """
     workflow, changes, quality = opened(data, titles), Changes(), quality if cache else "exact"
     levels = list(
-        reach(workflow.levels[:1], lambda level: (one.inner for one in level.nodes if one.inner and not one.off))
+        reach(
+            workflow.levels[:1],
+            lambda level: (one.inner for one in level.nodes if one.inner and not one.off),
+        )
     )
     every = [node for level in levels for node in level.nodes]
-    changes.left += [f"{node}: it is {node.off}." for node in every if node.inner and node.inner not in levels]
-    for node in (node for node in every if node.kind == ACCELERATE.id and node.title.endswith(MARK) and not cache):
+    changes.left += [
+        f"{node}: it is {node.off}." for node in every if node.inner and node.inner not in levels
+    ]
+    for node in (
+        node
+        for node in every
+        if node.kind == ACCELERATE.id and node.title.endswith(MARK) and not cache
+    ):
         if workflow.swap_value(node, ACCELERATE, "quality", "exact") != "exact":
             changes.changed.append(f"Set {node} to exact.")
     plain = _plain_branches(every)
-    chains = [group for level in levels for group in _chains(workflow, level, quality, plain, changes)]
+    chains = [
+        group for level in levels for group in _chains(workflow, level, quality, plain, changes)
+    ]
     _check_size(len(chains))
     for own, links in chains:
-        node = workflow.insert(replace(ACCELERATE, widgets=ACCELERATE.widgets | {"quality": own}), links)
+        node = workflow.insert(
+            replace(ACCELERATE, widgets=ACCELERATE.widgets | {"quality": own}), links
+        )
         workflow.place([node], links[0].target)
         changes.changed.append(f"Put {ACCELERATE.title}, set to {own}, before {_targets(links)}.")
         changes.cached |= own != "exact"
@@ -83,11 +120,11 @@ def accelerate(data: Any, cache: bool = True, titles: Titles | None = None, qual
         _spread_vae(workflow, links, changes)
     changes.left = list(dict.fromkeys([*changes.left, *workflow.notes()]))
     if changes.cached:
-        changes.advice = (
-            "Accelerate may skip steps, which alters the picture a little. It says what it did in each run."
-        )
+        changes.advice = "Accelerate may skip steps, which alters the picture a little. It says what it did in each run."
     elif changes.changed:
-        changes.advice = "Nothing that was added alters the picture. It gains time only with several GPUs."
+        changes.advice = (
+            "Nothing that was added alters the picture. It gains time only with several GPUs."
+        )
     elif not changes.left:
         changes.advice = "The workflow has no sampler and no VAE that Blockstride knows."
     return changes
@@ -112,7 +149,9 @@ def remove(data: Any, titles: Titles | None = None) -> Changes:
 
 def _check_size(count: int) -> None:
     if count > MAX_ADDED:
-        raise NotAWorkflow(f"it has {count:,} separate models or VAEs, and the limit is {MAX_ADDED}")
+        raise NotAWorkflow(
+            f"it has {count:,} separate models or VAEs, and the limit is {MAX_ADDED}"
+        )
 
 
 def _targets(links: list[Link]) -> str:
@@ -127,8 +166,15 @@ def _has(node: Node) -> str:
 
 def _plain_branches(nodes: Iterable[Node]) -> set[Node]:
     """All that leads to the plain input of a Compare node, in subgraphs too."""
-    first = [node.inputs["plain"] for node in nodes if node.kind == "BlockstrideCompare" and "plain" in node.inputs]
-    return {link.source for link in reach(first, lambda link: behind(link) or link.source.inputs.values())}
+    first = [
+        node.inputs["plain"]
+        for node in nodes
+        if node.kind == "BlockstrideCompare" and "plain" in node.inputs
+    ]
+    return {
+        link.source
+        for link in reach(first, lambda link: behind(link) or link.source.inputs.values())
+    }
 
 
 def _chains(
@@ -144,12 +190,20 @@ def _chains(
         elif not links:
             changes.left.append(f"{node}: no stock model is linked to it.")
         elif "model_negative" in node.inputs:
-            changes.left.append(f"The second model of {node}: a dual-model guider runs it past any added node.")
+            changes.left.append(
+                f"The second model of {node}: a dual-model guider runs it past any added node."
+            )
         for link in () if node.off or node in plain else links:
-            if other := next((one for one in _always_before(link) if one.kind == ACCELERATE.id), None):
+            if other := next(
+                (one for one in _always_before(link) if one.kind == ACCELERATE.id), None
+            ):
                 changes.left.append(f"{node}: its model {_has(other)}.")
             else:
-                own = "exact" if any(one.off and one.kind in _OUR_CACHES for one in makers(link)) else quality
+                own = (
+                    "exact"
+                    if any(one.off and one.kind in _OUR_CACHES for one in makers(link))
+                    else quality
+                )
                 groups[own, link.source, link.slot, str(link.bend)][link] = None
     return [(own, list(links)) for (own, *_), links in groups.items()]
 
@@ -159,7 +213,11 @@ def _always_before(link: Link) -> list[Node]:
 
     def following(one: Link) -> list[Link]:
         found = behind(one)
-        found = [own for own in one.source.inputs.values() if own.type == "MODEL"] if found is None else found
+        found = (
+            [own for own in one.source.inputs.values() if own.type == "MODEL"]
+            if found is None
+            else found
+        )
         return found if len(found) == 1 else []
 
     return [one.source for one in reach([link], following)]
@@ -169,9 +227,16 @@ def _vaes(workflow: Workflow, level: Level, plain: set[Node], changes: Changes) 
     """Links that can share a Parallel VAE. It goes before any Reroute nodes, to serve all their branches."""
     groups: dict[Any, dict[Link, None]] = defaultdict(dict)
     for node in (node for node in level.nodes if node not in plain):
-        if node.off or node.inner or node.kind.startswith(VAE.id) or _PASSES_OR_IS_NO_PICTURE.search(node.kind):
+        if (
+            node.off
+            or node.inner
+            or node.kind.startswith(VAE.id)
+            or _PASSES_OR_IS_NO_PICTURE.search(node.kind)
+        ):
             continue
-        if any(workflow.carries(one, "MODEL") for one in node.inputs.values()):  # a patch may take its VAE to a rank
+        if any(
+            workflow.carries(one, "MODEL") for one in node.inputs.values()
+        ):  # a patch may take its VAE to a rank
             continue
         for link in node.inputs.values():
             if "audio" in link.name or not workflow.carries(link, "VAE"):
@@ -179,7 +244,10 @@ def _vaes(workflow: Workflow, level: Level, plain: set[Node], changes: Changes) 
             if other := next((one for one in makers(link) if one.kind == VAE.id), None):
                 changes.left.append(f"The VAE of {node}: it {_has(other)}.")
                 continue
-            *_, first = reach([link], lambda one: one.source.inputs.values() if one.source.kind == "Reroute" else ())
+            *_, first = reach(
+                [link],
+                lambda one: one.source.inputs.values() if one.source.kind == "Reroute" else (),
+            )
             groups[first.source, first.slot, str(first.bend)][first] = None
     return [list(links) for links in groups.values()]
 
@@ -188,11 +256,18 @@ def _spread_vae(workflow: Workflow, links: list[Link], changes: Changes) -> None
     """It takes the devices of a Parallel Config that runs before one of its readers anyway, and after none."""
     node = workflow.insert(VAE, links)
     after = set(reach([node], lambda one: (link.target for link in one.readers)))
-    readers = reach(links, lambda link: link.target.readers if link.target.kind == "Reroute" else ())
+    readers = reach(
+        links, lambda link: link.target.readers if link.target.kind == "Reroute" else ()
+    )
     served = [link for link in readers if link.target.kind != "Reroute"]
     before = set().union(*(ancestors(link.target) for link in served)) - after
-    config = next((one for one in node.level.nodes if one in before and one.kind == CONFIG and not one.off), None)
+    config = next(
+        (one for one in node.level.nodes if one in before and one.kind == CONFIG and not one.off),
+        None,
+    )
     if config:
         workflow.connect(config, 1, node, "config", "PARALLEL_CONFIG")
-    workflow.place([node], max(served or links, key=lambda link: "decode" in link.target.kind.lower()).target)
+    workflow.place(
+        [node], max(served or links, key=lambda link: "decode" in link.target.kind.lower()).target
+    )
     changes.changed.append(f"Put {VAE.title} before {_targets(served)}.")

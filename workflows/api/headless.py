@@ -13,11 +13,20 @@ from urllib.request import urlopen
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    workflow, server = json.loads(Path(sys.argv[1]).read_bytes()), [*sys.argv, "http://127.0.0.1:8188"][2]
+    workflow, server = (
+        json.loads(Path(sys.argv[1]).read_bytes()),
+        [*sys.argv, "http://127.0.0.1:8188"][2],
+    )
     try:
-        name = json.load(urlopen(f"{server}/prompt", json.dumps({"prompt": workflow}).encode()))["prompt_id"]
+        name = json.load(urlopen(f"{server}/prompt", json.dumps({"prompt": workflow}).encode()))[
+            "prompt_id"
+        ]
     except OSError as error:
-        sys.exit(error.read().decode() if isinstance(error, HTTPError) else f"No ComfyUI answers at {server}.")
+        sys.exit(
+            error.read().decode()
+            if isinstance(error, HTTPError)
+            else f"No ComfyUI answers at {server}."
+        )
     while not (result := json.load(urlopen(f"{server}/history/{name}")).get(name)):
         time.sleep(0.5)
     if failure := dict(result["status"]["messages"]).get("execution_error"):

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from ...models.spec import Family
+from ...models.block_hooks import BlockCall, BlockHook
 from ...models.inspection import Inspection
-from ...models.block_hooks import Call, Layer
+from ...models.spec import ModelSpec
 from .dbcache import DBCache
 from .dbprune import DBPrune
 from .ledger import Outcome, Ticket
@@ -22,11 +22,11 @@ _ONLY_MEASURE = 1e-300
 _ROUNDING = 0.03  # of bf16, with room
 
 
-def block_cache(settings: BlockSettings, family: Family, model: nn.Module) -> DBCache | DBPrune:
+def block_cache(settings: BlockSettings, spec: ModelSpec, model: nn.Module) -> DBCache | DBPrune:
     if isinstance(settings, DBPruneSettings):
-        return DBPrune(settings, family, model)
+        return DBPrune(settings, spec, model)
     assert isinstance(settings, DBCacheSettings)
-    return DBCache(settings, family, model)
+    return DBCache(settings, spec, model)
 
 
 class InspectedCache:
@@ -38,7 +38,7 @@ class InspectedCache:
     """
 
     def __init__(self, settings: BlockSettings, model: nn.Module, patched: bool = False) -> None:
-        self.family, self._patched = Family("", (), ()), patched
+        self.spec, self._patched = ModelSpec("", (), ()), patched
         self.watching: Callable[[], AbstractContextManager[None]] | None = None
         self._settings, self._model = settings, model
         self._cache: DBCache | DBPrune | None = None
@@ -49,56 +49,78 @@ class InspectedCache:
     def skips(self, block: nn.Module) -> bool:
         return bool(self._cache and self._cache.skips(block))
 
-    def reads(self, call: Call) -> bool:
+    def reads(self, call: BlockCall) -> bool:
         return bool(self._cache and self._cache.reads(call))
 
-    def evaluate(self, ticket: Ticket, model: Callable[[list[Layer]], T], vote: Vote = relative) -> T:
-        if self._cache and ticket.call.turn != self._first_turn:
+    def evaluate(
+        self, ticket: Ticket, model: Callable[[list[BlockHook]], T], vote: Vote = relative
+    ) -> T:
+        if self._cache and ticket.call.evaluation != self._first_turn:
             threshold, waits = ticket.threshold, self._patched and not self._proved
             ticket.threshold = min(threshold, _ONLY_MEASURE) if waits else threshold
             result, ticket.threshold = self._cache.evaluate(ticket, model, vote), threshold
             is_due = ticket.outcome and (ticket.outcome.change < threshold or not waits)
-            if is_due and not self._proved and ticket.outcome and ticket.outcome.blocks_run and self._cache.middle:
+            if (
+                is_due
+                and not self._proved
+                and ticket.outcome
+                and ticket.outcome.blocks_run
+                and self._cache.middle
+            ):
                 self._prove(self._cache, ticket, model, result)
         else:
             result = model([]) if self._first_turn is not None else self._inspect(ticket, model)
             vote(None)
-            ticket.outcome = Outcome(blocks_run=len(self.family.blocks(self._model)))
+            ticket.outcome = Outcome(blocks_run=len(self.spec.blocks(self._model)))
         assert ticket.outcome
         ticket.outcome.notice = self._notice or ticket.outcome.notice
         return result
 
-    def _inspect(self, ticket: Ticket, model: Callable[[list[Layer]], T]) -> T:
-        self._first_turn, inspection = ticket.call.turn, Inspection(self._model)
+    def _inspect(self, ticket: Ticket, model: Callable[[list[BlockHook]], T]) -> T:
+        self._first_turn, inspection = ticket.call.evaluation, Inspection(self._model)
         self.watching = inspection.watching
         result, self.watching = model([]), None
-        if family := inspection.family():
-            self.family, self._cache = family, block_cache(self._settings, family, self._model)
+        if spec := inspection.spec():
+            self.spec, self._cache = spec, block_cache(self._settings, spec, self._model)
         else:
             self._notice = f"No chain of blocks was found in {type(self._model).__name__}, so nothing can be skipped."
         return result
 
     def _prove(
-        self, cache: DBCache | DBPrune, ticket: Ticket, model: Callable[[list[Layer]], Any], result: Any
+        self,
+        cache: DBCache | DBPrune,
+        ticket: Ticket,
+        model: Callable[[list[BlockHook]], Any],
+        result: Any,
     ) -> None:
         unchanged = Outcome(dict.fromkeys(cache.middle, 0.0))
         forced = replace(ticket, threshold=math.inf, leader=replace(ticket, outcome=unchanged))
         try:
             again = cache.evaluate(forced, model)
-            pairs = [(again, result)] if isinstance(result, Tensor) else zip(again, result, strict=True)
-            same = all((a.float() - b.float()).norm() <= _ROUNDING * b.float().norm() for a, b in pairs)
+            pairs = (
+                [(again, result)] if isinstance(result, Tensor) else zip(again, result, strict=True)
+            )
+            same = all(
+                (a.float() - b.float()).norm() <= _ROUNDING * b.float().norm() for a, b in pairs
+            )
         except Exception:  # the true result is already there, whatever a skip has upset
             same = False
         if ticket.outcome and forced.outcome and forced.outcome is not ticket.outcome:
             ticket.outcome.blocks_run += forced.outcome.blocks_run
             self._proved = bool(forced.outcome.blocks_skipped)
         if not same:
-            self.family, self._cache = replace(self.family, stages=()), None
-            self._notice = f"Skipping blocks of {self.family.name} did not give its output back, so none was skipped."
+            self.spec, self._cache = replace(self.spec, stages=()), None
+            self._notice = f"Skipping blocks of {self.spec.name} did not give its output back, so none was skipped."
 
 
 Cache = DBCache | DBPrune | InspectedCache
 
 
-def new_cache(settings: BlockSettings, family: Family | None, transformer: nn.Module, patched: bool = False) -> Cache:
-    return block_cache(settings, family, transformer) if family else InspectedCache(settings, transformer, patched)
+def new_cache(
+    settings: BlockSettings, spec: ModelSpec | None, transformer: nn.Module, patched: bool = False
+) -> Cache:
+    return (
+        block_cache(settings, spec, transformer)
+        if spec
+        else InspectedCache(settings, transformer, patched)
+    )

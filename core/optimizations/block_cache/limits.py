@@ -7,7 +7,9 @@ from .settings import BlockSettings, DBCacheSettings
 
 
 class Limits:
-    def __init__(self, settings: BlockSettings, steps: int, sigma_at: Callable[[float], float]) -> None:
+    def __init__(
+        self, settings: BlockSettings, steps: int, sigma_at: Callable[[float], float]
+    ) -> None:
         """`sigma_at` gives the sigma at a share of the model's whole schedule."""
         self._settings = settings if isinstance(settings, DBCacheSettings) else DBCacheSettings()
         self._warmup, self._mask = settings.warmup(steps), self._settings.mask
@@ -15,12 +17,21 @@ class Limits:
         self._low = sigma_at(settings.end_percent) if settings.end_percent < 1 else 0.0
         self.notices = []
         if self._mask and len(self._mask) != steps:
-            rest = "The threshold decided the rest." if len(self._mask) < steps else "Its end was not used."
-            self.notices.append(f"step_mask has {len(self._mask)} steps and the run has {steps}. {rest}")
+            rest = (
+                "The threshold decided the rest."
+                if len(self._mask) < steps
+                else "Its end was not used."
+            )
+            self.notices.append(
+                f"step_mask has {len(self._mask)} steps and the run has {steps}. {rest}"
+            )
 
     def forbid(self, step: int, sigma: float, skipped: Mapping[int, float]) -> str:
         """The setting that makes this step compute, if any. `skipped` has the change of each skipped step so far."""
-        settings, earlier = self._settings, {at: change for at, change in skipped.items() if at != step}
+        settings, earlier = (
+            self._settings,
+            {at: change for at, change in skipped.items() if at != step},
+        )
         in_a_row = next(back for back in count() if step - 1 - back not in earlier)
         reasons = {
             f"the warm-up of {self._warmup}": step < self._warmup,

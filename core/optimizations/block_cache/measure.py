@@ -21,9 +21,13 @@ def sums(probe: Sequence[Tensor], reference: Sequence[Tensor], important: float)
         return None
     total = torch.zeros(SUMS, dtype=torch.float32, device=probe[0].device)
     for row, new, old in zip(total, probe, reference, strict=False):
-        old = old.to(new.device, non_blocking=True)  # whole: the host would read a strided piece, maybe too early
+        old = old.to(
+            new.device, non_blocking=True
+        )  # whole: the host would read a strided piece, maybe too early
         count = max(1, -(-new.numel() // _PIECE))
-        for now, before in zip(new.chunk(count, TOKEN_AXIS), old.chunk(count, TOKEN_AXIS), strict=True):
+        for now, before in zip(
+            new.chunk(count, TOKEN_AXIS), old.chunk(count, TOKEN_AXIS), strict=True
+        ):
             tokens = torch.stack([_sizes(now - before), _sizes(before)]).flatten(1)
             row[:2] += tokens.sum(1)
             if important:

@@ -23,7 +23,11 @@ _SEPARATORS = r"[\s,;\[\]()\ufeff]+"
 def _parts(name: str, text: str) -> list[str]:
     if len(text) > MAX_TEXT:
         raise ValueError(f"{name} has {len(text):,} characters, and may have {MAX_TEXT:,}.")
-    return [part for part in re.split(_SEPARATORS, re.sub(r" ?[-\u2013] ?", "-", " ".join(text.split()))) if part]
+    return [
+        part
+        for part in re.split(_SEPARATORS, re.sub(r" ?[-\u2013] ?", "-", " ".join(text.split())))
+        if part
+    ]
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,16 @@ class BlockSettings:
             if name in CHOICES and value not in CHOICES[name]:
                 raise ValueError(f"{name} is {value!r}. Choose {' or '.join(CHOICES[name])}.")
             if isinstance(value, int | float) and not _LEAST.get(name, 0) <= value < math.inf:
-                raise ValueError(f"{name} is {value}. Set it to a number from {_LEAST.get(name, 0)} up.")
+                raise ValueError(
+                    f"{name} is {value}. Set it to a number from {_LEAST.get(name, 0)} up."
+                )
         if not self.start_percent < self.end_percent <= 1:
-            span = f"start_percent is {self.start_percent:g} and end_percent is {self.end_percent:g}"
-            raise ValueError(f"{span}. The start must come before the end, and the end be 1 at most.")
+            span = (
+                f"start_percent is {self.start_percent:g} and end_percent is {self.end_percent:g}"
+            )
+            raise ValueError(
+                f"{span}. The start must come before the end, and the end be 1 at most."
+            )
 
     @property
     def can_skip(self) -> bool:
@@ -95,7 +105,9 @@ class DBCacheSettings(BlockSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if wrong := re.search("[^01]", self.mask):
-            raise ValueError(f"step_mask has {wrong[0]!r}. Give 1 for a step to compute and 0 for one to skip: 1101.")
+            raise ValueError(
+                f"step_mask has {wrong[0]!r}. Give 1 for a step to compute and 0 for one to skip: 1101."
+            )
 
     @property
     def mask(self) -> str:
@@ -127,13 +139,17 @@ class DBPruneSettings(BlockSettings):
         for part in _parts("keep_blocks", self.keep_blocks):
             found = re.fullmatch("([0-9]{1,6})(?:-([0-9]{1,6}))?", part)
             if not found or int(found[1]) > int(found[2] or found[1]):
-                raise ValueError(f"keep_blocks has {part[:40]!r}. Give block numbers and rising ranges: 3, 10-12.")
+                raise ValueError(
+                    f"keep_blocks has {part[:40]!r}. Give block numbers and rising ranges: 3, 10-12."
+                )
             spans.append(range(int(found[1]), int(found[2] or found[1]) + 1))
         return spans
 
     def middle(self, depth: int) -> range:
         if (highest := max((span[-1] for span in self._kept()), default=0)) >= max(depth, 1):
-            raise ValueError(f"keep_blocks has {highest}, and this model's blocks are 0 to {depth - 1}.")
+            raise ValueError(
+                f"keep_blocks has {highest}, and this model's blocks are 0 to {depth - 1}."
+            )
         return super().middle(depth)
 
     def prunable(self, depth: int) -> list[int]:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...models.spec import Family
+from ...attention.window import Attend, Picture, window_for
 from ...base.extrapolation import stored
 from ...base.shards import Span, before
-from .scheduling import Order
-from .plan import BOTH, CHOICES, FULL, REUSE, SHARE, WINDOW
+from ...models.spec import ModelSpec
 from ...parallel.attention_routing import Asked
-from ...attention.window import Attend, Picture, window_for
+from .plan import BOTH, CHOICES, FULL, REUSE, SHARE, WINDOW
+from .scheduling import Order
 
 _NO_WINDOW = (
     "A window sees all of the text and the references. In some blocks it would have cost more than it saves, "
@@ -26,12 +26,16 @@ _NO_WINDOW = (
 )
 
 
-def picture_in(family: Family, model: nn.Module, asked: Asked, grid: tuple[int, ...]) -> Picture | None:
+def picture_in(
+    spec: ModelSpec, model: nn.Module, asked: Asked, grid: tuple[int, ...]
+) -> Picture | None:
     """None if the keys have no room for it."""
     assert asked.call
-    counts, size = [asked.call.totals.get(kind, 0) for kind in family.tokens], math.prod(grid)
+    counts, size = [asked.call.totals.get(kind, 0) for kind in spec.tokens], math.prod(grid)
     total = sum(counts)
-    start = family.picture(model, asked.call.args, total, size) if family.picture else total - counts[-1]
+    start = (
+        spec.picture(model, asked.call.args, total, size) if spec.picture else total - counts[-1]
+    )
     start, total = start + asked.prefix * (start >= 0), total + asked.prefix + asked.suffix
     return Picture(grid, start, total) if grid and 0 <= start <= total - size else None
 
@@ -57,7 +61,9 @@ class Question(NamedTuple):
     @property
     def span(self) -> Span:
         """The same, among the picture's tokens."""
-        start = next((max(a - self.picture.start, 0) for a, b in self.rows if b > self.picture.start), 0)
+        start = next(
+            (max(a - self.picture.start, 0) for a, b in self.rows if b > self.picture.start), 0
+        )
         return start, start + self.own.stop - self.own.start
 
     def full(self) -> Tensor:
@@ -71,7 +77,9 @@ class Question(NamedTuple):
     def window_share(self, share: float) -> float:
         """Of the whole picture's full attention."""
         size = self.picture.stop - self.picture.start
-        return window_for(self.picture, share, (0, size), self.q.device).pairs / (size * self.picture.total)
+        return window_for(self.picture, share, (0, size), self.q.device).pairs / (
+            size * self.picture.total
+        )
 
     def around(self, picture: Tensor) -> Tensor:
         """A new tensor, with the other queries' results in their places."""
@@ -83,7 +91,7 @@ class Question(NamedTuple):
 class _Stored(NamedTuple):
     value: Tensor
     step: int
-    turn: int
+    evaluation: int
 
 
 @dataclass
@@ -110,13 +118,20 @@ class CachedAttention:
     @property
     def held(self) -> int:
         every = (kept for track in self._tracks.values() for kept in track.blocks.values())
-        tensors = {id(one.value): one.value for kept in every for one in (kept.output, kept.residual) if one}
+        tensors = {
+            id(one.value): one.value
+            for kept in every
+            for one in (kept.output, kept.residual)
+            if one
+        }
         return sum(tensor.nbytes for tensor in tensors.values())
 
     def begin(self, order: Order, bands: int) -> None:
         self._tracks = {key: old for key, old in self._tracks.items() if key in order.call.live}
         old = self._tracks.get(order.call.key)
-        self._tracks[order.call.key] = _Track(bands, old.blocks if old and old.bands == bands else {})
+        self._tracks[order.call.key] = _Track(
+            bands, old.blocks if old and old.bands == bands else {}
+        )
 
     def __call__(self, order: Order, asked: Question) -> Tensor:
         task, own, (batch, _, heads, _) = order.tasks[asked.block], asked.own, asked.q.shape
@@ -133,14 +148,14 @@ class CachedAttention:
             return one.value.to(asked.q.device, non_blocking=True)
 
         def keep(value: Tensor) -> _Stored:
-            return _Stored(stored(value, order.in_ram), order.call.step, order.call.turn)
+            return _Stored(stored(value, order.in_ram), order.call.step, order.call.evaluation)
 
         if task.choice == REUSE and kept.output and kept.output.step >= task.since:
             done, spent, result = REUSE, 0, asked.around(here(kept.output))
-        elif theirs.output and theirs.output.turn == order.call.turn:
+        elif theirs.output and theirs.output.evaluation == order.call.evaluation:
             done, spent, result = SHARE, 0, asked.around(here(theirs.output))
             kept.output = theirs.output
-            if theirs.residual and theirs.residual.turn == order.call.turn:
+            if theirs.residual and theirs.residual.evaluation == order.call.evaluation:
                 kept.residual = theirs.residual
         elif task.choice in (WINDOW, BOTH) and kept.residual and kept.residual.step >= task.since:
             done, (picture, spent) = WINDOW, asked.windowed(order.window)
@@ -151,7 +166,10 @@ class CachedAttention:
             done, spent, result = FULL, pairs, asked.full()
             if task.keeps_residual:
                 picture, more = asked.windowed(order.window)
-                kept.residual, spent = keep(torch.sub(result[:, own], picture, out=picture)), spent + more
+                kept.residual, spent = (
+                    keep(torch.sub(result[:, own], picture, out=picture)),
+                    spent + more,
+                )
             if task.keeps_output:  # a patch may change the result in place
                 kept.output = keep(result[:, own].clone(memory_format=torch.contiguous_format))
         self.work["saved"] += (pairs - spent) * batch * heads

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...base.plan_format import Setup
 from .cached_attention import CachedAttention, Question
-from .scheduling import Order
 from .plan import BOTH, FULL, REUSE, SHARE, USUAL_WINDOW, WINDOW, AttentionPlan
+from .scheduling import Order
 
 _NUMBERS = 2048
 _HIGHEST, _HALVINGS = 2.0, 10
@@ -23,7 +23,9 @@ _HIGHEST, _HALVINGS = 2.0, 10
 @lru_cache(8)
 def _picks(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
     generator = torch.Generator().manual_seed(0)
-    return tuple(torch.randint(length, (_NUMBERS,), generator=generator).to(device) for length in shape)
+    return tuple(
+        torch.randint(length, (_NUMBERS,), generator=generator).to(device) for length in shape
+    )
 
 
 class Recorder(CachedAttention):
@@ -49,8 +51,15 @@ class Recorder(CachedAttention):
 
     def __call__(self, order: Order, asked: Question) -> Tensor:
         result, first = asked.full(), self._firsts.setdefault(order.call.step, order.call.key)
-        self.grid, place = self.grid or order.call.grid, (order.call.step, int(order.call.key != first), asked.block)
-        if first in (order.call.key, order.leader) and order.call.grid == self.grid and place not in self.seen:
+        self.grid, place = (
+            self.grid or order.call.grid,
+            (order.call.step, int(order.call.key != first), asked.block),
+        )
+        if (
+            first in (order.call.key, order.leader)
+            and order.call.grid == self.grid
+            and place not in self.seen
+        ):
             (windowed, pairs), total = asked.windowed(self.share), asked.picture.total
             picks = _picks(windowed.shape, windowed.device)
             self.seen[place] = torch.stack([result[:, asked.own][picks], windowed[picks]])
@@ -69,47 +78,64 @@ class Calibration:
         self._guided = seen[:, 1, :, 0, 0].isfinite().any(1).tolist()
         seen[:, 1] = seen[:, 1].where(seen[:, 1].isfinite(), seen[:, 0])
         self._full, self._windowed = seen.unbind(3)  # [steps, sides, blocks, numbers]
-        self._cfg, self._may_share, self._others, self._window = cfg, may_share, recorder.others, recorder.window
+        self._cfg, self._may_share, self._others, self._window = (
+            cfg,
+            may_share,
+            recorder.others,
+            recorder.window,
+        )
 
     def choose(self, threshold: float) -> tuple[list[str], float]:
         """Step by step, each block takes the cheapest choice whose error is under the threshold.
 
         Also returns the share of the work that this saves.
         """
-        output, residual = torch.full_like(self._full[0], math.nan), torch.full_like(self._full[0], math.nan)
+        output, residual = (
+            torch.full_like(self._full[0], math.nan),
+            torch.full_like(self._full[0], math.nan),
+        )
         blocks, rows, spent, plain = torch.arange(output.shape[1]), [], 0.0, 0
-        owed = torch.zeros(len(blocks))  # for the window of the last full step, which only a later window needs
+        owed = torch.zeros(
+            len(blocks)
+        )  # for the window of the last full step, which only a later window needs
         for full, windowed, guided in zip(self._full, self._windowed, self._guided, strict=True):
-            sides, near = 1 + guided, windowed + residual
-            choices = {FULL: (full, sides), REUSE: (output, sides * self._others)}
+            branches, near = 1 + guided, windowed + residual
+            choices = {FULL: (full, branches), REUSE: (output, branches * self._others)}
             if self._others + 2 * self._window < 1:
-                choices[WINDOW] = near, sides * (self._others + self._window)
+                choices[WINDOW] = near, branches * (self._others + self._window)
             if guided and self._may_share:
                 choices[SHARE] = full[:1].expand_as(full), 1 + self._others
                 if WINDOW in choices:
                     choices[BOTH] = near[:1].expand_as(full), 2 * self._others + self._window
             letters = sorted(choices, key=lambda letter: choices[letter][1])
-            results, size = torch.stack([choices[letter][0] for letter in letters]), full[0].norm(dim=-1)
+            results, size = (
+                torch.stack([choices[letter][0] for letter in letters]),
+                full[0].norm(dim=-1),
+            )
             good = torch.stack(list(map(self._error, letters, results - full))) < threshold * size
             good[letters.index(FULL)] = True
             picked = good.int().argmax(0)
             rows.append("".join(letters[at] for at in picked.tolist()))
             output, fresh = results[picked, :, blocks].transpose(0, 1), full - windowed
             for block, letter in enumerate(rows[-1]):
-                spent += choices[letter][1] + (float(owed[block]) if letter in (WINDOW, BOTH) else 0)
+                spent += choices[letter][1] + (
+                    float(owed[block]) if letter in (WINDOW, BOTH) else 0
+                )
                 if letter in (FULL, SHARE):
                     residual[:, block] = fresh[:, block] if letter == FULL else fresh[0, block]
-                    owed[block] = self._window * (sides if letter == FULL else 1)
+                    owed[block] = self._window * (branches if letter == FULL else 1)
                 elif letter != REUSE:
                     owed[block] = 0
-            plain += sides * len(blocks)
+            plain += branches * len(blocks)
         return rows, 1 - spent / plain
 
     def plan(self, threshold: float, saving: float) -> tuple[AttentionPlan, float, list[str]]:
         """The plan, its threshold and notices. A `saving` above 0 is used in place of the threshold."""
         threshold, recorder = self.threshold_for(saving) if saving else threshold, self._recorder
         rows, expected = self.choose(threshold)
-        short = [f"No threshold saves {saving:.0%}. Text, sound and references always attend in full."]
+        short = [
+            f"No threshold saves {saving:.0%}. Text, sound and references always attend in full."
+        ]
         plan = AttentionPlan(recorder.setup, recorder.grid, recorder.share, tuple(rows))
         return plan, threshold, [*recorder.notices, *short * (expected < saving)]
 

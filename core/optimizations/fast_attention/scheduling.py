@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ...attention.window import box_of
 from ...base.model_call import NEGATIVE, POSITIVE, ModelCall
 from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, AttentionPlan, Rows
-from ...attention.window import box_of
 
 STORES, METHODS = ("auto", "device", "ram"), ("windows", "adaptive")
 
@@ -46,7 +46,9 @@ class Task(NamedTuple):
     """The share of the full work under which the block's windows make up for their residuals."""
 
     def without_window(self) -> "Task":
-        return self._replace(choice={WINDOW: FULL, BOTH: SHARE}.get(self.choice, self.choice), keeps_residual=False)
+        return self._replace(
+            choice={WINDOW: FULL, BOTH: SHARE}.get(self.choice, self.choice), keeps_residual=False
+        )
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,11 @@ def _tasks(choices: Sequence[str], lends: bool) -> list[Task]:
         plain.count(WINDOW),
         sum(own == FULL and one.keeps_residual for own, one in zip(plain, found, strict=True)),
     )
-    return [one._replace(pays_under=windows / (windows + refreshes)) for one in found] if refreshes else found
+    return (
+        [one._replace(pays_under=windows / (windows + refreshes)) for one in found]
+        if refreshes
+        else found
+    )
 
 
 class Orders:
@@ -84,7 +90,10 @@ class Orders:
         self._window, self._room, self._company = window, room, company
         blocks = {block: "".join(choices) for block, choices in enumerate(zip(*rows, strict=True))}
         if not guided:
-            blocks = {block: own.replace(SHARE, FULL).replace(BOTH, WINDOW) for block, own in blocks.items()}
+            blocks = {
+                block: own.replace(SHARE, FULL).replace(BOTH, WINDOW)
+                for block, own in blocks.items()
+            }
         self._blocks = {block: own for block, own in blocks.items() if set(own) != {FULL}}
         self._tasks = {block: _tasks(own, guided) for block, own in self._blocks.items()}
         self._leaders: dict[tuple[int, int], int] = {}
@@ -95,7 +104,7 @@ class Orders:
         """Whether any attention is not full."""
         return bool(self._blocks)
 
-    def needs(self, size: int, windows: int) -> int:
+    def constraints(self, size: int, windows: int) -> int:
         """The bytes for all conditionings, if the picture's part of one attention's result has `size`."""
         each = max(size * self._company, 1)
         return each * min(int(self._room // each), windows * sum(map(self._tensors, self._blocks)))
@@ -103,15 +112,19 @@ class Orders:
     def issue(self, call: ModelCall, size: int, in_ram: bool) -> Order:
         self._admitted = {key: old for key, old in self._admitted.items() if key in call.live}
         if call.key not in self._admitted:
-            self._admitted[call.key] = self._admit(call.grid, size, len(call.sides))
-        if call.sides == POSITIVE:
-            self._leaders.setdefault((call.turn, call.place), call.key)
-        leader = self._leaders.get((call.turn, call.place)) if call.sides == NEGATIVE else None
+            self._admitted[call.key] = self._admit(call.grid, size, len(call.branches))
+        if call.branches == POSITIVE:
+            self._leaders.setdefault((call.evaluation, call.place), call.key)
+        leader = (
+            self._leaders.get((call.evaluation, call.place)) if call.branches == NEGATIVE else None
+        )
         tasks = {block: self._tasks[block][call.step] for block in self._admitted[call.key][0]}
         return Order(call, leader, self._window, in_ram or call.spills, tasks)
 
     def _tensors(self, block: int) -> int:
-        return sum(bool(set(self._blocks[block]) & some) for some in ({WINDOW, BOTH}, {REUSE, SHARE, BOTH}))
+        return sum(
+            bool(set(self._blocks[block]) & some) for some in ({WINDOW, BOTH}, {REUSE, SHARE, BOTH})
+        )
 
     def _admit(self, grid: tuple[int, ...], size: int, conditionings: int) -> tuple[list[int], int]:
         """The blocks that save the most for their bytes come first."""
@@ -121,9 +134,13 @@ class Orders:
         if 2 * math.prod(box_of(grid, self._window)) > math.prod(grid) and all(
             set(own) <= {FULL, WINDOW} for own in self._blocks.values()
         ):
-            self.notices["The picture has too few tokens for a window to save work."], wanted = None, []
+            self.notices["The picture has too few tokens for a window to save work."], wanted = (
+                None,
+                [],
+            )
         for block in sorted(
-            wanted, key=lambda block: -len(self._blocks[block].replace(FULL, "")) / self._tensors(block)
+            wanted,
+            key=lambda block: -len(self._blocks[block].replace(FULL, "")) / self._tensors(block),
         ):
             if held + size * self._tensors(block) <= room:
                 held += size * self._tensors(block)

@@ -8,25 +8,29 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ...base.errors import NotApplicable
+from ...base.notices import Report
+from ...comm.layout import Layout
+from ...runtime.optimization import Optimization, Predict, Requirements
 from .budget import Budget, affordable, fewest
 from .forecaster import Forecaster
 from .pacing import Pacing
 from .plan import Plan
 from .spacing import usual_pace
 from .velocity import flow_time
-from ...comm.layout import Layout
-from ...base.errors import Unsuited
-from ...runtime.optimization import Offer, Predict, Summary, Technique
 
 if TYPE_CHECKING:  # its node imports this file when ComfyUI starts
     from ...runtime.workload import Workload
 
 _POOR = 0.7  # the median error at which fewer steps tend to do as well
 _LITTLE = 4 / 3  # below this speed-up the report says why
-_NOISY_MOST, _NOISY_FEWEST = 1.6, 14  # the speed-up and the computed steps with which fresh noise is allowed for
+_NOISY_MOST, _NOISY_FEWEST = (
+    1.6,
+    14,
+)  # the speed-up and the computed steps with which fresh noise is allowed for
 
 
-class CallCache(Technique):
+class CallCache(Optimization):
     """Forecasts the model calls that its pacing leaves out."""
 
     name, unused, predicts = "cache", "skipped nothing", True
@@ -42,12 +46,14 @@ class CallCache(Technique):
     def predict(self, x: Tensor, sigma: float, regime: Hashable, model: Predict) -> Tensor:
         return self._forecaster.predict(x, sigma, regime, model)
 
-    def summary(self, layout: Layout, accounts: Sequence[Any]) -> Summary:
+    def summary(self, layout: Layout, all_stats: Sequence[Any]) -> Report:
         calls, computed = self._pacing.calls, self._pacing.computed
         errors = [self._forecaster.errors.get(step, math.nan) for step in range(self._steps)]
         figures = {
             "steps": self._steps,
-            "skipped_steps": [step for step in range(self._steps) if step not in self._forecaster.errors],
+            "skipped_steps": [
+                step for step in range(self._steps) if step not in self._forecaster.errors
+            ],
             "calls": calls,
             "computed_calls": computed,
             "speedup": calls / computed if computed else 1.0,
@@ -55,8 +61,10 @@ class CallCache(Technique):
         }
         notices = []
         if self._forecaster.has_unlike_calls:
-            notices.append("The sampler makes unlike calls at one sigma, as for tiles. Apply DBCache tells them apart.")
-        return f"computed {computed} of {calls} model calls", notices, figures
+            notices.append(
+                "The sampler makes unlike calls at one sigma, as for tiles. Apply DBCache tells them apart."
+            )
+        return Report(f"computed {computed} of {calls} model calls", notices, figures)
 
 
 @dataclass(frozen=True)
@@ -80,17 +88,19 @@ class AutoCache(CallCache):
             try:
                 pace, self._notices = settings.plan.pace(setup)
                 self._speedup = settings.plan.speedup
-            except Unsuited as error:
-                self._notices = [f"The plan was not used, because {error}. Tune Cache makes one for this run."]
+            except NotApplicable as error:
+                self._notices = [
+                    f"The plan was not used, because {error}. Tune Cache makes one for this run."
+                ]
         self._planned = pace is not None
         times = [flow_time(sigma, workload.flow) for sigma in setup.sigmas]
         count = max(affordable(setup.steps, self._speedup), fewest(setup.steps))
         self._budget = Budget(pace or usual_pace(times, count), self._speedup, self._planned)
         super().__init__(self._budget, workload)
-        self.offer = Offer(max(setup.steps, 1) / max(count, 1))
+        self.requirements = Requirements(max(setup.steps, 1) / max(count, 1))
 
-    def summary(self, layout: Layout, accounts: Sequence[Any]) -> Summary:
-        line, notices, figures = super().summary(layout, accounts)
+    def summary(self, layout: Layout, all_stats: Sequence[Any]) -> Report:
+        line, notices, figures = super().summary(layout, all_stats)
         speedup = figures["speedup"]
         notices = [*self._notices, *(notices or self._why_slower(speedup))]
         line += f"{' by the plan' if self._planned else ''}, {speedup:.2f}x"
@@ -108,8 +118,10 @@ class AutoCache(CallCache):
             )
         if speedup < _LITTLE and not notices:
             fix = "Tune it for a higher speed-up" if self._planned else "Raise speedup"
-            figures["advice"] = f"Little was saved, since {self._speedup:.3g}x was asked of {self._steps} steps. {fix}."
-        return line, notices, figures
+            figures["advice"] = (
+                f"Little was saved, since {self._speedup:.3g}x was asked of {self._steps} steps. {fix}."
+            )
+        return Report(line, notices, figures)
 
     def _why_slower(self, speedup: float) -> list[str]:
         calls, steps = self._budget.calls, self._steps
@@ -119,7 +131,9 @@ class AutoCache(CallCache):
                 "Parallel Config speeds up every step, and Apply DBPrune skips parts of one."
             ]
         if self._budget.computed > max(calls / (0.9 * self._speedup), calls / self._speedup + 1):
-            return ["More was computed than asked, because prompts, controls or sizes change during the run."]
+            return [
+                "More was computed than asked, because prompts, controls or sizes change during the run."
+            ]
         return []
 
     def _allows_for_noise(self, speedup: float) -> bool:

@@ -9,10 +9,18 @@ import numpy as np
 from .pacing import Call, Miss
 from .spacing import Vector, cheapest
 
-_TOLERANCE = 0.9  # of the speed-up asked for; the rest is for rounding up, and a reserve for rough stretches
-_USUAL, _HARMLESS = 2.0, 0.05  # an error is usual up to so many times the median, or up to this share of the velocity
+_TOLERANCE = (
+    0.9  # of the speed-up asked for; the rest is for rounding up, and a reserve for rough stretches
+)
+_USUAL, _HARMLESS = (
+    2.0,
+    0.05,
+)  # an error is usual up to so many times the median, or up to this share of the velocity
 _WILD = 0.4  # an error of this share of the velocity spends the reserve
-_MOST_WEIGHT, _FADE = 2.5, 2.0  # a rough stretch counts up to so many times its length, fading over so many strides
+_MOST_WEIGHT, _FADE = (
+    2.5,
+    2.0,
+)  # a rough stretch counts up to so many times its length, fading over so many strides
 _HORIZON = 6  # strides that are fitted to whole calls together
 
 
@@ -35,7 +43,10 @@ def _stride(widths: Vector, budget: int) -> int:
     if budget > _HORIZON:  # strides are equal, but a call that is wider is one by itself
         beyond = np.sort(widths).cumsum()[::-1][:budget]
         covered = np.minimum(1, widths / ((beyond / np.arange(budget, 0, -1)).min() or 1)).cumsum()
-        widths, budget = widths[: max(_HORIZON, 1 + int(np.abs(covered - _HORIZON).argmin()))], _HORIZON
+        widths, budget = (
+            widths[: max(_HORIZON, 1 + int(np.abs(covered - _HORIZON).argmin()))],
+            _HORIZON,
+        )
     places = np.concatenate([[0], widths.cumsum()])
     return cheapest((places - places[:, None]) ** 3, budget)[1]  # as a line's error
 
@@ -45,7 +56,12 @@ class Budget:
 
     def __init__(self, pace: Sequence[float], speedup: float, planned: bool = False) -> None:
         """A `planned` pace is kept to as it is, with no more calls for rough stretches."""
-        self._pace, self._speedup, self._planned, self._steps = pace, speedup, planned, len(pace) - 1
+        self._pace, self._speedup, self._planned, self._steps = (
+            pace,
+            speedup,
+            planned,
+            len(pace) - 1,
+        )
         self._fewest = 1 if planned and self._steps > 3 else fewest(self._steps)
         self.limited = round(self._steps / speedup) < self._fewest
         self.calls = self.computed = self._wait = 0
@@ -69,18 +85,29 @@ class Budget:
         last = self._steps - 1
         rate = self.calls / position if position >= 1 else 1
         self.calls, self.computed = self.calls + 1, self.computed + 1
-        ahead = 0 if position >= last else max(1, round((last - position) * rate), last + 1 - self.calls)
-        places = np.interp([*np.linspace(position, last, ahead + 1), last + 1], range(last + 2), self._pace)
+        ahead = (
+            0
+            if position >= last
+            else max(1, round((last - position) * rate), last + 1 - self.calls)
+        )
+        places = np.interp(
+            [*np.linspace(position, last, ahead + 1), last + 1], range(last + 2), self._pace
+        )
         weight = 1.0 if self._planned else self._roughness(float(places[0]), error)
         self._rough |= weight > 1.1 or (error > _WILD and not self._planned)
 
-        left = max(affordable(self.calls + ahead, self._speedup, self._rough), self._fewest) - self.computed
+        left = (
+            max(affordable(self.calls + ahead, self._speedup, self._rough), self._fewest)
+            - self.computed
+        )
         if left < 1 or not ahead:
             self._wait = 0 if left > 0 else max(ahead + round(rate) - 1, round(self._speedup) - 1)
         else:
             widths = np.abs(np.diff(places))
             strides = (left + 1) * (widths.cumsum() - widths) / (widths.sum() or 1)
-            self._wait = _stride(widths * (1 + (weight - 1) * np.exp(-strides / _FADE)), left + 1) - 1
+            self._wait = (
+                _stride(widths * (1 + (weight - 1) * np.exp(-strides / _FADE)), left + 1) - 1
+            )
 
     def _roughness(self, place: float, error: float) -> float:
         """How many times shorter strides should be here.

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ...base.model_call import is_another_latent
+from ...base.schedule import Schedule, same_sigma
 from ...runtime.optimization import Predict
 from .noise import FreshNoise
 from .pacing import Call, Pacing, Repair
-from ...base.schedule import Schedule, same_sigma
 from .spacing import clock
 from .stepping import Stepping
 from .velocity import Velocities, flow_time
@@ -86,17 +86,23 @@ class Forecaster:
         if not self._stepping.is_like_euler:
             self._noise.measure(x, sigma)
         call = self._call(sigma, position)
-        self.can_centre &= call.position == self._stepping.calls  # the weights of other calls are unknown
+        self.can_centre &= (
+            call.position == self._stepping.calls
+        )  # the weights of other calls are unknown
         if call.repair is not Repair.CENTRING or not self.can_centre:
             self._noise.forget()
         return replace(call, repair=self._repair())
 
     def _call(self, sigma: float, position: float) -> Call:
-        if self._stepping.is_like_euler and position != int(position):  # it tells the model another sigma than its own
+        if self._stepping.is_like_euler and position != int(
+            position
+        ):  # it tells the model another sigma than its own
             position = min(self._stepping.calls, self._schedule.steps - 1)
             sigma = self._schedule.sigmas[int(position)]
         place = float(np.interp(position, range(len(self._clock)), self._clock))
-        return Call(position, flow_time(sigma, self._workload.flow), place, self._repair(), self.adds_noise)
+        return Call(
+            position, flow_time(sigma, self._workload.flow), place, self._repair(), self.adds_noise
+        )
 
     def _repair(self) -> Repair:
         if self._stepping.takes_corrections:
@@ -104,7 +110,9 @@ class Forecaster:
         return Repair.CENTRING if self.adds_noise and self.can_centre else Repair.NONE
 
     def _may_forecast(self, call: Call) -> bool:
-        return bool(self._velocities) and not self.has_unlike_calls and not self._pacing.is_due(call)
+        return (
+            bool(self._velocities) and not self.has_unlike_calls and not self._pacing.is_due(call)
+        )
 
     def _continues(self, x: Tensor, sigma: float, call: Call, regime: Hashable) -> bool:
         previous, self._previous = self._previous, _Previous(x, sigma, call, regime)
@@ -112,7 +120,9 @@ class Forecaster:
             return False
         is_alike = x.shape == previous.x.shape and regime == previous.regime
         is_repeated = same_sigma(sigma, previous.sigma)
-        is_alike = is_alike and not (is_repeated and is_another_latent(x, previous.x))  # a tile, or new noise
+        is_alike = is_alike and not (
+            is_repeated and is_another_latent(x, previous.x)
+        )  # a tile, or new noise
         if is_repeated and self._pacing.calls == 1:
             self.has_unlike_calls = not is_alike
         return is_alike and not self._breaks(previous, sigma, call, regime)
@@ -124,7 +134,9 @@ class Forecaster:
         return regime != previous.regime or has_risen or has_gone_back or sigma <= 0
 
     def _end_stretch(self) -> None:
-        self._velocities = Velocities(self._workload.flow, self._workload.streams, self._workload.mask)
+        self._velocities = Velocities(
+            self._workload.flow, self._workload.streams, self._workload.mask
+        )
         self._noise.forget()
         self._pacing.end_stretch()
 
@@ -140,14 +152,20 @@ class Forecaster:
         if self._noise.is_pending:
             x, sigma = self._noise.centre(x, sigma, next_sigma)
         denoised = model(x, sigma)
-        is_at_rest = sigma <= 0 or torch.equal(denoised[0], x)  # as when guidance leaves out the first steps
+        is_at_rest = sigma <= 0 or torch.equal(
+            denoised[0], x
+        )  # as when guidance leaves out the first steps
         if is_at_rest or not self._velocities.fits(denoised):
             self._end_stretch()
         if not (is_at_rest or self.has_unlike_calls):
-            denoised = self._noise.mend(self._velocities.observe(x, sigma, call, denoised, next_sigma))
+            denoised = self._noise.mend(
+                self._velocities.observe(x, sigma, call, denoised, next_sigma)
+            )
         miss = self._velocities.miss
         self._pacing.spend(call, miss)
-        self.errors[min(int(call.position), self._schedule.steps - 1)] = miss.errors.max() if miss else math.nan
+        self.errors[min(int(call.position), self._schedule.steps - 1)] = (
+            miss.errors.max() if miss else math.nan
+        )
         return denoised
 
     def _next_sigma(self, call: Call) -> float:

@@ -49,14 +49,20 @@ class FreshNoise:
         level = self._level(sigma)
         if self._last and self._last[0].shape == x.shape and 0 < level < math.inf:
             noise, picture, before = self._last
-            kept = float(((self._scaled(x, sigma) - picture) * noise).sum() / noise.square().sum()) * before / level
+            kept = (
+                float(((self._scaled(x, sigma) - picture) * noise).sum() / noise.square().sum())
+                * before
+                / level
+            )
             self._renewed -= math.log(max(_LEAST_KEPT, kept))
             self._fallen -= math.log(max(_LEAST_KEPT, level / before))
 
     def remember(self, x: Tensor, sigma: float, given: Tensor) -> None:
         """`given` is the prediction that the sampler gets."""
         level = self._level(sigma)
-        self._last = (self._scaled(x, sigma) - given, given.clone(), level) if 0 < level < math.inf else None
+        self._last = (
+            (self._scaled(x, sigma) - given, given.clone(), level) if 0 < level < math.inf else None
+        )
 
     def skip(self, x: Tensor, sigma: float, next_sigma: float, stand_in: Tensor) -> None:
         self._add(x, sigma, next_sigma)
@@ -73,7 +79,11 @@ class FreshNoise:
 
     def mend(self, denoised: Tensor) -> Tensor:
         """What the sampler should get, for it to end up as if it had had `denoised` in the skipped steps too."""
-        mended = (self._weight * denoised - self._stand_ins) / self._share if self.is_pending else denoised
+        mended = (
+            (self._weight * denoised - self._stand_ins) / self._share
+            if self.is_pending
+            else denoised
+        )
         self.forget()
         return mended
 
@@ -85,9 +95,19 @@ class FreshNoise:
         kept = math.pow(next_level / level, max(self.eta, 0))
         old = kept * next_level / level
         share = self._share = 1 - old
-        self._latents, self._stand_ins = old * self._latents + share * self._scaled(x, sigma), old * self._stand_ins
-        self._variance = old**2 * self._variance + 2 * old * share * level * self._covariance + (share * level) ** 2
-        self._weight, self._covariance = old * self._weight + share, kept * (old * self._covariance + share * level)
+        self._latents, self._stand_ins = (
+            old * self._latents + share * self._scaled(x, sigma),
+            old * self._stand_ins,
+        )
+        self._variance = (
+            old**2 * self._variance
+            + 2 * old * share * level * self._covariance
+            + (share * level) ** 2
+        )
+        self._weight, self._covariance = (
+            old * self._weight + share,
+            kept * (old * self._covariance + share * level),
+        )
 
     def _level(self, sigma: float) -> float:
         return sigma if not self._flow else sigma / (1 - sigma) if sigma < 1 else math.inf

@@ -18,8 +18,12 @@ class Plan:
     def __post_init__(self) -> None:
         self.setup.check()
         last = self.setup.steps - 1
-        if [*self.computed[:1]] != [0] or any(a >= b for a, b in pairwise([*self.computed, last + 1])):
-            raise ValueError(f"A plan's computed steps must rise from 0 to at most {last}, its last step.")
+        if [*self.computed[:1]] != [0] or any(
+            a >= b for a, b in pairwise([*self.computed, last + 1])
+        ):
+            raise ValueError(
+                f"A plan's computed steps must rise from 0 to at most {last}, its last step."
+            )
 
     @property
     def speedup(self) -> float:
@@ -28,7 +32,9 @@ class Plan:
     def pace(self, run: Setup) -> tuple[list[float], list[str]]:
         """For each sigma of `run`, how many of the plan's strides lie above it; and notices."""
         own, notices = self.setup, self.setup.suits(run)
-        return np.interp(run.sigmas, own.sigmas[::-1], pace_of(self.computed, own.steps)[::-1]).tolist(), notices
+        return np.interp(
+            run.sigmas, own.sigmas[::-1], pace_of(self.computed, own.steps)[::-1]
+        ).tolist(), notices
 
     def to_json(self) -> str:
         """Version 1, which every release reads, must compute the last step."""
@@ -39,5 +45,7 @@ class Plan:
     def from_json(text: str) -> "Plan":
         setup, fields = read(text)
         if "attention" in fields and "computed" not in fields:
-            raise ValueError("This plan is from Calibrate Attention. Give it to Apply Fast Attention.")
+            raise ValueError(
+                "This plan is from Calibrate Attention. Give it to Apply Fast Attention."
+            )
         return Plan(setup, numbers("computed", fields.get("computed"), whole=True))

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.notices import Report
 from ...base.schedule import Schedule
+from ...comm.layout import Layout
+from ...runtime.optimization import Optimization, Predict
+from ...runtime.workload import Workload
 from .search import Tracks, sample_of
 from .stepping import Stepping
 from .velocity import velocity
-from ...comm.layout import Layout
-from ...runtime.optimization import Predict, Summary, Technique
-from ...runtime.workload import Workload
 
 
 @dataclass
@@ -25,15 +26,24 @@ class Tape:
 
     def tracks(self) -> Tracks:
         if not self.seen:
-            raise ValueError("The sampler made no prediction that Auto Cache could forecast, so nothing can be tuned.")
-        steps = [self.seen[min(self.seen, key=lambda at: abs(at - step))] for step in range(self.workload.setup.steps)]
-        velocities, pictures = (list(map(torch.stack, zip(*kind, strict=True))) for kind in zip(*steps, strict=True))
+            raise ValueError(
+                "The sampler made no prediction that Auto Cache could forecast, so nothing can be tuned."
+            )
+        steps = [
+            self.seen[min(self.seen, key=lambda at: abs(at - step))]
+            for step in range(self.workload.setup.steps)
+        ]
+        velocities, pictures = (
+            list(map(torch.stack, zip(*kind, strict=True))) for kind in zip(*steps, strict=True)
+        )
         if not all(track.isfinite().all() for track in pictures):
-            raise ValueError("The plain run gives NaN or infinite values, so there is nothing to tune for.")
+            raise ValueError(
+                "The plain run gives NaN or infinite values, so there is nothing to tune for."
+            )
         return Tracks(velocities, pictures, self.is_like_euler)
 
 
-class Recording(Technique):
+class Recording(Optimization):
     name, predicts = "cache", True
 
     def __init__(self, settings: Tape, workload: Workload) -> None:
@@ -53,5 +63,5 @@ class Recording(Technique):
             self._tape.seen[step] = [sample_of(value, workload.streams) for value in values]
         return denoised
 
-    def summary(self, layout: Layout, accounts: Sequence[Any]) -> Summary:
-        return f"recorded {len(self._tape.seen)} steps", [], {}
+    def summary(self, layout: Layout, all_stats: Sequence[Any]) -> Report:
+        return Report(f"recorded {len(self._tape.seen)} steps", [], {})

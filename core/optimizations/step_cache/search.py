@@ -17,7 +17,11 @@ from .velocity import HOLD_BELOW, extrapolation, interpolation
 
 Steps = tuple[int, ...]
 _SAMPLES = 1 << 16  # of each stream's numbers are recorded
-_FEEDBACK = 0.3, 0.0, 3.0  # how much an error counts for each computed step that it enters, beside the final latent's
+_FEEDBACK = (
+    0.3,
+    0.0,
+    3.0,
+)  # how much an error counts for each computed step that it enters, beside the final latent's
 
 
 @dataclass(frozen=True)
@@ -31,30 +35,51 @@ class Tracks:
 
 def sample_of(latent: Tensor, streams: Sequence[int]) -> list[Tensor]:
     """The same scattered numbers of each stream in every call."""
-    parts = [part.flatten() for part in (latent.split(list(streams), -1) if streams else [latent]) if part.numel()]
+    parts = [
+        part.flatten()
+        for part in (latent.split(list(streams), -1) if streams else [latent])
+        if part.numel()
+    ]
     generator = torch.Generator().manual_seed(0)
-    picks = [torch.randint(len(p), (_SAMPLES,), generator=generator) if len(p) > _SAMPLES else ... for p in parts]
+    picks = [
+        torch.randint(len(p), (_SAMPLES,), generator=generator) if len(p) > _SAMPLES else ...
+        for p in parts
+    ]
     return [part[pick].float().cpu() for part, pick in zip(parts, picks, strict=True)]
 
 
 def _condensed(tracks: Sequence[Tensor], sizes: Sequence[Tensor]) -> Vector:
     """`[steps, steps]` with the inner products of the tracks' steps, in which each track weighs the same."""
-    scaled = [track.double() / size.clamp_min(1e-12) for track, size in zip(tracks, sizes, strict=True)]
-    strengths, axes = np.linalg.eigh(torch.stack([track @ track.T for track in scaled]).sum(0).numpy())
+    scaled = [
+        track.double() / size.clamp_min(1e-12) for track, size in zip(tracks, sizes, strict=True)
+    ]
+    strengths, axes = np.linalg.eigh(
+        torch.stack([track @ track.T for track in scaled]).sum(0).numpy()
+    )
     return np.asarray(axes * np.sqrt(strengths.clip(0)))
 
 
 class Replay:
     def __init__(
-        self, times: Sequence[float], velocities: Sequence[Tensor], pictures: Sequence[Tensor], corrects: bool
+        self,
+        times: Sequence[float],
+        velocities: Sequence[Tensor],
+        pictures: Sequence[Tensor],
+        corrects: bool,
     ) -> None:
         """Each of the tensors is `[steps, numbers]`, for one stream of one run."""
         sizes = [track.double().norm() for track in velocities]
         self._times, self._places = times, clock(times)
-        self._velocities, self._pictures = _condensed(velocities, sizes), _condensed(pictures, sizes)
+        self._velocities, self._pictures = (
+            _condensed(velocities, sizes),
+            _condensed(pictures, sizes),
+        )
         moves = np.linalg.norm(np.diff(self._pictures, axis=0), axis=1) / times[1:-1]
         turns = np.linalg.norm(np.diff(self._velocities, axis=0), axis=1)
-        self._corrects, self._holds = corrects, not corrects and np.median(moves - HOLD_BELOW * turns) < 0
+        self._corrects, self._holds = (
+            corrects,
+            not corrects and np.median(moves - HOLD_BELOW * turns) < 0,
+        )
         self._drift = cache(self._stretch)
 
     def proposals(self, count: int, poll: Callable[[], None]) -> list[Steps]:
@@ -76,14 +101,19 @@ class Replay:
         return steps
 
     def _cost(self, steps: Steps, feedback: float) -> float:
-        drifts = np.array([self._drift(steps[max(0, end - 2) : end + 1]) for end in range(1, len(steps))])
+        drifts = np.array(
+            [self._drift(steps[max(0, end - 2) : end + 1]) for end in range(1, len(steps))]
+        )
         after = drifts[:, 1].cumsum(0)  # each computed step, which has mended what it could
         entering = after - drifts[:, 1] + drifts[:, 0]
         return float(np.square(after[-1]).sum() + feedback * np.square(entering).sum())
 
     def _stretch(self, steps: Steps) -> Vector:
         """How far the skips between the last two of `steps` move the latent, before and after the correction."""
-        places, known = [self._places[step] for step in steps], self._velocities.take(steps, 0, mode="clip")
+        places, known = (
+            [self._places[step] for step in steps],
+            self._velocities.take(steps, 0, mode="clip"),
+        )
         corrects = self._corrects and steps[-1] < len(self._velocities)
         drift = np.zeros((2, known.shape[1]))
         for step in range(steps[-2] + 1, steps[-1]):

@@ -15,8 +15,13 @@ _PURE = 0.999  # a run that starts above this starts from pure noise
 # there. Any other starts from a guess, whose error grows as the picture fades.
 _FROM_PURE_NOISE, _FROM_A_GUESS = (0.3, 0.25), (0.01, 0.5)
 _BLIND = 1.5  # a first stride from such a guess costs so much more, since it has no slope to follow
-_UNCORRECTED, _LARGE = 3.0, 0.04  # and the last so much more if the last step is large, since that makes the picture
-_GENEROUS = 0.6  # with a budget above this share of the steps, such a guess is followed by a second at once
+_UNCORRECTED, _LARGE = (
+    3.0,
+    0.04,
+)  # and the last so much more if the last step is large, since that makes the picture
+_GENEROUS = (
+    0.6  # with a budget above this share of the steps, such a guess is followed by a second at once
+)
 _FINEST = 200  # steps; a longer run is paced as one of this length
 
 
@@ -28,7 +33,9 @@ def clock(times: Sequence[float]) -> list[float]:
     faint, by_steps = _FROM_PURE_NOISE if times[0] > _PURE else _FROM_A_GUESS
     seen = np.log((1 - np.asarray(times, float)).clip(0) + faint)
     travelled = np.abs(np.diff(seen, prepend=seen[0])).cumsum()
-    places = (1 - by_steps) * travelled / (travelled[-1] or 1) + by_steps * np.linspace(0, 1, len(times))
+    places = (1 - by_steps) * travelled / (travelled[-1] or 1) + by_steps * np.linspace(
+        0, 1, len(times)
+    )
     return list(map(float, places))
 
 

@@ -46,7 +46,10 @@ class Stepping:
         """Whether the sampler usually stays near Euler's steps, and has not just done something else."""
         if not self._deviations:
             return True
-        return statistics.median(self._deviations) <= _USUAL_DEVIATION and self._deviations[-1] <= _MOST_DEVIATION
+        return (
+            statistics.median(self._deviations) <= _USUAL_DEVIATION
+            and self._deviations[-1] <= _MOST_DEVIATION
+        )
 
     @property
     def takes_corrections(self) -> bool:
@@ -62,7 +65,9 @@ class Stepping:
         if step is None or step.end.shape != x.shape or is_at_another_step:
             self._deviations.append(math.inf)
             return
-        lengths = torch.stack([self._length(part) for part in (x - step.end, step.end, step.velocity, step.turn)])
+        lengths = torch.stack(
+            [self._length(part) for part in (x - step.end, step.end, step.velocity, step.turn)]
+        )
         distance, whole, speed, turn = lengths.tolist()
         distance = max(distance - self._rounding * whole, 0)
         length = max(step.size * speed, _NEAR_ENOUGH * whole)
@@ -79,7 +84,9 @@ class Stepping:
             velocity = (x - denoised) / sigma
             is_alike = before is not None and before.velocity.shape == x.shape
             turn = velocity - (before.velocity if before and is_alike else velocity)
-            self._expected = _EulerStep(x + (next_sigma - sigma) * velocity, velocity, abs(next_sigma - sigma), turn)
+            self._expected = _EulerStep(
+                x + (next_sigma - sigma) * velocity, velocity, abs(next_sigma - sigma), turn
+            )
         self.calls += 1
 
     def _length(self, values: Tensor) -> Tensor:

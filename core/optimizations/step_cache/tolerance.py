@@ -15,16 +15,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .pacing import Call, Miss, Repair
 from ...base.schedule import same_sigma
+from .pacing import Call, Miss, Repair
 from .spacing import Vector
 
 _LEFT_BY_A_CORRECTION = 0.6  # of a stride's drift
 _AT_THE_END = 2.5  # a stride that ends the run counts so many times, since no later call can measure or smooth it
 _JITTER = 0.4  # errors that follow no slope partly cancel, and count by this share
-_EAGERNESS = 1.25  # times its even share that a stride may spend, since whole steps seldom use a share up
-_LONGEST = 0.16  # the share of the run that a stride may skip, or half as much where no slope comes true
-_STEEPEST_FALL = 4  # once the noise has fallen so many times, the velocity is no longer like the stride's first
+_EAGERNESS = (
+    1.25  # times its even share that a stride may spend, since whole steps seldom use a share up
+)
+_LONGEST = (
+    0.16  # the share of the run that a stride may skip, or half as much where no slope comes true
+)
+_STEEPEST_FALL = (
+    4  # once the noise has fallen so many times, the velocity is no longer like the stride's first
+)
 _FAINT_NOISE = 0.07  # below this time, steps are too small for that to matter
 
 
@@ -64,7 +70,9 @@ class Tolerance:
         self._steps = len(times) - 1
         self._weights = np.abs(np.diff(times)) * [sensitivity(min(time, 1)) for time in times[:-1]]
         share = min(self._weights.sum() / _WHOLE_SCHEDULE, 1)
-        self._allowed = 10 ** (-decibels / 20) * math.sqrt(share)  # the stages' errors are unrelated, so squares add up
+        self._allowed = 10 ** (-decibels / 20) * math.sqrt(
+            share
+        )  # the stages' errors are unrelated, so squares add up
         self._spent: Vector = np.zeros(1)
         self._points: list[Call] = []
         self._evidence: deque[_Evidence] = deque(maxlen=memory)
@@ -83,7 +91,9 @@ class Tolerance:
         if len(self._evidence) != self._evidence.maxlen:
             return True
         previous = self._skipped[-1] if self._skipped else self._points[0]
-        if same_sigma(call.time, previous.time):  # nothing has shown how such calls differ, so they are treated alike
+        if same_sigma(
+            call.time, previous.time
+        ):  # nothing has shown how such calls differ, so they are treated alike
             return not self._skipped
         if len(self._skipped) >= self._most_skips or self._leaves_the_stride(call):
             return True
@@ -110,7 +120,9 @@ class Tolerance:
         trust = miss.trust if miss and not call.is_noisy else 0
         expected_calls = self._steps * self.calls / (call.position + 1)
         longest = max(round(_LONGEST * expected_calls * (1 + trust) / 2), 1)
-        self._most_skips = min(2 * len(self._skipped) + 1, longest)  # strides start short, and at most double
+        self._most_skips = min(
+            2 * len(self._skipped) + 1, longest
+        )  # strides start short, and at most double
         self._end_stride(call.repair)
         self._points = [call, *self._points[:1]]
 
@@ -123,7 +135,9 @@ class Tolerance:
         """Return whether the call after this one could not say how wrong a forecast for this one was."""
         step = self._step(call)
         next_time = self._times[step + 1]
-        falls_steeply = next_time < self._points[0].time / _STEEPEST_FALL and call.time > _FAINT_NOISE
+        falls_steeply = (
+            next_time < self._points[0].time / _STEEPEST_FALL and call.time > _FAINT_NOISE
+        )
         return next_time > self._times[step] or (falls_steeply and step < self._steps - 1)
 
     def _end_stride(self, repair: Repair) -> None:
@@ -133,20 +147,28 @@ class Tolerance:
 
     def _spent_like(self, drift: Vector) -> Vector:
         """If the number of pictures has changed, each is taken to have drifted as far as the worst."""
-        return self._spent if self._spent.shape == drift.shape else np.full_like(drift, self._spent.max())
+        return (
+            self._spent
+            if self._spent.shape == drift.shape
+            else np.full_like(drift, self._spent.max())
+        )
 
     def _drift(self, skipped: Sequence[Call], repair: Repair) -> Vector:
         """Return how far these forecasts move each picture. A step counts once, however many calls it has."""
         if not self._evidence or not skipped:
             return np.zeros_like(self._spent)
         by_step = {self._step(call): call for call in skipped}
-        drift: Vector = np.sum([self._weights[step] * self._errors(call) for step, call in by_step.items()], axis=0)
+        drift: Vector = np.sum(
+            [self._weights[step] * self._errors(call) for step, call in by_step.items()], axis=0
+        )
         if self._steps - 1 in by_step:
             return _AT_THE_END * drift
         return _LEFT_BY_A_CORRECTION * drift if repair is Repair.CORRECTION else drift
 
     def _errors(self, call: Call) -> Vector:
-        estimates = [evidence.errors_at(self._distances(call), call.is_noisy) for evidence in self._evidence]
+        estimates = [
+            evidence.errors_at(self._distances(call), call.is_noisy) for evidence in self._evidence
+        ]
         worst: Vector = np.max(estimates, axis=0)
         return worst
 

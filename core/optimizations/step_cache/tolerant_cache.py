@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ...base.notices import Report
+from ...comm.layout import Layout
+from ...runtime.optimization import Requirements
+from .auto_cache import CallCache
 from .tolerance import Tolerance
 from .velocity import flow_time
-from ...comm.layout import Layout
-from ...runtime.optimization import Offer, Summary
-from .auto_cache import CallCache
 
 if TYPE_CHECKING:
     from ...runtime.workload import Workload
@@ -25,12 +26,14 @@ class TolerantCache(CallCache):
         times = [flow_time(sigma, workload.flow) for sigma in workload.setup.sigmas]
         self._tolerance = Tolerance(settings, times, _WINDOW_CYCLE if workload.windows_move else 1)
         super().__init__(self._tolerance, workload)
-        self.offer = Offer(min(max(workload.setup.steps / _USUALLY_COMPUTED, 1), _USUAL_GAIN))
+        self.requirements = Requirements(
+            min(max(workload.setup.steps / _USUALLY_COMPUTED, 1), _USUAL_GAIN)
+        )
 
-    def summary(self, layout: Layout, accounts: Sequence[Any]) -> Summary:
-        line, notices, figures = super().summary(layout, accounts)
+    def summary(self, layout: Layout, all_stats: Sequence[Any]) -> Report:
+        line, notices, figures = super().summary(layout, all_stats)
         estimate = self._tolerance.decibels
         figures["tolerance_psnr"] = self._decibels
         figures["estimated_psnr"] = estimate if math.isfinite(estimate) else None
         figures["adds_noise"] = self._forecaster.adds_noise
-        return f"{line}, {figures['speedup']:.2f}x", notices, figures
+        return Report(f"{line}, {figures['speedup']:.2f}x", notices, figures)

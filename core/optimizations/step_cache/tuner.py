@@ -52,7 +52,11 @@ class Tuner:
         """The chosen point, the curve and notices. A `floor` above 0 goes before `speedup`."""
         steps, notices = self._setup.steps, []
         counts = sorted({self._count(one) for one in _CURVE} - {steps}, reverse=True)
-        self._expected = (self._seeds + 1) * steps + 2 * sum(counts) + (2 + 4 * self._seeds) * self._count(speedup)
+        self._expected = (
+            (self._seeds + 1) * steps
+            + 2 * sum(counts)
+            + (2 + 4 * self._seeds) * self._count(speedup)
+        )
         tracks = []
         for seed in range(self._seeds + 1):
             self._advance(steps)
@@ -72,11 +76,19 @@ class Tuner:
         else:
             chosen = self._measure(self._count(speedup), thorough=True)
             if round(steps / speedup) < fewest(steps):
-                notices.append(f"Of {steps} steps {fewest(steps)} must be computed, so {speedup:g}x is out of reach.")
+                notices.append(
+                    f"Of {steps} steps {fewest(steps)} must be computed, so {speedup:g}x is out of reach."
+                )
         if chosen.fewer_steps > chosen.psnr:
-            notices.append(f"Simply running {len(chosen.plan.computed)} steps comes closer than this plan.")
+            notices.append(
+                f"Simply running {len(chosen.plan.computed)} steps comes closer than this plan."
+            )
         self._sampling.progress(self._done, self._done)
-        return chosen, [self._points[count] for count in sorted(self._points, reverse=True)[1:]], notices
+        return (
+            chosen,
+            [self._points[count] for count in sorted(self._points, reverse=True)[1:]],
+            notices,
+        )
 
     def _count(self, speedup: float) -> int:
         return max(round(self._setup.steps / speedup), fewest(self._setup.steps))
@@ -95,10 +107,15 @@ class Tuner:
         known = self._points.get(count)
         if known and (count == self._setup.steps or not thorough):
             return known
-        plans = [Plan(self._setup, steps) for steps in self._replay.proposals(count, lambda: self._advance(0))]
+        plans = [
+            Plan(self._setup, steps)
+            for steps in self._replay.proposals(count, lambda: self._advance(0))
+        ]
         plan, seeds = plans[0], range(self._seeds)
         if thorough and len(plans) > 1:
-            plan = max(plans, key=lambda plan: statistics.fmean(self._score(seed, plan) for seed in seeds))
+            plan = max(
+                plans, key=lambda plan: statistics.fmean(self._score(seed, plan) for seed in seeds)
+            )
         if known is None:
             self._advance(count)
         fewer = known.fewer_steps if known else self._sampling.shortened(self._seeds, count)
@@ -111,7 +128,9 @@ class Tuner:
 
         def holds(count: int) -> bool:
             point = self._measure(count)
-            return point.psnr >= floor and all(self._score(seed, point.plan) >= floor for seed in range(self._seeds))
+            return point.psnr >= floor and all(
+                self._score(seed, point.plan) >= floor for seed in range(self._seeds)
+            )
 
         failing, holding = fewest(self._setup.steps) - 1, self._setup.steps
         while holding - failing > 1:

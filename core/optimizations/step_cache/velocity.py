@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from ...base.extrapolation import REACH, mix, through, weights
-from .pacing import Call, Miss, Repair
 from ...base.schedule import same_sigma
+from .pacing import Call, Miss, Repair
 
 HOLD_BELOW = 0.7  # the last picture stands in where its error is under this share of the velocity's
-_FIRST_TRUST, _BENEFIT = 0.75, 1.25  # in a slope that is untested; a slope that came true by 1 / 1.25 is trusted fully
+_FIRST_TRUST, _BENEFIT = (
+    0.75,
+    1.25,
+)  # in a slope that is untested; a slope that came true by 1 / 1.25 is trusted fully
 # Where forecasts miss by much, as under strong guidance, the model itself pulls the latent back, and a correction on
 # top of that overshoots. It fades out between these errors.
 _CORRECTION_FADES = 0.15, 0.6
@@ -85,13 +88,17 @@ class Velocities:
     def forecast(self, x: Tensor, sigma: float, call: Call) -> Tensor:
         # A flow's last steps are long and bring much fresh noise, so there a velocity does not gain as the time falls.
         time = self._moments[-1].time if call.is_noisy and self._flow else call.time
-        holds = call.repair is not Repair.CORRECTION and (self.miss is None or time > self._holds_above)
+        holds = call.repair is not Repair.CORRECTION and (
+            self.miss is None or time > self._holds_above
+        )
         if holds and self._picture is not None:
             return self._picture.clone()
         self._skipped.append(Moment(call.time, call.place))
         return self._denoised(x, self._expected(call.place, self._trust), sigma)
 
-    def observe(self, x: Tensor, sigma: float, call: Call, denoised: Tensor, next_sigma: float) -> Tensor:
+    def observe(
+        self, x: Tensor, sigma: float, call: Call, denoised: Tensor, next_sigma: float
+    ) -> Tensor:
         """Return what the sampler should get for this computed call."""
         corrects = call.repair is Repair.CORRECTION
         now = Moment(call.time if corrects else flow_time(sigma, self._flow), call.place)
@@ -106,7 +113,9 @@ class Velocities:
         step = flow_time(next_sigma, self._flow) - now.time
         has_a_step = not same_sigma(now.time, now.time + step)
         if corrects and self._skipped and len(apart) == len(self._moments) and has_a_step:
-            shares = correction(moments, self._skipped, step, used, self._trust, self._correction_strength())
+            shares = correction(
+                moments, self._skipped, step, used, self._trust, self._correction_strength()
+            )
             denoised = self._denoised(x, mix(values, shares, x.device), sigma)
         self._moments, self._values, self._skipped = moments[-2:], values[-2:], []
         return denoised
@@ -120,7 +129,9 @@ class Velocities:
         return mix(self._values, shares, self._values[-1].device)
 
     def _denoised(self, x: Tensor, value: Tensor, sigma: float) -> Tensor:
-        return value.mul_(-flow_time(sigma, self._flow)).add_(x, alpha=1 if self._flow else 1 / (1 + sigma))
+        return value.mul_(-flow_time(sigma, self._flow)).add_(
+            x, alpha=1 if self._flow else 1 / (1 + sigma)
+        )
 
     def _judge(self, value: Tensor, denoised: Tensor, now: Moment, may_hold: bool) -> None:
         """Measure the errors, and how much of the slope came true. It waits for the device, once."""
@@ -128,16 +139,24 @@ class Velocities:
         rise = self._expected(now.place, 1.0)[0].sub_(last)
         change = value[0] - last
         missed = torch.sub(change, rise, alpha=self._trust)
-        held = (self._picture[0] - denoised[0]) / now.time if may_hold and self._picture is not None else missed
+        held = (
+            (self._picture[0] - denoised[0]) / now.time
+            if may_hold and self._picture is not None
+            else missed
+        )
         pairs = (value[0], value[0]), (missed, missed), (held, held), (rise, change), (rise, rise)
         products = np.array(torch.stack([self._products(*pair) for pair in pairs]).tolist())
         with np.errstate(all="ignore"):
-            misses, holds, came_true, foreseen = np.where(products[0] == 0, 0, products[1:] / products[0])
+            misses, holds, came_true, foreseen = np.where(
+                products[0] == 0, 0, products[1:] / products[0]
+            )
         if foreseen.sum() > 0:
             self._trust = float(np.clip(_BENEFIT * came_true.sum() / foreseen.sum(), 0, 1))
         line_error, held_error = math.sqrt(misses.mean()), math.sqrt(holds.mean())
         # A velocity's error reaches the picture times the flow time, so near the end it always wins.
-        self._holds_above = now.time * held_error / (HOLD_BELOW * line_error) if line_error else math.inf
+        self._holds_above = (
+            now.time * held_error / (HOLD_BELOW * line_error) if line_error else math.inf
+        )
         self.miss = Miss(np.sqrt(holds if now.time > self._holds_above else misses), self._trust)
 
     def _products(self, first: Tensor, second: Tensor) -> Tensor:
@@ -146,11 +165,18 @@ class Velocities:
         if self._mask is not None and self._mask.shape == both.shape:
             both *= self._mask.to(both)
         streams = both.split(self._streams, -1) if sum(self._streams) == both.shape[-1] else [both]
-        return torch.cat([torch.atleast_2d(stream).flatten(1).sum(1) for stream in streams if stream.numel()])
+        return torch.cat(
+            [torch.atleast_2d(stream).flatten(1).sum(1) for stream in streams if stream.numel()]
+        )
 
 
 def correction(
-    moments: Sequence[Moment], skipped: Sequence[Moment], step: float, used: float, trust: float, strength: float = 1
+    moments: Sequence[Moment],
+    skipped: Sequence[Moment],
+    step: float,
+    used: float,
+    trust: float,
+    strength: float = 1,
 ) -> list[float]:
     """The weights of a velocity that takes its own `step` and also mends the `skipped` steps before the last moment.
 

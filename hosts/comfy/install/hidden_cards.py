@@ -20,7 +20,11 @@ def installed() -> int:
 
 def flags(comfyui: Path) -> list[str]:
     """Those without which this ComfyUI hides cards by itself."""
-    hides = sys.platform == "win32" and _ALL.encode() in (comfyui / "main.py").read_bytes() and installed() > 1
+    hides = (
+        sys.platform == "win32"
+        and _ALL.encode() in (comfyui / "main.py").read_bytes()
+        and installed() > 1
+    )
     return [*_ALL.split(), "--disable-pinned-memory"] * hides
 
 
@@ -28,6 +32,10 @@ def advice(comfyui: Path, seen: int) -> list[str]:
     """For a ComfyUI that sees so many cards."""
     if not 0 < seen < installed():
         return []
-    how = f"with {' '.join(needed)}, and" if (needed := flags(comfyui)) else "without --cuda-device, and"
+    how = (
+        f"with {' '.join(needed)}, and"
+        if (needed := flags(comfyui))
+        else "without --cuda-device, and"
+    )
     found = f"ComfyUI sees {seen} of this machine's {installed()} NVIDIA cards."
     return [f"{found} To use the others, start it {how} without setting CUDA_VISIBLE_DEVICES."]

@@ -18,14 +18,20 @@ def typed_folder(text: str) -> Path:
 
 def find_comfyui(given: str | None = None) -> Path:
     text = (given or os.environ.get("COMFYUI_PATH", "")).strip()
-    if not ((root := typed_folder(text) if text else PACK.parents[1]) / "comfy" / "sd.py").is_file():
+    if not (
+        (root := typed_folder(text) if text else PACK.parents[1]) / "comfy" / "sd.py"
+    ).is_file():
         raise ValueError(f"{root} is not ComfyUI's folder. Name that with --comfyui.")
     return root.resolve()
 
 
 def code() -> str:
     """A digest of all that a rank may run."""
-    sources = sorted(path.relative_to(PACK).parts for top in ("core", "hosts") for path in (PACK / top).rglob("*.py"))
+    sources = sorted(
+        path.relative_to(PACK).parts
+        for top in ("core", "hosts")
+        for path in (PACK / top).rglob("*.py")
+    )
     text = b"".join(PACK.joinpath(*path).read_bytes().replace(b"\r", b"") for path in sources)
     return hashlib.sha256(text).hexdigest()[:8]
 

@@ -20,7 +20,9 @@ def install(comfyui: str) -> Path:
     folder = _custom_nodes(comfyui) / "blockstride"
     clones = (shim.parent for shim in folder.parent.glob("*/blockstride.py"))
     if clone := next((one for one in clones if one.suffix != ".disabled"), None):
-        raise ValueError(f"ComfyUI already loads Blockstride from {clone}. Use that, or move it away first.")
+        raise ValueError(
+            f"ComfyUI already loads Blockstride from {clone}. Use that, or move it away first."
+        )
     if folder.exists() and not (folder / "home.txt").is_file():
         raise ValueError(f"{folder} exists, and is not Blockstride's loader. Move it away first.")
     folder.mkdir(parents=True, exist_ok=True)

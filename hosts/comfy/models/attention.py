@@ -12,10 +12,10 @@ from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
 from ....core.attention.kernel import Kernel
-from ....core.parallel.attention_routing import Route, Router
+from ....core.models.block_hooks import BlockCall, wrapped
 from ....core.models.compiled import Cover, untraced
 from ....core.models.spec import parameters_of
-from ....core.models.block_hooks import Call, wrapped
+from ....core.parallel.attention_routing import Route, Router
 from ....core.patches import foreign
 from ....core.split.replicated import Attend
 from . import kernels
@@ -30,18 +30,28 @@ Through = Callable[[str, Override, Mapping[str, Any]], Override]
 class Overriding(Router):
     through: Through | None = None
 
-    def install(self, stack: ExitStack, call: Call, name: str, route: Route) -> Call:
+    def install(self, stack: ExitStack, call: BlockCall, name: str, route: Route) -> BlockCall:
         options, module = call.args.get("transformer_options"), call.block.get_submodule(name)
         method = call.stage.method
-        if options is None and _takes_options(call.block, method):  # a pack's own forward may leave them out
+        if options is None and _takes_options(
+            call.block, method
+        ):  # a pack's own forward may leave them out
             call = call.with_args(transformer_options=(options := {}))
         override: Override = partial(untraced(_attend), route, options or {})
-        changes: dict[str, Any] = {OVERRIDE: self.through(name, override, options or {}) if self.through else override}
-        if options is None or route.how == "prefix":  # that attention is a closure, with options of its own
-            stack.enter_context(_rebound(module, changes, within=bool(name), compiled=bool(self.through)))
+        changes: dict[str, Any] = {
+            OVERRIDE: self.through(name, override, options or {}) if self.through else override
+        }
+        if (
+            options is None or route.how == "prefix"
+        ):  # that attention is a closure, with options of its own
+            stack.enter_context(
+                _rebound(module, changes, within=bool(name), compiled=bool(self.through))
+            )
             return call
         if route.sharding and "img_slice" in options:
-            changes["img_slice"] = [route.sharding.rows.position(row) for row in options["img_slice"]]
+            changes["img_slice"] = [
+                route.sharding.rows.position(row) for row in options["img_slice"]
+            ]
         if not name:
             return call.with_args(transformer_options={**options, **changes})
         if self.through:
@@ -55,7 +65,9 @@ def _takes_options(block: nn.Module, method: str) -> bool:
     return any(one.name == "transformer_options" for one in parameters_of(block, method))
 
 
-def _with_options(changes: Mapping[str, Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_options(
+    changes: Mapping[str, Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if "transformer_options" in kwargs:
         kwargs["transformer_options"] = {**kwargs["transformer_options"], **changes}
     return forward(*args, **kwargs)
@@ -74,7 +86,9 @@ class _Routed(Cover):
 
 
 @contextmanager
-def _rebound(module: nn.Module, changes: Mapping[str, Any], within: bool, compiled: bool) -> Iterator[None]:
+def _rebound(
+    module: nn.Module, changes: Mapping[str, Any], within: bool, compiled: bool
+) -> Iterator[None]:
     """For a model that passes no options down: its file's attention gets them, if need be only `within` the module."""
 
     def bound() -> AbstractContextManager[None]:
@@ -85,7 +99,11 @@ def _rebound(module: nn.Module, changes: Mapping[str, Any], within: bool, compil
         with bound():
             return stock(*args, **kwargs)
 
-    with wrapped(module, torch.compiler.disable(forward) if compiled else forward) if within else bound():
+    with (
+        wrapped(module, torch.compiler.disable(forward) if compiled else forward)
+        if within
+        else bound()
+    ):
         yield
 
 
@@ -107,9 +125,18 @@ def beneath_overrides(attend: Attend) -> Iterator[None]:
         yield
 
 
-def _beneath(attend: Attend, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kw: Any) -> Any:
-    named = dict(zip(("mask", "attn_precision", "skip_reshape", "skip_output_reshape"), args, strict=False), **kw)
-    options = {key: value for key, value in (named.get("transformer_options") or {}).items() if key != OVERRIDE}
+def _beneath(
+    attend: Attend, stock: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kw: Any
+) -> Any:
+    named = dict(
+        zip(("mask", "attn_precision", "skip_reshape", "skip_output_reshape"), args, strict=False),
+        **kw,
+    )
+    options = {
+        key: value
+        for key, value in (named.get("transformer_options") or {}).items()
+        if key != OVERRIDE
+    }
     return _attend(attend, options, stock, q, k, v, heads, **named)
 
 
@@ -139,20 +166,34 @@ def _attend(
 ) -> Any:  # fmt: skip
     stock, theirs = unwrapped(options, stock, q.device, kw.pop(PREFERRED, None))
     function, kw["transformer_options"] = partial(theirs, stock) if theirs else stock, options
-    heads_first, heads_first_out = kw.get("skip_reshape", False), kw.get("skip_output_reshape", False)
+    heads_first, heads_first_out = (
+        kw.get("skip_reshape", False),
+        kw.get("skip_output_reshape", False),
+    )
 
     def plain(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
         count, qkv = q.shape[2], [_hosts(tensor, heads_first) for tensor in (q, k, v)]
         if callable(mask):  # a record has put the model's own way of masking here
-            result = mask(*qkv, count, attn_precision=kw.get("attn_precision"), transformer_options=options)
+            result = mask(
+                *qkv, count, attn_precision=kw.get("attn_precision"), transformer_options=options
+            )
         else:
             result = function(*qkv, count, mask=mask, **kw)
         return _ours(result, count, heads_first_out)
 
-    like_torchs, by_query = getattr(stock, "__name__", "") in TORCHS, kernels.goes_by_query(stock, theirs)
+    like_torchs, by_query = (
+        getattr(stock, "__name__", "") in TORCHS,
+        kernels.goes_by_query(stock, theirs),
+    )
     is_plain = by_query and (theirs is None or foreign.is_trusted(theirs))
-    kernel = Kernel(plain, like_torchs, theirs is not None or not by_query, kw.get("scale"), by_query, is_plain)
+    kernel = Kernel(
+        plain, like_torchs, theirs is not None or not by_query, kw.get("scale"), by_query, is_plain
+    )
     key_heads = heads if heads_first else heads * k.shape[2:].numel() // q.shape[2:].numel()
     keys, values = (_ours(tensor, key_heads, heads_first) for tensor in (k, v))
     result = route(_ours(q, heads, heads_first), keys, values, mask, kernel)
-    return function(q, k, v, heads, mask=mask, **kw) if result is None else _hosts(result, heads_first_out)
+    return (
+        function(q, k, v, heads, mask=mask, **kw)
+        if result is None
+        else _hosts(result, heads_first_out)
+    )

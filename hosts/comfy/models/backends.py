@@ -13,10 +13,19 @@ from torch import Tensor
 from ....core.attention.trial import KernelTrial, case_of
 
 OVERRIDE = "optimized_attention_override"
-TORCHS = "attention_pytorch", "attention_flash", "attention_xformers"  # exact, as torch's fused kernels are
+TORCHS = (
+    "attention_pytorch",
+    "attention_flash",
+    "attention_xformers",
+)  # exact, as torch's fused kernels are
 PREFERRED = "blockstride_preferred"
 """Under this keyword an override gets the kernel that the checkpoint names for the layer."""
-_PACKAGES = {"flash": "flash-attn", "sage": "sageattention", "sage3": "sageattn3", "xformers": "xformers"}
+_PACKAGES = {
+    "flash": "flash-attn",
+    "sage": "sageattention",
+    "sage3": "sageattn3",
+    "xformers": "xformers",
+}
 _ALIASES = {"sdpa": "pytorch"}
 
 
@@ -56,7 +65,9 @@ class Choice:
             return update_wrapper(partial(self._on_trial, self.trial, stock), stock)
         return self.function
 
-    def _on_trial(self, trial: KernelTrial, stock: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _on_trial(
+        self, trial: KernelTrial, stock: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
         case = case_of(f"{self.name} against {stock.__name__}", q, k)
         faster = partial(self.function, q, k, *args, **kwargs)
         usual = partial(stock, q, k, *args, **kwargs)
@@ -68,14 +79,20 @@ class Choice:
     def in_a_ring(self) -> str:
         if self.theirs or self.name == "pytorch":
             return ""
-        return "torch's own kernel attended" if self.function.__name__ in TORCHS else "ranks gathered all keys"
+        return (
+            "torch's own kernel attended"
+            if self.function.__name__ in TORCHS
+            else "ranks gathered all keys"
+        )
 
     def __call__(self, stock: Any, q: Any, *args: Any, **kwargs: Any) -> Any:
         function, theirs = unwrapped({OVERRIDE: self}, stock, q.device, kwargs.pop(PREFERRED, None))
         return (partial(theirs, function) if theirs else function)(q, *args, **kwargs)
 
 
-def unwrapped(options: Mapping[str, Any], stock: Any, device: Any, preferred: Any) -> tuple[Any, Any]:
+def unwrapped(
+    options: Mapping[str, Any], stock: Any, device: Any, preferred: Any
+) -> tuple[Any, Any]:
     """The function that attends, and another pack's override if there is one. Only that goes before the `preferred`."""
     if isinstance(theirs := options.get(OVERRIDE), Choice):
         stock, theirs = theirs.in_place_of(stock, device), theirs.theirs
@@ -90,10 +107,18 @@ def lacking(name: str) -> str:
 def faster(device: Any) -> Choice | None:
     """SageAttention, where it is installed and ComfyUI was started without it."""
     found = Choice.find("sage", None)
-    return found if found and found.runs_on(device) and found.function is not attention.optimized_attention else None
+    return (
+        found
+        if found and found.runs_on(device) and found.function is not attention.optimized_attention
+        else None
+    )
 
 
 def flag_at_start() -> str:
     """Return the flag with which the user chose ComfyUI's attention, if there is one."""
-    chosen = (name for name, is_on in vars(args).items() if is_on is True and re.fullmatch("use_.*_attention", name))
+    chosen = (
+        name
+        for name, is_on in vars(args).items()
+        if is_on is True and re.fullmatch("use_.*_attention", name)
+    )
     return next((f"--{name.replace('_', '-')}" for name in chosen), "")

@@ -39,7 +39,10 @@ def controls(cond: Any) -> Iterator[Any]:
 def at_once(conds: Sequence[Any]) -> int:
     """In most steps, since some have a start and an end."""
     spans = [(cond.get("start_percent", 0), cond.get("end_percent", 1)) for cond in conds]
-    return max(1, statistics.median_low(sum(a <= (at + 0.5) / 20 <= b for a, b in spans) for at in range(20)))
+    return max(
+        1,
+        statistics.median_low(sum(a <= (at + 0.5) / 20 <= b for a, b in spans) for at in range(20)),
+    )
 
 
 def apart(
@@ -52,15 +55,23 @@ def apart(
     whether ranks work. `may` tells from the options that no patch would notice.
     """
     x, sigma, options = rest
-    pieces = [(side, piece) for side, group in enumerate(conds) if group for piece in _pieces(group, x, sigma)]
+    pieces = [
+        (side, piece)
+        for side, group in enumerate(conds)
+        if group
+        for piece in _pieces(group, x, sigma)
+    ]
     if model is not ours or len(pieces) < 2 or not may(options):
         return executor(model, conds, *rest)
-    alone = [[group if other == side else None for other in range(len(conds))] for side, (group, _) in pieces]
+    alone = [
+        [group if other == side else None for other in range(len(conds))]
+        for side, (group, _) in pieces
+    ]
     results = run([partial(executor, model, one, *rest) for one in alone])
-    sides: list[list[Any]] = [[] for _ in conds]
+    branches: list[list[Any]] = [[] for _ in conds]
     for (side, (_, weight)), result in zip(pieces, results, strict=True):
-        sides[side].append((result[side], weight))
-    return [_blended(found) if found else torch.zeros_like(x) for found in sides]
+        branches[side].append((result[side], weight))
+    return [_blended(found) if found else torch.zeros_like(x) for found in branches]
 
 
 def _pieces(group: list[Any], x: Tensor, sigma: Tensor) -> list[tuple[list[Any], Tensor | None]]:

@@ -10,12 +10,12 @@ from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor, nn
 
-from ....core.models.spec import Family
-from ....core.comm.layout import Layout
-from ....core.base.errors import Unfit
+from ....core.base.errors import InvalidLayout
 from ....core.base.shards import Span, before, cut
-from ....core.parallel.tensor import Cut, convrot_group
+from ....core.comm.layout import Layout
 from ....core.models.layers import is_linear
+from ....core.models.spec import ModelSpec
+from ....core.parallel.tensor import Cut, convrot_group
 from ....core.parallel.weight_shares import Share, cut_layer, shared_out
 from .fused_layers import keep_hooks
 from .patches import network
@@ -23,20 +23,31 @@ from .patches import network
 Patches = Mapping[str, Sequence[Any]]
 """ComfyUI's weight patches, by the weight's name."""
 _SLICED = "TensorCoreFP8", "TensorWiseINT8"  # one scale for the layer, or one for each output
-_DORA_AT = {"lora": 4, "loha": 7, "lokr": 8}  # without DoRA, these add something that does not depend on the weight
+_DORA_AT = {
+    "lora": 4,
+    "loha": 7,
+    "lokr": 8,
+}  # without DoRA, these add something that does not depend on the weight
 
 
-def shares_of(patcher: ModelPatcher, family: Family, team: Layout, rooms: Sequence[float]) -> list[Share]:
-    return shared_out(network(patcher)[0], patcher.model_size(), family, team, rooms)
+def shares_of(
+    patcher: ModelPatcher, spec: ModelSpec, model_group: Layout, rooms: Sequence[float]
+) -> list[Share]:
+    return shared_out(network(patcher)[0], patcher.model_size(), spec, model_group, rooms)
 
 
-def why_not_tensor(patcher: ModelPatcher, family: Family) -> str:
+def why_not_tensor(patcher: ModelPatcher, spec: ModelSpec) -> str:
     """Empty if the model can be sliced faithfully."""
     model, prefix = network(patcher)
     if any(patcher.injections.values()) or patcher.weight_wrapper_patches:
         return "a bypass LoRA or a weight wrapper works on whole layers"
-    blocks = {f"{prefix}{stage.blocks}": model.get_submodule(stage.blocks) for stage in family.stages}
-    layers = {path: m for top, one in blocks.items() for path, m in one.named_modules(prefix=top) if is_linear(m)}
+    blocks = {f"{prefix}{stage.blocks}": model.get_submodule(stage.blocks) for stage in spec.stages}
+    layers = {
+        path: m
+        for top, one in blocks.items()
+        for path, m in one.named_modules(prefix=top)
+        if is_linear(m)
+    }
     try:
         for path, layer in layers.items():
             _check(layer.weight, getattr(layer, "quant_format", None))
@@ -44,16 +55,18 @@ def why_not_tensor(patcher: ModelPatcher, family: Family) -> str:
             for patches in (patcher.patches, *patcher.hook_patches.values()):
                 for patch in patches.get(f"{path}.weight", ()):
                     _cut_patch(patch, whole)
-    except Unfit as error:
+    except InvalidLayout as error:
         return str(error)
     return ""
 
 
 def _check(weight: Any, kind: str | None = None) -> None:
     plain = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
-    if not (plain or (isinstance(weight, QuantizedTensor) and weight._layout_cls.startswith(_SLICED))):
+    if not (
+        plain or (isinstance(weight, QuantizedTensor) and weight._layout_cls.startswith(_SLICED))
+    ):
         kind = kind or getattr(weight, "_layout_cls", type(weight).__name__)
-        raise Unfit(f"its weights are {kind}, whose rounding depends on whole layers")
+        raise InvalidLayout(f"its weights are {kind}, whose rounding depends on whole layers")
 
 
 def _cut_weight(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:
@@ -94,12 +107,15 @@ def _cut_patch(patch: Any, one: Cut) -> Any:
     """None if it lies outside the cut: a patch may cover only a stretch of a fused weight."""
     strength, value, kept, stretch, function = patch
     if function is not None:
-        raise Unfit("a weight patch rearranges whole layers")
+        raise InvalidLayout("a weight patch rearranges whole layers")
     if stretch and stretch[0] == one.axis:
         _, start, width = stretch
         inside = [(max(low - start, 0), min(high - start, width)) for low, high in one.pieces]
         pieces = tuple((low, high) for low, high in inside if low < high)
-        stretch, one = (one.axis, before(start, one.pieces), before(width, pieces)), Cut(one.axis, pieces, width)
+        stretch, one = (
+            (one.axis, before(start, one.pieces), before(width, pieces)),
+            Cut(one.axis, pieces, width),
+        )
     value = _cut_value(value, one if one.pieces else dataclasses.replace(one, pieces=((0, 0),)))
     return (strength, value, kept, stretch, None) if one.pieces else None
 
@@ -113,13 +129,21 @@ def _cut_value(value: Any, one: Cut) -> Any:
         return [(_cut_weight(weight, one.axis, one.pieces), convert), *filter(None, own)]
     if not isinstance(value, WeightAdapterBase):
         kind, (tensor, *rest) = value if len(value) == 2 else ("diff", value)
-        if kind not in ("diff", "set") or (tensor.ndim > one.axis and tensor.shape[one.axis] < one.pieces[-1][1]):
-            raise Unfit(f"a weight patch of the kind {kind} needs whole layers")
+        if kind not in ("diff", "set") or (
+            tensor.ndim > one.axis and tensor.shape[one.axis] < one.pieces[-1][1]
+        ):
+            raise InvalidLayout(f"a weight patch of the kind {kind} needs whole layers")
         return kind, (_cut_weight(tensor, one.axis, one.pieces), *rest)
     if value.name not in _DORA_AT or value.weights[_DORA_AT[value.name]] is not None:
-        raise Unfit(f"its {'DoRA' if value.name in _DORA_AT else value.name} adapter depends on whole layers")
+        raise InvalidLayout(
+            f"its {'DoRA' if value.name in _DORA_AT else value.name} adapter depends on whole layers"
+        )
     factors = list(value.weights)
-    if value.name == "lora" and factors[3] is None and factors[one.axis].shape[one.axis] == one.width:
+    if (
+        value.name == "lora"
+        and factors[3] is None
+        and factors[one.axis].shape[one.axis] == one.width
+    ):
         factors[one.axis] = cut(factors[one.axis], one.axis, one.pieces).contiguous()
         return type(value)(value.loaded_keys, tuple(factors))
     return _CutAfterwards(value.loaded_keys, (value, one))
@@ -136,5 +160,7 @@ class _CutAfterwards(WeightAdapterBase):  # type: ignore[misc]
     def calculate_weight(self, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         (adapter, one), shape = self.weights, list(weight.shape)
         shape[one.axis] = one.width
-        change = adapter.calculate_weight(torch.zeros(shape, dtype=weight.dtype, device=weight.device), *args, **kwargs)
+        change = adapter.calculate_weight(
+            torch.zeros(shape, dtype=weight.dtype, device=weight.device), *args, **kwargs
+        )
         return weight.add_(cut(change, one.axis, one.pieces))

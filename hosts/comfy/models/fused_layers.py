@@ -17,7 +17,11 @@ _NAME = "linear_input_act"
 def is_fused(module: Any) -> bool:
     """Whether it is such an MLP, and takes nothing but its input."""
     code = getattr(type(module).forward, "__code__", None)
-    if not (code and _NAME in code.co_names and any(hasattr(one, "quant_format") for one in module.children())):
+    if not (
+        code
+        and _NAME in code.co_names
+        and any(hasattr(one, "quant_format") for one in module.children())
+    ):
         return False
     return len(inspect.signature(module.forward).parameters) == 1
 
@@ -30,9 +34,13 @@ def keep_hooks() -> None:
 
     def with_hooks(linear: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         hooks = linear._forward_hooks
-        if not (isinstance(linear.weight, QuantizedTensor) and any(map(foreign.is_ours, hooks.values()))):
+        if not (
+            isinstance(linear.weight, QuantizedTensor) and any(map(foreign.is_ours, hooks.values()))
+        ):
             return stock(linear, x, *args, **kwargs)
-        if linear._forward_pre_hooks or len(args) + len(kwargs) > 1:  # a layer without int8 weights is called
+        if (
+            linear._forward_pre_hooks or len(args) + len(kwargs) > 1
+        ):  # a layer without int8 weights is called
             return stock(Cover(linear, weight=None, forward=linear), x, *args, **kwargs)
         linear._forward_hooks = {}
         try:

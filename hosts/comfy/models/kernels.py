@@ -13,7 +13,10 @@ from ....core.patches import foreign
 from .backends import OVERRIDE, PREFERRED, TORCHS
 
 CHUNKED = "chunked_attention_override"
-_DENSE = {*TORCHS, *(f"attention_{name}" for name in ("basic", "split", "sub_quad", "sage", "comfy_kitchen_int8"))}
+_DENSE = {
+    *TORCHS,
+    *(f"attention_{name}" for name in ("basic", "split", "sub_quad", "sage", "comfy_kitchen_int8")),
+}
 _DENSE |= {"attention3_sage"}
 _NAMES = "optimized_attention", "optimized_attention_masked"
 
@@ -21,7 +24,11 @@ _NAMES = "optimized_attention", "optimized_attention_masked"
 def is_sparse(override: Any) -> bool:
     """Whether it is Model Sparse Attention's. That keeps no state, and treats each sample and head by itself."""
     code = override.__code__ if isinstance(override, FunctionType) else None
-    return bool(code and code.co_filename.endswith("nodes_sparse_attention.py") and "previous" in code.co_freevars)
+    return bool(
+        code
+        and code.co_filename.endswith("nodes_sparse_attention.py")
+        and "previous" in code.co_freevars
+    )
 
 
 def behind(override: Any) -> Any:
@@ -35,7 +42,10 @@ def goes_by_query(function: Any, override: Any) -> bool:
 
 def files_with_preferences(model: nn.Module) -> list[ModuleType]:
     """Those of its code, if the checkpoint names a kernel for any layer."""
-    named = (getattr(module._modules.get("comfy_attention"), "function", None) for module in model.modules())
+    named = (
+        getattr(module._modules.get("comfy_attention"), "function", None)
+        for module in model.modules()
+    )
     return foreign.files_of(foreign.classes_of(model.modules())) if any(named) else []
 
 
@@ -43,7 +53,9 @@ def files_with_preferences(model: nn.Module) -> list[ModuleType]:
 def preferences_kept(files: list[ModuleType]) -> Iterator[None]:
     """ComfyUI drops a layer's own kernel when it meets an override. This hands it to ours."""
     with ExitStack() as stack:
-        for own, name in ((vars(file), name) for file in files for name in _NAMES if name in vars(file)):
+        for own, name in (
+            (vars(file), name) for file in files for name in _NAMES if name in vars(file)
+        ):
             stack.callback(own.update, {name: own[name]})
             own[name] = _keeping(own[name])
         yield

@@ -8,8 +8,8 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from ....core.models.block_hooks import wrapped
 from ....core.comm.mesh import Mesh
+from ....core.models.block_hooks import wrapped
 from ....core.split.replicated import BLOCK
 
 OPTIONS = ("animate2_cache",)
@@ -57,10 +57,16 @@ def not_on_the_host(patcher: ModelPatcher) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def without_writable_weights(patcher: ModelPatcher, model: nn.Module, options: dict[str, Any]) -> Iterator[None]:
+def without_writable_weights(
+    patcher: ModelPatcher, model: nn.Module, options: dict[str, Any]
+) -> Iterator[None]:
     """Have a rank's model make its store itself. Under dynamic VRAM it does so only if a device is named for it."""
     given = options.get(_PREFIX_OPTIONS, {})
-    expects_them = hasattr(patcher, _WRITABLE) and patcher.is_dynamic() and given.get("device", "auto") == "auto"
+    expects_them = (
+        hasattr(patcher, _WRITABLE)
+        and patcher.is_dynamic()
+        and given.get("device", "auto") == "auto"
+    )
     if not (expects_them and hasattr(model, _CHOICE)):
         yield
         return
@@ -85,7 +91,11 @@ def chosen_together(model: nn.Module, mesh: Mesh) -> Iterator[None]:
         if mesh.size("pipeline") > 1:
             return None, False
         (cache, filled), group = stock(*args, **kwargs), mesh.group(*BLOCK)
-        has, filled = group.stack(torch.tensor([cache is not None, filled], device=group.device).int()).all(0).tolist()
+        has, filled = (
+            group.stack(torch.tensor([cache is not None, filled], device=group.device).int())
+            .all(0)
+            .tolist()
+        )
         return (cache, filled) if has else (None, False)
 
     with ExitStack() as stack:

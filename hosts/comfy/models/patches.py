@@ -9,9 +9,9 @@ from comfy.patcher_extension import WrappersMP
 from comfy.utils import set_attr
 from torch import Tensor, nn
 
+from ....core.base.model_call import Constraints
 from ....core.patches import foreign
 from ....core.patches.state import SCALARS
-from ....core.base.model_call import Needs
 from . import kernels, own_caches
 from .backends import OVERRIDE, Choice
 
@@ -20,11 +20,23 @@ Options = Mapping[str, Any]
 BYPASS = "bypass_lora"
 
 _OUTSIDE_BLOCKS = {"post_input", "noise_refiner", "double_block"}
-_GUESTS = {"DiffSynthCnetPatch", "ZImageControlPatch", "WanUni3CCnetPatch", "UsoStyleProjectorPatch"}
+_GUESTS = {
+    "DiffSynthCnetPatch",
+    "ZImageControlPatch",
+    "WanUni3CCnetPatch",
+    "UsoStyleProjectorPatch",
+}
 _ROW_BY_ROW = {"NAGuidance.execute.<locals>.nag_attention_output_patch"}
 _SAMPLE_BY_SAMPLE = {f"SkipLayerGuidanceDiT{kind}.execute.<locals>.skip" for kind in ("", "Simple")}
 _PATCHES = "patches", "patches_replace"
-_PLAIN = {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "prefetch_dynamic_vbars", "context_window"}
+_PLAIN = {
+    "sigmas",
+    "sample_sigmas",
+    "uuids",
+    "cond_or_uncond",
+    "prefetch_dynamic_vbars",
+    "context_window",
+}
 _PLAIN |= set(own_caches.OPTIONS)
 _FOR_THE_HOST = {"wrappers", "callbacks", "easycache"}  # used around the model, never inside it
 _AROUND_A_CALL = WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL
@@ -32,8 +44,16 @@ _AROUND_A_CALL = WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.
 
 def in_blocks(options: Options) -> list[Any]:
     """Return the patches that the model hands to its blocks. Those under `dit` run around a block, not in it."""
-    added = (patches for kind, patches in options.get("patches", {}).items() if kind not in _OUTSIDE_BLOCKS)
-    replacing = (patches.values() for kind, patches in options.get("patches_replace", {}).items() if kind != "dit")
+    added = (
+        patches
+        for kind, patches in options.get("patches", {}).items()
+        if kind not in _OUTSIDE_BLOCKS
+    )
+    replacing = (
+        patches.values()
+        for kind, patches in options.get("patches_replace", {}).items()
+        if kind != "dit"
+    )
     return [patch for patches in (*added, *replacing) for patch in patches]
 
 
@@ -53,37 +73,55 @@ def state_in(options: Options) -> list[Any]:
             yield from (leaf for one in value.values() for leaf in leaves(one))
         else:
             yield from (
-                one for one in (value if isinstance(value, list | tuple) else [value]) if not isinstance(one, SCALARS)
+                one
+                for one in (value if isinstance(value, list | tuple) else [value])
+                if not isinstance(one, SCALARS)
             )
 
     found = leaves({key: value for key, value in options.items() if key not in _PLAIN})
     return [one for one in found if not isinstance(one, Choice) or one.theirs]
 
 
-def needs(model: nn.Module, options: Options, name: Callable[[Any], str], code: Sequence[Any] = ()) -> Needs:
+def constraints(
+    model: nn.Module, options: Options, name: Callable[[Any], str], code: Sequence[Any] = ()
+) -> Constraints:
     """`code` is what has been put on the model's modules."""
     inside, every = in_blocks(options), [*code, *_patches(options), *overrides(options)]
-    unknown = [one for one in every if not (foreign.is_trusted(one) or foreign.name_of(one) in _SAMPLE_BY_SAMPLE)]
+    unknown = [
+        one
+        for one in every
+        if not (foreign.is_trusted(one) or foreign.name_of(one) in _SAMPLE_BY_SAMPLE)
+    ]
     stores = own_caches.in_options(options)  # the first sample of the first call fills them for all
     by_side = [one for one in unknown if type(one).__name__ not in _GUESTS] + stores
     by_batch = [one for one in unknown if foreign.name_of(one) not in _ROW_BY_ROW] + stores
-    patch, sides, batch, first = (
-        name(some[0]) if some else "" for some in (every or state_in(for_ranks(options)), by_side, by_batch, inside)
+    patch, branches, batch, first = (
+        name(some[0]) if some else ""
+        for some in (every or state_in(for_ranks(options)), by_side, by_batch, inside)
     )
     batch = batch and f"{batch} may look across samples"
     batch = (
-        "This model's batch is the frames of one video" if getattr(model, "use_temporal_resblocks", False) else batch
+        "This model's batch is the frames of one video"
+        if getattr(model, "use_temporal_resblocks", False)
+        else batch
     )
-    between = options.get("patches", {}).get("double_block") or any(options.get("patches_replace", {}).values())
+    between = options.get("patches", {}).get("double_block") or any(
+        options.get("patches_replace", {}).values()
+    )
     may_mix = any(foreign.name_of(one) not in _ROW_BY_ROW for one in inside)
     tokens = may_mix or any(map(foreign.is_undeclared, overrides(options)))
-    return Needs(patch, sides, first, tokens, bool(between), batch)
+    return Constraints(patch, branches, first, tokens, bool(between), batch)
 
 
 def around_calls(patcher: ModelPatcher, model_options: Mapping[str, Any]) -> list[Any]:
     """Others' wrappers that see each model call on the host."""
     every = patcher.wrappers, model_options["transformer_options"].get("wrappers", {})
-    keyed = (pair for wrappers in every for kind in _AROUND_A_CALL for pair in wrappers.get(kind, {}).items())
+    keyed = (
+        pair
+        for wrappers in every
+        for kind in _AROUND_A_CALL
+        for pair in wrappers.get(kind, {}).items()
+    )
     found = [
         model_options.get("model_function_wrapper"),
         *(one for key, some in keyed if not str(key).endswith("compile") for one in some),
@@ -95,7 +133,11 @@ def on_modules(patcher: ModelPatcher) -> list[Any]:
     """Return the code that this clone runs in its transformer."""
     with without_object_patches(patcher):
         found = foreign.within(network(patcher)[0])
-    found += [patch for name, patch in patcher.object_patches.items() if is_inside(patcher, name) and callable(patch)]
+    found += [
+        patch
+        for name, patch in patcher.object_patches.items()
+        if is_inside(patcher, name) and callable(patch)
+    ]
     for name, injections in patcher.injections.items():
         found += [injection.inject for injection in injections if name != BYPASS]
     return [code for code in found if foreign.is_foreign(code) and not foreign.is_trusted(code)]
@@ -127,16 +169,19 @@ def for_the_patcher(patcher: ModelPatcher) -> dict[str, Any]:
     }
 
 
-def sides_in(options: Options) -> int:
+def branches_in(options: Options) -> int:
     """How many conditionings a call's batch holds, one after another."""
     return len(options.get("cond_or_uncond", [0]))
 
 
 def signature(options: Options) -> Hashable:
     """Tells a perturbed pass, as SkipLayerGuidance makes, from the ordinary one."""
-    replaced = frozenset(place for places in options.get("patches_replace", {}).values() for place in places)
+    replaced = frozenset(
+        place for places in options.get("patches_replace", {}).values() for place in places
+    )
     return replaced, tuple(
-        (kind, *map(foreign.name_of, patches)) for kind, patches in options.get("patches", {}).items()
+        (kind, *map(foreign.name_of, patches))
+        for kind, patches in options.get("patches", {}).items()
     )
 
 

@@ -10,8 +10,8 @@ from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
 from ....core.attention.kernel import Kernel
-from ....core.workers.survey import Sample
 from ....core.patches import foreign
+from ....core.workers.survey import Sample
 from .backends import OVERRIDE, TORCHS, Choice, unwrapped
 from .weights import is_handle
 
@@ -31,7 +31,9 @@ def _kernel(override: Any, device: torch.device) -> Kernel:
     function = partial(theirs, stock) if theirs else stock
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Any:
-        return function(q.flatten(2), k.flatten(2), v.flatten(2), q.shape[2], transformer_options={})
+        return function(
+            q.flatten(2), k.flatten(2), v.flatten(2), q.shape[2], transformer_options={}
+        )
 
     return Kernel(attend, getattr(stock, "__name__", "") in TORCHS, needs_order=bool(theirs))
 
@@ -41,5 +43,15 @@ def sample_of(plain: Sample, options: Mapping[str, Any], choice: Choice | None) 
     theirs = choice.theirs if choice else options.get(OVERRIDE)
     theirs = theirs if theirs and foreign.is_trusted(theirs) else None
     override = Choice(choice.name, choice.function, theirs) if choice else theirs
-    name = foreign.name_of(theirs) if theirs else choice.name if choice else attention.optimized_attention.__name__
-    return plain._replace(layer=plain.layer and _bare(plain.layer), kernel=partial(_kernel, override), kernel_name=name)
+    name = (
+        foreign.name_of(theirs)
+        if theirs
+        else choice.name
+        if choice
+        else attention.optimized_attention.__name__
+    )
+    return plain._replace(
+        layer=plain.layer and _bare(plain.layer),
+        kernel=partial(_kernel, override),
+        kernel_name=name,
+    )

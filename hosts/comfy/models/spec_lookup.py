@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from ....core.models.spec import Family
-from ....core.base.errors import Misfit
+from ....core.base.errors import SpecMismatch
+from ....core.models.spec import ModelSpec
 from .specs import RECORDS
 
 ATTRIBUTE = "blockstride_family"
@@ -25,18 +25,25 @@ def is_unet(model: nn.Module) -> bool:
     return type(model).__name__ == "UNetModel"
 
 
-def family_of(model: nn.Module, records: Mapping[str, Family] = RECORDS) -> tuple[Family | None, str]:
+def spec_of(
+    model: nn.Module, records: Mapping[str, ModelSpec] = RECORDS
+) -> tuple[ModelSpec | None, str]:
     """The record, or why there is none."""
     kind = type(model)
-    family = records.get(name_of(model))
+    spec = records.get(name_of(model))
     try:
         if ATTRIBUTE in vars(kind):
-            family = Family.from_data(vars(kind)[ATTRIBUTE])
-        if family:
-            family.check(model)
-            return family, ""
-    except Misfit as error:
-        return None, f"{kind.__name__} no longer fits its record ({error}; an update of Blockstride may help)"
+            spec = ModelSpec.from_data(vars(kind)[ATTRIBUTE])
+        if spec:
+            spec.check(model)
+            return spec, ""
+    except SpecMismatch as error:
+        return (
+            None,
+            f"{kind.__name__} no longer fits its record ({error}; an update of Blockstride may help)",
+        )
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         return None, f"{kind.__name__}.{ATTRIBUTE} is not a valid record ({error!r})"
-    return None, "This model is a UNet" if is_unet(model) else f"Blockstride has no record of {kind.__name__}"
+    return None, "This model is a UNet" if is_unet(
+        model
+    ) else f"Blockstride has no record of {kind.__name__}"

@@ -10,60 +10,101 @@ from typing import Any
 
 from torch import Tensor
 
-from ....core.models.spec import Family, Part, Stage, Watch, along, by_frame, position, ranges
-from ....core.base.shards import Rows
+from ....core.base.shards import TokenShard
+from ....core.models.spec import ModelSpec, Part, Stage, Watch, along, by_frame, position, ranges
 
 _TEXT_AND_IMAGE, _JOINT, _VIDEO = ("txt", "img"), ("joint",), ("video",)
 
 
 def _mlps(*modules: str, opens: tuple[str, ...], closes: tuple[str, ...]) -> Part:
     """The MLPs of a block's streams."""
-    into, out = ([f"{module}.{name}" for module in modules for name in names] for names in (opens, closes))
+    into, out = (
+        [f"{module}.{name}" for module in modules for name in names] for names in (opens, closes)
+    )
     return Part("", into, out)
 
 
 def _flux_inputs(block: Any) -> list[int]:
-    return [block.hidden_size] * 3 + [block.mlp_hidden_dim] * (block.mlp_hidden_dim_first // block.mlp_hidden_dim)
+    return [block.hidden_size] * 3 + [block.mlp_hidden_dim] * (
+        block.mlp_hidden_dim_first // block.mlp_hidden_dim
+    )
 
 
 _FLUX_DOUBLE = (
     Part("", ("img_attn.qkv", "txt_attn.qkv"), ("img_attn.proj", "txt_attn.proj"), ("num_heads",)),
     _mlps("img_mlp", "txt_mlp", opens=("0", "gate_proj", "up_proj"), closes=("2", "down_proj")),
 )
-_FLUX_FUSED = {"linear1": _flux_inputs, "linear2": lambda block: [block.hidden_size, block.mlp_hidden_dim]}
+_FLUX_FUSED = {
+    "linear1": _flux_inputs,
+    "linear2": lambda block: [block.hidden_size, block.mlp_hidden_dim],
+}
 _FLUX_SIZES = "hidden_size", "mlp_hidden_dim", "mlp_hidden_dim_first"
-_FLUX_SINGLE = (Part("", ("linear1",), ("linear2",), ("num_heads",), _FLUX_SIZES, fused=_FLUX_FUSED),)
+_FLUX_SINGLE = (
+    Part("", ("linear1",), ("linear2",), ("num_heads",), _FLUX_SIZES, fused=_FLUX_FUSED),
+)
 
 
-def _flux(name: str) -> Family:
-    double = {"pe": along(2), "modulation_dims_img": ranges("img"), "modulation_dims_txt": ranges("txt")}
+def _flux(name: str) -> ModelSpec:
+    double = {
+        "pe": along(2),
+        "modulation_dims_img": ranges("img"),
+        "modulation_dims_txt": ranges("txt"),
+    }
     single = {"pe": along(2), "modulation_dims": ranges("txt", "img")}
     shared = "vec", "attn_mask"
     stages = (
-        Stage("double_blocks", {"img": ("img",), "txt": ("txt",)}, ("img", "txt"), double, shared, parts=_FLUX_DOUBLE),
+        Stage(
+            "double_blocks",
+            {"img": ("img",), "txt": ("txt",)},
+            ("img", "txt"),
+            double,
+            shared,
+            parts=_FLUX_DOUBLE,
+        ),
         Stage("single_blocks", {"x": _TEXT_AND_IMAGE}, "x", single, shared, parts=_FLUX_SINGLE),
     )
-    return Family(name, _TEXT_AND_IMAGE, stages)
+    return ModelSpec(name, _TEXT_AND_IMAGE, stages)
 
 
-def _wan_modulation(value: Tensor, rows: Rows) -> Tensor:
+def _wan_modulation(value: Tensor, rows: TokenShard) -> Tensor:
     """It is `[batch, frames, 6, width]` when frames have timesteps of their own."""
     return (
-        value if value.ndim < 4 or value.shape[1] == 1 else by_frame(value, -(-rows.total // value.shape[1]), rows)[0]
+        value
+        if value.ndim < 4 or value.shape[1] == 1
+        else by_frame(value, -(-rows.total // value.shape[1]), rows)[0]
     )
 
 
 _WAN_TOKENS, _WAN_ATTENTION = {"freqs": along(1), "e": _wan_modulation}, {"self_attn": "heads"}
 _WAN_ATTENTIONS = "self_attn", "cross_attn"
 _WAN_PARTS = [
-    Part(name, ("q", "k", "v", "k_img", "v_img"), ("o",), ("num_heads",), norms=("norm_q", "norm_k", "norm_k_img"))
+    Part(
+        name,
+        ("q", "k", "v", "k_img", "v_img"),
+        ("o",),
+        ("num_heads",),
+        norms=("norm_q", "norm_k", "norm_k_img"),
+    )
     for name in _WAN_ATTENTIONS
 ] + [Part("ffn", ("0",), ("2",))]
 _WAN = Stage(
-    "blocks", {"x": _VIDEO}, "x", _WAN_TOKENS, ("context", "context_img_len"), _WAN_ATTENTION, parts=_WAN_PARTS
+    "blocks",
+    {"x": _VIDEO},
+    "x",
+    _WAN_TOKENS,
+    ("context", "context_img_len"),
+    _WAN_ATTENTION,
+    parts=_WAN_PARTS,
 )
 _VACE = Stage(
-    "vace_blocks", {"c": _VIDEO}, ("skip", "c"), _WAN_TOKENS | {"x": along(1)}, (), _WAN_ATTENTION, "side", _WAN_PARTS
+    "vace_blocks",
+    {"c": _VIDEO},
+    ("skip", "c"),
+    _WAN_TOKENS | {"x": along(1)},
+    (),
+    _WAN_ATTENTION,
+    "side",
+    _WAN_PARTS,
 )
 
 
@@ -72,12 +113,14 @@ def _after_the_references(model: Any, args: Mapping[str, Any], total: int, size:
     return int(math.prod(args["transformer_options"].get("grid_sizes", [0])) - size)
 
 
-def _pose_keys(value: Tensor, rows: Rows) -> Tensor:
+def _pose_keys(value: Tensor, rows: TokenShard) -> Tensor:
     return rows.of_frames(value.shape[1] // rows.frame).take(value, 1)
 
 
-def _frame_buffers(buffers: tuple[Tensor, ...], rows: Rows) -> tuple[Tensor, ...]:
-    return tuple(one[:, : rows.of_frames(one.shape[1] // rows.frame).counts[rows.rank]] for one in buffers)
+def _frame_buffers(buffers: tuple[Tensor, ...], rows: TokenShard) -> tuple[Tensor, ...]:
+    return tuple(
+        one[:, : rows.of_frames(one.shape[1] // rows.frame).counts[rows.rank]] for one in buffers
+    )
 
 
 _ANIMATE_2 = Stage(
@@ -95,9 +138,11 @@ _ANIMATE_2 = Stage(
 )
 
 
-def _ltx_rope(parts: tuple[Any, ...], rows: Rows) -> tuple[Any, ...]:
+def _ltx_rope(parts: tuple[Any, ...], rows: TokenShard) -> tuple[Any, ...]:
     """Tensors and a flag. In older ComfyUIs a tensor may be `[batch, heads, tokens, dim]`."""
-    return tuple(along(2 if p.ndim == 4 else 1)(p, rows) if isinstance(p, Tensor) else p for p in parts)
+    return tuple(
+        along(2 if p.ndim == 4 else 1)(p, rows) if isinstance(p, Tensor) else p for p in parts
+    )
 
 
 def _ltx_heads(parts: tuple[Any, ...], take: Callable[[Tensor, int], Tensor]) -> tuple[Any, ...]:
@@ -105,14 +150,17 @@ def _ltx_heads(parts: tuple[Any, ...], take: Callable[[Tensor, int], Tensor]) ->
 
 
 def _ltx_parts(attentions: tuple[str, ...], *mlps: str) -> list[Part]:
-    opens, ropes = ("to_q", "to_k", "to_v", "to_gate_logits"), dict.fromkeys(("pe", "k_pe"), _ltx_heads)
+    opens, ropes = (
+        ("to_q", "to_k", "to_v", "to_gate_logits"),
+        dict.fromkeys(("pe", "k_pe"), _ltx_heads),
+    )
     one = Part("", opens, ("to_out.0",), ("heads",), norms=("q_norm", "k_norm"), per_head=ropes)
     return [replace(one, module=name) for name in attentions] + [
         Part(name, ("net.0.proj",), ("net.2",)) for name in mlps
     ]
 
 
-def _ltx_timestep(value: Any, rows: Rows) -> Any:
+def _ltx_timestep(value: Any, rows: TokenShard) -> Any:
     if isinstance(value, Tensor):
         return along(1)(value, rows)
     if value.num_frames * value.patches_per_frame > 1:  # a CompressedTimestep
@@ -122,7 +170,7 @@ def _ltx_timestep(value: Any, rows: Rows) -> Any:
     return value
 
 
-def _ltx_guides(mask: Any, rows: Rows) -> Any:
+def _ltx_guides(mask: Any, rows: TokenShard) -> Any:
     """A guide mask makes LTX attend in slices of the queries. That must happen where the sequence is whole."""
     if isinstance(mask, Tensor):
         return mask
@@ -149,29 +197,57 @@ _LTX_2 = Stage(
     + [f"a_{name}" for name in (*_LTX_TIMESTEPS, "context", "prompt_timestep", "pe", "cross_pe")],
     {"attn1": "heads", "video_to_audio_attn": "keys"},
     parts=_ltx_parts(
-        ("attn1", "attn2", "audio_attn1", "audio_attn2", "audio_to_video_attn", "video_to_audio_attn"), "ff", "audio_ff"
+        (
+            "attn1",
+            "attn2",
+            "audio_attn1",
+            "audio_attn2",
+            "audio_to_video_attn",
+            "video_to_audio_attn",
+        ),
+        "ff",
+        "audio_ff",
     ),
 )
 
 
 def _lumina_inputs(attention: Any) -> list[int]:
-    return [attention.head_dim * heads for heads in (attention.n_local_heads, *[attention.n_local_kv_heads] * 2)]
+    return [
+        attention.head_dim * heads
+        for heads in (attention.n_local_heads, *[attention.n_local_kv_heads] * 2)
+    ]
 
 
 _LUMINA_PARTS = (
-    Part("attention", ("qkv",), ("out",), ("n_local_heads", "n_local_kv_heads"), fused={"qkv": _lumina_inputs}),
+    Part(
+        "attention",
+        ("qkv",),
+        ("out",),
+        ("n_local_heads", "n_local_kv_heads"),
+        fused={"qkv": _lumina_inputs},
+    ),
     Part("feed_forward", ("w1", "w3"), ("w2",)),
 )
 
 
 def _lumina(blocks: str, kind: str, role: str) -> Stage:
     per_token = {"freqs_cis": along(1), "timestep_zero_index": ranges(kind)}
-    return Stage(blocks, {"x": (kind,)}, "x", per_token, ("x_mask", "adaln_input"), role=role, parts=_LUMINA_PARTS)
+    return Stage(
+        blocks,
+        {"x": (kind,)},
+        "x",
+        per_token,
+        ("x_mask", "adaln_input"),
+        role=role,
+        parts=_LUMINA_PARTS,
+    )
 
 
 def _segments(argument: str, first: int, last: int | None = None) -> Watch:
     """Watches some of the ranges that an argument lists."""
-    return lambda tokens, args: [tokens["joint"][..., a:b, :] for a, b, *_ in args[argument][first:last]]
+    return lambda tokens, args: [
+        tokens["joint"][..., a:b, :] for a, b, *_ in args[argument][first:last]
+    ]
 
 
 def _at_the_end(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
@@ -225,7 +301,9 @@ _QWEN_21 = Stage(
     {"pe": along(1), "prefix_len": position("joint")},
     ("mod", "attn_fn"),
     {"": "prefix"},
-    parts=[Part("img_mlp", ("gate_up", "proj", "gate_layer"), ("out",))],  # the stored prefix has all heads
+    parts=[
+        Part("img_mlp", ("gate_up", "proj", "gate_layer"), ("out",))
+    ],  # the stored prefix has all heads
     is_aside=lambda args: args["prefix_len"] == args["x"].shape[1],
 )
 
@@ -235,93 +313,149 @@ def _after_the_prefix(tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> 
 
 
 def _flux3(blocks: str, kind: str, role: str) -> Stage:
-    def spans(value: Any, rows: Rows) -> Any:
+    def spans(value: Any, rows: TokenShard) -> Any:
         """The first modulates all rows. A kernel is not given another that is empty here."""
-        return [one for at, one in enumerate(ranges(kind)(value, rows)) if not at or one[0] < one[1]]
+        return [
+            one for at, one in enumerate(ranges(kind)(value, rows)) if not at or one[0] < one[1]
+        ]
 
     attention = Part("", ("qkv", "q_proj", "k_proj", "v_proj"), ("attn_out",), ("num_heads",))
     parts = attention, Part("", ("mlp_in",), ("mlp_out",))
-    return Stage(blocks, {"x": (kind,)}, "x", {"pe": along(1), "spans": spans}, role=role, parts=parts)
+    return Stage(
+        blocks, {"x": (kind,)}, "x", {"pe": along(1), "spans": spans}, role=role, parts=parts
+    )
 
 
-_FLUX_3 = _flux3("content_mode_blocks.image", "img", "prelude"), _flux3("single_blocks", "joint", "main")
+_FLUX_3 = (
+    _flux3("content_mode_blocks.image", "img", "prelude"),
+    _flux3("single_blocks", "joint", "main"),
+)
 _ANIMA = Stage(
     "blocks",
     {"x_B_T_H_W_D": ("img",)},
     "x_B_T_H_W_D",
     {"rope_emb_L_1_1_D": along(1)}
-    | {"extra_per_block_pos_emb": lambda value, rows: rows.take(value.flatten(1, 3), 1)[:, None, None]},
+    | {
+        "extra_per_block_pos_emb": lambda value, rows: rows.take(value.flatten(1, 3), 1)[
+            :, None, None
+        ]
+    },
     ("emb_B_T_D", "crossattn_emb", "adaln_lora_B_T_3D"),
     {"self_attn": "heads"},
-    parts=[Part(name, ("q_proj", "k_proj", "v_proj"), ("output_proj",), ("n_heads",)) for name in _WAN_ATTENTIONS]
+    parts=[
+        Part(name, ("q_proj", "k_proj", "v_proj"), ("output_proj",), ("n_heads",))
+        for name in _WAN_ATTENTIONS
+    ]
     + [Part("mlp", ("layer1",), ("layer2",))],
     grid=True,
 )
 _SD3_PARTS = [
-    Part(name, ("qkv",), ("proj",), ("num_heads",), fused={"qkv": lambda attention: [attention.qkv.in_features] * 3})
+    Part(
+        name,
+        ("qkv",),
+        ("proj",),
+        ("num_heads",),
+        fused={"qkv": lambda attention: [attention.qkv.in_features] * 3},
+    )
     for name in ("context_block.attn", "x_block.attn", "x_block.attn2")
 ] + [_mlps("context_block.mlp", "x_block.mlp", opens=("fc1",), closes=("fc2",))]
 _SD3 = Stage("joint_blocks", {"0": ("txt",), "1": ("img",)}, ("0", "1"), parts=_SD3_PARTS)
-_PIXART_MLP = Part("mlp", ("fc1",), ("fc2",))  # its attentions take their width from their input, so they stay whole
-_PIXART = Stage("blocks", {"x": ("img",)}, "x", {}, ("y", "t", "mask", "HW"), {"attn": "heads"}, parts=[_PIXART_MLP])
+_PIXART_MLP = Part(
+    "mlp", ("fc1",), ("fc2",)
+)  # its attentions take their width from their input, so they stay whole
+_PIXART = Stage(
+    "blocks",
+    {"x": ("img",)},
+    "x",
+    {},
+    ("y", "t", "mask", "HW"),
+    {"attn": "heads"},
+    parts=[_PIXART_MLP],
+)
 
 # By class, under comfy.ldm. A subclass may do anything between its blocks, so it needs a record of its own.
 RECORDS = {
-    "minimax.model.MiniMaxH3Model": Family(
+    "minimax.model.MiniMaxH3Model": ModelSpec(
         "MiniMax H3", _JOINT, [_MINIMAX], _segments("mod_segments", -2), _at_the_end
     ),
-    "minimax.model.MiniMaxH3ImageModel": Family(
+    "minimax.model.MiniMaxH3ImageModel": ModelSpec(
         "MiniMax H3 Image", _JOINT, [_MINIMAX], _segments("mod_segments", -1), _at_the_end
     ),
-    "lightricks.av_model.LTXAVModel": Family("LTX-2", _VIDEO, [_LTX_2], ("video", "audio")),
-    "lightricks.model.LTXVModel": Family("LTX-Video", _VIDEO, [_LTX]),
-    "lumina.model.NextDiT": Family(
+    "lightricks.av_model.LTXAVModel": ModelSpec("LTX-2", _VIDEO, [_LTX_2], ("video", "audio")),
+    "lightricks.model.LTXVModel": ModelSpec("LTX-Video", _VIDEO, [_LTX]),
+    "lumina.model.NextDiT": ModelSpec(
         "Z-Image, Lumina 2",
         ("img", "joint"),
         [_lumina("noise_refiner", "img", "prelude"), _lumina("layers", "joint", "main")],
         picture=_at_the_end,
     ),
-    "wan.model.WanModel": Family("Wan 2.1, 2.2", _VIDEO, [_WAN]),
-    "wan.model.VaceWanModel": Family("Wan VACE", _VIDEO, [_WAN, _VACE]),
-    "wan.model.CameraWanModel": Family("Wan Fun Camera", _VIDEO, [_WAN]),
-    "wan.model.WanModel_S2V": Family("Wan S2V", _VIDEO, [_WAN]),
-    "wan.model_animate.AnimateWanModel": Family("Wan Animate", _VIDEO, [_WAN]),
-    "wan.model_animate2.WanAnimate2Model": Family("Wan Animate 2", _VIDEO, [_ANIMATE_2]),
-    "wan.model.SCAILWanModel": Family("SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references),
-    "wan.model.SCAIL2WanModel": Family("SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references),
-    "krea2.model.SingleStreamDiT": Family("Krea 2", _JOINT, [_KREA], picture=_after_the_text),
-    "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image, Edit", _TEXT_AND_IMAGE, [_QWEN]),
-    "qwen_image21.model.QwenImage21Transformer2DModel": Family(
+    "wan.model.WanModel": ModelSpec("Wan 2.1, 2.2", _VIDEO, [_WAN]),
+    "wan.model.VaceWanModel": ModelSpec("Wan VACE", _VIDEO, [_WAN, _VACE]),
+    "wan.model.CameraWanModel": ModelSpec("Wan Fun Camera", _VIDEO, [_WAN]),
+    "wan.model.WanModel_S2V": ModelSpec("Wan S2V", _VIDEO, [_WAN]),
+    "wan.model_animate.AnimateWanModel": ModelSpec("Wan Animate", _VIDEO, [_WAN]),
+    "wan.model_animate2.WanAnimate2Model": ModelSpec("Wan Animate 2", _VIDEO, [_ANIMATE_2]),
+    "wan.model.SCAILWanModel": ModelSpec(
+        "SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references
+    ),
+    "wan.model.SCAIL2WanModel": ModelSpec(
+        "SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references
+    ),
+    "krea2.model.SingleStreamDiT": ModelSpec("Krea 2", _JOINT, [_KREA], picture=_after_the_text),
+    "qwen_image.model.QwenImageTransformer2DModel": ModelSpec(
+        "Qwen-Image, Edit", _TEXT_AND_IMAGE, [_QWEN]
+    ),
+    "qwen_image21.model.QwenImage21Transformer2DModel": ModelSpec(
         "Qwen-Image 2.1", _JOINT, [_QWEN_21], _after_the_prefix, _at_the_end
     ),
-    "mage_flow.model.MageFlowTransformer2DModel": Family("Mage-Flow", _TEXT_AND_IMAGE, [_QWEN]),
-    "anima.model.Anima": Family("Anima", ("img",), [_ANIMA]),
-    "flux3.model.Flux3": Family("FLUX 3", ("img", "joint"), _FLUX_3, _segments("spans", 0, 1), lambda *_: 0),
+    "mage_flow.model.MageFlowTransformer2DModel": ModelSpec("Mage-Flow", _TEXT_AND_IMAGE, [_QWEN]),
+    "anima.model.Anima": ModelSpec("Anima", ("img",), [_ANIMA]),
+    "flux3.model.Flux3": ModelSpec(
+        "FLUX 3", ("img", "joint"), _FLUX_3, _segments("spans", 0, 1), lambda *_: 0
+    ),
     "flux.model.Flux": _flux("Flux.1, Kontext, Flux.2"),
     "chroma.model.Chroma": _flux("Chroma"),
     "hunyuan_video.model.HunyuanVideo": replace(_flux("HunyuanVideo 1, 1.5"), picture=_at_the_end),
-    "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3.5", _TEXT_AND_IMAGE, [_SD3]),
-    "pixart.pixartms.PixArtMS": Family("PixArt", ("img",), [_PIXART]),
+    "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": ModelSpec(
+        "SD3.5", _TEXT_AND_IMAGE, [_SD3]
+    ),
+    "pixart.pixartms.PixArtMS": ModelSpec("PixArt", ("img",), [_PIXART]),
 }
 
 _SD35_CONTROL = Stage("transformer_blocks", {"x": ("img",)}, "x", shared=("c",))
 CONTROLNETS = {
     "flux.controlnet.ControlNetFlux": _flux("Flux.1"),
-    "qwen_image.controlnet.QwenImageControlNetModel": Family("Qwen-Image", _TEXT_AND_IMAGE, [_QWEN]),
-    "qwen_image.controlnet.QwenImageFunControlNetModel": Family(
+    "qwen_image.controlnet.QwenImageControlNetModel": ModelSpec(
+        "Qwen-Image", _TEXT_AND_IMAGE, [_QWEN]
+    ),
+    "qwen_image.controlnet.QwenImageFunControlNetModel": ModelSpec(
         "Qwen-Image Fun", _TEXT_AND_IMAGE, [replace(_QWEN, blocks="control_blocks")]
     ),
-    "comfy.cldm.mmdit.ControlNet": Family("SD3", _TEXT_AND_IMAGE, [_SD3]),
-    "comfy.cldm.dit_embedder.ControlNetEmbedder": Family("SD3.5", ("img",), [_SD35_CONTROL]),
+    "comfy.cldm.mmdit.ControlNet": ModelSpec("SD3", _TEXT_AND_IMAGE, [_SD3]),
+    "comfy.cldm.dit_embedder.ControlNetEmbedder": ModelSpec("SD3.5", ("img",), [_SD35_CONTROL]),
 }
 
 _T5_PARTS = (
-    Part("layer.0.SelfAttention", ("q", "k", "v"), ("o",), ("num_heads",), tables=("relative_attention_bias",)),
+    Part(
+        "layer.0.SelfAttention",
+        ("q", "k", "v"),
+        ("o",),
+        ("num_heads",),
+        tables=("relative_attention_bias",),
+    ),
     Part("layer.1.DenseReluDense", ("wi", "wi_0", "wi_1"), ("wo",)),
 )
-_ONE_QUERY = {"q_proj": lambda attention: [attention.q_proj.out_features]}  # Qwen 3.5 has a gate beside each head
+_ONE_QUERY = {
+    "q_proj": lambda attention: [attention.q_proj.out_features]
+}  # Qwen 3.5 has a gate beside each head
 _LLAMA_PARTS = (
-    Part("self_attn", ("q_proj", "k_proj", "v_proj"), ("o_proj",), ("num_heads", "num_kv_heads"), fused=_ONE_QUERY),
+    Part(
+        "self_attn",
+        ("q_proj", "k_proj", "v_proj"),
+        ("o_proj",),
+        ("num_heads", "num_kv_heads"),
+        fused=_ONE_QUERY,
+    ),
     Part("mlp", ("gate_proj", "up_proj"), ("down_proj",)),
 )
 # By the class of a text encoder's blocks.

@@ -6,9 +6,9 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
+from ....core.base.errors import CannotSend
 from ....core.patches import foreign
 from ....core.patches.state import SCALARS
-from ....core.base.errors import CannotSend
 from .patches import BYPASS, is_inside
 
 _WEIGHT_CALLBACKS = (CallbacksMP.ON_LOAD, CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_INJECT_MODEL)
@@ -21,7 +21,9 @@ def check_patcher(patcher: ModelPatcher) -> None:
         for name, value in patcher.object_patches.items()
         if isroutine(value) or (is_inside(patcher, name) and not isinstance(value, SCALARS))
     ]
-    injected = [name for name, injections in patcher.injections.items() if injections and name != BYPASS]
+    injected = [
+        name for name, injections in patcher.injections.items() if injections and name != BYPASS
+    ]
     obstacles = {
         f"it has the injection {next(iter(injected), '')}": injected,
         f"a node replaces its {next(iter(replaced), '')}": replaced,

@@ -10,7 +10,9 @@ from ..install.paths import DEMO_MODELS
 
 
 def set_up(device: str, settings: dict[str, Any]) -> None:
-    sys.path.insert(0, settings["root"])  # by now the host's path starts with folders that hide its top-level modules
+    sys.path.insert(
+        0, settings["root"]
+    )  # by now the host's path starts with folders that hide its top-level modules
     from comfy.cli_args import args
 
     vars(args).update(pickle.loads(settings["args"]))
@@ -19,9 +21,14 @@ def set_up(device: str, settings: dict[str, Any]) -> None:
         _use_own_folders(args, settings["root"], *settings["folders"])
     args.fast_disk = True  # ranks share the file's pages, and keep no copies of their own
     args.cuda_malloc = False
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # Ulysses is known to run out of memory under it
+    for name in (
+        "PYTORCH_CUDA_ALLOC_CONF",
+        "PYTORCH_ALLOC_CONF",
+    ):  # Ulysses is known to run out of memory under it
         if "cudaMallocAsync" in os.environ.get(name, ""):
-            os.environ[name] = ",".join(part for part in os.environ[name].split(",") if "cudaMallocAsync" not in part)
+            os.environ[name] = ",".join(
+                part for part in os.environ[name].split(",") if "cudaMallocAsync" not in part
+            )
 
     dynamic = settings["dynamic_vram"] and not args.cpu and start_dynamic_vram(args)
     from ....core.comm import cards
@@ -41,8 +48,14 @@ def start_dynamic_vram(args: Any) -> bool:
     """Before torch is imported. Older versions of ComfyUI and of its library have fewer settings."""
     from comfy_aimdo import control
 
-    wanted = {"simple_vram_headroom": None if args.reserve_vram is None else int(args.reserve_vram * 2**30)}
-    wanted |= {"nvml_pressure": not args.disable_nvml_pressure} if "disable_nvml_pressure" in args else {}
+    wanted = {
+        "simple_vram_headroom": None
+        if args.reserve_vram is None
+        else int(args.reserve_vram * 2**30)
+    }
+    wanted |= (
+        {"nvml_pressure": not args.disable_nvml_pressure} if "disable_nvml_pressure" in args else {}
+    )
     known = inspect.signature(control.init).parameters
     return bool(control.init(**{name: value for name, value in wanted.items() if name in known}))
 
@@ -62,7 +75,9 @@ def give_dynamic_vram(args: Any, card: int) -> bool:
 
 def _use_own_folders(args: Any, root: str, base: str, *configs: str) -> None:
     """On another machine, where the host's paths mean nothing."""
-    vars(args).update({name: None for name in vars(args) if name.endswith("_directory")}, base_directory=base)
+    vars(args).update(
+        {name: None for name in vars(args) if name.endswith("_directory")}, base_directory=base
+    )
     import folder_paths
     from utils.extra_config import load_extra_path_config
 

@@ -14,7 +14,13 @@ from ....core.patches.weights import Place, digests, own_tensors, weights_of
 from ..models import own_caches
 from ..models.weights import is_handle
 
-_BOOKKEEPING = {"weight_function", "bias_function", "seed_key", "factory_kwargs", *own_caches.ATTRIBUTES}
+_BOOKKEEPING = {
+    "weight_function",
+    "bias_function",
+    "seed_key",
+    "factory_kwargs",
+    *own_caches.ATTRIBUTES,
+}
 _BOOKKEEPING |= {"_full_precision_mm"}  # it depends on the card
 _BOOKKEEPING |= {"model_loaded_weight_memory", "model_lowvram", "model_offload_buffer_memory"}
 _BOOKKEEPING |= {"lowvram_patch_counter", "current_weight_patches_uuid", "device"}
@@ -25,7 +31,7 @@ Casts = Mapping[nn.Module, Mapping[str, torch.dtype]]
 
 
 @dataclass(frozen=True)
-class Outline:
+class Fingerprint:
     layers: Layers
     attributes: Mapping[str, Mapping[str, str | None]]
     """For each module, what `written` makes of its attributes."""
@@ -44,8 +50,14 @@ def written(value: Any) -> str | None:
     if isinstance(value, tuple):
         items = list(map(written, value))
         return None if None in items else f"{type(value).__name__}{items}"
-    is_code = isinstance(value, type) or (isinstance(value, FunctionType) and foreign.is_importable(value))
-    return f"{value.__module__}.{value.__qualname__}" if is_code and not foreign.is_foreign(value) else None
+    is_code = isinstance(value, type) or (
+        isinstance(value, FunctionType) and foreign.is_importable(value)
+    )
+    return (
+        f"{value.__module__}.{value.__qualname__}"
+        if is_code and not foreign.is_foreign(value)
+        else None
+    )
 
 
 def layers_of(model: nn.Module) -> Layers:
@@ -53,7 +65,9 @@ def layers_of(model: nn.Module) -> Layers:
     found = []
     for path, module in model.named_modules():
         kind = type(module)
-        name = f"{kind.__module__}.{kind.__qualname__}" if foreign.is_foreign(kind) else kind.__name__
+        name = (
+            f"{kind.__module__}.{kind.__qualname__}" if foreign.is_foreign(kind) else kind.__name__
+        )
         found.append((path, name, tuple(sorted(weight for _, weight, _ in own_tensors(module)))))
     return tuple(found)
 
@@ -70,15 +84,17 @@ def attributes_of(model: nn.Module) -> dict[str, dict[str, str | None]]:
     found = {}
     for path, module in model.named_modules():
         attributes = Attributes(module, is_bookkeeping).read()
-        found[path] = {name: written(value) for name, value in attributes.items() if isinstance(name, str)}
+        found[path] = {
+            name: written(value) for name, value in attributes.items() if isinstance(name, str)
+        }
     return found
 
 
-def outline(model: nn.Module, casts: Casts) -> Outline:
-    return Outline(layers_of(model), attributes_of(model), digests_of(model, casts))
+def outline(model: nn.Module, casts: Casts) -> Fingerprint:
+    return Fingerprint(layers_of(model), attributes_of(model), digests_of(model, casts))
 
 
-def on_ranks(theirs: Outline, path: str, own: Contents) -> Contents:
+def on_ranks(theirs: Fingerprint, path: str, own: Contents) -> Contents:
     """Return a rank's attributes of a module: the host's `own` value where that is the same, and else a new object."""
     found: Contents = {}
     for name, text in theirs.attributes.get(path, {}).items():

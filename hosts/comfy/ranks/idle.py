@@ -64,4 +64,6 @@ class IdleRanks(CacheProvider):  # type: ignore[misc]
 
 def _have_long_held_a_card(workers: Sequence[Worker]) -> bool:
     on_cards = any(worker.device.startswith(("cuda", "xpu")) for worker in workers)
-    return on_cards and all(time.monotonic() - worker.last_used > IDLE_SECONDS for worker in workers)
+    return on_cards and all(
+        time.monotonic() - worker.last_used > IDLE_SECONDS for worker in workers
+    )

@@ -14,9 +14,9 @@ from comfy import model_management
 
 from ....core.base import drafts
 from ....core.comm import cards
-from ....core.workers import survey
 from ....core.comm.devices import machine_of
 from ....core.comm.hardware import Card, Link, Machine, Rates
+from ....core.workers import survey
 from ....core.workers.rank import Rank
 from . import room
 from .pool import POOL, poll
@@ -90,10 +90,20 @@ def _stored() -> dict[str, Any]:
 
 def _read(devices: Sequence[str], entry: Any) -> Machine | None:
     with suppress(TypeError, KeyError, ValueError, OverflowError):
-        figures = [[float(card[name]) for name in ("alone", "together", "upload")] for card in entry["cards"]]
-        links = [[float(link[name]) for name in ("bandwidth", "latency")] for link in entry["links"]]
-        if len(links) == len(devices) - 1 and all(0 < x < math.inf for row in figures + links for x in row):
-            found = (Card(device, memory(device), *row) for device, row in zip(devices, figures, strict=True))
+        figures = [
+            [float(card[name]) for name in ("alone", "together", "upload")]
+            for card in entry["cards"]
+        ]
+        links = [
+            [float(link[name]) for name in ("bandwidth", "latency")] for link in entry["links"]
+        ]
+        if len(links) == len(devices) - 1 and all(
+            0 < x < math.inf for row in figures + links for x in row
+        ):
+            found = (
+                Card(device, memory(device), *row)
+                for device, row in zip(devices, figures, strict=True)
+            )
             return Machine(tuple(found), tuple(Link(*row) for row in links))
     return None
 
@@ -118,7 +128,10 @@ def measured(devices: Sequence[str], dtype: torch.dtype) -> Machine:
     """A damaged entry is measured again."""
     if not (machine := _read(devices, _entry(key := _key(devices, dtype)))):
         machine = survey.machine(POOL, poll, devices, dtype, memory)
-        _store(key, {"cards": list(map(asdict, machine.cards)), "links": list(map(asdict, machine.links))})
+        _store(
+            key,
+            {"cards": list(map(asdict, machine.cards)), "links": list(map(asdict, machine.links))},
+        )
     return machine
 
 
@@ -127,8 +140,12 @@ def rates(devices: Sequence[str], dtype: torch.dtype, sample: survey.Sample) -> 
     entry = _entry(key := _key(devices, dtype)) or {}
     known = entry["models"] if isinstance(entry.get("models"), dict) else {}
     with suppress(TypeError, KeyError, ValueError, OverflowError):
-        found = tuple(Rates(*(float(one[name]) for name in Rates._fields)) for one in known[sample.name])
-        if len(found) == len(devices) and all(min(one[:2]) > 0 <= one.ring and sum(one) < math.inf for one in found):
+        found = tuple(
+            Rates(*(float(one[name]) for name in Rates._fields)) for one in known[sample.name]
+        )
+        if len(found) == len(devices) and all(
+            min(one[:2]) > 0 <= one.ring and sum(one) < math.inf for one in found
+        ):
             return found
     found = survey.rates_on(POOL, poll, devices, dtype, sample)
     _store(key, entry | {"models": known | {sample.name: [one._asdict() for one in found]}})
@@ -140,4 +157,6 @@ def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
         return True
     if not isinstance(device, str):
         return dtype in _dtypes(device)
-    return dtype in (_fact(device, "dtypes") if machine_of(device) else _dtypes(torch.device(device)))
+    return dtype in (
+        _fact(device, "dtypes") if machine_of(device) else _dtypes(torch.device(device))
+    )

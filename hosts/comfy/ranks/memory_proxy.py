@@ -7,9 +7,9 @@ import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
+from ....core.base.errors import RankError
 from ....core.comm.cards import CONTEXT
 from ....core.comm.devices import machine_of
-from ....core.base.errors import RankError
 from ....core.workers.worker import Worker
 from . import model_jobs, room
 from .pool import POOL
@@ -36,7 +36,9 @@ class Proxy(ModelPatcher):  # type: ignore[misc]
         return self.load_device
 
     def loaded_size(self) -> int:
-        return 0 if self.remote else sum(worker.usage.get(self._key, 0) for worker in self._holders())
+        return (
+            0 if self.remote else sum(worker.usage.get(self._key, 0) for worker in self._holders())
+        )
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
         return 0
@@ -58,7 +60,9 @@ class Proxy(ModelPatcher):  # type: ignore[misc]
     def _unload(self, size: float | None) -> None:
         if workers := self._holders():
             with suppress(RankError):  # the pool has then closed, which frees the memory too
-                POOL.call(dict.fromkeys(workers, (model_jobs.unload, self._key, size)), lambda: None)
+                POOL.call(
+                    dict.fromkeys(workers, (model_jobs.unload, self._key, size)), lambda: None
+                )
         room.take_pins_back(POOL.workers)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import folder_paths
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....core.base.errors import CannotSend
+from ....core.base.torch_private import tree_leaves, tree_map_only
 
 _digests: dict[tuple[str, int, int], str] = {}
 
@@ -42,7 +42,9 @@ def by_name(arguments: Any, poll: Callable[[], None]) -> Any:
             return text
         for folder, (bases, _) in folder_paths.folder_names_and_paths.items():
             for base in filter(Path(text).is_relative_to, bases):
-                return ModelFile(folder, Path(text).relative_to(base).as_posix(), _digest(text, poll))
+                return ModelFile(
+                    folder, Path(text).relative_to(base).as_posix(), _digest(text, poll)
+                )
         raise CannotSend(f"{text} is in no model folder")
 
     return tree_map_only(str, named, arguments)
@@ -50,7 +52,9 @@ def by_name(arguments: Any, poll: Callable[[], None]) -> Any:
 
 def stamps(arguments: Any) -> list[Hashable]:
     """Return something that changes when one of a loader's files does. Ranks share those files' pages."""
-    paths = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, str) and os.path.isabs(leaf))
+    paths = (
+        leaf for leaf in tree_leaves(arguments) if isinstance(leaf, str) and os.path.isabs(leaf)
+    )
     stats = map(os.stat, filter(os.path.isfile, paths))
     return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
@@ -61,9 +65,13 @@ def found_here(arguments: Any) -> Any:
     def path(file: ModelFile) -> str:
         advice = "Copy it there from ComfyUI's machine"
         if not (found := folder_paths.get_full_path(file.folder, file.name)):
-            raise FileNotFoundError(f"its machine has no {file.name} among its {file.folder}. {advice}")
+            raise FileNotFoundError(
+                f"its machine has no {file.name} among its {file.folder}. {advice}"
+            )
         if _digest(found) != file.digest:
-            raise ValueError(f"{found} on its machine is not the same file as ComfyUI's {file.name}. {advice}")
+            raise ValueError(
+                f"{found} on its machine is not the same file as ComfyUI's {file.name}. {advice}"
+            )
         return str(found)
 
     return tree_map_only(ModelFile, path, arguments)

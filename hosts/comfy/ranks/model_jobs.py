@@ -14,17 +14,17 @@ from comfy.model_patcher import ModelPatcher
 from comfy_aimdo import model_vbar
 from torch import Tensor, nn
 
+from ....core.base.torch_switches import set_switches
 from ....core.models.block_hooks import wrapped
 from ....core.parallel.tensor import Exchanges
 from ....core.parallel.weight_shares import Share, keep_only
 from ....core.patches.state import GONE, Attributes, Contents
-from ....core.base.torch_switches import set_switches
 from ....core.patches.weights import Place
 from ....core.workers.rank import Rank
 from ..models.cut_weights import cut_weights, own_patches
 from ..models.patches import network
 from . import model_files, room
-from .fingerprint import Outline, outline
+from .fingerprint import Fingerprint, outline
 
 _FIRST_DEVICES = "unet_inital_load_device", "unet_offload_device", "text_encoder_initial_device"
 
@@ -42,7 +42,11 @@ class Hooks(NamedTuple):
     @staticmethod
     def of(patcher: ModelPatcher, group: Any) -> "Hooks | None":
         refs, active = list(patcher.hook_patches), getattr(group, "hooks", ())
-        found = tuple(Hook(refs.index(hook.hook_ref), hook.strength) for hook in active if hook.hook_ref in refs)
+        found = tuple(
+            Hook(refs.index(hook.hook_ref), hook.strength)
+            for hook in active
+            if hook.hook_ref in refs
+        )
         return Hooks(found) if found else None
 
 
@@ -54,7 +58,7 @@ class Model:
     exchanges: Exchanges | None
     modules: dict[str, nn.Module]
     """By path, whatever a patch or a share has since done to the tree."""
-    outline: Outline | None
+    outline: Fingerprint | None
     """Of its file, before it was cut."""
     own_attributes: list[tuple[Attributes, Contents]] = field(default_factory=list)
     """What `set_attributes` has replaced."""
@@ -71,7 +75,9 @@ class Source(NamedTuple):
     dynamic: bool
 
 
-def read(rank: Rank, key: int, share: Share | None, source: Source, edited: Mapping[Place, Tensor]) -> None:
+def read(
+    rank: Rank, key: int, share: Share | None, source: Source, edited: Mapping[Place, Tensor]
+) -> None:
     """Load a model, with the `edited` weights in place of its file's. It keeps nothing if the file no longer loads.
 
     The model stays in RAM, since ComfyUI has not yet made room on the card.
@@ -81,10 +87,16 @@ def read(rank: Rank, key: int, share: Share | None, source: Source, edited: Mapp
     casts: dict[nn.Module, dict[str, torch.dtype]] = {}
     try:
         with _loading_into_ram(source.dtype_flag, casts if share else None):
-            options = {"disable_dynamic": True} if memory_management.aimdo_enabled and not source.dynamic else {}
+            options = (
+                {"disable_dynamic": True}
+                if memory_management.aimdo_enabled and not source.dynamic
+                else {}
+            )
             loaded = loader(*arguments, **options)
     except Exception as error:
-        logging.warning("It can't load the model's file (%s), so ComfyUI will send the model.", error)
+        logging.warning(
+            "It can't load the model's file (%s), so ComfyUI will send the model.", error
+        )
         return
     patcher = loaded[place[0]] if place else loaded
     for (path, kind, name), weight in edited.items():
@@ -106,18 +118,28 @@ def _loading_into_ram(dtype_flag: str | None, casts: Any) -> Iterator[None]:
         stack.callback(vars(args).update, dict(vars(args)))
         stack.callback(setattr, layer, "_load_from_state_dict", layer._load_from_state_dict)
         vars(args).update({dtype_flag: True} if dtype_flag else {})
-        layer._load_from_state_dict = partialmethod(_keep_mapped, layer._load_from_state_dict, casts)
+        layer._load_from_state_dict = partialmethod(
+            _keep_mapped, layer._load_from_state_dict, casts
+        )
         for name in _FIRST_DEVICES:
-            stack.enter_context(wrapped(model_management, lambda *_, **__: torch.device("cpu"), name))
+            stack.enter_context(
+                wrapped(model_management, lambda *_, **__: torch.device("cpu"), name)
+            )
         yield
 
 
-def _keep_mapped(module: Any, stock: Any, casts: Any, weights: Any, prefix: str, metadata: Any, *rest: Any) -> Any:
+def _keep_mapped(
+    module: Any, stock: Any, casts: Any, weights: Any, prefix: str, metadata: Any, *rest: Any
+) -> Any:
     """Without dynamic VRAM a layer copies its weights from the file. If no dtype changes, it may share the pages.
 
     With `casts`, it does so anyway, and the change is noted there: only the rank's share will need it.
     """
-    own = {name: (old, weights.get(prefix + name)) for name, old in module._parameters.items() if old is not None}
+    own = {
+        name: (old, weights.get(prefix + name))
+        for name, old in module._parameters.items()
+        if old is not None
+    }
     plain = all(type(new) is torch.Tensor and new.device == old.device for old, new in own.values())
     if own and plain and not module._buffers and not metadata.get("assign_to_params_buffers"):
         changed = {name: old.dtype for name, (old, new) in own.items() if old.dtype != new.dtype}
@@ -127,7 +149,9 @@ def _keep_mapped(module: Any, stock: Any, casts: Any, weights: Any, prefix: str,
     return stock(module, weights, prefix, metadata, *rest)
 
 
-def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, settings: dict[str, Any]) -> None:
+def adopt(
+    rank: Rank, key: int, share: Share | None, model: Any, kind: Any, settings: dict[str, Any]
+) -> None:
     """Keeps a model that was sent whole. `kind` is its patcher's class, or None for ComfyUI's choice."""
     drop(rank, key)
     model.device = cpu = torch.device("cpu")
@@ -136,10 +160,18 @@ def adopt(rank: Rank, key: int, share: Share | None, model: Any, kind: Any, sett
     _keep(rank, key, patcher, share)
 
 
-def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None, found: Outline | None = None) -> None:
+def _keep(
+    rank: Rank,
+    key: int,
+    patcher: ModelPatcher,
+    share: Share | None,
+    found: Fingerprint | None = None,
+) -> None:
     modules = dict(patcher.model.named_modules())
     if share:
-        model_management.unload_model_and_clones(patcher)  # on a CPU, a text encoder counts as loaded at once
+        model_management.unload_model_and_clones(
+            patcher
+        )  # on a CPU, a text encoder counts as loaded at once
         keep_only(network(patcher)[0], share, cut_weights)
         patcher.size = 0  # it is counted again when asked for
     exchanges = Exchanges(network(patcher)[0], share.slices) if share else None
@@ -147,7 +179,7 @@ def _keep(rank: Rank, key: int, patcher: ModelPatcher, share: Share | None, foun
     rank.usage = partial(_usage, rank)
 
 
-def outline_of(rank: Rank, key: int) -> Outline | None:
+def outline_of(rank: Rank, key: int) -> Fingerprint | None:
     """Return that of the model which the rank has read, or None if it could not."""
     return rank.kept[key].outline if key in rank.kept else None
 
@@ -155,13 +187,17 @@ def outline_of(rank: Rank, key: int) -> Outline | None:
 def set_attributes(rank: Rank, key: int, changes: Mapping[str, Contents]) -> None:
     """Make the modules differ from those that the rank was given by these changes, and by no earlier ones."""
     model: Model = rank.kept[key]
-    model.patcher.unpatch_model(unpatch_weights=False)  # its object patches go on top again when it is next loaded
+    model.patcher.unpatch_model(
+        unpatch_weights=False
+    )  # its object patches go on top again when it is next loaded
     while model.own_attributes:
         view, own = model.own_attributes.pop()
         view.write(own)
     for path, change in changes.items():
         view = Attributes(model.modules[path])
-        model.own_attributes.append((view, {name: vars(view.module).get(name, GONE) for name in change}))
+        model.own_attributes.append(
+            (view, {name: vars(view.module).get(name, GONE) for name in change})
+        )
         view.write(change)
 
 
@@ -185,7 +221,12 @@ def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None
 
 
 def load(
-    rank: Rank, keys: Sequence[int], wanted: dict[str, float], pinners: int, others: float, switches: dict[str, Any]
+    rank: Rank,
+    keys: Sequence[int],
+    wanted: dict[str, float],
+    pinners: int,
+    others: float,
+    switches: dict[str, Any],
 ) -> float:
     """Puts models on the device, with what is `wanted` of `load_models_gpu`, and returns what is then free.
 
@@ -254,5 +295,7 @@ def tidy(rank: Rank, key: int) -> None:
 
 def _usage(rank: Rank) -> dict[Any, int]:
     """Under dynamic VRAM it grows while the model runs."""
-    sizes: dict[Any, int] = {key: one.patcher.loaded_size() for key, one in rank.kept.items() if isinstance(key, int)}
+    sizes: dict[Any, int] = {
+        key: one.patcher.loaded_size() for key, one in rank.kept.items() if isinstance(key, int)
+    }
     return sizes | {room.PINNED: model_management.TOTAL_PINNED_MEMORY + rank.pinned}

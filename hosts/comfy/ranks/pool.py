@@ -14,6 +14,7 @@ from ....core.workers import settings
 from ....core.workers.pool import Pool
 from ....core.workers.remote_ranks import Lobby
 from ..install import hidden_cards, paths
+from ..report import OWN_PROCESS
 from . import boot, room
 from .idle import IdleRanks
 
@@ -46,7 +47,11 @@ def open_lobby() -> None:
 
 
 def gpus() -> Sequence[str]:
-    return [str(device) for device in model_management.get_all_torch_devices() if device.type in ("cuda", "xpu")]
+    return [
+        str(device)
+        for device in model_management.get_all_torch_devices()
+        if device.type in ("cuda", "xpu")
+    ]
 
 
 def remote() -> Sequence[str]:
@@ -56,8 +61,10 @@ def remote() -> Sequence[str]:
 def fit(config: ParallelConfig) -> tuple[Layout, list[str]]:
     """Return the layout that this machine can give, with a notice for each thing that it lacks."""
     cards = gpus()
-    layout, notices = config.fit(cards, remote(), settings.max_ranks())
-    if len(layout.devices) < max(len(config.devices or ()), config.size()) > 1:  # else cards are hidden on purpose
+    layout, notices = config.fit(cards, remote(), settings.max_ranks(), OWN_PROCESS)
+    if (
+        len(layout.devices) < max(len(config.devices or ()), config.size()) > 1
+    ):  # else cards are hidden on purpose
         notices += hidden_cards.advice(_ROOT, len(cards))
     return layout, notices
 

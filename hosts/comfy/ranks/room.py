@@ -35,7 +35,9 @@ def pin_at_most(size: float) -> None:
 
 def take_pins_back(workers: Sequence[Worker]) -> None:
     """Let ComfyUI pin all that these ranks have not, as it may between runs."""
-    pin_at_most(PINNED_BUDGET - sum(worker.usage.get(PINNED, 0) for worker in workers if not worker.seat))
+    pin_at_most(
+        PINNED_BUDGET - sum(worker.usage.get(PINNED, 0) for worker in workers if not worker.seat)
+    )
 
 
 def weights_of(worker: Worker) -> int:
@@ -65,7 +67,9 @@ def _cap_free_memory() -> None:
         device = model_management.get_torch_device() if dev is None else torch.device(dev)
         free, in_torch = stock(dev, True)
         if device.type != "cpu" and (others := _held[0](device)):
-            free = max(min(free, model_management.get_total_memory(device) - loaded_on(device) - others), 0)
+            free = max(
+                min(free, model_management.get_total_memory(device) - loaded_on(device) - others), 0
+            )
         return (free, in_torch) if torch_free_too else free
 
     model_management.get_free_memory = get_free_memory

@@ -9,7 +9,19 @@ from comfy_execution.progress import get_progress_state
 import nodes
 
 _COMFYUIS_OWN = "nodes", "comfy_extras", "comfy_api_nodes"
-_DATA = {"IMAGE", "MASK", "LATENT", "AUDIO", "VIDEO", "SIGMAS", "INT", "FLOAT", "STRING", "BOOLEAN", "COMBO"}
+_DATA = {
+    "IMAGE",
+    "MASK",
+    "LATENT",
+    "AUDIO",
+    "VIDEO",
+    "SIGMAS",
+    "INT",
+    "FLOAT",
+    "STRING",
+    "BOOLEAN",
+    "COMBO",
+}
 _OTHER_MODELS = {"CLIP", "VAE", "CONDITIONING", "CONTROL_NET"}
 """These may hold weights, but not a diffusion model's."""
 
@@ -24,7 +36,9 @@ class Touches:
     def mark(self, is_diffusion_model: bool) -> Hashable:
         """Return something that stays equal for as long as no such node has run. One that is running counts anew."""
         progress = get_progress_state()
-        running = (node for node, state in progress.nodes.items() if state["state"].value == "running")
+        running = (
+            node for node, state in progress.nodes.items() if state["state"].value == "running"
+        )
         if any(_may_touch(progress.dynprompt, node, is_diffusion_model) for node in running):
             return object()
         return self._earlier[is_diffusion_model] + self._in_this_prompt(is_diffusion_model)
@@ -39,7 +53,10 @@ class Touches:
         progress = get_progress_state()
         if progress is self._counted:
             return 0
-        return sum(_may_touch(progress.dynprompt, node, is_diffusion_model) for node in list(progress.nodes))
+        return sum(
+            _may_touch(progress.dynprompt, node, is_diffusion_model)
+            for node in list(progress.nodes)
+        )
 
 
 def _may_touch(prompt: Any, node_id: str, is_diffusion_model: bool) -> bool:
@@ -48,7 +65,10 @@ def _may_touch(prompt: Any, node_id: str, is_diffusion_model: bool) -> bool:
     if home.partition(".")[0] in _COMFYUIS_OWN or name.startswith("Blockstride"):
         return False
     harmless = _DATA | _OTHER_MODELS if is_diffusion_model else _DATA
-    return any(isinstance(kind, str) and str(kind) not in harmless for kind in _linked_types(prompt, node_id))
+    return any(
+        isinstance(kind, str) and str(kind) not in harmless
+        for kind in _linked_types(prompt, node_id)
+    )
 
 
 def _linked_types(prompt: Any, node_id: str) -> Iterator[Any]:

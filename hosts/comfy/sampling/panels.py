@@ -21,5 +21,12 @@ class Panels:
             for name, reporter in self._reporters.items():
                 line, _, figures = self._run.summary(name)
                 figures.pop("advice", None)  # only a whole run shows that little was saved
-                reporter.show({"summary": line, "notices": [], **figures, "steps_done": self._schedule.step(sigma) + 1})
+                reporter.show(
+                    {
+                        "summary": line,
+                        "notices": [],
+                        **figures,
+                        "steps_done": self._schedule.step(sigma) + 1,
+                    }
+                )
             self._due = start + max(_PAUSE_SECONDS, (time.monotonic() - start) / _MOST_SHARE)

@@ -10,10 +10,10 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
 from ....core.comm.layout import ParallelConfig
-from ....core.policy.presets import ACCELERATE, Goal
 from ....core.policy.layouts import RECORDS_OFF, check
-from ....core.runtime.optimization import PARALLEL, Technique, Wish
-from ..models.spec_lookup import family_of
+from ....core.policy.presets import ACCELERATE, Preset
+from ....core.runtime.optimization import PARALLEL, Optimization, OptimizationConfig
+from ..models.spec_lookup import spec_of
 from ..ranks import pool
 from ..ranks.preload import read_early
 from ..report import Reporter
@@ -22,27 +22,35 @@ from .node_requests import CACHE, RULE, Request, requests_of, stock_cache
 from .wrappers import KEY, sample
 
 
-def with_technique(model: ModelPatcher, kind: type[Technique], settings: Any, reporter: Reporter) -> ModelPatcher:
+def with_optimization(
+    model: ModelPatcher, kind: type[Optimization], settings: Any, reporter: Reporter
+) -> ModelPatcher:
     transformer = model.get_model_object("diffusion_model")
-    if family := family_of(transformer)[0]:
-        kind.check(settings, len(family.blocks(transformer)))  # a bad setting fails on its own node
-    return _with_request(model, kind.name, Wish(kind, settings), reporter)
+    if spec := spec_of(transformer)[0]:
+        kind.check(settings, len(spec.blocks(transformer)))  # a bad setting fails on its own node
+    return _with_request(model, kind.name, OptimizationConfig(kind, settings), reporter)
 
 
 def with_ranks(model: ModelPatcher, config: ParallelConfig, reporter: Reporter) -> ModelPatcher:
     (layout, _), transformer = pool.fit(config), model.get_model_object("diffusion_model")
-    family = family_of(transformer)[0]
-    if family or not config.records:  # and again when sampling starts, for the patches after this node
+    spec = spec_of(transformer)[0]
+    if (
+        spec or not config.records
+    ):  # and again when sampling starts, for the patches after this node
         check(
-            layout, transformer, family if config.records else None, RECORDS_OFF, partial(why_not_tensor, model, family)
+            layout,
+            transformer,
+            spec if config.records else None,
+            RECORDS_OFF,
+            partial(why_not_tensor, model, spec),
         )
     pool.start_early(config)
     read_early(model, layout)
     return _with_request(model, PARALLEL, config, reporter)
 
 
-def with_goal(model: ModelPatcher, goal: Goal, reporter: Reporter) -> ModelPatcher:
-    return _with_request(model, ACCELERATE, goal, reporter)
+def with_preset(model: ModelPatcher, preset: Preset, reporter: Reporter) -> ModelPatcher:
+    return _with_request(model, ACCELERATE, preset, reporter)
 
 
 def without(model: ModelPatcher, *names: str) -> ModelPatcher:
@@ -52,18 +60,26 @@ def without(model: ModelPatcher, *names: str) -> ModelPatcher:
         model.attachments.pop(f"{KEY}_{name}", None)
     if CACHE in names:
         model.model_options["transformer_options"].pop("easycache", None)
-        for kind, key in [(kind, key) for kind in model.wrappers for key in ("easycache", "lazycache")]:
+        for kind, key in [
+            (kind, key) for kind in model.wrappers for key in ("easycache", "lazycache")
+        ]:
             model.remove_wrappers_with_key(kind, key)
     return model
 
 
-def _with_request(model: ModelPatcher, name: str, wish: Any, reporter: Reporter) -> ModelPatcher:
+def _with_request(
+    model: ModelPatcher, name: str, optimization_config: Any, reporter: Reporter
+) -> ModelPatcher:
     earlier = requests_of(model).get(name)
-    replaced, notices = ((*earlier.replaced, earlier.reporter), earlier.notices) if earlier else ((), ())
+    replaced, notices = (
+        ((*earlier.replaced, earlier.reporter), earlier.notices) if earlier else ((), ())
+    )
     if name == CACHE and (stock := stock_cache(model)):
         notices = (f"{RULE.format('cache')}, so the {stock} before this node is off.",)
     model = without(model, name)
-    model.set_attachments(f"{KEY}_{name}", Request(name, wish, reporter, replaced, notices))
+    model.set_attachments(
+        f"{KEY}_{name}", Request(name, optimization_config, reporter, replaced, notices)
+    )
     model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, sample)
     return model

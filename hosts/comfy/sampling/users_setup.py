@@ -8,14 +8,16 @@ from typing import Any
 from comfy.ldm.modules import attention
 from comfy.model_patcher import ModelPatcher
 
-from ....core.patches import foreign
-from ....core.runtime.optimization import PARALLEL
-from ....core.optimizations.step_cache.auto_cache import AutoCache
 from ....core.optimizations.backend import Backend
 from ....core.optimizations.fast_attention.adaptive import SparseAttention
+from ....core.optimizations.step_cache.auto_cache import AutoCache
+from ....core.patches import foreign
+from ....core.runtime.optimization import PARALLEL
 from ..models import backends, compiling, kernels, patches
 
-_OTHERS_CACHES = re.compile(r"(tea|mag|fb|firstblock|deep|easy|taylor\w*)_?cache|cache_?dit|rel_l1_thresh", re.I)
+_OTHERS_CACHES = re.compile(
+    r"(tea|mag|fb|firstblock|deep|easy|taylor\w*)_?cache|cache_?dit|rel_l1_thresh", re.I
+)
 _TORCHS_ATTENTION = "--use-pytorch-cross-attention"
 
 
@@ -51,13 +53,18 @@ class UsersSetup:
         return ""
 
     def _other_cache(self) -> str:
-        code = [*patches.around_calls(self.patcher, self.model_options), *patches.on_modules(self.patcher)]
+        code = [
+            *patches.around_calls(self.patcher, self.model_options),
+            *patches.on_modules(self.patcher),
+        ]
         names = [*map(str, self.model_options["transformer_options"]), *map(foreign.name_of, code)]
         return "another pack's cache" if _OTHERS_CACHES.search(" ".join(names)) else ""
 
     def _has_comfy_compiler(self) -> bool:
         model = self.patcher.get_model_object("diffusion_model")
-        return not self.is_comfy_compiler_overruled and compiling.uses_comfy_compiler(model, self.patcher.load_device)
+        return not self.is_comfy_compiler_overruled and compiling.uses_comfy_compiler(
+            model, self.patcher.load_device
+        )
 
     def _own_attention(self, subject: str) -> str:
         if self.backend_node:
@@ -68,4 +75,6 @@ class UsersSetup:
         if kernels.files_with_preferences(self.patcher.get_model_object("diffusion_model")):
             return "the checkpoint's own attention kernel"
         flag = backends.flag_at_start()
-        return "" if (flag, subject) == (_TORCHS_ATTENTION, SparseAttention.name) else flag  # it uses that kernel
+        return (
+            "" if (flag, subject) == (_TORCHS_ATTENTION, SparseAttention.name) else flag
+        )  # it uses that kernel

@@ -10,15 +10,14 @@ from comfy import model_management, sampler_helpers
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
-from ....core.models.spec import Family
-from ....core.patches import foreign
+from ....core.base.model_call import Constraints, Label
 from ....core.base.plan_format import Setup, model_name
-from ....core.base.model_call import Label, Needs
+from ....core.models.spec import ModelSpec
+from ....core.patches import foreign
 from ....core.runtime.workload import Workload
-from ..models import patches
+from ..models import conditionings, patches
 from ..models.authors import Authors
-from ..models.spec_lookup import family_of, is_unet
-from ..models import conditionings
+from ..models.spec_lookup import is_unet, spec_of
 
 _UNET_STRIDE = 4  # most of its attention is at a quarter of the latent's size
 _PATCH_SIZES = "patch_size", "patch", "patch_spatial"
@@ -29,7 +28,9 @@ def setup_of(patcher: ModelPatcher, sampler: Any, sigmas: Tensor) -> Setup:
     name = getattr(getattr(sampler, "sampler_function", None), "__name__", type(sampler).__name__)
     name = name.removeprefix("sample_").removesuffix("_function").lower()
     churns = getattr(sampler, "extra_options", {}).get("s_churn")
-    model = model_name(type(patcher.model.model_config), patcher.get_model_object("diffusion_model"))
+    model = model_name(
+        type(patcher.model.model_config), patcher.get_model_object("diffusion_model")
+    )
     return Setup(model, f"{name} with churn" if churns else name, sigmas.tolist())
 
 
@@ -39,7 +40,9 @@ def is_flow(patcher: ModelPatcher) -> bool:
 
 def _looks_up_sigmas(transformer: nn.Module) -> bool:
     """A distilled model may find its step, and so where it is to land, by its sigma's place in the schedule."""
-    return getattr(transformer, "flow_map", True) and foreign.mention(type(transformer).__mro__, "sample_sigmas")
+    return getattr(transformer, "flow_map", True) and foreign.mention(
+        type(transformer).__mro__, "sample_sigmas"
+    )
 
 
 def _patch(transformer: nn.Module) -> tuple[int, ...]:
@@ -53,7 +56,9 @@ def token_grid(transformer: nn.Module, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(-(-length // step) for length, step in zip(shape[2:], patch, strict=True))
 
 
-def _windows(options: Mapping[str, Any], shape: Sequence[int], steps: int) -> tuple[list[Any], Sequence[int]]:
+def _windows(
+    options: Mapping[str, Any], shape: Sequence[int], steps: int
+) -> tuple[list[Any], Sequence[int]]:
     """Return each step's context windows, and the shape of one."""
     handler: Any = copy.copy(options.get("context_handler"))
     axis = getattr(handler, "dim", 0)
@@ -63,7 +68,9 @@ def _windows(options: Mapping[str, Any], shape: Sequence[int], steps: int) -> tu
     windows = []
     for handler._step in range(steps):
         windows.append(handler.context_schedule.func(shape[axis], handler, options))
-    length = handler.context_length + getattr(handler, "causal_window_fix", False)  # it adds the frame before
+    length = handler.context_length + getattr(
+        handler, "causal_window_fix", False
+    )  # it adds the frame before
     return windows, (*shape[:axis], length, *shape[axis + 1 :])
 
 
@@ -97,12 +104,12 @@ class ComfyWorkload(Workload):
         self.room = self.conditionings * self.windows
 
     @cached_property
-    def family(self) -> Family | None:  # type: ignore[override]
-        return family_of(self.model)[0]
+    def spec(self) -> ModelSpec | None:  # type: ignore[override]
+        return spec_of(self.model)[0]
 
     @cached_property
-    def no_record(self) -> str:  # type: ignore[override]
-        return family_of(self.model)[1]
+    def why_no_spec(self) -> str:  # type: ignore[override]
+        return spec_of(self.model)[1]
 
     @cached_property
     def moves_calls(self) -> bool:  # type: ignore[override]
@@ -114,10 +121,16 @@ class ComfyWorkload(Workload):
         return patches.on_modules(self.patcher)
 
     @cached_property
-    def needs(self) -> Needs:  # type: ignore[override]
-        needs = patches.needs(self.model, self._model_options["transformer_options"], self.author, self.code)
+    def constraints(self) -> Constraints:  # type: ignore[override]
+        constraints = patches.constraints(
+            self.model, self._model_options["transformer_options"], self.author, self.code
+        )
         around = patches.around_calls(self.patcher, self._model_options)
-        return needs._replace(sides=self.author(around[0])) if around and not needs.sides else needs
+        return (
+            constraints._replace(branches=self.author(around[0]))
+            if around and not constraints.branches
+            else constraints
+        )
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
@@ -129,16 +142,34 @@ class ComfyWorkload(Workload):
 
     def may_take_apart(self, model_options: Mapping[str, Any]) -> bool:
         """Whether no patch could tell that the conditionings are no longer batched. A guider may bring its own."""
-        late = patches.needs(self.model, model_options["transformer_options"], foreign.name_of).sides
-        return not (self.needs.sides or late or patches.around_calls(self.patcher, model_options))
+        late = patches.constraints(
+            self.model, model_options["transformer_options"], foreign.name_of
+        ).branches
+        return not (
+            self.constraints.branches or late or patches.around_calls(self.patcher, model_options)
+        )
 
-    def label(self, x: Tensor, sigma: Tensor, control: Any, options: patches.Options, shapes: Any) -> Label:
-        window, sides = tuple(getattr(options.get("context_window"), "index_list", ())), options.get("cond_or_uncond")
-        sides, uuids = tuple(sides or [0]), tuple(options.get("uuids", ()))
+    def label(
+        self, x: Tensor, sigma: Tensor, control: Any, options: patches.Options, shapes: Any
+    ) -> Label:
+        window, branches = (
+            tuple(getattr(options.get("context_window"), "index_list", ())),
+            options.get("cond_or_uncond"),
+        )
+        branches, uuids = tuple(branches or [0]), tuple(options.get("uuids", ()))
         view = tuple(x.shape), window, patches.signature(options), control is not None
-        grid = token_grid(self.model, (shapes or [x.shape])[0]) if self.family else ()
-        size = len(sides) if window else x.numel() / sum(map(math.prod, self._shapes))
-        return Label(float(sigma.flatten()[0]), (sides, uuids), view, sides, grid, len(x), size, bool(window))
+        grid = token_grid(self.model, (shapes or [x.shape])[0]) if self.spec else ()
+        size = len(branches) if window else x.numel() / sum(map(math.prod, self._shapes))
+        return Label(
+            float(sigma.flatten()[0]),
+            (branches, uuids),
+            view,
+            branches,
+            grid,
+            len(x),
+            size,
+            bool(window),
+        )
 
     def grid(self) -> tuple[int, ...]:
         return token_grid(self.model, self._shapes[0])
@@ -146,13 +177,18 @@ class ComfyWorkload(Workload):
     def tokens(self) -> list[float]:
         kind = type(self.patcher.model).__name__
         # One token of LTX's sound holds all frequencies of a frame.
-        own = [self._shapes[0], *(sound[:3] if kind == "LTXAV" else sound for sound in self._shapes[1:])]
+        own = [
+            self._shapes[0],
+            *(sound[:3] if kind == "LTXAV" else sound for sound in self._shapes[1:]),
+        ]
 
         def of(cond: Any) -> float:
             shapes = *own, *(latent.shape for latent in cond.get("reference_latents") or ())
             text = cond["cross_attn"].shape[-2] if cond.get("cross_attn") is not None else 0
             text = max(text, _PADDED_TEXT.get(kind, 0))
-            return float(sum(math.prod(shape[2:]) for shape in shapes) / math.prod(_patch(self.model)) + text)
+            return float(
+                sum(math.prod(shape[2:]) for shape in shapes) / math.prod(_patch(self.model)) + text
+            )
 
         return [of(cond) / (_UNET_STRIDE**2 if self.is_unet else 1) for cond in self._conds or [{}]]
 
@@ -164,8 +200,14 @@ class ComfyWorkload(Workload):
 
     def activations(self) -> float:
         """ComfyUI's estimate expects picture and sound packed into one row, as its sampler has them."""
-        shape = (1, sum(math.prod(one[1:]) for one in self._shapes)) if self.streams else self._shapes[0][1:]
-        return float(sampler_helpers.estimate_memory(self.patcher, (1, *shape), {"all": self._conds})[1])
+        shape = (
+            (1, sum(math.prod(one[1:]) for one in self._shapes))
+            if self.streams
+            else self._shapes[0][1:]
+        )
+        return float(
+            sampler_helpers.estimate_memory(self.patcher, (1, *shape), {"all": self._conds})[1]
+        )
 
     def weights(self) -> float:
         return float(self.patcher.model_size())

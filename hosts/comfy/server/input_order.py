@@ -12,7 +12,11 @@ def model_first(request: dict[str, Any]) -> dict[str, Any]:
     ComfyUI works through a node's inputs from the last to the first, and so would encode before it loads the model.
     """
     prompt = request.get("prompt")
-    nodes = {key: node for key, node in prompt.items() if isinstance(node, dict)} if isinstance(prompt, dict) else {}
+    nodes = (
+        {key: node for key, node in prompt.items() if isinstance(node, dict)}
+        if isinstance(prompt, dict)
+        else {}
+    )
     waiting = [key for key, node in nodes.items() if node.get("class_type") == _NODE]
     readers: dict[str, list[tuple[str, str]]] = {}
     for key, node in nodes.items() if waiting else ():

@@ -25,18 +25,37 @@ _marks: dict[str, Marks | None] = {}
 
 def _without_seeds(values: list[Any]) -> list[Any]:
     pairs = zip(values, [*values[1:], None], strict=False)
-    return [None if after in _SEED_CONTROLS or (type(one) is int and one > _LARGE) else one for one, after in pairs]
+    return [
+        None if after in _SEED_CONTROLS or (type(one) is int and one > _LARGE) else one
+        for one, after in pairs
+    ]
 
 
 def marks_of(workflow: Any) -> Marks:
     facts = []
     for level in CanvasWorkflow(workflow).levels:
-        for node in (node for node in level.nodes if node.readers or node.inner or node.kind.startswith("Blockstride")):
-            links = sorted((name, str(link.source.id), link.slot) for name, link in node.inputs.items())
-            values = values if isinstance(values := node.data.get("widgets_values") or [], list) else []
-            facts.append((json.dumps([str(node.id), node.kind, node.off, links]), [v for v in values if v is not None]))
+        for node in (
+            node
+            for node in level.nodes
+            if node.readers or node.inner or node.kind.startswith("Blockstride")
+        ):
+            links = sorted(
+                (name, str(link.source.id), link.slot) for name, link in node.inputs.items()
+            )
+            values = (
+                values if isinstance(values := node.data.get("widgets_values") or [], list) else []
+            )
+            facts.append(
+                (
+                    json.dumps([str(node.id), node.kind, node.off, links]),
+                    [v for v in values if v is not None],
+                )
+            )
     facts.sort(key=lambda fact: fact[0])
-    return Marks(hash(json.dumps(facts)), hash(json.dumps([(rest, _without_seeds(own)) for rest, own in facts])))
+    return Marks(
+        hash(json.dumps(facts)),
+        hash(json.dumps([(rest, _without_seeds(own)) for rest, own in facts])),
+    )
 
 
 def _canvas(run: Any) -> Any:
@@ -47,7 +66,11 @@ def _canvas(run: Any) -> Any:
 
 def _marks_of_run(run: Any) -> Marks | None:
     with suppress(NotAWorkflow):
-        return marks_of(_canvas(run)) if isinstance(_canvas(run), dict) and "nodes" in _canvas(run) else None
+        return (
+            marks_of(_canvas(run))
+            if isinstance(_canvas(run), dict) and "nodes" in _canvas(run)
+            else None
+        )
     return None
 
 
@@ -55,12 +78,18 @@ def _outputs(run: Any, earlier: list[Any]) -> dict[str, Any]:
     """A sampler that ComfyUI served from its cache made no report, so that of the run which it repeats stands in."""
     prompt, events = run["prompt"][2], dict((run.get("status") or {}).get("messages", ()))
     found = {node: output for node, output in run["outputs"].items() if "blockstride" in output}
-    cached = events.get("execution_cached", {}).get("nodes", ()) if "execution_success" in events else ()
-    for node in (node for node in cached if node not in found and "Blockstride" in prompt[node]["class_type"]):
+    cached = (
+        events.get("execution_cached", {}).get("nodes", ()) if "execution_success" in events else ()
+    )
+    for node in (
+        node for node in cached if node not in found and "Blockstride" in prompt[node]["class_type"]
+    ):
         sources = [one for one in earlier if "blockstride" in one["outputs"].get(node, {})]
         sources = [one for one in sources if one["prompt"][2].get(node) == prompt[node]]
         if best := max(
-            sources, key=lambda one: sum(one["prompt"][2].get(k) == prompt[k] for k in cached), default=None
+            sources,
+            key=lambda one: sum(one["prompt"][2].get(k) == prompt[k] for k in cached),
+            default=None,
         ):
             found[node] = best["outputs"][node]
     return found
@@ -77,6 +106,10 @@ def reports_for(workflow: Any, history: Mapping[str, Any]) -> dict[str, Any]:
             if not (theirs := known[name]):
                 continue
             is_its_own = bool(workflow.get("id")) and _canvas(run).get("id") == workflow["id"]
-            if theirs == marks if fit == "same" else is_its_own and (fit == "changed" or theirs[1] == marks[1]):
+            if (
+                theirs == marks
+                if fit == "same"
+                else is_its_own and (fit == "changed" or theirs[1] == marks[1])
+            ):
                 return {"fit": fit, "outputs": _outputs(run, [one for _, one in runs[at + 1 :]])}
     return {"fit": "same", "outputs": {}}

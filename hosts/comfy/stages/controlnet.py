@@ -12,21 +12,21 @@ from typing import Any
 
 from comfy import controlnet, model_management
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ....core.comm.layout import ParallelConfig
-from ....core.comm.mesh import Team
-from ....core.patches.rng import Dice, results_with_noise, with_dice
-from ....core.policy.layouts import for_controlnet
 from ....core.base.errors import CannotSend
+from ....core.base.torch_private import tree_leaves, tree_map_only
+from ....core.comm.layout import ParallelConfig
+from ....core.comm.mesh import ModelGroup
+from ....core.patches.rng import RngState, results_with_noise, with_rng
+from ....core.policy.layouts import for_controlnet
 from ....core.workers.worker import Worker, members
-from ..models.spec_lookup import family_of
+from ..models import conditionings
+from ..models.spec_lookup import spec_of
 from ..models.specs import CONTROLNETS
 from ..ranks import pool
+from ..ranks.model_proxy import Invocation
 from ..ranks.pool import POOL, poll
 from ..ranks.send_model import Resident, finish, hand_over, load
-from ..models import conditionings
-from ..ranks.model_proxy import Invocation
 from ..report import Reporter
 from . import controlnet_jobs
 
@@ -36,7 +36,9 @@ _MERGING = "strength", "strength_type", "global_average_pooling"
 
 def on_ranks(control: Any, config: ParallelConfig, reporter: Reporter) -> Any:
     kind = type(control).__bases__[-1] if isinstance(control, _Parallel) else type(control)
-    if kind not in [getattr(controlnet, name, None) for name in _KINDS] or "get_control" in vars(control):
+    if kind not in [getattr(controlnet, name, None) for name in _KINDS] or "get_control" in vars(
+        control
+    ):
         reporter.stayed(f"Blockstride can't move this kind ({kind.__name__}) to ranks.")
         return control
     pool.start_early(config)
@@ -46,9 +48,16 @@ def on_ranks(control: Any, config: ParallelConfig, reporter: Reporter) -> Any:
 
 
 @contextmanager
-def placed_with(conds: Mapping[str, Any], workers: Sequence[Worker], key: int) -> Iterator[list["_Parallel"]]:
+def placed_with(
+    conds: Mapping[str, Any], workers: Sequence[Worker], key: int
+) -> Iterator[list["_Parallel"]]:
     """Has the Parallel ControlNets of a run join the ranks of its model."""
-    every = (control for group in conds.values() for cond in group for control in conditionings.controls(cond))
+    every = (
+        control
+        for group in conds.values()
+        for cond in group
+        for control in conditionings.controls(cond)
+    )
     found = [control for control in every if isinstance(control, _Parallel)]
     try:
         for control in found:
@@ -63,7 +72,11 @@ def for_ranks(call: Invocation) -> Invocation:
     def sent(value: Any) -> Any:
         return value.for_ranks() if isinstance(value, _Residuals) else value
 
-    return Invocation(call.method, tuple(map(sent, call.args)), {name: sent(one) for name, one in call.kwargs.items()})
+    return Invocation(
+        call.method,
+        tuple(map(sent, call.args)),
+        {name: sent(one) for name, one in call.kwargs.items()},
+    )
 
 
 @dataclass(frozen=True)
@@ -90,7 +103,11 @@ class _Residuals(Mapping[str, Any]):
         control, previous, kwargs = self.control, self.previous, dict(self.kwargs)
         if isinstance(previous, _Residuals):
             previous = previous.for_ranks() if previous.control.beside else dict(previous)
-        base = control.beside[1] if kwargs.pop("base_model", None) is not None and control.beside else None
+        base = (
+            control.beside[1]
+            if kwargs.pop("base_model", None) is not None and control.beside
+            else None
+        )
         return controlnet_jobs.Recipe(
             Resident.of(control.control_model_wrapped).key, base, kwargs, self.merge, previous
         )
@@ -137,32 +154,45 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
     def get_models(self) -> Any:
         """A run begins with this call."""
         self._notices: list[str] = []
-        self.workers, self._calls, self._returned, self._loaded, self._running = (), 0, 0, bool(self.beside), True
+        self.workers, self._calls, self._returned, self._loaded, self._running = (
+            (),
+            0,
+            0,
+            bool(self.beside),
+            True,
+        )
         try:
             self.workers = self._place()
         except CannotSend as error:
-            if self.beside and self.beside[0][0] not in POOL.workers:  # it took the model's ranks with it
+            if (
+                self.beside and self.beside[0][0] not in POOL.workers
+            ):  # it took the model's ranks with it
                 raise
             self._notices.append(f"The ControlNet ran in ComfyUI's own process, because {error}.")
         if not self.workers:
             return super().get_models()
         patcher = self.control_model_wrapped
-        return controlnet.ControlBase.get_models(self) + Resident.of(patcher).proxies(patcher, self.workers)
+        return controlnet.ControlBase.get_models(self) + Resident.of(patcher).proxies(
+            patcher, self.workers
+        )
 
     def _place(self) -> Sequence[Worker]:
-        patcher, (family, no_record) = self.control_model_wrapped, family_of(self.control_model, CONTROLNETS)
+        patcher, (spec, why_no_spec) = (
+            self.control_model_wrapped,
+            spec_of(self.control_model, CONTROLNETS),
+        )
         if self.beside:
             workers = self.beside[0]
             hand_over(patcher, [worker.device for worker in workers])
-            self._notices += [f"{no_record}, so its tokens were not split."] * (family is None)
+            self._notices += [f"{why_no_spec}, so its tokens were not split."] * (spec is None)
         else:
             layout, self._notices = pool.fit(self.config)
             if len(layout.devices) < 2:
                 return ()
             if getattr(self, "multigpu_clones", None):
                 raise CannotSend("ComfyUI's MultiGPU CFG Split has it")
-            if family is None:
-                raise CannotSend(f"the model is not on ranks, and {no_record}")
+            if spec is None:
+                raise CannotSend(f"the model is not on ranks, and {why_no_spec}")
             if type(self).__name__.endswith("QwenFunControlNet"):
                 raise CannotSend("it borrows layers from the model, which is not on ranks")
             hand_over(patcher, layout.devices)
@@ -174,7 +204,9 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
     def pre_run(self, model: Any, *args: Any) -> None:
         super().pre_run(model, *args)
         self._memory_for = model.memory_required
-        if self.workers and isinstance(self, controlnet.ControlNetSD35):  # it has just copied the model's embedder
+        if self.workers and isinstance(
+            self, controlnet.ControlNetSD35
+        ):  # it has just copied the model's embedder
             path = "orig_y_embedder" if self.control_model.double_y_emb else "x_embedder"
             weights = dict(self.control_model.get_submodule(path).state_dict())
             job = controlnet_jobs.borrow, Resident.of(self.control_model_wrapped).key, path, weights
@@ -197,20 +229,32 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
 
     def fetch(self, wanted: _Residuals) -> Any:
         x, workers, patcher = wanted.kwargs["x"], self.workers, self.control_model_wrapped
-        team = Team(for_controlnet([worker.device for worker in workers]), members(workers))
+        model_group = ModelGroup(
+            for_controlnet([worker.device for worker in workers]), members(workers)
+        )
         try:
-            dice = Dice(x.device)
-            job = with_dice, dice.read(), controlnet_jobs.for_the_host, wanted.for_ranks(), team
+            rng = RngState(x.device)
+            job = (
+                with_rng,
+                rng.read(),
+                controlnet_jobs.for_the_host,
+                wanted.for_ranks(),
+                model_group,
+            )
             if not self._loaded:
                 load([Resident.of(patcher)], workers, *[self._memory_for(x.shape)] * 2)
                 self._loaded = True
-            found = results_with_noise(POOL.call(dict.fromkeys(workers, job), poll, x.device), dice)[0]
+            found = results_with_noise(POOL.call(dict.fromkeys(workers, job), poll, x.device), rng)[
+                0
+            ]
         except CannotSend as error:
             if self.beside:
                 raise
             self.workers = ()
             self._notices.append(f"The ControlNet ran in ComfyUI's own process, because {error}.")
-            model_management.load_models_gpu([*model_management.loaded_models(only_currently_used=True), patcher])
+            model_management.load_models_gpu(
+                [*model_management.loaded_models(only_currently_used=True), patcher]
+            )
             return self.control_merge(self.control_model(**wanted.kwargs), wanted.previous, None)
         tensors = {id(leaf): leaf for leaf in tree_leaves(found) if leaf is not None}
         self._returned += sum(tensor.nbytes for tensor in tensors.values())
@@ -220,9 +264,17 @@ class _Parallel(controlnet.ControlNet):  # type: ignore[misc]
     def cleanup(self) -> None:
         """A run ends with this call, which may come twice."""
         if self._running:
-            devices, notices, self._running = [worker.device for worker in self.workers], self._notices, False
+            devices, notices, self._running = (
+                [worker.device for worker in self.workers],
+                self._notices,
+                False,
+            )
             if self._returned:
-                why = "another node reads them" if self.beside else "the model is not on ranks. Add Parallel Config"
+                why = (
+                    "another node reads them"
+                    if self.beside
+                    else "the model is not on ranks. Add Parallel Config"
+                )
                 notices.append(f"The residuals came back to ComfyUI's process, because {why}.")
             if self.workers and not self.beside:
                 finish(self.control_model_wrapped, self.workers)

@@ -27,7 +27,10 @@ def folders() -> dict[str, Path]:
     """By name, those under `models/diffusers` that hold a pipeline."""
     bases = [Path(base) for base in reversed(folder_paths.get_folder_paths("diffusers"))]
     found = (
-        (base, index) for base in bases for depth in range(1, _DEPTH + 1) for index in base.glob("*/" * depth + _INDEX)
+        (base, index)
+        for base in bases
+        for depth in range(1, _DEPTH + 1)
+        for index in base.glob("*/" * depth + _INDEX)
     )
     return {index.parent.relative_to(base).as_posix(): index.parent for base, index in found}
 
@@ -37,7 +40,9 @@ def folder_of(name: str) -> Path:
     wanted = name.strip(" \t\r\n\ufeff").replace("\\", "/").strip("/")
     alike = {own: path for own, path in folders().items() if own.casefold() == wanted.casefold()}
     if not alike:
-        raise ValueError(f"There is no pipeline {name[:120]!r} in models/diffusers. Copy its folder there.")
+        raise ValueError(
+            f"There is no pipeline {name[:120]!r} in models/diffusers. Copy its folder there."
+        )
     return alike.get(wanted) or next(iter(alike.values()))
 
 
@@ -49,22 +54,33 @@ def _json(path: Path) -> dict[str, Any]:
             return found
     except (ValueError, RecursionError):
         pass
-    raise ValueError(f"{path.name} must be one JSON object of at most {_MAX_BYTES >> 20} MB. Download it again.")
+    raise ValueError(
+        f"{path.name} must be one JSON object of at most {_MAX_BYTES >> 20} MB. Download it again."
+    )
 
 
 def _check(folder: Path, diffusers: Any) -> None:
     """Only diffusers' and transformers' own classes load, and only from files inside the folder."""
     index, refusal = _json(folder / _INDEX), "Blockstride runs no code that comes with a model"
     if not (isinstance(kind := index.get("_class_name"), str) and hasattr(diffusers, kind)):
-        raise ValueError(f"diffusers {diffusers.__version__} has no pipeline {str(kind)[:80]!r}. {refusal}.")
+        raise ValueError(
+            f"diffusers {diffusers.__version__} has no pipeline {str(kind)[:80]!r}. {refusal}."
+        )
     for name, entry in index.items():
-        if name.startswith("_") or not (isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)):
+        if name.startswith("_") or not (
+            isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+        ):
             continue
         known = entry[0] in ("diffusers", "transformers") or hasattr(diffusers.pipelines, entry[0])
-        if not (_WORD.fullmatch(name) and _WORD.fullmatch(entry[0]) and known) or any((folder / name).glob("*.py")):
+        if not (_WORD.fullmatch(name) and _WORD.fullmatch(entry[0]) and known) or any(
+            (folder / name).glob("*.py")
+        ):
             raise ValueError(f"The pipeline's {name[:80]!r} needs code of its own. {refusal}.")
         for path in (folder / name).glob("*.index*.json"):
-            if any(os.path.basename(str(file)) != file for file in _json(path).get("weight_map", {}).values()):
+            if any(
+                os.path.basename(str(file)) != file
+                for file in _json(path).get("weight_map", {}).values()
+            ):
                 raise ValueError(f"{path.name} names weights outside its folder.")
 
 
@@ -85,7 +101,11 @@ def load(name: str, dtype: str, offload: str) -> Any:
     folder, diffusers, device = folder_of(name), _diffusers(), model_management.get_torch_device()
     _check(folder, diffusers)
     usual = torch.bfloat16 if model_management.should_use_bf16(device) else torch.float16
-    chosen = (torch.float32 if device.type == "cpu" else usual) if dtype == "auto" else getattr(torch, dtype)
+    chosen = (
+        (torch.float32 if device.type == "cpu" else usual)
+        if dtype == "auto"
+        else getattr(torch, dtype)
+    )
     safely = {"use_safetensors": True, "local_files_only": True, "trust_remote_code": False}
     pipe = diffusers.DiffusionPipeline.from_pretrained(str(folder), torch_dtype=chosen, **safely)
     pipe.set_progress_bar_config(disable=True)
@@ -124,7 +144,12 @@ class Picture:
         }
         found = {name: value for value, name in wanted.values() if value and name in takes}
         lacking = [own for own, (value, name) in wanted.items() if value and name not in takes]
-        found |= {"prompt": self.prompt, "num_inference_steps": self.steps, "output_type": "pt", "return_dict": False}
+        found |= {
+            "prompt": self.prompt,
+            "num_inference_steps": self.steps,
+            "output_type": "pt",
+            "return_dict": False,
+        }
         notices = [f"This pipeline takes no {' or '.join(lacking)}."] * bool(lacking)
         return found | {"generator": torch.Generator().manual_seed(self.seed)}, notices
 

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import folder_paths
 
+from ....core.base.plan_format import MAX_CHARACTERS, read
 from ....core.optimizations.fast_attention.plan import AttentionPlan
 from ....core.optimizations.step_cache.plan import Plan
-from ....core.base.plan_format import MAX_CHARACTERS, read
 
 _NAME = re.compile(r"\w[\w .,()+-]{0,99}")
-_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)  # on Windows these are no files
+_DEVICES = re.compile(
+    r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE
+)  # on Windows these are no files
 
 
 def folder() -> Path:
@@ -21,7 +23,9 @@ def folder() -> Path:
 
 def names() -> list[str]:
     """A link that leads out of the folder is not among them."""
-    files = [path for path in folder().glob("*") if path.suffix.lower() == ".json" and path.is_file()]
+    files = [
+        path for path in folder().glob("*") if path.suffix.lower() == ".json" and path.is_file()
+    ]
     return sorted(path.name for path in files if path.resolve().parent == folder())
 
 
@@ -41,13 +45,17 @@ def checked(name: str) -> str:
 def load(name: str) -> Plan | AttentionPlan:
     alike = [other for other in names() if _stem(other).casefold() == _stem(name).casefold()]
     if not alike:
-        raise ValueError(f"There is no plan {name[:120]!r} in user/blockstride/plans. Copy it there, or tune again.")
+        raise ValueError(
+            f"There is no plan {name[:120]!r} in user/blockstride/plans. Copy it there, or tune again."
+        )
     name = min(alike, key=lambda other: _stem(other) != _stem(name))
     with (folder() / name).open("rb") as file:
         data = file.read(4 * MAX_CHARACTERS + 8)
     try:
         text = data.decode(json.detect_encoding(data), "replace")
-        return AttentionPlan.from_json(text) if "attention" in read(text)[1] else Plan.from_json(text)
+        return (
+            AttentionPlan.from_json(text) if "attention" in read(text)[1] else Plan.from_json(text)
+        )
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
@@ -57,13 +65,20 @@ def save(name: str, plan: Plan | AttentionPlan) -> str:
     folder().mkdir(parents=True, exist_ok=True)
     data, copies = plan.to_json().encode(), count(1)
     while True:
-        path = folder() / f"{checked(name)}{f' ({number})' if (number := next(copies)) > 1 else ''}.json"
+        path = (
+            folder()
+            / f"{checked(name)}{f' ({number})' if (number := next(copies)) > 1 else ''}.json"
+        )
         try:
             with path.open("xb") as file:
                 file.write(data)
             return path.name
         except FileExistsError:
-            if path.name in names() and path.stat().st_size == len(data) and path.read_bytes() == data:
+            if (
+                path.name in names()
+                and path.stat().st_size == len(data)
+                and path.read_bytes() == data
+            ):
                 return path.name
 
 

@@ -7,9 +7,13 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 
-def scheduled(model: ModelPatcher, sampler: str, scheduler: str, steps: int, denoise: float) -> Tensor:
+def scheduled(
+    model: ModelPatcher, sampler: str, scheduler: str, steps: int, denoise: float
+) -> Tensor:
     """The sigmas that KSampler would use."""
-    return torch.as_tensor(samplers.KSampler(model, steps, "cpu", sampler, scheduler, denoise).sigmas)
+    return torch.as_tensor(
+        samplers.KSampler(model, steps, "cpu", sampler, scheduler, denoise).sigmas
+    )
 
 
 def thinned(sigmas: Tensor, steps: int) -> Tensor:

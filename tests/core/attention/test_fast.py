@@ -6,29 +6,44 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockstride.core.optimizations.fast_attention.calibration import Calibration, Recorder
-from blockstride.core.optimizations.fast_attention.cached_attention import CachedAttention, Question
-from blockstride.core.optimizations.fast_attention.scheduling import Orders
-from blockstride.core.optimizations.fast_attention.plan import AttentionPlan, built_in
 from blockstride.core.attention.window import Picture
-from blockstride.core.optimizations.step_cache.plan import Plan
-from blockstride.core.base.plan_format import Setup
-from blockstride.core.base.errors import Unsuited
+from blockstride.core.base.errors import NotApplicable
 from blockstride.core.base.model_call import Label, Numbering
+from blockstride.core.base.plan_format import Setup
+from blockstride.core.optimizations.fast_attention.cached_attention import CachedAttention, Question
+from blockstride.core.optimizations.fast_attention.calibration import Calibration, Recorder
+from blockstride.core.optimizations.fast_attention.plan import AttentionPlan, built_in
+from blockstride.core.optimizations.fast_attention.scheduling import Orders
+from blockstride.core.optimizations.step_cache.plan import Plan
 
 GRID, TEXT = (8, 8), (4, 2)
 SIZE = 64 * 2 * 4 * 4
 
 
 def attend(q, k, v, mask):
-    return F.scaled_dot_product_attention(*(one.transpose(1, 2) for one in (q, k, v)), mask).transpose(1, 2)
+    return F.scaled_dot_product_attention(
+        *(one.transpose(1, 2) for one in (q, k, v)), mask
+    ).transpose(1, 2)
 
 
 def asked(step, side, block=0):
     """Inputs that drift from step to step, faster in later blocks. The sides' texts differ in length."""
-    base, drift, apart = torch.randn(3, 3, 1, 68, 2, 4, generator=torch.Generator().manual_seed(block))
-    q, k, v = (base + 0.03 * (1 + 3 * block) * step * drift + 0.02 * side * apart)[:, :, 4 - TEXT[side] :]
-    return Question(block, Picture(GRID, TEXT[side], 64 + TEXT[side]), [(0, 64 + TEXT[side])], q, k, v, None, attend)
+    base, drift, apart = torch.randn(
+        3, 3, 1, 68, 2, 4, generator=torch.Generator().manual_seed(block)
+    )
+    q, k, v = (base + 0.03 * (1 + 3 * block) * step * drift + 0.02 * side * apart)[
+        :, :, 4 - TEXT[side] :
+    ]
+    return Question(
+        block,
+        Picture(GRID, TEXT[side], 64 + TEXT[side]),
+        [(0, 64 + TEXT[side])],
+        q,
+        k,
+        v,
+        None,
+        attend,
+    )
 
 
 def falling(steps):
@@ -38,8 +53,12 @@ def falling(steps):
 def play(rows, attention, skipped=(), room=1e9):
     sigmas, results = falling(len(rows)), {}
     orders, numbering = Orders(rows, 1 / 8, room, 2, True), Numbering(sigmas, 2)
-    for step, side in ((step, side) for step in range(len(rows)) for side in (0, 1) if step not in skipped):
-        order = orders.issue(numbering.number(Label(sigmas[step], side, None, (side,), GRID)), SIZE, False)
+    for step, side in (
+        (step, side) for step in range(len(rows)) for side in (0, 1) if step not in skipped
+    ):
+        order = orders.issue(
+            numbering.number(Label(sigmas[step], side, None, (side,), GRID)), SIZE, False
+        )
         attention.begin(order, 1)
         for block in order.tasks:
             results[step, side, block] = attention(order, asked(step, side, block)).clone()
@@ -89,7 +108,10 @@ def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
     calibration = Calibration(recorder, 1.5, may_share=True)
     assert calibration.choose(0) == (["FFF"] * 8, 0)
     rows, saving = calibration.choose(0.1)
-    results, columns = play(rows, attention), ["".join(column) for column in zip(*rows, strict=True)]
+    results, columns = (
+        play(rows, attention),
+        ["".join(column) for column in zip(*rows, strict=True)],
+    )
     assert columns[0].count("R") > columns[2].count("R") and "S" in columns[2]
     for step, block in ((step, block) for step in range(8) for block in range(3)):
         exact = [asked(step, side, block).full()[:, -64:] for side in (0, 1)]
@@ -101,11 +123,15 @@ def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
     assert not set("SB") & set("".join(Calibration(recorder, 1.5, may_share=False).choose(0.1)[0]))
 
 
-PLAN = AttentionPlan(Setup("Flux with 2 blocks", "euler", falling(4)), (8, 8), 0.125, ("FF", "RW", "WR", "SB"))
+PLAN = AttentionPlan(
+    Setup("Flux with 2 blocks", "euler", falling(4)), (8, 8), 0.125, ("FF", "RW", "WR", "SB")
+)
 
 
 def test_a_plan_reads_back_also_as_people_type_it():
-    typed = PLAN.to_json().replace('"RW"', '" r w "').replace("window", "Window ").replace("\n", "\r\n")
+    typed = (
+        PLAN.to_json().replace('"RW"', '" r w "').replace("window", "Window ").replace("\n", "\r\n")
+    )
     for text in (PLAN.to_json(), f"\ufeff {typed}"):
         assert AttentionPlan.from_json(text).to_json() == PLAN.to_json()
 
@@ -143,11 +169,15 @@ def test_a_plan_is_fitted_to_other_steps_by_sigma_and_errs_towards_exactness():
     assert fitted([1, 0.5, 0]) == ["FF", "WW"]
     assert fitted([1, 0.8, 0.7, 0.5, 0.2, 0.1, 0]) == ["FF", "RW", "RW", "WR", "SB", "SB"]
     assert fitted([0.5, 0.25, 0]) == ["WR", "SB"]
-    with pytest.raises(Unsuited, match="it is for Flux with 2 blocks, and this is Flux with 3 blocks"):
+    with pytest.raises(
+        NotApplicable, match="it is for Flux with 2 blocks, and this is Flux with 3 blocks"
+    ):
         fitted(falling(4), "Flux with 3 blocks")
 
 
 def test_the_built_in_policy_carries_no_residual_over_a_wide_gap():
-    assert [row[1] for row in built_in([1, 0.99, 0.98, 0.97, 0.93, 0.7, 0.65, 0.6, 0], 3)] == list("FFWWFFWF")
+    assert [row[1] for row in built_in([1, 0.99, 0.98, 0.97, 0.93, 0.7, 0.65, 0.6, 0], 3)] == list(
+        "FFWWFFWF"
+    )
     assert built_in([1, 0.95, 0.9], 3) == ["FFF", "FWF"]
     assert set(built_in(falling(4), 3)) == {"FFF"}

@@ -23,7 +23,9 @@ def sparse(q, k, v, keep, start=0, stop=None, bias=None):
 def clustered(tokens, heads=3, batch=2, seed=0):
     """Each token is of one of 16 kinds, in no order, and attends mostly to its own."""
     generator = torch.Generator().manual_seed(seed)
-    kinds = torch.randn(16, heads, 32, generator=generator)[torch.randint(16, (batch, tokens), generator=generator)]
+    kinds = torch.randn(16, heads, 32, generator=generator)[
+        torch.randint(16, (batch, tokens), generator=generator)
+    ]
     q, k, v = torch.randn(3, batch, tokens, heads, 32, generator=generator)
     return kinds + 0.5 * q, kinds + 0.5 * k, v
 
@@ -35,9 +37,18 @@ def error(got, right):
 @pytest.mark.parametrize(("tokens", "start", "stop"), [(1, 0, 1), (700, 0, 700), (1031, 40, 1000)])
 def test_keeping_everything_is_sdpa_also_under_a_mask_of_keys(tokens, start, stop):
     q, k, v = clustered(tokens)
-    q, bias = q[:, start:stop], torch.randn(2, 1, tokens).masked_fill(torch.arange(tokens) % 3 == 1, -torch.inf)
+    q, bias = (
+        q[:, start:stop],
+        torch.randn(2, 1, tokens).masked_fill(torch.arange(tokens) % 3 == 1, -torch.inf),
+    )
     assert error(sparse(q, k, v, 1, start, stop), dense(q, k, v)) < 1e-5
-    assert error(sparse(q[:, :300], k, v, 1, start, stop, bias), dense(q[:, :300], k, v, bias[:, :, None])) < 1e-5
+    assert (
+        error(
+            sparse(q[:, :300], k, v, 1, start, stop, bias),
+            dense(q[:, :300], k, v, bias[:, :, None]),
+        )
+        < 1e-5
+    )
 
 
 def test_it_finds_like_tokens_wherever_they_lie_and_does_only_the_work_that_it_says(monkeypatch):
@@ -65,7 +76,10 @@ def test_skipped_blocks_are_compensated():
 def test_keys_outside_the_picture_are_always_seen_exactly():
     q, k, v = clustered(2050)
     bias = torch.zeros(1, 1, 2050).masked_fill(torch.arange(2050) >= 50, -torch.inf)
-    assert error(sparse(q[:, 50:], k, v, 0.1, 50, bias=bias), dense(q[:, 50:], k[:, :50], v[:, :50])) < 1e-5
+    assert (
+        error(sparse(q[:, 50:], k, v, 0.1, 50, bias=bias), dense(q[:, 50:], k[:, :50], v[:, :50]))
+        < 1e-5
+    )
 
 
 def test_a_head_and_a_sample_get_the_same_result_in_any_company():
@@ -94,12 +108,16 @@ def test_comfy_kitchen_gets_text_and_references_as_its_one_dense_run(monkeypatch
         seen.append((q[0, :70, 0, 0].tolist(), sink_blocks, sink_q, topk_ratio, key_order_from))
         return dense(q, k, v)
 
-    library = SimpleNamespace(sol_attn=sol_attn, sol_attn_is_available=lambda device, width: width == 32)
+    library = SimpleNamespace(
+        sol_attn=sol_attn, sol_attn_is_available=lambda device, width: width == 32
+    )
     monkeypatch.setattr(kitchen, "_library", lambda: library)
     (q, k, v), seen = clustered(300), []
     assert kitchen.fits(q.half(), k.half(), v.half())
     assert not (kitchen.fits(q, k, v) or kitchen.fits(q[:, :9].half(), k.half(), v.half()))
-    assert error(kitchen.attend(q, k, v, 0.2, SCALE, Picture((230,), 30, 300)), dense(q, k, v)) < 1e-5
+    assert (
+        error(kitchen.attend(q, k, v, 0.2, SCALE, Picture((230,), 30, 300)), dense(q, k, v)) < 1e-5
+    )
     assert seen == [(q[0, [*range(260, 300), *range(30)], 0, 0].tolist(), [0, 2], [0, 2], 0.2, 128)]
 
 
@@ -114,5 +132,8 @@ def test_comfy_kitchen_gets_a_copy_only_of_what_it_cannot_load(monkeypatch):
     part_of_qkv = torch.zeros(1, 128, 3, 2, 32, dtype=torch.float16)[:, :, 1]
     misaligned = torch.zeros(1, 128, 2, 33, dtype=torch.float16)[..., 1:]
     kitchen.attend(heads_first, part_of_qkv, misaligned, 0.2, SCALE, Picture((128,), 0, 128))
-    assert [tensor.data_ptr() for tensor in given[:2]] == [heads_first.data_ptr(), part_of_qkv.data_ptr()]
+    assert [tensor.data_ptr() for tensor in given[:2]] == [
+        heads_first.data_ptr(),
+        part_of_qkv.data_ptr(),
+    ]
     assert given[2].is_contiguous()

@@ -1,6 +1,6 @@
 import torch
 
-from blockstride.core.patches.tokenwise import goes_by_rows
+from blockstride.core.patches.tokenwise import is_tokenwise
 
 
 def test_a_layer_whose_first_call_rounds_otherwise_still_goes_by_rows():
@@ -13,8 +13,10 @@ def test_a_layer_whose_first_call_rounds_otherwise_still_goes_by_rows():
         weights.append(weight.to(torch.float8_e4m3fn).float())
         return result
 
-    assert goes_by_rows(forward, torch.empty(1, 100, 8), slice(1, None, 2), 1e-4)
+    assert is_tokenwise(forward, torch.empty(1, 100, 8), slice(1, None, 2), 1e-4)
 
 
 def test_a_layer_that_mixes_rows_does_not():
-    assert not goes_by_rows(lambda x: x + x.mean(-2, keepdim=True), torch.empty(1, 100, 8), slice(1, None, 2), 1e-4)
+    assert not is_tokenwise(
+        lambda x: x + x.mean(-2, keepdim=True), torch.empty(1, 100, 8), slice(1, None, 2), 1e-4
+    )

@@ -32,14 +32,19 @@ def test_the_second_order_follows_a_parabola_over_uneven_sigmas():
 
 def test_the_chebyshev_blend_keeps_a_trend_and_damps_jitter():
     sigmas = [1 - step / 20 for step in range(12)]
-    assert forecast_at(0.35, *[(sigma, 3 * sigma) for sigma in sigmas], kind="chebyshev") == pytest.approx(1.05, 1e-3)
+    assert forecast_at(
+        0.35, *[(sigma, 3 * sigma) for sigma in sigmas], kind="chebyshev"
+    ) == pytest.approx(1.05, 1e-3)
     jitter = [(sigma, 0.1 * (-1) ** step) for step, sigma in enumerate(sigmas)]
     assert abs(forecast_at(0.35, *jitter, kind="chebyshev")) < 0.7 * abs(forecast_at(0.35, *jitter))
 
 
 @pytest.mark.parametrize("kind", POINTS)
 def test_a_forecast_keeps_a_bounded_number_of_values_and_a_constant_exactly(kind):
-    forecast, value = Forecast(kind), torch.randn(100, generator=torch.Generator().manual_seed(0)).bfloat16()
+    forecast, value = (
+        Forecast(kind),
+        torch.randn(100, generator=torch.Generator().manual_seed(0)).bfloat16(),
+    )
     for step in range(30):
         forecast.add(1 - step / 40, {"x": value.clone()})
     assert len(forecast.tensors) == POINTS[kind]

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from blockstride.core.models.block_hooks import seam
+from blockstride.core.base.model_call import Label, Numbering
+from blockstride.core.models.block_hooks import hooked_blocks
 from blockstride.core.optimizations.block_cache.inspected import InspectedCache
 from blockstride.core.optimizations.block_cache.ledger import Ledger
 from blockstride.core.optimizations.block_cache.settings import DBCacheSettings
-from blockstride.core.base.model_call import Label, Numbering
 
 
 class Block(nn.Linear):
@@ -21,7 +21,9 @@ class Block(nn.Linear):
 class Toy(nn.Module):
     def __init__(self, taps):
         super().__init__()
-        self.refiner, self.blocks = (nn.ModuleList(Block(8, 8) for _ in range(depth)) for depth in (2, 5))
+        self.refiner, self.blocks = (
+            nn.ModuleList(Block(8, 8) for _ in range(depth)) for depth in (2, 5)
+        )
         self.taps = taps
 
     def forward(self, x, text):
@@ -44,7 +46,7 @@ def sample(model):
     for sigma in sigmas[:-1]:
 
         def forward(layers, sigma=sigma):
-            with seam(model, cache.family, layers), (cache.watching or nullcontext)():
+            with hooked_blocks(model, cache.spec, layers), (cache.watching or nullcontext)():
                 return model(x * sigma, text)
 
         output = cache.evaluate(ledger.issue(numbering.number(Label(sigma))), forward)
@@ -60,7 +62,7 @@ def seeded():
 
 def test_the_main_list_is_cached_and_a_text_refiner_is_not():
     cache, (_, notices, figures), exact = sample(Toy(taps=[-1]))
-    assert [stage.blocks for stage in cache.family.stages] == ["blocks"]
+    assert [stage.blocks for stage in cache.spec.stages] == ["blocks"]
     assert (figures["skipped_steps"], notices, exact) == ([2, 3], [], False)
 
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from blockstride.core.optimizations.step_cache.plan import Plan
+from blockstride.core.base.errors import NotApplicable
 from blockstride.core.base.plan_format import MAX_CHARACTERS, Setup
-from blockstride.core.base.errors import Unsuited
+from blockstride.core.optimizations.step_cache.plan import Plan
 
 # Users keep files like this one, so it must always open.
 VERSION_1 = """{
@@ -76,5 +76,5 @@ def test_a_bad_plan_is_refused_with_its_cause(text, message):
 
 @pytest.mark.parametrize("sigmas", [[0.2, 0.1, 0.05, 0.0], [14.6, 7.0, 3.0, 0.2], [0.2, 0.5, 1.0]])
 def test_a_plan_says_nothing_about_sigmas_outside_its_own(sigmas):
-    with pytest.raises(Unsuited, match=r"fall from 1 to 0\.2"):
+    with pytest.raises(NotApplicable, match=r"fall from 1 to 0\.2"):
         PLAN.pace(Setup("Flux with 57 blocks", "euler", sigmas))

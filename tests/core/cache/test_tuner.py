@@ -6,11 +6,11 @@ from itertools import pairwise
 import pytest
 import torch
 
+from blockstride.core.base.metrics import psnr
+from blockstride.core.base.plan_format import Setup
 from blockstride.core.optimizations.step_cache.search import Tracks
 from blockstride.core.optimizations.step_cache.spacing import clock
 from blockstride.core.optimizations.step_cache.tuner import Tuner
-from blockstride.core.base.metrics import psnr
-from blockstride.core.base.plan_format import Setup
 
 SIGMAS = [1 - step / 24 for step in range(25)]
 PLACES = clock(SIGMAS)

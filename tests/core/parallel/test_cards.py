@@ -25,9 +25,15 @@ CARD = torch.device("cuda:1")
         (["sm_50", "sm_86", "compute_86"], (12, 0), True),
     ],
 )
-def test_a_card_is_supported_by_its_own_generations_kernels_or_by_source(monkeypatch, builds, capability, supported):
+def test_a_card_is_supported_by_its_own_generations_kernels_or_by_source(
+    monkeypatch, builds, capability, supported
+):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: builds)
-    monkeypatch.setattr(cards, "properties", lambda device: SimpleNamespace(major=capability[0], minor=capability[1]))
+    monkeypatch.setattr(
+        cards,
+        "properties",
+        lambda device: SimpleNamespace(major=capability[0], minor=capability[1]),
+    )
     assert cards.is_supported("cuda:1") == supported
 
 
@@ -41,7 +47,9 @@ def test_a_card_is_supported_by_its_own_generations_kernels_or_by_source(monkeyp
         (True, NO_P2P, None, None),
     ],
 )
-def test_a_rank_sees_only_its_own_card_unless_nccl_needs_the_others(monkeypatch, has_nccl, first, visible, shown):
+def test_a_rank_sees_only_its_own_card_unless_nccl_needs_the_others(
+    monkeypatch, has_nccl, first, visible, shown
+):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     pool = Pool(lambda: ("", None))
@@ -56,8 +64,15 @@ def test_a_rank_sees_only_its_own_card_unless_nccl_needs_the_others(monkeypatch,
 def test_the_sending_thread_starts_on_its_ranks_card(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch, "get_device_module", lambda device: mock.MagicMock())
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda at: chosen.append((threading.get_ident(), at)))
-    with socket.create_server(("127.0.0.1", 0)) as door, socket.create_connection(door.getsockname()) as line:
-        channel.Sender(line, torch.zeros(64, dtype=torch.uint8), CARD).start(torch.ones(8, dtype=torch.uint8))()
+    monkeypatch.setattr(
+        torch.accelerator, "set_device_index", lambda at: chosen.append((threading.get_ident(), at))
+    )
+    with (
+        socket.create_server(("127.0.0.1", 0)) as door,
+        socket.create_connection(door.getsockname()) as line,
+    ):
+        channel.Sender(line, torch.zeros(64, dtype=torch.uint8), CARD).start(
+            torch.ones(8, dtype=torch.uint8)
+        )()
     ((thread, index),) = chosen
     assert (thread != threading.get_ident(), index) == (True, 1)

@@ -10,7 +10,16 @@ GPUS = "cuda:0", "cuda:1", "cuda:2", "cuda:3"
 
 
 @pytest.mark.parametrize(
-    "text", ["0,1", "cuda:0, cuda:1", "\ufeff CUDA : 0 ,1,\r\n", "0 1", "0;01", "\uff10\uff0c\uff11", "0\r\n1"]
+    "text",
+    [
+        "0,1",
+        "cuda:0, cuda:1",
+        "\ufeff CUDA : 0 ,1,\r\n",
+        "0 1",
+        "0;01",
+        "\uff10\uff0c\uff11",
+        "0\r\n1",
+    ],
 )
 def test_devices_read_the_same_however_they_are_typed(text):
     assert parse_devices(text) == GPUS[:2]
@@ -52,9 +61,19 @@ def test_malformed_devices_are_a_short_error_that_names_the_input(text):
         (ParallelConfig(ulysses=2, cfg=2), 4, Layout(GPUS, ulysses=2, cfg=2), 0),
         (ParallelConfig(ulysses=2, cfg=2), 3, Layout(GPUS[:2], ulysses=2), 1),
         (ParallelConfig(GPUS, ulysses=4), 3, Layout(GPUS[:3], ulysses=3), 2),
-        (ParallelConfig(ulysses=2, pipeline=2, bands=4), 2, Layout(GPUS[:2], pipeline=2, bands=4), 1),
+        (
+            ParallelConfig(ulysses=2, pipeline=2, bands=4),
+            2,
+            Layout(GPUS[:2], pipeline=2, bands=4),
+            1,
+        ),
         (ParallelConfig(pipeline=2, bands=4), 1, Layout(GPUS[:1]), 2),
-        (ParallelConfig(GPUS[::-1], (1, 0.2, 0.3, 0.4), ring=2), 3, Layout(GPUS[2:0:-1], (0.2, 0.3), ring=2), 1),
+        (
+            ParallelConfig(GPUS[::-1], (1, 0.2, 0.3, 0.4), ring=2),
+            3,
+            Layout(GPUS[2:0:-1], (0.2, 0.3), ring=2),
+            1,
+        ),
         (ParallelConfig(("cuda:0",) * 2), 1, Layout(("cuda:0",) * 2), 0),
         (ParallelConfig(), 1, Layout(GPUS[:1]), 1),
     ],
@@ -105,7 +124,9 @@ def test_peers_along_any_axes_part_the_ranks_into_like_groups(seed):
 def test_nccl_is_only_for_distinct_cards(monkeypatch):
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
     assert transport(GPUS) == "NCCL"
-    assert {transport(devices) for devices in (["cuda:0"] * 2, ["cpu"] * 2, ["cuda:0", "cpu"])} == {"shared memory"}
+    assert {transport(devices) for devices in (["cuda:0"] * 2, ["cpu"] * 2, ["cuda:0", "cpu"])} == {
+        "shared memory"
+    }
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: False)  # as on Windows
     assert transport(GPUS) == "shared memory"
     assert transport(["cpu", "other/cpu"]) == transport(GPUS, "gloo") == "gloo"
@@ -114,6 +135,8 @@ def test_nccl_is_only_for_distinct_cards(monkeypatch):
 def test_devices_of_other_machines_and_makes_are_fitted_and_kept_together():
     remote = "b/cpu", "b/cuda:0", "b/cuda:1"
     assert ParallelConfig().fit(["xpu:0"], remote)[0].devices == ("xpu:0", "b/cuda:0", "b/cuda:1")
-    layout, notices = ParallelConfig(parse_devices("B / 1, 0, b/cpu, xpu:1, b/cpu")).fit(["xpu:0", "xpu:1"], remote)
+    layout, notices = ParallelConfig(parse_devices("B / 1, 0, b/cpu, xpu:1, b/cpu")).fit(
+        ["xpu:0", "xpu:1"], remote
+    )
     assert layout.devices == ("xpu:0", "xpu:1", "b/cuda:1", "b/cpu")
     assert notices == ["No worker has joined for b/cpu."]

@@ -5,27 +5,58 @@ from dataclasses import replace
 
 import pytest
 
-from blockstride.core.comm.layout import AXES, Layout
 from blockstride.core.comm.hardware import Card, Link, Machine, Rates
+from blockstride.core.comm.layout import AXES, Layout
 from blockstride.core.policy.cost_model import Work, overflow, plan, seconds, traffic
 
 GB = 1e9
 ANY = dict.fromkeys(AXES, 64)
-FLUX = Work(4608, 3072, 24, 57, 6.45e9, 76 / 57, 2, 23.6 * GB, 0.2 * GB, 1 * GB, 1, 1, ANY | {"cfg": 1, "data": 1})
+FLUX = Work(
+    4608,
+    3072,
+    24,
+    57,
+    6.45e9,
+    76 / 57,
+    2,
+    23.6 * GB,
+    0.2 * GB,
+    1 * GB,
+    1,
+    1,
+    ANY | {"cfg": 1, "data": 1},
+)
 HUNYUAN = replace(FLUX, tokens=119_000, depth=60, products=6.8e9, activations=25 * GB)
-WAN = Work(32_760, 1536, 12, 30, 1.25e9, 3, 2, 2.8 * GB, 0.1 * GB, 3 * GB, 1, 2, ANY | {"cfg": 2, "data": 1})
+WAN = Work(
+    32_760,
+    1536,
+    12,
+    30,
+    1.25e9,
+    3,
+    2,
+    2.8 * GB,
+    0.1 * GB,
+    3 * GB,
+    1,
+    2,
+    ANY | {"cfg": 2, "data": 1},
+)
 PCIE, NVLINK, ETHERNET = Link(20 * GB, 60e-6), Link(250 * GB, 60e-6), Link(1 * GB, 300e-6)
 
 
 def machine(count, flops=90e12, memory=48 * GB, link=PCIE):
     return Machine(
-        tuple(Card(f"cuda:{at}", memory, flops, flops, 20 * GB) for at in range(count)), (link,) * (count - 1)
+        tuple(Card(f"cuda:{at}", memory, flops, flops, 20 * GB) for at in range(count)),
+        (link,) * (count - 1),
     )
 
 
 def gain(work, cards, **degrees):
     one = Layout(tuple(card.device for card in cards.cards))
-    return seconds(work, cards, one.with_degrees()) / seconds(work, cards, one.with_degrees(**degrees))
+    return seconds(work, cards, one.with_degrees()) / seconds(
+        work, cards, one.with_degrees(**degrees)
+    )
 
 
 L20, H100 = machine(4), machine(4, 480e12, 80 * GB, NVLINK)
@@ -39,8 +70,12 @@ L20, H100 = machine(4), machine(4, 480e12, 80 * GB, NVLINK)
         pytest.param(FLUX, L20, {"tensor": 2}, 1.61, id="cache-dit"),
         pytest.param(replace(FLUX, compiled=True), H100, {"ulysses": 2}, 1.60, id="xDiT"),
         pytest.param(replace(FLUX, compiled=True), H100, {"ulysses": 4}, 2.64, id="xDiT"),
-        pytest.param(FLUX, machine(4, 310e12, 80 * GB, NVLINK), {"ulysses": 4}, 1.58, id="xDiT uncompiled"),
-        pytest.param(FLUX, machine(4, 310e12, 80 * GB, NVLINK), {"ring": 2}, 1.26, id="xDiT uncompiled"),
+        pytest.param(
+            FLUX, machine(4, 310e12, 80 * GB, NVLINK), {"ulysses": 4}, 1.58, id="xDiT uncompiled"
+        ),
+        pytest.param(
+            FLUX, machine(4, 310e12, 80 * GB, NVLINK), {"ring": 2}, 1.26, id="xDiT uncompiled"
+        ),
         pytest.param(HUNYUAN, H100, {"ulysses": 2}, 2.06, id="xDiT"),
         pytest.param(HUNYUAN, H100, {"ulysses": 4}, 3.70, id="xDiT"),
         pytest.param(FLUX, L20, {"ulysses": 2}, 1.76, id="raylight"),
@@ -56,14 +91,19 @@ def test_cfg_parallel_is_expected_to_gain_no_less_than_comfyuis_own_split():
 
 def test_it_prefers_the_axes_that_exchange_least():
     assert plan(WAN, machine(2))[0].title == "CFG 2"
-    assert plan(replace(FLUX, batch=4, limits=ANY | {"cfg": 1, "data": 4}), machine(4))[0].title == "data 4"
+    assert (
+        plan(replace(FLUX, batch=4, limits=ANY | {"cfg": 1, "data": 4}), machine(4))[0].title
+        == "data 4"
+    )
     assert plan(WAN, machine(4))[0].cfg == 2
 
 
 def test_it_uses_fewer_devices_where_more_would_be_slower():
     layout, why = plan(FLUX, machine(4, link=ETHERNET))
     assert (layout.size(), "one device" in why) == (1, True)
-    assert 1 < plan(replace(FLUX, compiled=True), machine(64, 480e12, 80 * GB, NVLINK))[0].size() < 32
+    assert (
+        1 < plan(replace(FLUX, compiled=True), machine(64, 480e12, 80 * GB, NVLINK))[0].size() < 32
+    )
 
 
 def test_two_small_cards_hold_a_large_model_without_offloading():
@@ -77,7 +117,9 @@ def test_two_small_cards_hold_a_large_model_without_offloading():
 
 
 def test_axes_that_talk_stay_on_the_fast_side_of_a_slow_link():
-    islands = replace(machine(8, 480e12, 80 * GB), links=(NVLINK,) * 3 + (ETHERNET,) + (NVLINK,) * 3)
+    islands = replace(
+        machine(8, 480e12, 80 * GB), links=(NVLINK,) * 3 + (ETHERNET,) + (NVLINK,) * 3
+    )
     layout = plan(WAN, islands)[0]
     assert (layout.cfg, layout.size()) == (2, 8)
     assert plan(replace(FLUX, compiled=True), islands)[0].size() == 4
@@ -91,24 +133,41 @@ def test_shares_follow_speed_but_not_its_noise():
 
 
 def test_ranks_that_share_a_device_gain_nothing():
-    assert plan(WAN, Machine((Card("cuda:0", 48 * GB, 90e12, 45e12, 20 * GB),) * 2, (PCIE,)))[0].size() == 1
+    assert (
+        plan(WAN, Machine((Card("cuda:0", 48 * GB, 90e12, 45e12, 20 * GB),) * 2, (PCIE,)))[0].size()
+        == 1
+    )
 
 
 @pytest.mark.parametrize("count", range(2, 65))
 def test_a_plan_is_allowed_stable_and_no_slower_than_the_obvious_ones(count):
     rng = random.Random(count)
-    batch, sides = rng.choice([1, 1, 2, 5]), rng.choice([1, 2, 3])
-    limits = {"cfg": sides, "data": batch, "pipeline": 30, "ring": 64, "ulysses": 12, "tensor": rng.choice([1, 12])}
-    work = replace(rng.choice([FLUX, HUNYUAN, WAN]), batch=batch, conditionings=sides, limits=limits)
+    batch, branches = rng.choice([1, 1, 2, 5]), rng.choice([1, 2, 3])
+    limits = {
+        "cfg": branches,
+        "data": batch,
+        "pipeline": 30,
+        "ring": 64,
+        "ulysses": 12,
+        "tensor": rng.choice([1, 12]),
+    }
+    work = replace(
+        rng.choice([FLUX, HUNYUAN, WAN]), batch=batch, conditionings=branches, limits=limits
+    )
     cards = machine(
-        count, rng.uniform(20e12, 500e12), rng.choice([12, 24, 80]) * GB, rng.choice([PCIE, NVLINK, ETHERNET])
+        count,
+        rng.uniform(20e12, 500e12),
+        rng.choice([12, 24, 80]) * GB,
+        rng.choice([PCIE, NVLINK, ETHERNET]),
     )
     layout, why = plan(work, cards)
     assert layout.size() == len(layout.devices) <= count
     assert all(layout.degrees[axis] <= limits[axis] for axis in AXES)
     rivals = [{axis: min(count, limits[axis])} for axis in AXES] + [{}]
     assert gain(work, cards, **layout.degrees) >= 1
-    assert 1.03 * gain(work, cards, **layout.degrees) >= max(gain(work, cards, **rival) for rival in rivals)
+    assert 1.03 * gain(work, cards, **layout.degrees) >= max(
+        gain(work, cards, **rival) for rival in rivals
+    )
     if count % 16 == 0:
         assert plan(work, cards) == (layout, why)
 
@@ -123,7 +182,10 @@ def test_ulysses_and_tensor_stay_inside_a_machine_however_fast_the_network():
 
 
 def test_ranks_that_share_the_tokens_share_the_activations_but_for_whole_streams():
-    work, cards = replace(WAN, in_blocks=14 * GB, outside_blocks=0, activations=16 * GB), machine(4, memory=24 * GB)
+    work, cards = (
+        replace(WAN, in_blocks=14 * GB, outside_blocks=0, activations=16 * GB),
+        machine(4, memory=24 * GB),
+    )
     one, whole = Layout(tuple(card.device for card in cards.cards)), 4 * 32_760 * 1536 * 2
     overflows = [overflow(work, cards, one.with_degrees(ulysses=count)) for count in (1, 2, 4)]
     assert overflows == pytest.approx([8.4 * GB, 0.4 * GB + whole / 2, 0])
@@ -135,7 +197,10 @@ def with_rates(cards, *rates):
 
 def test_ring_is_chosen_only_where_its_own_kernel_was_measured_faster():
     work = replace(HUNYUAN, limits=HUNYUAN.limits | {"tensor": 1})
-    chosen = [plan(work, with_rates(machine(2, memory=80 * GB), 1, 1, ring))[0].title for ring in (0, 0.6, 1, 1.2)]
+    chosen = [
+        plan(work, with_rates(machine(2, memory=80 * GB), 1, 1, ring))[0].title
+        for ring in (0, 0.6, 1, 1.2)
+    ]
     assert chosen == ["Ulysses 2", "Ulysses 2", "Ulysses 2", "Ring 2"]
 
 
@@ -151,7 +216,9 @@ def test_faster_kernels_make_a_slow_link_not_worth_it_and_the_reason_has_the_fig
 
 def test_wider_heads_cost_more_attention_and_more_traffic():
     one, wide = Layout(("cuda:0", "cuda:1")), replace(HUNYUAN, attention_width=4096)
-    assert seconds(wide, H100, one.with_degrees()) > 1.25 * seconds(HUNYUAN, H100, one.with_degrees())
+    assert seconds(wide, H100, one.with_degrees()) > 1.25 * seconds(
+        HUNYUAN, H100, one.with_degrees()
+    )
     sent = [traffic(work, one.with_degrees(ulysses=2))["ulysses"][0] for work in (wide, HUNYUAN)]
     assert sent[0] / sent[1] == pytest.approx(4 / 3)
 

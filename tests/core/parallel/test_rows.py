@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 import torch
 
-from blockstride.core.base.shards import Rows, shares
+from blockstride.core.base.shards import TokenShard, shares
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -13,7 +13,7 @@ def test_the_ranks_rows_make_up_the_sequence(seed):
     totals, ranks = {"text": rng.randint(0, 9), "picture": rng.randint(1, 20)}, rng.randint(1, 8)
     weights = tuple(rng.choice([1.0, 1.0, 0.5, 0.05]) for _ in range(ranks))
     whole = torch.arange(sum(totals.values()))
-    everyone = [Rows(totals, weights, rank) for rank in range(ranks)]
+    everyone = [TokenShard(totals, weights, rank) for rank in range(ranks)]
     dealt = torch.cat([rows.take(whole, 0) for rows in everyone])
     rebuilt = torch.full_like(whole, -1)
     for rows in everyone:
@@ -25,7 +25,9 @@ def test_the_ranks_rows_make_up_the_sequence(seed):
         assert [rows.position(row) for row in range(len(whole) + 1)] == [
             sum(own < row) for row in range(len(whole) + 1)
         ]
-        assert torch.equal(rows.only("picture").take(whole[totals["text"] :], 0), own[rows.lengths["text"] :])
+        assert torch.equal(
+            rows.only("picture").take(whole[totals["text"] :], 0), own[rows.lengths["text"] :]
+        )
     assert torch.equal(rebuilt, whole)
 
 
@@ -38,6 +40,8 @@ def test_no_other_shares_would_finish_sooner(seed):
     def last(split):
         return max(share / weight for share, weight in zip(split, weights, strict=True))
 
-    splits = [split for split in product(range(1, count + 1), repeat=len(weights)) if sum(split) == count]
+    splits = [
+        split for split in product(range(1, count + 1), repeat=len(weights)) if sum(split) == count
+    ]
     assert shares(count, weights) in splits
     assert last(shares(count, weights)) == pytest.approx(min(map(last, splits)))

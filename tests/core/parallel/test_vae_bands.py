@@ -11,12 +11,17 @@ from blockstride.core.parallel.vae_bands import Bands
 COUNTS = 3, 2, 4
 
 
-@pytest.mark.parametrize("width", [1, 64])  # a band that is small beside the weights is joined to its halos
+@pytest.mark.parametrize(
+    "width", [1, 64]
+)  # a band that is small beside the weights is joined to its halos
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("padding", ["inside", "reflect", "replicate", "below"])
 def test_a_convolution_in_uneven_bands_is_that_of_the_whole(tmp_path, width, stride, padding):
     generator = torch.Generator().manual_seed(0)
-    x, weight = (torch.randn(shape, generator=generator) for shape in ((2, 4, 2 * sum(COUNTS), width), (8, 4, 3, 1)))
+    x, weight = (
+        torch.randn(shape, generator=generator)
+        for shape in ((2, 4, 2 * sum(COUNTS), width), (8, 4, 3, 1))
+    )
 
     def layer(x):
         if padding == "below":  # as the downsampling of KL and Wan VAEs
@@ -37,7 +42,10 @@ def test_a_convolution_in_uneven_bands_is_that_of_the_whole(tmp_path, width, str
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_group_norm_counts_the_spread_between_bands(tmp_path, batch, dtype, error):
     generator = torch.Generator().manual_seed(0)
-    x = (torch.randn(batch, sum(COUNTS), 5, 8, generator=generator) + torch.arange(9.0)[:, None, None]).movedim(-1, 1)
+    x = (
+        torch.randn(batch, sum(COUNTS), 5, 8, generator=generator)
+        + torch.arange(9.0)[:, None, None]
+    ).movedim(-1, 1)
     x, (weight, bias) = x.to(dtype), torch.rand(2, 8, generator=generator).to(dtype)
 
     def band(rank):

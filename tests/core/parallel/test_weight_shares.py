@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from blockstride.core.base.shards import spans
 from blockstride.core.models.spec import Part, Stage
 from blockstride.core.parallel import batch
 from blockstride.core.parallel.pipeline import balanced, divided
-from blockstride.core.base.shards import spans
 from blockstride.core.parallel.tensor import Slices, slice_block
 
 
@@ -35,7 +35,11 @@ def test_each_stage_gets_a_run_of_blocks_within_one_block_of_its_share(seed):
     parts = weights(rng)
     costs = [rng.choice([1, 2.4]) for _ in range(rng.choice([len(parts), 57]))]
     owners = divided(costs, parts)
-    assert (len(owners), owners, set(owners)) == (len(costs), sorted(owners), set(range(len(parts))))
+    assert (len(owners), owners, set(owners)) == (
+        len(costs),
+        sorted(owners),
+        set(range(len(parts))),
+    )
     for stage, part in enumerate(parts if len(costs) == 57 else ()):
         held = sum(cost for cost, owner in zip(costs, owners, strict=True) if owner == stage)
         assert abs(held - sum(costs) * part / sum(parts)) <= 2.4
@@ -46,10 +50,18 @@ def test_the_ranks_slices_make_up_every_layer(seed):
     rng, block = random.Random(seed), nn.Module()
     parts, block.heads, hidden = weights(rng), rng.randint(1, 9), rng.choice([7, 48, 512])
     inner = 4 * block.heads
-    widths = {"qkv": (8, 3 * inner), "out": (inner, 8), "up": (8, 2 * hidden), "down": (hidden, 8), "shift": (8, 48)}
+    widths = {
+        "qkv": (8, 3 * inner),
+        "out": (inner, 8),
+        "up": (8, 2 * hidden),
+        "down": (hidden, 8),
+        "shift": (8, 48),
+    }
     for name, sizes in widths.items():
         block.add_module(name, nn.Linear(*sizes))
-    stage = Stage("blocks", {}, "x", parts=[Part("", ["qkv"], ["out"], ["heads"]), Part("", ["up"], ["down"])])
+    stage = Stage(
+        "blocks", {}, "x", parts=[Part("", ["qkv"], ["out"], ["heads"]), Part("", ["up"], ["down"])]
+    )
     everyone = [Slices() for _ in parts]
     for rank, slices in enumerate(everyone):
         slice_block(slices, stage, "", block, parts, rank)
@@ -61,7 +73,9 @@ def test_the_ranks_slices_make_up_every_layer(seed):
         assert slices.cuts["up"].pieces[:1] == slices.cuts["down"].pieces
         if block.heads >= len(parts):
             ((start, stop),) = slices.cuts["out"].pieces
-            assert slices.cuts["qkv"].pieces == tuple((start + at * inner, stop + at * inner) for at in range(3))
+            assert slices.cuts["qkv"].pieces == tuple(
+                (start + at * inner, stop + at * inner) for at in range(3)
+            )
             assert stop - start == 4 * slices.sizes["heads"] > 0
 
 
@@ -72,5 +86,7 @@ def test_a_batch_of_conditionings_is_put_back_in_order(seed):
     samples = rng.randint(len(parts), 9)
     whole = [torch.arange(chunks * samples), {"text": torch.rand(chunks * samples, 2, 3)}]
     pieces = [batch.share(whole, samples, chunks, span) for span in spans(samples, parts)]
-    assert all(len(set((piece[0] % samples).tolist())) * chunks == len(piece[0]) for piece in pieces)
+    assert all(
+        len(set((piece[0] % samples).tolist())) * chunks == len(piece[0]) for piece in pieces
+    )
     torch.testing.assert_close(batch.joined(pieces, chunks), whole)

@@ -11,7 +11,10 @@ HEUN = [1.0, 0.75, 0.75, 0.5, 0.5, 0.25, 0.25]
 
 @pytest.mark.parametrize("tiles", [1, 3])
 def test_heuns_second_prediction_continues_the_first_and_tiles_stay_apart(tiles):
-    numbering, latents = Numbering(SIGMAS), torch.randn(tiles, 64, generator=torch.Generator().manual_seed(0))
+    numbering, latents = (
+        Numbering(SIGMAS),
+        torch.randn(tiles, 64, generator=torch.Generator().manual_seed(0)),
+    )
     calls = []
     for sigma in HEUN:
         for latent in latents:
@@ -20,7 +23,7 @@ def test_heuns_second_prediction_continues_the_first_and_tiles_stay_apart(tiles)
     keys = [call.key for call in calls]
     assert len(set(keys)) == tiles
     assert keys == keys[:tiles] * len(HEUN)
-    assert [call.turn for call in calls[::tiles]] == [1, 2, 3, 4, 5, 6, 7]
+    assert [call.evaluation for call in calls[::tiles]] == [1, 2, 3, 4, 5, 6, 7]
     assert [call.step for call in calls[::tiles]] == [0, 1, 1, 2, 2, 3, 3]
 
 
@@ -35,18 +38,24 @@ def test_a_prediction_that_calls_no_model_is_no_turn_so_nothing_is_dropped():
 def test_what_has_idled_for_three_turns_is_dropped():
     numbering = Numbering(SIGMAS)
     gone = numbering.number(Label(1.0, "early")).key
-    assert [gone in numbering.number(Label(sigma, "late")).live for sigma in SIGMAS[1:4]] == [True, True, False]
+    assert [gone in numbering.number(Label(sigma, "late")).live for sigma in SIGMAS[1:4]] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_device_never_holds_more_than_its_room_and_moving_windows_never_spill(seed):
     rng, numbering, sizes, spilled = random.Random(seed), Numbering(SIGMAS, 2, room=6), {}, set()
     extra = seed % 2
-    for turn in range(12):
+    for evaluation in range(12):
         windows = [
-            Label(1 - turn / 12, side, at, size=1, moves=True) for at in rng.sample(range(8), 3) for side in "pn"
+            Label(1 - evaluation / 12, side, at, size=1, moves=True)
+            for at in rng.sample(range(8), 3)
+            for side in "pn"
         ]
-        for label in [*windows, *[Label(1 - turn / 12, "perturbed", size=1)] * extra]:
+        for label in [*windows, *[Label(1 - evaluation / 12, "perturbed", size=1)] * extra]:
             call = numbering.number(label)
             sizes[call.key] = label.size * (not call.spills)
             spilled |= {label.conditioning} if call.spills else set()

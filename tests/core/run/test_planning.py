@@ -8,7 +8,7 @@ import torch
 
 from blockstride.core.comm import cards
 from blockstride.core.comm.hardware import Card, Link, Machine, Rates
-from blockstride.core.policy.presets import Goal
+from blockstride.core.policy.presets import Preset
 from blockstride.core.session.run import Run
 from blockstride.core.workers.pool import Pool
 from blockstride.testbed import plain
@@ -36,26 +36,35 @@ def plan(monkeypatch):
 
         class Host(plain.PlainHost):
             memory = staticmethod(lambda device: 24 * GB)
-            has_dtype = staticmethod(lambda device, dtype: dtype != BF16 or by_name[str(device)].major >= 8)
+            has_dtype = staticmethod(
+                lambda device, dtype: dtype != BF16 or by_name[str(device)].major >= 8
+            )
 
             def measured(self, devices, dtype):
                 measured.append(devices)
                 speeds = [by_name[device].flops[dtype] for device in devices]
-                found = (Card(device, 24 * GB, own, own, 20e9) for device, own in zip(devices, speeds, strict=True))
+                found = (
+                    Card(device, 24 * GB, own, own, 20e9)
+                    for device, own in zip(devices, speeds, strict=True)
+                )
                 return Machine(tuple(found), (Link(link, 60e-6),) * (len(devices) - 1))
 
             def rates(self, devices, dtype, sample):
                 return (Rates(),) * len(devices)
 
         monkeypatch.setattr(cards, "gpus", lambda: list(by_name))
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: by_name[str(device)])
+        monkeypatch.setattr(
+            torch.cuda, "get_device_properties", lambda device: by_name[str(device)]
+        )
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80"])
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (by_name[str(device)].free, 24 * GB))
+        monkeypatch.setattr(
+            torch.cuda, "mem_get_info", lambda device: (by_name[str(device)].free, 24 * GB)
+        )
         monkeypatch.setattr(plain, "_transformer", lambda case, device: wan)
         case = plain.Case(BF16, grid=(21, 30, 52), steps=steps)
         host = Host(plain.PlainWorkload(case, torch.device("cuda:0")), Pool(lambda: ("", None)))
         host.dtypes = dtypes
-        with closing(Run(host, [], None, Goal(quality))) as run:
+        with closing(Run(host, [], None, Preset(quality))) as run:
             return run.placement, measured
 
     with torch.device("meta"):
@@ -98,7 +107,8 @@ def test_the_cards_that_have_the_dtype_work_without_the_one_that_lacks_it(plan):
 
 
 @pytest.mark.parametrize(
-    ("second", "why"), [(card(free=1), "other programs hold 23.0 of its 24 GB"), (card(6), "does not support it")]
+    ("second", "why"),
+    [(card(free=1), "other programs hold 23.0 of its 24 GB"), (card(6), "does not support it")],
 )
 def test_a_card_that_is_full_or_unsupported_is_left_out(plan, second, why):
     placement, measured = plan(RTX_3090, second)

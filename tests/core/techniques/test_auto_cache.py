@@ -9,20 +9,22 @@ import numpy as np
 import pytest
 import torch
 
+from blockstride.core.base.plan_format import Setup
+from blockstride.core.base.schedule import Schedule
+from blockstride.core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
 from blockstride.core.optimizations.step_cache.budget import fewest
 from blockstride.core.optimizations.step_cache.plan import Plan
-from blockstride.core.base.schedule import Schedule
 from blockstride.core.optimizations.step_cache.spacing import clock
 from blockstride.core.optimizations.step_cache.stepping import Stepping
 from blockstride.core.optimizations.step_cache.velocity import flow_time
-from blockstride.core.base.plan_format import Setup
-from blockstride.core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
 
 LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
 
 
 def shifted(steps, shift=3.0):
-    return [shift * t / (1 + (shift - 1) * t) for t in (1 - step / steps for step in range(steps + 1))]
+    return [
+        shift * t / (1 + (shift - 1) * t) for t in (1 - step / steps for step in range(steps + 1))
+    ]
 
 
 def euler(velocity, sigmas, speedup=2.0, plan=None, flow=True, streams=()):
@@ -30,7 +32,14 @@ def euler(velocity, sigmas, speedup=2.0, plan=None, flow=True, streams=()):
     setup = Setup("toy", "euler", sigmas)
     cache = AutoCache(
         AutoCacheSettings(speedup, plan and Plan(setup, plan)),
-        SimpleNamespace(setup=setup, flow=flow, streams=streams, moves_calls=True, mask=None, latent_rounding=0.0),
+        SimpleNamespace(
+            setup=setup,
+            flow=flow,
+            streams=streams,
+            moves_calls=True,
+            mask=None,
+            latent_rounding=0.0,
+        ),
     )
     x, computed = torch.ones(8, dtype=torch.float64), []
     for step, (sigma, after) in enumerate(pairwise(sigmas)):
@@ -38,7 +47,9 @@ def euler(velocity, sigmas, speedup=2.0, plan=None, flow=True, streams=()):
         def model(x, sigma, step=step):
             computed.append(step)
             scale = 1 if flow else 1 + sigma
-            return (x / scale - sigma / scale * torch.as_tensor(velocity(sigma / scale), dtype=x.dtype))[None]
+            return (
+                x / scale - sigma / scale * torch.as_tensor(velocity(sigma / scale), dtype=x.dtype)
+            )[None]
 
         x = x + (after - sigma) * (x - cache.predict(x, sigma, None, model)[0]) / sigma
     return x, computed, cache
@@ -54,7 +65,10 @@ def test_the_speedup_is_met_within_a_tenth_or_the_nearest_step_however_rough_the
         assert len(computed) == fewest(steps)
         assert "out of reach" in cache.summary(None, [])[1][0]
     else:
-        assert len(computed) == round(steps / speedup) or abs(steps / len(computed) / speedup - 1) <= 0.1
+        assert (
+            len(computed) == round(steps / speedup)
+            or abs(steps / len(computed) / speedup - 1) <= 0.1
+        )
         assert all("poor" in notice and roughness for notice in cache.summary(None, [])[1])
     assert computed[0] == 0
 
@@ -71,7 +85,12 @@ def test_a_plan_is_kept_to_exactly(seed):
 @pytest.mark.parametrize("sigmas", [shifted(8), shifted(28, 12), LTX])
 def test_the_corrector_makes_a_linear_velocity_exact(sigmas, flow, monkeypatch):
     def sample(**options):
-        return euler(lambda t: 6 + np.interp(t, times[::-1], clock(times)[::-1]), sigmas, flow=flow, **options)[0]
+        return euler(
+            lambda t: 6 + np.interp(t, times[::-1], clock(times)[::-1]),
+            sigmas,
+            flow=flow,
+            **options,
+        )[0]
 
     sigmas = sigmas if flow else [0.95 * sigma / (1 - 0.95 * sigma) for sigma in sigmas]
     plan = [0, len(sigmas) // 2, len(sigmas) - 2]
@@ -96,11 +115,16 @@ def test_a_model_that_cannot_be_forecast_gets_no_slope_and_a_notice():
     cache, x = (
         AutoCache(
             AutoCacheSettings(plan=Plan(setup, [0, 1, 2, 11])),
-            SimpleNamespace(setup=setup, flow=True, streams=(), moves_calls=True, mask=None, latent_rounding=0.0),
+            SimpleNamespace(
+                setup=setup, flow=True, streams=(), moves_calls=True, mask=None, latent_rounding=0.0
+            ),
         ),
         torch.zeros(8),
     )
-    guesses = [cache.predict(x, t, None, lambda x, t: (x - t * velocity(t))[None]) / -t for t in setup.sigmas[:4]]
+    guesses = [
+        cache.predict(x, t, None, lambda x, t: (x - t * velocity(t))[None]) / -t
+        for t in setup.sigmas[:4]
+    ]
     assert torch.allclose(guesses[3], guesses[2])
     assert "poor" in cache.summary(None, [])[1][-1]
 
@@ -109,13 +133,23 @@ def test_rough_audio_is_noticed_beside_much_larger_video():
     def velocity(t):
         return [100.0] * 7 + [1 + t * t + math.exp(-(((t - 0.7) / 0.08) ** 2))]
 
-    apart, pooled = (euler(velocity, shifted(50), 3.0, streams=streams)[1] for streams in ([7, 1], []))
+    apart, pooled = (
+        euler(velocity, shifted(50), 3.0, streams=streams)[1] for streams in ([7, 1], [])
+    )
     assert len(apart) > len(pooled)
 
 
 def test_a_sigma_that_the_schedule_repeats_is_found_where_the_run_is():
     schedule = Schedule([1.0, 0.8, 0.5, 0.8, 0.6, 0.0])
-    assert [schedule.position(sigma) for sigma in (1.0, 0.9, 0.8, 0.5, 0.8, 0.6, 0.3)] == [0, 0.5, 1, 2, 3, 4, 4.5]
+    assert [schedule.position(sigma) for sigma in (1.0, 0.9, 0.8, 0.5, 0.8, 0.6, 0.3)] == [
+        0,
+        0.5,
+        1,
+        2,
+        3,
+        4,
+        4.5,
+    ]
 
 
 @pytest.mark.parametrize("speedup", [1.5, 2.0])

@@ -23,7 +23,9 @@ def wavy(time):
 
 def sample(velocity, decibels=43.0, sampler="euler", sigmas=SIGMAS, streams=(), mask=None):
     """Return the last latent and the steps that were computed. The velocity is a function of the time alone."""
-    workload = SimpleNamespace(setup=Setup("toy", sampler, sigmas), flow=True, streams=streams, mask=mask)
+    workload = SimpleNamespace(
+        setup=Setup("toy", sampler, sigmas), flow=True, streams=streams, mask=mask
+    )
     vars(workload).update(moves_calls=True, latent_rounding=0.0, windows_move=False)
     cache = TolerantCache(decibels, workload)
     x = torch.ones_like(torch.tensor(velocity(1.0), dtype=torch.float64))

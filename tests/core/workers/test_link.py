@@ -66,7 +66,9 @@ def test_a_worker_unpickles_nothing_from_a_host_without_the_secret(tmp_path):
 
     def pretend():
         far.sendall(far.recv(46, socket.MSG_WAITALL))
-        far.sendall(far.recv(32, socket.MSG_WAITALL) + pickle.dumps(Touches(tmp_path / "read")))  # its own proof
+        far.sendall(
+            far.recv(32, socket.MSG_WAITALL) + pickle.dumps(Touches(tmp_path / "read"))
+        )  # its own proof
 
     threading.Thread(target=pretend).start()
     with pytest.raises(Refused, match="not the same"):
@@ -83,13 +85,16 @@ def test_a_worker_unpickles_nothing_from_a_host_without_the_secret(tmp_path):
 )
 def test_a_worker_with_another_secret_or_version_is_told_so(lobby, secret, versions, why):
     with pytest.raises(Refused, match=why):
-        agent.offer(lobby.address, secret, "box/cpu", versions, {})
+        agent.requirements(lobby.address, secret, "box/cpu", versions, {})
     assert not lobby.seats
 
 
 def test_settings_read_the_same_as_people_type_them(monkeypatch):
     assert settings.listen() is None
-    for name, text in (("LISTEN", '\ufeff "10.0.0.1 : 29600"\r\n'), ("SECRET", f" {SECRET.decode()}\r\n")):
+    for name, text in (
+        ("LISTEN", '\ufeff "10.0.0.1 : 29600"\r\n'),
+        ("SECRET", f" {SECRET.decode()}\r\n"),
+    ):
         monkeypatch.setenv(f"BLOCKSTRIDE_{name}", text)
     assert (str(settings.listen()), settings.secret()) == ("10.0.0.1:29600", SECRET)
 

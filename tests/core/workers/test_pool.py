@@ -18,9 +18,9 @@ import psutil
 import pytest
 import torch
 
+from blockstride.core.base.errors import RankError
 from blockstride.core.workers.peers import Peers
 from blockstride.core.workers.pool import Pool
-from blockstride.core.base.errors import RankError
 from blockstride.core.workers.worker import members
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -43,7 +43,9 @@ def pool(tmp_path, monkeypatch):
 def started(pool, count=2, freeze_seconds=None):
     workers = pool.start(["cpu"] * count, never)
     pool.join(workers, [workers], never)
-    pool._freeze_seconds = freeze_seconds or pool._freeze_seconds  # only now, as imports on a busy machine are slow
+    pool._freeze_seconds = (
+        freeze_seconds or pool._freeze_seconds
+    )  # only now, as imports on a busy machine are slow
     return workers
 
 
@@ -56,32 +58,40 @@ def cancel():
 
 
 def test_long_work_and_waiting_for_it_are_no_freeze_but_ranks_that_wait_for_each_other_are(pool):
-    def slow(rank, team):
+    def slow(rank, model_group):
         deadline = time.monotonic() + 2.5
         while rank.number and time.monotonic() < deadline:
             torch.ones(1500, 1500) @ torch.ones(1500, 1500)
         compiler = f"import subprocess; subprocess.run(['sleep', '{2.5 * rank.number}'])"
         exec(compile(compiler, os.path.join("torch", "_inductor", "cpp_builder.py"), "exec"))
-        return rank.group(team).sum(torch.ones(1)).item()
+        return rank.group(model_group).sum(torch.ones(1)).item()
 
     workers = started(pool, freeze_seconds=1.5)
     assert on_all(pool, workers, slow, members(workers)) == [2, 2]
     time.sleep(2)  # nor is idling
     assert on_all(pool, workers, lambda rank: rank.number) == [0, 1]
-    with pytest.raises(RankError, match=r"rank \d on cpu failed: it froze, and waited 1.5 s for ranks"):
+    with pytest.raises(
+        RankError, match=r"rank \d on cpu failed: it froze, and waited 1.5 s for ranks"
+    ):
         on_all(
             pool,
             workers,
-            lambda rank, team: rank.group(team).receive([1], torch.uint8, 1 - rank.number),
+            lambda rank, model_group: rank.group(model_group).receive(
+                [1], torch.uint8, 1 - rank.number
+            ),
             members(workers),
         )
 
 
-def test_the_calls_that_are_made_of_nccl_give_the_right_data_on_gloo_which_has_them_too(pool, monkeypatch):
-    def as_nccl(rank, team):
-        group = rank.group(team)
+def test_the_calls_that_are_made_of_nccl_give_the_right_data_on_gloo_which_has_them_too(
+    pool, monkeypatch
+):
+    def as_nccl(rank, model_group):
+        group = rank.group(model_group)
         group._nccl, group._mark = True, lambda: None
-        own = torch.full((2, rank.number), rank.number, dtype=torch.bfloat16)  # the first rank has no rows
+        own = torch.full(
+            (2, rank.number), rank.number, dtype=torch.bfloat16
+        )  # the first rank has no rows
         return group._passes_its_test(), group._paired, group.gather(own, [0, 1, 2], 1).tolist()
 
     monkeypatch.setenv("BLOCKSTRIDE_EXCHANGE", "gloo")
@@ -104,8 +114,12 @@ def test_a_crash_is_named_and_its_stack_and_other_lines_are_logged_once(pool, ca
     said = [message.split(": ", 1) for message in caplog.messages]
     texts = [text for _, text in said]
     assert texts.count("printed by both, in  [31mred") == texts.count("logged by both") == 1
-    assert all([f"Blockstride rank {number} on cpu", f"logged by {number}"] in said for number in range(2))
-    errors = " ".join(record.message for record in caplog.records if record.levelno == logging.ERROR)
+    assert all(
+        [f"Blockstride rank {number} on cpu", f"logged by {number}"] in said for number in range(2)
+    )
+    errors = " ".join(
+        record.message for record in caplog.records if record.levelno == logging.ERROR
+    )
     assert "Segmentation fault" in errors and "string_at" in errors and "printed" not in errors
 
 
@@ -135,7 +149,12 @@ while len(beats) < 500:
 
 @pytest.mark.parametrize("in_a_cycle", [False, True])
 def test_a_freed_model_is_gone_at_once_and_only_a_cycle_costs_a_collection(in_a_cycle, monkeypatch):
-    rank, model, collect, collections = Peers.alone(torch.device("cpu")).rank, torch.nn.Linear(1, 1), gc.collect, []
+    rank, model, collect, collections = (
+        Peers.alone(torch.device("cpu")).rank,
+        torch.nn.Linear(1, 1),
+        gc.collect,
+        [],
+    )
     monkeypatch.setattr(gc, "collect", lambda: collections.append(collect()))
     model.patch, weight = model.forward if in_a_cycle else None, weakref.ref(model.weight)
     rank.kept["it"] = SimpleNamespace(modules={"": model})
@@ -145,16 +164,21 @@ def test_a_freed_model_is_gone_at_once_and_only_a_cycle_costs_a_collection(in_a_
 
 
 def test_a_cancel_unwinds_a_paused_job_and_a_failure_after_it_is_not_the_next_runs(pool):
-    def pausing(rank, team):
+    def pausing(rank, model_group):
         try:
             while True:
-                rank.pause(rank.group(team).sum(torch.ones(1)))
+                rank.pause(rank.group(model_group).sum(torch.ones(1)))
         finally:
             rank.kept["unwound"] = True
 
     workers = started(pool)
     with pytest.raises(KeyboardInterrupt):
-        pool.converse(dict.fromkeys(workers, (pausing, members(workers))), never, None, take=lambda values: cancel())
+        pool.converse(
+            dict.fromkeys(workers, (pausing, members(workers))),
+            never,
+            None,
+            take=lambda values: cancel(),
+        )
     assert on_all(pool, workers, lambda rank: rank.kept["unwound"]) == [True, True]
     with pytest.raises(KeyboardInterrupt):
         on_all(pool, workers, lambda rank: time.sleep(0.5) or 1 / 0, poll=cancel)
@@ -167,7 +191,9 @@ def test_a_pools_files_are_private_and_it_never_exceeds_the_operators_limit(pool
     monkeypatch.setenv("BLOCKSTRIDE_MAX_RANKS", " 2\r\n")
     pool.start(["cpu", "cpu"])
     assert {stat.S_IMODE(os.stat(folder).st_mode) for folder in pool._folders} == {0o700}
-    assert [worker.device for worker in pool.start(["cuda:7"])] == [worker.device for worker in pool.workers]
+    assert [worker.device for worker in pool.start(["cuda:7"])] == [
+        worker.device for worker in pool.workers
+    ]
 
 
 def host(tmp_path, script):
@@ -178,7 +204,9 @@ def host(tmp_path, script):
 
 
 def test_a_stopped_rank_goes_when_its_host_is_killed(tmp_path):
-    script = "print(ask(lambda rank: __import__('os').getpid()), *pool._folders, flush=True); input()"
+    script = (
+        "print(ask(lambda rank: __import__('os').getpid()), *pool._folders, flush=True); input()"
+    )
     with subprocess.Popen(
         host(tmp_path, script), cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as process:
@@ -204,6 +232,15 @@ with open('/dev/shm/filler', 'wb') as file:
     file.write(bytes(2**20))
 assert ask(lambda rank, x: x + 1, torch.ones(10)).sum() == 20
 """
-    small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"', "sh"]
-    done = subprocess.run([*small, *host(tmp_path, script)], cwd=tmp_path, capture_output=True, text=True)
+    small = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"',
+        "sh",
+    ]
+    done = subprocess.run(
+        [*small, *host(tmp_path, script)], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

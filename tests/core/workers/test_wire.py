@@ -7,7 +7,9 @@ from blockstride.core.workers.wire import Outbox, pack, unpack
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.int64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.int64]
+)
 def test_tensors_cross_by_shared_memory_even_inside_closures(tmp_path, dtype):
     large = (10 * torch.rand(300, 300)).to(dtype)
     view = large.T[:100, ::2]
@@ -22,7 +24,9 @@ def test_tensors_cross_by_shared_memory_even_inside_closures(tmp_path, dtype):
 
 
 def test_what_was_received_outlives_the_next_post_and_the_release(tmp_path):
-    outbox = Outbox([str(tmp_path / "full"), str(tmp_path)])  # the first folder is unusable, so the second serves
+    outbox = Outbox(
+        [str(tmp_path / "full"), str(tmp_path)]
+    )  # the first folder is unusable, so the second serves
     received = unpack(outbox.post([pack(torch.ones(4))])[0], CPU)
     outbox.post([pack(torch.zeros(4))])
     outbox.release()
@@ -31,7 +35,9 @@ def test_what_was_received_outlives_the_next_post_and_the_release(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "value", [iter(x for x in ()), bytes(65 * 2**20), {"in": [torch.nn.ReLU()]}], ids=["generator", "large", "refused"]
+    "value",
+    [iter(x for x in ()), bytes(65 * 2**20), {"in": [torch.nn.ReLU()]}],
+    ids=["generator", "large", "refused"],
 )
 def test_what_cannot_cross_is_refused(value):
     with pytest.raises(CannotSend):

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.skipif(not DEVICES, reason="dev.py test --gpu runs thes
 
 
 def on_cards(start_comfyui, *flags, **options):
-    return start_comfyui(*flags, *["--cpu"] * ("cpu" in DEVICES), env={"NVIDIA_TF32_OVERRIDE": "0"}, **options)
+    return start_comfyui(
+        *flags, *["--cpu"] * ("cpu" in DEVICES), env={"NVIDIA_TF32_OVERRIDE": "0"}, **options
+    )
 
 
 @pytest.fixture(scope="module")
@@ -52,51 +54,85 @@ CACHES = {
 def wide(model_folder):
     """Dynamic VRAM leaves layers of under 16 KB alone, and ConvRot rotates groups of 256."""
     folder = model_folder / "diffusion_models"
-    models.wan(folder / "wide.safetensors", dim=256, num_heads=2, ffn_dim=512, num_layers=6, text_dim=16)
+    models.wan(
+        folder / "wide.safetensors", dim=256, num_heads=2, ffn_dim=512, num_layers=6, text_dim=16
+    )
     models.lora(model_folder / "loras/wide.safetensors", "blocks.1.ffn.0", 512, 256)
     for name, options in {"int8": {}, "convrot": {"per_channel": True, "convrot": True}}.items():
-        models.quantised(folder / "wide.safetensors", folder / f"{name}.safetensors", "int8_tensorwise", **options)
+        models.quantised(
+            folder / "wide.safetensors",
+            folder / f"{name}.safetensors",
+            "int8_tensorwise",
+            **options,
+        )
 
 
 def test_dynamic_vram_is_on_as_for_users(gpu):
-    assert ("DynamicVRAM support detected" in gpu.server.log.read_text("utf-8")) == ("cpu" not in DEVICES)
+    assert ("DynamicVRAM support detected" in gpu.server.log.read_text("utf-8")) == (
+        "cpu" not in DEVICES
+    )
 
 
 @pytest.mark.parametrize("node", CACHES)
 def test_each_cache_on_a_card_matches_the_cpu(gpu, comfy, wide, watch, node):
     def run(where, *steps):
         seen = watch()
-        return where.sample("wide", where.lora("wide"), *steps, seen.work(), steps=8), seen.by_process().total()
+        return where.sample(
+            "wide", where.lora("wide"), *steps, seen.work(), steps=8
+        ), seen.by_process().total()
 
-    (card, work), (cpu, _), (_, all_work) = run(gpu, (node, CACHES[node])), run(comfy, (node, CACHES[node])), run(gpu)
+    (card, work), (cpu, _), (_, all_work) = (
+        run(gpu, (node, CACHES[node])),
+        run(comfy, (node, CACHES[node])),
+        run(gpu),
+    )
     assert card.error(cpu) < 1e-3
     assert work < 0.8 * all_work
 
 
 @pytest.mark.parametrize("name", ["int8", "convrot"])
 @pytest.mark.parametrize("node", ["ranks", *CACHES, "Compile"])
-def test_int8_with_a_lora_is_as_near_to_full_precision_with_each_node(gpu, wide, record_property, name, node):
+def test_int8_with_a_lora_is_as_near_to_full_precision_with_each_node(
+    gpu, wide, record_property, name, node
+):
     step = ranks(ulysses=2) if node == "ranks" else (node, CACHES.get(node, {}))
     if node.startswith("DB"):  # a line through two quantised residuals magnifies their rounding
         step = node, step[1] | {"forecast": "none"}
     alone = [step] * (node in CACHES)  # what a cache changes is no fault of int8
-    exact, usual = gpu.sample("wide", gpu.lora("wide"), *alone, steps=6), gpu.sample(name, gpu.lora("wide"), steps=6)
+    exact, usual = (
+        gpu.sample("wide", gpu.lora("wide"), *alone, steps=6),
+        gpu.sample(name, gpu.lora("wide"), steps=6),
+    )
     yardstick = usual.error(gpu.sample("wide", gpu.lora("wide"), steps=6))
     ours = gpu.sample(name, gpu.lora("wide"), step, steps=6)
     record_property(node, figure := ours.error(exact) / yardstick)
     assert figure <= BOUND
     report = ours.report(step[0])
-    assert report["ulysses"] == 2 if node == "ranks" else report.get("graphs") or ours.differs_by(usual) > 1e-4
+    assert (
+        report["ulysses"] == 2
+        if node == "ranks"
+        else report.get("graphs") or ours.differs_by(usual) > 1e-4
+    )
 
 
 def test_a_card_that_is_too_small_gives_the_same_with_each_node(gpu, start_comfyui, driver, wide):
     """All of the card is reserved, so every weight is fetched for every use."""
     gibibytes = 0 if "cpu" in DEVICES else torch.cuda.get_device_properties(0).total_memory / 2**30
     with on_cards(start_comfyui, "--reserve-vram", str(gibibytes)) as server:
-        for steps in ([], *([one] for one in CACHES.items()), [ranks(ulysses=2)], [("Compile", {})]):
-            small, large = (one.sample("wide", one.lora("wide"), *steps, steps=6) for one in (driver(server), gpu))
+        for steps in (
+            [],
+            *([one] for one in CACHES.items()),
+            [ranks(ulysses=2)],
+            [("Compile", {})],
+        ):
+            small, large = (
+                one.sample("wide", one.lora("wide"), *steps, steps=6)
+                for one in (driver(server), gpu)
+            )
             assert small.error(large) < 1e-3, steps
-            assert [small.notices(kind) for kind, _ in steps] == [large.notices(kind) for kind, _ in steps]
+            assert [small.notices(kind) for kind, _ in steps] == [
+                large.notices(kind) for kind, _ in steps
+            ]
 
 
 def each_axis_matches(gpu, name, threshold):
@@ -128,14 +164,19 @@ def test_bands_on_cards_match_the_band_loop_in_one_process(gpu):
 
 @pytest.mark.parametrize(("axis", "store"), [("ulysses", "ram"), ("tensor", "device")])
 def test_windows_and_compiled_blocks_on_cards_match_the_cpu(gpu, comfy, axis, store):
-    run, steps = {"steps": 8, "shape": (1, 16, 4, 12, 14)}, [comfy.lora(), ("FastAttention", {"store": store})]
+    run, steps = (
+        {"steps": 8, "shape": (1, 16, 4, 12, 14)},
+        [comfy.lora(), ("FastAttention", {"store": store})],
+    )
     card = gpu.sample("wan", *steps, ranks(**{axis: 2}), ("Compile", {}), **run)
     assert card.report("Compile")["graphs"] == 1 and card.report("FastAttention")["saved"] > 0
     assert card.error(comfy.sample("wan", *steps, **run)) < 1e-3
 
 
 def test_the_planner_measures_the_cards(gpu):
-    assert re.search(r"planner .* \d+\.\d\dx", gpu.sample("wan", ranks()).report("ParallelConfig")["reason"])
+    assert re.search(
+        r"planner .* \d+\.\d\dx", gpu.sample("wan", ranks()).report("ParallelConfig")["reason"]
+    )
     (found,) = json.loads((gpu.server.base / "user/blockstride/devices.json").read_bytes()).values()
     assert [card["device"] for card in found["cards"]] == DEVICES.split(",")
     assert all(1e9 < card["together"] < 1.5 * card["alone"] < 1e16 for card in found["cards"])
@@ -146,7 +187,10 @@ def test_the_planner_measures_the_cards(gpu):
 @pytest.mark.parametrize("forecast", ["linear", "chebyshev"])
 def test_a_store_in_ram_gives_the_same_result_as_on_the_card(gpu, node, forecast):
     settings = {"threshold": 9.0, "forecast": forecast, "warmup_steps": 4}
-    card, ram = (gpu.sample("flux", (node, settings | {"store": store}), steps=8) for store in ("device", "ram"))
+    card, ram = (
+        gpu.sample("flux", (node, settings | {"store": store}), steps=8)
+        for store in ("device", "ram")
+    )
     assert ram.report(node)["skipped_blocks"] == card.report(node)["skipped_blocks"] > 0
     assert torch.equal(ram.value, card.value)
 
@@ -161,10 +205,19 @@ def test_bands_on_cards_match_the_untiled_decode(gpu, name, shape):
 @pytest.mark.parametrize("mode", ["exact", "tiled"])
 def test_encodes_on_cards_match_the_stock_ones(gpu, mode):
     def encode(ours):
-        graph, tiles = Graph(), {"tile_size": 64, "overlap": 16, "temporal_size": 8, "temporal_overlap": 4}
+        graph, tiles = (
+            Graph(),
+            {"tile_size": 64, "overlap": 16, "temporal_size": 8, "temporal_overlap": 4},
+        )
         vae, stock = graph.vae("wan"), tiles if mode == "tiled" else {}
-        vae = graph.add("BlockstrideVAE", vae=vae, config=gpu.config(graph, DEVICES), mode="exact") if ours else vae
-        encoded = graph.add(f"VAEEncode{'Tiled' * bool(stock)}", vae=vae, pixels=graph.pixels(9, 96, 72), **stock)
+        vae = (
+            graph.add("BlockstrideVAE", vae=vae, config=gpu.config(graph, DEVICES), mode="exact")
+            if ours
+            else vae
+        )
+        encoded = graph.add(
+            f"VAEEncode{'Tiled' * bool(stock)}", vae=vae, pixels=graph.pixels(9, 96, 72), **stock
+        )
         graph.add("RigSave", value=encoded)
         return gpu.run(graph)
 
@@ -174,7 +227,9 @@ def test_encodes_on_cards_match_the_stock_ones(gpu, mode):
 
 
 @pytest.mark.parametrize("name", WITH_RECORD)
-def test_every_family_in_bf16_on_each_axis_and_with_a_cache(gpu, halved, watch, record_property, name):
+def test_every_family_in_bf16_on_each_axis_and_with_a_cache(
+    gpu, halved, watch, record_property, name
+):
     spec, bf16 = WITH_RECORD[name], ("ModelComputeDtype", {"dtype": "bf16"})
     scene = next((scene for scene in spec.scenes if scene != "face"), None)
     lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
@@ -187,7 +242,10 @@ def test_every_family_in_bf16_on_each_axis_and_with_a_cache(gpu, halved, watch, 
     def run(where, *steps):
         return where.scene(name, scene, *steps, conditioning=round_guidance)
 
-    for steps, axes in (([lora], ("ulysses", "ring", "tensor", "pipeline")), ([lora, cache], ("ulysses",))):
+    for steps, axes in (
+        ([lora], ("ulysses", "ring", "tensor", "pipeline")),
+        ([lora, cache], ("ulysses",)),
+    ):
         exact, usual = run(gpu, *steps), run(halved, bf16, *steps)
         assert 1e-4 < usual.error(exact) < 0.1
         for axis in axes:

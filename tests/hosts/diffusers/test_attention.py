@@ -16,7 +16,8 @@ def with_attention(**options):
     class Processor(WanAttnProcessor):
         def __call__(self, attn, x, *rest, **more):
             q, k, v = (
-                one(x).unflatten(2, (attn.heads, -1)).transpose(1, 2) for one in (attn.to_q, attn.to_k, attn.to_v)
+                one(x).unflatten(2, (attn.heads, -1)).transpose(1, 2)
+                for one in (attn.to_q, attn.to_k, attn.to_v)
             )
             k, v = (k[:, :1], v[:, :1]) if options.get("enable_gqa") else (k, v)
             result = torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)

@@ -12,15 +12,24 @@ from blockstride.testbed import pipelines
 def blocks_run(name, enable):
     """The result, and for each step the blocks whose attention ran."""
     pipe, steps = pipelines.demo() if name == "demo" else pipelines.MINIATURES[name].build(), [[]]
-    layers = [one for path, one in pipe.transformer.named_modules() if path.endswith(("attn.to_q", "attn1.to_q"))]
+    layers = [
+        one
+        for path, one in pipe.transformer.named_modules()
+        if path.endswith(("attn.to_q", "attn1.to_q"))
+    ]
     for index, layer in enumerate(layers):
         layer.register_forward_hook(lambda *_, index=index: steps[-1].append(index))
     enable(pipe)
-    call = {"num_inference_steps": 24, "callback_on_step_end": lambda *given: steps.append([]) or {}}
+    call = {
+        "num_inference_steps": 24,
+        "callback_on_step_end": lambda *given: steps.append([]) or {},
+    }
     if name == "demo":
         text = vocabulary.embed("a red house on grass at noon")[None]
         call |= {"prompt_embeds": text, "negative_prompt_embeds": None, "guidance_scale": 1.0}
-        return pipelines.MINIATURES["wan"].run(pipe, **call, height=128, width=128, num_frames=1), steps[:-1]
+        return pipelines.MINIATURES["wan"].run(
+            pipe, **call, height=128, width=128, num_frames=1
+        ), steps[:-1]
     return pipelines.MINIATURES[name].run(pipe, **call, true_cfg_scale=1.0), steps[:-1]
 
 
@@ -43,7 +52,14 @@ def test_we_skip_exactly_what_cache_dit_skips(name, prune, threshold, first, las
 
     def ours(pipe):
         enable = blockstride.enable_pruning if prune else blockstride.enable_cache
-        enable(pipe, threshold=threshold, first_blocks=first, last_blocks=last, warmup_steps=3, forecast="none")
+        enable(
+            pipe,
+            threshold=threshold,
+            first_blocks=first,
+            last_blocks=last,
+            warmup_steps=3,
+            forecast="none",
+        )
 
     undo = []
     try:

@@ -32,7 +32,11 @@ def assert_alike(pipes, run):
 
 def with_ip_adapter():
     pipe = FLUX.build()
-    projection = {"proj.weight": noise(4 * WIDTH, 8), "proj.bias": noise(4 * WIDTH), "norm.weight": torch.ones(WIDTH)}
+    projection = {
+        "proj.weight": noise(4 * WIDTH, 8),
+        "proj.bias": noise(4 * WIDTH),
+        "norm.weight": torch.ones(WIDTH),
+    }
     names = [f"{at}.to_{part}_ip" for at in range(2) for part in "kv"]
     layers = {f"{name}.weight": 0.3 * noise(48, WIDTH) for name in names} | {
         f"{name}.bias": noise(48) for name in names
@@ -43,7 +47,10 @@ def with_ip_adapter():
     return pipe
 
 
-PICTURES = {"ip_adapter_image_embeds": [noise(1, 1, 8)], "negative_ip_adapter_image_embeds": [-noise(1, 1, 8)]}
+PICTURES = {
+    "ip_adapter_image_embeds": [noise(1, 1, 8)],
+    "negative_ip_adapter_image_embeds": [-noise(1, 1, 8)],
+}
 
 
 @pytest.mark.parametrize("axis", ["cfg", "ulysses"])
@@ -56,7 +63,9 @@ def test_an_ip_adapters_pictures_and_scale_do_between_calls_and_during_one(axis)
     for scale, more in ((1.0, {}), (0.2, {}), (0.2, {"callback_on_step_end": rescale})):
         for pipe in pipes:
             pipe.set_ip_adapter_scale(scale)
-        plain, report = assert_alike(pipes, lambda pipe, more=more: FLUX.run(pipe, **PICTURES, **more))
+        plain, report = assert_alike(
+            pipes, lambda pipe, more=more: FLUX.run(pipe, **PICTURES, **more)
+        )
         assert all((plain - other).abs().max() > 0.01 for other in seen)
         assert report[axis] == 2 and (axis != "cfg" or report["rounds"] == 4)
         seen.append(plain)
@@ -87,7 +96,9 @@ def test_only_the_weights_that_have_changed_are_sent_also_during_a_call(axis, mo
         return {}
 
     def post(self, parcels, poll=None):
-        sent.append(sum(one.nbytes for parcel in parcels[:1] for one in parcel.tensors) * bool(poll))
+        sent.append(
+            sum(one.nbytes for parcel in parcels[:1] for one in parcel.tensors) * bool(poll)
+        )
         return stock(self, parcels, poll)
 
     pipes, sent, stock = twins(FLUX.build, **{axis: 2}), [], wire.Outbox.post
@@ -96,10 +107,15 @@ def test_only_the_weights_that_have_changed_are_sent_also_during_a_call(axis, mo
     whole = sum(sent)
     for pipe in pipes:
         torch.manual_seed(0)
-        pipe.transformer.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_out.0"], init_lora_weights=False))
+        pipe.transformer.add_adapter(
+            LoraConfig(r=2, target_modules=["to_q", "to_out.0"], init_lora_weights=False)
+        )
     second, _ = assert_alike(pipes, FLUX.run)
     third, _ = assert_alike(pipes, lambda pipe: FLUX.run(pipe, callback_on_step_end=edit))
-    assert whole < sum(sent) < 1.15 * whole and min((first - second).abs().max(), (second - third).abs().max()) > 0.01
+    assert (
+        whole < sum(sent) < 1.15 * whole
+        and min((first - second).abs().max(), (second - third).abs().max()) > 0.01
+    )
 
 
 @pytest.mark.parametrize("axis", ["ulysses", "cfg"])
@@ -128,7 +144,11 @@ def test_a_batch_whose_rows_belong_together_is_not_cut(how, prompts, axis):
     PIXART.run(other)
     workers, more = list(POOL.workers), {"pag_scale": 2.0} if how == "pag" else {}
     _, report = assert_alike(pipes, lambda pipe: PIXART.run(pipe, prompts, **more))
-    assert report["ulysses"] == 2 and "depend on each other" in report["notices"][0] and POOL.workers == workers
+    assert (
+        report["ulysses"] == 2
+        and "depend on each other" in report["notices"][0]
+        and POOL.workers == workers
+    )
     assert blockstride.report(other)["parallel"][axis] == 2
 
 
@@ -160,10 +180,16 @@ def test_a_pipeline_made_from_a_cached_one_is_cached_and_can_be_set():
     blockstride.enable_parallel(first, devices="cpu,cpu", ulysses=2)
     cached, second = WAN.run(first), made_from(first)
     for _ in range(2):
-        assert torch.equal(WAN.run(second), cached) and blockstride.report(second)["cache"]["skipped_blocks"]
+        assert (
+            torch.equal(WAN.run(second), cached)
+            and blockstride.report(second)["cache"]["skipped_blocks"]
+        )
     blockstride.enable_cache(third := made_from(first), speedup=2)
     WAN.run(third, num_inference_steps=8)
-    assert blockstride.report(third)["cache"]["speedup"] == 2 and blockstride.report(third)["parallel"]["ulysses"] == 2
+    assert (
+        blockstride.report(third)["cache"]["speedup"] == 2
+        and blockstride.report(third)["parallel"]["ulysses"] == 2
+    )
     blockstride.disable(second)
     assert {type(first), type(second), type(third)} == {diffusers.WanPipeline}
     assert torch.equal(WAN.run(first), WAN.run(WAN.build()))
@@ -171,7 +197,10 @@ def test_a_pipeline_made_from_a_cached_one_is_cached_and_can_be_set():
 
 def test_fast_attention_adds_no_work_where_references_take_most_tokens():
     pipe = FLUX.build("FluxKontextPipeline")
-    pipe.prepare_latents_stock, call = pipe.prepare_latents, {"max_area": 256 * 256, "height": 256, "width": 256}
+    pipe.prepare_latents_stock, call = (
+        pipe.prepare_latents,
+        {"max_area": 256 * 256, "height": 256, "width": 256},
+    )
 
     def with_reference(*args, **kwargs):
         latents, _, ids, _ = pipe.prepare_latents_stock(*args, **kwargs)
@@ -181,4 +210,8 @@ def test_fast_attention_adds_no_work_where_references_take_most_tokens():
     blockstride.enable_fast_attention(pipe)
     FLUX.run(pipe, num_inference_steps=12, true_cfg_scale=1.0, **call)
     report = blockstride.report(pipe)["fast_attention"]
-    assert report["saved"] >= 0 and "references" in report["notices"][0] and "cache" not in " ".join(report["notices"])
+    assert (
+        report["saved"] >= 0
+        and "references" in report["notices"][0]
+        and "cache" not in " ".join(report["notices"])
+    )

@@ -56,10 +56,13 @@ def test_each_axis_splits_the_work_and_matches_the_plain_run(name, pipe, axis):
 
 @each_family
 @pytest.mark.parametrize(
-    ("enable", "axis"), [("enable_cache", "ulysses"), ("enable_pruning", "cfg"), ("enable_cache", "pipeline")]
+    ("enable", "axis"),
+    [("enable_cache", "ulysses"), ("enable_pruning", "cfg"), ("enable_cache", "pipeline")],
 )
 def test_a_cache_skips_the_same_on_ranks(name, pipe, enable, axis):
-    getattr(blockstride, enable)(pipe, **SKIPPING if enable == "enable_cache" else {"threshold": 100.0})
+    getattr(blockstride, enable)(
+        pipe, **SKIPPING if enable == "enable_cache" else {"threshold": 100.0}
+    )
     here, skipped = MINIATURES[name].run(pipe), blockstride.report(pipe)["cache"]["skipped_blocks"]
     assert skipped > 0 and error(here, plain(name)) > 0
     blockstride.enable_parallel(pipe, devices="cpu,cpu", **{axis: 2})
@@ -71,7 +74,9 @@ def test_a_cache_skips_the_same_on_ranks(name, pipe, enable, axis):
 @each_family
 def test_a_skip_on_an_unchanged_input_gives_the_computed_output(name, pipe):
     calls = []
-    with pipe.transformer.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True):
+    with pipe.transformer.register_forward_pre_hook(
+        lambda _, *given: calls.append(given), with_kwargs=True
+    ):
         MINIATURES[name].run(pipe, num_inference_steps=2)
     model, name = pipe.transformer, "t" if name == "z_image" else "timestep"
     kwargs = named(model, *calls[0])
@@ -86,7 +91,9 @@ def test_a_skip_on_an_unchanged_input_gives_the_computed_output(name, pipe):
 def test_auto_cache_makes_half_the_calls(name, pipe):
     calls = []
     pipe.transformer.register_forward_hook(lambda *_: calls.append(1))
-    pipe.scheduler.register_to_config(clip_sample=False)  # random weights would be clipped everywhere
+    pipe.scheduler.register_to_config(
+        clip_sample=False
+    )  # random weights would be clipped everywhere
     expected, every = MINIATURES[name].run(pipe, num_inference_steps=12), len(calls)
     blockstride.enable_cache(pipe, speedup=2)
     assert 0 < error(MINIATURES[name].run(pipe, num_inference_steps=12), expected) < 0.5
@@ -96,7 +103,9 @@ def test_auto_cache_makes_half_the_calls(name, pipe):
 @each_family
 def test_a_calibrated_plan_saves_attention_alike_here_and_on_ranks(name, pipe):
     spec = MINIATURES[name]
-    blockstride.enable_fast_attention(pipe, plan=blockstride.calibrate_attention(pipe, threshold=2, **spec.arguments()))
+    blockstride.enable_fast_attention(
+        pipe, plan=blockstride.calibrate_attention(pipe, threshold=2, **spec.arguments())
+    )
     here, report = spec.run(pipe), blockstride.report(pipe)["fast_attention"]
     assert report["saved"] > 0.1 and not report["notices"] and error(here, plain(name)) > 0
     blockstride.enable_parallel(pipe, devices="cpu,cpu", ring=2)

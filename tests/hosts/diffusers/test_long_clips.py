@@ -10,7 +10,10 @@ from blockstride.core.optimizations.fast_attention import adaptive
 from blockstride.hosts.diffusers.workload import DiffusersWorkload
 from blockstride.testbed.pipelines import MINIATURES
 
-WAN, CLIP = MINIATURES["wan"], {"height": 256, "width": 256, "num_frames": 9, "num_inference_steps": 2}
+WAN, CLIP = (
+    MINIATURES["wan"],
+    {"height": 256, "width": 256, "num_frames": 9, "num_inference_steps": 2},
+)
 
 
 def error(one, other):
@@ -33,10 +36,16 @@ def test_adaptive_attention_gives_the_same_on_ranks(monkeypatch):
 def test_chunks_fetch_offloaded_weights_once(monkeypatch):
     monkeypatch.setattr(chunks, "ROWS", 100)
     monkeypatch.setattr(DiffusersWorkload, "device_memory", lambda self: 1e5)
-    plain, fetched, stock = WAN.run(pipe := WAN.build(), **CLIP), [], hooks.AlignDevicesHook.pre_forward
+    plain, fetched, stock = (
+        WAN.run(pipe := WAN.build(), **CLIP),
+        [],
+        hooks.AlignDevicesHook.pre_forward,
+    )
     cpu_offload(pipe.transformer, torch.device("cpu"))
     monkeypatch.setattr(
-        hooks.AlignDevicesHook, "pre_forward", lambda *args, **kw: fetched.append(args[1]) or stock(*args, **kw)
+        hooks.AlignDevicesHook,
+        "pre_forward",
+        lambda *args, **kw: fetched.append(args[1]) or stock(*args, **kw),
     )
     WAN.run(pipe, **CLIP)
     usual, layer = list(fetched), pipe.transformer.blocks[1].ffn.net[2]
@@ -53,7 +62,10 @@ def test_accelerate_chooses_in_each_call_and_another_function_overrules_it():
     assert torch.equal(WAN.run(pipe, num_inference_steps=4), plain[4])
     assert "5 steps or more are needed" in blockstride.report(pipe)["accelerate"]["summary"]
     assert 0 < error(WAN.run(pipe, num_inference_steps=24), plain[24]) < 0.2
-    assert (list(blockstride.report(pipe)), blockstride.report(pipe)["accelerate"]["speedup"] > 2.6) == (
+    assert (
+        list(blockstride.report(pipe)),
+        blockstride.report(pipe)["accelerate"]["speedup"] > 2.6,
+    ) == (
         ["accelerate"],
         True,
     )

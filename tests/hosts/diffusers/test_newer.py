@@ -9,14 +9,21 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch.utils._pytree import tree_leaves
 
 import blockstride
-from blockstride.core.optimizations.fast_attention.plan import AttentionPlan
 from blockstride.core.base.plan_format import Setup, model_name
+from blockstride.core.optimizations.fast_attention.plan import AttentionPlan
 from blockstride.testbed import every_diffusers
 from blockstride.testbed.every_diffusers import FRAMES, HEIGHT, TEXT, WIDTH
 from blockstride.testbed.pipelines import noise, randomised
 
-NAMES = {"minimax": "MiniMaxH3Transformer3DModel", "minimax_image": "MiniMaxH3ImageTransformer2DModel"}
-NAMES |= {"krea": "Krea2Transformer2DModel", "flux3": "Flux3Transformer2DModel", "ltx2": "LTX2VideoTransformer3DModel"}
+NAMES = {
+    "minimax": "MiniMaxH3Transformer3DModel",
+    "minimax_image": "MiniMaxH3ImageTransformer2DModel",
+}
+NAMES |= {
+    "krea": "Krea2Transformer2DModel",
+    "flux3": "Flux3Transformer2DModel",
+    "ltx2": "LTX2VideoTransformer3DModel",
+}
 NAMES |= {"qwen21": "QwenImage21Transformer2DModel", "animate2": "WanAnimate2Transformer3DModel"}
 STORES = {"qwen21": QwenImage21KVCache, "animate2": WanAnimate2KVCache}
 each_family = pytest.mark.parametrize("name", NAMES)
@@ -27,8 +34,14 @@ class Subject:
 
     def __init__(self, name):
         self.name, (model, self.arguments) = name, every_diffusers.miniature(NAMES[name])
-        layers = [path for path, one in model.named_modules() if isinstance(one, torch.nn.Linear) and "blocks" in path]
-        self.model = randomised(inject_adapter_in_model(LoraConfig(r=2, target_modules=layers), model))
+        layers = [
+            path
+            for path, one in model.named_modules()
+            if isinstance(one, torch.nn.Linear) and "blocks" in path
+        ]
+        self.model = randomised(
+            inject_adapter_in_model(LoraConfig(r=2, target_modules=layers), model)
+        )
         places = torch.cartesian_prod(*map(torch.arange, (1, HEIGHT, WIDTH, 1))).float()
         if "position_ids" in self.arguments:
             self.arguments["position_ids"][-len(places) :] = places[:, :3]
@@ -44,14 +57,21 @@ class Subject:
     def call(self, time, **more):
         scale = 1000 if self.name in ("ltx2", "animate2") else 1
         time = 1 - time if "minimax" in self.name else time
-        output = self.model(**self.arguments | more | {"timestep": torch.tensor([time * scale])}, return_dict=False)
+        output = self.model(
+            **self.arguments | more | {"timestep": torch.tensor([time * scale])}, return_dict=False
+        )
         return torch.cat([one.flatten() for one in tree_leaves(output)])
 
     @torch.no_grad()
     def run(self, times=(0.9, 0.89, 0.88, 0.87)):
         store = {"kv_cache": STORES[self.name](2)} if self.name in STORES else {}
-        modes = [{"kv_cache_mode": "cached" if at else "extract"} if store else {} for at in range(len(times))]
-        return torch.cat([self.call(time, **store, **mode) for time, mode in zip(times, modes, strict=True)])
+        modes = [
+            {"kv_cache_mode": "cached" if at else "extract"} if store else {}
+            for at in range(len(times))
+        ]
+        return torch.cat(
+            [self.call(time, **store, **mode) for time, mode in zip(times, modes, strict=True)]
+        )
 
 
 @pytest.fixture
@@ -74,13 +94,18 @@ def test_each_axis_splits_it_exactly_by_its_record(subject, name):
         assert report[axis] == 2 and report["calls"] == 4 and report["exchanged_bytes"] > 0
         assert (max(report["weight_bytes"]) < 0.95 * whole) == (axis in ("tensor", "pipeline"))
         if name != "animate2" or axis == "tensor":
-            assert not report["notices"] and report["splits"]["record"] == sum(report["splits"].values())
+            assert not report["notices"] and report["splits"]["record"] == sum(
+                report["splits"].values()
+            )
 
 
 @each_family
 @pytest.mark.parametrize("enable", ["enable_cache", "enable_pruning"])
 def test_a_cache_skips_the_same_here_and_on_ranks(subject, enable):
-    plain, settings = subject.run(), {"warmup_steps": 1} | ({"first_blocks": 0} if enable == "enable_pruning" else {})
+    plain, settings = (
+        subject.run(),
+        {"warmup_steps": 1} | ({"first_blocks": 0} if enable == "enable_pruning" else {}),
+    )
     getattr(blockstride, enable)(subject.model, threshold=0)
     assert torch.equal(subject.run(), plain)
     getattr(blockstride, enable)(subject.model, threshold=100.0, last_blocks=0, **settings)
@@ -96,7 +121,10 @@ def test_a_store_that_ranks_filled_outlives_them(subject):
     store = {"kv_cache": QwenImage21KVCache(2)}
     plain = subject.run((0.5, 0.9, 0.8))
     blockstride.enable_parallel(subject.model, devices="cpu,cpu", ulysses=2)
-    parts = [subject.call(0.5, **store, kv_cache_mode="extract"), subject.call(0.9, **store, kv_cache_mode="cached")]
+    parts = [
+        subject.call(0.5, **store, kv_cache_mode="extract"),
+        subject.call(0.9, **store, kv_cache_mode="cached"),
+    ]
     assert store["kv_cache"].get_layer(0).k is None
     blockstride.enable_parallel(subject.model, devices="cpu,cpu", pipeline=2)
     assert exact(torch.cat([*parts, subject.call(0.8, **store, kv_cache_mode="cached")]), plain)
@@ -117,7 +145,9 @@ def test_fast_attention_finds_the_picture_here_and_on_ranks(subject):
 
     with torch.no_grad():
         plain = run()
-        setup = Setup(model_name(type(subject.model), subject.model), "euler", scheduler.sigmas.tolist())
+        setup = Setup(
+            model_name(type(subject.model), subject.model), "euler", scheduler.sigmas.tolist()
+        )
         plan = AttentionPlan(setup, (1, HEIGHT, WIDTH), 0.01, ["FF", "FF", "WW", "RR"])
         blockstride.enable_fast_attention(subject.model, plan=plan.to_json(), scheduler=scheduler)
         here, report = run(), blockstride.report(subject.model)["fast_attention"]

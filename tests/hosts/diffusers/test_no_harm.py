@@ -48,12 +48,20 @@ def test_ranks_start_only_if_they_may_pay_and_their_failure_fails_nothing(monkey
 def test_a_faster_kernel_is_used_only_if_it_passes_its_trial(monkeypatch, factor):
     def kernel(query, key, value, **options):
         heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        return factor * torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+        return factor * torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(
+            1, 2
+        )
 
     seconds = itertools.cycle([2, 1])  # the usual kernel is timed first
-    monkeypatch.setattr("blockstride.core.attention.trial.seconds_of", lambda attention, device: next(seconds))
-    monkeypatch.setitem(_AttentionBackendRegistry._backends, AttentionBackendName._NATIVE_MATH, kernel)
-    monkeypatch.setattr(DiffusersHost, "faster_kernel", lambda self: Choice(AttentionBackendName._NATIVE_MATH))
+    monkeypatch.setattr(
+        "blockstride.core.attention.trial.seconds_of", lambda attention, device: next(seconds)
+    )
+    monkeypatch.setitem(
+        _AttentionBackendRegistry._backends, AttentionBackendName._NATIVE_MATH, kernel
+    )
+    monkeypatch.setattr(
+        DiffusersHost, "faster_kernel", lambda self: Choice(AttentionBackendName._NATIVE_MATH)
+    )
     plain = WAN.run(pipe := WAN.build())
     blockstride.accelerate(pipe, quality="fast")
     error = (WAN.run(pipe) - plain).norm() / plain.norm()

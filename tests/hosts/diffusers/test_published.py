@@ -30,7 +30,9 @@ def sample(unet, scheduler, steps, **options):
     x = torch.randn(1, 3, 32, 32, generator=generator) * scheduler.init_noise_sigma
     with unet.conv_in.register_forward_hook(lambda *_: calls.append(1)):
         for timestep in scheduler.timesteps:
-            x = scheduler.step(unet(scheduler.scale_model_input(x, timestep), timestep)[0], timestep, x, **options)[0]
+            x = scheduler.step(
+                unet(scheduler.scale_model_input(x, timestep), timestep)[0], timestep, x, **options
+            )[0]
     return x.clamp(-1, 1), len(calls)
 
 
@@ -91,26 +93,43 @@ def test_close_holds_under_guidance_whose_two_sides_are_one_batch(unet):
 def test_the_demos_loader_gives_the_model_that_diffusers_does(unet):
     from blockstride.demo.pack import load
 
-    ours, x, timestep = load(str(published.fetch(published.UNET))), torch.randn(1, 3, 32, 32), torch.tensor([400.0])
+    ours, x, timestep = (
+        load(str(published.fetch(published.UNET))),
+        torch.randn(1, 3, 32, 32),
+        torch.tensor([400.0]),
+    )
     assert (ours.model.diffusion_model(x, timestep) - unet(x, timestep)[0]).abs().max() < 1e-4
 
 
-def test_the_demo_in_comfyui_beats_as_few_steps_and_is_exact_on_ranks(tmp_path, capsys, monkeypatch):
+def test_the_demo_in_comfyui_beats_as_few_steps_and_is_exact_on_ranks(
+    tmp_path, capsys, monkeypatch
+):
     monkeypatch.setattr(real, "_BATCH", 2)
     monkeypatch.setattr(real, "_STEPS", 20)
     flags, packs = ["--cpu", *real.model_paths(tmp_path)], {"blockstride": ROOT, "ddpm": real.PACK}
     picture = real.opened(ROOT / "docs/canvas.png").resize((64, 72))
     with Server(tmp_path, flags, packs, {"OMP_NUM_THREADS": "1"}) as server:
-        plain, cached, fewer, spread = real.compare_sampler(server, "cpu,cpu", *real.SAMPLERS[2]).values()
+        plain, cached, fewer, spread = real.compare_sampler(
+            server, "cpu,cpu", *real.SAMPLERS[2]
+        ).values()
         _, decoded, in_bands = real.compare_vae(server, "cpu,cpu", picture).values()
     assert 100 > picture_psnr(cached, plain) > max(32, picture_psnr(fewer, plain) + 10)
     assert min(picture_psnr(spread, plain), picture_psnr(in_bands, decoded)) > 55
-    assert re.search("two ranks .* data 2 on cpu, cpu.*two ranks .* 2 exact bands", capsys.readouterr().out, re.DOTALL)
+    assert re.search(
+        "two ranks .* data 2 on cpu, cpu.*two ranks .* 2 exact bands",
+        capsys.readouterr().out,
+        re.DOTALL,
+    )
 
 
 def test_the_demo_says_what_it_needs_without_a_network_and_names_a_bad_picture(tmp_path):
     def demo(picture):
-        env = {**os.environ, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+        env = {
+            **os.environ,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": "1",
+        }
         command = sys.executable, ROOT / "dev.py", "demo", "--real", "--picture", picture
         done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=tmp_path)
         assert (done.returncode, "Traceback" in done.stderr) == (1, False)

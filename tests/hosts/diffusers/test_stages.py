@@ -22,7 +22,9 @@ def on_two(pipe, part):
 def test_a_list_of_prompts_goes_through_the_real_t5_the_transformer_and_the_vae_on_ranks():
     spec = MINIATURES["pixart"]
     pipe = spec.build(
-        transformer=randomised(diffusers.PixArtTransformer2DModel(**spec.config | {"caption_channels": 512})),
+        transformer=randomised(
+            diffusers.PixArtTransformer2DModel(**spec.config | {"caption_channels": 512})
+        ),
         text_encoder=transformers.T5EncoderModel.from_pretrained(T5),
         tokenizer=transformers.AutoTokenizer.from_pretrained(T5),
         vae=pipelines.vae("AutoencoderKL"),
@@ -31,7 +33,10 @@ def test_a_list_of_prompts_goes_through_the_real_t5_the_transformer_and_the_vae_
     def pictures():
         call = {name: value for name, value in spec.arguments().items() if "prompt" not in name}
         generators = [torch.Generator().manual_seed(seed) for seed in range(3)]
-        return pipe(["a red house", "a boat", "snow"], **call | {"output_type": "pt", "generator": generators})[0]
+        return pipe(
+            ["a red house", "a boat", "snow"],
+            **call | {"output_type": "pt", "generator": generators},
+        )[0]
 
     plain = pictures()
     spread(pipe, data=2, text_encoder=True, vae=True)
@@ -55,12 +60,19 @@ def test_other_text_encoders_are_sliced_also_outside_the_pipelines_call(kind):
 
     def states():
         with torch.no_grad():
-            return torch.stack(encoder(ids, attention_mask=(ids < 16).long(), output_hidden_states=True).hidden_states)
+            return torch.stack(
+                encoder(
+                    ids, attention_mask=(ids < 16).long(), output_hidden_states=True
+                ).hidden_states
+            )
 
     plain = states()
     spread(pipe, text_encoder=True)
     torch.testing.assert_close(states(), plain, atol=1e-4, rtol=1e-4)
-    assert max(on_two(pipe, "text_encoder")["weight_bytes"]) < 0.8 * on_two(pipe, "text_encoder")["model_bytes"]
+    assert (
+        max(on_two(pipe, "text_encoder")["weight_bytes"])
+        < 0.8 * on_two(pipe, "text_encoder")["model_bytes"]
+    )
 
 
 @pytest.mark.parametrize("mode", ["exact", "tiled"])
@@ -68,7 +80,10 @@ def test_other_text_encoders_are_sliced_also_outside_the_pipelines_call(kind):
 @torch.no_grad()
 def test_a_vae_encodes_and_decodes_on_ranks_as_it_does_alone(name, mode):
     vae, video = pipelines.vae(name), name not in ("AutoencoderKL", "AutoencoderKLFlux2")
-    pipe, pixels = MINIATURES["wan"].build(), noise(1, 3, *[9] * video, 48 if "Cog" in name else 56, 48)
+    pipe, pixels = (
+        MINIATURES["wan"].build(),
+        noise(1, 3, *[9] * video, 48 if "Cog" in name else 56, 48),
+    )
     pipe.vae, vae.use_tiling = vae, mode == "tiled"
     if video:
         vars(vae).update(
@@ -84,21 +99,35 @@ def test_a_vae_encodes_and_decodes_on_ranks_as_it_does_alone(name, mode):
     latent = moments.chunk(2, 1)[0]
     decoded, vae.use_tiling = vae.decode(latent).sample, mode != "tiled"
     spread(pipe, vae=mode)
-    torch.testing.assert_close(vae.encode(pixels).latent_dist.parameters, moments, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        vae.encode(pixels).latent_dist.parameters, moments, atol=2e-4, rtol=1e-4
+    )
     assert on_two(pipe, "vae")["call"] == "encode"
-    torch.testing.assert_close(vae.decode(latent, return_dict=False)[0], decoded, atol=2e-4, rtol=1e-4)
-    assert ("tiles" in on_two(pipe, "vae")["summary"]) == (mode == "tiled") and vae.use_tiling == (mode != "tiled")
+    torch.testing.assert_close(
+        vae.decode(latent, return_dict=False)[0], decoded, atol=2e-4, rtol=1e-4
+    )
+    assert ("tiles" in on_two(pipe, "vae")["summary"]) == (mode == "tiled") and vae.use_tiling == (
+        mode != "tiled"
+    )
 
 
 @pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"pipeline": 2}])
 def test_a_controlnet_runs_on_ranks_and_counts_once_under_a_cache(degrees):
     spec = MINIATURES["flux1"]
-    control = randomised(diffusers.FluxControlNetModel(**spec.config | {"num_layers": 1, "num_single_layers": 1}))
-    pipe = spec.build("FluxControlNetPipeline", controlnet=control, vae=pipelines.vae("AutoencoderKL"))
+    control = randomised(
+        diffusers.FluxControlNetModel(**spec.config | {"num_layers": 1, "num_single_layers": 1})
+    )
+    pipe = spec.build(
+        "FluxControlNetPipeline", controlnet=control, vae=pipelines.vae("AutoencoderKL")
+    )
 
     def run(strength=1.0):
         torch.manual_seed(0)
-        return spec.run(pipe, control_image=noise(1, 3, 96, 112).sigmoid(), controlnet_conditioning_scale=strength)
+        return spec.run(
+            pipe,
+            control_image=noise(1, 3, 96, 112).sigmoid(),
+            controlnet_conditioning_scale=strength,
+        )
 
     blockstride.enable_cache(pipe, threshold=100.0)
     here, without = run(), run(0.0)

@@ -10,7 +10,9 @@ from blockstride.core.base.metrics import psnr
 from blockstride.testbed.pipelines import MINIATURES
 
 WAN = MINIATURES["wan"]
-CALL = {name: value for name, value in WAN.arguments().items() if name != "generator"} | {"num_inference_steps": 8}
+CALL = {name: value for name, value in WAN.arguments().items() if name != "generator"} | {
+    "num_inference_steps": 8
+}
 
 
 def test_the_plan_scores_what_was_reported_and_the_pipeline_is_left_as_it_was(caplog):
@@ -20,10 +22,15 @@ def test_the_plan_scores_what_was_reported_and_the_pipeline_is_left_as_it_was(ca
     assert (type(pipe), blockstride.report(pipe)) == (type(WAN.build()), {})
     plain = pipe(**call, generator=torch.Generator().manual_seed(6))[0]
     blockstride.enable_cache(pipe, plan=plan)
-    planned, report = pipe(**call, generator=torch.Generator().manual_seed(6))[0], blockstride.report(pipe)["cache"]
+    planned, report = (
+        pipe(**call, generator=torch.Generator().manual_seed(6))[0],
+        blockstride.report(pipe)["cache"],
+    )
     assert sorted({*range(8)} - {*report["skipped_steps"]}) == json.loads(plan)["computed"]
     assert (report["speedup"], "by the plan" in report["summary"]) == (2, True)
-    assert psnr(planned, plain) == pytest.approx(float(re.search(r"2.00x at ([\d.]+) dB", caplog.text)[1]), abs=0.06)
+    assert psnr(planned, plain) == pytest.approx(
+        float(re.search(r"2.00x at ([\d.]+) dB", caplog.text)[1]), abs=0.06
+    )
 
 
 @pytest.mark.parametrize(

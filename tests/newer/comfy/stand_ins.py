@@ -22,7 +22,9 @@ class _WithPrefix(_Picture):
 
     def extra_conds(self, **kwargs):
         references = kwargs.get("reference_latents")
-        return super().extra_conds(**kwargs) | ({"ref_latents": conds.CONDList(references)} if references else {})
+        return super().extra_conds(**kwargs) | (
+            {"ref_latents": conds.CONDList(references)} if references else {}
+        )
 
 
 class _WithEarlyBlocks(_Picture):
@@ -42,16 +44,24 @@ class _WithPose(model_base.WAN21):
     def __init__(self, config, device):
         from comfy.ldm.wan.model_animate2 import WanAnimate2Model
 
-        model_base.BaseModel.__init__(self, config, model_base.ModelType.FLOW, device, WanAnimate2Model)
+        model_base.BaseModel.__init__(
+            self, config, model_base.ModelType.FLOW, device, WanAnimate2Model
+        )
         self.image_to_video = True
 
     def extra_conds(self, **kwargs):
         pose = kwargs.get("pose_video_latent")
-        return super().extra_conds(**kwargs) | ({} if pose is None else {"pose_latents": conds.CONDRegular(pose)})
+        return super().extra_conds(**kwargs) | (
+            {} if pose is None else {"pose_latents": conds.CONDRegular(pose)}
+        )
 
 
 class QwenImage21(supported_models_base.BASE):
-    unet_extra_config, latent_format, sampling_settings = {}, latent_formats.Flux2, {"multiplier": 1.0, "shift": 2.0}
+    unet_extra_config, latent_format, sampling_settings = (
+        {},
+        latent_formats.Flux2,
+        {"multiplier": 1.0, "shift": 2.0},
+    )
 
     def get_model(self, state_dict, prefix="", device=None):
         from comfy.ldm.qwen_image21.model import QwenImage21Transformer2DModel

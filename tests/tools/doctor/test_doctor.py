@@ -32,19 +32,24 @@ def test_it_tests_two_ranks_and_times_each_layout_of_a_model_and_names_no_folder
     ):
         assert re.search(f"^- {line}", done.stdout, re.M), line
     assert "ok: the embedded miniature, Ulysses 2" in done.stdout
-    assert re.search(r"Split by their record: MiniMax H3;.*\n- Split lean or replicated.* MiniTrainDIT", done.stdout)
+    assert re.search(
+        r"Split by their record: MiniMax H3;.*\n- Split lean or replicated.* MiniTrainDIT",
+        done.stdout,
+    )
     assert "a latent of 16x2x6x8" in done.stdout
     timed = re.findall(r"ok: (\w+) 2 is \d+\.\d+x as fast", done.stdout)
     assert timed == ["ulysses", "ring", "tensor", "pipeline", "cfg"]
-    assert not re.search("|".join(re.escape(str(path)) for path in (ROOT, Path.home(), model_folder)), done.stdout)
+    assert not re.search(
+        "|".join(re.escape(str(path)) for path in (ROOT, Path.home(), model_folder)), done.stdout
+    )
 
 
 def test_a_wrong_exchange_fails_the_self_test(monkeypatch):
-    def wrong(rank, team, dtype):
-        group = rank.group(team)
+    def wrong(rank, model_group, dtype):
+        group = rank.group(model_group)
         right = group.exchange
         group.exchange = lambda sent, *sizes: right(sent.roll(1), *sizes)
-        return hardware._errors(rank, team, dtype)
+        return hardware._errors(rank, model_group, dtype)
 
     monkeypatch.setattr(hardware, "_errors", wrong)
     assert [line for line in hardware.tested(["cpu", "cpu"]) if line.startswith("FAILED")]
@@ -62,7 +67,16 @@ def test_it_can_make_up_a_prompt_and_a_latent_for_every_family(name):
     empty = latent["samples"]
     with torch.inference_mode():
         done = sample.sample(
-            patcher, sample.prepare_noise(empty, 0), 1, 1, "euler", "simple", positive, negative, empty, seed=0
+            patcher,
+            sample.prepare_noise(empty, 0),
+            1,
+            1,
+            "euler",
+            "simple",
+            positive,
+            negative,
+            empty,
+            seed=0,
         )
     assert done.unbind()[0].std() > 0
 
@@ -87,4 +101,8 @@ def test_a_wrong_argument_is_named_before_anything_starts(arguments, cause):
 
 def test_without_comfyui_it_tests_what_needs_only_torch():
     done = doctor(COMFYUI_PATH="")
-    assert (done.returncode, "ComfyUI was not found" in done.stdout, done.stdout.count("- ok: ")) == (0, True, 2)
+    assert (
+        done.returncode,
+        "ComfyUI was not found" in done.stdout,
+        done.stdout.count("- ok: "),
+    ) == (0, True, 2)

@@ -43,14 +43,29 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, workflow, encoding
     source, target = tmp_path / "ワーク flow.json", tmp_path / "schnell ü.json"
     source.write_text(json.dumps(workflow, ensure_ascii=False, indent=2), encoding, newline="\r\n")
     assert "Accelerate, set to close, before KSampler" in accelerate(source, target).stdout
-    assert target.read_text("utf-8") == json.dumps(expected(workflow), ensure_ascii=False, indent=2) + "\n"
+    assert (
+        target.read_text("utf-8")
+        == json.dumps(expected(workflow), ensure_ascii=False, indent=2) + "\n"
+    )
 
 
 def test_the_module_runs_in_a_clone_and_a_file_can_be_changed_in_place_and_back(tmp_path):
     (path := tmp_path / "mine.json").write_text(json.dumps(API))
-    command = sys.executable, "-ESB", "-m", "blockstride", "accelerate", path, "-o", path, "--no-cache"
+    command = (
+        sys.executable,
+        "-ESB",
+        "-m",
+        "blockstride",
+        "accelerate",
+        path,
+        "-o",
+        path,
+        "--no-cache",
+    )
     subprocess.run(command, cwd=ROOT, check=True)
-    assert [one["class_type"] for one in json.loads(path.read_bytes()).values()][2:] == [rules.ACCELERATE.id]
+    assert [one["class_type"] for one in json.loads(path.read_bytes()).values()][2:] == [
+        rules.ACCELERATE.id
+    ]
     assert "Removed Accelerate" in accelerate(path, path, "--remove").stdout
     assert json.loads(path.read_bytes()) == API
     assert list(tmp_path.iterdir()) == [path]
@@ -58,7 +73,10 @@ def test_the_module_runs_in_a_clone_and_a_file_can_be_changed_in_place_and_back(
 
 def test_a_picture_keeps_its_pixels_and_other_texts_and_both_its_workflows_change(tmp_path):
     source = picture(tmp_path / "in.png", prompt=API, workflow=CANVAS, author="me")
-    assert accelerate(source, tmp_path / "out.PNG").returncode == accelerate(source, tmp_path / "out.json").returncode
+    assert (
+        accelerate(source, tmp_path / "out.PNG").returncode
+        == accelerate(source, tmp_path / "out.json").returncode
+    )
     with Image.open(source) as before, Image.open(tmp_path / "out.PNG") as after:
         assert after.tobytes() == before.tobytes()
         texts = {key: json.loads(text) for key, text in after.text.items()}
@@ -79,7 +97,9 @@ REFUSED = {
     "levels deep": lambda path: path.write_text("[" * 10**6),
     "larger than 50,000,000 bytes": oversized,
     "the picture holds none": picture,
-    "cut off or damaged": lambda path: path.write_bytes(picture(path, prompt=API).read_bytes()[:60]),
+    "cut off or damaged": lambda path: path.write_bytes(
+        picture(path, prompt=API).read_bytes()[:60]
+    ),
     "No such file": lambda path: None,
 }
 
@@ -91,4 +111,9 @@ def test_what_is_no_workflow_is_refused_in_one_line_and_nothing_is_overwritten(t
     target.write_text("mine")
     done = accelerate(source, target)
     (line,) = done.stderr.splitlines()
-    assert (done.returncode, cause in line, str(source) in line, target.read_text()) == (1, True, True, "mine")
+    assert (done.returncode, cause in line, str(source) in line, target.read_text()) == (
+        1,
+        True,
+        True,
+        "mine",
+    )

@@ -12,8 +12,19 @@ from blockstride.tools.editor.graph import MARK, NotAWorkflow, ancestors
 
 OFFICIAL = dict(official())
 OURS, CACHE, CONFIG, VAE = rules.ACCELERATE.id, "BlockstrideAutoCache", rules.CONFIG, rules.VAE.id
-TYPES = {"model": "MODEL", "on_true": "MODEL", "on_false": "MODEL", "vae": "VAE", "samples": "LATENT"}
-TYPES |= {"model_high_noise": "MODEL", "model_low_noise": "MODEL", "sigmas": "SIGMAS", "basic_pipe": "BASIC_PIPE"}
+TYPES = {
+    "model": "MODEL",
+    "on_true": "MODEL",
+    "on_false": "MODEL",
+    "vae": "VAE",
+    "samples": "LATENT",
+}
+TYPES |= {
+    "model_high_noise": "MODEL",
+    "model_low_noise": "MODEL",
+    "sigmas": "SIGMAS",
+    "basic_pipe": "BASIC_PIPE",
+}
 
 
 def node(kind, **inputs):
@@ -36,11 +47,32 @@ def drawn(nodes, **extras):
     ids, links, made = {key: at + 1 for at, key in enumerate(nodes)}, [], {}
     for key, one in nodes.items():
         values = [0, "fixed", one["inputs"]["steps"]] if "steps" in one["inputs"] else []
-        made[key] = {"id": ids[key], "type": one["class_type"], "pos": [250 * ids[key], 0], "size": [200, 100]}
-        made[key] |= {"inputs": [], "outputs": [{"links": []}], "widgets_values": values, **extras.get(key, {})}
+        made[key] = {
+            "id": ids[key],
+            "type": one["class_type"],
+            "pos": [250 * ids[key], 0],
+            "size": [200, 100],
+        }
+        made[key] |= {
+            "inputs": [],
+            "outputs": [{"links": []}],
+            "widgets_values": values,
+            **extras.get(key, {}),
+        }
     for key, one in nodes.items():
-        for name, (source, _) in ((name, value) for name, value in one["inputs"].items() if isinstance(value, list)):
-            links.append([len(links) + 1, ids[source], 0, ids[key], len(made[key]["inputs"]), TYPES.get(name, "*")])
+        for name, (source, _) in (
+            (name, value) for name, value in one["inputs"].items() if isinstance(value, list)
+        ):
+            links.append(
+                [
+                    len(links) + 1,
+                    ids[source],
+                    0,
+                    ids[key],
+                    len(made[key]["inputs"]),
+                    TYPES.get(name, "*"),
+                ]
+            )
             made[key]["inputs"].append({"name": name, "type": links[-1][-1], "link": len(links)})
             made[source]["outputs"][0]["links"].append(len(links))
     return {"nodes": list(made.values()), "links": links, "version": 0.4}
@@ -54,7 +86,9 @@ def chains(workflow, kind="KSampler", name="model"):
     """For each node of that kind, the kinds that one of its inputs comes through, the nearest first."""
 
     def chain(one):
-        return [(source := one.inputs[name].source).kind, *chain(source)] if name in one.inputs else []
+        return (
+            [(source := one.inputs[name].source).kind, *chain(source)] if name in one.inputs else []
+        )
 
     return [chain(one) for one in nodes_of(workflow) if one.kind == kind]
 
@@ -66,7 +100,10 @@ def form(request):
 
 def qualities(workflow):
     saved = [one.data for one in nodes_of(workflow) if one.kind == OURS]
-    return [one["widgets_values"][0] if "widgets_values" in one else one["inputs"]["quality"] for one in saved]
+    return [
+        one["widgets_values"][0] if "widgets_values" in one else one["inputs"]["quality"]
+        for one in saved
+    ]
 
 
 def test_accelerate_goes_before_the_sampler_whatever_its_steps_and_can_then_be_set_to_exact(form):
@@ -76,13 +113,21 @@ def test_accelerate_goes_before_the_sampler_whatever_its_steps_and_can_then_be_s
     assert (changes.cached, "may skip steps" in changes.advice) == (True, True)
     changes = rules.accelerate(workflow, cache=False)
     assert (chains(workflow), qualities(workflow)) == ([[OURS, "UNETLoader"]], ["exact"])
-    assert (changes.cached, changes.advice.startswith("Nothing that was added alters")) == (False, True)
+    assert (changes.cached, changes.advice.startswith("Nothing that was added alters")) == (
+        False,
+        True,
+    )
 
 
 def test_it_goes_after_the_last_switch_and_serves_every_sampler_of_that_model(form):
     nodes = usual(lora=node("BlockstrideAccelerate", model=("model",)), other=node("UNETLoader"))
     nodes["switch"] = node("ComfySwitchNode", on_true=("lora",), on_false=("model",))
-    for key, model in (("sampler", "switch"), ("second", "switch"), ("third", "other"), ("fourth", "lora")):
+    for key, model in (
+        ("sampler", "switch"),
+        ("second", "switch"),
+        ("third", "other"),
+        ("fourth", "lora"),
+    ):
         nodes[key] = node("KSampler", model=(model,), steps=20)
     rules.accelerate(workflow := form(nodes))
     assert chains(workflow) == [[OURS, "ComfySwitchNode"]] * 2 + [[OURS, "UNETLoader"]] * 2
@@ -91,7 +136,9 @@ def test_it_goes_after_the_last_switch_and_serves_every_sampler_of_that_model(fo
 
 def test_a_cache_of_ours_that_is_bypassed_stays_off_and_a_bypassed_sampler_is_left():
     for kind, quality in (("EasyCache", "close"), (CACHE, "exact")):
-        nodes = usual(cache=node(kind, model=("model",)), sampler=node("KSampler", model=("cache",), steps=20))
+        nodes = usual(
+            cache=node(kind, model=("model",)), sampler=node("KSampler", model=("cache",), steps=20)
+        )
         rules.accelerate(workflow := drawn(nodes, cache={"mode": 4}))
         assert (chains(workflow), qualities(workflow)) == ([[OURS, kind, "UNETLoader"]], [quality])
     changes = rules.accelerate(workflow := drawn(usual(), sampler={"mode": 4}))
@@ -100,8 +147,13 @@ def test_a_cache_of_ours_that_is_bypassed_stays_off_and_a_bypassed_sampler_is_le
 
 
 def test_an_earlier_one_is_seen_through_reroutes_and_named_links():
-    nodes = usual(ours=node(OURS, model=("model",)), set=node("SetNode", model=("ours",)), get=node("GetNode"))
-    nodes |= {"bend": node("Reroute", model=("get",)), "sampler": node("KSampler", model=("bend",), steps=20)}
+    nodes = usual(
+        ours=node(OURS, model=("model",)), set=node("SetNode", model=("ours",)), get=node("GetNode")
+    )
+    nodes |= {
+        "bend": node("Reroute", model=("get",)),
+        "sampler": node("KSampler", model=("bend",), steps=20),
+    }
     named = {"widgets_values": ["my model"]}
     changes = rules.accelerate(workflow := drawn(nodes, set=named, get=named))
     assert chains(workflow) == [["Reroute", "GetNode"]]
@@ -114,18 +166,23 @@ def test_other_packs_samplers_are_found_by_their_model_inputs_and_a_scheduler_is
         "Wan Two Experts", model_high_noise=("model",), model_low_noise=("low",), sigmas=("sigmas",)
     )
     rules.accelerate(workflow := form(nodes))
-    assert [chains(workflow, "Wan Two Experts", f"model_{one}_noise") for one in ("high", "low")] == [[[OURS]]] * 2
+    assert [
+        chains(workflow, "Wan Two Experts", f"model_{one}_noise") for one in ("high", "low")
+    ] == [[[OURS]]] * 2
     assert chains(workflow, "BasicScheduler") == [["UNETLoader"]]
 
 
 def test_a_model_that_comes_by_a_pipe_or_by_anything_everywhere_gets_it_on_the_way_in(form):
     nodes = usual(
-        pipe=node("ToBasicPipe", model=("model",)), sampler=node("ImpactKSamplerBasicPipe", basic_pipe=("pipe",))
+        pipe=node("ToBasicPipe", model=("model",)),
+        sampler=node("ImpactKSamplerBasicPipe", basic_pipe=("pipe",)),
     )
     rules.accelerate(workflow := form(nodes))
     assert chains(workflow, "ToBasicPipe") == [[OURS, "UNETLoader"]]
     rules.accelerate(
-        workflow := form(usual(all=node("Anything Everywhere", model=("model",)), sampler=node("KSampler")))
+        workflow := form(
+            usual(all=node("Anything Everywhere", model=("model",)), sampler=node("KSampler"))
+        )
     )
     assert chains(workflow, "Anything Everywhere") == [[OURS, "UNETLoader"]]
 
@@ -141,7 +198,9 @@ def test_the_plain_branch_of_a_comparison_stays_plain(folder):
 def test_a_bypassed_subgraph_is_left_as_it_is():
     original = OFFICIAL["video_wan2_2_14B_s2v"]
     rules.accelerate(workflow := copy.deepcopy(original))
-    before, after = ([level for level in rules.opened(one).levels if level.uses] for one in (original, workflow))
+    before, after = (
+        [level for level in rules.opened(one).levels if level.uses] for one in (original, workflow)
+    )
     same = [
         (all(use.off for use in old.uses), old.data["nodes"] == new.data["nodes"])
         for old, new in zip(before, after, strict=True)
@@ -158,7 +217,10 @@ def test_whole_numbers_may_be_written_with_a_point(form):
 
 
 def test_where_the_canvass_titles_are_known_no_class_or_id_is_named():
-    nodes = usual(sampler=node("KSamplerAdvanced", model=("model",)), second=node("KSamplerAdvanced", model=("model",)))
+    nodes = usual(
+        sampler=node("KSamplerAdvanced", model=("model",)),
+        second=node("KSamplerAdvanced", model=("model",)),
+    )
     titles = {"KSamplerAdvanced": "KSampler (Advanced)", "VAEDecode": "VAE Decode"}
     assert rules.accelerate(drawn(nodes, decode={"title": "My frames"}), titles=titles).changed == [
         "Put Accelerate, set to close, before KSampler (Advanced) (2 of them).",
@@ -171,13 +233,20 @@ def test_what_an_earlier_release_added_is_removed(form):
     nodes["sampler"] = node("KSampler", model=("config",), steps=20)
     for key in ("cache", "config"):
         nodes[key]["_meta"] = {"title": f"Ours{MARK}"}
-    workflow = drawn(nodes, cache=nodes["cache"]["_meta"], config=nodes["config"]["_meta"]) if form is drawn else nodes
+    workflow = (
+        drawn(nodes, cache=nodes["cache"]["_meta"], config=nodes["config"]["_meta"])
+        if form is drawn
+        else nodes
+    )
     assert len(rules.remove(workflow).changed) == 2
     assert chains(workflow) == [["UNETLoader"]]
 
 
 def test_another_packs_kind_of_model_is_left_alone():
-    nodes = usual(model=node("WanVideoModelLoader"), sampler=node("WanVideoSampler", model=("model",), steps=20))
+    nodes = usual(
+        model=node("WanVideoModelLoader"),
+        sampler=node("WanVideoSampler", model=("model",), steps=20),
+    )
     assert "no stock model" in rules.accelerate(nodes).left[0]
     assert chains(nodes, "WanVideoSampler") == [["WanVideoModelLoader"]]
 
@@ -213,8 +282,14 @@ def test_only_what_was_added_is_removed(form):
 def settled(value, key=""):
     """Without the counters of ids, which only grow, and the order of a port's links, which means nothing."""
     if isinstance(value, dict):
-        return {name: settled(one, name) for name, one in value.items() if not name.startswith("last")}
-    if key in ("links", "linkIds") and isinstance(value, list) and all(isinstance(one, int) for one in value):
+        return {
+            name: settled(one, name) for name, one in value.items() if not name.startswith("last")
+        }
+    if (
+        key in ("links", "linkIds")
+        and isinstance(value, list)
+        and all(isinstance(one, int) for one in value)
+    ):
         return sorted(value)
     return [settled(one) for one in value] if isinstance(value, list) else value
 
@@ -225,9 +300,15 @@ def test_every_official_template_is_accelerated_once_tidily_and_can_be_put_back(
         workflow = copy.deepcopy(original)
         changes = rules.accelerate(workflow)
         assert changes.changed or "is bypassed" in changes.left[0], name
-        assert (rules.accelerate(again := copy.deepcopy(workflow)).changed, again) == ([], workflow), name
+        assert (rules.accelerate(again := copy.deepcopy(workflow)).changed, again) == (
+            [],
+            workflow,
+        ), name
         for one in (one for one in nodes_of(workflow) if one.title.endswith(MARK)):
-            box, others = placing.box_of(one.data), (other for other in one.level.nodes if other is not one)
+            box, others = (
+                placing.box_of(one.data),
+                (other for other in one.level.nodes if other is not one),
+            )
             assert not any(box.touches(placing.box_of(other.data), 0) for other in others), name
             assert all(one not in ancestors(link.source) for link in one.inputs.values()), name
         rules.remove(workflow)
@@ -236,18 +317,30 @@ def test_every_official_template_is_accelerated_once_tidily_and_can_be_put_back(
 
 def test_a_damaged_workflow_is_refused_or_changed_but_never_crashes(form):
     def places(value):
-        keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+        keys = (
+            value
+            if isinstance(value, dict)
+            else range(len(value))
+            if isinstance(value, list)
+            else ()
+        )
         return [place for key in keys for place in [(value, key), *places(value[key])]]
 
     chance, refused = random.Random(0), 0
     rules.accelerate(added := form(usual()))
-    for turn in range(1500):
-        nested = form is drawn and turn % 3 == 2
+    for evaluation in range(1500):
+        nested = form is drawn and evaluation % 3 == 2
         workflow = json.loads(
-            json.dumps(OFFICIAL["image_z_image_turbo"] if nested else (added, form(usual()))[turn % 2])
+            json.dumps(
+                OFFICIAL["image_z_image_turbo"]
+                if nested
+                else (added, form(usual()))[evaluation % 2]
+            )
         )
         for holder, key in chance.sample(places(workflow), 12 if nested else 2):
-            holder[key] = chance.choice([None, -1, 2, 1e400, 10**400, "", "2", [], [None], {}, {"id": []}, True])
+            holder[key] = chance.choice(
+                [None, -1, 2, 1e400, 10**400, "", "2", [], [None], {}, {"id": []}, True]
+            )
         try:
             rules.accelerate(copy.deepcopy(workflow))
             rules.remove(workflow)

@@ -18,15 +18,14 @@ from comfy.sd import VAE
 from comfy.utils import ProgressBar
 from torch import Tensor
 
-from .....core.base.errors import Misfit
-from .....core.models.block_hooks import wrapped
-from .....core.comm.layout import Layout
+from .....core.base.errors import CannotSend, SpecMismatch
 from .....core.base.shards import shares
-from .....core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
-from .....core.patches.rng import Dice, result_without_noise, results_with_noise, with_dice
+from .....core.comm.layout import Layout
 from .....core.comm.mesh import Members
+from .....core.models.block_hooks import wrapped
+from .....core.parallel.vae_bands import MIN_ROWS, ROW_AXIS, Bands
+from .....core.patches.rng import RngState, result_without_noise, results_with_noise, with_rng
 from .....core.workers.rank import Rank
-from .....core.base.errors import CannotSend
 from .....core.workers.worker import Worker, members
 from ...models.spec_lookup import name_of
 from ...ranks import machine
@@ -97,7 +96,10 @@ class InBands:
 
         def paste(pieces: list[Tensor]) -> None:
             nonlocal images, done
-            (_, channels, count, _, width), heights = pieces[0].shape, [piece.shape[ROW_AXIS] for piece in pieces]
+            (_, channels, count, _, width), heights = (
+                pieces[0].shape,
+                [piece.shape[ROW_AXIS] for piece in pieces],
+            )
             if images is None:
                 shape = len(latent), channels, frames, sum(heights), width
                 images = torch.empty(shape, device=vae.output_device, dtype=vae.vae_output_dtype())
@@ -122,17 +124,26 @@ class InBands:
         def encode_all(batch: Tensor) -> Tensor:
             bar = ProgressBar(batch[:, 0, ..., 0, 0].numel())
             with self._ready("encode", batch.shape, batch.shape[ROW_AXIS] // ratio) as key:
-                return torch.cat([encode_one(key, sample, len(batch), bar) for sample in batch.split(1)])
+                return torch.cat(
+                    [encode_one(key, sample, len(batch), bar) for sample in batch.split(1)]
+                )
 
         def encode_one(key: int, sample: Tensor, samples: int, bar: ProgressBar) -> Tensor:
             def frames(spans: list[slice]) -> Any:
                 piece = _video(sample)[:, :, spans[0]]
                 bar.update(piece.shape[2])
-                bands = prepared(vae, "encode", piece).split([count * ratio for count in self._counts], ROW_AXIS)
-                return [band.movedim(1, -1) for band in bands]  # channels stay last in memory, as without ranks
+                bands = prepared(vae, "encode", piece).split(
+                    [count * ratio for count in self._counts], ROW_AXIS
+                )
+                return [
+                    band.movedim(1, -1) for band in bands
+                ]  # channels stay last in memory, as without ranks
 
             patch = _kind(vae.first_stage_model, "encode").patch(vae.first_stage_model)
-            corner, area = prepared(vae, "encode", sample[..., :patch, :patch]).cpu(), sample.shape[-2:].numel()
+            corner, area = (
+                prepared(vae, "encode", sample[..., :patch, :patch]).cpu(),
+                sample.shape[-2:].numel(),
+            )
             chunk, step = max(self._chunk() * patch**2 // area, 1), _frames_in_a_piece(sample, area)
             rest = [(chunk, corner, step)] * len(self._workers)
             return torch.cat(self._converse(_encode, key, rest, samples, answer=frames), ROW_AXIS)
@@ -150,23 +161,35 @@ class InBands:
         counts = shares(rows, self._layout.speeds[: len(devices)] or len(devices))
         self._counts = list(counts if min(counts) >= MIN_ROWS else shares(rows, len(devices)))
         shape = 1, shape[1], min(shape[2], most or shape[2]), *shape[3:]
-        memory = getattr(vae, f"memory_used_{method}")(shape, vae.vae_dtype) * max(self._counts) / rows
+        memory = (
+            getattr(vae, f"memory_used_{method}")(shape, vae.vae_dtype) * max(self._counts) / rows
+        )
         if memory + vae.patcher.model_size() > min(machine.rooms(devices)):
             raise TooLarge(f"A band would need {memory / 2**30:.1f} GB")
         hand_over(vae.patcher, devices)
         self._workers = POOL.start(devices, poll)
-        return residing(vae.patcher, self._workers, memory, True, vae.vae_dtype, whole=vae.disable_offload)
+        return residing(
+            vae.patcher, self._workers, memory, True, vae.vae_dtype, whole=vae.disable_offload
+        )
 
     def _chunk(self) -> int:
-        return int(getattr(_home(self._vae.first_stage_model), _CHUNK, lambda device: 0)(self._vae.device))
+        return int(
+            getattr(_home(self._vae.first_stage_model), _CHUNK, lambda device: 0)(self._vae.device)
+        )
 
-    def _converse(self, job: Any, key: int, rest: Sequence[Any], samples: int, **listeners: Any) -> list[Any]:
+    def _converse(
+        self, job: Any, key: int, rest: Sequence[Any], samples: int, **listeners: Any
+    ) -> list[Any]:
         """Run a job for one of so many samples. A plain run would draw the noise of a whole batch at once."""
-        dice = Dice(self._vae.device)
-        common = with_dice, dice.read(), job, key, members(self._workers), self._counts
+        rng = RngState(self._vae.device)
+        common = with_rng, rng.read(), job, key, members(self._workers), self._counts
         jobs = {worker: (*common, *own) for worker, own in zip(self._workers, rest, strict=True)}
         answers = POOL.converse(jobs, poll, self._vae.output_device, **listeners)
-        return results_with_noise(answers, dice) if samples == 1 else list(map(result_without_noise, answers))
+        return (
+            results_with_noise(answers, rng)
+            if samples == 1
+            else list(map(result_without_noise, answers))
+        )
 
 
 def _kind(model: Any, method: str) -> Kind:
@@ -182,16 +205,22 @@ def _frames_in_a_piece(like: Tensor, area: int) -> int:
 
 
 @contextmanager
-def _banded(rank: Rank, model: Any, team: Members, counts: list[int], chunk: int) -> Iterator[None]:
+def _banded(
+    rank: Rank, model: Any, model_group: Members, counts: list[int], chunk: int
+) -> Iterator[None]:
     """`chunk` is such that all ranks cut time at the same frames."""
-    bands = Bands(rank.group(team), counts)
+    bands = Bands(rank.group(model_group), counts)
 
     def attend(_: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Any:
         keys, values = bands.gather(torch.stack([k, v])).contiguous()
-        return pytorch_attention(q.contiguous(), keys, values)  # the kind that allows fewer queries than keys
+        return pytorch_attention(
+            q.contiguous(), keys, values
+        )  # the kind that allows fewer queries than keys
 
     with ExitStack() as stack:
-        for module in (module for module in model.modules() if "optimized_attention" in vars(module)):
+        for module in (
+            module for module in model.modules() if "optimized_attention" in vars(module)
+        ):
             stack.enter_context(wrapped(module, attend, "optimized_attention"))
         if hasattr(_home(model), _CHUNK):
             stack.enter_context(wrapped(_home(model), lambda *_: chunk, _CHUNK))
@@ -199,7 +228,15 @@ def _banded(rank: Rank, model: Any, team: Members, counts: list[int], chunk: int
             yield
 
 
-def _decode(rank: Rank, key: int, team: Members, counts: list[int], chunk: int, band: Tensor, frames: int) -> None:
+def _decode(
+    rank: Rank,
+    key: int,
+    model_group: Members,
+    counts: list[int],
+    chunk: int,
+    band: Tensor,
+    frames: int,
+) -> None:
     """A rank's job."""
     model, corners = rank.kept[key].patcher.model, list[Tensor]()
     kind, patch = _kind(model, "decode"), _kind(model, "decode").patch(model)
@@ -209,23 +246,36 @@ def _decode(rank: Rank, key: int, team: Members, counts: list[int], chunk: int, 
             return made
         pixels = _video(made if patch == 1 else _home(model).unpatchify(made, patch))
         corners.append(pixels[..., :patch, :patch].clone())
-        area = pixels.shape[-2:].numel() // counts[team.index(rank.member)] * sum(counts)
+        area = pixels.shape[-2:].numel() // counts[model_group.index(rank.member)] * sum(counts)
         if sum(corner.shape[2] for corner in corners) > frames:
-            raise Misfit("its decoder makes more frames than ComfyUI expects")
+            raise SpecMismatch("its decoder makes more frames than ComfyUI expects")
         for piece in pixels.split(_frames_in_a_piece(pixels, area), 2):
             rank.pause(piece)
         return made[..., :1, :1].clone()
 
     band, options = band.to(rank.device), {}
     if hasattr(model, "decode_output_shape"):
-        options["output_buffer"] = band.new_empty(*model.decode_output_shape(band.shape)[:ROW_AXIS], patch, patch)
-    with wrapped(model.get_submodule(kind.layer), hand_on), _banded(rank, model, team, counts, chunk):
+        options["output_buffer"] = band.new_empty(
+            *model.decode_output_shape(band.shape)[:ROW_AXIS], patch, patch
+        )
+    with (
+        wrapped(model.get_submodule(kind.layer), hand_on),
+        _banded(rank, model, model_group, counts, chunk),
+    ):
         result = _video(model.decode(band, **options))
     if result.shape[2] != frames or not _same(result, torch.cat(corners, 2)):
-        raise Misfit("its decoder changes the frames after its last layer")
+        raise SpecMismatch("its decoder changes the frames after its last layer")
 
 
-def _encode(rank: Rank, key: int, team: Members, counts: list[int], chunk: int, corner: Tensor, step: int) -> Any:
+def _encode(
+    rank: Rank,
+    key: int,
+    model_group: Members,
+    counts: list[int],
+    chunk: int,
+    corner: Tensor,
+    step: int,
+) -> Any:
     """A rank's job."""
     model, done = rank.kept[key].patcher.model, 0
     kind, patch = _kind(model, "encode"), _kind(model, "encode").patch(model)
@@ -238,11 +288,17 @@ def _encode(rank: Rank, key: int, team: Members, counts: list[int], chunk: int, 
         nonlocal done
         start, done = done, done + _video(given).shape[2]
         if not _same(given, patched(_video(corner)[:, :, start:done])):
-            raise Misfit("its encoder changes the frames before its first layer")
-        pieces = (rank.pause(slice(at, min(at + step, done))).to(rank.device) for at in range(start, done, step))
+            raise SpecMismatch("its encoder changes the frames before its first layer")
+        pieces = (
+            rank.pause(slice(at, min(at + step, done))).to(rank.device)
+            for at in range(start, done, step)
+        )
         return forward(patched(torch.cat(list(pieces), 1).movedim(-1, 1)), *args, **kwargs)
 
-    with wrapped(model.get_submodule(kind.layer), fetch), _banded(rank, model, team, counts, chunk):
+    with (
+        wrapped(model.get_submodule(kind.layer), fetch),
+        _banded(rank, model, model_group, counts, chunk),
+    ):
         return model.encode(corner)
 
 

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from nodes import VAEDecodeTiled, VAEEncodeTiled
 
+from .....core.base.errors import CannotSend, RankError
 from .....core.comm.layout import Layout
 from .....core.parallel.vae_bands import MIN_ROWS
-from .....core.session import failures
 from .....core.policy.planner import only_on, usable_devices, vae_pays
-from .....core.base.errors import RankError
-from .....core.base.errors import CannotSend
+from .....core.session import failures
 from ...ranks import machine, pool
 from .bands import InBands, TooLarge, kind_of
 from .settings import Settings
@@ -39,9 +38,18 @@ class ParallelVAE(VAE):  # type: ignore[misc]
 
     def encode(self, pixel_samples: Tensor) -> Any:
         def tiled(vae: VAE) -> Any:
-            return VAEEncodeTiled().encode(vae, pixel_samples, *self.blockstride.tiles)[0]["samples"]
+            return VAEEncodeTiled().encode(vae, pixel_samples, *self.blockstride.tiles)[0][
+                "samples"
+            ]
 
-        return _spread(self, "encode", pixel_samples, self.blockstride, lambda vae: vae.encode(pixel_samples), tiled)
+        return _spread(
+            self,
+            "encode",
+            pixel_samples,
+            self.blockstride,
+            lambda vae: vae.encode(pixel_samples),
+            tiled,
+        )
 
     def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Any:
         tiled = lambda vae: vae.decode_tiled(samples, *args, **kwargs)  # noqa: E731
@@ -75,7 +83,9 @@ def on_ranks(vae: Any, settings: Settings) -> Any:
     if why := _why_not(_plain(vae)):
         settings.reporter.stayed(f"The VAE stays in ComfyUI's own process, because {why}.")
         return vae
-    if not settings.config.leaves_all_open:  # otherwise only a call can show that ranks are worth starting
+    if (
+        not settings.config.leaves_all_open
+    ):  # otherwise only a call can show that ranks are worth starting
         pool.start_early(settings.config)
     return _as(ParallelVAE, vars(vae) | {"blockstride": settings})
 
@@ -85,7 +95,9 @@ def decode(vae: Any, latent: Tensor, settings: Settings, options: Any = None) ->
     if options:
         settings.reporter.stayed("A decode with options runs in ComfyUI's own process.")
         return _plain(vae).decode(latent, options)
-    latent = latent[:, :, 0] if getattr(vae, "latent_dim", None) == 2 and latent.ndim == 5 else latent
+    latent = (
+        latent[:, :, 0] if getattr(vae, "latent_dim", None) == 2 and latent.ndim == 5 else latent
+    )
 
     def tiled(vae: VAE) -> Any:
         (images,) = VAEDecodeTiled().decode(vae, {"samples": latent}, *settings.tiles)
@@ -108,7 +120,9 @@ class _Outcome(NamedTuple):
     tiles: int = 0
 
 
-def _spread(vae: Any, method: str, source: Tensor, settings: Settings, whole: Run | None, tiled: Run) -> Tensor:
+def _spread(
+    vae: Any, method: str, source: Tensor, settings: Settings, whole: Run | None, tiled: Run
+) -> Tensor:
     """Encode or decode on ranks if that pays and works, and otherwise as the stock node does.
 
     A caller that asked for tiles gives no `whole`.
@@ -123,12 +137,18 @@ def _spread(vae: Any, method: str, source: Tensor, settings: Settings, whole: Ru
     failure = ""
     if len(layout.devices) > 1:
         try:
-            outcome = _on_ranks(vae, method, source, replace(settings, mode=mode), layout, tiled, notices)
+            outcome = _on_ranks(
+                vae, method, source, replace(settings, mode=mode), layout, tiled, notices
+            )
         except CannotSend as error:
             notices.append(f"The VAE ran in ComfyUI's own process, because {error}.")
-        except Exception as error:  # if the fault is the VAE's or the input's, the stock call raises it again
+        except (
+            Exception
+        ) as error:  # if the fault is the VAE's or the input's, the stock call raises it again
             failure = failures.describe(error)
-            notices.append(f"The VAE ran in ComfyUI's own process, because the ranks could not be used ({failure}).")
+            notices.append(
+                f"The VAE ran in ComfyUI's own process, because the ranks could not be used ({failure})."
+            )
     if outcome is None:
         outcome = _Outcome(whole(vae) if whole and mode != "tiled" else tiled(vae))
     if failure:
@@ -138,7 +158,9 @@ def _spread(vae: Any, method: str, source: Tensor, settings: Settings, whole: Ru
     return outcome.result
 
 
-def _worthwhile(vae: VAE, method: str, source: Tensor, layout: Layout, notices: list[str]) -> Layout:
+def _worthwhile(
+    vae: VAE, method: str, source: Tensor, layout: Layout, notices: list[str]
+) -> Layout:
     """Return the layout with only the devices that are worth a rank for this call. Nothing is started for that."""
     able = [device for device in layout.devices if machine.has_dtype(device, vae.vae_dtype)]
     samples = 1 if method == "encode" and vae.latent_dim == 3 else len(source)
@@ -146,15 +168,25 @@ def _worthwhile(vae: VAE, method: str, source: Tensor, layout: Layout, notices: 
     if len(able) < 2 or not vae_pays(pixels, vae.patcher.model_size(), able, vae.vae_dtype):
         return only_on(layout, ())
     if cause := pool.POOL.recent_failure(able):
-        notices.append(f"The VAE ran in ComfyUI's own process, because the ranks failed a few minutes ago ({cause}).")
+        notices.append(
+            f"The VAE ran in ComfyUI's own process, because the ranks failed a few minutes ago ({cause})."
+        )
         return only_on(layout, ())
-    layout, left_out = usable_devices(only_on(layout, able), math.inf, pool.POOL, vae.device, machine.available_memory)
+    layout, left_out = usable_devices(
+        only_on(layout, able), math.inf, pool.POOL, vae.device, machine.available_memory
+    )
     notices += left_out
     return layout
 
 
 def _on_ranks(
-    vae: VAE, method: str, source: Tensor, settings: Settings, layout: Layout, tiled: Run, notices: list[str]
+    vae: VAE,
+    method: str,
+    source: Tensor,
+    settings: Settings,
+    layout: Layout,
+    tiled: Run,
+    notices: list[str],
 ) -> _Outcome | None:
     """Try each way in turn. Return None if all of them lacked memory."""
     ways = _ways(vae, method, source, settings, layout, notices)
@@ -172,7 +204,9 @@ def _on_ranks(
     return None
 
 
-def _ways(vae: VAE, method: str, source: Tensor, settings: Settings, layout: Layout, notices: list[str]) -> list[str]:
+def _ways(
+    vae: VAE, method: str, source: Tensor, settings: Settings, layout: Layout, notices: list[str]
+) -> list[str]:
     """Return the ways to try, in order. Tiles change the picture, so `auto` takes them only for lack of memory."""
     if why := _why_not(vae):
         raise CannotSend(why)

@@ -28,7 +28,9 @@ def front(vae: VAE, model: Any, device: torch.device, raw: Tensor | None = None)
     try:
         yield one
     finally:
-        model_management.unload_model_and_clones(one.patcher, unload_additional_models=False, all_devices=True)
+        model_management.unload_model_and_clones(
+            one.patcher, unload_additional_models=False, all_devices=True
+        )
 
 
 def prepared(vae: VAE, method: str, raw: Tensor) -> Tensor:

@@ -20,4 +20,9 @@ class Settings:
 
     @property
     def tiles(self) -> tuple[int, int, int, int]:
-        return self.tile_size, min(self.overlap, self.tile_size // 4), self.temporal_size, self.temporal_overlap
+        return (
+            self.tile_size,
+            min(self.overlap, self.tile_size // 4),
+            self.temporal_size,
+            self.temporal_overlap,
+        )

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from blockstride.core.comm.layout import ALONE, ParallelConfig
+from blockstride.core.comm.layout import ParallelConfig
 from blockstride.hosts.comfy.install import hidden_cards
 from blockstride.hosts.comfy.ranks import pool
 
@@ -11,7 +11,9 @@ from blockstride.hosts.comfy.ranks import pool
 @pytest.fixture
 def two_cards(tmp_path, monkeypatch):
     """A program of NVIDIA's name lists them."""
-    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A\n  MIG 1g: B\nGPU 1: C'\n")
+    (program := tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\necho 'GPU 0: A\n  MIG 1g: B\nGPU 1: C'\n"
+    )
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     hidden_cards.installed.cache_clear()
@@ -27,7 +29,9 @@ def two_cards(tmp_path, monkeypatch):
         ("linux", "pass --cuda-device all", "without --cuda-device"),
     ],
 )
-def test_the_node_gives_the_flags_that_this_comfyui_needs(two_cards, tmp_path, monkeypatch, system, main, advice):
+def test_the_node_gives_the_flags_that_this_comfyui_needs(
+    two_cards, tmp_path, monkeypatch, system, main, advice
+):
     (tmp_path / "main.py").write_text(main)
     monkeypatch.setattr(pool, "_ROOT", tmp_path)
     monkeypatch.setattr(sys, "platform", system)
@@ -41,4 +45,4 @@ def test_the_node_gives_the_flags_that_this_comfyui_needs(two_cards, tmp_path, m
 @pytest.mark.parametrize("devices", [None, ("cuda:0",)])
 def test_one_comfyui_for_each_card_gets_no_warning(two_cards, monkeypatch, devices):
     monkeypatch.setattr(pool, "gpus", lambda: ["cuda:0"])
-    assert set(pool.fit(ParallelConfig(devices))[1]) < set(ALONE)
+    assert [notice.code for notice in pool.fit(ParallelConfig(devices))[1]] == ["single_device"]

@@ -26,10 +26,25 @@ def run(*command, **options):
 def site(tmp_path_factory):
     """From a git repository, by way of a wheel."""
     folder = tmp_path_factory.mktemp("pip")
-    clone = shutil.copytree(ROOT, folder / "clone", ignore=shutil.ignore_patterns(".*", "output", "__pycache__"))
-    for arguments in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "all"]):
+    clone = shutil.copytree(
+        ROOT, folder / "clone", ignore=shutil.ignore_patterns(".*", "output", "__pycache__")
+    )
+    for arguments in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "all"],
+    ):
         run("git", *arguments, cwd=clone, check=True)
-    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", folder / "my site"
+    pip = (
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        folder / "my site",
+    )
     done = run(*pip, f"git+{clone.as_uri()}")
     assert done.returncode == 0, done.stderr
     return folder / "my site"
@@ -37,22 +52,35 @@ def site(tmp_path_factory):
 
 def install(site, folder):
     (script,) = site.glob("*/blockstride.exe" if sys.platform == "win32" else "bin/blockstride")
-    return run(script, "install", folder, env=os.environ | {"PYTHONPATH": str(site), "PYTHONUTF8": "1"})
+    return run(
+        script, "install", folder, env=os.environ | {"PYTHONPATH": str(site), "PYTHONUTF8": "1"}
+    )
 
 
 def test_the_package_holds_the_whole_pack_and_imports_without_torch(site):
     for folder in ("core", "hosts", "nodes", "demo", "tools", "web", "workflows"):
-        files = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"]
+        files = [
+            path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"
+        ]
         assert [path for path in files if not (site / "blockstride" / path).exists()] == []
-    assert run(sys.executable, "-ESB", "-c", "from blockstride import comfy_entrypoint", cwd=site).returncode == 0
+    assert (
+        run(
+            sys.executable, "-ESB", "-c", "from blockstride import comfy_entrypoint", cwd=site
+        ).returncode
+        == 0
+    )
 
 
-def test_the_loader_brings_nodes_web_files_and_templates_and_starts_no_process(site, tmp_path, driver):
+def test_the_loader_brings_nodes_web_files_and_templates_and_starts_no_process(
+    site, tmp_path, driver
+):
     (home := tmp_path / "Mein ComfyUI é" / "custom_nodes").mkdir(parents=True)
     for typed in (home.parent, f' "{home}" '):
         assert "Restart ComfyUI" in install(site, typed).stdout
     flags = ["--cpu", "--use-pytorch-cross-attention"]
-    with Server(tmp_path / "base", flags, {"blockstride": home / "blockstride"}, {"OMP_NUM_THREADS": "1"}) as server:
+    with Server(
+        tmp_path / "base", flags, {"blockstride": home / "blockstride"}, {"OMP_NUM_THREADS": "1"}
+    ) as server:
         assert driver(server).ranks() == []
         assert "/extensions/blockstride/main.js" in json.loads(server.get("/extensions"))
         assert b"registerExtension" in server.get("/extensions/blockstride/main.js")
@@ -98,4 +126,6 @@ def test_the_registrys_fields_are_there_and_the_requirements_are_floors_that_com
     for one in map(Requirement, ours):
         (floor,) = one.specifier
         assert floor.operator == ">="
-        assert one.name not in theirs or all(own.version in one.specifier for own in theirs[one.name].specifier)
+        assert one.name not in theirs or all(
+            own.version in one.specifier for own in theirs[one.name].specifier
+        )

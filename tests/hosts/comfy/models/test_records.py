@@ -20,7 +20,11 @@ def test_a_unet_gets_cfg_parallel_and_a_notice_from_the_cache(comfy):
 
 
 def test_a_block_that_has_outgrown_its_record_gets_a_notice_and_the_right_picture(comfy):
-    steps = comfy.patch("change_the_class", new_argument=True), comfy.parallel(2), ("DBCache", {"threshold": 0.0})
+    steps = (
+        comfy.patch("change_the_class", new_argument=True),
+        comfy.parallel(2),
+        ("DBCache", {"threshold": 0.0}),
+    )
     run = comfy.sample("wan", *steps)
     assert run.differs_by(comfy.sample("wan")) < EXACT
     assert run.report("ParallelConfig")["splits"]["lean"] > 0
@@ -28,13 +32,17 @@ def test_a_block_that_has_outgrown_its_record_gets_a_notice_and_the_right_pictur
 
 
 def documented_record():
-    return json.loads((ROOT / "docs/development.md").read_text().split("blockstride_family = ")[1].split("```")[0])
+    return json.loads(
+        (ROOT / "docs/development.md").read_text().split("blockstride_family = ")[1].split("```")[0]
+    )
 
 
 def test_another_pack_can_add_a_record(comfy, watch):
     seen, plain = watch(), comfy.scene("kandinsky", None)
     steps = comfy.patch("change_the_class", record=documented_record()), comfy.parallel(3)
-    spread = comfy.scene("kandinsky", None, *steps, seen.layer("visual_transformer_blocks.2.feed_forward.in_layer"))
+    spread = comfy.scene(
+        "kandinsky", None, *steps, seen.layer("visual_transformer_blocks.2.feed_forward.in_layer")
+    )
     assert spread.report("ParallelConfig")["ulysses"] == 3, spread.notices("ParallelConfig")
     assert spread.differs_by(plain) < EXACT
     assert len({call["pid"] for call in seen.calls()}) == 3
@@ -51,12 +59,16 @@ def test_another_pack_can_add_a_record(comfy, watch):
         ({"attention": {"feed_forward": "heads"}}, "does not hold"),
     ],
 )
-def test_a_wrong_record_gets_a_notice_and_the_right_picture_and_the_ranks_live_on(comfy, change, notice):
+def test_a_wrong_record_gets_a_notice_and_the_right_picture_and_the_ranks_live_on(
+    comfy, change, notice
+):
     record = documented_record()
     record["stages"][0] |= change
     comfy.sample("wan", comfy.parallel(2))
     ranks = comfy.ranks()
-    run = comfy.scene("kandinsky", None, comfy.patch("change_the_class", record=record), comfy.parallel(2))
+    run = comfy.scene(
+        "kandinsky", None, comfy.patch("change_the_class", record=record), comfy.parallel(2)
+    )
     assert run.differs_by(comfy.scene("kandinsky", None)) < EXACT
     assert notice in run.notices("ParallelConfig")
     assert comfy.ranks() == ranks
@@ -87,7 +99,11 @@ def test_grouped_query_attention_is_split_exactly(comfy, degrees):
         "shared": ["attention_mask", "temb"],
         "attention": {"attn": "heads"},
     }
-    record = comfy.patch("change_the_class", record={"name": "OmniGen2", "tokens": ["all"], "stages": [stage]})
+    record = comfy.patch(
+        "change_the_class", record={"name": "OmniGen2", "tokens": ["all"], "stages": [stage]}
+    )
     spread = comfy.scene("omnigen", None, record, comfy.parallel(*degrees.values(), **degrees))
-    assert spread.report("ParallelConfig").items() >= degrees.items(), spread.notices("ParallelConfig")
+    assert spread.report("ParallelConfig").items() >= degrees.items(), spread.notices(
+        "ParallelConfig"
+    )
     assert spread.differs_by(comfy.scene("omnigen", None)) < EXACT

@@ -34,7 +34,9 @@ def test_this_comfyuis_flags_reach_the_real_librarys_functions(monkeypatch):
 def test_the_older_library_of_comfyui_0_24_gets_only_what_it_takes(monkeypatch, flags):
     cards = []
     monkeypatch.setattr(control, "init", lambda implementation=None: True)
-    monkeypatch.setattr(control, "init_devices", lambda ids: cards.extend([int(one) for one in ids]) is None)
+    monkeypatch.setattr(
+        control, "init_devices", lambda ids: cards.extend([int(one) for one in ids]) is None
+    )
     monkeypatch.setattr(control, "set_log_warning", lambda: None)
     older = argparse.Namespace(reserve_vram=1.0, **flags)
     assert boot.start_dynamic_vram(older) and boot.give_dynamic_vram(older, 1)

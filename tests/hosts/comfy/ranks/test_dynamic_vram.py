@@ -22,7 +22,9 @@ def small(start_comfyui, driver, model_folder, tmp_path_factory):
     models.wan(folder / "dynamic.safetensors", **WAN)
     models.lora(model_folder / "loras/dynamic.safetensors", "blocks.1.ffn.0", 256, 256)
     models.miniature(model_folder, "dynamic_h3", H3)
-    models.quantised(folder / "dynamic_h3.safetensors", folder / "dynamic_int8.safetensors", "int8_tensorwise")
+    models.quantised(
+        folder / "dynamic_h3.safetensors", folder / "dynamic_int8.safetensors", "int8_tensorwise"
+    )
     env = {"RIG_CARD": str(card), "PYTHONPATH": str(ROOT / "tests" / "dynamic_vram")}
     with start_comfyui("--cpu", "--fast-disk", env=env) as server:
         comfy = driver(server)
@@ -31,7 +33,9 @@ def small(start_comfyui, driver, model_folder, tmp_path_factory):
             """The run, and what the card saw of it."""
             (card / "room").write_text(str(room))
             (card / "log").write_text("")
-            return comfy.run(graph), [json.loads(line) for line in (card / "log").read_text().splitlines()]
+            return comfy.run(graph), [
+                json.loads(line) for line in (card / "log").read_text().splitlines()
+            ]
 
         comfy.watched = watched
         yield comfy
@@ -43,7 +47,10 @@ def total(events, kind):
 
 @pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"tensor": 2}, {"pipeline": 2}], ids=str)
 def test_ranks_stay_exact_and_a_second_prompt_reloads_and_pins_nothing(small, degrees):
-    steps, room = [small.lora("dynamic"), small.parallel(2, **degrees)], (28 if "ulysses" in degrees else 14) * LAYER
+    steps, room = (
+        [small.lora("dynamic"), small.parallel(2, **degrees)],
+        (28 if "ulysses" in degrees else 14) * LAYER,
+    )
     plain, _ = small.watched(small.workflow("dynamic", steps[0]))
     spread, first = small.watched(small.workflow("dynamic", *steps), room)
     assert spread.differs_by(plain) < EXACT
@@ -51,8 +58,13 @@ def test_ranks_stay_exact_and_a_second_prompt_reloads_and_pins_nothing(small, de
     _, second = small.watched(small.workflow("dynamic", *steps), room)
     assert total(second, "fetched") > total(first, "pinned") > 0
     assert total(second, "loaded") == total(second, "unloaded") == 0
-    assert total(second, "pinned") < LAYER / 8  # ComfyUI pins a LoRA's factors anew whenever it loads
-    assert sum({one["pid"]: one["most_pinned"] for one in second if "most_pinned" in one}.values()) <= BUDGET * 2 / 3
+    assert (
+        total(second, "pinned") < LAYER / 8
+    )  # ComfyUI pins a LoRA's factors anew whenever it loads
+    assert (
+        sum({one["pid"]: one["most_pinned"] for one in second if "most_pinned" in one}.values())
+        <= BUDGET * 2 / 3
+    )
 
 
 def test_ranks_give_up_only_the_room_that_comfyui_asks_for(small, watch):
@@ -68,7 +80,9 @@ def test_a_skipped_block_fetches_nothing(small, ranks):
     steps = [("DBCache", {"threshold": 9.0}), *[small.parallel(2)] * (ranks > 1)]
     graph = small.staged("dynamic_h3", None, *steps, spec=H3, steps=4, cfg=1.0)
     small.watched(graph, 0)  # the proof runs blocks twice
-    run, events = small.watched(small.staged("dynamic_h3", None, *steps, spec=H3, steps=4, cfg=1.0), 0)
+    run, events = small.watched(
+        small.staged("dynamic_h3", None, *steps, spec=H3, steps=4, cfg=1.0), 0
+    )
     assert run.report("DBCache")["skipped_steps"] == [2, 3]
     fetched = Counter(one.get("layer") for one in events)
     assert [fetched[f"diffusion_model.blocks.{at}.mlp.fc2"] / ranks for at in range(3)] == [4, 2, 2]
@@ -76,7 +90,9 @@ def test_a_skipped_block_fetches_nothing(small, ranks):
 
 def test_compiled_int8_blocks_are_one_graph_and_keep_their_weights_on_the_card(small):
     def run(*steps):
-        return small.watched(small.staged("dynamic_int8", None, *steps, spec=H3, steps=1, cfg=1.0), 1 << 30)
+        return small.watched(
+            small.staged("dynamic_int8", None, *steps, spec=H3, steps=1, cfg=1.0), 1 << 30
+        )
 
     (plain, loading), (compiled, events) = run(), run(("Compile", {"backend": "eager"}))
     assert compiled.differs_by(plain) < EXACT
@@ -85,8 +101,16 @@ def test_compiled_int8_blocks_are_one_graph_and_keep_their_weights_on_the_card(s
 
 
 def test_an_mlp_in_chunks_fetches_its_weights_once(small):
-    scene, no_room = {"shape": (1, 16, 8, 64, 66), "steps": 1, "cfg": 1.0}, {"memory_mb": 1, "activations_mb": 1}
-    steps = small.lora("dynamic"), small.patch("pretend", **no_room), ("Accelerate", {}), small.patch("attend_briefly")
+    scene, no_room = (
+        {"shape": (1, 16, 8, 64, 66), "steps": 1, "cfg": 1.0},
+        {"memory_mb": 1, "activations_mb": 1},
+    )
+    steps = (
+        small.lora("dynamic"),
+        small.patch("pretend", **no_room),
+        ("Accelerate", {}),
+        small.patch("attend_briefly"),
+    )
     (plain, _), (run, events) = (
         small.watched(small.workflow("dynamic", *some, **scene), 0) for some in (steps[::3], steps)
     )

@@ -32,7 +32,9 @@ def gone(process):
 
 def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
     without_panel = "AttentionBackend", {"backend": "pytorch"}
-    graph = comfy.workflow("flux", without_panel, ("DBCache", {"threshold": 9.0}), comfy.parallel(2), steps=4)
+    graph = comfy.workflow(
+        "flux", without_panel, ("DBCache", {"threshold": 9.0}), comfy.parallel(2), steps=4
+    )
     logged = len(comfy.server.log.read_text())
 
     async def listen():
@@ -60,18 +62,29 @@ def test_progress_previews_and_reports_reach_the_client_and_the_log(comfy):
     assert previews >= 1
     assert "pytorch" in texts["BlockstrideAttentionBackend"].lower()
     assert texts["BlockstrideDBCache"].startswith("skipped 12 of 32 blocks, in 2 of 4 steps, ")
-    assert texts["BlockstrideParallelConfig"].startswith("Ulysses 2 on cpu, cpu over shared memory, 8 model calls")
+    assert texts["BlockstrideParallelConfig"].startswith(
+        "Ulysses 2 on cpu, cpu over shared memory, 8 model calls"
+    )
     log = comfy.server.log.read_text()[logged:]
     assert (
-        log.count("Blockstride DBCache: skipped 12 of 32") == log.count("Blockstride Parallel Config: Ulysses 2") == 1
+        log.count("Blockstride DBCache: skipped 12 of 32")
+        == log.count("Blockstride Parallel Config: Ulysses 2")
+        == 1
     )
 
 
 @pytest.mark.parametrize(("ranks", "degrees"), [(2, {}), (4, {"cfg": 2, "ulysses": 2})])
-def test_cancel_returns_while_a_rank_is_busy_and_the_next_prompt_works(comfy, tmp_path, ranks, degrees):
-    steps, stalled = [("DBCache", {"threshold": 9.0}), comfy.parallel(ranks, **degrees)], tmp_path / "stalled"
+def test_cancel_returns_while_a_rank_is_busy_and_the_next_prompt_works(
+    comfy, tmp_path, ranks, degrees
+):
+    steps, stalled = (
+        [("DBCache", {"threshold": 9.0}), comfy.parallel(ranks, **degrees)],
+        tmp_path / "stalled",
+    )
     before, processes = comfy.sample("wan", *steps), comfy.ranks()
-    prompt = comfy.server.submit(comfy.workflow("wan", *steps, comfy.patch("stall", path=str(stalled))).nodes)
+    prompt = comfy.server.submit(
+        comfy.workflow("wan", *steps, comfy.patch("stall", path=str(stalled))).nodes
+    )
     until(stalled.exists)
     comfy.server.get("/interrupt", {})
     with pytest.raises(Failed, match="interrupted"):
@@ -84,7 +97,9 @@ def test_cancel_returns_while_a_rank_is_busy_and_the_next_prompt_works(comfy, tm
 def test_unloading_models_reaches_the_ranks(comfy):
     def on_ranks(graph):
         graph.add(
-            "AskRanks", nonce=uuid.uuid4().hex, **({"after": ["KSampler", 0]} if "KSampler" in graph.nodes else {})
+            "AskRanks",
+            nonce=uuid.uuid4().hex,
+            **({"after": ["KSampler", 0]} if "KSampler" in graph.nodes else {}),
         )
         return comfy.server.run(graph.nodes).outputs["AskRanks"]["bytes"]
 
@@ -94,21 +109,30 @@ def test_unloading_models_reaches_the_ranks(comfy):
     until(lambda: sum(map(sum, on_ranks(Graph()))) == 0)
     assert torch.equal(comfy.sample("wan", comfy.parallel(2)).value, before.value)
     comfy.server.get("/free", {"free_memory": True})
-    until(lambda: not any(on_ranks(Graph())))  # the host has let go of the models, so the ranks have too
+    until(
+        lambda: not any(on_ranks(Graph()))
+    )  # the host has let go of the models, so the ranks have too
 
 
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
 def test_nothing_is_left_behind_when_comfyui_ends(start_comfyui, driver, tmp_path, ending):
     """From a folder with an awkward name, and with a cancel while the ranks start."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would the server
-    with start_comfyui("--cpu", pack="Block-stride v0.1 é", env={"TMPDIR": str(tmp_path)}) as server:
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background job ignores it, as would the server
+    with start_comfyui(
+        "--cpu", pack="Block-stride v0.1 é", env={"TMPDIR": str(tmp_path)}
+    ) as server:
         comfy = driver(server)
         prompt = server.submit(comfy.workflow("wan", comfy.parallel(2)).nodes)
         until(lambda: len(comfy.ranks()) == 2)
         server.get("/interrupt", {})
         with pytest.raises(Failed, match="interrupted"):
             server.wait(prompt)
-        assert comfy.sample("wan", comfy.parallel(2)).report("ParallelConfig")["devices"] == ["cpu", "cpu"]
+        assert comfy.sample("wan", comfy.parallel(2)).report("ParallelConfig")["devices"] == [
+            "cpu",
+            "cpu",
+        ]
         ranks = comfy.ranks()
         assert len(ranks) == 2
         assert list(tmp_path.glob("blockstride-*"))

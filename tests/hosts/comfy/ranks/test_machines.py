@@ -31,10 +31,18 @@ class Network:
     def __init__(self):
         self.name, self.inside, self.address = f"bs{os.getpid()}", [], "127.0.0.1"
         subnet = f"198.18.{os.getpid() % 256}"  # set aside for tests
-        if shutil.which("ip") and not subprocess.run(["ip", "netns", "add", self.name], capture_output=True).returncode:
+        if (
+            shutil.which("ip")
+            and not subprocess.run(
+                ["ip", "netns", "add", self.name], capture_output=True
+            ).returncode
+        ):
             self.inside, self.address = ["ip", "netns", "exec", self.name], f"{subnet}.1"
             self.ip(f"link add {self.name} type veth peer name far netns {self.name}")
-            self.ip(f"addr add {subnet}.1/30 dev {self.name}", f"-n {self.name} addr add {subnet}.2/30 dev far")
+            self.ip(
+                f"addr add {subnet}.1/30 dev {self.name}",
+                f"-n {self.name} addr add {subnet}.2/30 dev far",
+            )
             self.ip(f"link set {self.name} up", f"-n {self.name} link set lo up")
             self.cable("up")
 
@@ -52,16 +60,45 @@ class Network:
 
 @contextmanager
 def torchrun(network, listen, base):
-    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    command += ["-m", "blockstride", "worker", listen, "--name", "Box", "--device", "cpu", "--base-directory", base]
-    env = os.environ | {"BLOCKSTRIDE_SECRET": SECRET, "PYTHONPATH": os.environ["PYTHONPATH"].split(os.pathsep)[0]}
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
+    command += [
+        "-m",
+        "blockstride",
+        "worker",
+        listen,
+        "--name",
+        "Box",
+        "--device",
+        "cpu",
+        "--base-directory",
+        base,
+    ]
+    env = os.environ | {
+        "BLOCKSTRIDE_SECRET": SECRET,
+        "PYTHONPATH": os.environ["PYTHONPATH"].split(os.pathsep)[0],
+    }
     with subprocess.Popen([*network.inside, *command], env=env, cwd=base) as process:
         try:
             yield psutil.Process(process.pid)
         finally:
             family = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
-    until(lambda: not any(psutil.pid_exists(one.pid) and one.status() != psutil.STATUS_ZOMBIE for one in family))
+    until(
+        lambda: (
+            not any(
+                psutil.pid_exists(one.pid) and one.status() != psutil.STATUS_ZOMBIE
+                for one in family
+            )
+        )
+    )
 
 
 @pytest.fixture(scope="module")
@@ -121,12 +158,18 @@ def test_the_planner_measures_them_and_unloading_reaches_them(two):
 
     assert (
         "planner"
-        in two.sample("wan", ("ParallelConfig", {"devices": "box/cpu, cpu"})).report("ParallelConfig")["reason"]
+        in two.sample("wan", ("ParallelConfig", {"devices": "box/cpu, cpu"})).report(
+            "ParallelConfig"
+        )["reason"]
     )
-    ranks = json.loads(two.server.get("/blockstride/layout?devices=box/cpu,cpu"))  # as Parallel Config's panel asks
+    ranks = json.loads(
+        two.server.get("/blockstride/layout?devices=box/cpu,cpu")
+    )  # as Parallel Config's panel asks
     assert {"device": "box/cpu"} in ranks["found"]
     assert {"device": "box/cpu", "state": "idle"} in ranks["ranks"]
-    assert "box cpu with" in " ".join(json.loads((two.server.base / "user/blockstride/devices.json").read_text()))
+    assert "box cpu with" in " ".join(
+        json.loads((two.server.base / "user/blockstride/devices.json").read_text())
+    )
     graph = two.workflow("wan", across("box/cpu, box/cpu", ring=2))
     graph.add("AskRanks", nonce="", after=["KSampler", 0])
     assert sum(map(sum, two.server.run(graph.nodes).outputs["AskRanks"]["bytes"])) > 0
@@ -135,13 +178,24 @@ def test_the_planner_measures_them_and_unloading_reaches_them(two):
 
 
 def test_a_worker_with_a_wrong_secret_is_refused(two):
-    command = [*two.network.inside, sys.executable, "-m", "blockstride", "worker", two.listen, "--name", "other"]
+    command = [
+        *two.network.inside,
+        sys.executable,
+        "-m",
+        "blockstride",
+        "worker",
+        two.listen,
+        "--name",
+        "other",
+    ]
     env = os.environ | {"BLOCKSTRIDE_SECRET": SECRET.upper()}
-    done = subprocess.run(command, env=env, cwd=two.base, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, "BLOCKSTRIDE_SECRET is not the same" in done.stderr) == (1, True)
-    assert "No worker has joined for other/cuda:0" in two.sample("wan", across("cpu, other/0")).notices(
-        "ParallelConfig"
+    done = subprocess.run(
+        command, env=env, cwd=two.base, capture_output=True, text=True, timeout=60
     )
+    assert (done.returncode, "BLOCKSTRIDE_SECRET is not the same" in done.stderr) == (1, True)
+    assert "No worker has joined for other/cuda:0" in two.sample(
+        "wan", across("cpu, other/0")
+    ).notices("ParallelConfig")
 
 
 def test_a_different_model_file_is_refused(two):
@@ -150,7 +204,9 @@ def test_a_different_model_file_is_refused(two):
     weights = {name: weight.clone() for name, weight in weights.items()}
     weights["single_blocks.1.linear2.weight"][5, 5] += 1e-3
     models.save(path, weights)
-    with pytest.raises(Failed, match=r"rank \d on box/cpu failed: .*is not the same file as ComfyUI's flux"):
+    with pytest.raises(
+        Failed, match=r"rank \d on box/cpu failed: .*is not the same file as ComfyUI's flux"
+    ):
         two.sample("flux", across())
 
 
@@ -162,7 +218,9 @@ def test_a_cut_link_is_an_error_and_the_machine_joins_again(two, watch):
     until(lambda: seen.path.stat().st_size)
     two.network.cable("down")
     try:
-        with pytest.raises(Failed, match=r"rank \d on box/cpu failed: the link to its machine was lost"):
+        with pytest.raises(
+            Failed, match=r"rank \d on box/cpu failed: the link to its machine was lost"
+        ):
             two.server.wait(prompt, patience=60)
         until(lambda: two.server.log.read_text().count("box/cpu has left") == 2)
         alone = two.sample("wan", across())
@@ -177,13 +235,25 @@ def test_a_cut_link_is_an_error_and_the_machine_joins_again(two, watch):
 
 def test_two_comfyuis_work_side_by_side_and_one_without_a_lobby_stays_on_loopback(two, comfy):
     servers = two.server, comfy.server
-    prompts = [server.submit(comfy.workflow("wan", comfy.parallel(2), steps=10).nodes) for server in servers]
+    prompts = [
+        server.submit(comfy.workflow("wan", comfy.parallel(2), steps=10).nodes)
+        for server in servers
+    ]
     results = [server.wait(prompt).outputs for server, prompt in zip(servers, prompts, strict=True)]
-    assert [one["BlockstrideParallelConfig"]["blockstride"][0]["devices"] for one in results] == [["cpu", "cpu"]] * 2
+    assert [one["BlockstrideParallelConfig"]["blockstride"][0]["devices"] for one in results] == [
+        ["cpu", "cpu"]
+    ] * 2
     assert torch.equal(*(torch.load(one["RigSave"]["saved"][0]) for one in results))
     assert "No worker has joined" in comfy.sample("wan", across()).notices("ParallelConfig")
     host = psutil.Process(comfy.server.process.pid)
-    assert len([one for one in host.net_connections() if one.status == psutil.CONN_LISTEN]) == 1  # ComfyUI's own
-    assert {one.laddr.ip for process in (host, *comfy.ranks()) for one in process.net_connections()} == {"127.0.0.1"}
+    assert (
+        len([one for one in host.net_connections() if one.status == psutil.CONN_LISTEN]) == 1
+    )  # ComfyUI's own
+    assert {
+        one.laddr.ip for process in (host, *comfy.ranks()) for one in process.net_connections()
+    } == {"127.0.0.1"}
     listening = psutil.Process(two.server.process.pid).net_connections()
-    assert {one.laddr.ip for one in listening if one.status == psutil.CONN_LISTEN} <= {"127.0.0.1", two.network.address}
+    assert {one.laddr.ip for one in listening if one.status == psutil.CONN_LISTEN} <= {
+        "127.0.0.1",
+        two.network.address,
+    }

@@ -19,8 +19,17 @@ def test_two_experts_share_one_pool(comfy):
             {"positive": graph.text(0, 7, 16), "negative": graph.text(1, 7, 16)},
         )
         for start, name in ((0, "wan"), (3, "one_head")):
-            span = {"start_at_step": start, "end_at_step": start + 3, "steps": 6, "noise_seed": 1, "cfg": 2.0}
-            span |= {"add_noise": "disable" if start else "enable", "return_with_leftover_noise": "enable"}
+            span = {
+                "start_at_step": start,
+                "end_at_step": start + 3,
+                "steps": 6,
+                "noise_seed": 1,
+                "cfg": 2.0,
+            }
+            span |= {
+                "add_noise": "disable" if start else "enable",
+                "return_with_leftover_noise": "enable",
+            }
             model = comfy.chain(graph, graph.model(name), [("DBCache", {"threshold": 9.0}), *steps])
             latent = graph.add(
                 "KSamplerAdvanced",
@@ -53,8 +62,12 @@ def test_on_a_full_card_the_hosts_model_and_two_on_ranks_take_turns(comfy, last)
     for node in ("Inspect", "AskRanks"):
         graph.add(node, nonce="", after=latent)
     outputs = comfy.server.run(graph.nodes).outputs
-    assert [name for name, _ in outputs["Inspect"]["seen"][0]["loaded"]] == ["ModelOnRanks" if last else "WAN21"]
-    assert sum(size > 0 for rank in outputs["AskRanks"]["bytes"] for size in rank) == (2 if last else 0)
+    assert [name for name, _ in outputs["Inspect"]["seen"][0]["loaded"]] == [
+        "ModelOnRanks" if last else "WAN21"
+    ]
+    assert sum(size > 0 for rank in outputs["AskRanks"]["bytes"] for size in rank) == (
+        2 if last else 0
+    )
 
 
 @pytest.mark.parametrize("share", [0.5, 1.0])
@@ -66,20 +79,32 @@ def test_ranks_give_way_in_the_middle_of_a_run_and_keep_their_loras(comfy, watch
     assert all(after <= (1 - share) * before for before, after in seen.calls())
 
 
-@pytest.mark.parametrize(("name", "blocks"), [("minimax", "blocks"), ("ltx2", "transformer_blocks")])
+@pytest.mark.parametrize(
+    ("name", "blocks"), [("minimax", "blocks"), ("ltx2", "transformer_blocks")]
+)
 def test_a_skipped_blocks_weights_are_never_fetched(comfy, watch, name, blocks):
     seen = watch()
-    steps = comfy.patch("prefetch", path=str(seen.path), blocks=blocks), ("DBCache", {"threshold": 9.0})
-    assert comfy.scene(name, None, *steps, steps=4, cfg=1.0).report("DBCache")["skipped_steps"] == [2, 3]
+    steps = (
+        comfy.patch("prefetch", path=str(seen.path), blocks=blocks),
+        ("DBCache", {"threshold": 9.0}),
+    )
+    assert comfy.scene(name, None, *steps, steps=4, cfg=1.0).report("DBCache")["skipped_steps"] == [
+        2,
+        3,
+    ]
     assert [call["block"] for call in seen.calls()] == [0, 1, 2, 0, 1, 2, 0, 0]
 
 
 def test_select_model_device_leaves_the_ranks_to_parallel_config(comfy):
-    comfy.on_ranks(lambda *steps: comfy.workflow("wan", ("SelectModelDevice", {"device": "cpu"}), *steps))
+    comfy.on_ranks(
+        lambda *steps: comfy.workflow("wan", ("SelectModelDevice", {"device": "cpu"}), *steps)
+    )
 
 
 def test_comfyuis_own_split_goes_first_and_both_nodes_say_so(comfy):
-    run = comfy.sample("wan", ("DBCache", {"threshold": 9.0}), comfy.parallel(2), comfy.patch("split_like_comfyui"))
+    run = comfy.sample(
+        "wan", ("DBCache", {"threshold": 9.0}), comfy.parallel(2), comfy.patch("split_like_comfyui")
+    )
     assert run.differs_by(comfy.sample("wan")) < EXACT
     assert "MultiGPU CFG Split" in run.notices("DBCache")
     assert "MultiGPU CFG Split" in run.notices("ParallelConfig")
@@ -90,7 +115,9 @@ def test_select_vae_device_leaves_the_ranks_to_parallel_config(comfy, device):
     graph, shape = Graph(), (1, 16, 8, 6)
     vae = graph.add("SelectVAEDevice", vae=graph.vae("flux"), device=device)
     ours = {"config": comfy.config(graph, 2), "mode": "exact"}
-    decoded = graph.add("BlockstrideVAEDecode", samples=graph.latent(*shape, scale=1.0), vae=vae, **ours)
+    decoded = graph.add(
+        "BlockstrideVAEDecode", samples=graph.latent(*shape, scale=1.0), vae=vae, **ours
+    )
     graph.add("RigSave", value=decoded)
     spread = comfy.run(graph)
     assert spread.report("VAEDecode")["devices"] == ["cpu", "cpu"]

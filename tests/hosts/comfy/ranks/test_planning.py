@@ -59,7 +59,9 @@ def test_on_slow_devices_it_picks_by_the_workflow_and_stays_exact(comfy, stored,
 
 def test_exact_never_gets_slices_that_round_anew(comfy, stored, model_folder):
     folder = model_folder / "diffusion_models"
-    models.quantised(folder / "wan.safetensors", folder / "wan_in_int8.safetensors", "int8_tensorwise")
+    models.quantised(
+        folder / "wan.safetensors", folder / "wan_in_int8.safetensors", "int8_tensorwise"
+    )
     stored(alone=1e6, together=1e6, bandwidth=1e12, upload=1e3)
 
     def slices(name, quality):
@@ -67,7 +69,11 @@ def test_exact_never_gets_slices_that_round_anew(comfy, stored, model_folder):
         run = comfy.sample(name, comfy.patch("pretend", memory_mb=0.1, flops=1e6), node, cfg=1.0)
         return "tensor 2" in run.report("Accelerate")["summary"].lower()
 
-    assert [slices("wan", "exact"), slices("wan_in_int8", "close"), slices("wan_in_int8", "exact")] == [
+    assert [
+        slices("wan", "exact"),
+        slices("wan_in_int8", "close"),
+        slices("wan_in_int8", "exact"),
+    ] == [
         True,
         True,
         False,
@@ -78,7 +84,11 @@ def test_exact_never_gets_slices_that_round_anew(comfy, stored, model_folder):
 def test_a_damaged_file_is_measured_again(comfy, stored, damage):
     stored(alone=-1) if damage is None else stored.path.write_bytes(damage)
     assert comfy.sample("wan", AUTO).report("ParallelConfig")["reason"]
-    assert all(card["alone"] > 0 for entry in json.loads(stored.path.read_text()).values() for card in entry["cards"])
+    assert all(
+        card["alone"] > 0
+        for entry in json.loads(stored.path.read_text()).values()
+        for card in entry["cards"]
+    )
 
 
 def test_it_times_the_models_own_layer_and_kernel_once_also_beside_a_released_entry(comfy, stored):
@@ -90,6 +100,9 @@ def test_it_times_the_models_own_layer_and_kernel_once_also_beside_a_released_en
     comfy.sample("wan", AUTO, ("AttentionBackend", {"backend": "sub_quad"}), steps=1)
     (entry,) = json.loads(stored.path.read_text()).values()
     ((name, (rates, _)),) = entry.pop("models").items()
-    assert ([entry], name) == (list(released.values()), "96 by 128 in torch.float32, and heads of 32 by sub_quad")
+    assert ([entry], name) == (
+        list(released.values()),
+        "96 by 128 in torch.float32, and heads of 32 by sub_quad",
+    )
     assert 1 not in (rates["linear"], rates["attention"])
     assert rates["ring"] == 0  # that kernel gives no log-sum-exp

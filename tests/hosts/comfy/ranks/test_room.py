@@ -14,7 +14,9 @@ GB, CARD = 1 << 30, torch.device("cuda:1")
 
 def test_room_is_made_for_each_rank_on_this_machines_cards(monkeypatch):
     asked = []
-    monkeypatch.setattr(model_management, "free_memory", lambda size, device: asked.append((size / GB, str(device))))
+    monkeypatch.setattr(
+        model_management, "free_memory", lambda size, device: asked.append((size / GB, str(device)))
+    )
     memory_proxy.POOL.make_room(["cuda:1", "cpu", "other/cuda:0", "cuda:0", "cuda:1"])
     assert asked == [(3, "cuda:1"), (1.5, "cuda:0")]
 
@@ -23,7 +25,9 @@ def test_room_is_made_for_each_rank_on_this_machines_cards(monkeypatch):
 def rank(monkeypatch):
     """It holds 20 GB of a card of 24, of which Windows says that 23 are free."""
     worker, calls = Worker.__new__(Worker), []
-    vars(worker).update(device="cuda:1", seat=None, usage={7: 20 * GB, room.PINNED: 5 * GB}, calls=calls)
+    vars(worker).update(
+        device="cuda:1", seat=None, usage={7: 20 * GB, room.PINNED: 5 * GB}, calls=calls
+    )
 
     def unload(jobs, poll):
         calls.append(size := jobs[worker][2])
@@ -39,7 +43,9 @@ def rank(monkeypatch):
     room._cap_free_memory.cache_clear()
     worker.proxy = memory_proxy.Proxy(7, "cuda:1")
     worker.proxy.size = 20 * GB
-    model_management.current_loaded_models.append(loaded := model_management.LoadedModel(worker.proxy))
+    model_management.current_loaded_models.append(
+        loaded := model_management.LoadedModel(worker.proxy)
+    )
     loaded.real_model = lambda: worker.proxy.model
     return worker
 
@@ -65,7 +71,9 @@ def test_no_rank_starts_for_a_text_encoder_that_is_left_alone(monkeypatch, small
     from blockstride.hosts.comfy.stages import text_encoder
 
     clip, starts = CLIP(no_init=True), []
-    clip.patcher = SimpleNamespace(model=torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(1, 1)])}))
+    clip.patcher = SimpleNamespace(
+        model=torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(1, 1)])})
+    )
     monkeypatch.setattr(text_encoder, "_parts_of", lambda block: ["a part"])
     monkeypatch.setattr(text_encoder.pool, "start_early", starts.append)
     text_encoder.on_ranks(clip, text_encoder.Settings(None, smallest_gb, None))

@@ -14,7 +14,17 @@ from blockstride.testbed.graph import Graph
 EXACT = 1e-4
 SAMPLER = {"steps": 3, "cfg": 1.0}
 PLACES = "layer", "attention", "block", "hook", "override", "around", "class"
-MIRRORED = "dict", "slots", "numpy", "uint8", "parameter", "bytearray", "array", "rolled", "generator"
+MIRRORED = (
+    "dict",
+    "slots",
+    "numpy",
+    "uint8",
+    "parameter",
+    "bytearray",
+    "array",
+    "rolled",
+    "generator",
+)
 MIRRORED += "legacy generator", "order", "file"
 BEYOND_RANKS = "large", "views", "iterator"
 EDITS = "one number", "layer attribute", "module", "weight"
@@ -71,7 +81,9 @@ def test_a_patch_is_right_when_it_starts_to_act_halfway(comfy, told_by):
 @pytest.mark.parametrize("advanced_by", ["patch", "host"])
 @pytest.mark.parametrize("state", MIRRORED)
 def test_a_patch_is_right_whatever_holds_its_state(comfy, state, advanced_by):
-    assert was_split(on_ranks(comfy, place="around", effect="scale", state=state, advanced_by=advanced_by))
+    assert was_split(
+        on_ranks(comfy, place="around", effect="scale", state=state, advanced_by=advanced_by)
+    )
 
 
 @pytest.mark.parametrize("advanced_by", ["patch", "host"])
@@ -84,7 +96,8 @@ def test_state_that_cannot_be_compared_is_right_too_and_the_node_says_if_that_to
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("edit_in_step", {"step": 1}), ("know_layers_by_id", {}), ("hook_every_module", {})]
+    ("name", "options"),
+    [("edit_in_step", {"step": 1}), ("know_layers_by_id", {}), ("hook_every_module", {})],
 )
 def test_what_no_copy_could_follow_runs_in_one_process(comfy, name, options):
     patch = comfy.patch(name, **options)
@@ -108,24 +121,28 @@ def test_an_edit_of_the_loaded_model_reaches_the_ranks(comfy, own_copy, what, ra
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_patches_and_edits_give_the_picture_of_one_process(comfy, own_copy, seed):
-    dice, model = random.Random(seed), own_copy("wan")
+    rng, model = random.Random(seed), own_copy("wan")
     for _ in range(2):  # the second round meets the ranks and proofs that the first has left
-        edits = [comfy.patch("edit", what=what, block=dice.randrange(6)) for what in dice.sample(EDITS, 1)]
+        edits = [
+            comfy.patch("edit", what=what, block=rng.randrange(6)) for what in rng.sample(EDITS, 1)
+        ]
         patches = [
             {
                 "place": place,
-                "effect": dice.choice(["scale", "mix"]),
-                "start": dice.randrange(3),
-                "told_by": dice.choice(["text", "number"]),
-                "state": dice.choice(["none", *MIRRORED[:-1]]),
-                "advanced_by": dice.choice(["patch", "host"]),
-                "block": dice.randrange(6),
+                "effect": rng.choice(["scale", "mix"]),
+                "start": rng.randrange(3),
+                "told_by": rng.choice(["text", "number"]),
+                "state": rng.choice(["none", *MIRRORED[:-1]]),
+                "advanced_by": rng.choice(["patch", "host"]),
+                "block": rng.randrange(6),
             }
-            for place in dice.sample(PLACES, dice.randint(1, 3))
+            for place in rng.sample(PLACES, rng.randint(1, 3))
         ]
-        axis = dice.choice(["ulysses", "ulysses", "ring", "tensor"])
+        axis = rng.choice(["ulysses", "ulysses", "ring", "tensor"])
         spread, plain = (
-            comfy.sample(model, *edits, *(composed(comfy, **patch) for patch in patches), *ranks, **SAMPLER)
+            comfy.sample(
+                model, *edits, *(composed(comfy, **patch) for patch in patches), *ranks, **SAMPLER
+            )
             for ranks in ([comfy.parallel(2, **{axis: 2})], [])
         )
         assert was_split(spread), (patches, spread.notices("ParallelConfig"))
@@ -161,12 +178,16 @@ def decoded(comfy, name, *edits, ranks=0, mode="exact"):
         vae = graph.add("Edit", value=vae, what=what)
     if ranks:
         vae = graph.add("BlockstrideVAE", vae=vae, config=comfy.config(graph, ranks), mode=mode)
-    samples = graph.add("RigFresh", value=graph.latent(1, 16, 7, 4, scale=1.0), nonce=uuid.uuid4().hex)
+    samples = graph.add(
+        "RigFresh", value=graph.latent(1, 16, 7, 4, scale=1.0), nonce=uuid.uuid4().hex
+    )
     graph.add("RigSave", value=graph.add("VAEDecode", vae=vae, samples=samples))
     return comfy.run(graph)
 
 
-@pytest.mark.parametrize(("what", "ranks"), [("seamless", 2), ("seamless", 3), ("eps", 2), ("numbers", 2)])
+@pytest.mark.parametrize(
+    ("what", "ranks"), [("seamless", 2), ("seamless", 3), ("eps", 2), ("numbers", 2)]
+)
 def test_an_edit_of_a_vae_reaches_ranks_that_have_it_already(comfy, own_copy, what, ranks):
     vae = own_copy("flux", "vae")
     before = decoded(comfy, vae, ranks=ranks)
@@ -175,7 +196,9 @@ def test_an_edit_of_a_vae_reaches_ranks_that_have_it_already(comfy, own_copy, wh
     assert spread.differs_by(decoded(comfy, vae, what)) < EXACT < spread.differs_by(before) / 10
 
 
-def test_ranks_decode_with_the_loaded_vae_though_its_file_has_been_replaced(comfy, own_copy, model_folder):
+def test_ranks_decode_with_the_loaded_vae_though_its_file_has_been_replaced(
+    comfy, own_copy, model_folder
+):
     vae = own_copy("flux", "vae")
     plain = decoded(comfy, vae)
     path = model_folder / f"vae/{vae}.safetensors"

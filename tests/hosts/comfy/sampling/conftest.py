@@ -23,14 +23,18 @@ class Executor:
     """As much of a `Server` as these tests use."""
 
     def __init__(self, base):
-        importlib.import_module("utils.install_util")  # as main.py does, before comfy/utils.py can hide it
+        importlib.import_module(
+            "utils.install_util"
+        )  # as main.py does, before comfy/utils.py can hide it
         import execution
         import folder_paths
         from comfy.cli_args import args
 
         import nodes
 
-        args.fp32_unet = args.fp32_vae = args.deterministic = True  # by now, the last reaches only the ranks
+        args.fp32_unet = args.fp32_vae = args.deterministic = (
+            True  # by now, the last reaches only the ranks
+        )
         for kind in (base / "models").iterdir():
             folder_paths.add_model_folder_path(kind.name, str(kind))
         for name in ("output", "temp", "user"):
@@ -40,7 +44,9 @@ class Executor:
             assert asyncio.run(nodes.load_custom_node(str(pack)))
         gc.collect()
         gc.freeze()
-        listener = SimpleNamespace(client_id=None, last_node_id=None, send_sync=lambda *message: None)
+        listener = SimpleNamespace(
+            client_id=None, last_node_id=None, send_sync=lambda *message: None
+        )
         self._executor = execution.PromptExecutor(
             listener, execution.CacheType.LRU, {"lru": 150, "ram": 0, "ram_inactive": 0}
         )
@@ -49,7 +55,10 @@ class Executor:
 
     def run(self, workflow, patience=None):
         """Many tests compare with the same plain run. It is made once, unless one test asks for it twice."""
-        key, test = re.sub(r'"nonce": "\w*"', "", json.dumps(workflow)), os.environ["PYTEST_CURRENT_TEST"]
+        key, test = (
+            re.sub(r'"nonce": "\w*"', "", json.dumps(workflow)),
+            os.environ["PYTEST_CURRENT_TEST"],
+        )
         if re.search(r'"Blockstride(?!DemoPrompt)|path|CountCaches', key):
             return self._execute(workflow)
         asker, result = self._plain.get(key, (test, None))
@@ -85,8 +94,8 @@ def comfy(driver, model_folder, tmp_path_factory):
 @pytest.fixture
 def slow_cpus(comfy, monkeypatch):
     """Shows the planner CPUs so slow that ranks pay even for a miniature. Gives the pool, which forgets failures."""
-    from blockstride.core.workers import survey
     from blockstride.core.comm.hardware import Card, Link, Machine, Rates
+    from blockstride.core.workers import survey
     from blockstride.hosts.comfy.ranks.pool import POOL
     from blockstride.hosts.comfy.sampling.host import ComfyHost
 
@@ -96,6 +105,8 @@ def slow_cpus(comfy, monkeypatch):
 
     monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e6, raising=False)
     monkeypatch.setattr(ComfyHost, "measured", staticmethod(measured))
-    monkeypatch.setattr(ComfyHost, "rates", staticmethod(lambda devices, *rest: (Rates(),) * len(devices)))
+    monkeypatch.setattr(
+        ComfyHost, "rates", staticmethod(lambda devices, *rest: (Rates(),) * len(devices))
+    )
     monkeypatch.setattr(POOL, "_failures", {}, raising=False)
     return POOL

@@ -29,10 +29,17 @@ def test_exact_changes_nothing_and_says_so_without_a_warning(comfy):
     [
         (DEMO, 4, "euler", "5 steps or more are needed"),
         (DEMO, 12, "lcm", "the sampler adds more noise in each step than close could forecast"),
-        ("rougher", 12, "euler", "the model changes more from step to step than close could forecast"),
+        (
+            "rougher",
+            12,
+            "euler",
+            "the model changes more from step to step than close could forecast",
+        ),
     ],
 )
-def test_where_nothing_can_be_skipped_the_picture_stays_and_it_says_why(comfy, name, steps, sampler, why):
+def test_where_nothing_can_be_skipped_the_picture_stays_and_it_says_why(
+    comfy, name, steps, sampler, why
+):
     scene = {"steps": steps, "cfg": 1.0, "sampler_name": sampler, "scheduler": "simple"}
     shift = "ModelSamplingSD3", {"shift": 3.0}
     run = comfy.sample(name, shift, accelerate(), **scene)
@@ -41,7 +48,9 @@ def test_where_nothing_can_be_skipped_the_picture_stays_and_it_says_why(comfy, n
 
 
 @pytest.mark.parametrize(("quality", "tolerance", "speedup"), [("close", 43, 2.2), ("fast", 29, 3)])
-def test_it_says_what_it_skipped_and_what_compare_should_show(comfy, watch, quality, tolerance, speedup):
+def test_it_says_what_it_skipped_and_what_compare_should_show(
+    comfy, watch, quality, tolerance, speedup
+):
     scene, seen = {"steps": 30, "cfg": 1.0}, watch()
     run = comfy.sample(DEMO, accelerate(quality), seen.model(), **scene)
     report = run.report("Accelerate")
@@ -68,7 +77,9 @@ def test_the_picture_does_not_depend_on_what_ran_earlier(comfy):
         ("lower_the_cfg_in_each_step", {}, 30, 2.0, 1.4),
     ],
 )
-def test_close_holds_under_other_packs_samplers_and_guiders(comfy, habit, options, steps, cfg, speedup):
+def test_close_holds_under_other_packs_samplers_and_guiders(
+    comfy, habit, options, steps, cfg, speedup
+):
     patch, scene = comfy.patch(habit, **options), {"steps": steps, "cfg": cfg}
     run = comfy.sample(DEMO, patch, accelerate(), **scene)
     assert (run.report("Accelerate")["speedup"] >= speedup, run.notices("Accelerate")) == (True, "")
@@ -78,14 +89,22 @@ def test_close_holds_under_other_packs_samplers_and_guiders(comfy, habit, option
 @pytest.mark.parametrize("first", [True, False])
 def test_another_node_overrules_it_on_its_own_subject(comfy, first):
     theirs, scene = [("AutoCache", {"speedup": 1}), comfy.parallel(2)], {"steps": 12, "cfg": 1.0}
-    run = comfy.sample("wan", *([accelerate(), *theirs] if first else [*theirs, accelerate()]), **scene)
+    run = comfy.sample(
+        "wan", *([accelerate(), *theirs] if first else [*theirs, accelerate()]), **scene
+    )
     assert run.differs_by(comfy.sample("wan", **scene)) < 1e-4
-    assert run.report("Accelerate")["left_to_others"] == {"cache": "Auto Cache", "parallel": "Parallel Config"}
+    assert run.report("Accelerate")["left_to_others"] == {
+        "cache": "Auto Cache",
+        "parallel": "Parallel Config",
+    }
     assert "Auto Cache decides that" in run.report("Accelerate")["summary"]
 
 
 def test_it_adds_no_cache_to_comfyuis_own(comfy):
-    lazy = "LazyCache", {"reuse_threshold": 0.2, "start_percent": 0.15, "end_percent": 0.95, "verbose": False}
+    lazy = (
+        "LazyCache",
+        {"reuse_threshold": 0.2, "start_percent": 0.15, "end_percent": 0.95, "verbose": False},
+    )
     run = comfy.sample(DEMO, lazy, accelerate(), steps=12, cfg=1.0)
     assert torch.equal(run.value, comfy.sample(DEMO, lazy, steps=12, cfg=1.0).value)
     assert "LazyCache decides that" in run.report("Accelerate")["summary"]
@@ -94,8 +113,15 @@ def test_it_adds_no_cache_to_comfyuis_own(comfy):
 def test_tuning_sets_its_cache_aside(comfy):
     def curve(*steps):
         graph = comfy.workflow(DEMO, *steps, steps=12, cfg=1.0)
-        sampler = {name: value for name, value in graph.nodes.pop("KSampler")["inputs"].items() if name != "seed"}
-        graph.nodes["RigSave"] = {"class_type": "BlockstrideTuneCache", "inputs": sampler | {"seeds": 1}}
+        sampler = {
+            name: value
+            for name, value in graph.nodes.pop("KSampler")["inputs"].items()
+            if name != "seed"
+        }
+        graph.nodes["RigSave"] = {
+            "class_type": "BlockstrideTuneCache",
+            "inputs": sampler | {"seeds": 1},
+        }
         return comfy.server.run(graph.nodes).reports()["RigSave"]["curve"]
 
     assert curve(accelerate("fast")) == curve()
@@ -104,7 +130,7 @@ def test_tuning_sets_its_cache_aside(comfy):
 def test_the_estimate_keeps_loading_and_the_ranks_start_apart():
     watch, sparse = Stopwatch(100), SimpleNamespace(is_sparse=lambda step: step > 1, step_gain=9)
     watch.ranks_start = 7
-    for turn, (start, end) in enumerate([(110, 119), (120, 124), (125, 127), (128, 130)]):
-        watch.note(turn, turn, start, end)
+    for evaluation, (start, end) in enumerate([(110, 119), (120, 124), (125, 127), (128, 130)]):
+        watch.note(evaluation, evaluation, start, end)
     apart = {"sampling_seconds": 15, "loading_seconds": 3 + 5, "ranks_start_seconds": 7}
     assert watch.figures(2, 1.5, sparse) == apart | {"plain_seconds": 3 + 4 * 4 * 2 * 1.5}

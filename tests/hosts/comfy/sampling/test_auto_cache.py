@@ -13,11 +13,18 @@ def auto(speedup=2.0):
 
 @pytest.mark.parametrize("name", [DEMO, "trained_flux", "rough"])
 @pytest.mark.parametrize("speedup", [2.0, 3.0])
-def test_it_gives_the_speedup_and_beats_as_few_steps_where_the_model_can_be_forecast(comfy, watch, name, speedup):
+def test_it_gives_the_speedup_and_beats_as_few_steps_where_the_model_can_be_forecast(
+    comfy, watch, name, speedup
+):
     flux = name == "trained_flux"
     seen, settings = watch(), {"cfg": 1.0, "steps": 28, "shape": (6, 16, *[1] * (not flux), 16, 16)}
-    shift = ("ModelSamplingAuraFlow", SHIFT[1]) if flux else SHIFT  # Flux takes sigma itself as its timestep
-    plain, cached = (comfy.sample(name, shift, *steps, **settings) for steps in ([], [auto(speedup), seen.model()]))
+    shift = (
+        ("ModelSamplingAuraFlow", SHIFT[1]) if flux else SHIFT
+    )  # Flux takes sigma itself as its timestep
+    plain, cached = (
+        comfy.sample(name, shift, *steps, **settings)
+        for steps in ([], [auto(speedup), seen.model()])
+    )
     computed = len(seen.calls())
     assert 28 / computed == pytest.approx(speedup, rel=0.1)
     assert len(cached.report("AutoCache")["skipped_steps"]) == 28 - computed
@@ -35,23 +42,32 @@ def test_a_rough_stretch_gets_more_computed_steps(comfy, watch):
 
 
 def test_a_speedup_of_one_is_bit_identical(comfy):
-    assert torch.equal(comfy.sample("wan", auto(1.0), steps=8).value, comfy.sample("wan", steps=8).value)
+    assert torch.equal(
+        comfy.sample("wan", auto(1.0), steps=8).value, comfy.sample("wan", steps=8).value
+    )
 
 
 @pytest.mark.parametrize(("steps", "computed"), [(1, 1), (2, 2), (3, 3), (4, 3)])
-def test_a_request_that_cannot_be_met_skips_less_and_names_what_helps(comfy, watch, steps, computed):
+def test_a_request_that_cannot_be_met_skips_less_and_names_what_helps(
+    comfy, watch, steps, computed
+):
     seen = watch()
     run = comfy.sample(DEMO, auto(3.0), seen.model(), cfg=1.0, steps=steps)
     assert len(seen.calls()) == computed
     assert "out of reach" in run.notices("AutoCache")
     assert "Parallel Config" in run.notices("AutoCache")
-    assert torch.equal(run.value, comfy.sample(DEMO, cfg=1.0, steps=steps).value) == (steps == computed)
+    assert torch.equal(run.value, comfy.sample(DEMO, cfg=1.0, steps=steps).value) == (
+        steps == computed
+    )
 
 
 @pytest.mark.parametrize("scheduler", ["karras", "normal"])
 def test_it_works_on_a_unet(comfy, watch, scheduler):
     seen, settings = watch(), {"cfg": 1.0, "steps": 20, "scheduler": scheduler}
-    cached, plain = comfy.sample("SmallUNet", auto(), seen.model(), **settings), comfy.sample("SmallUNet", **settings)
+    cached, plain = (
+        comfy.sample("SmallUNet", auto(), seen.model(), **settings),
+        comfy.sample("SmallUNet", **settings),
+    )
     assert len(seen.calls()) in (10, 11)
     assert 0 < cached.error(plain) < 0.02
 
@@ -68,15 +84,24 @@ def test_it_works_on_every_family(comfy, watch, name):
 
 def test_it_is_the_same_on_ranks_which_are_not_called_for_a_skipped_step(comfy):
     comfy.on_ranks(lambda *steps: comfy.workflow("wan", auto(), *steps, steps=8))
-    assert comfy.sample("wan", comfy.parallel(2), auto(), steps=8, cfg=1.0).report("ParallelConfig")["calls"] == 4
+    assert (
+        comfy.sample("wan", comfy.parallel(2), auto(), steps=8, cfg=1.0).report("ParallelConfig")[
+            "calls"
+        ]
+        == 4
+    )
 
 
 def test_the_step_at_which_guidance_changes_is_computed(comfy, watch):
-    whole, seen, off = watch(), watch(), ("CFGOverride", {"cfg": 1.0, "start_percent": 0.52, "end_percent": 1.0})
+    whole, seen, off = (
+        watch(),
+        watch(),
+        ("CFGOverride", {"cfg": 1.0, "start_percent": 0.52, "end_percent": 1.0}),
+    )
     comfy.sample(DEMO, off, whole.model(), steps=20)
     comfy.sample(DEMO, auto(), off, seen.model(), steps=20)
-    first_unguided = next(call["sigma"] for call in whole.calls() if call["sides"] == 1)
-    assert next(call["sigma"] for call in seen.calls() if call["sides"] == 1) == first_unguided
+    first_unguided = next(call["sigma"] for call in whole.calls() if call["branches"] == 1)
+    assert next(call["sigma"] for call in seen.calls() if call["branches"] == 1) == first_unguided
     assert len(seen.calls()) in (10, 11)
 
 
@@ -84,7 +109,9 @@ def test_an_inpainting_mask_keeps_what_it_covers(comfy):
     graph = comfy.workflow(DEMO, auto(), steps=12)
     start = graph.latent(1, 16, 1, 16, 16, scale=1.0)
     mask = graph.add("SolidMask", value=0.0, width=128, height=128)
-    graph.nodes["KSampler"]["inputs"]["latent_image"] = graph.add("SetLatentNoiseMask", samples=start, mask=mask)
+    graph.nodes["KSampler"]["inputs"]["latent_image"] = graph.add(
+        "SetLatentNoiseMask", samples=start, mask=mask
+    )
     kept = comfy.run(graph)
     graph.nodes["RigSave"]["inputs"]["value"] = start
     assert kept.differs_by(comfy.run(graph)) < 1e-4

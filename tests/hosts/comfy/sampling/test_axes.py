@@ -10,7 +10,13 @@ from blockstride.core.comm.layout import AXES
 
 EXACT = 1e-4
 SHAPES = {"flux": (2, 16, 10, 14), "wan": (2, 16, 3, 6, 10), "vace": (2, 16, 3, 6, 10)}
-SKIP_LAYERS = {"double_layers": "1", "single_layers": "0, 1", "scale": 2.0, "start_percent": 0.0, "end_percent": 1.0}
+SKIP_LAYERS = {
+    "double_layers": "1",
+    "single_layers": "0, 1",
+    "scale": 2.0,
+    "start_percent": 0.0,
+    "end_percent": 1.0,
+}
 
 
 def on(comfy, **degrees):
@@ -27,19 +33,29 @@ def assert_matches(spread, plain, **degrees):
 def assert_shared(comfy, watch, name, **degrees):
     """With a LoRA and a control. Every rank must do some of the blocks' work, and together little more than all."""
     whole, seen, control = watch(), watch(), {"flux": comfy.controlnet, "vace": comfy.vace}[name]
-    lora, scene = comfy.lora("flux_b" if name == "flux" else "wan_b"), {"shape": SHAPES[name], "steps": 2}
-    spread = comfy.sample(name, lora, on(comfy, **degrees), seen.work(), conditioning=control, **scene)
-    assert_matches(spread, comfy.sample(name, lora, whole.work(), conditioning=control, **scene), **degrees)
+    lora, scene = (
+        comfy.lora("flux_b" if name == "flux" else "wan_b"),
+        {"shape": SHAPES[name], "steps": 2},
+    )
+    spread = comfy.sample(
+        name, lora, on(comfy, **degrees), seen.work(), conditioning=control, **scene
+    )
+    assert_matches(
+        spread, comfy.sample(name, lora, whole.work(), conditioning=control, **scene), **degrees
+    )
     work, ranks = seen.by_process(), len(spread.report("ParallelConfig")["devices"])
     total = whole.by_process().total() - work.pop(comfy.server.process.pid, 0)  # the ControlNet's
     assert len(work) == ranks
     assert total <= work.total() < 1.15 * total, spread.report("ParallelConfig")
-    assert max(work.values()) < total * math.prod({2: 0.8, 3: 0.6}[degree] for degree in degrees.values())
+    assert max(work.values()) < total * math.prod(
+        {2: 0.8, 3: 0.6}[degree] for degree in degrees.values()
+    )
 
 
 @pytest.mark.parametrize("name", ["flux", "vace"])
 @pytest.mark.parametrize(
-    ("axis", "ranks"), [("data", 2), *((a, n) for a in ("ring", "tensor", "pipeline") for n in (2, 3))]
+    ("axis", "ranks"),
+    [("data", 2), *((a, n) for a in ("ring", "tensor", "pipeline") for n in (2, 3))],
 )
 def test_each_axis_shares_the_work_and_matches_the_plain_run(comfy, watch, name, axis, ranks):
     assert_shared(comfy, watch, name, **{axis: ranks})
@@ -47,11 +63,15 @@ def test_each_axis_shares_the_work_and_matches_the_plain_run(comfy, watch, name,
 
 @pytest.mark.parametrize("axes", list(combinations(AXES, 2)), ids="-".join)
 def test_each_pair_of_axes_does(comfy, watch, axes):
-    assert_shared(comfy, watch, "flux" if sum(map(AXES.index, axes)) % 2 else "vace", **dict.fromkeys(axes, 2))
+    assert_shared(
+        comfy, watch, "flux" if sum(map(AXES.index, axes)) % 2 else "vace", **dict.fromkeys(axes, 2)
+    )
 
 
 def test_a_ring_passes_keys_and_values_and_nothing_else(comfy):
-    _, proved = (comfy.sample("wan", on(comfy, ring=3), steps=1, cfg=1.0, seed=seed) for seed in (1, 2))
+    _, proved = (
+        comfy.sample("wan", on(comfy, ring=3), steps=1, cfg=1.0, seed=seed) for seed in (1, 2)
+    )
     state, sums = 45 * 96 * 4, 3 * 3 * 8
     # Each goes to two others. The second term joins the output, and the third compares it.
     assert proved.report("ParallelConfig")["exchanged_bytes"] == 2 * (6 * 2 * state + state + sums)
@@ -59,14 +79,17 @@ def test_a_ring_passes_keys_and_values_and_nothing_else(comfy):
 
 def test_a_ring_gathers_keys_for_an_attention_with_no_log_sum_exp(comfy):
     merged, gathered = (
-        comfy.sample("wan", on(comfy, ring=2), *some) for some in ([], [comfy.patch("attend_otherwise")])
+        comfy.sample("wan", on(comfy, ring=2), *some)
+        for some in ([], [comfy.patch("attend_otherwise")])
     )
     assert_matches(gathered, comfy.sample("wan"), ring=2)
     assert not torch.equal(gathered.value, merged.value)
 
 
 @pytest.mark.parametrize("degrees", [{"ring": 3}, {"tensor": 3}, {"data": 3}], ids=str)
-@pytest.mark.parametrize(("name", "sizes"), [("one_head", {}), ("flux", {"tokens": (2, 1), "shape": (2, 16, 2, 4)})])
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("one_head", {}), ("flux", {"tokens": (2, 1), "shape": (2, 16, 2, 4)})]
+)
 def test_fewer_heads_tokens_or_samples_than_ranks_stay_exact(comfy, name, sizes, degrees):
     spread = comfy.sample(name, on(comfy, **degrees), **sizes)
     assert_matches(spread, comfy.sample(name, **sizes), **degrees)
@@ -74,9 +97,13 @@ def test_fewer_heads_tokens_or_samples_than_ranks_stay_exact(comfy, name, sizes,
 
 
 @pytest.mark.parametrize(
-    "degrees", [{"ring": 2}, {"tensor": 2}, {"data": 2}, {"pipeline": 3}, {"pipeline": 2, "cfg": 2}], ids=str
+    "degrees",
+    [{"ring": 2}, {"tensor": 2}, {"data": 2}, {"pipeline": 3}, {"pipeline": 2, "cfg": 2}],
+    ids=str,
 )
-@pytest.mark.parametrize(("node", "name"), [("DBCache", "flux"), ("DBCache", "vace"), ("DBPrune", "vace")])
+@pytest.mark.parametrize(
+    ("node", "name"), [("DBCache", "flux"), ("DBCache", "vace"), ("DBPrune", "vace")]
+)
 def test_a_cache_decides_as_in_one_process(comfy, node, name, degrees):
     def run(threshold, *steps):
         cache, control = (
@@ -84,17 +111,28 @@ def test_a_cache_decides_as_in_one_process(comfy, node, name, degrees):
             {"flux": comfy.controlnet},
         )
         return comfy.sample(
-            name, cache, *steps, steps=6, shape=SHAPES[name], conditioning=control.get(name, comfy.vace)
+            name,
+            cache,
+            *steps,
+            steps=6,
+            shape=SHAPES[name],
+            conditioning=control.get(name, comfy.vace),
         )
 
     changes = sorted(run(1e-9).report(node)["changes"][2:])
-    alone, spread = (run((changes[1] + changes[2]) / 2, *steps) for steps in ([], [on(comfy, **degrees)]))
+    alone, spread = (
+        run((changes[1] + changes[2]) / 2, *steps) for steps in ([], [on(comfy, **degrees)])
+    )
     assert 0 < alone.report(node)["skipped_blocks"] == spread.report(node)["skipped_blocks"]
-    assert spread.report(node)["changes"][2:] == pytest.approx(alone.report(node)["changes"][2:], rel=1e-3)
+    assert spread.report(node)["changes"][2:] == pytest.approx(
+        alone.report(node)["changes"][2:], rel=1e-3
+    )
     assert_matches(spread, alone, **degrees)
 
 
-@pytest.mark.parametrize("degrees", [{"pipeline": 4}, {"data": 2}, {"pipeline": 2, "ulysses": 2}], ids=str)
+@pytest.mark.parametrize(
+    "degrees", [{"pipeline": 4}, {"data": 2}, {"pipeline": 2, "ulysses": 2}], ids=str
+)
 @pytest.mark.parametrize(
     "step",
     [
@@ -107,7 +145,8 @@ def test_a_cache_decides_as_in_one_process(comfy, node, name, degrees):
 )
 def test_other_nodes_patches_keep_their_effect(comfy, step, degrees):
     spread, plain = (
-        comfy.sample("flux", step, *some, shape=SHAPES["flux"], steps=2) for some in ([on(comfy, **degrees)], [])
+        comfy.sample("flux", step, *some, shape=SHAPES["flux"], steps=2)
+        for some in ([on(comfy, **degrees)], [])
     )
     folded = "data" in degrees and step[0] == "Patch"
     assert_matches(spread, plain, **{"ulysses": 2} if folded else degrees)
@@ -116,7 +155,10 @@ def test_other_nodes_patches_keep_their_effect(comfy, step, degrees):
 
 def test_data_parallel_keeps_an_ancestral_samplers_noise_on_a_unet(comfy):
     scene = {"shape": (3, 4, 8, 8), "sampler_name": "euler_ancestral"}
-    plain, spread = comfy.sample("SmallUNet", **scene), comfy.sample("SmallUNet", on(comfy, data=3), **scene)
+    plain, spread = (
+        comfy.sample("SmallUNet", **scene),
+        comfy.sample("SmallUNet", on(comfy, data=3), **scene),
+    )
     assert spread.report("ParallelConfig")["data"] == 3
     assert not spread.notices("ParallelConfig")
     assert spread.differs_by(plain) < EXACT * plain.value.std()
@@ -127,7 +169,9 @@ def test_cfg_parallel_runs_every_region_on_a_rank_of_its_own(comfy, watch):
         for seed, x in ((5, 0), (6, 32)):
             area = {"width": 64, "height": 64, "x": x, "y": 0, "strength": seed / 4}
             region = graph.add("ConditioningSetArea", conditioning=graph.text(seed, 3, 16), **area)
-            positive = graph.add("ConditioningCombine", conditioning_1=positive, conditioning_2=region)
+            positive = graph.add(
+                "ConditioningCombine", conditioning_1=positive, conditioning_2=region
+            )
         return positive, negative
 
     seen, scene = watch(), {"conditioning": regional, "cfg": 1.0}
@@ -139,7 +183,9 @@ def test_cfg_parallel_runs_every_region_on_a_rank_of_its_own(comfy, watch):
 @pytest.mark.parametrize("axis", ["ulysses", "ring", "tensor", "pipeline", "data"])
 def test_a_slower_device_gets_a_smaller_share(comfy, watch, axis):
     seen, shape = watch(), (3, *SHAPES["wan"][1:])
-    spread = comfy.sample("wan", comfy.parallel(2, speeds="0.5, 1", **{axis: 2}), seen.work(), shape=shape, steps=1)
+    spread = comfy.sample(
+        "wan", comfy.parallel(2, speeds="0.5, 1", **{axis: 2}), seen.work(), shape=shape, steps=1
+    )
     assert_matches(spread, comfy.sample("wan", shape=shape, steps=1), **{axis: 2})
     slow, fast = (work for _, work in sorted(seen.by_process().items()))
     assert 1.4 < fast / slow < 2.1
@@ -154,7 +200,9 @@ def test_ranks_compute_in_a_dtype_that_all_devices_have(comfy):
 
 
 @pytest.mark.parametrize(
-    "degrees", [{"pipeline": 2, "ring": 2, "tensor": 2}, {"cfg": 2, "data": 2, "ulysses": 2}], ids=str
+    "degrees",
+    [{"pipeline": 2, "ring": 2, "tensor": 2}, {"cfg": 2, "data": 2, "ulysses": 2}],
+    ids=str,
 )
 def test_eight_ranks_do_too(comfy, watch, degrees):
     assert_shared(comfy, watch, "flux", **degrees)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from blockstride.hosts.comfy.models.spec_lookup import family_of
+from blockstride.hosts.comfy.models.spec_lookup import spec_of
 from blockstride.hosts.comfy.models.specs import RECORDS
 from blockstride.testbed import models
 from blockstride.testbed.miniatures import MINIATURES, WITH_RECORD, WITHOUT_RECORD
@@ -11,7 +11,10 @@ from blockstride.testbed.miniatures import MINIATURES, WITH_RECORD, WITHOUT_RECO
 EXACT = 1e-4
 SCENES = [(name, scene) for name, spec in WITH_RECORD.items() for scene in (None, *spec.scenes)]
 # The face encoder works at 512 x 512 in every call, so that scene runs only where nothing else can stand in for it.
-BUSIEST = {name: next((s for s in reversed(spec.scenes) if s != "face"), None) for name, spec in MINIATURES.items()}
+BUSIEST = {
+    name: next((s for s in reversed(spec.scenes) if s != "face"), None)
+    for name, spec in MINIATURES.items()
+}
 
 
 ASIDES = {"qwen21": 2, "wan_animate2": 14}  # a block's, in seven steps
@@ -22,13 +25,17 @@ def rows(seen):
 
 
 def assert_matches(spread, plain, ranks):
-    assert len(spread.report("ParallelConfig")["devices"]) == ranks, spread.notices("ParallelConfig")
+    assert len(spread.report("ParallelConfig")["devices"]) == ranks, spread.notices(
+        "ParallelConfig"
+    )
     assert spread.differs_by(plain) < EXACT * max(1, plain.value.std())
 
 
 def assert_by_record(spread):
     report = spread.report("ParallelConfig")
-    assert report["splits"]["record"] == sum(report["splits"].values()) > 0 and not report["notices"], report
+    assert (
+        report["splits"]["record"] == sum(report["splits"].values()) > 0 and not report["notices"]
+    ), report
     return True
 
 
@@ -40,11 +47,17 @@ def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, wat
         {"steps": 1, "cfg": 1.0} if scene == "face" else {"steps": 2},
     )
     plain = comfy.scene(name, scene, whole.layer(layer), **settings)
-    assert scene is None or not torch.equal(plain.value, comfy.scene(name, "none", **settings).value)
+    assert scene is None or not torch.equal(
+        plain.value, comfy.scene(name, "none", **settings).value
+    )
     for ranks in (2, 3):
         seen = watch()
         assert_matches(
-            spread := comfy.scene(name, scene, comfy.parallel(ranks), seen.layer(layer), **settings), plain, ranks
+            spread := comfy.scene(
+                name, scene, comfy.parallel(ranks), seen.layer(layer), **settings
+            ),
+            plain,
+            ranks,
         )
         assert_by_record(spread)
         assert len(rows(seen)) == ranks
@@ -59,17 +72,23 @@ def test_ring_tensor_and_pipeline_share_the_work_and_match_the_plain_run(comfy, 
     plain = comfy.scene(name, BUSIEST[name], lora, whole.work(), steps=1)
     for axis in ("ring", "tensor", "pipeline"):
         seen = watch()
-        spread = comfy.scene(name, BUSIEST[name], lora, comfy.parallel(2, **{axis: 2}), seen.work(), steps=1)
+        spread = comfy.scene(
+            name, BUSIEST[name], lora, comfy.parallel(2, **{axis: 2}), seen.work(), steps=1
+        )
         assert_matches(spread, plain, 2)
         assert axis == "pipeline" or assert_by_record(spread)
         assert len(seen.by_process()) == 2
         assert max(seen.by_process().values()) < 0.85 * whole.by_process().total()
 
 
-@pytest.mark.parametrize("name", [name for name in MINIATURES if name != "minimax"])  # it takes no batch
+@pytest.mark.parametrize(
+    "name", [name for name in MINIATURES if name != "minimax"]
+)  # it takes no batch
 def test_data_parallel_gives_the_same_pictures(comfy, watch, name):
     seen = watch()
-    spread = comfy.scene(name, None, comfy.parallel(2, data=2), seen.layer(MINIATURES[name].layer), batch=3, steps=1)
+    spread = comfy.scene(
+        name, None, comfy.parallel(2, data=2), seen.layer(MINIATURES[name].layer), batch=3, steps=1
+    )
     assert_matches(spread, comfy.scene(name, None, batch=3, steps=1), 2)
     assert max(rows(seen).values()) == 2 * min(rows(seen).values())
 
@@ -77,16 +96,23 @@ def test_data_parallel_gives_the_same_pictures(comfy, watch, name):
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_bands_on_an_unchanged_input_give_the_exact_output(comfy, name):
     steps = comfy.patch("rehearse"), comfy.parallel(2, pipeline=2, bands=3, warmup_steps=1)
-    spread, plain = (comfy.scene(name, BUSIEST[name], *some, steps=2) for some in (steps, steps[:1]))
+    spread, plain = (
+        comfy.scene(name, BUSIEST[name], *some, steps=2) for some in (steps, steps[:1])
+    )
     report = spread.report("ParallelConfig")
     assert report["calls_in_bands"] == report["calls"] / 2 * (name not in ASIDES), report["notices"]
-    assert report["calls"] and ("without bands" in spread.notices("ParallelConfig")) == (name in ASIDES)
+    assert report["calls"] and ("without bands" in spread.notices("ParallelConfig")) == (
+        name in ASIDES
+    )
     assert spread.differs_by(plain) < 10 * EXACT * max(1, plain.value.std())
 
 
 @pytest.mark.parametrize("name", MINIATURES)
 def test_threshold_zero_is_bit_identical_and_nothing_is_left_behind(comfy, name):
-    plain, cached = (comfy.scene(name, BUSIEST[name], *steps) for steps in ([], [("DBCache", {"threshold": 0.0})]))
+    plain, cached = (
+        comfy.scene(name, BUSIEST[name], *steps)
+        for steps in ([], [("DBCache", {"threshold": 0.0})])
+    )
     assert torch.equal(cached.value, plain.value)
     assert cached.report("DBCache")["changes"][2] > 0
     assert ("no record" in cached.notices("DBCache")) == (name in WITHOUT_RECORD)
@@ -100,7 +126,10 @@ def test_threshold_zero_is_bit_identical_and_nothing_is_left_behind(comfy, name)
 @pytest.mark.parametrize("name", MINIATURES)
 def test_a_skip_on_an_unchanged_input_gives_the_computed_output(comfy, name, node):
     steps = (node, {"threshold": 1e-3, "warmup_steps": 0}), comfy.patch("predict_twice")
-    cached, plain = comfy.scene(name, BUSIEST[name], *steps, steps=2), comfy.scene(name, BUSIEST[name], steps=2)
+    cached, plain = (
+        comfy.scene(name, BUSIEST[name], *steps, steps=2),
+        comfy.scene(name, BUSIEST[name], steps=2),
+    )
     assert cached.report(node)["skipped_blocks"] > 0
     assert cached.differs_by(plain) < EXACT * max(1, plain.value.std())
 
@@ -108,11 +137,21 @@ def test_a_skip_on_an_unchanged_input_gives_the_computed_output(comfy, name, nod
 @pytest.mark.parametrize("name", MINIATURES)
 def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
     def run(threshold, *steps):
-        return comfy.scene(name, BUSIEST[name], ("DBCache", {"threshold": threshold}), *steps, steps=7)
+        return comfy.scene(
+            name, BUSIEST[name], ("DBCache", {"threshold": threshold}), *steps, steps=7
+        )
 
     changes = sorted(run(0.0).report("DBCache")["changes"][2:])
-    threshold, layer, here, there = min((changes[1] + changes[2]) / 2, 10), MINIATURES[name].layer, watch(), watch()
-    alone, spread = run(threshold, here.layer(layer)), run(threshold, comfy.parallel(2), there.layer(layer))
+    threshold, layer, here, there = (
+        min((changes[1] + changes[2]) / 2, 10),
+        MINIATURES[name].layer,
+        watch(),
+        watch(),
+    )
+    alone, spread = (
+        run(threshold, here.layer(layer)),
+        run(threshold, comfy.parallel(2), there.layer(layer)),
+    )
     skipped = alone.report("DBCache")["skipped_steps"]
     assert 0 < len(skipped) < 5
     assert spread.report("DBCache")["skipped_steps"] == skipped
@@ -125,9 +164,15 @@ def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
 @pytest.mark.parametrize("name", MINIATURES)
 def test_dbprune_is_bit_identical_at_threshold_zero_and_prunes_alike_on_ranks(comfy, name):
     def run(threshold, *steps):
-        return comfy.scene(name, BUSIEST[name], ("DBPrune", {"threshold": threshold}), *steps, steps=4)
+        return comfy.scene(
+            name, BUSIEST[name], ("DBPrune", {"threshold": threshold}), *steps, steps=4
+        )
 
-    plain, alone, spread = comfy.scene(name, BUSIEST[name], steps=4), run(9.0), run(9.0, comfy.parallel(2))
+    plain, alone, spread = (
+        comfy.scene(name, BUSIEST[name], steps=4),
+        run(9.0),
+        run(9.0, comfy.parallel(2)),
+    )
     assert torch.equal(run(0.0).value, plain.value)
     assert not torch.equal(alone.value, plain.value)
     assert spread.report("DBPrune")["skips_by_block"] == alone.report("DBPrune")["skips_by_block"]
@@ -143,7 +188,11 @@ def test_a_lora_is_effective_under_cfg_parallel_and_ulysses(comfy, name):
         spread = comfy.scene(name, None, comfy.parallel(2, **degrees), lora)
         assert_matches(spread, plain, 2)
         report = spread.report("ParallelConfig")
-        assert (report["cfg"], report["rounds"]) == (2, 3) if "cfg" in degrees else report["ulysses"] == 2
+        assert (
+            (report["cfg"], report["rounds"]) == (2, 3)
+            if "cfg" in degrees
+            else report["ulysses"] == 2
+        )
 
 
 @pytest.mark.parametrize("name", WITH_RECORD)
@@ -152,15 +201,22 @@ def test_the_record_fits_the_full_size_model(name):
     if not hasattr(models.supported_models, spec.host):
         pytest.skip(f"this ComfyUI has no {spec.host}")
     model = models.build(spec.host, spec.config | spec.full_size, "meta").diffusion_model
-    family, why_not = family_of(model)
-    assert family, why_not
-    in_blocks = sum(p.numel() for stage in family.stages for block in stage.of(model) for p in block.parameters())
-    assert len(family.blocks(model)) >= 12
+    spec, why_not = spec_of(model)
+    assert spec, why_not
+    in_blocks = sum(
+        p.numel() for stage in spec.stages for block in stage.of(model) for p in block.parameters()
+    )
+    assert len(spec.blocks(model)) >= 12
     assert in_blocks > max(5e8, 0.7 * sum(p.numel() for p in model.parameters()))
 
 
 def test_every_record_has_a_miniature():
     present = [spec for spec in WITH_RECORD.values() if hasattr(models.supported_models, spec.host)]
-    found = {family_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name for spec in present}
-    lacking = {family.name for family in RECORDS.values()} - found - {"MiniMax H3 Image"}  # no ComfyUI at hand has it
+    found = {
+        spec_of(models.build(spec.host, spec.config, "meta").diffusion_model)[0].name
+        for spec in present
+    }
+    lacking = (
+        {spec.name for spec in RECORDS.values()} - found - {"MiniMax H3 Image"}
+    )  # no ComfyUI at hand has it
     assert len(lacking) == len(WITH_RECORD) - len(present)

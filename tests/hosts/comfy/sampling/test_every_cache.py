@@ -11,7 +11,11 @@ from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
 
 DEMO = "blockstride_demo_transformer"
-EAGER = {"AutoCache": {"speedup": 2.0}, "DBCache": {"threshold": 9.0}, "DBPrune": {"threshold": 9.0}}
+EAGER = {
+    "AutoCache": {"speedup": 2.0},
+    "DBCache": {"threshold": 9.0},
+    "DBPrune": {"threshold": 9.0},
+}
 MILD = {"AutoCache": {"speedup": 1.5}, "DBCache": {}, "DBPrune": {}}
 STOCK = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
 UNFIT_FOR_FLOWS = "dpmpp_2s_ancestral_cfg_pp"  # its plain run is no picture either
@@ -22,7 +26,11 @@ each_cache = pytest.mark.parametrize("node", EAGER)
 
 def skipped(run, node):
     report = run.report(node)
-    return report["calls"] - report["computed_calls"] if node == "AutoCache" else report["skipped_blocks"]
+    return (
+        report["calls"] - report["computed_calls"]
+        if node == "AutoCache"
+        else report["skipped_blocks"]
+    )
 
 
 def assert_close_to_plain(sample, node, bound=0.06):
@@ -47,11 +55,14 @@ def test_every_sampler_gives_sound_output_with_each_node(comfy, watch, sampler):
     other = comfy.sample(DEMO, shift, **settings, seed=2).error(plain)
     auto = comfy.sample(DEMO, shift, ("AutoCache", {"speedup": 2.0}), seen.model(), **settings)
     chaotic = re.search("ancestral|sde|seeds|sa_solver|lcm|ddpm|cfg_pp", sampler)
-    for run in (auto, *(comfy.sample(DEMO, shift, (node, {}), **settings) for node in ("DBCache", "DBPrune"))):
+    for run in (
+        auto,
+        *(comfy.sample(DEMO, shift, (node, {}), **settings) for node in ("DBCache", "DBPrune")),
+    ):
         slack = 2 if sampler == UNFIT_FOR_FLOWS else 1
         assert grain(run) < MOST_GRAIN.get(sampler, 1.5) * slack * grain(plain)
         assert run.error(plain) < (1.5 if chaotic else 0.3) * slack * other
-    calls, computed = (sum(call["sides"] for call in log.calls()) for log in (whole, seen))
+    calls, computed = (sum(call["branches"] for call in log.calls()) for log in (whole, seen))
     if sampler == "dpm_adaptive":
         assert computed < calls
     else:
@@ -61,7 +72,9 @@ def test_every_sampler_gives_sound_output_with_each_node(comfy, watch, sampler):
 
 @each_cache
 @pytest.mark.parametrize("cancel", [False, True])
-def test_a_run_after_an_error_or_a_cancel_is_bit_identical_and_no_state_is_left(comfy, node, cancel):
+def test_a_run_after_an_error_or_a_cancel_is_bit_identical_and_no_state_is_left(
+    comfy, node, cancel
+):
     def live():
         graph = Graph()
         graph.add("CountCaches", nonce=uuid.uuid4().hex)
@@ -84,7 +97,9 @@ def test_a_second_branch_on_the_unpatched_model_runs_plainly(comfy, node):
         graph = comfy.workflow("wan", *first_steps, steps=6)
         inputs = graph.nodes["KSampler"]["inputs"]
         nothing = graph.add("LatentMultiply", samples=["KSampler", 0], multiplier=0.0)
-        second = graph.sample(["UNETLoader", 0], inputs["positive"], inputs["negative"], nothing, steps=6)
+        second = graph.sample(
+            ["UNETLoader", 0], inputs["positive"], inputs["negative"], nothing, steps=6
+        )
         graph.nodes["RigSave"]["inputs"]["value"] = second
         return comfy.run(graph).value
 
@@ -96,11 +111,17 @@ def test_two_samplers_on_split_sigmas_each_find_their_place(comfy, node):
     def sample(*steps):
         graph = comfy.workflow(DEMO, *steps)
         inputs = graph.nodes.pop("KSampler")["inputs"]
-        shared = {name: inputs[name] for name in ("model", "positive", "negative", "sampler_name", "scheduler", "cfg")}
+        shared = {
+            name: inputs[name]
+            for name in ("model", "positive", "negative", "sampler_name", "scheduler", "cfg")
+        }
         latent = inputs["latent_image"]
         for start in (0, 12):
             span = {"start_at_step": start, "end_at_step": start + 12, "steps": 24, "noise_seed": 1}
-            span |= {"add_noise": "disable" if start else "enable", "return_with_leftover_noise": "enable"}
+            span |= {
+                "add_noise": "disable" if start else "enable",
+                "return_with_leftover_noise": "enable",
+            }
             latent = graph.add("KSamplerAdvanced", latent_image=latent, **shared, **span)
         graph.nodes["RigSave"]["inputs"]["value"] = latent
         return comfy.run(graph)
@@ -125,7 +146,9 @@ def test_tiles_windows_and_a_change_of_size_never_get_a_stale_tensor(comfy, node
     if node == "AutoCache":  # windows that move make the prediction jump from step to step
         assert_close_to_plain(sample, node, bound=0.4 if how == "standard_uniform" else 0.1)
     else:  # every call is made twice, so a skip is exact only if it reads its own state
-        cached = sample((node, {"threshold": 1e-4, "warmup_steps": 0}), comfy.patch("predict_twice"))
+        cached = sample(
+            (node, {"threshold": 1e-4, "warmup_steps": 0}), comfy.patch("predict_twice")
+        )
         assert skipped(cached, node) > 0.4 * cached.report(node)["blocks"]
         assert cached.differs_by(sample()) < 1e-2
         assert sample((node, EAGER[node])).value.isfinite().all()
@@ -134,26 +157,37 @@ def test_tiles_windows_and_a_change_of_size_never_get_a_stale_tensor(comfy, node
 def test_auto_cache_stands_down_for_a_sampler_that_predicts_tile_by_tile(comfy):
     tiles = comfy.patch("tile", around="prediction")
     cached = comfy.sample("wan", tiles, ("AutoCache", {}), steps=8, shape=(1, 16, 1, 8, 16))
-    assert torch.equal(cached.value, comfy.sample("wan", tiles, steps=8, shape=(1, 16, 1, 8, 16)).value)
+    assert torch.equal(
+        cached.value, comfy.sample("wan", tiles, steps=8, shape=(1, 16, 1, 8, 16)).value
+    )
     assert "tiles" in cached.notices("AutoCache")
 
 
 def negative_stops(graph, positive, negative):
-    return positive, graph.add("ConditioningSetTimestepRange", conditioning=negative, start=0.0, end=0.5)
+    return positive, graph.add(
+        "ConditioningSetTimestepRange", conditioning=negative, start=0.0, end=0.5
+    )
 
 
 def prompt_changes(graph, positive, negative):
     later = graph.add("BlockstrideDemoPrompt", text="a blue house on snow at noon")
     spans = (positive, 0.0, 0.3), (later, 0.3, 1.0)
-    first, second = (graph.add("ConditioningSetTimestepRange", conditioning=c, start=a, end=b) for c, a, b in spans)
+    first, second = (
+        graph.add("ConditioningSetTimestepRange", conditioning=c, start=a, end=b)
+        for c, a, b in spans
+    )
     return graph.add("ConditioningCombine", conditioning_1=first, conditioning_2=second), negative
 
 
 def regions(graph, positive, negative):
     other = graph.add("BlockstrideDemoPrompt", text="a blue tree on snow at night")
     mask = graph.add("SolidMask", value=0.4, width=128, height=128)
-    masked = graph.add("ConditioningSetMask", conditioning=other, mask=mask, strength=1.0, set_cond_area="default")
-    return graph.add("ConditioningCombine", conditioning_1=positive, conditioning_2=masked), negative
+    masked = graph.add(
+        "ConditioningSetMask", conditioning=other, mask=mask, strength=1.0, set_cond_area="default"
+    )
+    return graph.add(
+        "ConditioningCombine", conditioning_1=positive, conditioning_2=masked
+    ), negative
 
 
 @each_cache
@@ -169,30 +203,45 @@ def test_no_conditioning_reads_anothers_state(comfy, node, conditioning):
 @pytest.mark.parametrize("patch", ["shuffle_sides", "keep_sides_batched"])
 def test_conditionings_may_come_in_either_order_or_in_one_batch(comfy, watch, node, patch):
     seen = watch()
-    assert_close_to_plain(lambda *steps: comfy.sample(DEMO, comfy.patch(patch), seen.model(), *steps, steps=24), node)
-    assert patch == "shuffle_sides" or {call["sides"] for call in seen.calls()} == {2}
+    assert_close_to_plain(
+        lambda *steps: comfy.sample(DEMO, comfy.patch(patch), seen.model(), *steps, steps=24), node
+    )
+    assert patch == "shuffle_sides" or {call["branches"] for call in seen.calls()} == {2}
 
 
 @each_cache
 def test_a_perturbed_third_pass_keeps_its_effect(comfy, node):
     layers = {"double_layers": "5", "single_layers": "", "scale": 2.0, "rescaling_scale": 0.0}
     guidance = "SkipLayerGuidanceDiT", layers | {"start_percent": 0.0, "end_percent": 1.0}
-    cached, plain = assert_close_to_plain(lambda *steps: comfy.sample(DEMO, guidance, *steps, steps=24), node)
+    cached, plain = assert_close_to_plain(
+        lambda *steps: comfy.sample(DEMO, guidance, *steps, steps=24), node
+    )
     assert cached.error(plain) < 0.5 * comfy.sample(DEMO, steps=24).error(plain)
 
 
 @each_cache
-@pytest.mark.parametrize(("name", "control"), [("flux", "controlnet"), ("vace", "vace"), ("wan", None)])
+@pytest.mark.parametrize(
+    ("name", "control"), [("flux", "controlnet"), ("vace", "vace"), ("wan", None)]
+)
 def test_controls_and_block_patches_count_once(comfy, node, name, control):
     """On an unchanged input the stand-in is the true value, so any double count or loss would show."""
-    settings = {"conditioning": control and getattr(comfy, control), "cfg": 1.0, "steps": 8 if "Auto" in node else 1}
-    patches = [comfy.patch("predict_twice"), *([] if control else [comfy.patch("mix_between_blocks")])]
+    settings = {
+        "conditioning": control and getattr(comfy, control),
+        "cfg": 1.0,
+        "steps": 8 if "Auto" in node else 1,
+    }
+    patches = [
+        comfy.patch("predict_twice"),
+        *([] if control else [comfy.patch("mix_between_blocks")]),
+    ]
     options = {"speedup": 2.0} if "Auto" in node else {"threshold": 0.01, "warmup_steps": 0}
     cached = comfy.sample(name, (node, options), *patches, **settings)
     plain = comfy.sample(name, *patches, **settings)
     assert skipped(cached, node) > 0
     if node == "AutoCache":  # whole predictions are forecast, with the control in them
-        assert cached.error(plain) < 0.5 * comfy.sample(name, **settings | {"conditioning": None}).error(plain)
+        assert cached.error(plain) < 0.5 * comfy.sample(
+            name, **settings | {"conditioning": None}
+        ).error(plain)
     else:
         assert cached.differs_by(plain) < 1e-4
 
@@ -209,7 +258,9 @@ def test_a_short_run_saves_work_or_says_why_not(comfy, node, name, steps):
 @pytest.mark.parametrize("earlier", EAGER)
 def test_of_two_of_our_caches_the_later_counts(comfy, node, earlier):
     run = comfy.sample("wan", (earlier, EAGER[earlier]), (node, EAGER[node] | MILD[node]), steps=8)
-    assert torch.equal(run.value, comfy.sample("wan", (node, EAGER[node] | MILD[node]), steps=8).value)
+    assert torch.equal(
+        run.value, comfy.sample("wan", (node, EAGER[node] | MILD[node]), steps=8).value
+    )
     assert run.report(earlier)["summary"] == "not used"
     assert f"the later counts: node Blockstride{node}" in run.notices(earlier)
 

@@ -10,11 +10,15 @@ from blockstride.testbed.miniatures import MINIATURES
 
 
 @pytest.mark.parametrize("name", [*MINIATURES, *every_comfy.OTHERS])
-def test_it_is_split_exactly_on_two_and_three_ranks(comfy, model_folder, products, expected_splits, name):
+def test_it_is_split_exactly_on_two_and_three_ranks(
+    comfy, model_folder, products, expected_splits, name
+):
     spec = MINIATURES.get(name) or every_comfy.miniature(name)
     if name not in MINIATURES:
         models.miniature(model_folder, name, spec)
-    kind = type(models.build(spec.host, spec.config, "cpu" if "ACE" in name else "meta").diffusion_model).__name__
+    kind = type(
+        models.build(spec.host, spec.config, "cpu" if "ACE" in name else "meta").diffusion_model
+    ).__name__
     scene = next((scene for scene in reversed(spec.scenes) if scene != "face"), None)
 
     def run(*steps):
@@ -25,10 +29,16 @@ def test_it_is_split_exactly_on_two_and_three_ranks(comfy, model_folder, product
         first = run(step := comfy.parallel(ranks, ulysses=ranks, records=False))
         assert first.differs_by(plain) < 1e-4 * plain.value.abs().max()
         pool = next(
-            one.POOL for path, one in sys.modules.items() if path.endswith("comfy.ranks.pool") and one.POOL.workers
+            one.POOL
+            for path, one in sys.modules.items()
+            if path.endswith("comfy.ranks.pool") and one.POOL.workers
         )
         again, share = products.largest_share(pool, lambda step=step: run(step), whole)
         report = again.report("ParallelConfig")
-        assert torch.equal(again.value, first.value) and share < 1 / ranks + 0.3 and not report["proved_blocks"]
+        assert (
+            torch.equal(again.value, first.value)
+            and share < 1 / ranks + 0.3
+            and not report["proved_blocks"]
+        )
         found = " and ".join(split for split, count in report["splits"].items() if count)
         assert (report["ulysses"], found) == (ranks, expected_splits["ComfyUI", kind])

@@ -77,9 +77,12 @@ def test_ranks_try_a_kernel_too_and_still_prove_their_split(comfy, install):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "why"), [(black, "NaN or infinite"), (noisy, "too far from"), (broken, "no kernel image")]
+    ("kernel", "why"),
+    [(black, "NaN or infinite"), (noisy, "too far from"), (broken, "no kernel image")],
 )
-def test_a_kernel_that_spoils_this_model_leaves_no_trace_in_the_picture(comfy, install, kernel, why):
+def test_a_kernel_that_spoils_this_model_leaves_no_trace_in_the_picture(
+    comfy, install, kernel, why
+):
     install(kernel)
     run = comfy.sample("wan", FAST)
     assert torch.equal(run.value, comfy.sample("wan").value)
@@ -115,11 +118,16 @@ def test_a_checkpoints_own_kernel_is_left_alone(comfy, install):
     named = comfy.patch("name_a_kernel")
     run = comfy.scene("flux3", None, named, FAST)
     assert torch.equal(run.value, comfy.scene("flux3", None, named).value)
-    assert "to keep the checkpoint's own attention kernel as it is" in run.report("Accelerate")["summary"]
+    assert (
+        "to keep the checkpoint's own attention kernel as it is"
+        in run.report("Accelerate")["summary"]
+    )
 
 
 @pytest.mark.parametrize(("gain", "frames"), [(2, 4), (0.5, 8)])
-def test_only_fast_takes_sparse_attention_and_only_where_it_is_faster(comfy, install, monkeypatch, gain, frames):
+def test_only_fast_takes_sparse_attention_and_only_where_it_is_faster(
+    comfy, install, monkeypatch, gain, frames
+):
     monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
     install.clock(gain)
     scene = CLIP | {"shape": (1, 16, frames, 32, 34)}
@@ -129,5 +137,7 @@ def test_only_fast_takes_sparse_attention_and_only_where_it_is_faster(comfy, ins
     fast = comfy.sample("wan", FAST, **scene)
     assert (fast.report("Accelerate")["parts"]["fast_attention"]["saved"] > 0.4) == (gain > 1)
     assert (
-        torch.equal(fast.value, close.value) == ("no faster on this device" in fast.notices("Accelerate")) == (gain < 1)
+        torch.equal(fast.value, close.value)
+        == ("no faster on this device" in fast.notices("Accelerate"))
+        == (gain < 1)
     )

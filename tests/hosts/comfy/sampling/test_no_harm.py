@@ -9,11 +9,11 @@ from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 from torch.overrides import TorchFunctionMode
 
-from blockstride.core.base.schedule import Schedule
 from blockstride.core.base.metrics import psnr
-from blockstride.core.session import run as runs
+from blockstride.core.base.schedule import Schedule
 from blockstride.core.optimizations import chunks
 from blockstride.core.optimizations.fast_attention import adaptive
+from blockstride.core.session import run as runs
 from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
 from blockstride.tools.editor import rules
@@ -50,12 +50,16 @@ class Touches(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("quality", QUALITIES)
-def test_with_nothing_to_gain_it_installs_nothing_and_looks_at_no_block(comfy, watch, monkeypatch, quality):
+def test_with_nothing_to_gain_it_installs_nothing_and_looks_at_no_block(
+    comfy, watch, monkeypatch, quality
+):
     seen, waits, looks = watch(), [], []
     logged = comfy.patch("log_wrappers", path=str(seen.path))
     plain = comfy.sample("wan", logged)
     monkeypatch.setattr(runs, "wait_for", waits.append)
-    monkeypatch.setattr("blockstride.core.patches.foreign.on", lambda module, *rest: looks.append(module) or ())
+    monkeypatch.setattr(
+        "blockstride.core.patches.foreign.on", lambda module, *rest: looks.append(module) or ()
+    )
     run = comfy.sample("wan", logged, accelerate(quality))
     assert torch.equal(run.value, plain.value)
     assert seen.calls()[-1]["wrappers"] == ["outer_sample"]
@@ -65,7 +69,9 @@ def test_with_nothing_to_gain_it_installs_nothing_and_looks_at_no_block(comfy, w
 
 def test_a_cache_alone_stays_outside_the_model(comfy, watch):
     seen = watch()
-    run = comfy.sample(DEMO, comfy.patch("log_wrappers", path=str(seen.path)), accelerate(), **CACHED)
+    run = comfy.sample(
+        DEMO, comfy.patch("log_wrappers", path=str(seen.path)), accelerate(), **CACHED
+    )
     assert run.report("Accelerate")["speedup"] > 1.3
     assert seen.calls()[-1]["wrappers"] == ["calc_cond_batch", "outer_sample", "predict_noise"]
 
@@ -73,7 +79,9 @@ def test_a_cache_alone_stays_outside_the_model(comfy, watch):
 @pytest.mark.parametrize("quality", QUALITIES)
 def test_one_device_reads_no_tensor_that_a_patch_holds(comfy, quality):
     with Touches("off_limits", "off_limits_alone") as touches:
-        comfy.sample("wan", comfy.patch("hold_another_model", paged=True), accelerate(quality), **CACHED)
+        comfy.sample(
+            "wan", comfy.patch("hold_another_model", paged=True), accelerate(quality), **CACHED
+        )
     assert touches.operations == []
 
 
@@ -86,7 +94,9 @@ def test_ranks_stand_aside_before_they_would_read_an_evicted_weight(comfy):
     assert torch.equal(run.value, comfy.sample("wan").value)
 
 
-@pytest.mark.parametrize("node", [accelerate("close"), accelerate("fast"), ("AutoCache", {"speedup": 2})], ids=str)
+@pytest.mark.parametrize(
+    "node", [accelerate("close"), accelerate("fast"), ("AutoCache", {"speedup": 2})], ids=str
+)
 def test_a_prediction_that_is_no_latent_passes_through(comfy, node):
     run = comfy.sample(DEMO, comfy.patch("predict_a_pair"), node, **CACHED)
     assert torch.equal(run.value, comfy.sample(DEMO, **CACHED).value)
@@ -94,20 +104,33 @@ def test_a_prediction_that_is_no_latent_passes_through(comfy, node):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_torchs_newer_switch_for_precision_is_read_and_reaches_the_ranks(comfy, watch, long_clips, ranks):
+def test_torchs_newer_switch_for_precision_is_read_and_reaches_the_ranks(
+    comfy, watch, long_clips, ranks
+):
     seen = watch()
     switch = comfy.patch("set_fp32_precision", path=str(seen.path))
-    run = comfy.sample("wan", switch, comfy.patch("pretend", **NO_ROOM), accelerate(), comfy.parallel(ranks), **CLIP)
+    run = comfy.sample(
+        "wan",
+        switch,
+        comfy.patch("pretend", **NO_ROOM),
+        accelerate(),
+        comfy.parallel(ranks),
+        **CLIP,
+    )
     assert run.report("Accelerate")["chunked_calls"] > 0
     assert {call["precision"] for call in seen.calls()} == {"tf32"}
     assert len({call["pid"] for call in seen.calls()}) == ranks
 
 
 @pytest.mark.parametrize("how", ["helper", "module", "forward"])
-def test_the_users_compile_stays_and_what_would_reach_into_it_gives_way(comfy, watch, slow_cpus, long_clips, how):
+def test_the_users_compile_stays_and_what_would_reach_into_it_gives_way(
+    comfy, watch, slow_cpus, long_clips, how
+):
     def sample(*steps):
         seen = watch()
-        run = comfy.sample("wan", comfy.patch("compile_a_part", how=how, path=str(seen.path)), *steps, **CLIP)
+        run = comfy.sample(
+            "wan", comfy.patch("compile_a_part", how=how, path=str(seen.path)), *steps, **CLIP
+        )
         return run, len(seen.calls())
 
     torch.compiler.reset()
@@ -116,12 +139,16 @@ def test_the_users_compile_stays_and_what_would_reach_into_it_gives_way(comfy, w
     assert calls_with_ours == graph_calls >= 3
     assert torch.equal(run.value, plain.value)
     report = run.report("Accelerate")
-    assert report["left_to_others"] == dict.fromkeys(["fast_attention", "chunks", "parallel"], "torch.compile")
+    assert report["left_to_others"] == dict.fromkeys(
+        ["fast_attention", "chunks", "parallel"], "torch.compile"
+    )
     assert "and the other GPUs to keep torch.compile as it is" in report["summary"]
 
 
 def test_another_workflows_compile_is_not_taken_for_this_ones(comfy, watch, slow_cpus):
-    comfy.sample("wan", comfy.patch("compile_a_part", how="module", path=str(watch().path)), steps=1)
+    comfy.sample(
+        "wan", comfy.patch("compile_a_part", how="module", path=str(watch().path)), steps=1
+    )
     run = comfy.sample("wan", accelerate("exact", "cpu,cpu"))
     assert run.report("Accelerate")["devices"] == ["cpu", "cpu"]
     assert run.differs_by(comfy.sample("wan")) < EXACT
@@ -136,32 +163,49 @@ def comfy_compiler(monkeypatch):
         model_prefetch.malloc_graph_begin(device)
 
     monkeypatch.setattr(model_prefetch, "malloc_graph_enabled", lambda device: True, raising=False)
-    monkeypatch.setattr(WanModel, "record", type(record)(record.__code__, vars(model_prefetch)), raising=False)
+    monkeypatch.setattr(
+        WanModel, "record", type(record)(record.__code__, vars(model_prefetch)), raising=False
+    )
 
 
 @pytest.mark.parametrize("node", [accelerate("exact"), ("AutoCache", {"speedup": 1})], ids=str)
-def test_chunks_give_way_to_comfyuis_compiler_and_say_so(comfy, watch, comfy_compiler, long_clips, node):
+def test_chunks_give_way_to_comfyuis_compiler_and_say_so(
+    comfy, watch, comfy_compiler, long_clips, node
+):
     seen = watch()
     logged = comfy.patch("log_the_compiler", path=str(seen.path))
     run = comfy.sample("wan", logged, comfy.patch("pretend", **NO_ROOM), node, **CLIP)
     assert {call["off"] for call in seen.calls()} == {False}
-    assert "did without working in chunks to keep ComfyUI's compiler as it is" in run.report(node[0])["summary"]
+    assert (
+        "did without working in chunks to keep ComfyUI's compiler as it is"
+        in run.report(node[0])["summary"]
+    )
 
 
 def test_beside_comfyuis_compiler_ranks_get_whole_calls_or_none(comfy, slow_cpus, comfy_compiler):
-    guided, unguided = (comfy.sample("wan", accelerate("exact", "cpu,cpu"), cfg=cfg) for cfg in (2.0, 1.0))
+    guided, unguided = (
+        comfy.sample("wan", accelerate("exact", "cpu,cpu"), cfg=cfg) for cfg in (2.0, 1.0)
+    )
     assert "together (CFG 2)" in guided.report("Accelerate")["summary"]
     assert unguided.report("Accelerate")["devices"] == []
     assert "to keep ComfyUI's compiler as it is" in unguided.report("Accelerate")["summary"]
 
 
-@pytest.mark.parametrize("theirs", ["another node's attention", "Attention Backend", "--use-split-cross-attention"])
+@pytest.mark.parametrize(
+    "theirs", ["another node's attention", "Attention Backend", "--use-split-cross-attention"]
+)
 def test_sparse_attention_gives_way_to_the_users_own(comfy, watch, monkeypatch, long_clips, theirs):
-    steps = {"another node's attention": [watch().step()], "Attention Backend": [("AttentionBackend", {})]}
+    steps = {
+        "another node's attention": [watch().step()],
+        "Attention Backend": [("AttentionBackend", {})],
+    }
     monkeypatch.setattr(args, "use_split_cross_attention", theirs not in steps)
     run = comfy.sample("wan", *steps.get(theirs, ()), accelerate("fast"), **CLIP)
     assert run.differs_by(comfy.sample("wan", **CLIP)) < EXACT
-    assert f"did without sparse attention to keep {theirs} as it is" in run.report("Accelerate")["summary"]
+    assert (
+        f"did without sparse attention to keep {theirs} as it is"
+        in run.report("Accelerate")["summary"]
+    )
 
 
 def test_a_patch_that_fails_when_a_step_is_skipped_gets_every_step_and_its_noise(comfy):
@@ -185,11 +229,21 @@ def test_a_run_that_it_cannot_describe_runs_as_usual(comfy):
 
 
 @pytest.mark.parametrize("devices", ["auto", "cpu,cpu"])
-@pytest.mark.parametrize(("cancel", "message"), [(False, "^KSampler: the planted fault$"), (True, "^interrupted$")])
+@pytest.mark.parametrize(
+    ("cancel", "message"), [(False, "^KSampler: the planted fault$"), (True, "^interrupted$")]
+)
 def test_the_users_own_error_and_a_cancel_come_through(comfy, slow_cpus, devices, cancel, message):
     with pytest.raises(Failed, match=message):
-        comfy.sample("wan", comfy.patch("stop_at", sigma=0.8, cancel=cancel), accelerate("close", devices), **CACHED)
-    assert comfy.sample("wan", accelerate("exact", "cpu,cpu")).report("Accelerate")["devices"] == ["cpu", "cpu"]
+        comfy.sample(
+            "wan",
+            comfy.patch("stop_at", sigma=0.8, cancel=cancel),
+            accelerate("close", devices),
+            **CACHED,
+        )
+    assert comfy.sample("wan", accelerate("exact", "cpu,cpu")).report("Accelerate")["devices"] == [
+        "cpu",
+        "cpu",
+    ]
 
 
 def test_a_pack_that_fails_at_the_sight_of_our_wrappers_runs_without_them(comfy):
@@ -208,10 +262,16 @@ def test_a_pack_may_deep_copy_the_options(comfy, slow_cpus, devices):
     assert psnr(run.value, comfy.sample(DEMO, copying, **CACHED).value) > 40
 
 
-@pytest.mark.parametrize(("how", "cause"), [("memory", "the planted shortage"), ("exit", "exited with code 3")])
-def test_when_its_ranks_fail_the_prompt_finishes_with_the_cache_and_the_next_waits(comfy, slow_cpus, how, cause):
+@pytest.mark.parametrize(
+    ("how", "cause"), [("memory", "the planted shortage"), ("exit", "exited with code 3")]
+)
+def test_when_its_ranks_fail_the_prompt_finishes_with_the_cache_and_the_next_waits(
+    comfy, slow_cpus, how, cause
+):
     alone = comfy.sample(DEMO, accelerate(), **CACHED)
-    run = comfy.sample(DEMO, comfy.patch("fail_on_ranks", how=how), accelerate("close", "cpu,cpu"), **CACHED)
+    run = comfy.sample(
+        DEMO, comfy.patch("fail_on_ranks", how=how), accelerate("close", "cpu,cpu"), **CACHED
+    )
     assert torch.equal(run.value, alone.value)
     assert psnr(run.value, comfy.sample(DEMO, **CACHED).value) < 100
     assert cause in run.notices("Accelerate")
@@ -235,7 +295,12 @@ def test_no_process_starts_for_a_run_that_is_too_short_to_pay_for_it(comfy, slow
     short = comfy.sample("wan", accelerate("exact", "cpu,cpu"), steps=2).report("Accelerate")
     assert (short["devices"], starts, short["notices"]) == ([], [], [])
     assert "a second GPU would not have been faster" in short["summary"]
-    assert comfy.sample("wan", accelerate("exact", "cpu,cpu"), steps=12).report("Accelerate")["devices"] == ["cpu"] * 2
+    assert (
+        comfy.sample("wan", accelerate("exact", "cpu,cpu"), steps=12).report("Accelerate")[
+            "devices"
+        ]
+        == ["cpu"] * 2
+    )
 
 
 def test_ranks_that_a_prompt_does_not_use_give_their_memory_back(comfy):
@@ -252,7 +317,9 @@ def test_ranks_that_a_prompt_does_not_use_give_their_memory_back(comfy):
 
 
 @pytest.mark.parametrize("sampler", ["euler_cfg_pp", "res_multistep_cfg_pp"])
-def test_the_negative_of_a_cfg_pp_sampler_gets_its_own_rank_at_a_cfg_of_1(comfy, slow_cpus, sampler):
+def test_the_negative_of_a_cfg_pp_sampler_gets_its_own_rank_at_a_cfg_of_1(
+    comfy, slow_cpus, sampler
+):
     scene = {"cfg": 1.0, "sampler_name": sampler}
     run = comfy.sample("wan", accelerate("exact", "cpu,cpu"), **scene)
     ranks = run.report("Accelerate")["parts"]["parallel"]
@@ -260,7 +327,9 @@ def test_the_negative_of_a_cfg_pp_sampler_gets_its_own_rank_at_a_cfg_of_1(comfy,
     assert run.differs_by(comfy.sample("wan", **scene)) < EXACT
 
 
-def test_a_newer_comfyuis_handles_and_writable_weights_stay_out_of_the_ranks_way(comfy, monkeypatch):
+def test_a_newer_comfyuis_handles_and_writable_weights_stay_out_of_the_ranks_way(
+    comfy, monkeypatch
+):
     @contextmanager
     def writable_models(self, conds, shape, options):
         loads.append(self)
@@ -277,20 +346,33 @@ def test_a_newer_comfyuis_handles_and_writable_weights_stay_out_of_the_ranks_way
 
 
 @pytest.mark.parametrize("pays", [False, True])
-def test_the_editors_parallel_vae_starts_ranks_only_for_a_decode_that_pays(comfy, slow_cpus, monkeypatch, pays):
+def test_the_editors_parallel_vae_starts_ranks_only_for_a_decode_that_pays(
+    comfy, slow_cpus, monkeypatch, pays
+):
     def decode(ours):
         graph = Graph()
         vae = graph.add("NarrowVAE", name="wan22")
         vae = graph.add(rules.VAE.id, vae=vae, **rules.VAE.widgets) if ours else vae
-        graph.add("RigSave", value=graph.add("VAEDecode", vae=vae, samples=graph.latent(1, 48, 1, 32, 32, scale=1.0)))
+        graph.add(
+            "RigSave",
+            value=graph.add(
+                "VAEDecode", vae=vae, samples=graph.latent(1, 48, 1, 32, 32, scale=1.0)
+            ),
+        )
         return comfy.run(graph)
 
     starts, start = [], slow_cpus.start
     monkeypatch.setattr(slow_cpus, "start", lambda *given: starts.append(given) or start(*given))
     monkeypatch.setattr("blockstride.hosts.comfy.ranks.pool.gpus", lambda: ["cpu", "cpu"])
-    monkeypatch.setattr("blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e6 if pays else 4e13, raising=False)
+    monkeypatch.setattr(
+        "blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e6 if pays else 4e13, raising=False
+    )
     run = decode(ours=True)
-    assert (bool(starts), len(run.report("VAE")["devices"]), run.notices("VAE")) == (pays, 2 * pays, "")
+    assert (bool(starts), len(run.report("VAE")["devices"]), run.notices("VAE")) == (
+        pays,
+        2 * pays,
+        "",
+    )
     assert run.differs_by(decode(ours=False)) < EXACT
 
 
@@ -300,7 +382,9 @@ def test_two_calls_that_only_an_option_tells_apart_are_not_forecast_from_each_ot
     assert torch.equal(run.value, comfy.sample(DEMO, editing, **CACHED).value)
 
 
-@pytest.mark.parametrize("habit", [("count_in_the_guider", "work_only_on_the_host"), ("refine_with_a_lora",)], ids=str)
+@pytest.mark.parametrize(
+    "habit", [("count_in_the_guider", "work_only_on_the_host"), ("refine_with_a_lora",)], ids=str
+)
 def test_a_second_attempt_starts_as_the_first_did(comfy, habit):
     steps = [comfy.patch(name) for name in habit]
     run = comfy.sample("wan", *steps, comfy.parallel(2), steps=4)

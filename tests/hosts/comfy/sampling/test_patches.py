@@ -52,16 +52,22 @@ def assert_exact(spread, plain):
 def test_a_patch_runs_on_ranks_and_a_rerun_gives_the_same_bits_without_a_proof(comfy, name):
     plain = comfy.sample("wan", comfy.patch(name), **SAMPLER)
     assert plain.differs_by(comfy.sample("wan", **SAMPLER)) > 100 * EXACT
-    first, again = (comfy.sample("wan", comfy.parallel(2), comfy.patch(name), **SAMPLER) for _ in range(2))
+    first, again = (
+        comfy.sample("wan", comfy.parallel(2), comfy.patch(name), **SAMPLER) for _ in range(2)
+    )
     assert splits(first) == KINDS[name]
     assert_exact(first, plain)
-    assert torch.equal(again.value, first.value) and not again.report("ParallelConfig")["proved_blocks"]
+    assert (
+        torch.equal(again.value, first.value)
+        and not again.report("ParallelConfig")["proved_blocks"]
+    )
     assert_exact(comfy.sample("wan", comfy.parallel(2), **SAMPLER), comfy.sample("wan", **SAMPLER))
 
 
 def test_comfyuis_cache_of_a_references_keys_runs_on_ranks(comfy):
     plain, spread = (
-        comfy.scene("flux2", "reference", ("FluxKVCache", {}), *more) for more in ([], [comfy.parallel(2)])
+        comfy.scene("flux2", "reference", ("FluxKVCache", {}), *more)
+        for more in ([], [comfy.parallel(2)])
     )
     assert_exact(spread, plain)
     assert splits(spread) and plain.differs_by(comfy.scene("flux2", "reference")) > 30 * EXACT
@@ -81,11 +87,17 @@ def test_a_patch_that_keeps_the_input_of_a_block_that_works_in_place_sees_it_cha
 
 
 @pytest.mark.parametrize("degrees", [{"cfg": 2}, {"tensor": 2}, {"ring": 3}], ids=str)
-@pytest.mark.parametrize("name", ["by_the_batch", "by_frames", "across_heads", "count_in_blocks", "skip_by_value"])
+@pytest.mark.parametrize(
+    "name", ["by_the_batch", "by_frames", "across_heads", "count_in_blocks", "skip_by_value"]
+)
 def test_it_does_so_on_other_axes(comfy, name, degrees):
-    spread = comfy.sample("wan", comfy.parallel(*degrees.values(), **degrees), comfy.patch(name), **SAMPLER)
+    spread = comfy.sample(
+        "wan", comfy.parallel(*degrees.values(), **degrees), comfy.patch(name), **SAMPLER
+    )
     assert_exact(spread, comfy.sample("wan", comfy.patch(name), **SAMPLER))
-    assert splits(spread) and ("ulysses took cfg's ranks" in spread.notices("ParallelConfig")) == ("cfg" in degrees)
+    assert splits(spread) and ("ulysses took cfg's ranks" in spread.notices("ParallelConfig")) == (
+        "cfg" in degrees
+    )
     assert ("replicated" in splits(spread)) or name != "across_heads" or "tensor" not in degrees
 
 
@@ -101,25 +113,42 @@ def test_it_does_so_on_other_axes(comfy, name, degrees):
 )
 def test_one_that_cannot_runs_in_one_process_and_its_node_is_named(comfy, name, degrees, cause):
     def run(*steps):
-        graph = comfy.workflow("wan", comfy.patch("nudge", size=0.1), *steps, comfy.patch(name), **SAMPLER)
-        return comfy.run(graph), [key for key, node in graph.nodes.items() if node["inputs"].get("name") == name]
+        graph = comfy.workflow(
+            "wan", comfy.patch("nudge", size=0.1), *steps, comfy.patch(name), **SAMPLER
+        )
+        return comfy.run(graph), [
+            key for key, node in graph.nodes.items() if node["inputs"].get("name") == name
+        ]
 
     comfy.sample("wan", comfy.parallel(2))
     ranks, (spread, (node,)) = comfy.ranks(), run(comfy.parallel(2, **degrees))
     assert torch.equal(spread.value, run()[0].value)
-    assert spread.report("ParallelConfig")["devices"] == [] and (comfy.ranks() == ranks or cause == "KeyError")
-    assert f"Patch (node {node})" in spread.notices("ParallelConfig") and cause in spread.notices("ParallelConfig")
+    assert spread.report("ParallelConfig")["devices"] == [] and (
+        comfy.ranks() == ranks or cause == "KeyError"
+    )
+    assert f"Patch (node {node})" in spread.notices("ParallelConfig") and cause in spread.notices(
+        "ParallelConfig"
+    )
 
 
 @pytest.mark.parametrize("model", ["wan", "kandinsky"])
 @pytest.mark.parametrize(
-    "step", [("DBCache", {"threshold": 1e-9}), ("DBPrune", {"threshold": 1e-9}), ("FastAttention", {})], ids=str
+    "step",
+    [("DBCache", {"threshold": 1e-9}), ("DBPrune", {"threshold": 1e-9}), ("FastAttention", {})],
+    ids=str,
 )
-def test_a_technique_that_saves_nothing_changes_nothing_that_a_patch_sees(comfy, watch, model, step):
+def test_a_technique_that_saves_nothing_changes_nothing_that_a_patch_sees(
+    comfy, watch, model, step
+):
     def run(*steps):
-        seen, patch = watch(), comfy.patch("by_the_batch" if model == "wan" else "override_by_the_batch")
+        seen, patch = (
+            watch(),
+            comfy.patch("by_the_batch" if model == "wan" else "override_by_the_batch"),
+        )
         steps = patch, comfy.patch("log_calls", path=str(seen.path)), *steps
-        return comfy.scene("wan_t2v" if model == "wan" else model, None, *steps, steps=3), seen.calls()
+        return comfy.scene(
+            "wan_t2v" if model == "wan" else model, None, *steps, steps=3
+        ), seen.calls()
 
     (plain, calls), (idle, seen) = run(), run(step)
     assert seen == calls and len(calls) == 3
@@ -140,7 +169,13 @@ def test_a_technique_that_saves_nothing_changes_nothing_that_a_patch_sees(comfy,
 def test_techniques_compose_with_the_lean_and_the_replicated_split(comfy, patch, step):
     def run(*steps):
         return comfy.sample(
-            "wan", *[comfy.patch(patch)] * bool(patch), step, *steps, steps=10, cfg=1.0, shape=(1, 16, 3, 18, 18)
+            "wan",
+            *[comfy.patch(patch)] * bool(patch),
+            step,
+            *steps,
+            steps=10,
+            cfg=1.0,
+            shape=(1, 16, 3, 18, 18),
         )
 
     here, spread = run(), run(comfy.parallel(2, ulysses=2, records=bool(patch)))
@@ -153,7 +188,9 @@ def test_techniques_compose_with_the_lean_and_the_replicated_split(comfy, patch,
     )
 
 
-def test_a_new_prompt_seed_size_or_lora_strength_needs_no_proof_and_the_proof_is_one_more_call(comfy, watch):
+def test_a_new_prompt_seed_size_or_lora_strength_needs_no_proof_and_the_proof_is_one_more_call(
+    comfy, watch
+):
     stored = comfy.server.base / "user/blockstride/proofs.json"
     stored.unlink(missing_ok=True)
 
@@ -161,7 +198,12 @@ def test_a_new_prompt_seed_size_or_lora_strength_needs_no_proof_and_the_proof_is
         seen = watch()
         seen.path = seen.path.rename(f"{seen.path}spares")
         report = comfy.sample(
-            "wan", comfy.lora(strength=strength), comfy.parallel(2), seen.layer("blocks.2.ffn.0"), steps=1, **sampler
+            "wan",
+            comfy.lora(strength=strength),
+            comfy.parallel(2),
+            seen.layer("blocks.2.ffn.0"),
+            steps=1,
+            **sampler,
         ).report("ParallelConfig")
         return report["proved_blocks"], seen.by_process("rows").total()
 

@@ -29,11 +29,21 @@ def test_bands_match_the_same_loop_in_one_process(comfy, watch, name, ranks, set
     scene = {"conditioning": {"flux": comfy.controlnet, "vace": comfy.vace}.get(name), "steps": 4}
     scene |= {"shape": (2, 16, 3, 8, 12)} if ranks == 4 else {}
     step, seen, whole = fused(comfy, ranks, **settings), watch(), watch()
-    loop = comfy.patch("band_loop", bands=step[1]["bands"], warmup=step[1]["warmup_steps"], text=7 * (name == "flux"))
-    spread, oracle = comfy.sample(name, step, seen.work(), **scene), comfy.sample(name, loop, **scene)
+    loop = comfy.patch(
+        "band_loop",
+        bands=step[1]["bands"],
+        warmup=step[1]["warmup_steps"],
+        text=7 * (name == "flux"),
+    )
+    spread, oracle = (
+        comfy.sample(name, step, seen.work(), **scene),
+        comfy.sample(name, loop, **scene),
+    )
     assert spread.differs_by(oracle) < EXACT, spread.notices("ParallelConfig")
     assert spread.differs_by(comfy.sample(name, whole.work(), **scene)) > 100 * EXACT
-    assert seen.by_process().total() < 1.3 * whole.by_process().total()  # the oracle does it all for each band
+    assert (
+        seen.by_process().total() < 1.3 * whole.by_process().total()
+    )  # the oracle does it all for each band
 
 
 @pytest.mark.parametrize("node", ["DBCache", "DBPrune"])

@@ -55,7 +55,11 @@ def test_close_gains_where_a_run_is_smooth_whatever_its_length_and_its_samplers_
 
 @pytest.mark.parametrize(
     ("scene", "work"),
-    [(Scene("flux", 28), 3.2), (Scene("flux", 20, cfg=4), 2), (Scene("flux", 20, cfg=4, kind="slg"), 1.5)],
+    [
+        (Scene("flux", 28), 3.2),
+        (Scene("flux", 20, cfg=4), 2),
+        (Scene("flux", 20, cfg=4, kind="slg"), 1.5),
+    ],
     ids=named,
 )
 def test_fast_comes_closer_than_fewer_steps(scene, work):

@@ -12,7 +12,15 @@ from blockstride.testbed.graph import Graph
 
 EXACT = 1e-4
 PROMPT = "a (red:1.4) house on (grass:0.6) at noon"
-T5 = {"d_model": 64, "d_kv": 16, "d_ff": 256, "num_heads": 6, "num_layers": 4, "vocab_size": 32128, "model_type": "t5"}
+T5 = {
+    "d_model": 64,
+    "d_kv": 16,
+    "d_ff": 256,
+    "num_heads": 6,
+    "num_layers": 4,
+    "vocab_size": 32128,
+    "model_type": "t5",
+}
 T5 |= {"dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True}
 LLAMA = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "vocab_size": 32128}
 LLAMA |= {"num_attention_heads": 6, "num_key_value_heads": 3}
@@ -30,28 +38,56 @@ ENCODERS = {
     "llama": {"model": "llama.Llama2", "config": LLAMA, "recipe": False},
     "mistral": {"model": "llama.Mistral3Small24B", "config": LLAMA, "layer": [1, 3]},
     "qwen2.5": {"model": "llama.Qwen25_3B", "config": LLAMA},
-    "qwen3": {"model": "llama.Qwen3_4B", "config": LLAMA | {"num_key_value_heads": 2}},  # fewer than three ranks
+    "qwen3": {
+        "model": "llama.Qwen3_4B",
+        "config": LLAMA | {"num_key_value_heads": 2},
+    },  # fewer than three ranks
     "qwen3.5": {"model": "qwen35.Qwen35", "config": LLAMA | QWEN_35},
     "gemma3": {"model": "llama.Gemma3_4B", "config": LLAMA, "layer": "all"},
     "gemma4": {"model": "gemma4.Gemma4_E4B", "config": GEMMA_4},
     "minimax": {"model": "minimax.MiniMaxQwen3VL", "config": LLAMA | {"vocab_size": 151936}},
 }
-LAYERS = {"t5": ("encoder.block.3.layer.0.SelfAttention.o", 64, 96), "qwen3": ("model.layers.0.mlp.up_proj", 192, 64)}
+LAYERS = {
+    "t5": ("encoder.block.3.layer.0.SelfAttention.o", 64, 96),
+    "qwen3": ("model.layers.0.mlp.up_proj", 192, 64),
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def loras(model_folder):
     for name, (layer, *shape) in LAYERS.items():
-        models.lora(model_folder / f"loras/{name}.safetensors", f"t5base.transformer.{layer}", *shape, "text_encoders")
+        models.lora(
+            model_folder / f"loras/{name}.safetensors",
+            f"t5base.transformer.{layer}",
+            *shape,
+            "text_encoders",
+        )
 
 
-def encode(comfy, name, ranks=0, before=None, after=None, text=PROMPT, picture=False, smallest_gb=0.0, **spec):
+def encode(
+    comfy,
+    name,
+    ranks=0,
+    before=None,
+    after=None,
+    text=PROMPT,
+    picture=False,
+    smallest_gb=0.0,
+    **spec,
+):
     graph = Graph()
-    clip = name(graph) if callable(name) else graph.add("RigEncoder", spec=json.dumps(ENCODERS[name] | spec))
+    clip = (
+        name(graph)
+        if callable(name)
+        else graph.add("RigEncoder", spec=json.dumps(ENCODERS[name] | spec))
+    )
     clip = before(graph, clip) if before else clip
     if ranks:
         clip = graph.add(
-            "BlockstrideTextEncoder", clip=clip, config=comfy.config(graph, ranks), smallest_gb=smallest_gb
+            "BlockstrideTextEncoder",
+            clip=clip,
+            config=comfy.config(graph, ranks),
+            smallest_gb=smallest_gb,
         )
     clip = after(graph, clip) if after else clip
     clip = graph.add("RigFresh", value=clip, nonce=uuid.uuid4().hex)
@@ -67,7 +103,13 @@ def lora(name, strength=1.0, kind="LoraLoader"):
     def add(graph, clip):
         strengths = {"strength_model": 0.0, "strength_clip": strength}
         return [
-            graph.add(kind, model=graph.model("wan"), clip=clip, lora_name=f"{name}.safetensors", **strengths)[0],
+            graph.add(
+                kind,
+                model=graph.model("wan"),
+                clip=clip,
+                lora_name=f"{name}.safetensors",
+                **strengths,
+            )[0],
             1,
         ]
 
@@ -112,19 +154,27 @@ def test_fp8_is_sliced(comfy):
 
 @pytest.mark.parametrize("by_layers", [False, True])
 def test_each_rank_does_half_the_work_and_the_host_none(comfy, watch, by_layers):
-    whole, seen, after = watch(), watch(), lora("t5", kind="LoraLoaderBypass") if by_layers else None
+    whole, seen, after = (
+        watch(),
+        watch(),
+        lora("t5", kind="LoraLoaderBypass") if by_layers else None,
+    )
     plain = encode(comfy, "t5", 0, whole.on, after, own=1 + by_layers)
     spread = encode(comfy, "t5", 2, seen.on, after, own=3 + by_layers)
     assert degrees(spread) == ((1, 2) if by_layers else (2, 1))
     assert spread.differs_by(plain) < EXACT
     assert comfy.server.process.pid not in seen.by_process()
-    assert [work / whole.by_process().total() for work in seen.by_process().values()] == pytest.approx([0.5] * 2, 0.1)
+    assert [
+        work / whole.by_process().total() for work in seen.by_process().values()
+    ] == pytest.approx([0.5] * 2, 0.1)
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_lora_counts_before_or_after_the_node(comfy, name):
     for place, strength in (("before", 1.0), ("after", 0.5)):
-        plain, spread = (encode(comfy, name, ranks, **{place: lora(name, strength)}) for ranks in (0, 2))
+        plain, spread = (
+            encode(comfy, name, ranks, **{place: lora(name, strength)}) for ranks in (0, 2)
+        )
         assert degrees(spread) == (2, 1)
         assert spread.differs_by(plain) < EXACT
         assert plain.differs_by(encode(comfy, name)) > 0.01
@@ -134,13 +184,22 @@ def test_a_lora_counts_before_or_after_the_node(comfy, name):
 @pytest.mark.parametrize("scheduled", [False, True])
 def test_a_hook_lora_counts_with_its_schedule(comfy, scheduled):
     def hook(graph, clip):
-        hooks = graph.add("CreateHookLora", lora_name="t5.safetensors", strength_model=0.0, strength_clip=1.0)
+        hooks = graph.add(
+            "CreateHookLora", lora_name="t5.safetensors", strength_model=0.0, strength_clip=1.0
+        )
         frames = graph.add("CreateHookKeyframe", strength_mult=1.0, start_percent=0.0)
-        frames = graph.add("CreateHookKeyframe", strength_mult=0.3, start_percent=0.5, prev_hook_kf=frames)
+        frames = graph.add(
+            "CreateHookKeyframe", strength_mult=0.3, start_percent=0.5, prev_hook_kf=frames
+        )
         hooks = graph.add("SetHookKeyframes", hooks=hooks, hook_kf=frames)
-        return graph.add("SetClipHooks", clip=clip, hooks=hooks, apply_to_conds=False, schedule_clip=scheduled)
+        return graph.add(
+            "SetClipHooks", clip=clip, hooks=hooks, apply_to_conds=False, schedule_clip=scheduled
+        )
 
-    plain, spread, without = (*(encode(comfy, "t5", ranks, after=hook) for ranks in (0, 2)), encode(comfy, "t5"))
+    plain, spread, without = (
+        *(encode(comfy, "t5", ranks, after=hook) for ranks in (0, 2)),
+        encode(comfy, "t5"),
+    )
     assert degrees(spread) == (2, 1)
     assert spread.differs_by(plain) < EXACT
     assert (plain.value[: len(without.value)] - without.value).abs().max() > 0.01
@@ -163,18 +222,29 @@ def test_a_small_encoder_stays_where_it_is_and_no_rank_starts_for_it(comfy):
     before = set(comfy.ranks())
     ours = encode(comfy, "t5", len(before) + 2, smallest_gb=2.0)
     assert set(comfy.ranks()) <= before
-    assert (ours.report("TextEncoder")["devices"], "smallest_gb is 2" in ours.notices("TextEncoder")) == ([], True)
+    assert (
+        ours.report("TextEncoder")["devices"],
+        "smallest_gb is 2" in ours.notices("TextEncoder"),
+    ) == ([], True)
     assert torch.equal(ours.value, encode(comfy, "t5").value)
 
 
 def test_the_real_t5_small_matches_transformers(comfy, model_folder):
     name, text = "google-t5/t5-small", "A red house stands on green grass at noon."
     (model_folder / "text_encoders").mkdir(exist_ok=True)
-    shutil.copy(hf_hub_download(name, "model.safetensors"), model_folder / "text_encoders/t5-small.safetensors")
+    shutil.copy(
+        hf_hub_download(name, "model.safetensors"),
+        model_folder / "text_encoders/t5-small.safetensors",
+    )
     reference = T5EncoderModel.from_pretrained(name)
     with torch.no_grad():
-        expected = reference(**AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")).last_hidden_state
-    sizes = {size: getattr(reference.config, size) for size in ("d_model", "d_ff", "num_heads", "num_layers")}
+        expected = reference(
+            **AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
+        ).last_hidden_state
+    sizes = {
+        size: getattr(reference.config, size)
+        for size in ("d_model", "d_ff", "num_heads", "num_layers")
+    }
 
     def load(graph):
         return graph.add("LoadT5", name="t5-small.safetensors", config=json.dumps(sizes))
@@ -194,8 +264,15 @@ def test_an_edit_of_the_loaded_encoder_reaches_ranks_that_have_it_already(comfy,
     def edit(graph, clip):
         return graph.add("Edit", value=clip, what=what)
 
-    own = {"model": "llama.Llama2", "config": LLAMA | {"rope_theta": 1e4 + len(what)}}  # no other test loads this one
+    own = {
+        "model": "llama.Llama2",
+        "config": LLAMA | {"rope_theta": 1e4 + len(what)},
+    }  # no other test loads this one
     before = encode(comfy, "qwen2.5", 2, **own)
     spread = encode(comfy, "qwen2.5", 2, before=edit, **own)
     assert degrees(spread) == (2, 1)
-    assert spread.differs_by(encode(comfy, "qwen2.5", before=edit, **own)) < EXACT < spread.differs_by(before) / 10
+    assert (
+        spread.differs_by(encode(comfy, "qwen2.5", before=edit, **own))
+        < EXACT
+        < spread.differs_by(before) / 10
+    )

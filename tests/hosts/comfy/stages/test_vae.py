@@ -44,14 +44,25 @@ def run(comfy, name, shape, kind, ranks=0, change=None, ours=None, **inputs):
     if ranks and kind == "BlockstrideVAEDecode":
         inputs["config"] = comfy.config(graph, ranks)
     elif ranks:
-        vae = graph.add("BlockstrideVAE", vae=vae, config=comfy.config(graph, ranks), **ours or {"mode": "exact"})
-    source = {"pixels": graph.pixels(*shape)} if "Encode" in kind else {"samples": graph.latent(*shape, scale=1.0)}
+        vae = graph.add(
+            "BlockstrideVAE",
+            vae=vae,
+            config=comfy.config(graph, ranks),
+            **ours or {"mode": "exact"},
+        )
+    source = (
+        {"pixels": graph.pixels(*shape)}
+        if "Encode" in kind
+        else {"samples": graph.latent(*shape, scale=1.0)}
+    )
     graph.add("RigSave", value=graph.add(kind, vae=vae, **source, **inputs))
     return comfy.run(graph)
 
 
 def unclipped(result):
-    return ((result.value > 0) & (result.value < 1)).float().mean() > 0.6  # clipping would hide errors
+    return (
+        (result.value > 0) & (result.value < 1)
+    ).float().mean() > 0.6  # clipping would hide errors
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -61,7 +72,9 @@ def test_bands_match_the_untiled_decode(comfy, name):
         shape = batch, channels, *[frames] * bool(video), rows, 3
         plain = run(comfy, name, shape, "VAEDecode")
         spread = run(comfy, name, shape, "BlockstrideVAEDecode", ranks, mode="exact")
-        assert spread.report("VAEDecode")["summary"].startswith(f"{ranks} exact bands"), spread.notices("VAEDecode")
+        assert spread.report("VAEDecode")["summary"].startswith(f"{ranks} exact bands"), (
+            spread.notices("VAEDecode")
+        )
         assert unclipped(plain)
         assert spread.differs_by(plain) < EXACT
 
@@ -72,7 +85,9 @@ def test_bands_match_the_untiled_encode_of_pixels_that_need_cropping(comfy, name
     for ranks, (frames, rows) in ((2, (1, 5)), (3, (2 * video + 3, 7))):
         shape = frames, rows * side + 3, 2 * side + 5
         spread = run(comfy, name, shape, "VAEEncode", ranks)
-        assert spread.report("VAE")["summary"].startswith(f"{ranks} exact bands"), spread.notices("VAE")
+        assert spread.report("VAE")["summary"].startswith(f"{ranks} exact bands"), spread.notices(
+            "VAE"
+        )
         assert spread.differs_by(run(comfy, name, shape, "VAEEncode")) < EXACT
 
 
@@ -108,19 +123,28 @@ def test_the_ranks_share_the_work_and_the_host_does_none(comfy, watch, name, kin
     assert len(work) == 2
     assert comfy.server.process.pid not in work
     assert work.total() == pytest.approx(total, 0.02)
-    assert inputs or name == "minimax" or max(work.values()) < 0.55 * total  # tiles go to whoever is idle
+    assert (
+        inputs or name == "minimax" or max(work.values()) < 0.55 * total
+    )  # tiles go to whoever is idle
 
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("flux2", (2, 128, 7, 5)), ("svd", (2, 4, 9, 9)), ("wan", (2, 16, 3, 11, 7)), ("ltx", (1, 128, 3, 6, 3))],
+    [
+        ("flux2", (2, 128, 7, 5)),
+        ("svd", (2, 4, 9, 9)),
+        ("wan", (2, 16, 3, 11, 7)),
+        ("ltx", (1, 128, 3, 6, 3)),
+    ],
 )
 def test_tiles_on_ranks_are_the_stock_tiled_decode(comfy, name, shape):
     tiles = LTX_TILES if name == "ltx" else TILES
     plain = run(comfy, name, shape, "VAEDecodeTiled", **tiles)
     for ranks in (1, 2, 3):
         spread = run(comfy, name, shape, "BlockstrideVAEDecode", ranks, mode="tiled", **tiles)
-        assert len(spread.report("VAEDecode")["devices"]) == ranks * (ranks > 1), spread.notices("VAEDecode")
+        assert len(spread.report("VAEDecode")["devices"]) == ranks * (ranks > 1), spread.notices(
+            "VAEDecode"
+        )
         assert spread.differs_by(plain) < 1e-5
     assert unclipped(plain)
     assert plain.differs_by(run(comfy, name, shape, "VAEDecode")) > 0.01
@@ -146,7 +170,10 @@ def test_tiled_encodes_go_to_the_ranks_whether_the_caller_or_the_mode_asks(comfy
 )
 def test_minimax_h3s_own_tiles_and_chunks_are_dealt_out(comfy, kind, shape, ranks, tiles):
     spread = run(comfy, "minimax", shape, kind, ranks, ours={"mode": "auto"})
-    assert (spread.report("VAE")["tiles"], len(spread.report("VAE")["devices"])) == (tiles, min(ranks, tiles))
+    assert (spread.report("VAE")["tiles"], len(spread.report("VAE")["devices"])) == (
+        tiles,
+        min(ranks, tiles),
+    )
     assert spread.differs_by(run(comfy, "minimax", shape, kind)) < EXACT
 
 
@@ -167,7 +194,9 @@ def test_a_latent_with_too_few_rows_uses_fewer_ranks(comfy):
         ("wan", (1, 16, 2, 8, 8), 2, "tiled", "only one tile"),
     ],
 )
-def test_what_would_not_gain_gets_the_stock_decode_and_a_notice(comfy, name, shape, ranks, mode, notice):
+def test_what_would_not_gain_gets_the_stock_decode_and_a_notice(
+    comfy, name, shape, ranks, mode, notice
+):
     ours = run(comfy, name, shape, "BlockstrideVAEDecode", ranks, mode=mode)
     assert torch.equal(ours.value, run(comfy, name, shape, "VAEDecode").value)
     assert notice in ours.notices("VAEDecode")
@@ -183,10 +212,22 @@ def test_what_would_not_gain_gets_the_stock_decode_and_a_notice(comfy, name, sha
 )
 def test_auto_is_exact_where_that_fits_and_tiled_where_not(comfy, change, notice):
     shape, tiles = (1, 48, 1, 32, 32), TILES | {"tile_size": 192, "overlap": 32}
-    ours = run(comfy, "wan22", shape, "BlockstrideVAEDecode", 2, lambda *link: comfy.alter(*link, *change), **tiles)
+    ours = run(
+        comfy,
+        "wan22",
+        shape,
+        "BlockstrideVAEDecode",
+        2,
+        lambda *link: comfy.alter(*link, *change),
+        **tiles,
+    )
     assert len(ours.report("VAEDecode")["devices"]) == 2
     assert notice in ours.notices("VAEDecode") if notice else not ours.notices("VAEDecode")
-    plain = run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles) if notice else run(comfy, "wan22", shape, "VAEDecode")
+    plain = (
+        run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles)
+        if notice
+        else run(comfy, "wan22", shape, "VAEDecode")
+    )
     assert ours.differs_by(plain) < EXACT
 
 
@@ -211,33 +252,52 @@ def test_exact_starts_no_band_that_would_not_fit(comfy):
 @pytest.mark.parametrize("fits", [True, False])
 def test_an_unknown_vae_gets_tiles_from_auto_only_if_it_would_not_fit(comfy, fits):
     def unknown(graph, vae):
-        return comfy.alter(graph, comfy.alter(graph, vae, "disguise"), "estimate", 1 if fits else 2**27)
+        return comfy.alter(
+            graph, comfy.alter(graph, vae, "disguise"), "estimate", 1 if fits else 2**27
+        )
 
     shape, tiles = (1, 48, 1, 32, 32), TILES | {"tile_size": 192, "overlap": 32}
     ours = run(comfy, "wan22", shape, "BlockstrideVAEDecode", 2, unknown, **tiles)
-    stock = run(comfy, "wan22", shape, "VAEDecode") if fits else run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles)
+    stock = (
+        run(comfy, "wan22", shape, "VAEDecode")
+        if fits
+        else run(comfy, "wan22", shape, "VAEDecodeTiled", **tiles)
+    )
     assert ("so tiles took over" in ours.notices("VAEDecode")) != fits
     assert ours.differs_by(stock) < EXACT
 
 
 def test_large_frames_return_in_pieces_while_a_progress_bar_runs(comfy):
     graph, shape = Graph(), (1, 48, 2, 48, 48)  # two of its frames make a piece
-    inputs = {"vae": load(graph, "wan22"), "config": comfy.config(graph, 2), "samples": graph.latent(*shape, scale=1.0)}
+    inputs = {
+        "vae": load(graph, "wan22"),
+        "config": comfy.config(graph, 2),
+        "samples": graph.latent(*shape, scale=1.0),
+    }
     graph.add("RigSave", value=graph.add("BlockstrideVAEDecode", **inputs))
 
     async def listen():
         progress = []
-        async with aiohttp.ClientSession() as session, session.ws_connect(f"{comfy.server.url}/ws?clientId=me") as ws:
+        async with (
+            aiohttp.ClientSession() as session,
+            session.ws_connect(f"{comfy.server.url}/ws?clientId=me") as ws,
+        ):
             prompt = comfy.server.submit(graph.nodes, "me")
             while True:
                 data = (await ws.receive(timeout=120)).data
                 if isinstance(data, str) and (message := json.loads(data))["type"] == "progress":
                     progress.append(message["data"]["value"])
-                elif isinstance(data, str) and message["type"] in ("execution_success", "execution_error"):
+                elif isinstance(data, str) and message["type"] in (
+                    "execution_success",
+                    "execution_error",
+                ):
                     return progress, comfy.server.wait(prompt).outputs["RigSave"]["saved"][0]
 
     progress, saved = asyncio.run(listen())
-    assert progress in ([1, 3, 5], [1, 5])  # ComfyUI leaves out an update that follows another at once
+    assert progress in (
+        [1, 3, 5],
+        [1, 5],
+    )  # ComfyUI leaves out an update that follows another at once
     assert (torch.load(saved) - run(comfy, "wan22", shape, "VAEDecode").value).abs().max() < EXACT
 
 
@@ -255,7 +315,12 @@ def test_a_decoder_that_has_learnt_to_change_its_frames_is_not_streamed(comfy):
 @pytest.mark.parametrize("mode", ["exact", "tiled"])
 def test_the_picture_of_a_latent_with_sound_is_decoded(comfy, mode):
     graph, shape = Graph(), (1, 128, 2, 6, 3)
-    inputs = {"vae": load(graph, "ltx"), "config": comfy.config(graph, 2), "mode": mode, **LTX_TILES}
+    inputs = {
+        "vae": load(graph, "ltx"),
+        "config": comfy.config(graph, 2),
+        "mode": mode,
+        **LTX_TILES,
+    }
     samples = graph.add("WithSound", samples=graph.latent(*shape, scale=1.0))
     graph.add("RigSave", value=graph.add("BlockstrideVAEDecode", samples=samples, **inputs))
     plain = (
@@ -278,15 +343,28 @@ def test_a_node_that_encodes_inside_uses_the_ranks_and_the_users_vae_does_not(co
     def make(ours):
         graph = Graph()
         stock = vae = graph.vae("wan")
-        vae = graph.add("BlockstrideVAE", vae=vae, config=comfy.config(graph, 2), mode="exact") if ours else vae
+        vae = (
+            graph.add("BlockstrideVAE", vae=vae, config=comfy.config(graph, 2), mode="exact")
+            if ours
+            else vae
+        )
         texts = {"positive": graph.text(0, 7, 16), "negative": graph.text(1, 7, 16)}
-        size = {"width": 48, "height": 80, "length": 9, "batch_size": 1, "start_image": graph.pixels(1, 80, 48)}
+        size = {
+            "width": 48,
+            "height": 80,
+            "length": 9,
+            "batch_size": 1,
+            "start_image": graph.pixels(1, 80, 48),
+        }
         graph.add("RigSave", value=graph.add("WanImageToVideo", vae=vae, **texts, **size))
-        graph.add("RigSave", value=graph.add("VAEEncode", vae=stock, pixels=graph.pixels(1, 80, 48)))
+        graph.add(
+            "RigSave", value=graph.add("VAEEncode", vae=stock, pixels=graph.pixels(1, 80, 48))
+        )
         return comfy.run(graph)
 
     spread = make(True)
-    assert [(one["call"], len(one["devices"])) for one in spread.outputs["BlockstrideVAE"]["blockstride"]] == [
-        ("encode", 2)
-    ]
+    assert [
+        (one["call"], len(one["devices"]))
+        for one in spread.outputs["BlockstrideVAE"]["blockstride"]
+    ] == [("encode", 2)]
     assert spread.differs_by(make(False)) < EXACT

@@ -22,7 +22,9 @@ def tuning(comfy, *steps, name=DEMO, **inputs):
 
 
 def planned(comfy, plan, *steps, name=DEMO, **sampler):
-    return comfy.sample(name, lambda graph: ("AutoCache", {"plan": plan(graph)}), *steps, **RUN | sampler)
+    return comfy.sample(
+        name, lambda graph: ("AutoCache", {"plan": plan(graph)}), *steps, **RUN | sampler
+    )
 
 
 def loader(name):
@@ -43,13 +45,19 @@ def test_the_plan_does_what_the_node_reported_and_is_no_worse_than_auto_cache(co
     report, seen, whole = tuned.report("TuneCache"), watch(), watch()
     plain = comfy.sample(DEMO, whole.model(), **RUN)
     run = planned(comfy, lambda graph: report["plan"], seen.model())
-    assert [whole.calls().index(call) for call in seen.calls()] == json.loads(report["plan"])["computed"]
+    assert [whole.calls().index(call) for call in seen.calls()] == json.loads(report["plan"])[
+        "computed"
+    ]
     assert 28 / len(seen.calls()) == report["speedup"] == 28 / 9
     assert psnr(run.value, plain.value) == pytest.approx(report["psnr"], abs=0.01)
     assert run.notices("AutoCache") == ""
-    assert run.error(plain) <= comfy.sample(DEMO, ("AutoCache", {"speedup": 3.12}), **RUN).error(plain)
+    assert run.error(plain) <= comfy.sample(DEMO, ("AutoCache", {"speedup": 3.12}), **RUN).error(
+        plain
+    )
     fewer = dict(report["curve"]["fewer steps"])[28 / 9]
-    assert psnr(comfy.sample(DEMO, **RUN | {"steps": 9}).value, plain.value) == pytest.approx(fewer, abs=0.01)
+    assert psnr(comfy.sample(DEMO, **RUN | {"steps": 9}).value, plain.value) == pytest.approx(
+        fewer, abs=0.01
+    )
 
 
 def test_the_curve_is_drawn_with_both_lines(tuned):
@@ -60,7 +68,10 @@ def test_the_curve_is_drawn_with_both_lines(tuned):
 
 
 def test_a_psnr_floor_gives_the_fastest_plan_that_keeps_it(comfy):
-    low, high = (comfy.run(tuning(comfy, psnr_floor=floor, steps=16)).report("TuneCache") for floor in (35.0, 55.0))
+    low, high = (
+        comfy.run(tuning(comfy, psnr_floor=floor, steps=16)).report("TuneCache")
+        for floor in (35.0, 55.0)
+    )
     assert 1 < high["speedup"] < low["speedup"]
     assert min(low["psnr"] - 35, high["psnr"] - 55) >= 0
     none = comfy.run(tuning(comfy, name="wan", psnr_floor=99.0, steps=6))
@@ -68,15 +79,21 @@ def test_a_psnr_floor_gives_the_fastest_plan_that_keeps_it(comfy):
     assert "Lower psnr_floor" in none.notices("TuneCache")
 
 
-def test_a_saved_plan_loads_by_its_name_as_typed_and_is_read_again_when_it_changes(comfy, tuned, folder):
+def test_a_saved_plan_loads_by_its_name_as_typed_and_is_read_again_when_it_changes(
+    comfy, tuned, folder
+):
     report = tuned.report("TuneCache")
     assert (folder / report["file"]).read_text() == report["plan"]
     assert report["file"] == "My plan.json"
     pasted = planned(comfy, lambda graph: report["plan"])
     assert torch.equal(planned(comfy, loader(" my PLAN")).value, pasted.value)
     for computed, encoding in (([0, 9, 18, 27], "utf-16"), ([0, 7, 14, 21, 27], "utf-8-sig")):
-        (folder / "edited.json").write_text(json.dumps(json.loads(report["plan"]) | {"computed": computed}), encoding)
-        assert planned(comfy, loader("edited.json")).report("AutoCache")["computed_calls"] == len(computed)
+        (folder / "edited.json").write_text(
+            json.dumps(json.loads(report["plan"]) | {"computed": computed}), encoding
+        )
+        assert planned(comfy, loader("edited.json")).report("AutoCache")["computed_calls"] == len(
+            computed
+        )
 
 
 def test_a_saved_plans_name_may_be_typed_in_place_of_the_plan(comfy, tuned):
@@ -87,12 +104,17 @@ def test_a_saved_plans_name_may_be_typed_in_place_of_the_plan(comfy, tuned):
 
 def test_saving_never_overwrites_another_plan(comfy, folder):
     (folder / "taken.json").write_text("precious")
-    names = [comfy.run(tuning(comfy, steps=5, save_as="taken")).report("TuneCache")["file"] for _ in range(2)]
+    names = [
+        comfy.run(tuning(comfy, steps=5, save_as="taken")).report("TuneCache")["file"]
+        for _ in range(2)
+    ]
     assert names == ["taken (2).json"] * 2
     assert (folder / "taken.json").read_text() == "precious"
 
 
-@pytest.mark.parametrize("name", ["../outside", "..\\outside", "sub/plan", "C:plan", "..", "NUL", "x" * 101])
+@pytest.mark.parametrize(
+    "name", ["../outside", "..\\outside", "sub/plan", "C:plan", "..", "NUL", "x" * 101]
+)
 def test_a_plan_is_written_only_in_its_folder(comfy, watch, name):
     seen = watch()
     with pytest.raises(Failed, match="can't name a plan"):
@@ -116,9 +138,13 @@ def test_a_plan_is_read_only_in_its_folder(comfy, tuned, folder):
         ("trained_flux", {}, 14, "not used, because it is for WAN21_T2V with 12 blocks"),
     ],
 )
-def test_on_another_run_a_plan_adapts_or_says_why_not(comfy, watch, tuned, name, sampler, computed, notice):
+def test_on_another_run_a_plan_adapts_or_says_why_not(
+    comfy, watch, tuned, name, sampler, computed, notice
+):
     seen = watch()
-    run = planned(comfy, lambda graph: tuned.report("TuneCache")["plan"], seen.model(), name=name, **sampler)
+    run = planned(
+        comfy, lambda graph: tuned.report("TuneCache")["plan"], seen.model(), name=name, **sampler
+    )
     assert len(seen.calls()) == computed or (name != DEMO and len(seen.calls()) == computed + 1)
     assert notice in run.notices("AutoCache")
 
@@ -128,7 +154,9 @@ def test_it_takes_a_custom_sampler_and_sigmas_and_sets_an_earlier_cache_aside(co
     graph = tuning(comfy, ("DBCache", {"threshold": 9.0}))
     inputs = graph.nodes["BlockstrideTuneCache"]["inputs"]
     inputs["sampler"] = graph.add("KSamplerSelect", sampler_name=sampler)
-    inputs["sigmas"] = graph.add("ManualSigmas", sigmas="1, .99375, .9875, .98125, .975, .909375, .725, .421875, 0")
+    inputs["sigmas"] = graph.add(
+        "ManualSigmas", sigmas="1, .99375, .9875, .98125, .975, .909375, .725, .421875, 0"
+    )
     run = comfy.run(graph)
     assert json.loads(run.report("TuneCache")["plan"])["sigmas"][5] == pytest.approx(0.909375)
     assert (run.report("TuneCache")["speedup"], "BlockstrideDBCache" in run.outputs) == (2, False)
@@ -139,10 +167,15 @@ def test_it_tunes_a_model_of_video_and_audio(comfy):
     graph = tuning(comfy, name="minimax", steps=8)
     setting = json.dumps({"latent": [(1, 24, 2, 6, 10), (1, 32, 2, 5)], "text": 16})
     node, _ = graph.add("Scene", setting=setting, nonce="")
-    graph.nodes["BlockstrideTuneCache"]["inputs"] |= {"positive": [node, 0], "latent_image": [node, 2]}
+    graph.nodes["BlockstrideTuneCache"]["inputs"] |= {
+        "positive": [node, 0],
+        "latent_image": [node, 2],
+    }
     report = comfy.run(graph).report("TuneCache")
     plain, planned = (
-        comfy.scene("minimax", None, *steps, steps=8, cfg=1.0).value.split([24 * 2 * 6 * 10, 32 * 2 * 5])
+        comfy.scene("minimax", None, *steps, steps=8, cfg=1.0).value.split(
+            [24 * 2 * 6 * 10, 32 * 2 * 5]
+        )
         for steps in ([], [("AutoCache", {"plan": report["plan"]})])
     )
     scores = [psnr(ours[None], theirs[None]) for ours, theirs in zip(planned, plain, strict=True)]
@@ -150,7 +183,9 @@ def test_it_tunes_a_model_of_video_and_audio(comfy):
     assert max(scores) > min(scores) + 1
 
 
-@pytest.mark.parametrize(("inputs", "message"), [({"steps": 3}, "four steps or more"), ({"cfg": 4.0}, "a negative")])
+@pytest.mark.parametrize(
+    ("inputs", "message"), [({"steps": 3}, "four steps or more"), ({"cfg": 4.0}, "a negative")]
+)
 def test_what_cannot_be_tuned_is_refused(comfy, inputs, message):
     with pytest.raises(Failed, match=message):
         comfy.run(tuning(comfy, **inputs))
@@ -158,7 +193,9 @@ def test_what_cannot_be_tuned_is_refused(comfy, inputs, message):
 
 def test_cancel_stops_it_and_saves_nothing(comfy, folder, tmp_path):
     started = tmp_path / "started"
-    prompt = comfy.server.submit(tuning(comfy, comfy.patch("dawdle", path=str(started)), save_as="cancelled").nodes)
+    prompt = comfy.server.submit(
+        tuning(comfy, comfy.patch("dawdle", path=str(started)), save_as="cancelled").nodes
+    )
     deadline = time.monotonic() + 60
     while not started.exists() and time.monotonic() < deadline:
         time.sleep(0.05)

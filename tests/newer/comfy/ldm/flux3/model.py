@@ -15,8 +15,13 @@ class Block(nn.Module):
 
     def forward(self, x, spans, pe, transformer_options={}):  # noqa: B006
         q, k, v = self.qkv(normed(x)).chunk(3, -1)
-        given = {"transformer_options": transformer_options, "preferred_attention": self.comfy_attention}
-        change = self.attn_out(optimized_attention(q * pe[..., 0], k * pe[..., 0], v, self.num_heads, **given))
+        given = {
+            "transformer_options": transformer_options,
+            "preferred_attention": self.comfy_attention,
+        }
+        change = self.attn_out(
+            optimized_attention(q * pe[..., 0], k * pe[..., 0], v, self.num_heads, **given)
+        )
         change += self.mlp_out(gated(self.mlp_in(normed(x))))
         for start, stop, gate in spans:
             x[:, start:stop] += change[:, start:stop] * gate
@@ -52,13 +57,24 @@ class Flux3(nn.Module):
         references = ref_latents and self._early(self.content_mode_blocks["image_cond"], references)
         return self._early(self.txt_mode_blocks, self.txt_in(context)), references
 
-    def forward(self, x, timestep, context, txt_states=None, ref_states=None, transformer_options={}, **kwargs):  # noqa: B006
+    def forward(
+        self,
+        x,
+        timestep,
+        context,
+        txt_states=None,
+        ref_states=None,
+        transformer_options={},  # noqa: B006
+        **kwargs,
+    ):
         gate, size = self.time_in(of_time(timestep)), x.shape[2:].numel()
         if self.flow_map:
             later = transformer_options["sample_sigmas"]
             gate = gate * (1 + later[(later == timestep[0]).nonzero().item() + 1])
             txt_states, ref_states = self.preprocess_conds(context)
-        picture = self._early(self.content_mode_blocks["image"], self.img_in(tokens_of(x)), gate, transformer_options)
+        picture = self._early(
+            self.content_mode_blocks["image"], self.img_in(tokens_of(x)), gate, transformer_options
+        )
         stream = torch.cat([one for one in (picture, ref_states, txt_states) if one is not None], 1)
         spans, pe = [(0, size, gate), (size, stream.shape[1], 0.5)], places(stream.shape[1], x)
         for transformer_options["block_index"], block in enumerate(self.single_blocks):

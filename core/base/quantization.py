@@ -1,0 +1,26 @@
+"""Questions about quantised weights, and the one place that names their private attributes."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def stored_data(weight: Tensor) -> Tensor:
+    """Return the tensor that holds a weight's numbers, which is the weight unless it is quantised."""
+    data: Tensor = getattr(weight, "_qdata", weight)
+    return data
+
+
+def quantization_params(weight: Tensor) -> Any:
+    """Return a quantised weight's scales and settings, or None for a plain weight."""
+    return getattr(weight, "_params", None)
+
+
+def quantization_layout(weight: Tensor) -> str | None:
+    """Return the name of a quantised weight's layout, or None for a plain weight."""
+    return getattr(weight, "_layout_cls", None)
+
+
+def quantization_format(layer: nn.Module) -> str | None:
+    """Return the format that a layer was loaded in, such as `nvfp4`, or None for a plain layer."""
+    return getattr(layer, "quant_format", None)
