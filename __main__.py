@@ -26,24 +26,25 @@ from .tools.editor.graph import NotAWorkflow
 
 
 def _accelerate(options: argparse.Namespace) -> None:
-    edit = (
-        rules.remove
-        if options.remove
-        else partial(rules.accelerate, cache=not options.no_cache, quality=options.quality)
-    )
+    edit: Callable[..., rules.Changes] = rules.remove
+    if not options.remove:
+        edit = partial(rules.accelerate, cache=not options.no_cache, quality=options.quality)
     try:
         changes = files.edit_file(options.workflow, options.output, edit)
     except NotAWorkflow as error:
         raise ValueError(f"{options.workflow} can't be read as a workflow: {error}.") from None
     lines = []
     for title, items in (("Changed:", changes.changed), ("Left alone:", changes.left)):
-        lines += [title, *(f"  {item}" for item in items)] if items else []
-    lines += (
-        [changes.advice + " --no-cache leaves the cache out." * changes.cached]
-        if changes.advice
-        else []
-    )
-    print(*lines, sep="\n", file=sys.stdout if options.output.is_file() else sys.stderr)
+        if items:
+            lines.append(title)
+            lines.extend(f"  {item}" for item in items)
+    if changes.advice and changes.cached:
+        lines.append(f"{changes.advice} --no-cache leaves the cache out.")
+    elif changes.advice:
+        lines.append(changes.advice)
+    # The workflow itself may have gone to the standard output.
+    stream = sys.stdout if options.output.is_file() else sys.stderr
+    print("\n".join(lines), file=stream)
 
 
 def _doctor(options: argparse.Namespace) -> None:
@@ -57,27 +58,28 @@ def _install(options: argparse.Namespace) -> None:
     print(f"The loader is in {write_loader.install(options.comfyui)}. Restart ComfyUI.")
     if not importlib.util.find_spec("torch"):
         print(
-            "This Python has no torch, so it is not ComfyUI's. That one needs the package cloudpickle."
+            "This Python has no torch, so it is not ComfyUI's. That one needs the package "
+            "cloudpickle."
         )
 
 
 def _worker(options: argparse.Namespace) -> None:
     logging.basicConfig(level=logging.INFO, format="Blockstride: %(message)s")
-    root, host = find_comfyui(options.comfyui), settings.Address.parse(options.host, "the host")
-    (device, *others) = parse_devices(f"{options.name}/{options.device}") or ()
-    if others:
+    root = find_comfyui(options.comfyui)
+    host = settings.Address.parse(options.host, "the host")
+    device, *more_devices = parse_devices(f"{options.name}/{options.device}") or ()
+    if more_devices:
         raise ValueError(
             "--device takes one device. For several, start one process for each with torchrun."
         )
-    folders = [
-        Path(path).resolve()
-        for path in (options.base_directory or root, *options.extra_model_paths_config)
-    ]
-    if missing := next((path for path in folders if not path.exists()), None):
-        raise ValueError(f"{missing} does not exist.")
+    typed_paths = [options.base_directory or root, *options.extra_model_paths_config]
+    model_paths = [Path(path).resolve() for path in typed_paths]
+    for path in model_paths:
+        if not path.exists():
+            raise ValueError(f"{path} does not exist.")
+    local_settings = {"root": str(root), "folders": list(map(str, model_paths))}
     try:
-        own = {"root": str(root), "folders": list(map(str, folders))}
-        agent.requirements(host, settings.secret(), device, versions(root), own)
+        agent.requirements(host, settings.secret(), device, versions(root), local_settings)
     except Refused as refusal:
         raise ValueError(f"{device} can't join {host}, because {refusal}.") from None
 
@@ -85,18 +87,22 @@ def _worker(options: argparse.Namespace) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="blockstride", description="Blockstride's commands.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    comfyui = "its folder here; by default COMFYUI_PATH, or the one that holds this pack"
+    comfyui_help = "its folder here; by default COMFYUI_PATH, or the one that holds this pack"
 
     def command(
         function: Callable[[argparse.Namespace], None], about: str
     ) -> argparse.ArgumentParser:
-        one = commands.add_parser(function.__name__.lstrip("_"), help=about, description=about)
-        one.set_defaults(command=function)
-        return one
+        name = function.__name__.lstrip("_")
+        subparser = commands.add_parser(name, help=about, description=about)
+        subparser.set_defaults(command=function)
+        return subparser
 
     edit = command(
         _accelerate,
-        "Put Accelerate before each sampler of a workflow, and Parallel VAE before its VAE's users.",
+        (
+            "Put Accelerate before each sampler of a workflow, and Parallel VAE before its VAE's "
+            "users."
+        ),
     )
     edit.add_argument(
         "workflow",
@@ -112,14 +118,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OUT",
         help="JSON, or a PNG if IN is one",
     )
-    ways = edit.add_mutually_exclusive_group()
-    ways.add_argument(
+    modes = edit.add_mutually_exclusive_group()
+    modes.add_argument(
         "--quality", choices=("exact", "close", "fast"), default="close", help="as on the node"
     )
-    ways.add_argument(
+    modes.add_argument(
         "--no-cache", action="store_true", help="add only what leaves the picture as it is"
     )
-    ways.add_argument("--remove", action="store_true", help="take out what this command has added")
+    modes.add_argument("--remove", action="store_true", help="take out what this command has added")
 
     doctor = command(
         _doctor, "List versions, devices and links, and test that two ranks match one."
@@ -134,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--cfg", type=float, default=1.0, help="for the model; above 1, CFG parallel is timed too"
     )
-    doctor.add_argument("--comfyui", help=comfyui)
+    doctor.add_argument("--comfyui", help=comfyui_help)
 
     install = command(
         _install, "Let a ComfyUI load this copy, by a small folder in its custom_nodes."
@@ -143,7 +149,10 @@ def _parser() -> argparse.ArgumentParser:
         "comfyui", metavar="COMFYUI_DIR", help="the folder that holds custom_nodes"
     )
 
-    about = "Offer a device of this machine to ComfyUI on another. Both need the same BLOCKSTRIDE_SECRET."
+    about = (
+        "Offer a device of this machine to ComfyUI on another. Both need the same "
+        "BLOCKSTRIDE_SECRET."
+    )
     worker = command(_worker, about)
     worker.add_argument("host", help="that ComfyUI's BLOCKSTRIDE_LISTEN, such as 10.0.0.1:29600")
     worker.add_argument(
@@ -156,7 +165,7 @@ def _parser() -> argparse.ArgumentParser:
         default=os.environ.get("LOCAL_RANK", "0"),
         help="a number or cpu; by default torchrun's",
     )
-    worker.add_argument("--comfyui", help=comfyui)
+    worker.add_argument("--comfyui", help=comfyui_help)
     worker.add_argument("--base-directory", help="as for ComfyUI, the folder that holds models/")
     worker.add_argument(
         "--extra-model-paths-config", nargs="+", default=[], metavar="FILE", help="as for ComfyUI"
@@ -173,11 +182,8 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"Blockstride: {error}")
     except OSError as error:
-        sys.exit(
-            f"Blockstride: {error.filename}: {error.strerror}."
-            if error.filename
-            else f"Blockstride: {error}"
-        )
+        cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        sys.exit(f"Blockstride: {cause}")
     except KeyboardInterrupt:
         sys.exit(130)
 

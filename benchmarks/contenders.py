@@ -22,7 +22,7 @@ from ..core.optimizations.step_cache.auto_cache import AutoCacheSettings
 from ..core.optimizations.step_cache.plan import Plan
 from ..core.optimizations.step_cache.tuner import Tuner
 from ..hosts.comfy.sampling.workload import is_flow, setup_of
-from ..hosts.comfy.tuning.runs import Runs
+from ..hosts.comfy.tuning.runs import TuningRuns
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
 
 SPEEDUPS = 1.5, 2.0, 3.0
@@ -132,7 +132,7 @@ class Contest:
         model, (sigmas, *later) = self._subject.model, self._slices
         if not later and len(sigmas) > 4:
             job = self._subject.job(TUNING, self._scene.cfg, self._scene.sampler)
-            runs = Runs(
+            runs = TuningRuns(
                 model, job, lambda steps: thinned(sigmas, steps) if steps else sigmas, TUNING
             )
             for point in Tuner(

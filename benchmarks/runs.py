@@ -15,14 +15,14 @@ from comfy_extras.nodes_context_windows import ContextWindowsManualNode
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 from torch import Tensor
 
-from ..hosts.comfy.tuning.runs import Job
+from ..hosts.comfy.tuning.runs import SamplerInputs
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
 
 
 @dataclass(frozen=True)
 class Run:
     model: Any
-    job: Job
+    job: SamplerInputs
     slices: Sequence[Tensor]
     """The sigmas of each sampler, which continues the one before."""
     seed: int

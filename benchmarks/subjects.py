@@ -28,7 +28,7 @@ from ..demo import pack, published, vocabulary
 from ..hosts.comfy.models.spec_lookup import spec_of
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.sampling.requests import with_optimization
-from ..hosts.comfy.tuning.runs import Job
+from ..hosts.comfy.tuning.runs import SamplerInputs
 from ..testbed.miniatures import WITH_RECORD
 
 SCORING, TUNING = 5000, 2000
@@ -104,7 +104,7 @@ class Subject:
         kind = BlockCache if isinstance(settings, BlockSettings) else AutoCache
         return with_optimization(self.model, kind, settings, Reporter("", None))
 
-    def job(self, source: int, cfg: float, sampler: str) -> Job:
+    def job(self, source: int, cfg: float, sampler: str) -> SamplerInputs:
         """A batch of seeds, each with a prompt of its own. MiniMax H3 takes only one."""
         rng = random.Random(source)
         prompts = [
@@ -119,11 +119,11 @@ class Subject:
             text = text[:1, :, :16]
             latent = NestedTensor([torch.zeros(1, 24, 4, 16, 16), torch.zeros(1, 32, 2, 8)])
         branches = [[[side, {"pooled_output": None}]] for side in (text, torch.zeros_like(text))]
-        return Job(
+        return SamplerInputs(
             branches[0], branches[1], {"samples": latent}, cfg, samplers.sampler_object(sampler)
         )
 
-    def sample(self, model: Any, job: Job, slices: Sequence[Tensor], seed: int = SCORING) -> Sample:
+    def sample(self, model: Any, job: SamplerInputs, slices: Sequence[Tensor], seed: int = SCORING) -> Sample:
         """Each slice of the sigmas is a sampler of its own, which continues the one before."""
         self._blocks, start = 0, time.perf_counter()
         for sigmas in slices:

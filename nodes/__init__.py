@@ -1,8 +1,9 @@
 """The nodes' schemas and wiring.
 
-Workflows store widget values by position, so a new input goes last and is optional. A node whose output reports
-later is `not_idempotent`, or ComfyUI would give it the cached output of a twin with another id.
-The engine is imported where a node runs, since importing all of it would slow ComfyUI's start.
+Workflows store widget values by position, so a new input goes last and is optional. A node whose
+output reports later is `not_idempotent`, or ComfyUI would give it the cached output of a twin with
+another id. The engine is imported where a node runs, since importing all of it would slow ComfyUI's
+start.
 """
 
 import folder_paths
@@ -11,9 +12,10 @@ from server import PromptServer
 
 from ..hosts.comfy.install import paths
 from ..hosts.comfy.ranks import pool
-from ..hosts.comfy.server import input_order, routes, warm_up
+from ..hosts.comfy.server import input_order, routes
+from ..hosts.comfy.server.warm_up import install as install_warm_up
 from .accelerate import Accelerate
-from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
+from .common import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .compare import Compare
 from .demo import DemoPrompt
 from .parallel import ParallelConfigNode
@@ -21,7 +23,7 @@ from .pipelines import LoadPipeline, RunPipeline
 from .stages import ParallelControlNet, ParallelTextEncoder, ParallelVAE, ParallelVAEDecode
 from .steps import ApplyFastAttention, AttentionBackend, CompileBlocks
 from .tuning import CalibrateAttention, LoadCachePlan, TuneCache
-from .warming import WarmUpSteps
+from .warm_up import WarmUpSteps
 
 
 class Extension(ComfyExtension):  # type: ignore[misc]
@@ -29,14 +31,32 @@ class Extension(ComfyExtension):  # type: ignore[misc]
         for kind, folder in paths.DEMO_MODELS.items():
             folder_paths.add_model_folder_path(kind, folder)
         pool.open_lobby()
-        if server := getattr(PromptServer, "instance", None):
+        server = getattr(PromptServer, "instance", None)
+        if server:
             server.add_on_prompt_handler(input_order.model_first)
             routes.install(server)
-            warm_up.install(server)
+            install_warm_up(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        caches = ApplyAutoCache, ApplyDBCache, ApplyDBPrune, TuneCache, LoadCachePlan
-        stages = ParallelVAEDecode, ParallelVAE, ParallelTextEncoder, ParallelControlNet
-        steps = ApplyFastAttention, CalibrateAttention, AttentionBackend, CompileBlocks
-        others = Compare, LoadPipeline, RunPipeline, DemoPrompt, WarmUpSteps
-        return [Accelerate, *caches, *steps, ParallelConfigNode, *stages, *others]
+        return [
+            Accelerate,
+            ApplyAutoCache,
+            ApplyDBCache,
+            ApplyDBPrune,
+            TuneCache,
+            LoadCachePlan,
+            ApplyFastAttention,
+            CalibrateAttention,
+            AttentionBackend,
+            CompileBlocks,
+            ParallelConfigNode,
+            ParallelVAEDecode,
+            ParallelVAE,
+            ParallelTextEncoder,
+            ParallelControlNet,
+            Compare,
+            LoadPipeline,
+            RunPipeline,
+            DemoPrompt,
+            WarmUpSteps,
+        ]

@@ -1,13 +1,12 @@
 """The one node that most people need."""
 
-from typing import Any
-
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..core.comm.devices import parse_devices
 from ..core.comm.layout import ParallelConfig
 from ..hosts.comfy.report import Reporter
-from .cache import MENU, patch_schema
+from .common import MAIN_MENU, model_node_schema
 
 
 class Accelerate(io.ComfyNode):  # type: ignore[misc]
@@ -15,16 +14,29 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
     def define_schema(cls) -> io.Schema:
         widgets = [
             io.Combo.Input(
-                "quality", options=["exact", "close", "fast"], default="close", optional=True,
-                tooltip="exact keeps the picture. close skips steps while the picture stays within about 43 dB of "
+                "quality",
+                options=["exact", "close", "fast"],
+                default="close",
+                optional=True,
+                tooltip="exact keeps the picture. close skips steps while the picture stays within "
+                "about 43 dB of "
                 "the plain one, and fast within about 29 dB.",
             ),
             io.String.Input(
-                "devices", default="auto", optional=True, advanced=True,
-                tooltip="Leave it at auto to use every GPU that helps, or list the GPUs to use, as in 0,1.",
+                "devices",
+                default="auto",
+                optional=True,
+                advanced=True,
+                tooltip=(
+                    "Leave it at auto to use every GPU that helps, or list the GPUs to use, as "
+                    "in 0,1."
+                ),
             ),
-        ]  # fmt: skip
-        description = "Makes sampling faster. It chooses how when the sampler starts, and says what it chose and why."
+        ]
+        description = (
+            "Makes sampling faster. It chooses how when the sampler starts, and says what it "
+            "chose and why."
+        )
         aliases = (
             "speed",
             "speed up",
@@ -37,14 +49,17 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
             "easycache",
             "vram",
         )
-        return patch_schema("Accelerate", "Accelerate", description, widgets, aliases, MENU)
+        return model_node_schema(
+            "Accelerate", "Accelerate", description, widgets, aliases, MAIN_MENU
+        )
 
     @classmethod
-    def execute(cls, model: Any, quality: str = "close", devices: str = "auto") -> io.NodeOutput:
+    def execute(
+        cls, model: ModelPatcher, quality: str = "close", devices: str = "auto"
+    ) -> io.NodeOutput:
         from ..core.policy.presets import Preset
         from ..hosts.comfy.sampling.requests import with_preset
 
         preset = Preset(quality, ParallelConfig(parse_devices(devices)))
-        return io.NodeOutput(
-            with_preset(model, preset, Reporter("Accelerate", cls.hidden.unique_id, panel=True))
-        )
+        reporter = Reporter("Accelerate", cls.hidden.unique_id, panel=True)
+        return io.NodeOutput(with_preset(model, preset, reporter))

@@ -3,7 +3,7 @@
 from comfy_api.latest import io
 
 from ..demo import vocabulary
-from .cache import ADVANCED
+from .common import ADVANCED_MENU
 
 
 class DemoPrompt(io.ComfyNode):  # type: ignore[misc]
@@ -13,8 +13,10 @@ class DemoPrompt(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideDemoPrompt",
             display_name="Demo Prompt",
-            category=ADVANCED,
-            description="Conditioning for Blockstride's embedded miniature, and for no other model.",
+            category=ADVANCED_MENU,
+            description=(
+                "Conditioning for Blockstride's embedded miniature, and for no other model."
+            ),
             is_dev_only=True,
             inputs=[
                 io.String.Input("text", multiline=True, tooltip=f"It knows these words. {words}.")
@@ -24,4 +26,6 @@ class DemoPrompt(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, text: str) -> io.NodeOutput:
-        return io.NodeOutput([[vocabulary.embed(text)[None], {}]])
+        embedding = vocabulary.embed(text)[None]
+        conditioning = [[embedding, {}]]
+        return io.NodeOutput(conditioning)

@@ -2,38 +2,52 @@
 
 from typing import Any
 
+from comfy.controlnet import ControlBase
+from comfy.sd import CLIP, VAE
 from comfy_api.latest import io
 
 from ..core.comm.layout import ParallelConfig
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.stages.vae.settings import MODES, Settings
-from .cache import ADVANCED, MENU
-from .parallel import Config
+from .common import ADVANCED_MENU, MAIN_MENU, Config
 
 _EVERY_GPU = ParallelConfig()
 
 
-def _config(tooltip: str = "Gives the devices. Without one, every GPU may be used.") -> Any:
+def _config_input(
+    tooltip: str = "Gives the devices. Without one, every GPU may be used.",
+) -> io.Input:
     return Config.Input("config", optional=True, tooltip=tooltip)
 
 
-def _vae_inputs() -> list[Any]:
-    def size(name: str, least: int, step: int, tooltip: str) -> Any:
-        limits = {"default": getattr(Settings, name), "min": least, "max": 4096, "step": step}
+def _vae_inputs() -> list[io.Input]:
+    def size(name: str, minimum: int, step: int, tooltip: str) -> io.Input:
+        limits = {"default": getattr(Settings, name), "min": minimum, "max": 4096, "step": step}
         return io.Int.Input(name, **limits, optional=True, advanced=True, tooltip=tooltip)
 
     return [
         io.Vae.Input("vae", tooltip="From any loader. It is not changed."),
         io.Combo.Input(
-            "mode", options=list(MODES), default="auto", optional=True,
-            tooltip="exact gives the untiled result and tiled the stock tiled one. auto is exact where that fits.",
+            "mode",
+            options=list(MODES),
+            default="auto",
+            optional=True,
+            tooltip=(
+                "exact gives the untiled result and tiled the stock tiled one. auto is exact "
+                "where that fits."
+            ),
         ),
-        _config(),
+        _config_input(),
         size("tile_size", 64, 32, "The side of a tile, in pixels."),
-        size("overlap", 0, 32, "The pixels that neighbouring tiles share, at most a quarter of a tile."),
+        size(
+            "overlap",
+            0,
+            32,
+            "The pixels that neighbouring tiles share, at most a quarter of a tile.",
+        ),
         size("temporal_size", 8, 4, "The frames in a tile of a video."),
         size("temporal_overlap", 4, 4, "The frames that tiles share."),
-    ]  # fmt: skip
+    ]
 
 
 class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
@@ -42,8 +56,10 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideVAEDecode",
             display_name="Parallel VAE Decode",
-            category=ADVANCED,
-            description="Replaces VAE Decode and VAE Decode (Tiled). Several GPUs decode, with no seams.",
+            category=ADVANCED_MENU,
+            description=(
+                "Replaces VAE Decode and VAE Decode (Tiled). Several GPUs decode, with no seams."
+            ),
             inputs=[io.Latent.Input("samples", tooltip="The latent to decode."), *_vae_inputs()],
             outputs=[io.Image.Output(tooltip="The pictures, or the frames of a video.")],
             hidden=[io.Hidden.unique_id],
@@ -52,16 +68,18 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(
-        cls, samples: Any, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any
+        cls, samples: Any, vae: VAE, config: ParallelConfig = _EVERY_GPU, **inputs: Any
     ) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import choice
 
-        latent = (
-            samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
-        )
-        settings = Settings(config, Reporter("Parallel VAE Decode", cls.hidden.unique_id), **inputs)
+        latent = samples["samples"]
+        if latent.is_nested:  # the sound's latent comes second
+            latent = latent.unbind()[0]
+        reporter = Reporter("Parallel VAE Decode", cls.hidden.unique_id)
+        settings = Settings(config, reporter, **inputs)
         images = choice.decode(vae, latent, settings)
-        return io.NodeOutput(images.flatten(0, 1) if images.ndim == 5 else images)
+        is_video = images.ndim == 5  # [batch, frames, height, width, colours]
+        return io.NodeOutput(images.flatten(0, 1) if is_video else images)
 
 
 class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
@@ -70,7 +88,7 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideVAE",
             display_name="Parallel VAE",
-            category=MENU,
+            category=MAIN_MENU,
             search_aliases=["multi gpu"],
             description="A VAE that encodes and decodes on several GPUs, whichever node uses it.",
             inputs=_vae_inputs(),
@@ -80,12 +98,11 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, vae: Any, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
+    def execute(cls, vae: VAE, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import choice
 
-        settings = Settings(
-            config, Reporter("Parallel VAE", cls.hidden.unique_id, panel=True), **inputs
-        )
+        reporter = Reporter("Parallel VAE", cls.hidden.unique_id, panel=True)
+        settings = Settings(config, reporter, **inputs)
         return io.NodeOutput(choice.on_ranks(vae, settings))
 
 
@@ -95,31 +112,42 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideTextEncoder",
             display_name="Parallel Text Encoder",
-            category=ADVANCED,
-            description="Spreads a large text encoder's weights and work over several GPUs, whichever node uses it.",
+            category=ADVANCED_MENU,
+            description=(
+                "Spreads a large text encoder's weights and work over several GPUs, whichever "
+                "node uses it."
+            ),
             inputs=[
                 io.Clip.Input("clip", tooltip="The text encoder, with any LoRAs."),
-                _config(),
+                _config_input(),
                 io.Float.Input(
-                    "smallest_gb", default=2.0, min=0.0, max=1000.0, step=0.1, optional=True, advanced=True,
-                    tooltip="An encoder whose blocks take less than this stays in ComfyUI's own process.",
+                    "smallest_gb",
+                    default=2.0,
+                    min=0.0,
+                    max=1000.0,
+                    step=0.1,
+                    optional=True,
+                    advanced=True,
+                    tooltip=(
+                        "An encoder whose blocks take less than this stays in ComfyUI's own "
+                        "process."
+                    ),
                 ),
             ],
             outputs=[io.Clip.Output(tooltip="Link it to the nodes that encode your prompts.")],
             hidden=[io.Hidden.unique_id],
             not_idempotent=True,
-        )  # fmt: skip
+        )
 
     @classmethod
     def execute(
-        cls, clip: Any, config: ParallelConfig = _EVERY_GPU, smallest_gb: float = 2.0
+        cls, clip: CLIP, config: ParallelConfig = _EVERY_GPU, smallest_gb: float = 2.0
     ) -> io.NodeOutput:
         from ..hosts.comfy.stages import text_encoder
 
         reporter = Reporter("Parallel Text Encoder", cls.hidden.unique_id)
-        return io.NodeOutput(
-            text_encoder.on_ranks(clip, text_encoder.Settings(config, smallest_gb, reporter))
-        )
+        settings = text_encoder.Settings(config, smallest_gb, reporter)
+        return io.NodeOutput(text_encoder.on_ranks(clip, settings))
 
 
 class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
@@ -128,14 +156,15 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideControlNet",
             display_name="Parallel ControlNet",
-            category=ADVANCED,
+            category=ADVANCED_MENU,
             description="Runs a ControlNet on the same GPUs as the model.",
             inputs=[
                 io.ControlNet.Input(
                     "control_net", tooltip="From the loader, before it is applied."
                 ),
-                _config(
-                    "Gives the devices if the model runs on one GPU. Without one, every GPU is used."
+                _config_input(
+                    "Gives the devices if the model runs on one GPU. Without one, every GPU "
+                    "is used."
                 ),
             ],
             outputs=[io.ControlNet.Output(tooltip="Link it to Apply ControlNet.")],
@@ -144,7 +173,9 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, control_net: Any, config: ParallelConfig = _EVERY_GPU) -> io.NodeOutput:
+    def execute(
+        cls, control_net: ControlBase, config: ParallelConfig = _EVERY_GPU
+    ) -> io.NodeOutput:
         from ..hosts.comfy.stages import controlnet
 
         reporter = Reporter("Parallel ControlNet", cls.hidden.unique_id)

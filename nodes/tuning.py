@@ -1,97 +1,156 @@
 """The nodes that make and load plans."""
 
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from comfy import samplers
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io, ui
+from torch import Tensor
 
+from ..core.base.notices import Notice, Report
 from ..core.base.plan_format import MAX_STEPS
 from ..core.optimizations.fast_attention.plan import USUAL_WINDOW
 from ..core.optimizations.fast_attention.scheduling import FastSettings
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
-from .cache import ADVANCED, speedup_input
-from .steps import memory_input
+from .common import ADVANCED_MENU, MAX_SEED, memory_input, speedup_input
 
 if TYPE_CHECKING:
-    from ..hosts.comfy.tuning.runs import Job
+    from ..core.optimizations.fast_attention.plan import AttentionPlan
+    from ..core.optimizations.step_cache.plan import Plan
+    from ..hosts.comfy.tuning.runs import Conditioning, SamplerInputs, SigmasFor
 
-_PLAN_TIP = "Link it to the plan input of Apply Auto Cache or Apply Fast Attention."
+_PLAN_TOOLTIP = "Link it to the plan input of Apply Auto Cache or Apply Fast Attention."
 
 
-def _inputs(*goals: Any) -> list[Any]:
-    """Those of a sampler, around the node's own."""
-    same = {"optional": True, "tooltip": "Set it as on the sampler that will use the plan."}
+def _sampler_inputs(*own_inputs: io.Input) -> list[io.Input]:
+    """Return the inputs of a sampler, with the node's own between the links and the widgets."""
+    as_on_the_sampler = {
+        "optional": True,
+        "tooltip": "Set it as on the sampler that will use the plan.",
+    }
     return [
         io.Model.Input("model", tooltip="With the LoRAs and patches that the sampler gets."),
         io.Conditioning.Input("positive", tooltip="A prompt that is typical of yours."),
         io.Latent.Input("latent_image", tooltip="The sampler's latent."),
-        io.Conditioning.Input("negative", optional=True, tooltip="It may be left out at a cfg of 1."),
-        io.Sampler.Input("sampler", optional=True, tooltip="If it is linked, sampler_name is unused."),
-        io.Sigmas.Input("sigmas", optional=True, tooltip="They replace steps, scheduler and denoise."),
-        *goals,
-        io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, **same),
-        io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, **same),
-        io.Combo.Input("sampler_name", options=samplers.KSampler.SAMPLERS, default="euler", **same),
-        io.Combo.Input("scheduler", options=samplers.KSampler.SCHEDULERS, default="simple", **same),
-        io.String.Input(
-            "save_as", default="", optional=True,
-            tooltip="A name for Load Plan. The file goes to user/blockstride/plans. Empty saves none.",
+        io.Conditioning.Input(
+            "negative", optional=True, tooltip="It may be left out at a cfg of 1."
         ),
-        io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, advanced=True, **same),
+        io.Sampler.Input(
+            "sampler", optional=True, tooltip="If it is linked, sampler_name is unused."
+        ),
+        io.Sigmas.Input(
+            "sigmas", optional=True, tooltip="They replace steps, scheduler and denoise."
+        ),
+        *own_inputs,
+        io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, **as_on_the_sampler),
+        io.Float.Input(
+            "cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, **as_on_the_sampler
+        ),
+        io.Combo.Input(
+            "sampler_name", options=samplers.KSampler.SAMPLERS, default="euler", **as_on_the_sampler
+        ),
+        io.Combo.Input(
+            "scheduler", options=samplers.KSampler.SCHEDULERS, default="simple", **as_on_the_sampler
+        ),
+        io.String.Input(
+            "save_as",
+            default="",
+            optional=True,
+            tooltip=(
+                "A name for Load Plan. The file goes to user/blockstride/plans. Empty saves none."
+            ),
+        ),
+        io.Float.Input(
+            "denoise", default=1.0, min=0.0, max=1.0, step=0.01, advanced=True, **as_on_the_sampler
+        ),
         io.Boolean.Input(
-            "add_noise", default=True, optional=True, advanced=True,
+            "add_noise",
+            default=True,
+            optional=True,
+            advanced=True,
             tooltip="Switch off for a sampler that continues a noisy latent.",
         ),
         io.Int.Input(
-            "first_seed", default=0, min=0, max=2**64 - 1, optional=True, advanced=True,
+            "first_seed",
+            default=0,
+            min=0,
+            max=MAX_SEED,
+            optional=True,
+            advanced=True,
             tooltip="The runs use this seed and those after it.",
         ),
-    ]  # fmt: skip
+    ]
 
 
-def _sampling(
-    model: Any, positive: Any, latent_image: Any, negative: Any = None, sampler: Any = None, sigmas: Any = None,
-    steps: int = 20, cfg: float = 1.0, sampler_name: str = "euler", scheduler: str = "simple", denoise: float = 1.0,
+def _read_sampler_inputs(
+    model: ModelPatcher,
+    positive: "Conditioning",
+    latent_image: dict[str, Any],
+    negative: "Conditioning | None" = None,
+    sampler: samplers.Sampler | None = None,
+    sigmas: Tensor | None = None,
+    steps: int = 20,
+    cfg: float = 1.0,
+    sampler_name: str = "euler",
+    scheduler: str = "simple",
+    denoise: float = 1.0,
     add_noise: bool = True,
-) -> tuple["Job", Callable[[int | None], Any]]:  # fmt: skip
-    """Also gives the schedule for so many steps, or for None the user's own."""
-    from ..hosts.comfy.tuning.runs import Job
+) -> tuple["SamplerInputs", "SigmasFor"]:
+    """Return what to sample with, and a function that gives the schedule for any number of steps."""
+    from ..hosts.comfy.tuning.runs import SamplerInputs
 
     if negative is None and cfg != 1:
         raise ValueError(f"cfg is {cfg:g}, which needs a negative. Connect one, or set cfg to 1.")
 
-    def schedule(count: int | None) -> Any:
+    def sigmas_for(count: int | None) -> Tensor:
         if sigmas is None:
             return scheduled(model, sampler_name, scheduler, count or steps, denoise)
         return thinned(sigmas, count) if count else sigmas
 
+    negative = positive if negative is None else negative
     sampler = sampler or samplers.sampler_object(sampler_name)
-    return Job(
-        positive, positive if negative is None else negative, latent_image, cfg, sampler, add_noise
-    ), schedule
+    return SamplerInputs(positive, negative, latent_image, cfg, sampler, add_noise), sigmas_for
 
 
-def _saved(name: str, plan: Any, notices: list[str]) -> str:
+def _name_to_save_as(typed: str) -> str:
+    """Check the name before any run is made. An empty one saves nothing."""
+    return plan_files.checked(typed) if typed.strip() else ""
+
+
+def _save_and_report(
+    plan: "Plan | AttentionPlan", name: str, report: Report, reporter: Reporter, start: float
+) -> dict[str, Any]:
+    """Save the plan if it has a name, and return the entry for the history."""
+    notices = list(report.notices)
+    file = ""
     try:
-        return plan_files.save(name, plan) if name else ""
+        file = plan_files.save(name, plan) if name else ""
     except OSError as error:  # the runs took long, and the plan is still an output
-        notices.append(
-            f"The plan could not be saved ({error.strerror}). Copy it from this node's output."
-        )
-        return ""
+        text = f"The plan could not be saved ({error.strerror}). Copy it from this node's output."
+        notices.append(Notice("plan_not_saved", text))
+    summary = f"{report.summary}, saved as {file}" if file else report.summary
+    figures = report.figures | {"plan": plan.to_json(), "file": file}
+    return reporter.say(summary, notices, figures, time.perf_counter() - start)
 
 
 class TuneCache(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
         floor = io.Float.Input(
-            "psnr_floor", default=0.0, min=0.0, max=100.0, step=0.5, optional=True,
-            tooltip="Above 0, finds the fastest plan whose latent keeps this many dB, and ignores speedup.",
-        )  # fmt: skip
+            "psnr_floor",
+            default=0.0,
+            min=0.0,
+            max=100.0,
+            step=0.5,
+            optional=True,
+            tooltip=(
+                "Above 0, finds the fastest plan whose latent keeps this many dB, and ignores "
+                "speedup."
+            ),
+        )
         tooltip = "Seeds to tune on. One more scores the plan."
         seeds = io.Int.Input(
             "seeds", default=2, min=1, max=32, optional=True, advanced=True, tooltip=tooltip
@@ -99,12 +158,15 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideTuneCache",
             display_name="Tune Cache",
-            category=ADVANCED,
-            description="Runs your model, prompts and sampler to find the steps that Auto Cache should compute.",
+            category=ADVANCED_MENU,
+            description=(
+                "Runs your model, prompts and sampler to find the steps that Auto Cache should "
+                "compute."
+            ),
             is_output_node=True,
-            inputs=[*_inputs(speedup_input(), floor), seeds],
+            inputs=[*_sampler_inputs(speedup_input(), floor), seeds],
             outputs=[
-                io.String.Output(display_name="plan", tooltip=_PLAN_TIP),
+                io.String.Output(display_name="plan", tooltip=_PLAN_TOOLTIP),
                 io.Image.Output(display_name="curve", tooltip="A chart of quality against speed."),
             ],
             hidden=[io.Hidden.unique_id],
@@ -112,122 +174,149 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(
-        cls, model: Any, speedup: float = 2.0, psnr_floor: float = 0.0, save_as: str = "", first_seed: int = 0,
-        seeds: int = 2, **sampling: Any,
-    ) -> io.NodeOutput:  # fmt: skip
+        cls,
+        model: ModelPatcher,
+        speedup: float = 2.0,
+        psnr_floor: float = 0.0,
+        save_as: str = "",
+        first_seed: int = 0,
+        seeds: int = 2,
+        **sampling: Any,
+    ) -> io.NodeOutput:
         from ..core.base.chart import as_image, chart
         from ..core.optimizations.step_cache.tuner import Tuner
         from ..hosts.comfy.sampling.workload import is_flow, setup_of
-        from ..hosts.comfy.tuning.runs import Runs
+        from ..hosts.comfy.tuning.runs import TuningRuns
 
-        start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
-        job, schedule = _sampling(model, **sampling)
-        setup = setup_of(model, job.sampler, schedule(None))
-        tuner = Tuner(Runs(model, job, schedule, first_seed), setup, is_flow(model), seeds)
-        chosen, curve, notices = tuner.tune(speedup, psnr_floor)
-        plan, saved = chosen.plan, _saved(name, chosen.plan, notices)
+        start = time.perf_counter()
+        name = _name_to_save_as(save_as)
+        inputs, sigmas_for = _read_sampler_inputs(model, **sampling)
+        setup = setup_of(model, inputs.sampler, sigmas_for(None))
+        runs = TuningRuns(model, inputs, sigmas_for, first_seed)
+        chosen, curve, notices = Tuner(runs, setup, is_flow(model), seeds).tune(speedup, psnr_floor)
+        plan = chosen.plan
 
-        lines = {"tuned plan": [(point.plan.speedup, point.psnr) for point in curve]}
-        lines["fewer steps"] = [(point.plan.speedup, point.fewer_steps) for point in curve]
-        title, ring = (
-            f"{setup.model}, {setup.sampler}, {setup.steps} steps",
-            (plan.speedup, chosen.psnr),
-        )
-        picture = as_image(
-            chart(title, ("times fewer model calls", "PSNR of the latent, dB"), lines, ring)
-        )
-        line = f"{plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give {chosen.fewer_steps:.1f} dB"
-        figures = {
-            "speedup": plan.speedup,
-            "psnr": chosen.psnr,
-            "plan": plan.to_json(),
-            "file": saved,
-            "curve": lines,
+        lines = {
+            "tuned plan": [(point.plan.speedup, point.psnr) for point in curve],
+            "fewer steps": [(point.plan.speedup, point.fewer_steps) for point in curve],
         }
-        entry = Reporter("Tune Cache", cls.hidden.unique_id, panel=True).say(
-            f"{line}, saved as {saved}" if saved else line,
-            notices,
-            figures,
-            time.perf_counter() - start,
+        title = f"{setup.model}, {setup.sampler}, {setup.steps} steps"
+        axes = "times fewer model calls", "PSNR of the latent, dB"
+        picture = as_image(chart(title, axes, lines, (plan.speedup, chosen.psnr)))
+
+        summary = (
+            f"{plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give "
+            f"{chosen.fewer_steps:.1f} dB"
         )
-        return io.NodeOutput(
-            plan.to_json(),
-            picture,
-            ui=ui.PreviewImage(picture).as_dict() | {"blockstride": [entry]},
+        figures = {"speedup": plan.speedup, "psnr": chosen.psnr, "curve": lines}
+        reporter = Reporter("Tune Cache", cls.hidden.unique_id, panel=True)
+        entry = _save_and_report(
+            plan, name, Report(summary, list(notices), figures), reporter, start
         )
+        shown = ui.PreviewImage(picture).as_dict() | {"blockstride": [entry]}
+        return io.NodeOutput(plan.to_json(), picture, ui=shown)
 
 
 class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
-        goals = [
+        targets = [
             io.Float.Input(
-                "threshold", default=0.1, min=0.0, max=2.0, step=0.01, round=0.001, optional=True,
+                "threshold",
+                default=0.1,
+                min=0.0,
+                max=2.0,
+                step=0.01,
+                round=0.001,
+                optional=True,
                 tooltip="The relative error that a block's attention may have. Higher is faster.",
             ),
             io.Float.Input(
-                "saving", default=0.0, min=0.0, max=0.95, step=0.05, round=0.01, optional=True,
+                "saving",
+                default=0.0,
+                min=0.0,
+                max=0.95,
+                step=0.05,
+                round=0.01,
+                optional=True,
                 tooltip="Above 0, finds the threshold that saves this share of the attention work.",
             ),
-        ]  # fmt: skip
-        rare = [
+        ]
+        advanced = [
             io.Float.Input(
-                "window", default=USUAL_WINDOW, min=0.01, max=0.5, step=0.005, round=0.001, optional=True,
-                advanced=True, tooltip="The share of the picture's tokens that a window holds.",
+                "window",
+                default=USUAL_WINDOW,
+                min=0.01,
+                max=0.5,
+                step=0.005,
+                round=0.001,
+                optional=True,
+                advanced=True,
+                tooltip="The share of the picture's tokens that a window holds.",
             ),
             io.Boolean.Input(
-                "share_branches", default=True, optional=True, advanced=True,
-                tooltip="Lets the negative use the positive's attention. Switch off to keep Parallel Config's cfg.",
+                "share_branches",
+                default=True,
+                optional=True,
+                advanced=True,
+                tooltip=(
+                    "Lets the negative use the positive's attention. Switch off to keep Parallel "
+                    "Config's cfg."
+                ),
             ),
-        ]  # fmt: skip
+        ]
         return io.Schema(
             node_id="BlockstrideCalibrateAttention",
             display_name="Calibrate Attention",
-            category=ADVANCED,
-            description="Runs your model and prompts three times, to plan which attention Fast Attention may spare.",
+            category=ADVANCED_MENU,
+            description=(
+                "Runs your model and prompts three times, to plan which attention Fast Attention "
+                "may spare."
+            ),
             is_output_node=True,
-            inputs=[*_inputs(*goals), *rare, memory_input()],
-            outputs=[io.String.Output(display_name="plan", tooltip=_PLAN_TIP)],
+            inputs=[*_sampler_inputs(*targets), *advanced, memory_input()],
+            outputs=[io.String.Output(display_name="plan", tooltip=_PLAN_TOOLTIP)],
             hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
     def execute(
-        cls, model: Any, threshold: float = 0.1, saving: float = 0.0, save_as: str = "", first_seed: int = 0,
-        window: float = USUAL_WINDOW, share_branches: bool = True, memory_gb: float = FastSettings.memory_gb,
+        cls,
+        model: ModelPatcher,
+        threshold: float = 0.1,
+        saving: float = 0.0,
+        save_as: str = "",
+        first_seed: int = 0,
+        window: float = USUAL_WINDOW,
+        share_branches: bool = True,
+        memory_gb: float = FastSettings.memory_gb,
         **sampling: Any,
-    ) -> io.NodeOutput:  # fmt: skip
+    ) -> io.NodeOutput:
         from ..hosts.comfy.tuning.calibrating import calibrate
 
-        start, name = time.perf_counter(), plan_files.checked(save_as) if save_as.strip() else ""
-        job, schedule = _sampling(model, **sampling)
-        found = calibrate(
+        start = time.perf_counter()
+        name = _name_to_save_as(save_as)
+        inputs, sigmas_for = _read_sampler_inputs(model, **sampling)
+        result = calibrate(
             model,
-            job,
-            schedule(None),
-            first_seed,
-            window,
-            threshold,
-            saving,
-            share_branches,
-            memory_gb,
+            inputs,
+            sigmas_for(None),
+            seed=first_seed,
+            window=window,
+            threshold=threshold,
+            saving=saving,
+            share_branches=share_branches,
+            memory_gb=memory_gb,
         )
-        plan, saved = found.plan.to_json(), _saved(name, found.plan, found.notices)
-        line = f"threshold {found.threshold:.3f} saves {found.saved:.0%} of the self-attention at {found.psnr:.1f} dB"
-        figures = {
-            "threshold": found.threshold,
-            "saved": found.saved,
-            "psnr": found.psnr,
-            "plan": plan,
-            "file": saved,
-        }
-        entry = Reporter("Calibrate Attention", cls.hidden.unique_id).say(
-            f"{line}, saved as {saved}" if saved else line,
-            found.notices,
-            figures,
-            time.perf_counter() - start,
+        summary = (
+            f"threshold {result.threshold:.3f} saves {result.saved:.0%} of the self-attention at "
+            f"{result.psnr:.1f} dB"
         )
-        return io.NodeOutput(plan, ui={"blockstride": [entry]})
+        figures = {"threshold": result.threshold, "saved": result.saved, "psnr": result.psnr}
+        report = Report(summary, result.notices, figures)
+        reporter = Reporter("Calibrate Attention", cls.hidden.unique_id)
+        entry = _save_and_report(result.plan, name, report, reporter, start)
+        return io.NodeOutput(result.plan.to_json(), ui={"blockstride": [entry]})
 
 
 class LoadCachePlan(io.ComfyNode):  # type: ignore[misc]
@@ -236,28 +325,33 @@ class LoadCachePlan(io.ComfyNode):  # type: ignore[misc]
         return io.Schema(
             node_id="BlockstrideLoadCachePlan",
             display_name="Load Plan",
-            category=ADVANCED,
-            description="Reads a plan that Tune Cache or Calibrate Attention saved in user/blockstride/plans.",
+            category=ADVANCED_MENU,
+            description=(
+                "Reads a plan that Tune Cache or Calibrate Attention saved in "
+                "user/blockstride/plans."
+            ),
             inputs=[
                 io.Combo.Input(
                     "name", options=plan_files.names(), tooltip="The name that it was saved as."
                 )
             ],
-            outputs=[io.String.Output(display_name="plan", tooltip=_PLAN_TIP)],
+            outputs=[io.String.Output(display_name="plan", tooltip=_PLAN_TOOLTIP)],
         )
 
     @classmethod
-    def validate_inputs(cls, name: Any) -> bool | str:
-        """In place of the check against the list, which would refuse another case or a missing ending."""
+    def validate_inputs(cls, name: object) -> bool | str:
+        """Replace ComfyUI's check against the list, which would refuse another case or a missing
+        ending.
+        """
         try:
             return name is None or bool(plan_files.load(str(name)))
         except (ValueError, OSError) as error:
             return str(error)
 
     @classmethod
-    def fingerprint_inputs(cls, name: Any) -> str:
+    def fingerprint_inputs(cls, name: object) -> str:
         return plan_files.load(str(name)).to_json()
 
     @classmethod
-    def execute(cls, name: Any) -> io.NodeOutput:
+    def execute(cls, name: object) -> io.NodeOutput:
         return io.NodeOutput(plan_files.load(str(name)).to_json())

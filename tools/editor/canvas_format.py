@@ -4,253 +4,191 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import placing
-from .graph import MARK, Kind, Level, Link, Node, NotAWorkflow, Workflow, check_count, whole
+from .canvas_reading import (
+    LINK_FIELDS,
+    Saved,
+    highest_number,
+    id_key,
+    link_fields,
+    list_in,
+    objects_in,
+    read_level,
+    reroute_points,
+)
+from .graph import ADDED_SUFFIX, Level, Link, Node, NodeType, Workflow, check_count
 
-_ENTRY, _EXIT = -10, -20
-_FIELDS = "id", "origin_id", "origin_slot", "target_id", "target_slot", "type"
-_OFF = {2: "muted", 4: "bypassed"}
-
-
-def _listed(holder: Any, key: str) -> list[Any]:
-    """Saved files leave empty lists out, or write null."""
-    found = holder.get(key) if isinstance(holder, dict) else None
-    return found if isinstance(found, list) else []
-
-
-def _records(holder: Any, key: str) -> list[dict[str, Any]]:
-    if not all(isinstance(one, dict) for one in _listed(holder, key)):
-        raise NotAWorkflow(f"one of its lists of {key} holds something else")
-    return _listed(holder, key)
-
-
-def _fields(link: Any) -> dict[str, Any]:
-    found = dict(zip(_FIELDS, link, strict=False)) if isinstance(link, list) else link
-    return (
-        found
-        if isinstance(found, dict) and isinstance(whole(found.get("origin_slot")), int)
-        else {}
-    )
-
-
-def _key(value: Any) -> str:
-    """An id, whether it is written as 7, 7.0 or "7"."""
-    return str(whole(value))
-
-
-def _highest(values: Sequence[Any]) -> int:
-    return max(
-        (int(key) for key in map(_key, values) if key.isascii() and key.isdigit()), default=0
-    )
-
-
-def _reroutes(graph: Any) -> list[dict[str, Any]]:
-    return _records(graph, "reroutes") or _records(graph.get("extra"), "reroutes")
+_GROUP_NODE_PREFIXES = "workflow>", "workflow/"
 
 
 class CanvasWorkflow(Workflow):
-    def __init__(self, data: dict[str, Any]) -> None:
+    def __init__(self, data: Saved) -> None:
         graphs = [data]
-        for graph in graphs:
-            graphs += _records(graph.get("definitions"), "subgraphs")
-        check_count(sum(len(_records(graph, "nodes")) + 1 for graph in graphs) - 1)
-        self.levels = [
-            Level("" if one is data else str(one.get("name") or "a subgraph"), one)
-            for one in graphs
-        ]
-        inner = {str(level.data.get("id")): level for level in self.levels[1:]}
+        for graph in graphs:  # the list grows, since subgraphs may define further ones
+            graphs += objects_in(graph.get("definitions"), "subgraphs")
+        subgraphs = graphs[1:]
+        check_count(len(subgraphs) + sum(len(objects_in(graph, "nodes")) for graph in graphs))
+        self.levels = [Level("", data)]
+        self.levels += [Level(str(graph.get("name") or "a subgraph"), graph) for graph in subgraphs]
+        levels_by_id = {str(level.data.get("id")): level for level in self.levels[1:]}
         for level in self.levels:
-            self._read(level, inner)
-        states = [graph["state"] for graph in graphs if isinstance(graph.get("state"), dict)]
-        nodes = [node.id for level in self.levels for node in level.nodes]
-        links = [_fields(link).get("id") for graph in graphs for link in _listed(graph, "links")]
-        links += [link.get("id") for graph in graphs for link in _records(graph, "floatingLinks")]
-        self._states, self._last = states, {  # all levels count from one stock of ids
-            "Node": _highest([data.get("last_node_id"), *nodes, *(state.get("lastNodeId") for state in states)]),
-            "Link": _highest([data.get("last_link_id"), *links, *(state.get("lastLinkId") for state in states)]),
-        }  # fmt: skip
+            read_level(level, levels_by_id)
+        self._states = [graph["state"] for graph in graphs if isinstance(graph.get("state"), dict)]
+        self._last_ids = self._find_last_ids()
 
-    def _read(self, level: Level, inner: dict[str, Level]) -> None:
-        graph = level.data
-        level.ports = [str(port.get("name")) for port in _records(graph, "inputs")]
-        for one in _records(graph, "nodes"):
-            if "id" not in one or not isinstance(one.get("type"), str):
-                raise NotAWorkflow("one of its nodes has no id or no type")
-            _records(one, "outputs")
-            node = Node(
-                level, whole(one["id"]), one["type"] or "unknown", str(one.get("title") or ""), one
-            )
-            node.off, node.inner = _OFF.get(_highest([one.get("mode")]), ""), inner.get(node.kind)
-            level.nodes.append(node)
-            if node.inner:
-                node.inner.uses.append(node)
-        nodes = {str(_ENTRY): Node(level, _ENTRY, "")} | {
-            _key(node.id): node for node in level.nodes
-        }
-        table = {_key(_fields(link).get("id")): link for link in _listed(graph, "links")}
-        bends = {
-            _key(one.get("id")): one.get("parentId")
-            for one in _records(graph.get("extra"), "linkExtensions")
-        }
+    def _find_last_ids(self) -> dict[str, int]:
+        """Return the highest id of a node and of a link. All levels count from one stock of ids."""
+        main_graph = self.levels[0].data
+        node_ids = [main_graph.get("last_node_id")]
+        link_ids = [main_graph.get("last_link_id")]
+        for level in self.levels:
+            node_ids += [node.id for node in level.nodes]
+            link_ids += [link_fields(link).get("id") for link in list_in(level.data, "links")]
+            link_ids += [link.get("id") for link in objects_in(level.data, "floatingLinks")]
+        for state in self._states:
+            node_ids.append(state.get("lastNodeId"))
+            link_ids.append(state.get("lastLinkId"))
+        return {"Node": highest_number(node_ids), "Link": highest_number(link_ids)}
 
-        def read(key: str, target: Node, name: str, type: Any) -> Link | None:
-            saved = table.pop(key, None)
-            fields = _fields(saved)
-            if (
-                not fields
-                or not (source := nodes.get(_key(fields.get("origin_id"))))
-                or name in target.inputs
-            ):
-                return None
-            bend = fields.get("parentId", bends.get(key))
-            return Link(
-                source, whole(fields["origin_slot"]), target, name, str(type), saved, bend
-            ).attach()
-
-        for node in level.nodes:
-            for socket in _records(node.data, "inputs"):
-                read(_key(socket.get("link")), node, str(socket.get("name")), socket.get("type"))
-        leaving = Node(level, _EXIT, "output")
-        for slot, port in enumerate(_records(graph, "outputs")):
-            for key in _listed(port, "linkIds"):
-                if link := read(_key(key), leaving, str(slot), port.get("type")):
-                    level.results[slot] = link
-        named = {
-            kind: [node for node in level.nodes if node.kind == kind]
-            for kind in ("SetNode", "GetNode")
-        }
-        setters = {str(_listed(node.data, "widgets_values")[:1]): node for node in named["SetNode"]}
-        for node in named["GetNode"]:  # KJNodes' pairs, which are linked by a name
-            if setter := setters.get(str(_listed(node.data, "widgets_values")[:1])):
-                node.inputs[""] = Link(setter, 0, node, "", "")
-
-    def swap_value(self, node: Node, kind: Kind, name: str, value: Any) -> Any:
-        values, place = _listed(node.data, "widgets_values"), list(kind.widgets).index(name)
-        if name in node.inputs or place >= len(values):
+    def swap_value(self, node: Node, node_type: NodeType, name: str, value: Any) -> Any:
+        values = list_in(node.data, "widgets_values")
+        index = list(node_type.widgets).index(name)
+        if name in node.inputs or index >= len(values):
             return value
-        old, values[place] = values[place], value
-        return old
+        old_value = values[index]
+        values[index] = value
+        return old_value
 
     def carries(self, link: Link, type: str) -> bool:
-        """An input may take any type."""
-        return type in (link.type, link.type == "*" and _fields(link.data).get("type"))
+        if link.type == "*":  # the input takes any type
+            return link_fields(link.data).get("type") == type
+        return link.type == type
 
     def takes(self, node: Node, type: str) -> bool:
-        return any(socket.get("type") == type for socket in _records(node.data, "inputs"))
+        return any(socket.get("type") == type for socket in objects_in(node.data, "inputs"))
 
     def notes(self) -> list[str]:
-        grouped = (
-            node
-            for level in self.levels
-            for node in level.nodes
-            if node.kind[:9] in ("workflow>", "workflow/")
-        )
-        grouped = (node for node in grouped if not self.takes(node, "MODEL"))
+        nodes = [node for level in self.levels for node in level.nodes]
         return [
-            f"{node}: it is a group node. Convert it to nodes or to a subgraph." for node in grouped
+            f"{node}: it is a group node. Convert it to nodes or to a subgraph."
+            for node in nodes
+            if node.kind.startswith(_GROUP_NODE_PREFIXES) and not self.takes(node, "MODEL")
         ]
 
     def place(self, nodes: Sequence[Node], before: Node) -> None:
-        graph, new = before.level.data, [node.data for node in nodes]
+        graph = before.level.data
         others = [node.data for node in before.level.nodes if node not in nodes]
-        others += [
-            graph[key] for key in ("inputNode", "outputNode") if isinstance(graph.get(key), dict)
-        ]
-        placing.put(new, before.data, others, _records(graph, "groups"))
+        for key in ("inputNode", "outputNode"):
+            if isinstance(graph.get(key), dict):
+                others.append(graph[key])
+        placing.put([node.data for node in nodes], before.data, others, objects_in(graph, "groups"))
 
-    def _next(self, what: str) -> int:
-        self._last[what] += 1
+    def _next_id(self, what: str) -> int:
+        """Return a new id for a `Node` or a `Link`, and note it wherever the format counts them."""
+        self._last_ids[what] += 1
+        new_id = self._last_ids[what]
         for state in self._states:
-            state[f"last{what}Id"] = self._last[what]
-        if "state" not in (main := self.levels[0].data):
-            main[f"last_{what.lower()}_id"] = self._last[what]
-        return self._last[what]
+            state[f"last{what}Id"] = new_id
+        main_graph = self.levels[0].data
+        if "state" not in main_graph:
+            main_graph[f"last_{what.lower()}_id"] = new_id
+        return new_id
 
-    def _add_node(self, level: Level, kind: Kind) -> Node:
-        data: dict[str, Any] = {
-            "id": self._next("Node"),
-            "type": kind.id,
+    def _add_node(self, level: Level, node_type: NodeType) -> Node:
+        inputs = node_type.inputs.items()
+        outputs = node_type.outputs.items()
+        data: Saved = {
+            "id": self._next_id("Node"),
+            "type": node_type.id,
             "pos": [0, 0],
-            "size": list(kind.size),
-        }
-        data |= {
+            "size": list(node_type.size),
             "flags": {},
             "order": len(level.nodes),
             "mode": 0,
-            "inputs": [
-                {"name": name, "type": type, "link": None} for name, type in kind.inputs.items()
-            ],
-            "outputs": [
-                {"name": name, "type": type, "links": []} for name, type in kind.outputs.items()
-            ],
-            "title": kind.title + MARK,
-            "properties": {"Node name for S&R": kind.id, "cnr_id": "blockstride"},
-            "widgets_values": list(kind.widgets.values()),
+            "inputs": [{"name": name, "type": type, "link": None} for name, type in inputs],
+            "outputs": [{"name": name, "type": type, "links": []} for name, type in outputs],
+            "title": node_type.title + ADDED_SUFFIX,
+            "properties": {"Node name for S&R": node_type.id, "cnr_id": "blockstride"},
+            "widgets_values": list(node_type.widgets.values()),
         }
         level.data["nodes"].append(data)
-        return Node(level, data["id"], kind.id, data["title"], data)
+        return Node(level, data["id"], node_type.id, data["title"], data)
 
     def _drop_node(self, node: Node) -> None:
         node.level.data["nodes"].remove(node.data)
 
     def _save(self, link: Link) -> None:
-        graph, origin = (
-            link.target.level.data,
-            {"origin_id": link.source.id, "origin_slot": link.slot},
-        )
         if link.data is None:
-            sockets = link.target.data["inputs"]
-            slot = [socket["name"] for socket in sockets].index(link.name)
-            sockets[slot]["link"] = self._next("Link")
-            row = [
-                sockets[slot]["link"],
-                link.source.id,
-                link.slot,
-                link.target.id,
-                slot,
-                link.type,
-            ]
-            link.data = dict(zip(_FIELDS, row, strict=True)) if "state" in graph else row
-            graph["links"].append(link.data)
+            self._add_link(link)
         else:
-            self._unlist(link)
-        if isinstance(link.data, dict):
-            link.data |= origin | ({} if link.bend is None else {"parentId": link.bend})
-        else:
-            link.data[1:3] = origin.values()
-        key = _fields(link.data)["id"]
-        if link.bend is not None and isinstance(link.data, list):
-            graph["extra"]["linkExtensions"].append({"id": key, "parentId": link.bend})
-        ports = (
-            _records(link.source.data, "outputs") if link.source.kind else _records(graph, "inputs")
-        )
-        for port in ports[link.slot : link.slot + 1]:
-            name = "links" if link.source.kind else "linkIds"
-            port[name] = [*_listed(port, name), key]
-        points, bend = {_key(point.get("id")): point for point in _reroutes(graph)}, link.bend
-        while point := points.pop(_key(bend), None):
-            point["linkIds"], bend = [*_listed(point, "linkIds"), key], point.get("parentId")
+            _unlist(link)
+        _write_origin(link)
+        _list(link)
+
+    def _add_link(self, link: Link) -> None:
+        graph = link.target.level.data
+        sockets = link.target.data["inputs"]
+        target_slot = [socket["name"] for socket in sockets].index(link.name)
+        link_id = self._next_id("Link")
+        sockets[target_slot]["link"] = link_id
+        fields = [link_id, link.source.id, link.slot, link.target.id, target_slot, link.type]
+        is_version_1 = "state" in graph
+        link.data = dict(zip(LINK_FIELDS, fields, strict=True)) if is_version_1 else fields
+        graph["links"].append(link.data)
 
     def _drop_link(self, link: Link) -> None:
-        graph, key = link.target.level.data, _fields(link.data)["id"]
-        self._unlist(link)
-        graph["links"].remove(link.data)
-        for socket in _records(link.target.data, "inputs"):
-            if socket.get("link") == key:
+        link_id = link_fields(link.data)["id"]
+        _unlist(link)
+        link.target.level.data["links"].remove(link.data)
+        for socket in objects_in(link.target.data, "inputs"):
+            if socket.get("link") == link_id:
                 socket["link"] = None
 
-    def _unlist(self, link: Link) -> None:
-        """From its saved source and its reroute points, which each keep a list of their links."""
-        level, fields = link.target.level, _fields(link.data)
-        sources = [node.data for node in level.nodes if _key(node.id) == _key(fields["origin_id"])]
-        lists = [
-            _listed(port, "links") for source in sources for port in _records(source, "outputs")
-        ]
-        lists += [
-            _listed(one, "linkIds")
-            for one in (*_records(level.data, "inputs"), *_reroutes(level.data))
-        ]
-        for keys in lists:
-            keys[:] = [key for key in keys if key != fields["id"]]
-        bends = _records(level.data.get("extra"), "linkExtensions")
-        bends[:] = [one for one in bends if one.get("id") != fields["id"]]
-        fields.pop("parentId", None)
+
+def _write_origin(link: Link) -> None:
+    """Save where a link starts, and the reroute point that it is drawn through."""
+    if isinstance(link.data, dict):
+        link.data.update(origin_id=link.source.id, origin_slot=link.slot)
+        if link.bend is not None:
+            link.data["parentId"] = link.bend
+        return
+    link.data[LINK_FIELDS.index("origin_id")] = link.source.id
+    link.data[LINK_FIELDS.index("origin_slot")] = link.slot
+    if link.bend is not None:
+        extension = {"id": link_fields(link.data)["id"], "parentId": link.bend}
+        link.target.level.data["extra"]["linkExtensions"].append(extension)
+
+
+def _list(link: Link) -> None:
+    """Enter a link in the lists that its source and its reroute points keep."""
+    graph = link.target.level.data
+    link_id = link_fields(link.data)["id"]
+    if link.source.kind:
+        ports = objects_in(link.source.data, "outputs")
+        key = "links"
+    else:  # it comes from an input of the subgraph
+        ports = objects_in(graph, "inputs")
+        key = "linkIds"
+    for port in ports[link.slot : link.slot + 1]:  # a damaged file may lack it
+        port[key] = [*list_in(port, key), link_id]
+    unvisited = {id_key(point.get("id")): point for point in reroute_points(graph)}
+    bend = link.bend
+    while point := unvisited.pop(id_key(bend), None):
+        point["linkIds"] = [*list_in(point, "linkIds"), link_id]
+        bend = point.get("parentId")
+
+
+def _unlist(link: Link) -> None:
+    """Take a link out of the lists that its saved source and its reroute points keep."""
+    level = link.target.level
+    fields = link_fields(link.data)
+    id_lists = []
+    for node in level.nodes:
+        if id_key(node.id) == id_key(fields["origin_id"]):
+            id_lists += [list_in(port, "links") for port in objects_in(node.data, "outputs")]
+    for holder in (*objects_in(level.data, "inputs"), *reroute_points(level.data)):
+        id_lists.append(list_in(holder, "linkIds"))
+    for link_ids in id_lists:
+        link_ids[:] = [link_id for link_id in link_ids if link_id != fields["id"]]
+    extensions = objects_in(level.data.get("extra"), "linkExtensions")
+    extensions[:] = [extension for extension in extensions if extension.get("id") != fields["id"]]
+    fields.pop("parentId", None)

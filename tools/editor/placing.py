@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-_GAP, _TITLE, _GROUP_TITLE, _GRID = 30, 30, 40, 10
-_NEAREST = 40  # boxes whose edges are tried
+_GAP = 30
+_TITLE_HEIGHT = 30
+_GROUP_TITLE_HEIGHT = 40
+_GRID = 10
+_BOXES_TRIED = 40  # the new nodes may line up with the edges of so many, the nearest first
+_MAX_COORDINATE = 1e9
+
+Item = dict[str, Any]
+"""A node or a group, as the canvas saves it."""
 
 
 class Box(NamedTuple):
@@ -16,68 +23,84 @@ class Box(NamedTuple):
     bottom: float
 
     def touches(self, other: "Box", gap: float = _GAP / 2) -> bool:
-        across = self.left < other.right + gap and other.left < self.right + gap
-        return across and self.top < other.bottom + gap and other.top < self.bottom + gap
+        horizontally = self.left < other.right + gap and other.left < self.right + gap
+        vertically = self.top < other.bottom + gap and other.top < self.bottom + gap
+        return horizontally and vertically
 
     def holds(self, other: "Box") -> bool:
-        across = self.left <= other.left and other.right <= self.right
-        return across and self.top + _GROUP_TITLE <= other.top and other.bottom <= self.bottom
+        """Return whether the other box lies within this group, below its title."""
+        horizontally = self.left <= other.left and other.right <= self.right
+        vertically = self.top + _GROUP_TITLE_HEIGHT <= other.top and other.bottom <= self.bottom
+        return horizontally and vertically
 
 
-def _numbers(saved: Any, count: int) -> list[float]:
-    """Older files save a pair as an object."""
-    values = (
-        list(saved.values())
-        if isinstance(saved, dict)
-        else saved
-        if isinstance(saved, list)
-        else []
-    )
-    found = [
-        float(one) if isinstance(one, int | float) and abs(one) < 1e9 else 0.0
-        for one in values[:count]
-    ]
-    return found + [0.0] * (count - len(found))
-
-
-def box_of(item: dict[str, Any]) -> Box:
-    """Of a node with its title, or of a group."""
+def box_of(item: Item) -> Box:
+    """Return the box of a group, or of a node with its title."""
     if "bounding" in item:
         left, top, width, height = _numbers(item["bounding"], 4)
         return Box(left, top, left + width, top + height)
-    (left, top), (width, height) = _numbers(item.get("pos"), 2), _numbers(item.get("size"), 2)
-    collapsed = isinstance(item.get("flags"), dict) and item["flags"].get("collapsed")
-    return Box(left, top - _TITLE, left + width, top + (0 if collapsed else height))
+    left, top = _numbers(item.get("pos"), 2)
+    width, height = _numbers(item.get("size"), 2)
+    flags = item.get("flags")
+    if isinstance(flags, dict) and flags.get("collapsed"):
+        height = 0
+    return Box(left, top - _TITLE_HEIGHT, left + width, top + height)
 
 
-def put(new: Sequence[Any], before: Any, others: Sequence[Any], groups: Sequence[Any]) -> None:
-    """In a row, as near as there is room to the left of `before`. The row crosses no group's border."""
-    width = sum(one["size"][0] + _GAP for one in new) - _GAP
-    height, preset = max(one["size"][1] for one in new) + _TITLE, box_of(before)
-    taken, frames = list(map(box_of, others)), list(map(box_of, groups))
-    best = preset.left - _GAP - width, preset.top
+def put(new: Sequence[Item], before: Item, others: Sequence[Item], groups: Sequence[Item]) -> None:
+    """Put the new nodes in a row, as near to the left of `before` as there is room."""
+    widths, heights = zip(*(node["size"] for node in new), strict=True)
+    row_width = sum(widths) + _GAP * (len(new) - 1)
+    row_height = max(heights) + _TITLE_HEIGHT
+    node_boxes = list(map(box_of, others))
+    group_boxes = list(map(box_of, groups))
+    left, top = _free_corner(row_width, row_height, box_of(before), node_boxes, group_boxes)
+    for node, width in zip(new, widths, strict=True):
+        node["pos"] = [left, top + _TITLE_HEIGHT]
+        left += width + _GAP
 
-    def is_free(left: float, top: float) -> bool:
+
+def _free_corner(
+    width: float, height: float, anchor: Box, nodes: Sequence[Box], groups: Sequence[Box]
+) -> tuple[int, int]:
+    """Return the top left corner of the free box of this size that is nearest to the anchor's left.
+
+    The box crosses no group's border, and lies in no group but the anchor's.
+    """
+    ideal_left = anchor.left - _GAP - width
+    ideal = ideal_left, anchor.top
+
+    def is_free(corner: tuple[int, int]) -> bool:
+        left, top = corner
         box = Box(left, top, left + width, top + height)
-        fits = all(
-            not frame.touches(box) or (frame.holds(box) and frame.touches(preset))
-            for frame in frames
-        )
-        return fits and not any(map(box.touches, taken))
+        touched_groups = [group for group in groups if group.touches(box)]
+        suits_groups = all(group.holds(box) and group.touches(anchor) for group in touched_groups)
+        return suits_groups and not any(map(box.touches, nodes))
 
-    near = sorted([*taken, *frames], key=lambda box: math.dist(box[:2], best))[:_NEAREST]
-    lefts = {
-        best[0],
-        *(at for box in near for at in (box.left, box.left - _GAP - width, box.right + _GAP)),
-    }
-    tops = {
-        best[1],
-        *(at for box in near for at in (box.top, box.top - _GAP - height, box.bottom + _GAP)),
-    }
-    tops.add(min(box.top for box in (preset, *taken, *frames)) - _GAP - height)  # always free
-    spots = product(*({round(at / _GRID) * _GRID for at in edges} for edges in (lefts, tops)))
-    left, top = next(
-        spot for spot in sorted(spots, key=lambda at: (math.dist(at, best), at)) if is_free(*spot)
-    )
-    for one in new:
-        one["pos"], left = [left, top + _TITLE], left + one["size"][0] + _GAP
+    boxes = [*nodes, *groups]
+    above_all = min(box.top for box in (anchor, *boxes)) - _GAP - height  # this is always free
+    lefts = [ideal_left]
+    tops = [anchor.top, above_all]
+    boxes.sort(key=lambda box: math.dist((box.left, box.top), ideal))
+    for box in boxes[:_BOXES_TRIED]:
+        lefts += [box.left, box.left - _GAP - width, box.right + _GAP]
+        tops += [box.top, box.top - _GAP - height, box.bottom + _GAP]
+    corners = product(set(map(_on_grid, lefts)), set(map(_on_grid, tops)))
+    nearest_first = sorted(corners, key=lambda corner: (math.dist(corner, ideal), corner))
+    return next(filter(is_free, nearest_first))
+
+
+def _on_grid(coordinate: float) -> int:
+    return round(coordinate / _GRID) * _GRID
+
+
+def _numbers(saved: object, count: int) -> list[float]:
+    """Return so many numbers, with 0 for any that is missing or absurd."""
+    if isinstance(saved, dict):  # older files save a pair as an object
+        saved = list(saved.values())
+    values = saved if isinstance(saved, list) else []
+    numbers = [0.0] * count
+    for index, value in enumerate(values[:count]):
+        if isinstance(value, int | float) and abs(value) < _MAX_COORDINATE:
+            numbers[index] = float(value)
+    return numbers

@@ -1,150 +1,304 @@
-"""Which nodes go where."""
+"""Puts Accelerate and Parallel VAE into a workflow, and takes them out again."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .api_format import ApiWorkflow
 from .canvas_format import CanvasWorkflow
-from .graph import (
-    MARK,
-    Kind,
-    Level,
-    Link,
-    Node,
-    NotAWorkflow,
-    Workflow,
-    ancestors,
-    behind,
-    makers,
-    reach,
-)
-from .samplers import samplers
+from .graph import ADDED_SUFFIX, Level, Link, Node, NodeType, NotAWorkflow, Workflow
+from .samplers import Sampler, samplers
+from .tracing import ancestors, descendants, passed_through, producers, traverse, upstream
 
 MAX_ADDED = 500
-_TILES = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
-ACCELERATE = Kind(
-    "BlockstrideAccelerate", "Accelerate", {"model": "MODEL"}, {"MODEL": "MODEL"},
-    {"quality": "close", "devices": "auto"}, (340, 300),
-)  # fmt: skip
-VAE = Kind(
-    "BlockstrideVAE", "Parallel VAE", {"vae": "VAE", "config": "PARALLEL_CONFIG"}, {"VAE": "VAE"},
-    {"mode": "exact", **_TILES}, (340, 260),
-)  # fmt: skip
+_MAX_NAMED = 5  # nodes in one message
+ACCELERATE = NodeType(
+    id="BlockstrideAccelerate",
+    title="Accelerate",
+    inputs={"model": "MODEL"},
+    outputs={"MODEL": "MODEL"},
+    widgets={"quality": "close", "devices": "auto"},
+    size=(340, 300),
+)
+VAE = NodeType(
+    id="BlockstrideVAE",
+    title="Parallel VAE",
+    inputs={"vae": "VAE", "config": "PARALLEL_CONFIG"},
+    outputs={"VAE": "VAE"},
+    widgets={
+        "mode": "exact",
+        "tile_size": 512,
+        "overlap": 64,
+        "temporal_size": 64,
+        "temporal_overlap": 8,
+    },
+    size=(340, 260),
+)
 CONFIG = "BlockstrideParallelConfig"
-# With their first inputs. Earlier releases added the last two.
-_REMOVED = {VAE.id: "vae", ACCELERATE.id: "model", "BlockstrideAutoCache": "model", CONFIG: "model"}
+_CONFIG_OUTPUT = 1
 _OUR_CACHES = "BlockstrideAutoCache", "BlockstrideDBCache", "BlockstrideDBPrune"
-_PASSES_OR_IS_NO_PICTURE = re.compile(
+_USES_NO_PICTURE_VAE = re.compile(
     r"reroute|switch|SetNode|everywhere|audio|3d|splat|VAESave|^output$", re.I
 )
+
 Titles = Mapping[str, str]
 """What the canvas calls each kind of node."""
 
 
 @dataclass
 class Changes:
+    """What an edit tells the user."""
+
     changed: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
     """What was left alone, and why."""
     advice: str = ""
     cached: bool = False
+    """Whether a node was added that may skip steps."""
+
+
+class _ModelLinks(NamedTuple):
+    """Links that can share one new Accelerate."""
+
+    quality: str
+    links: list[Link]
 
 
 def opened(data: Any, titles: Titles | None = None) -> Workflow:
+    """Return parsed JSON as a workflow. With `titles`, messages name nodes as the canvas does."""
     workflow = _read(data)
-    for node in (node for level in workflow.levels for node in level.nodes if titles is not None):
-        node.usual_title = (
-            node.inner.name if node.inner else (titles or {}).get(node.kind) or node.kind
-        )
+    if titles is not None:
+        for node in _nodes_of(workflow.levels):
+            node.usual_title = node.inner.name if node.inner else titles.get(node.kind) or node.kind
     return workflow
-
-
-def _read(data: Any) -> Workflow:
-    if isinstance(data, dict) and isinstance(data.get("nodes"), list):
-        return CanvasWorkflow(data)
-    for nodes in (
-        (data, data.get("prompt")) if isinstance(data, dict) else ()
-    ):  # the second is a request to /prompt
-        if isinstance(nodes, dict) and any(
-            isinstance(one, dict) and "class_type" in one for one in nodes.values()
-        ):
-            return ApiWorkflow(nodes)
-    raise NotAWorkflow(
-        "it has neither a list of nodes, as the canvas saves, nor nodes with a class_type"
-    )
 
 
 def accelerate(
     data: Any, cache: bool = True, titles: Titles | None = None, quality: str = "close"
 ) -> Changes:
-    """Changes `data` in place. After an error it is of no use.
+    """Add the nodes to `data`, in place. After an error, the data is of no use.
 
     Without `cache`, the nodes that it adds or has added before are set to `exact`.
     """
-    workflow, changes, quality = opened(data, titles), Changes(), quality if cache else "exact"
-    levels = list(
-        reach(
-            workflow.levels[:1],
-            lambda level: (one.inner for one in level.nodes if one.inner and not one.off),
-        )
-    )
-    every = [node for level in levels for node in level.nodes]
-    changes.left += [
-        f"{node}: it is {node.off}." for node in every if node.inner and node.inner not in levels
-    ]
-    for node in (
-        node
-        for node in every
-        if node.kind == ACCELERATE.id and node.title.endswith(MARK) and not cache
-    ):
-        if workflow.swap_value(node, ACCELERATE, "quality", "exact") != "exact":
-            changes.changed.append(f"Set {node} to exact.")
-    plain = _plain_branches(every)
-    chains = [
-        group for level in levels for group in _chains(workflow, level, quality, plain, changes)
-    ]
-    _check_size(len(chains))
-    for own, links in chains:
-        node = workflow.insert(
-            replace(ACCELERATE, widgets=ACCELERATE.widgets | {"quality": own}), links
-        )
-        workflow.place([node], links[0].target)
-        changes.changed.append(f"Put {ACCELERATE.title}, set to {own}, before {_targets(links)}.")
-        changes.cached |= own != "exact"
-    groups = [links for level in levels for links in _vaes(workflow, level, plain, changes)]
-    _check_size(len(groups))
-    for links in groups:
-        _spread_vae(workflow, links, changes)
+    workflow = opened(data, titles)
+    changes = Changes()
+    levels = list(traverse(workflow.levels[:1], _running_subgraphs))
+    nodes = _nodes_of(levels)
+    for node in nodes:
+        if node.inner and node.inner not in levels:
+            changes.left.append(f"{node}: it is {node.off}.")
+    if not cache:
+        quality = "exact"
+        _set_added_nodes_to_exact(workflow, nodes, changes)
+    plain_branch = _plain_branch(nodes)
+
+    model_groups = []
+    for level in levels:
+        model_groups += _model_links(workflow, level, quality, plain_branch, changes)
+    _check_size(len(model_groups))
+    for model_links in model_groups:
+        _insert_accelerate(workflow, model_links, changes)
+
+    vae_groups = []
+    for level in levels:
+        vae_groups += _vae_links(workflow, level, plain_branch, changes)
+    _check_size(len(vae_groups))
+    for vae_links in vae_groups:
+        _insert_parallel_vae(workflow, vae_links, changes)
+
     changes.left = list(dict.fromkeys([*changes.left, *workflow.notes()]))
-    if changes.cached:
-        changes.advice = "Accelerate may skip steps, which alters the picture a little. It says what it did in each run."
-    elif changes.changed:
-        changes.advice = (
-            "Nothing that was added alters the picture. It gains time only with several GPUs."
-        )
-    elif not changes.left:
-        changes.advice = "The workflow has no sampler and no VAE that Blockstride knows."
+    changes.advice = _advice(changes)
     return changes
 
 
 def remove(data: Any, titles: Titles | None = None) -> Changes:
-    """Takes out what `accelerate` added."""
-    workflow, changes = opened(data, titles), Changes()
-    nodes = [node for level in workflow.levels for node in level.nodes]
-    for kind, first in _REMOVED.items():
-        for node in (node for node in nodes if node.kind == kind):
-            if not node.title.endswith(MARK):
-                changes.left.append(f"{node}: it was added or renamed by hand.")
-            elif others := [link for link in node.readers if link.slot]:
-                changes.left.append(f"{node}: its config also serves {_targets(others)}.")
-            else:
-                workflow.remove(node, node.inputs.get(first))
+    """Take out of `data` what `accelerate` has added."""
+    workflow = opened(data, titles)
+    changes = Changes()
+    for node_type, passed_input in ((VAE, "vae"), (ACCELERATE, "model")):
+        for node in _nodes_of(workflow.levels):
+            if node.kind != node_type.id:
+                continue
+            if node.title.endswith(ADDED_SUFFIX):
+                workflow.remove(node, node.inputs.get(passed_input))
                 changes.changed.append(f"Removed {node}.")
-    changes.advice = "" if changes.changed else "The workflow has no node to remove."
+            else:
+                changes.left.append(f"{node}: it was added or renamed by hand.")
+    if not changes.changed:
+        changes.advice = "The workflow has no node to remove."
     return changes
+
+
+def _read(data: object) -> Workflow:
+    if isinstance(data, dict):
+        if isinstance(data.get("nodes"), list):
+            return CanvasWorkflow(data)
+        if _is_in_api_format(data):
+            return ApiWorkflow(data)
+        if _is_in_api_format(data.get("prompt")):  # it is a request to /prompt
+            return ApiWorkflow(data["prompt"])
+    raise NotAWorkflow(
+        "it has neither a list of nodes, as the canvas saves, nor nodes with a class_type"
+    )
+
+
+def _is_in_api_format(data: object) -> bool:
+    entries = data.values() if isinstance(data, dict) else ()
+    return any(isinstance(entry, dict) and "class_type" in entry for entry in entries)
+
+
+def _nodes_of(levels: Iterable[Level]) -> list[Node]:
+    return [node for level in levels for node in level.nodes]
+
+
+def _running_subgraphs(level: Level) -> list[Level]:
+    return [node.inner for node in level.nodes if node.inner and not node.off]
+
+
+def _set_added_nodes_to_exact(workflow: Workflow, nodes: Sequence[Node], changes: Changes) -> None:
+    for node in nodes:
+        if node.kind == ACCELERATE.id and node.title.endswith(ADDED_SUFFIX):
+            old_quality = workflow.swap_value(node, ACCELERATE, "quality", "exact")
+            if old_quality != "exact":
+                changes.changed.append(f"Set {node} to exact.")
+
+
+def _plain_branch(nodes: Iterable[Node]) -> set[Node]:
+    """Return all nodes that lead to the plain input of a Compare node, in subgraphs too."""
+    compares = [node for node in nodes if node.kind == "BlockstrideCompare"]
+    plain_links = [node.inputs["plain"] for node in compares if "plain" in node.inputs]
+    links = traverse(plain_links, lambda link: passed_through(link) or link.source.inputs.values())
+    return {link.source for link in links}
+
+
+def _model_links(
+    workflow: Workflow, level: Level, quality: str, plain_branch: set[Node], changes: Changes
+) -> list[_ModelLinks]:
+    """Return the links to a level's samplers that need Accelerate, grouped by their start."""
+    groups: dict[Hashable, _ModelLinks] = {}
+    for sampler in samplers(workflow, level):
+        left_alone = _what_is_left_alone(sampler, plain_branch)
+        if left_alone:
+            changes.left.append(left_alone)
+        if sampler.node.off or sampler.node in plain_branch:
+            continue
+        for link in sampler.model_links:
+            existing = [node for node in _always_upstream(link) if node.kind == ACCELERATE.id]
+            if existing:
+                changes.left.append(f"{sampler.node}: its model {_has(existing[0])}.")
+                continue
+            # A cache of ours that the user has switched off shows that they want none.
+            has_cache_off = any(node.off and node.kind in _OUR_CACHES for node in producers(link))
+            link_quality = "exact" if has_cache_off else quality
+            group = groups.setdefault(
+                (link_quality, _start_of(link)), _ModelLinks(link_quality, [])
+            )
+            if link not in group.links:
+                group.links.append(link)
+    return list(groups.values())
+
+
+def _what_is_left_alone(sampler: Sampler, plain_branch: set[Node]) -> str:
+    node = sampler.node
+    if node.off:
+        return f"{node}: it is {node.off}. Once it is on, accelerate again."
+    if node in plain_branch:
+        return f"{node}: it makes the plain result for Compare."
+    if not sampler.model_links:
+        return f"{node}: no stock model is linked to it."
+    if "model_negative" in node.inputs:
+        return f"The second model of {node}: a dual-model guider runs it past any added node."
+    return ""
+
+
+def _always_upstream(link: Link) -> list[Node]:
+    """Return the nodes that a link's model passes in every position of every switch."""
+
+    def only_way_back(later: Link) -> list[Link]:
+        earlier_links = upstream(later, "MODEL")
+        return earlier_links if len(earlier_links) == 1 else []
+
+    return [earlier.source for earlier in traverse([link], only_way_back)]
+
+
+def _start_of(link: Link) -> Hashable:
+    """Return what links have in common if one new node can go into all of them."""
+    return link.source, link.slot, str(link.bend)
+
+
+def _insert_accelerate(workflow: Workflow, group: _ModelLinks, changes: Changes) -> None:
+    node_type = replace(ACCELERATE, widgets=ACCELERATE.widgets | {"quality": group.quality})
+    node = workflow.insert(node_type, group.links)
+    workflow.place([node], group.links[0].target)
+    changes.changed.append(
+        f"Put {ACCELERATE.title}, set to {group.quality}, before {_targets(group.links)}."
+    )
+    changes.cached |= group.quality != "exact"
+
+
+def _vae_links(
+    workflow: Workflow, level: Level, plain_branch: set[Node], changes: Changes
+) -> list[list[Link]]:
+    """Return the links that need Parallel VAE, grouped by their start."""
+    groups: dict[Hashable, list[Link]] = {}
+    for node in level.nodes:
+        if node in plain_branch or not _may_get_parallel_vae(workflow, node):
+            continue
+        for link in node.inputs.values():
+            if "audio" in link.name or not workflow.carries(link, "VAE"):
+                continue
+            existing = [producer for producer in producers(link) if producer.kind == VAE.id]
+            if existing:
+                changes.left.append(f"The VAE of {node}: it {_has(existing[0])}.")
+                continue
+            *_, first_link = traverse([link], _into_reroute)  # from there it serves all branches
+            group = groups.setdefault(_start_of(first_link), [])
+            if first_link not in group:
+                group.append(first_link)
+    return list(groups.values())
+
+
+def _may_get_parallel_vae(workflow: Workflow, node: Node) -> bool:
+    if node.off or node.inner or node.kind.startswith(VAE.id):
+        return False
+    if _USES_NO_PICTURE_VAE.search(node.kind):
+        return False
+    # A node that patches a model may take its VAE along to a rank.
+    return not any(workflow.carries(link, "MODEL") for link in node.inputs.values())
+
+
+def _into_reroute(link: Link) -> Iterable[Link]:
+    return link.source.inputs.values() if link.source.kind == "Reroute" else ()
+
+
+def _out_of_reroute(link: Link) -> Iterable[Link]:
+    return link.target.readers if link.target.kind == "Reroute" else ()
+
+
+def _insert_parallel_vae(workflow: Workflow, links: list[Link], changes: Changes) -> None:
+    node = workflow.insert(VAE, links)
+    served = [link for link in traverse(links, _out_of_reroute) if link.target.kind != "Reroute"]
+    config = _config_for(node, served)
+    if config:
+        workflow.connect(config, _CONFIG_OUTPUT, node, "config", "PARALLEL_CONFIG")
+    readers = [link.target for link in served or links]
+    decoders = [reader for reader in readers if "decode" in reader.kind.lower()]
+    workflow.place([node], (decoders or readers)[0])
+    changes.changed.append(f"Put {VAE.title} before {_targets(served)}.")
+
+
+def _config_for(parallel_vae: Node, served: Sequence[Link]) -> Node | None:
+    """Return a Parallel Config that runs before one of the VAE's readers anyway, and after none."""
+    earlier_nodes: set[Node] = set()
+    for link in served:
+        earlier_nodes |= ancestors(link.target)
+    earlier_nodes -= descendants(parallel_vae)
+    for node in parallel_vae.level.nodes:
+        if node in earlier_nodes and node.kind == CONFIG and not node.off:
+            return node
+    return None
 
 
 def _check_size(count: int) -> None:
@@ -154,120 +308,28 @@ def _check_size(count: int) -> None:
         )
 
 
-def _targets(links: list[Link]) -> str:
-    counts = Counter(map(str, dict.fromkeys(link.target for link in links)))
-    names = [name + f" ({count} of them)" * (count > 1) for name, count in counts.items()]
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def _advice(changes: Changes) -> str:
+    if changes.cached:
+        return (
+            "Accelerate may skip steps, which alters the picture a little. It says what it did "
+            "in each run."
+        )
+    if changes.changed:
+        return "Nothing that was added alters the picture. It gains time only with several GPUs."
+    if not changes.left:
+        return "The workflow has no sampler and no VAE that Blockstride knows."
+    return ""
+
+
+def _targets(links: Sequence[Link]) -> str:
+    """Return the names of the nodes that these links lead to, for a message."""
+    nodes = dict.fromkeys(link.target for link in links)
+    counts = Counter(map(str, nodes))
+    names = [name if count == 1 else f"{name} ({count} of them)" for name, count in counts.items()]
+    listed = ", ".join(names[:_MAX_NAMED])
+    unnamed = len(names) - _MAX_NAMED
+    return f"{listed} and {unnamed} more" if unnamed > 0 else listed
 
 
 def _has(node: Node) -> str:
     return f"has {node}, which is {node.off}" if node.off else f"has {node} already"
-
-
-def _plain_branches(nodes: Iterable[Node]) -> set[Node]:
-    """All that leads to the plain input of a Compare node, in subgraphs too."""
-    first = [
-        node.inputs["plain"]
-        for node in nodes
-        if node.kind == "BlockstrideCompare" and "plain" in node.inputs
-    ]
-    return {
-        link.source
-        for link in reach(first, lambda link: behind(link) or link.source.inputs.values())
-    }
-
-
-def _chains(
-    workflow: Workflow, level: Level, quality: str, plain: set[Node], changes: Changes
-) -> list[tuple[str, list[Link]]]:
-    """Links that can share a new node, with its quality. A node of ours that is switched off is the user's choice."""
-    groups: dict[Any, dict[Link, None]] = defaultdict(dict)
-    for node, links in samplers(workflow, level):
-        if node.off:
-            changes.left.append(f"{node}: it is {node.off}. Once it is on, accelerate again.")
-        elif node in plain:
-            changes.left.append(f"{node}: it makes the plain result for Compare.")
-        elif not links:
-            changes.left.append(f"{node}: no stock model is linked to it.")
-        elif "model_negative" in node.inputs:
-            changes.left.append(
-                f"The second model of {node}: a dual-model guider runs it past any added node."
-            )
-        for link in () if node.off or node in plain else links:
-            if other := next(
-                (one for one in _always_before(link) if one.kind == ACCELERATE.id), None
-            ):
-                changes.left.append(f"{node}: its model {_has(other)}.")
-            else:
-                own = (
-                    "exact"
-                    if any(one.off and one.kind in _OUR_CACHES for one in makers(link))
-                    else quality
-                )
-                groups[own, link.source, link.slot, str(link.bend)][link] = None
-    return [(own, list(links)) for (own, *_), links in groups.items()]
-
-
-def _always_before(link: Link) -> list[Node]:
-    """The nodes that its model passes in every position of every switch."""
-
-    def following(one: Link) -> list[Link]:
-        found = behind(one)
-        found = (
-            [own for own in one.source.inputs.values() if own.type == "MODEL"]
-            if found is None
-            else found
-        )
-        return found if len(found) == 1 else []
-
-    return [one.source for one in reach([link], following)]
-
-
-def _vaes(workflow: Workflow, level: Level, plain: set[Node], changes: Changes) -> list[list[Link]]:
-    """Links that can share a Parallel VAE. It goes before any Reroute nodes, to serve all their branches."""
-    groups: dict[Any, dict[Link, None]] = defaultdict(dict)
-    for node in (node for node in level.nodes if node not in plain):
-        if (
-            node.off
-            or node.inner
-            or node.kind.startswith(VAE.id)
-            or _PASSES_OR_IS_NO_PICTURE.search(node.kind)
-        ):
-            continue
-        if any(
-            workflow.carries(one, "MODEL") for one in node.inputs.values()
-        ):  # a patch may take its VAE to a rank
-            continue
-        for link in node.inputs.values():
-            if "audio" in link.name or not workflow.carries(link, "VAE"):
-                continue
-            if other := next((one for one in makers(link) if one.kind == VAE.id), None):
-                changes.left.append(f"The VAE of {node}: it {_has(other)}.")
-                continue
-            *_, first = reach(
-                [link],
-                lambda one: one.source.inputs.values() if one.source.kind == "Reroute" else (),
-            )
-            groups[first.source, first.slot, str(first.bend)][first] = None
-    return [list(links) for links in groups.values()]
-
-
-def _spread_vae(workflow: Workflow, links: list[Link], changes: Changes) -> None:
-    """It takes the devices of a Parallel Config that runs before one of its readers anyway, and after none."""
-    node = workflow.insert(VAE, links)
-    after = set(reach([node], lambda one: (link.target for link in one.readers)))
-    readers = reach(
-        links, lambda link: link.target.readers if link.target.kind == "Reroute" else ()
-    )
-    served = [link for link in readers if link.target.kind != "Reroute"]
-    before = set().union(*(ancestors(link.target) for link in served)) - after
-    config = next(
-        (one for one in node.level.nodes if one in before and one.kind == CONFIG and not one.off),
-        None,
-    )
-    if config:
-        workflow.connect(config, 1, node, "config", "PARALLEL_CONFIG")
-    workflow.place(
-        [node], max(served or links, key=lambda link: "decode" in link.target.kind.lower()).target
-    )
-    changes.changed.append(f"Put {VAE.title} before {_targets(served)}.")

@@ -1,74 +1,85 @@
 """Finds the samplers in a workflow, of any pack, and the links by which their models reach them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from .graph import Level, Link, Node, Workflow, reach
+from .graph import Level, Link, Node, Workflow
+from .tracing import WIRING_NODES, traverse
 
-_SAMPLES = re.compile(r"sampler|guider|detailer|ultimatesdupscale", re.I)
-_RESULTS = {"LATENT", "GUIDER", "IMAGE"}
-_HANDS_ON = re.compile(
+_STOCK_SAMPLERS = "KSampler", "KSamplerAdvanced", "SamplerCustom", "CFGGuider", "BasicGuider"
+_SAMPLER_NAME = re.compile(r"sampler|guider|detailer|ultimatesdupscale", re.I)
+_SAMPLER_OUTPUTS = {"LATENT", "GUIDER", "IMAGE"}
+_PREPARATIONS = {"MODEL", "SIGMAS", "SAMPLER", "CLIP", "CONDITIONING"}
+"""A node that gives only these, such as a patch or a scheduler, does not sample."""
+_HANDS_ON_NAME = re.compile(
     r"reroute|switch|SetNode|context|pipe(in|out|edit)?$|\bbus|bus\b|save|Blockstride", re.I
 )
-_BUNDLE = re.compile(r"pipe|context|bus|tuple|provider|^guider$", re.I)
-_STOCK = "KSampler", "KSamplerAdvanced", "SamplerCustom", "CFGGuider", "BasicGuider"
+_BUNDLE_NAME = re.compile(r"pipe|context|bus|tuple|provider|^guider$", re.I)
 
 
-def _own(workflow: Workflow, node: Node) -> list[Link]:
-    """A dual-model guider runs its second model past any added node."""
-    return [
-        one
-        for name, one in node.inputs.items()
-        if name != "model_negative" and workflow.carries(one, "MODEL")
-    ]
+class Sampler(NamedTuple):
+    node: Node
+    model_links: list[Link]
+    """It is empty where the model is of another kind, or can't be followed."""
+
+
+def samplers(workflow: Workflow, level: Level) -> Iterator[Sampler]:
+    for node in level.nodes:
+        if not _is_sampler(workflow, node):
+            continue
+        takes_a_model = workflow.takes(node, "MODEL") or node.kind in _STOCK_SAMPLERS
+        is_linked = "model" in node.inputs
+        links = _model_links_behind_bundles(workflow, node)
+        if not links and takes_a_model and not is_linked:
+            links = _broadcast_model_links(workflow, level)
+        if links or takes_a_model or is_linked:
+            yield Sampler(node, links)
+
+
+def _model_links(workflow: Workflow, node: Node) -> list[Link]:
+    """Return a node's model inputs.
+
+    A dual-model guider runs its second model past any added node.
+    """
+    links = [link for name, link in node.inputs.items() if name != "model_negative"]
+    return [link for link in links if workflow.carries(link, "MODEL")]
 
 
 def _is_sampler(workflow: Workflow, node: Node) -> bool:
-    """By its name or by what it makes of a model. A patch gives only a model, and a scheduler only sigmas."""
-    made = {link.type for link in node.readers}
-    if node.inner or (made and made <= {"MODEL", "SIGMAS", "SAMPLER", "CLIP", "CONDITIONING"}):
+    """Return whether a node samples, to judge by its name or by what it makes of a model."""
+    outputs = {link.type for link in node.readers}
+    if node.inner or (outputs and outputs <= _PREPARATIONS):
         return False
-    if _SAMPLES.search(node.kind):
+    if _SAMPLER_NAME.search(node.kind):
         return True
-    return bool(
-        _own(workflow, node)
-        and made & _RESULTS
-        and "MODEL" not in made
-        and not _HANDS_ON.search(node.kind)
-    )
+    only_hands_on = "MODEL" in outputs or _HANDS_ON_NAME.search(node.kind)
+    return bool(_model_links(workflow, node) and outputs & _SAMPLER_OUTPUTS and not only_hands_on)
 
 
-def _in_bundles(workflow: Workflow, sampler: Node) -> list[Link]:
-    """Some packs hand a model on in a pipe. These are the links by which it last went into one."""
+def _model_links_behind_bundles(workflow: Workflow, sampler: Node) -> list[Link]:
+    """Return the sampler's own model links, or else those by which a model last went into its pipe."""
 
-    def earlier(node: Node) -> Iterable[Node]:
-        if _own(workflow, node):
-            return ()
-        passes = node.kind in ("Reroute", "SetNode", "GetNode")
-        return (
-            one.source
-            for one in node.inputs.values()
-            if passes or _BUNDLE.search(one.type) or _BUNDLE.search(one.name)
-        )
+    def bundle_sources(node: Node) -> list[Node]:
+        if _model_links(workflow, node):
+            return []
+        return [
+            link.source
+            for link in node.inputs.values()
+            if node.kind in WIRING_NODES or _is_bundle(link)
+        ]
 
-    return [link for node in reach([sampler], earlier) for link in _own(workflow, node)]
-
-
-def _broadcast(workflow: Workflow, level: Level) -> list[Link]:
-    """Anything Everywhere gives its input to every node that lacks one."""
-    senders = (node for node in level.nodes if "everywhere" in node.kind.lower() and not node.off)
-    return [link for node in senders for link in _own(workflow, node)]
+    nodes = traverse([sampler], bundle_sources)
+    return [link for node in nodes for link in _model_links(workflow, node)]
 
 
-def samplers(workflow: Workflow, level: Level) -> Iterator[tuple[Node, list[Link]]]:
-    """The list is empty where the model is of another kind, or can't be followed."""
-    for node in (node for node in level.nodes if _is_sampler(workflow, node)):
-        links, has_socket = (
-            _in_bundles(workflow, node),
-            workflow.takes(node, "MODEL") or node.kind in _STOCK,
-        )
-        links = links or (
-            _broadcast(workflow, level) if has_socket and "model" not in node.inputs else []
-        )
-        if links or has_socket or "model" in node.inputs:
-            yield node, links
+def _is_bundle(link: Link) -> bool:
+    return bool(_BUNDLE_NAME.search(link.type) or _BUNDLE_NAME.search(link.name))
+
+
+def _broadcast_model_links(workflow: Workflow, level: Level) -> list[Link]:
+    """Return the model inputs of Anything Everywhere, which gives them to every node that lacks
+    one.
+    """
+    senders = [node for node in level.nodes if "everywhere" in node.kind.lower() and not node.off]
+    return [link for node in senders for link in _model_links(workflow, node)]

@@ -1,1 +1,1 @@
-"""What we add to ComfyUI's server: routes, reports, panels and the warm-up."""
+"""What Blockstride adds to ComfyUI's server: routes and the warm-up."""

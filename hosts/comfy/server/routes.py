@@ -1,7 +1,7 @@
-"""What web/ asks of the server."""
+"""Answers what the scripts in web/ ask of the server."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -19,80 +19,98 @@ from ....tools.editor.graph import NotAWorkflow
 from ..ranks import pool
 from . import past_runs
 
-_EDITS: dict[str, Any] = {"accelerate": rules.accelerate, "remove": rules.remove}
-_EDITS["exact"] = partial(rules.accelerate, cache=False)
+_EDITS: dict[str, Callable[..., rules.Changes]] = {
+    "accelerate": rules.accelerate,
+    "remove": rules.remove,
+    "exact": partial(rules.accelerate, cache=False),
+}
+_MAX_DIGITS = 9
+
+Answer = dict[str, Any]
 
 
-async def _answer(
-    request: web.Request, work: Callable[[bytes], dict[str, Any]], verb: str
-) -> web.Response:
-    try:
-        return web.json_response(await asyncio.to_thread(work, await request.read()))
-    except NotAWorkflow as error:
-        return web.json_response(
-            {"error": f"The workflow can't be {verb}, because {error}."}, status=400
-        )
+def install(server: PromptServer) -> None:
+    edits = "|".join(_EDITS)
+    server.routes.post(f"/blockstride/edit/{{how:{edits}}}")(_edit)
+    server.routes.get("/blockstride/layout")(_layout)
+    server.routes.post("/blockstride/reports")(_reports)
 
 
 async def _edit(request: web.Request) -> web.Response:
-    def work(text: bytes) -> dict[str, Any]:
-        changes = _EDITS[request.match_info["how"]](
-            workflow := files.parsed(text), titles=NODE_DISPLAY_NAME_MAPPINGS
-        )
+    """Answer with the workflow in the body, once Accelerate has been put in or taken out."""
+    edit = _EDITS[request.match_info["how"]]
+
+    def answer(body: bytes) -> Answer:
+        workflow = files.parsed(body)
+        changes = edit(workflow, titles=NODE_DISPLAY_NAME_MAPPINGS)
         return {"workflow": workflow, **asdict(changes)}
 
-    return await _answer(request, work, "changed")
+    return await _answer_in_thread(request, answer, "changed")
 
 
 async def _reports(request: web.Request) -> web.Response:
-    def work(text: bytes) -> dict[str, Any]:
-        if not isinstance(workflow := files.parsed(text), dict) or not isinstance(
-            workflow.get("nodes"), list
-        ):
+    """Answer with the reports of the latest run of the workflow in the body."""
+
+    def answer(body: bytes) -> Answer:
+        workflow = files.parsed(body)
+        if not isinstance(workflow, dict) or not isinstance(workflow.get("nodes"), list):
             raise NotAWorkflow("it has no list of nodes")
-        return past_runs.reports_for(
-            workflow, PromptServer.instance.prompt_queue.get_history(max_items=past_runs.MOST_RUNS)
-        )
+        history = PromptServer.instance.prompt_queue.get_history(max_items=past_runs.MAX_RUNS)
+        return past_runs.reports_for(workflow, history)
 
-    return await _answer(request, work, "read")
+    return await _answer_in_thread(request, answer, "read")
 
 
-def _whole(name: str, text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise ValueError(f"{name} is {text[:40]!r}. Set it to a whole number from 1 up.")
-    return int(text)
+async def _answer_in_thread(
+    request: web.Request, answer: Callable[[bytes], Answer], verb: str
+) -> web.Response:
+    """Work on a large workflow without holding up the server.
+
+    `verb` says what failed, if it is unreadable.
+    """
+    try:
+        return web.json_response(await asyncio.to_thread(answer, await request.read()))
+    except NotAWorkflow as error:
+        message = f"The workflow can't be {verb}, because {error}."
+        return web.json_response({"error": message}, status=400)
 
 
 async def _layout(request: web.Request) -> web.Response:
-    """What Parallel Config would do with the inputs in the query. It starts nothing."""
-    given = request.query
-    found = [
+    """Answer with what Parallel Config would do with the inputs in the query. It starts nothing."""
+    machine = _describe_machine()
+    try:
+        layout, notices = pool.fit(_config_in(request.query))
+    except ValueError as error:
+        return web.json_response(machine | {"error": str(error)})
+    summary = str(layout)
+    devices = list(layout.devices)
+    if layout.size() == 1 and len(devices) > 1:
+        summary = f"the planner will choose among {', '.join(devices)}"
+    elif layout.size() == 1:
+        devices = []
+    choice = {"summary": summary, "notices": notices, "devices": devices, **layout.degrees}
+    return web.json_response(machine | choice)
+
+
+def _describe_machine() -> Answer:
+    local = [
         {"device": gpu, "name": cards.properties(gpu).name, "memory": cards.memory(gpu)}
         for gpu in pool.gpus()
     ]
-    answer: dict[str, Any] = {"found": [*found, *({"device": device} for device in pool.remote())]}
-    answer["ranks"] = [{"device": device, "state": state} for device, state in pool.POOL.states()]
-    try:
-        degrees: dict[str, Any] = {
-            name: _whole(name, given[name].strip()) for name in (*AXES, "bands") if name in given
-        }
-        config = ParallelConfig(
-            parse_devices(given.get("devices", "")),
-            parse_speeds(given.get("speeds", "")),
-            **degrees,
-        )
-        layout, notices = pool.fit(config)
-    except ValueError as error:
-        return web.json_response(answer | {"error": str(error)})
-    planned = layout.size() == 1 and len(layout.devices) > 1
-    line = f"the planner will choose among {', '.join(layout.devices)}" if planned else str(layout)
-    devices = list(layout.devices) if planned or layout.size() > 1 else []
-    return web.json_response(
-        answer | {"summary": line, "notices": notices, "devices": devices, **layout.degrees}
-    )
+    remote = [{"device": device} for device in pool.remote()]
+    ranks = [{"device": device, "state": state} for device, state in pool.POOL.states()]
+    return {"found": [*local, *remote], "ranks": ranks}
 
 
-def install(server: Any) -> None:
-    server.routes.post(f"/blockstride/edit/{{how:{'|'.join(_EDITS)}}}")(_edit)
-    server.routes.get("/blockstride/layout")(_layout)
-    server.routes.post("/blockstride/reports")(_reports)
+def _config_in(query: Mapping[str, str]) -> ParallelConfig:
+    names = [name for name in (*AXES, "bands") if name in query]
+    degrees: dict[str, Any] = {name: _whole_number(name, query[name].strip()) for name in names}
+    devices = parse_devices(query.get("devices", ""))
+    speeds = parse_speeds(query.get("speeds", ""))
+    return ParallelConfig(devices, speeds, **degrees)
+
+
+def _whole_number(name: str, text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS):
+        raise ValueError(f"{name} is {text[:40]!r}. Set it to a whole number from 1 up.")
+    return int(text)

@@ -1,13 +1,14 @@
-"""The three runs that Calibrate Attention makes: one to measure, and a plain and a planned one on another seed."""
+"""Makes the three runs of Calibrate Attention.
+
+The first measures each block. A plain and a planned run on another seed then score the plan.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 from comfy.model_patcher import ModelPatcher
 from comfy.utils import ProgressBar
 from torch import Tensor
 
-from ....core.base.metrics import psnr
 from ....core.optimizations.fast_attention.cached_attention import CachedAttention
 from ....core.optimizations.fast_attention.calibration import Calibration, Recorder
 from ....core.optimizations.fast_attention.plan import AttentionPlan
@@ -19,60 +20,71 @@ from ....core.runtime.optimization import PARALLEL
 from ..models.spec_lookup import spec_of
 from ..report import Reporter
 from ..sampling.requests import with_optimization, without
-from .runs import Job
+from .runs import SEEDS, SamplerInputs, worst_psnr
 
-_RUNS, _NO_CAP = 3, 1e9  # the run that measures stores next to nothing
+_RUNS = 3
+_UNLIMITED_GB = 1e9  # the run that measures stores next to nothing
 
 
 @dataclass(frozen=True)
-class Calibrated:
+class CalibrationResult:
     plan: AttentionPlan
     threshold: float
     saved: float
+    """The share of the self-attention's work that the plan saves."""
     psnr: float
     notices: list[str]
 
 
 def calibrate(
-    model: ModelPatcher, job: Job, sigmas: Tensor, seed: int, window: float, threshold: float, saving: float,
-    may_share: bool, memory_gb: float,
-) -> Calibrated:  # fmt: skip
-    """A `saving` above 0 goes before the threshold. It runs in this process, where all heads can be seen."""
-    if why_no_spec := spec_of(model.get_model_object("diffusion_model"))[1]:
+    model: ModelPatcher,
+    inputs: SamplerInputs,
+    sigmas: Tensor,
+    *,
+    seed: int,
+    window: float,
+    threshold: float,
+    saving: float,
+    share_branches: bool,
+    memory_gb: float,
+) -> CalibrationResult:
+    """Make an attention plan and score it. A `saving` above 0 takes the place of the threshold.
+
+    The runs stay in this process, where all heads can be seen.
+    """
+    _, why_no_spec = spec_of(model.get_model_object("diffusion_model"))
+    if why_no_spec:
         raise ValueError(f"{why_no_spec}, so Fast Attention can't find its picture's tokens.")
-    model, steps = (
-        without(model, ACCELERATE, AutoCache.name, PARALLEL, FastAttention.name),
-        len(sigmas) - 1,
-    )
-    bar, recorder, watcher = ProgressBar(_RUNS * steps), Recorder(window), CachedAttention()
+    model = without(model, ACCELERATE, AutoCache.name, PARALLEL, FastAttention.name)
+    steps = len(sigmas) - 1
+    progress_bar = ProgressBar(_RUNS * steps)
 
-    def run(done: int, seed: int, settings: FastSettings | None = None) -> list[Tensor]:
-        def stepped(step: int, denoised: Any, x: Any, own_steps: int) -> None:
-            bar.update_absolute(done * steps + steps * min(step + 1, own_steps) // own_steps)
+    def run(runs_done: int, run_seed: int, settings: FastSettings | None = None) -> list[Tensor]:
+        def show_progress(step: int, denoised: Tensor, x: Tensor, sampler_steps: int) -> None:
+            steps_done = steps * min(step + 1, sampler_steps) // sampler_steps
+            progress_bar.update_absolute(runs_done * steps + steps_done)
 
-        own = (
-            with_optimization(model, FastAttention, settings, Reporter("", None))
-            if settings
-            else model
-        )
-        return job.run(own, sigmas, seed % 2**64, stepped)
+        patched = model
+        if settings:
+            patched = with_optimization(model, FastAttention, settings, Reporter("", None))
+        return inputs.run(patched, sigmas, run_seed % SEEDS, show_progress)
 
-    if not all(
-        part.isfinite().all()
-        for part in run(0, seed, FastSettings(None, _NO_CAP, "auto", recorder))
-    ):
+    recorder = Recorder(window)
+    measured = run(0, seed, FastSettings(None, _UNLIMITED_GB, "auto", recorder))
+    if not all(latent.isfinite().all() for latent in measured):
         raise ValueError(
             "The plain run gives NaN or infinite values, so there is nothing to calibrate for."
         )
-    plan, threshold, notices = Calibration(recorder, job.cfg, may_share).plan(threshold, saving)
-    plain, planned = (
-        run(1, seed + 1),
-        run(2, seed + 1, FastSettings(plan, memory_gb, "auto", watcher)),
-    )
-    score = min(
-        psnr(ours, theirs) for ours, theirs in zip(planned, plain, strict=True) if theirs.numel()
-    )
-    saved = watcher.work["saved"] / max(watcher.work["full"], 1)
-    return Calibrated(
-        plan, threshold, saved, score, list(dict.fromkeys([*notices, *watcher.notices]))
+    calibration = Calibration(recorder, inputs.cfg, share_branches)
+    plan, threshold, notices = calibration.plan(threshold, saving)
+
+    attention = CachedAttention()
+    plain = run(1, seed + 1)
+    planned = run(2, seed + 1, FastSettings(plan, memory_gb, "auto", attention))
+    return CalibrationResult(
+        plan=plan,
+        threshold=threshold,
+        saved=attention.work["saved"] / max(attention.work["full"], 1),
+        psnr=worst_psnr(planned, plain),
+        notices=list(dict.fromkeys([*notices, *attention.notices])),
     )

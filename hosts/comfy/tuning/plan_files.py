@@ -1,4 +1,4 @@
-"""Plan files. They are read and written in one folder, and nowhere else."""
+"""Reads and writes plan files, in one folder and nowhere else."""
 
 import json
 import re
@@ -12,9 +12,10 @@ from ....core.optimizations.fast_attention.plan import AttentionPlan
 from ....core.optimizations.step_cache.plan import Plan
 
 _NAME = re.compile(r"\w[\w .,()+-]{0,99}")
-_DEVICES = re.compile(
-    r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE
-)  # on Windows these are no files
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
+_MAX_BYTES = (
+    4 * MAX_CHARACTERS + 8
+)  # in UTF-32 with its byte order mark, and one character too many
 
 
 def folder() -> Path:
@@ -22,66 +23,89 @@ def folder() -> Path:
 
 
 def names() -> list[str]:
-    """A link that leads out of the folder is not among them."""
+    """Return the file names of the saved plans.
+
+    A link that leads out of the folder is not among them.
+    """
     files = [
         path for path in folder().glob("*") if path.suffix.lower() == ".json" and path.is_file()
     ]
     return sorted(path.name for path in files if path.resolve().parent == folder())
 
 
+def checked(name: str) -> str:
+    """Return the name without its ending, or raise `ValueError` if no plan may be saved under it."""
+    stem = _stem(name)
+    if not _NAME.fullmatch(stem) or _WINDOWS_DEVICE.fullmatch(stem):
+        raise ValueError(
+            f"{name[:120]!r} can't name a plan. Use up to 100 letters, digits, spaces and . "
+            ", ( ) + - _ with no folder."
+        )
+    return stem
+
+
+def load(name: str) -> Plan | AttentionPlan:
+    """Read a saved plan. The name may lack its ending, or be in another case."""
+    file_name = _find(name)
+    with (folder() / file_name).open("rb") as file:
+        data = file.read(_MAX_BYTES)
+    try:
+        text = data.decode(json.detect_encoding(data), "replace")
+        _, fields = read(text)
+        return AttentionPlan.from_json(text) if "attention" in fields else Plan.from_json(text)
+    except ValueError as error:
+        raise ValueError(f"{file_name}: {error}") from None
+
+
+def save(name: str, plan: Plan | AttentionPlan) -> str:
+    """Write a plan, and return its file's name.
+
+    Another plan of that name stays, and this one gets a number.
+    """
+    folder().mkdir(parents=True, exist_ok=True)
+    stem = checked(name)
+    data = plan.to_json().encode()
+    path = folder() / f"{stem}.json"
+    numbers = count(2)
+    while not (_create(path, data) or _holds(path, data)):
+        path = folder() / f"{stem} ({next(numbers)}).json"
+    return path.name
+
+
+def text_of(typed: str) -> str:
+    """Return the plan that a `plan` input means.
+
+    It holds the plan itself, or the name of a saved one.
+    """
+    return load(typed).to_json() if _NAME.fullmatch(_stem(typed)) else typed
+
+
 def _stem(name: str) -> str:
     return re.sub(r"\.json$", "", name.strip(" \t\r\n\ufeff"), flags=re.IGNORECASE)
 
 
-def checked(name: str) -> str:
-    """A name to save under, without its ending."""
-    if not _NAME.fullmatch(_stem(name)) or _DEVICES.fullmatch(_stem(name)):
+def _find(name: str) -> str:
+    """Return the file name that matches best: one in the same case, or else the first in any."""
+    stem = _stem(name)
+    in_any_case = [saved for saved in names() if _stem(saved).casefold() == stem.casefold()]
+    if not in_any_case:
         raise ValueError(
-            f"{name[:120]!r} can't name a plan. Use up to 100 letters, digits, spaces and . , ( ) + - _ with no folder."
+            f"There is no plan {name[:120]!r} in user/blockstride/plans. Copy it there, or "
+            "tune again."
         )
-    return _stem(name)
+    in_same_case = [saved for saved in in_any_case if _stem(saved) == stem]
+    return (in_same_case or in_any_case)[0]
 
 
-def load(name: str) -> Plan | AttentionPlan:
-    alike = [other for other in names() if _stem(other).casefold() == _stem(name).casefold()]
-    if not alike:
-        raise ValueError(
-            f"There is no plan {name[:120]!r} in user/blockstride/plans. Copy it there, or tune again."
-        )
-    name = min(alike, key=lambda other: _stem(other) != _stem(name))
-    with (folder() / name).open("rb") as file:
-        data = file.read(4 * MAX_CHARACTERS + 8)
+def _create(path: Path, data: bytes) -> bool:
+    """Write a new file, and return False if there is one already."""
     try:
-        text = data.decode(json.detect_encoding(data), "replace")
-        return (
-            AttentionPlan.from_json(text) if "attention" in read(text)[1] else Plan.from_json(text)
-        )
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        with path.open("xb") as file:
+            file.write(data)
+    except FileExistsError:
+        return False
+    return True
 
 
-def save(name: str, plan: Plan | AttentionPlan) -> str:
-    """Returns the file's name. Another plan of that name stays, and this one gets a number."""
-    folder().mkdir(parents=True, exist_ok=True)
-    data, copies = plan.to_json().encode(), count(1)
-    while True:
-        path = (
-            folder()
-            / f"{checked(name)}{f' ({number})' if (number := next(copies)) > 1 else ''}.json"
-        )
-        try:
-            with path.open("xb") as file:
-                file.write(data)
-            return path.name
-        except FileExistsError:
-            if (
-                path.name in names()
-                and path.stat().st_size == len(data)
-                and path.read_bytes() == data
-            ):
-                return path.name
-
-
-def text_of(typed: str) -> str:
-    """What a `plan` input holds is the plan itself, or the name of a saved one."""
-    return load(typed).to_json() if _NAME.fullmatch(_stem(typed)) else typed
+def _holds(path: Path, data: bytes) -> bool:
+    return path.name in names() and path.stat().st_size == len(data) and path.read_bytes() == data

@@ -1,4 +1,4 @@
-"""Sigmas for runs of our own."""
+"""Makes the sigmas for runs of our own."""
 
 import numpy as np
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor
 def scheduled(
     model: ModelPatcher, sampler: str, scheduler: str, steps: int, denoise: float
 ) -> Tensor:
-    """The sigmas that KSampler would use."""
-    return torch.as_tensor(
-        samplers.KSampler(model, steps, "cpu", sampler, scheduler, denoise).sigmas
-    )
+    """Return the sigmas that KSampler would use."""
+    ksampler = samplers.KSampler(model, steps, "cpu", sampler, scheduler, denoise)
+    return torch.as_tensor(ksampler.sigmas)
 
 
 def thinned(sigmas: Tensor, steps: int) -> Tensor:
-    """A schedule of the same shape, with other steps."""
-    places = np.linspace(0, len(sigmas) - 1, steps + 1)
-    return torch.tensor(np.interp(places, range(len(sigmas)), sigmas.tolist()), dtype=torch.float32)
+    """Return a schedule of the same shape with another number of steps."""
+    positions = np.linspace(0, len(sigmas) - 1, steps + 1)
+    resampled = np.interp(positions, range(len(sigmas)), sigmas.tolist())
+    return torch.tensor(resampled, dtype=torch.float32)

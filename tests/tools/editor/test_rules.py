@@ -8,7 +8,8 @@ import pytest
 from blockstride.dev import ROOT
 from blockstride.testbed.templates import official
 from blockstride.tools.editor import placing, rules
-from blockstride.tools.editor.graph import MARK, NotAWorkflow, ancestors
+from blockstride.tools.editor.graph import ADDED_SUFFIX, NotAWorkflow
+from blockstride.tools.editor.tracing import ancestors
 
 OFFICIAL = dict(official())
 OURS, CACHE, CONFIG, VAE = rules.ACCELERATE.id, "BlockstrideAutoCache", rules.CONFIG, rules.VAE.id
@@ -232,7 +233,7 @@ def test_what_an_earlier_release_added_is_removed(form):
     nodes = usual(cache=node(CACHE, model=("model",)), config=node(CONFIG, model=("cache",)))
     nodes["sampler"] = node("KSampler", model=("config",), steps=20)
     for key in ("cache", "config"):
-        nodes[key]["_meta"] = {"title": f"Ours{MARK}"}
+        nodes[key]["_meta"] = {"title": f"Ours{ADDED_SUFFIX}"}
     workflow = (
         drawn(nodes, cache=nodes["cache"]["_meta"], config=nodes["config"]["_meta"])
         if form is drawn
@@ -273,7 +274,7 @@ def test_a_subgraph_that_is_used_twice_is_changed_once():
 
 def test_only_what_was_added_is_removed(form):
     rules.accelerate(workflow := form(usual()))
-    workflow = json.loads(json.dumps(workflow).replace(rules.ACCELERATE.title + MARK, "Mine now"))
+    workflow = json.loads(json.dumps(workflow).replace(rules.ACCELERATE.title + ADDED_SUFFIX, "Mine now"))
     changes = rules.remove(workflow)
     assert chains(workflow) == [[OURS, "UNETLoader"]]
     assert (len(changes.changed), len(changes.left)) == (1, 1)
@@ -304,7 +305,7 @@ def test_every_official_template_is_accelerated_once_tidily_and_can_be_put_back(
             [],
             workflow,
         ), name
-        for one in (one for one in nodes_of(workflow) if one.title.endswith(MARK)):
+        for one in (one for one in nodes_of(workflow) if one.title.endswith(ADDED_SUFFIX)):
             box, others = (
                 placing.box_of(one.data),
                 (other for other in one.level.nodes if other is not one),
