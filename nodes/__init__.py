@@ -15,7 +15,7 @@ from ..hosts.comfy.ranks import pool
 from ..hosts.comfy.server import input_order, routes
 from ..hosts.comfy.server.warm_up import install as install_warm_up
 from .accelerate import Accelerate
-from .common import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
+from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .compare import Compare
 from .demo import DemoPrompt
 from .parallel import ParallelConfigNode
