@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from blockstride.dev import ROOT
 
 # The frontend's own errors: about a new user's files, the official templates' media and models, and its start.
-ITS_OWN = r"404.*(user\.css|userdata|/view\?|/templates/index)|core workflow templates|Content Security Policy"
+ITS_OWN = r"404.*(user\.css|userdata|/view\?|/templates/index|/default_workflow)|core workflow templates|Content Security Policy"
 ITS_OWN += "|graph accessed before initialization"
 expect.set_options(timeout=30_000)  # the other lane of tests may take both cores for a while
 

@@ -33,7 +33,7 @@ def test_the_commands_are_in_the_edit_menu(classic):
         content=".comfy-command-menu { transition-delay: 1s !important }"
     )  # as on a busy machine
     for name, expected in (("Accelerate this workflow", True), ("Remove the acceleration", False)):
-        page.locator(".comfy-menu-button-wrapper").click()
+        page.locator(".comfy-menu-button-wrapper").or_(page.get_by_test_id("comfy-menu-button")).click()
         # Until it has faded in, the menu takes no notice of the pointer.
         expect(
             page.locator(".comfy-command-menu:not(.p-connected-overlay-enter-active)")

@@ -49,7 +49,7 @@ def test_a_wrong_exchange_fails_the_self_test(monkeypatch):
         group = rank.group(model_group)
         right = group.exchange
         group.exchange = lambda sent, *sizes: right(sent.roll(1), *sizes)
-        return hardware._errors(rank, model_group, dtype)
+        return hardware._attention_errors(rank, model_group, dtype)
 
     monkeypatch.setattr(hardware, "_errors", wrong)
     assert [line for line in hardware.tested(["cpu", "cpu"]) if line.startswith("FAILED")]

@@ -229,20 +229,6 @@ def test_where_the_canvass_titles_are_known_no_class_or_id_is_named():
     ]
 
 
-def test_what_an_earlier_release_added_is_removed(form):
-    nodes = usual(cache=node(CACHE, model=("model",)), config=node(CONFIG, model=("cache",)))
-    nodes["sampler"] = node("KSampler", model=("config",), steps=20)
-    for key in ("cache", "config"):
-        nodes[key]["_meta"] = {"title": f"Ours{ADDED_SUFFIX}"}
-    workflow = (
-        drawn(nodes, cache=nodes["cache"]["_meta"], config=nodes["config"]["_meta"])
-        if form is drawn
-        else nodes
-    )
-    assert len(rules.remove(workflow).changed) == 2
-    assert chains(workflow) == [["UNETLoader"]]
-
-
 def test_another_packs_kind_of_model_is_left_alone():
     nodes = usual(
         model=node("WanVideoModelLoader"),

@@ -29,7 +29,7 @@ def test_it_gives_the_speedup_and_beats_as_few_steps_where_the_model_can_be_fore
     assert 28 / computed == pytest.approx(speedup, rel=0.1)
     assert len(cached.report("AutoCache")["skipped_steps"]) == 28 - computed
     fewer = comfy.sample(name, shift, **settings | {"steps": computed})
-    assert 0 < cached.error(plain) < (2 if name == "rough" else 1) * fewer.error(plain)
+    assert 0 < cached.error(plain) < (1 if name == "rough" else 0.25) * fewer.error(plain)
 
 
 def test_a_rough_stretch_gets_more_computed_steps(comfy, watch):
@@ -105,14 +105,20 @@ def test_the_step_at_which_guidance_changes_is_computed(comfy, watch):
     assert len(seen.calls()) in (10, 11)
 
 
-def test_an_inpainting_mask_keeps_what_it_covers(comfy):
-    graph = comfy.workflow(DEMO, auto(), steps=12)
-    start = graph.latent(1, 16, 1, 16, 16, scale=1.0)
-    mask = graph.add("SolidMask", value=0.0, width=128, height=128)
-    graph.nodes["KSampler"]["inputs"]["latent_image"] = graph.add(
-        "SetLatentNoiseMask", samples=start, mask=mask
-    )
-    kept = comfy.run(graph)
-    graph.nodes["RigSave"]["inputs"]["value"] = start
-    assert kept.differs_by(comfy.run(graph)) < 1e-4
-    assert kept.report("AutoCache")["speedup"] > 1.8
+def test_an_inpainting_mask_keeps_what_it_covers_and_the_rest_stays_close(comfy):
+    def inpaint(*steps, count=12):
+        graph = comfy.workflow(DEMO, *steps, steps=count, cfg=1.0)
+        start = graph.latent(1, 16, 1, 16, 16, scale=1.0)
+        covered = graph.add("SolidMask", value=0.0, width=128, height=128)
+        top_half = graph.add("SolidMask", value=1.0, width=128, height=64)
+        mask = graph.add("MaskComposite", destination=covered, source=top_half, x=0, y=0, operation="add")
+        masked = graph.add("SetLatentNoiseMask", samples=start, mask=mask)
+        graph.nodes["KSampler"]["inputs"]["latent_image"] = masked
+        return comfy.run(graph)
+
+    cached = inpaint(auto())
+    plain = inpaint()
+    fewer = inpaint(count=cached.report("AutoCache")["computed_calls"])
+    assert cached.report("AutoCache")["speedup"] > 1.8
+    assert (cached.value - plain.value)[..., 9:, :].abs().max() < 1e-4
+    assert 0 < cached.error(plain) < 0.2 * fewer.error(plain)

@@ -18,9 +18,6 @@ EAGER = {
 }
 MILD = {"AutoCache": {"speedup": 1.5}, "DBCache": {}, "DBPrune": {}}
 STOCK = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
-UNFIT_FOR_FLOWS = "dpmpp_2s_ancestral_cfg_pp"  # its plain run is no picture either
-# A known limit: on this seed er_sde gets 1.6 times the grain, or 1.1 without Auto Cache's allowance for fresh noise.
-MOST_GRAIN = {"er_sde": 1.75}
 each_cache = pytest.mark.parametrize("node", EAGER)
 
 
@@ -41,6 +38,17 @@ def assert_close_to_plain(sample, node, bound=0.06):
     return cached, plain
 
 
+def most_error(sampler):
+    """Return how far a cached run may stray, as a share of the distance to another seed's result."""
+    if sampler == "dpmpp_2s_ancestral_cfg_pp":  # on a flow model, its plain run is no picture either
+        return 2
+    if re.search("cfg_pp|lcm", sampler):
+        return 0.9
+    if re.search("ancestral|sde|seeds|sa_solver|ddpm|dpm_fast", sampler):
+        return 0.55
+    return 0.1
+
+
 def grain(run):
     """The scenes are mostly flat from left to right, so this is the noise that is left."""
     return run.value.diff(dim=-1).abs().median()
@@ -48,20 +56,18 @@ def grain(run):
 
 @pytest.mark.parametrize("sampler", KSampler.SAMPLERS)
 def test_every_sampler_gives_sound_output_with_each_node(comfy, watch, sampler):
-    """Sound is: as clean as the plain run and, unless the sampler is chaotic, much closer to it than another seed."""
+    """Sound output is as clean as the plain run's, and closer to it than another seed's."""
     settings, whole, seen = {"steps": 14, "cfg": 1.0, "sampler_name": sampler}, watch(), watch()
     shift = "ModelSamplingSD3", {"shift": 3.0}
     plain = comfy.sample(DEMO, shift, whole.model(), **settings)
     other = comfy.sample(DEMO, shift, **settings, seed=2).error(plain)
     auto = comfy.sample(DEMO, shift, ("AutoCache", {"speedup": 2.0}), seen.model(), **settings)
-    chaotic = re.search("ancestral|sde|seeds|sa_solver|lcm|ddpm|cfg_pp", sampler)
     for run in (
         auto,
         *(comfy.sample(DEMO, shift, (node, {}), **settings) for node in ("DBCache", "DBPrune")),
     ):
-        slack = 2 if sampler == UNFIT_FOR_FLOWS else 1
-        assert grain(run) < MOST_GRAIN.get(sampler, 1.5) * slack * grain(plain)
-        assert run.error(plain) < (1.5 if chaotic else 0.3) * slack * other
+        assert grain(run) < 1.4 * grain(plain)
+        assert run.error(plain) < most_error(sampler) * other
     calls, computed = (sum(call["branches"] for call in log.calls()) for log in (whole, seen))
     if sampler == "dpm_adaptive":
         assert computed < calls

@@ -152,7 +152,7 @@ def test_a_technique_that_saves_nothing_changes_nothing_that_a_patch_sees(
 
     (plain, calls), (idle, seen) = run(), run(step)
     assert seen == calls and len(calls) == 3
-    assert torch.equal(idle.value, plain.value) or idle.report(step[0])["saved"] > 0
+    assert torch.equal(idle.value, plain.value)
 
 
 @pytest.mark.parametrize("patch", ["by_place_in_the_class", "mix_from_step_two", None])
