@@ -1,6 +1,7 @@
 """Blockstride: block caching and multi-GPU sampling for diffusion transformers.
 
-Importing this package needs neither ComfyUI nor torch. A rank relies on that: it sets up memory before torch loads.
+Importing this package needs neither ComfyUI nor torch. A rank relies on that, because it sets up
+its memory before torch loads.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -10,10 +11,11 @@ if TYPE_CHECKING:
 
 WEB_DIRECTORY = "web"
 _LIBRARY = {
-    f"enable_{name}"
-    for name in ("cache", "pruning", "fast_attention", "attention_backend", "compile")
-}
-_LIBRARY |= {
+    "enable_cache",
+    "enable_pruning",
+    "enable_fast_attention",
+    "enable_attention_backend",
+    "enable_compile",
     "accelerate",
     "enable_parallel",
     "calibrate_attention",
@@ -25,7 +27,7 @@ _LIBRARY |= {
 
 
 def __getattr__(name: str) -> Any:
-    """The functions for diffusers, which is imported when the first is asked for."""
+    """Return a function of the library. diffusers is imported only when one is asked for."""
     if name not in _LIBRARY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .hosts.diffusers import api
@@ -34,6 +36,7 @@ def __getattr__(name: str) -> Any:
 
 
 def comfy_entrypoint() -> Any:
+    """Return the extension with our nodes. ComfyUI calls this when it loads the package."""
     from .nodes import Extension
 
     return Extension()

@@ -79,7 +79,7 @@ def _worker(options: argparse.Namespace) -> None:
             raise ValueError(f"{path} does not exist.")
     local_settings = {"root": str(root), "folders": list(map(str, model_paths))}
     try:
-        agent.requirements(host, settings.secret(), device, versions(root), local_settings)
+        agent.offer_device(host, settings.secret(), device, versions(root), local_settings)
     except Refused as refusal:
         raise ValueError(f"{device} can't join {host}, because {refusal}.") from None
 

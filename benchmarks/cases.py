@@ -15,9 +15,12 @@ Inputs = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Subject:
+    """A model to measure, with the shape of the latent that it runs on."""
+
     about: str
     file: str
     write: Callable[[Path], None]
+    """Writes the model's weights to a path."""
     latent: tuple[int, ...]
     states: tuple[float, float, float] = 0, 0, 0
     """The numbers in one hidden state, the blocks, and the attentions and MLPs in all of them."""
@@ -25,6 +28,8 @@ class Subject:
 
 @dataclass(frozen=True)
 class Way:
+    """One configuration of the node under test, with the target for its last figure."""
+
     node: Inputs
     """The inputs of the Blockstride node under test."""
     target: float | None = None
@@ -34,6 +39,8 @@ class Way:
 
 @dataclass(frozen=True)
 class Case:
+    """A workload, the ways to run it, and the function that measures them."""
+
     measure: str
     """A function in `measures.py`, or in the module that has the case."""
     subject: Subject
@@ -47,11 +54,14 @@ class Case:
     """Whether another pack's code runs in every block."""
 
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
-        """Plain without `node`. A warm-up loads everything and starts the ranks, on small inputs."""
-        graph, (*rest, height, width) = Graph(), self.subject.latent
-        latent = graph.latent(
-            self.batch, *rest, *((8, 8) if warm_up else (height, width)), scale=1.0
-        )
+        """Return the workflow, which is the plain one without `node`.
+
+        A warm-up loads everything and starts the ranks, on small inputs.
+        """
+        graph = Graph()
+        *leading_dims, height, width = self.subject.latent
+        size = (8, 8) if warm_up else (height, width)
+        latent = graph.latent(self.batch, *leading_dims, *size, scale=1.0)
         model = graph.model(self.subject.file.partition("/")[2])
         if self.patched:
             model = graph.add("RigPatchBlocks", model=model)
@@ -68,6 +78,7 @@ class Case:
 
 
 def wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
+    """Return a Wan model of 1.3B's width, on a latent of [frames, height, width]."""
     tokens = latent[0] * latent[1] * latent[2] // 4
     write = partial(models.wan, dim=1536, num_heads=12, ffn_dim=8960, num_layers=blocks, **options)
     about = f"Wan 1.3B's width, {blocks} blocks, {tokens} tokens"
@@ -79,6 +90,7 @@ def wan(name: str, blocks: int, *latent: int, **options: Any) -> Subject:
 def flux(
     name: str, heads: int, double: int, single: int, side: int, text: int = TEXT[0]
 ) -> Subject:
+    """Return a Flux.1 model with so many double and single blocks, on a square latent."""
     tokens = side**2 // 4 + text
     write = partial(models.flux, heads=heads, double=double, single=single, text=TEXT[1])
     about = f"Flux.1, {heads} heads, {double} + {single} blocks, {tokens} tokens"
@@ -87,25 +99,35 @@ def flux(
 
 
 def in_int8(subject: Subject) -> Subject:
+    """Return the same model with its weights quantised to int8."""
+
     def write(path: Path) -> None:
-        subject.write(full := path.with_stem("unquantised"))
+        full = path.with_stem("unquantised")
+        subject.write(full)
         models.quantised(full, path, "int8_tensorwise", per_channel=True, convrot=True)
 
     return replace(subject, about=f"{subject.about}, in int8 with ConvRot", write=write)
 
 
 def cases(devices: str) -> dict[str, Case]:
-    """A CPU gets a few blocks and about 2,000 tokens. A GPU gets more of both, so that a run takes seconds."""
+    """Return the basic cases by name.
+
+    A CPU gets a few blocks and about 2,000 tokens. A GPU gets more of both, so that a run takes
+    seconds.
+    """
     cpu = "cpu" in devices
-    video, steps = ((2, 64, 64), 1) if cpu else ((9, 60, 104), 4)
-    short = wan("wan", 4, *video) if cpu else wan("deep_wan", 30, *video)
-    still = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
+    video = (2, 64, 64) if cpu else (9, 60, 104)
+    steps = 1 if cpu else 4
+    short_wan = wan("wan", 4, *video) if cpu else wan("deep_wan", 30, *video)
+    wide_flux = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
     # What runs outside the blocks is never skipped, so the caches are timed at the real depth.
-    deep = wan("deep_wan", 30, *((1, 32, 32) if cpu else video))
-    # Random weights say nothing about when to skip, so the threshold lets every step after the warm-up go.
-    eager = {"threshold": 10.0, "warmup_steps": 2}
+    deep_wan = wan("deep_wan", 30, *((1, 32, 32) if cpu else video))
+    # Random weights say nothing about when to skip, so the threshold lets every step after the
+    # warm-up go.
+    always_skip = {"threshold": 10.0, "warmup_steps": 2}
 
     def ways(**targets: float | None) -> dict[str, Way]:
+        """Return a way for each named axis at degree 2. The planner chooses its own degrees."""
         degrees = {name: {} if name == "planner" else {name: 2} for name in targets}
         return {
             name: Way({"devices": devices, **degrees[name]}, target)
@@ -113,14 +135,14 @@ def cases(devices: str) -> dict[str, Case]:
         }
 
     def cache(kind: str, node: Inputs) -> Case:
-        return Case("cache", deep, {kind: Way(node, 0.97)}, steps=8, kind=kind)
+        return Case("cache", deep_wan, {kind: Way(node, 0.97)}, steps=8, kind=kind)
 
-    narrow = flux("narrow_flux", 12, 2, 4, 88) if cpu else still
-    lean = ways(ulysses=None) | {
+    narrow_flux = flux("narrow_flux", 12, 2, 4, 88) if cpu else wide_flux
+    gather_kv_ways = ways(ulysses=None) | {
         "lean": Way({"devices": devices, "ulysses": 2, "records": False}, 1.6)
     }
-    lean |= {"lean's traffic": Way({}, 1.5)}
-    one_call = ways(ulysses=0.97, ring=0.95, tensor=0.92, planner=0.95)
+    gather_kv_ways["lean's traffic"] = Way({}, 1.5)
+    layout_ways = ways(ulysses=0.97, ring=0.95, tensor=0.92, planner=0.95)
     slowed = {
         "ulysses": Way({"devices": devices, "ulysses": 2, "speeds": "1, 0.5"}, 0.9, slowed=True)
     }
@@ -133,29 +155,33 @@ def cases(devices: str) -> dict[str, Case]:
         name: Way({"quality": name, "devices": first_device}, 2)
         for name in ("exact", "close", "fast")
     }
-    small = flux("narrow_flux", 12, 2, 4, 32, text=128)
-    thin = flux("thin_flux", 1, 19, 38, 128)
+    small_flux = flux("narrow_flux", 12, 2, 4, 32, text=128)
+    thin_flux = flux("thin_flux", 1, 19, 38, 128)
     return {
-        "wan": Case("ranks", short, one_call, steps),
-        "flux": Case("ranks", still, one_call, steps),
-        "paired-flux": Case("paired", narrow, ways(ulysses=0.95, ring=0.93, tensor=0.92), steps),
-        "small-picture": Case(
-            "paired", small, ways(ulysses=0.9, tensor=0.9, cfg=0.9), steps=4, cfg=4.0, text=128
+        "wan": Case("ranks", short_wan, layout_ways, steps),
+        "flux": Case("ranks", wide_flux, layout_ways, steps),
+        "paired-flux": Case(
+            "paired", narrow_flux, ways(ulysses=0.95, ring=0.93, tensor=0.92), steps
         ),
-        "patched-flux": Case("paired", narrow, ways(ulysses=0.75), steps, patched=True),
-        "unknown-flux": Case("unknown", still, lean, steps),
-        "unknown-wan": Case("unknown", short, lean, steps),
+        "small-picture": Case(
+            "paired", small_flux, ways(ulysses=0.9, tensor=0.9, cfg=0.9), steps=4, cfg=4.0, text=128
+        ),
+        "patched-flux": Case("paired", narrow_flux, ways(ulysses=0.75), steps, patched=True),
+        "unknown-flux": Case("unknown", wide_flux, gather_kv_ways, steps),
+        "unknown-wan": Case("unknown", short_wan, gather_kv_ways, steps),
         "proof-flux": Case(
             "proof",
-            narrow,
-            ways(ulysses=1.5, tensor=1.5) | {"lean": replace(lean["lean"], target=1.5)},
+            narrow_flux,
+            ways(ulysses=1.5, tensor=1.5) | {"lean": replace(gather_kv_ways["lean"], target=1.5)},
         ),
-        "cfg-wan": Case("ranks", short, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0),
-        "data-wan": Case("ranks", short, ways(data=0.98), steps, batch=2),
-        **({"slowed-wan": Case("ranks", short, slowed)} if cpu else {}),
-        "bands-wan": Case("bands", short, bands, steps=3),
+        "cfg-wan": Case(
+            "ranks", short_wan, ways(cfg=0.98, ulysses=None, planner=0.95), steps, cfg=5.0
+        ),
+        "data-wan": Case("ranks", short_wan, ways(data=0.98), steps, batch=2),
+        **({"slowed-wan": Case("ranks", short_wan, slowed)} if cpu else {}),
+        "bands-wan": Case("bands", short_wan, bands, steps=3),
         "bands-flux": Case(
-            "bands", flux("even_flux", 24, 2, 2, 80) if cpu else still, bands, steps=2
+            "bands", flux("even_flux", 24, 2, 2, 80) if cpu else wide_flux, bands, steps=2
         ),
         "weights-wan": Case(
             "weights", wan("half_wan", 10, 1, 8, 8, half=True), ways(tensor=0.6, pipeline=0.6)
@@ -165,8 +191,8 @@ def cases(devices: str) -> dict[str, Case]:
             in_int8(wan("int8_wan", 30, 1, 8, 8, half=True)),
             ways(ulysses=None, tensor=0.55),
         ),
-        "overhead-flux": Case("overhead", thin, ways(ring=4), steps=5),
-        "overhead-patched": Case("overhead", thin, ways(ring=10), steps=5, patched=True),
+        "overhead-flux": Case("overhead", thin_flux, ways(ring=4), steps=5),
+        "overhead-patched": Case("overhead", thin_flux, ways(ring=10), steps=5, patched=True),
         "nothing-chosen": Case(
             "nothing_chosen",
             flux("small_flux", 1, 19, 38, 16),
@@ -174,13 +200,13 @@ def cases(devices: str) -> dict[str, Case]:
             steps=2,
             kind="Accelerate",
         ),
-        "warm-flux": Case("warm", thin, ways(ring=0.2)),
+        "warm-flux": Case("warm", thin_flux, ways(ring=0.2)),
         "mapped-wan": Case(
             "mapped",
-            short,
+            short_wan,
             {"ulysses 4": Way({"devices": f"{devices},{devices}", "ulysses": 4}, 1.3)},
         ),
-        "dbcache-wan": cache("DBCache", eager),
-        "dbprune-wan": cache("DBPrune", eager | {"memory_gb": 64.0}),
+        "dbcache-wan": cache("DBCache", always_skip),
+        "dbprune-wan": cache("DBPrune", always_skip | {"memory_gb": 64.0}),
         "auto-wan": cache("AutoCache", {"speedup": 2.67}),
     }

@@ -14,18 +14,22 @@ from .subjects import SCORING, TUNING, Sample, Subject  # isort: skip  (it sets 
 import torch
 
 from ..core.base.metrics import psnr
-from ..core.comm.layout import ParallelConfig
+from ..core.comm.parallel_config import ParallelConfig
 from ..core.policy.presets import CLOSE, FAST, Preset
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.sampling.requests import with_preset
 from . import runs
 
 _TRAINED = "demo", "flux", "ddpm"
-_LEAST_WORST, _LEAST_MEAN = 30, 38
+# At "close", a trained model's worst picture and its mean must reach these PSNRs, in dB.
+_LEAST_WORST = 30
+_LEAST_MEAN = 38
 
 
 @dataclass(frozen=True)
 class Scene:
+    """A model, its sampler's settings, and a kind of run from `runs.KINDS`."""
+
     model: str
     steps: int
     sampler: str = "euler"
@@ -35,13 +39,15 @@ class Scene:
 
     @property
     def name(self) -> str:
-        last = self.scheduler if self.model == "ddpm" else f"cfg{self.cfg:g}"
-        return f"{self.model}-{self.kind}-{self.steps}-{self.sampler}-{last}"
+        suffix = self.scheduler if self.model == "ddpm" else f"cfg{self.cfg:g}"
+        return f"{self.model}-{self.kind}-{self.steps}-{self.sampler}-{suffix}"
 
     @property
     def seeds(self) -> int:
         """How many pictures it makes, as one batch. Context windows take only one."""
-        return 1 if self.kind == "windows" else 4 if self.model == "ddpm" else 8
+        if self.kind == "windows":
+            return 1
+        return 4 if self.model == "ddpm" else 8
 
     def least_speedup(self, quality: str) -> float:
         """Return the target, for the runs that have one."""
@@ -76,6 +82,8 @@ def scenes() -> Iterator[Scene]:
 
 @dataclass(frozen=True)
 class Score:
+    """The work and the quality of a run, against the plain run."""
+
     work: float
     """How many times fewer blocks ran."""
     pictures: Sequence[float]
@@ -84,15 +92,11 @@ class Score:
     @staticmethod
     def of(sample: Sample, plain: Sample) -> "Score":
         peak = 1.0 if len(plain.streams) == 1 else None
-        pairs = zip(sample.streams, plain.streams, strict=True)
-        pictures = [
-            pair
-            for ours, theirs in pairs
-            for pair in zip(ours.split(1), theirs.split(1), strict=True)
-        ]
-        return Score(
-            plain.blocks / sample.blocks, [psnr(ours, theirs, peak) for ours, theirs in pictures]
-        )
+        scores = []
+        for stream, plain_stream in zip(sample.streams, plain.streams, strict=True):
+            for picture, reference in zip(stream.split(1), plain_stream.split(1), strict=True):
+                scores.append(psnr(picture, reference, peak))
+        return Score(plain.blocks / sample.blocks, scores)
 
     @property
     def mean(self) -> float:
@@ -122,6 +126,8 @@ def _subject(model: str, seeds: int) -> Subject:
 
 
 class Trial:
+    """Scores runs of one scene against its plain run."""
+
     def __init__(self, scene: Scene, seed: int = SCORING) -> None:
         self._subject = _subject(scene.model, scene.seeds)
         usual = runs.usual(
@@ -131,12 +137,11 @@ class Trial:
         self._plain = self._sample(self._run)
 
     def accelerated(self, quality: str) -> tuple[Score, list[float]]:
-        """Return its score, and what each sampler's run has estimated."""
+        """Return Accelerate's score, and the PSNR that it estimated for each sampler."""
         listener = _Listener("", None)
         model = with_preset(self._run.model, Preset(quality, ParallelConfig(("cpu",))), listener)
-        return Score.of(
-            self._sample(replace(self._run, model=model)), self._plain
-        ), listener.estimates
+        sample = self._sample(replace(self._run, model=model))
+        return Score.of(sample, self._plain), listener.estimates
 
     def fewer_steps(self, times: float) -> Score:
         return Score.of(self._sample(self._run.with_fewer_steps(times)), self._plain)
@@ -145,13 +150,14 @@ class Trial:
         return self._subject.sample(run.model, run.job, run.slices, run.seed)
 
 
-def misses(scene: Scene, quality: str, ours: Score, fewer: Score) -> list[str]:
+def misses(scene: Scene, quality: str, accelerated: Score, fewer: Score) -> list[str]:
+    """Return the names of the targets that Accelerate missed."""
     has_floors = quality == CLOSE and scene.model in _TRAINED
     missed = {
-        "the worst picture": has_floors and ours.worst < _LEAST_WORST,
-        "the mean": has_floors and ours.mean < _LEAST_MEAN,
-        "fewer steps": ours.mean < fewer.mean,
-        "the speed-up": ours.work < scene.least_speedup(quality) - 1e-9,
+        "the worst picture": has_floors and accelerated.worst < _LEAST_WORST,
+        "the mean": has_floors and accelerated.mean < _LEAST_MEAN,
+        "fewer steps": accelerated.mean < fewer.mean,
+        "the speed-up": accelerated.work < scene.least_speedup(quality) - 1e-9,
     }
     return [target for target, is_missed in missed.items() if is_missed]
 
@@ -180,12 +186,13 @@ def main() -> None:
         for scene in chosen:
             trial = Trial(scene, TUNING if options.tuning else SCORING)
             for quality in (CLOSE, FAST):
-                ours, estimates = trial.accelerated(quality)
-                fewer = trial.fewer_steps(ours.work) if ours.work > 1 else ours
-                said = f"{min(estimates):7.1f}" if estimates else f"{'-':>7}"
-                row = f"{scene.name:40}{quality:6}{ours.work:6.2f}{ours.mean:7.1f}{ours.worst:7.1f}{said}"
+                score, estimates = trial.accelerated(quality)
+                fewer = trial.fewer_steps(score.work) if score.work > 1 else score
+                estimate = f"{min(estimates):7.1f}" if estimates else f"{'-':>7}"
+                row = f"{scene.name:40}{quality:6}{score.work:6.2f}"
+                row += f"{score.mean:7.1f}{score.worst:7.1f}{estimate}"
                 missed = "".join(
-                    f"  MISSED: {target}" for target in misses(scene, quality, ours, fewer)
+                    f"  MISSED: {target}" for target in misses(scene, quality, score, fewer)
                 )
                 print(f"{row}   {fewer.mean:7.1f}{fewer.worst:7.1f}{missed}", flush=True)
 

@@ -1,4 +1,6 @@
-"""Scores PipeFusion on the demo's model, against the plain run, through a real ComfyUI and two ranks."""
+"""Scores PipeFusion on the demo's model, against the plain run, through a real ComfyUI and two
+ranks.
+"""
 
 import tempfile
 from pathlib import Path
@@ -12,10 +14,8 @@ from ..demo.server import Server
 
 def main() -> None:
     gpus = torch.cuda.device_count()
-    flags, devices = (
-        [] if gpus else ["--cpu", "--use-pytorch-cross-attention"],
-        ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)],
-    )
+    flags = [] if gpus else ["--cpu", "--use-pytorch-cross-attention"]
+    devices = ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base,
         Server(Path(base), flags) as server,

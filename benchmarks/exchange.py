@@ -1,4 +1,6 @@
-"""The exchange between two ranks: by shared memory, by gloo, and beside a plain copy of as many bytes."""
+"""The exchange between two ranks: by shared memory, by gloo, and beside a plain copy of as many
+bytes.
+"""
 
 import os
 import statistics
@@ -17,7 +19,8 @@ from ..core.workers.worker import members
 from .cases import Case, Subject, Way
 from .measures import Round
 
-_BYTES, _TURNS = 64 << 20, 40
+_BYTES = 64 << 20
+_REPEATS = 40
 
 
 def cases(devices: str) -> dict[str, Case]:
@@ -28,23 +31,25 @@ def cases(devices: str) -> dict[str, Case]:
 
 
 def _timed(rank: Rank, model_group: Members, copying: bool) -> float:
-    """Into memory that is in use already, as a card's allocator gives it."""
+    """Time an exchange or a copy into memory already in use, as a GPU's allocator gives it."""
     group = rank.group(model_group)
     if "parcels" not in rank.kept:
         rank.kept["parcels"] = torch.ones(2, _BYTES, dtype=torch.uint8, device=rank.device)
-    (sent, place), peer = rank.kept["parcels"], 1 - group.rank
+    sent, received = rank.kept["parcels"]
+    peer = 1 - group.rank
     group.sum(torch.ones(1, device=rank.device)).item()
     start = time.perf_counter()
     if copying:
-        place.copy_(sent)
-    for wait in () if copying else (group._expect(place, peer), group.send(sent, peer)):
-        wait()
-    cards.wait_for(rank.device)
+        received.copy_(sent)
+    else:
+        for wait in (group._start_receive(received, peer), group.send(sent, peer)):
+            wait()
+    cards.synchronize(rank.device)
     return time.perf_counter() - start
 
 
 def exchange(case: Case, servers: Any) -> Round:
-    """The three take turns."""
+    """Time shared memory, gloo and a plain copy, taking turns."""
     with ExitStack() as stack:
         ways = []
         for name in ("shared", "gloo"):
@@ -54,12 +59,12 @@ def exchange(case: Case, servers: Any) -> Round:
             pool.join(workers, [workers], lambda: None)
             ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), False)))]
         ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), True)))]
-        turns = [
+        timings = [
             [1000 * max(pool.call(jobs, lambda: None)) for pool, jobs in ways]
-            for _ in range(_TURNS)
+            for _ in range(_REPEATS)
         ]
-    shared, gloo, copy = map(statistics.median, zip(*turns[2:], strict=True))
-    ours = {
+    shared, gloo, copy = map(statistics.median, zip(*timings[2:], strict=True))
+    figures = {
         "milliseconds": shared,
         "times as fast as gloo": gloo / shared,
         "plain copies": shared / copy,
@@ -67,5 +72,5 @@ def exchange(case: Case, servers: Any) -> Round:
     return {
         "gloo": {"milliseconds": gloo},
         "plain copy": {"milliseconds": copy},
-        "shared memory": ours,
+        "shared memory": figures,
     }

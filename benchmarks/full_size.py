@@ -1,4 +1,6 @@
-"""The time and memory of a whole Wan 2.1 1.3B with each node, in int8, and on a card that is too small for it."""
+"""The time and memory of a whole Wan 2.1 1.3B with each node, in int8, and on a card that is too
+small for it.
+"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +28,10 @@ _SMALL_CARD = 2.5  # GiB, for 2.6 of weights
 
 
 def _in_use(server: Server) -> int:
-    """Of the first card, by the driver's count, since torch's misses the ranks and dynamic VRAM. Or of RAM."""
+    """Return the bytes in use on the first GPU, or in RAM if there is none.
+
+    The driver counts them, since torch's count misses the ranks and dynamic VRAM.
+    """
     if torch.cuda.is_available():
         free, total = torch.cuda.mem_get_info()
         return total - free
@@ -37,27 +42,31 @@ def _in_use(server: Server) -> int:
 def _measured(
     server: Server, case: Case, node: Inputs | None = None
 ) -> tuple[Result, dict[str, float]]:
-    """A first run loads and compiles. Memory is counted from before it, with all models unloaded."""
+    """Return a run and its figures, after a first run that loads and compiles.
+
+    Memory is counted from before both, with all models unloaded.
+    """
     server.get("/free", {"free_memory": True})
     time.sleep(1)  # it answers before it frees
-    before = most = _in_use(server)
+    before = peak = _in_use(server)
     with ThreadPoolExecutor(1) as thread:
         runs = [
-            thread.submit(server.run, one.workflow(node)) for one in (replace(case, steps=1), case)
+            thread.submit(server.run, stage.workflow(node))
+            for stage in (replace(case, steps=1), case)
         ]
         while not runs[-1].done():
-            most = max(most, _in_use(server))
+            peak = max(peak, _in_use(server))
             time.sleep(0.02)
     first, result = (run.result() for run in runs)
     return result, {
         "seconds for a first step": first.seconds,
-        "MB at the peak": (most - before) / 1e6,
+        "MB at the peak": (peak - before) / 1e6,
     }
 
 
 def _beside_plain(server: Server, case: Case, plain: Case) -> Round:
     stock, figures = _measured(server, plain)
-    found: Round = {"plain": figures | {"seconds": stock.seconds}}
+    by_way: Round = {"plain": figures | {"seconds": stock.seconds}}
     for name, way in case.ways.items():
         result, figures = _measured(server, case, way.node)
         for report in result.reports().values():
@@ -65,10 +74,12 @@ def _beside_plain(server: Server, case: Case, plain: Case) -> Round:
                 print(f"  {name}: {' '.join(report['notices'])}", flush=True)
             if len(report.get("devices", "ok")) != 2 or not report.get("skipped_blocks", 1):
                 raise SystemExit(f"The node was not used: {report['notices']}")
-        ours, theirs = (torch.load(one.outputs["RigSave"]["saved"][0]) for one in (result, stock))
-        figures["relative error"] = float((ours - theirs).norm() / theirs.norm())
-        found[name] = figures | {"speed-up": stock.seconds / result.seconds}
-    return found
+        actual, expected = (
+            torch.load(run.outputs["RigSave"]["saved"][0]) for run in (result, stock)
+        )
+        figures["relative error"] = float((actual - expected).norm() / expected.norm())
+        by_way[name] = figures | {"speed-up": stock.seconds / result.seconds}
+    return by_way
 
 
 def full_size(case: Case, servers: Servers) -> Round:
@@ -78,7 +89,9 @@ def full_size(case: Case, servers: Servers) -> Round:
 
 
 def small_card(case: Case, servers: Servers) -> Round:
-    """ComfyUI is told to leave most of the card alone, so dynamic VRAM fetches weights in every step."""
+    """ComfyUI is told to leave most of the card alone, so dynamic VRAM fetches weights in every
+    step.
+    """
     spare = torch.cuda.mem_get_info()[0] / 2**30 - _SMALL_CARD if torch.cuda.is_available() else 0
     with servers.fresh("--reserve-vram", f"{spare:.2f}") as server:
         return _beside_plain(server, case, case)
@@ -97,12 +110,12 @@ def cases(devices: str) -> dict[str, Case]:
         return Case("full_size", subject, {kind: Way(node)}, steps=8, kind=kind)
 
     eager = {"threshold": 10.0, "warmup_steps": 2}  # random weights say nothing about when to skip
-    dbcache, int8 = (
-        case("DBCache", **eager),
-        replace(subject, file=f"{subject.file}_int8", write=quantise),
-    )
-    found = [case("AutoCache", speedup=2.0), dbcache, case("DBPrune", **eager, memory_gb=8.0)]
-    found += [case("ParallelConfig", devices=devices, ulysses=2)]
-    found += [replace(dbcache, subject=int8, ways={"int8": Way({}), "int8, DBCache": Way(eager)})]
-    found += [case("Compile", backend="inductor"), replace(dbcache, measure="small_card")]
-    return dict(zip(NAMES, found, strict=True))
+    dbcache = case("DBCache", **eager)
+    int8 = replace(subject, file=f"{subject.file}_int8", write=quantise)
+    in_order = [case("AutoCache", speedup=2.0), dbcache, case("DBPrune", **eager, memory_gb=8.0)]
+    in_order += [case("ParallelConfig", devices=devices, ulysses=2)]
+    in_order += [
+        replace(dbcache, subject=int8, ways={"int8": Way({}), "int8, DBCache": Way(eager)})
+    ]
+    in_order += [case("Compile", backend="inductor"), replace(dbcache, measure="small_card")]
+    return dict(zip(NAMES, in_order, strict=True))

@@ -14,17 +14,16 @@ import psutil
 import torch
 
 from ..demo.run import variant
-from ..demo.server import Result, Server
+from ..demo.server import Result, Server, Workflow
 from .cases import Case, Inputs
 
 Round = dict[str, dict[str, float]]
-AT_MOST: tuple[str, ...] = (
+"""The figures of one round, by way and then by the figure's name."""
+AT_MOST = (
     "share of the model",
     "milliseconds a call",
     "share of the plain peak",
     "times as long",
-)
-AT_MOST += (
     "seconds added",
     "times the model",
     "percent added",
@@ -39,6 +38,8 @@ AT_MOST += (
 
 @dataclass(frozen=True)
 class Servers:
+    """The ComfyUI servers of a benchmark. `twin` runs beside `main` to find the ceiling."""
+
     main: Server
     twin: Server
     two_threads: Server | None
@@ -47,7 +48,7 @@ class Servers:
 
 
 def seconds_of(work: Callable[[], Any]) -> float:
-    """On a card, the median of several."""
+    """Return how long `work` takes. On a GPU, that is the median of several runs."""
     times = []
     for _ in range(9 if torch.cuda.is_available() else 1):
         start = time.perf_counter()
@@ -57,46 +58,46 @@ def seconds_of(work: Callable[[], Any]) -> float:
 
 
 def timed(server: Server, case: Case, node: Inputs | None = None) -> Result:
-    server.run(
-        case.workflow(node, warm_up=True)
-    )  # each time, since one way may unload another's weights
+    """Run the case after a warm-up, which is due each time: a way may unload another's weights."""
+    server.run(case.workflow(node, warm_up=True))
     return server.run(case.workflow(node))
 
 
 def report_of(result: Result) -> Any:
+    """Return the report of the workflow's only Blockstride node."""
     (report,) = result.reports().values()
     return report
 
 
 def _two_at_once(case: Case, servers: Servers) -> float:
+    """Return the seconds that two plain runs take side by side."""
     for server in (servers.main, servers.twin):
         server.run(case.workflow(warm_up=True))
     prompts = [(server, server.submit(case.workflow())) for server in (servers.main, servers.twin)]
     return max(server.wait(prompt).seconds for server, prompt in prompts)
 
 
-def _ranks_of(server: Server) -> list[Any]:
+def _ranks_of(server: Server) -> list[psutil.Process]:
     return sorted(psutil.Process(server.process.pid).children(), key=lambda rank: rank.pid)
 
 
 @contextmanager
 def _slowed(server: Server) -> Iterator[None]:
-    def pin(process: Any, cores: list[int]) -> None:
+    """Make the second rank share its core with a busy process."""
+
+    def pin(process: psutil.Process, cores: list[int]) -> None:
         for thread in process.threads():
             with suppress(psutil.NoSuchProcess):  # a rank's watchdog is a new thread at every beat
                 psutil.Process(thread.id).cpu_affinity(cores)
 
-    cores, (first, second, *_) = psutil.Process().cpu_affinity(), _ranks_of(server)
-    with subprocess.Popen(
-        [sys.executable, "-c", "while True: pass"], start_new_session=True
-    ) as busy:
+    cores = psutil.Process().cpu_affinity()
+    first, second, *_ = _ranks_of(server)
+    busy_loop = [sys.executable, "-c", "while True: pass"]
+    with subprocess.Popen(busy_loop, start_new_session=True) as busy:
         try:
-            for process, core in (
-                (first, cores[0]),
-                (second, cores[1]),
-                (psutil.Process(busy.pid), cores[1]),
-            ):
-                pin(process, [core])
+            pin(first, [cores[0]])
+            pin(second, [cores[1]])
+            pin(psutil.Process(busy.pid), [cores[1]])
             yield
         finally:
             busy.kill()
@@ -105,11 +106,13 @@ def _slowed(server: Server) -> Iterator[None]:
 
 
 def _traffic(case: Case, report: Any) -> dict[str, float]:
-    """Of both ranks together, in one step. The least is what the method's formula needs for its blocks."""
+    """Return the MB that both ranks send in a step, and the least that the method needs."""
     state, blocks, parts = case.subject.states
     least = {"ulysses": 2 * blocks, "ring": 2 * blocks, "tensor": 2 * parts, "pipeline": 1}
     numbers = state * sum(count for axis, count in least.items() if report[axis] > 1)
-    size = (2 if torch.cuda.is_available() else 4) * case.batch * (1 if case.cfg == 1 else 2)
+    bytes_per_number = 2 if torch.cuda.is_available() else 4
+    branches = 1 if case.cfg == 1 else 2
+    size = bytes_per_number * case.batch * branches
     return {
         "MB a step": report["exchanged_bytes"] / case.steps / 1e6,
         "least MB": numbers * size / 1e6,
@@ -117,104 +120,119 @@ def _traffic(case: Case, report: Any) -> dict[str, float]:
 
 
 def ranks(case: Case, servers: Servers) -> Round:
-    """The ceiling is two plain runs at once. It is taken before and after the ways, since machines drift."""
-    plain, first, results = timed(servers.main, case), _two_at_once(case, servers), {}
+    """Measure each layout's speed-up against the ceiling, which is two plain runs at once.
+
+    The ceiling is taken before and after the ways, since machines drift.
+    """
+    plain = timed(servers.main, case)
+    pair_before = _two_at_once(case, servers)
+    results = {}
     for name, way in case.ways.items():
         # On a warm-up's small inputs the planner would choose one process, so it gets a whole run.
         servers.main.run(case.workflow(way.node, warm_up=name != "planner"))
         with _slowed(servers.main) if way.slowed else nullcontext():
             results[name] = servers.main.run(case.workflow(way.node))
-    ceiling = 4 * plain.seconds / (first + _two_at_once(case, servers))
-    found: Round = {"plain": {"seconds": plain.seconds, "ceiling": ceiling}}
+    ceiling = 4 * plain.seconds / (pair_before + _two_at_once(case, servers))
+    figures: Round = {"plain": {"seconds": plain.seconds, "ceiling": ceiling}}
     if servers.two_threads:
-        found["plain"]["two threads"] = plain.seconds / timed(servers.two_threads, case).seconds
+        figures["plain"]["two threads"] = plain.seconds / timed(servers.two_threads, case).seconds
     for name, result in results.items():
-        report, gain = report_of(result), plain.seconds / result.seconds
+        report = report_of(result)
         if len(report["devices"]) != 2 and name != "planner":
             raise SystemExit(f"The ranks were not used: {report['notices']}")
-        found[name] = {"largest error": error_of(result, plain)}
-        found[name] |= _traffic(case, report) if "exchanged_bytes" in report else {}
-        ideal = "share of the ideal" if case.ways[name].slowed else "share of the ceiling"
-        found[name] |= {
-            "speed-up": gain,
-            ideal: gain / ceiling / (0.75 if case.ways[name].slowed else 1),
-        }
+        gain = plain.seconds / result.seconds
+        figures[name] = {"largest error": error_of(result, plain)}
+        if "exchanged_bytes" in report:
+            figures[name] |= _traffic(case, report)
+        figures[name]["speed-up"] = gain
+        if case.ways[name].slowed:
+            # One rank at full speed and one at half do three quarters of the work of two.
+            figures[name]["share of the ideal"] = gain / ceiling / 0.75
+        else:
+            figures[name]["share of the ceiling"] = gain / ceiling
     if "planner" in results:
         print(f"  {report_of(results['planner'])['reason']}", flush=True)
-    return found
+    return figures
 
 
 def paired(case: Case, servers: Servers) -> Round:
-    """Each way is held against the two plain runs at once that come just before and after it, on the same busy cores.
+    """Each way is held against the two plain runs at once that come just before and after it, on
+    the same busy cores.
 
-    The shares of waiting and of the host come from one clock within one run, so the cores' pace is not in them.
+    The shares of waiting and of the host come from one clock within one run, so the cores' pace is
+    not in them.
     """
-    plain, found = timed(servers.main, case), Round()
+    plain = timed(servers.main, case)
+    figures: Round = {}
     pairs = [_two_at_once(case, servers)]
     for name, way in case.ways.items():
         result = _on_two(timed(servers.main, case, way.node))
         pairs.append(_two_at_once(case, servers))
-        report, share = report_of(result), statistics.mean(pairs[-2:]) / 2 / result.seconds
-        found[name] = {
+        report = report_of(result)
+        share = statistics.mean(pairs[-2:]) / 2 / result.seconds
+        figures[name] = {
             "largest error": error_of(result, plain),
             "speed-up": plain.seconds / result.seconds,
         }
         if "wait_seconds" in report:
-            computing, waiting = (
-                statistics.mean(report[f"{what}_seconds"]) for what in ("compute", "wait")
-            )
-            found[name] |= {"share waiting": waiting / result.seconds}
-            found[name] |= {"share in the host": 1 - (computing + waiting) / result.seconds}
-        found[name]["share of the ceiling"] = share
-    return {
-        "plain": {"seconds": plain.seconds, "ceiling": 2 * plain.seconds / statistics.mean(pairs)}
-    } | found
+            computing = statistics.mean(report["compute_seconds"])
+            waiting = statistics.mean(report["wait_seconds"])
+            figures[name]["share waiting"] = waiting / result.seconds
+            figures[name]["share in the host"] = 1 - (computing + waiting) / result.seconds
+        figures[name]["share of the ceiling"] = share
+    ceiling = 2 * plain.seconds / statistics.mean(pairs)
+    return {"plain": {"seconds": plain.seconds, "ceiling": ceiling}, **figures}
 
 
 def held(case: Case, servers: Servers) -> Round:
-    sizes = {
-        name: report_of(servers.main.run(case.workflow(way.node)))["weight_bytes"]
-        for name, way in case.ways.items()
-    }
-    whole = max(sizes.pop("ulysses"))
+    """Measure the weights that the fullest rank holds, against Ulysses, which holds them all."""
+    most_bytes = {}
+    for name, way in case.ways.items():
+        report = report_of(servers.main.run(case.workflow(way.node)))
+        most_bytes[name] = max(report["weight_bytes"])
+    whole = most_bytes.pop("ulysses")
     return {
-        name: {"MB held": max(own) / 1e6, "share of the model": max(own) / whole}
-        for name, own in sizes.items()
+        name: {"MB held": size / 1e6, "share of the model": size / whole}
+        for name, size in most_bytes.items()
     }
 
 
 def unknown(case: Case, servers: Servers) -> Round:
-    """A model without its record, beside the same with it."""
-    found = ranks(
-        replace(case, ways={name: way for name, way in case.ways.items() if way.node}), servers
-    )
-    found["lean"]["speed-up"] = found["lean"].pop("speed-up")
-    return found | {
-        "lean's traffic": {
-            "times Ulysses'": found["lean"]["MB a step"] / found["ulysses"]["MB a step"]
-        }
-    }
+    """Measure a model without its spec, beside the same model with it."""
+    runnable_ways = {name: way for name, way in case.ways.items() if way.node}
+    figures = ranks(replace(case, ways=runnable_ways), servers)
+    # The target is for the last figure, so the speed-up moves to the end.
+    figures["lean"]["speed-up"] = figures["lean"].pop("speed-up")
+    traffic_ratio = figures["lean"]["MB a step"] / figures["ulysses"]["MB a step"]
+    figures["lean's traffic"] = {"times Ulysses'": traffic_ratio}
+    return figures
 
 
 def proof(case: Case, servers: Servers) -> Round:
-    """What a run of one call takes longer with no verdict on file, in such calls."""
-    found: Round = {}
+    """Measure how many calls' time the numerical check adds when no result of it is stored."""
+    figures: Round = {}
     for name, way in case.ways.items():
-        known = timed(servers.main, case, way.node)
+        from_store = timed(servers.main, case, way.node)
         (servers.main.base / "user" / "blockstride" / "proofs.json").unlink()
-        proving = servers.main.run(case.workflow(way.node))
-        if report_of(known)["proved_blocks"] or not report_of(proving)["proved_blocks"]:
+        validating = servers.main.run(case.workflow(way.node))
+        if report_of(from_store)["proved_blocks"] or not report_of(validating)["proved_blocks"]:
             raise SystemExit("The proof ran in the wrong run.")
-        found[name] = {"calls added": proving.seconds / known.seconds - 1}
-    return found
+        figures[name] = {"calls added": validating.seconds / from_store.seconds - 1}
+    return figures
 
 
 def bands(case: Case, servers: Servers) -> Round:
-    """The first step is exact, so the steps in bands are timed as what they add to a run of one step."""
-    ((name, way),), one = case.ways.items(), replace(case, steps=1)
-    plain, exact = timed(servers.main, one).seconds, timed(servers.main, one, way.node).seconds
+    """Measure the pipeline in bands.
+
+    The first step is exact, so the steps in bands are timed as what they add to a run of one step.
+    """
+    ((name, way),) = case.ways.items()
+    one_step = replace(case, steps=1)
+    plain = timed(servers.main, one_step).seconds
+    exact = timed(servers.main, one_step, way.node).seconds
     result = servers.main.run(case.workflow(way.node))
-    gain, count = plain * (case.steps - 1) / (result.seconds - exact), way.node["bands"]
+    gain = plain * (case.steps - 1) / (result.seconds - exact)
+    count = way.node["bands"]
     figures = _traffic(case, report_of(result)) | {
         "speed-up": gain,
         "share of the formula": gain * (count + 1) / 2 / count,
@@ -223,22 +241,23 @@ def bands(case: Case, servers: Servers) -> Round:
 
 
 def cache(case: Case, servers: Servers) -> Round:
+    """Measure how much of the work that a cache skips turns into saved time."""
     ((name, way),) = case.ways.items()
-    plain, ours = timed(servers.main, case), timed(servers.main, case, way.node)
-    report = report_of(ours)
-    skipped = (
-        1 - 1 / report["speedup"]
-        if "speedup" in report
-        else report["skipped_blocks"] / report["blocks"]
-    )
-    gain = plain.seconds / ours.seconds
+    plain = timed(servers.main, case)
+    cached = timed(servers.main, case, way.node)
+    report = report_of(cached)
+    if "speedup" in report:
+        skipped = 1 - 1 / report["speedup"]
+    else:
+        skipped = report["skipped_blocks"] / report["blocks"]
+    gain = plain.seconds / cached.seconds
     return {
         name: {"speed-up": gain, "work skipped": skipped, "share gained": (1 - 1 / gain) / skipped}
     }
 
 
 def overhead(case: Case, servers: Servers) -> Round:
-    """A model call's time as ComfyUI sees it, less the slowest rank's time inside the model."""
+    """Measure a model call's time in ComfyUI, less the slowest rank's time inside the model."""
     reports = {
         name: report_of(timed(servers.main, case, way.node)) for name, way in case.ways.items()
     }
@@ -249,13 +268,15 @@ def overhead(case: Case, servers: Servers) -> Round:
 
 
 def nothing_chosen(case: Case, servers: Servers) -> Round:
-    """Return what the node adds to a sampler's call, with its report, as the median of some prompts."""
+    """Return what the node adds to a sampler's call, with its report, as the median of some
+    prompts.
+    """
 
     def seconds_added(node: Inputs) -> float:
         workflow = case.workflow(node)
-        ours = workflow[f"Blockstride{case.kind}"]["inputs"]
+        accelerate = workflow[f"Blockstride{case.kind}"]["inputs"]
         sampler = workflow["KSampler"]["inputs"]
-        for name, reader in (("outer", ours), ("inner", sampler)):
+        for name, reader in (("outer", accelerate), ("inner", sampler)):
             inputs = {"model": reader["model"], "is_outer": name == "outer"}
             workflow[name] = {"class_type": "RigStopwatch", "inputs": inputs}
             reader["model"] = [name, 0]
@@ -271,43 +292,44 @@ def nothing_chosen(case: Case, servers: Servers) -> Round:
 
 
 def weights(case: Case, servers: Servers) -> Round:
-    """The file is in half precision. A CPU casts it, so there a rank's weights are all private memory."""
-    found: Round = {}
+    """Measure a rank's peak memory while it loads its share of the weights.
+
+    The file is in half precision. A CPU casts it, so there a rank's weights are all private memory.
+    """
+    figures: Round = {}
     for name, way in case.ways.items():
         with servers.fresh() as server, ThreadPoolExecutor(1) as thread:
-            server.run(
-                variant(cache=False, devices=way.node["devices"])
-            )  # starts the ranks, on a tiny model
-            processes, growth = _ranks_of(server), 0
-            before = list(map(_private, processes))
+            # A tiny model starts the ranks.
+            server.run(variant(cache=False, devices=way.node["devices"]))
+            processes = _ranks_of(server)
+            before = [_private(rank) for rank in processes]
+            growth = 0
             run = thread.submit(server.run, case.workflow(way.node, warm_up=True))
             while not run.done():
-                growth = max(
-                    growth,
-                    *(
-                        _private(rank) - start
-                        for rank, start in zip(processes, before, strict=True)
-                    ),
-                )
+                for rank, start in zip(processes, before, strict=True):
+                    growth = max(growth, _private(rank) - start)
                 time.sleep(0.002)
             held = max(report_of(run.result())["weight_bytes"])
             unsplit = server.run(case.workflow({**way.node, name: 1, "ulysses": 2}, warm_up=True))
             whole = report_of(unsplit)["weight_bytes"][0]
             peak = held if torch.cuda.is_available() else growth
-            found[name] = {
+            figures[name] = {
                 "MB held": held / 1e6,
                 "MB at the peak": peak / 1e6,
                 "share of the model": peak / whole,
             }
-    return found
+    return figures
 
 
-def error_of(one: Result, other: Result) -> float:
-    ours, theirs = (torch.load(result.outputs["RigSave"]["saved"][0]) for result in (one, other))
-    return float((ours - theirs).abs().max())
+def error_of(result: Result, reference: Result) -> float:
+    """Return the largest absolute difference between the tensors that two runs saved."""
+    actual = torch.load(result.outputs["RigSave"]["saved"][0])
+    expected = torch.load(reference.outputs["RigSave"]["saved"][0])
+    return float((actual - expected).abs().max())
 
 
 def _on_two(result: Result) -> Result:
+    """Return the result, or end the case if it did not run on two ranks."""
     for report in result.reports().values():
         if len(report["devices"]) != 2:
             raise SystemExit(f"The ranks were not used: {report['notices']}")
@@ -315,75 +337,86 @@ def _on_two(result: Result) -> Result:
 
 
 def stage(case: Case, servers: Servers) -> Round:
-    ((name, way),), stock = case.ways.items(), timed(servers.main, case)
-    ours = _on_two(timed(servers.main, case, way.node))
-    plain, figures = stock.seconds, {"largest error": error_of(ours, stock)}
-    if held := report_of(ours).get("weight_bytes"):
-        figures["share of the weights"] = max(held) / report_of(ours)["model_bytes"]
+    """Measure a stage other than the denoiser on two ranks, against the stock node."""
+    ((name, way),) = case.ways.items()
+    stock = timed(servers.main, case)
+    parallel = _on_two(timed(servers.main, case, way.node))
+    plain = stock.seconds
+    figures = {"largest error": error_of(parallel, stock)}
+    if held := report_of(parallel).get("weight_bytes"):
+        figures["share of the weights"] = max(held) / report_of(parallel)["model_bytes"]
     ceiling = 2 * plain / _two_at_once(case, servers)
     return {
         "plain": {"seconds": plain, "ceiling": ceiling},
-        name: figures | {"speed-up": plain / ours.seconds},
+        name: figures | {"speed-up": plain / parallel.seconds},
     }
 
 
 def control(case: Case, servers: Servers) -> Round:
-    """Of the whole run, in which three of four blocks are the ControlNet's."""
+    """Measure a whole run in which three of four blocks are the ControlNet's."""
     plain = timed(servers.main, case)
-    found: Round = {"plain": {"seconds": plain.seconds}}
+    figures: Round = {"plain": {"seconds": plain.seconds}}
     for name, way in case.ways.items():
         result = _on_two(timed(servers.main, case, way.node))
-        found[name] = {
+        figures[name] = {
             "largest error": error_of(result, plain),
             "speed-up": plain.seconds / result.seconds,
         }
-    return found
+    return figures
 
 
 def _with_peak(server: Server, case: Case, node: Inputs | None = None) -> tuple[Result, int]:
-    """What the run adds to the memory of the process that computes, or of the fullest rank."""
+    """Return a run and the bytes that it adds to the host, or to the fullest rank."""
 
-    def run(workflow: Any) -> Result:
-        return server.run(
-            workflow
-            | {"RigPeaks": {"class_type": "RigPeaks", "inputs": workflow["RigSave"]["inputs"]}}
-        )
+    def run(workflow: Workflow) -> Result:
+        peaks = {"class_type": "RigPeaks", "inputs": workflow["RigSave"]["inputs"]}
+        return server.run(workflow | {"RigPeaks": peaks})
 
-    run(case.workflow({**node, "mode": "exact"} if node and "mode" in node else node, warm_up=True))
+    warm_up_node = {**node, "mode": "exact"} if node and "mode" in node else node
+    run(case.workflow(warm_up_node, warm_up=True))
     result = _on_two(run(case.workflow(node)))
     host, *ranks = result.outputs["RigPeaks"]["peaks"]
     return result, max(ranks) if result.reports() else host
 
 
 def peak(case: Case, servers: Servers) -> Round:
+    """Measure each way's peak memory against the plain run's."""
     with servers.fresh() as server:
-        plain, most = _with_peak(server, case)
-        found: Round = {"plain": {"MB at the peak": most / 1e6}}
+        plain, plain_peak = _with_peak(server, case)
+        figures: Round = {"plain": {"MB at the peak": plain_peak / 1e6}}
         for name, way in case.ways.items():
-            result, own = _with_peak(server, case, way.node)
-            found[name] = {
+            result, way_peak = _with_peak(server, case, way.node)
+            figures[name] = {
                 "speed-up": plain.seconds / result.seconds,
-                "share of the plain peak": own / most,
+                "share of the plain peak": way_peak / plain_peak,
             }
-    return found
+    return figures
 
 
 def frames(case: Case, servers: Servers) -> Round:
-    """Of 17 frames and of 169, which is a little under ten times as many, so the time is scaled up to that."""
-    ((name, way),), (channels, _, *size) = case.ways.items(), case.subject.latent
+    """Compare 17 frames with 169.
+
+    That is a little under ten times as many, so the time is scaled up to ten times.
+    """
+    ((name, way),) = case.ways.items()
+    channels, _, *size = case.subject.latent
     long = replace(case, subject=replace(case.subject, latent=(channels, 43, *size)))
     with servers.fresh() as server:
-        (few, _), (many, high), (again, low) = (
-            _with_peak(server, one, way.node) for one in (case, long, case)
-        )
-    longer = many.seconds / (few.seconds + again.seconds) * 2 * 170 / 169
+        short_before, _ = _with_peak(server, case, way.node)
+        long_run, long_peak = _with_peak(server, long, way.node)
+        short_after, short_peak = _with_peak(server, case, way.node)
+    longer = long_run.seconds / (short_before.seconds + short_after.seconds) * 2 * 170 / 169
     return {
-        name: {"MB at the peak": low / 1e6, "times the memory": high / low, "times as long": longer}
+        name: {
+            "MB at the peak": short_peak / 1e6,
+            "times the memory": long_peak / short_peak,
+            "times as long": longer,
+        }
     }
 
 
 def warm(case: Case, servers: Servers) -> Round:
-    """On inputs so small that the model takes no time to speak of, so the difference is the pool's."""
+    """Measure what a warm pool adds, on inputs so small that the model takes next to no time."""
     ((name, way),) = case.ways.items()
 
     def seconds(node: Inputs | None) -> float:
@@ -396,13 +429,17 @@ def warm(case: Case, servers: Servers) -> Round:
 
 
 def mapped(case: Case, servers: Servers) -> Round:
-    """A process's proportional memory counts a page that several share as its fraction of it."""
+    """Measure how much memory four ranks add for weights that they map from one file.
+
+    A process's proportional memory (PSS) counts its fraction of each shared page.
+    """
     ((name, way),) = case.ways.items()
     with servers.fresh() as server:
         tiny = variant(cache=False, devices=way.node["devices"])
-        next(one for one in tiny.values() if one["class_type"] == "BlockstrideParallelConfig")[
-            "inputs"
-        ]["ulysses"] = 4
+        config = next(
+            node for node in tiny.values() if node["class_type"] == "BlockstrideParallelConfig"
+        )
+        config["inputs"]["ulysses"] = 4
         server.run(tiny)
         before = sum(rank.memory_full_info().pss for rank in _ranks_of(server))
         size = report_of(server.run(case.workflow(way.node, warm_up=True)))["weight_bytes"][0]
@@ -410,6 +447,7 @@ def mapped(case: Case, servers: Servers) -> Round:
     return {name: {"MB of weights": size / 1e6, "times the model": added / size}}
 
 
-def _private(process: Any) -> int:
+def _private(process: psutil.Process) -> int:
+    """Return the resident bytes that a process shares with no other."""
     memory = process.memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))

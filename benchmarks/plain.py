@@ -1,4 +1,7 @@
-"""Times the engine with torch alone, on a plain transformer of Wan 1.3B's sizes. ComfyUI's own costs are not in it."""
+"""Times the engine with torch alone, on a plain transformer of Wan 1.3B's sizes.
+
+ComfyUI's own costs are not in it.
+"""
 
 import argparse
 import math
@@ -18,7 +21,8 @@ _ROUNDS = 3
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     table.add_options(parser)
-    devices = table.devices_of(options := parser.parse_args())
+    options = parser.parse_args()
+    devices = table.devices_of(options)
     run = plain.Case(depth=30, heads=12, head_width=128, hidden=8960, grid=(9, 30, 52))
     if "cpu" in devices:
         run = replace(run, dtype=torch.float32, depth=2, grid=(4, 8, 8))
@@ -32,7 +36,10 @@ def main() -> None:
     )
     ways["Windows in three steps"] = replace(run, windows="device")
     gains: dict[str, list[float]] = {name: [] for name in ways}
-    what = f"{run.steps} steps of {run.depth} blocks on {math.prod(run.grid):,} tokens in {str(run.dtype)[6:]}"
+    what = (
+        f"{run.steps} steps of {run.depth} blocks on {math.prod(run.grid):,} tokens in "
+        f"{str(run.dtype)[6:]}"
+    )
     caption = f"{table.hardware(devices)} {what}. Medians of up to {_ROUNDS} rounds."
     results = table.Table(options, "bench-torch", caption, ("Way", "Speed-up", "Range"))
     with closing(plain.Ranks(devices)) as ranks:
@@ -42,11 +49,16 @@ def main() -> None:
             seconds = ranks.sample(run).seconds
             results.put("", (f"One rank, in {seconds:.2f} s", 1, ""))
             for name, way in ways.items():
-                (own := gains[name]).append(seconds / ranks.sample(way).seconds)
-                print(f"{name}: {own[-1]:.3f}", flush=True)
+                speedups = gains[name]
+                speedups.append(seconds / ranks.sample(way).seconds)
+                print(f"{name}: {speedups[-1]:.3f}", flush=True)
                 results.put(
                     name,
-                    (name, f"{statistics.median(own):.3f}", f"{min(own):.3f} to {max(own):.3f}"),
+                    (
+                        name,
+                        f"{statistics.median(speedups):.3f}",
+                        f"{min(speedups):.3f} to {max(speedups):.3f}",
+                    ),
                 )
     results.finish()
 

@@ -1,7 +1,9 @@
-"""The library beside cache-dit and diffusers' own caches, on the embedded model as a diffusers pipeline.
+"""The library beside cache-dit and diffusers' own caches, on the embedded model as a diffusers
+pipeline.
 
-Every rival setting is scored on the very seeds that count, so each is tuned in its own favour. A method is read off at
-a speed-up in wall-clock time, as the best of its settings that are at least so fast, or a mix of two.
+Every rival setting is scored on the very seeds that count, so each is tuned in its own favour. A
+method is read off at a speed-up in wall-clock time, as the best of its settings that are at least
+so fast, or a mix of two.
 """
 
 import argparse
@@ -14,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import cache_dit
 import diffusers
@@ -28,9 +30,16 @@ from ..dev import ROOT
 from ..hosts.diffusers import api
 from ..testbed import pipelines
 
-_STEPS, _SEEDS, _TARGETS, _LEAD = 28, 4, (2, 3), 3
+_STEPS = 28
+_SEEDS = 4
+_TARGETS = (2, 3)  # speed-ups
+_LEAD = 3  # dB over the best rival
 Setting = tuple[str, Callable[[Any], Any]]
-Point = tuple[float, float]
+
+
+class Point(NamedTuple):
+    speed: float
+    score: float
 
 
 def _diffusers(config: Any) -> Callable[[Any], None]:
@@ -38,8 +47,11 @@ def _diffusers(config: Any) -> Callable[[Any], None]:
 
 
 def _mag_ratios(call: dict[str, Any]) -> Any:
-    """What MagCache's own calibration measures: how the size of the blocks' residual changes from step to step."""
-    pipe, ends = pipelines.demo(), list[Any]()
+    """What MagCache's own calibration measures: how the size of the blocks' residual changes from
+    step to step.
+    """
+    pipe = pipelines.demo()
+    ends: list[torch.Tensor] = []
     pipe.transformer.blocks[0].register_forward_pre_hook(lambda _, args: ends.append(args[0]))
     pipe.transformer.blocks[-1].register_forward_hook(lambda _, args, output: ends.append(output))
     pipe(**call)
@@ -67,9 +79,12 @@ def settings(call: dict[str, Any]) -> Iterator[Setting]:
     for threshold in (0.06, 0.09, 0.12, 0.18, 0.25, 0.4):
         yield (
             "Blockstride, threshold",
-            lambda pipe, at=threshold: api.enable_cache(pipe, threshold=at),  # type: ignore[misc]
+            lambda pipe, threshold=threshold: api.enable_cache(pipe, threshold=threshold),  # type: ignore[misc]
         )
-        yield "FirstBlockCache", _diffusers(lambda _, at=threshold: hooks.FirstBlockCacheConfig(at))
+        yield (
+            "FirstBlockCache",
+            _diffusers(lambda _, threshold=threshold: hooks.FirstBlockCacheConfig(threshold)),
+        )
         for order, warmup in product((0, 1, 2), (2, 4)):
             yield (
                 "cache-dit",
@@ -97,8 +112,8 @@ def settings(call: dict[str, Any]) -> Iterator[Setting]:
         yield (
             "TaylorSeer",
             _diffusers(
-                lambda _, own=taylor: hooks.TaylorSeerCacheConfig(
-                    **own, taylor_factors_dtype=torch.float32
+                lambda _, config=taylor: hooks.TaylorSeerCacheConfig(
+                    **config, taylor_factors_dtype=torch.float32
                 )
             ),
         )
@@ -112,11 +127,13 @@ def settings(call: dict[str, Any]) -> Iterator[Setting]:
         }
         yield (
             "MagCache",
-            _diffusers(lambda _, own=mag: hooks.MagCacheConfig(**own, num_inference_steps=_STEPS)),
+            _diffusers(
+                lambda _, config=mag: hooks.MagCacheConfig(**config, num_inference_steps=_STEPS)
+            ),
         )
     for threshold, most in product((0.15, 0.25, 0.4, 0.7, 2), (2, 3, 5)):
         sea = {"threshold": threshold, "max_consecutive_cached": most, "retention_steps": 2}
-        yield "SeaCache", _diffusers(lambda _, own=sea: hooks.SeaCacheConfig(**own))
+        yield "SeaCache", _diffusers(lambda _, config=sea: hooks.SeaCacheConfig(**config))
     for skip in (2, 4):
         broadcast = {
             "spatial_attention_block_skip_range": skip,
@@ -125,8 +142,8 @@ def settings(call: dict[str, Any]) -> Iterator[Setting]:
         yield (
             "Pyramid Attention Broadcast",
             _diffusers(
-                lambda pipe, own=broadcast: hooks.PyramidAttentionBroadcastConfig(
-                    **own, current_timestep_callback=lambda: pipe.current_timestep
+                lambda pipe, config=broadcast: hooks.PyramidAttentionBroadcastConfig(
+                    **config, current_timestep_callback=lambda: pipe.current_timestep
                 )
             ),
         )
@@ -135,12 +152,15 @@ def settings(call: dict[str, Any]) -> Iterator[Setting]:
 
 
 def read_off(points: list[Point], speed: float) -> float | None:
-    fast, slow = (
-        [one for one in points if one[0] >= speed],
-        [one for one in points if one[0] < speed],
-    )
-    mixed = [a[1] + (b[1] - a[1]) * (speed - a[0]) / (b[0] - a[0]) for a in slow for b in fast]
-    return max([*(score for _, score in fast), *mixed], default=None)
+    """Return the best score at this speed-up, of one setting or of a mix of two."""
+    fast = [point for point in points if point.speed >= speed]
+    slow = [point for point in points if point.speed < speed]
+    scores = [point.score for point in fast]
+    for low, high in product(slow, fast):
+        scores.append(
+            low.score + (high.score - low.score) * (speed - low.speed) / (high.speed - low.speed)
+        )
+    return max(scores, default=None)
 
 
 def caches(rounds: int) -> dict[str, list[Point]]:
@@ -161,23 +181,26 @@ def caches(rounds: int) -> dict[str, list[Point]]:
 
     def timed(pipe: Any, changes: Any = None) -> tuple[torch.Tensor, float]:
         start = time.perf_counter()
-        return pipe(**call | (changes if isinstance(changes, dict) else {}))[
-            0
-        ], time.perf_counter() - start
+        overrides = changes if isinstance(changes, dict) else {}
+        latents = pipe(**(call | overrides))[0]
+        return latents, time.perf_counter() - start
 
     points: dict[str, list[Point]] = {}
     stock = pipelines.demo()
     stock.__class__ = type(
         "WanPipeline", (diffusers.WanPipeline,), {"__call__": diffusers.WanPipeline.__call__}
     )
-    plain, every = timed(stock)[0], list[float]()
-    for at, (method, enable) in enumerate(settings(call)):
-        every = every if at % 3 else [*every[-1:], timed(stock)[1]]  # the machine's speed wanders
+    plain, _ = timed(stock)
+    plain_seconds: list[float] = []
+    for index, (method, enable) in enumerate(settings(call)):
+        if index % 3 == 0:  # the machine's speed wanders, so keep the two latest plain times
+            plain_seconds = [*plain_seconds[-1:], timed(stock)[1]]
         try:
-            changes = enable(pipe := pipelines.demo())
+            pipe = pipelines.demo()
+            changes = enable(pipe)
             runs = [timed(pipe, changes) for _ in range(rounds)]
-            speed = min(every) / min(seconds for _, seconds in runs)
-            points.setdefault(method, []).append((speed, psnr(runs[0][0], plain)))
+            speed = min(plain_seconds) / min(seconds for _, seconds in runs)
+            points.setdefault(method, []).append(Point(speed, psnr(runs[0][0], plain)))
         except Exception as error:
             print(
                 f"{method} does not run on this model: {type(error).__name__}: {str(error)[:200]}"
@@ -188,18 +211,21 @@ def caches(rounds: int) -> dict[str, list[Point]]:
 
 
 def one_rank(method: str) -> None:
-    """Under torchrun: blocks of Wan 1.3B's width, whole in each process and then with one method's Ulysses."""
-    rank, cards = int(os.environ["RANK"]), torch.cuda.device_count() > 1
-    place: dict[str, Any] = {"device": f"cuda:{rank}", "dtype": torch.bfloat16} if cards else {}
+    """Under torchrun: blocks of Wan 1.3B's width, whole in each process and then with one method's
+    Ulysses.
+    """
+    rank = int(os.environ["RANK"])
+    on_gpus = torch.cuda.device_count() > 1
+    placement: dict[str, Any] = (
+        {"device": f"cuda:{rank}", "dtype": torch.bfloat16} if on_gpus else {}
+    )
     model = pipelines.randomised(
         diffusers.WanTransformer3DModel(
-            num_attention_heads=12, ffn_dim=8960, num_layers=4 if cards else 2
+            num_attention_heads=12, ffn_dim=8960, num_layers=4 if on_gpus else 2
         )
-    ).to(**place)
-    latent, text = (
-        pipelines.noise(1, 16, 2, 64, 32).to(**place),
-        pipelines.noise(1, 512, 4096).to(**place),
-    )
+    ).to(**placement)
+    latent = pipelines.noise(1, 16, 2, 64, 32).to(**placement)
+    text = pipelines.noise(1, 512, 4096).to(**placement)
 
     def call() -> tuple[torch.Tensor, float]:
         start = time.perf_counter()
@@ -209,18 +235,18 @@ def one_rank(method: str) -> None:
             )
         return result.float().cpu(), time.perf_counter() - start
 
-    plain, alone = min((call() for _ in range(3)), key=lambda one: one[1])
+    plain, alone = min((call() for _ in range(3)), key=lambda run: run[1])
     if method == "Blockstride":
         api.enable_parallel(model, ulysses=2)
     else:
-        torch.distributed.init_process_group("nccl" if cards else "gloo")
+        torch.distributed.init_process_group("nccl" if on_gpus else "gloo")
     if method == "diffusers":
         model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
     if method == "cache-dit":
         cache_dit.enable_cache(
             model, parallelism_config=cache_dit.ParallelismConfig(ulysses_size=2)
         )
-    result, seconds = min((call() for _ in range(4)), key=lambda one: one[1])
+    result, seconds = min((call() for _ in range(4)), key=lambda run: run[1])
     if not rank:
         print(f"RESULT {alone / seconds:.2f}x, largest error {(result - plain).abs().max():.1e}")
 
@@ -273,8 +299,8 @@ def main() -> None:
         for speed in _TARGETS:
             scores = {
                 method: score
-                for method, own in points.items()
-                if (score := read_off(own, speed)) is not None
+                for method, method_points in points.items()
+                if (score := read_off(method_points, speed)) is not None
             }
             rivals = [
                 score
@@ -283,15 +309,16 @@ def main() -> None:
             ]
             lead = scores["Blockstride, speedup"] - max(rivals)
             print(
-                f"\nAt {speed}x, a lead of {lead:.1f} dB, target {_LEAD}: {'met' if lead >= _LEAD else 'MISSED'}"
+                f"\nAt {speed}x, a lead of {lead:.1f} dB, target {_LEAD}: "
+                f"{'met' if lead >= _LEAD else 'MISSED'}"
             )
-            for method, own in points.items():
+            for method, method_points in points.items():
                 result = (
                     f"{scores[method]:.1f} dB"
                     if method in scores
-                    else f"reaches only {max(own)[0]:.2f}x"
+                    else f"reaches only {max(method_points).speed:.2f}x"
                 )
-                print(f"  {method:30} {result}, of {len(own)} settings")
+                print(f"  {method:30} {result}, of {len(method_points)} settings")
     if options.only != "caches":
         print("\nUlysses on two ranks, against one")
         for method, line in parallel():

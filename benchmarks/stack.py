@@ -1,4 +1,6 @@
-"""The cases for a cache, ranks and the parallel VAE together, and for the pack's fixed costs, with their measures."""
+"""The cases for a cache, ranks and the parallel VAE together, and for the pack's fixed costs, with
+their measures.
+"""
 
 import compileall
 import os
@@ -19,15 +21,19 @@ from .measures import Round, Servers, report_of, timed
 
 @dataclass(frozen=True)
 class StackCase(Case):
-    """A node's inputs here are `devices`, and the parts to use: `sample` with `cache` and `ranks`, and `decode`."""
+    """A node's inputs here are `devices`, and the parts to use: `sample` with `cache` and `ranks`,
+    and `decode`.
+    """
 
     vae: str = "wan"
 
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
-        graph, (channels, frames, height, width), node = Graph(), self.subject.latent, node or {}
-        value = graph.latent(
-            1, channels, *((1, 8, 8) if warm_up else (frames, height, width)), scale=1.0
-        )
+        graph = Graph()
+        node = node or {}
+        channels, *size = self.subject.latent
+        if warm_up:
+            size = [1, 8, 8]
+        value = graph.latent(1, channels, *size, scale=1.0)
         if node.get("sample"):
             model = graph.model(self.subject.file.partition("/")[2])
             if node.get("cache"):  # random weights say nothing about when to skip, so a mask does
@@ -69,23 +75,25 @@ def _seconds(case: Case, servers: Servers, **parts: Any) -> float:
 
 
 def stack(case: Case, servers: Servers) -> Round:
-    """Each gain is timed on its own stage. Together they should give the sampler's product, and the decode's own.
+    """Each gain is timed on its own stage. Together they should give the sampler's product, and the
+    decode's own.
 
-    The product of the three gains of the whole prompt is a lower bar, since each is diluted by the other stage.
+    The product of the three gains of the whole prompt is a lower bar, since each is diluted by the
+    other stage.
     """
-    cached, sampling, spread = (
-        _seconds(case, servers, sample=True, **{p: True}) for p in ("cache", "plain", "ranks")
+    cached, sampling, on_ranks = (
+        _seconds(case, servers, sample=True, **{part: True}) for part in ("cache", "plain", "ranks")
     )
     together = _seconds(case, servers, **_ALL)
     decoding, banded = (_seconds(case, servers, decode=how) for how in ("plain", "parallel"))
     whole = sampling + decoding
-    diluted = whole**3 / (cached + decoding) / (spread + decoding) / (sampling + banded)
-    figures = {"cache": sampling / cached, "ranks": sampling / spread, "VAE": decoding / banded}
+    diluted = whole**3 / (cached + decoding) / (on_ranks + decoding) / (sampling + banded)
+    figures = {"cache": sampling / cached, "ranks": sampling / on_ranks, "VAE": decoding / banded}
     figures |= {
         "speed-up": whole / together,
         "share of the prompts' product": whole / together / diluted,
     }
-    figures |= {"share of the product": (cached * spread / sampling + banded) / together}
+    figures |= {"share of the product": (cached * on_ranks / sampling + banded) / together}
     return {
         "plain": {"seconds sampling": sampling, "seconds decoding": decoding},
         next(iter(case.ways)): figures,
@@ -93,7 +101,11 @@ def stack(case: Case, servers: Servers) -> Round:
 
 
 def idle(case: Case, servers: Servers) -> Round:
-    """A machine's noise is more than the target. So the blocks are also clocked, and the time outside them compared."""
+    """Measure what a cache costs when it skips nothing.
+
+    A machine's noise is more than the target, so the blocks are also clocked, and the time outside
+    them is compared.
+    """
 
     def run(node: Inputs | None) -> tuple[float, float]:
         nodes = case.workflow(node)
@@ -110,19 +122,24 @@ def idle(case: Case, servers: Servers) -> Round:
         return result.seconds, result.seconds - result.outputs["RigSave"]["in_blocks"][0]
 
     servers.main.run(case.workflow(warm_up=True))
-    (plain, outside), found = run(None), {}
+    plain, outside = run(None)
+    figures = {}
     for name, way in case.ways.items():
-        seconds, own = run(way.node)
-        found[name] = {
+        seconds, outside_with_cache = run(way.node)
+        figures[name] = {
             "times as long": seconds / plain,
-            "percent added": 100 * (own - outside) / plain,
+            "percent added": 100 * (outside_with_cache - outside) / plain,
         }
-    return found
+    return figures
 
 
 def growth(case: Case, servers: Servers) -> Round:
-    """On a narrow model, beside which any cost of ours that grows faster would show."""
-    (channels, frames, *size), figures = case.subject.latent, {}
+    """Measure how time grows with steps and tokens.
+
+    The model is narrow, so that any cost of Blockstride's that grows faster would show.
+    """
+    channels, frames, *size = case.subject.latent
+    figures = {}
     longer = replace(case.subject, latent=(channels, 10 * frames, *size))
     larger = {
         "steps": replace(case, steps=10 * case.steps),
@@ -130,19 +147,18 @@ def growth(case: Case, servers: Servers) -> Round:
     }
     for name, large in larger.items():
         for way, parts in {"plain": {"sample": True, "decode": "plain"}, "ours": _ALL}.items():
-            parts = (
-                parts | {"decode": ""} if name == "steps" else parts
-            )  # a decode does not grow with the steps
-            before, seconds, after = (
-                _seconds(one, servers, **parts) for one in (case, large, case)
-            )
+            if name == "steps":  # a decode does not grow with the steps
+                parts = parts | {"decode": ""}
+            before = _seconds(case, servers, **parts)
+            seconds = _seconds(large, servers, **parts)
+            after = _seconds(case, servers, **parts)
             figures[f"{name}, {way}"] = 2 * seconds / (before + after)
     worst = max(figures[f"{name}, ours"] / figures[f"{name}, plain"] for name in larger)
     return {next(iter(case.ways)): figures | {"times the model's growth": worst}}
 
 
 def start(case: Case, servers: Servers) -> Round:
-    """Of a copy with its bytecode, as every start but the first finds it."""
+    """Time loading a copy of the pack with its bytecode, as every start but the first finds it."""
     with tempfile.TemporaryDirectory() as folder:
         pack = shutil.copytree(
             ROOT, Path(folder, "pack"), ignore=shutil.ignore_patterns(".*", "output")
@@ -158,12 +174,12 @@ def start(case: Case, servers: Servers) -> Round:
             "--base-directory",
             folder,
         )
-        stock, ours = map(
+        stock, added = map(
             float, subprocess.check_output(script, stderr=subprocess.DEVNULL).split()[-2:]
         )
     return {
         "plain": {"seconds for ComfyUI's own nodes": stock},
-        next(iter(case.ways)): {"seconds added": ours},
+        next(iter(case.ways)): {"seconds added": added},
     }
 
 
@@ -184,7 +200,8 @@ def cases(devices: str) -> dict[str, Case]:
     subject = replace(whole, file="diffusion_models/stack_wan", write=with_vae)
     small = replace(wan("narrow", 12, 2, 16, 16), about="a narrow Wan, 128 tokens", write=narrow)
     measuring = {"threshold": 1e-9, "warmup_steps": 0}
-    deep, steps = wan("deep_wan", 30, *((1, 32, 32) if cpu else (9, 60, 104))), 4 if cpu else 10
+    deep = wan("deep_wan", 30, *((1, 32, 32) if cpu else (9, 60, 104)))
+    steps = 4 if cpu else 10
     return {
         "stack-wan": StackCase(
             "stack", subject, {"together": Way({"devices": devices}, 0.92)}, steps

@@ -1,4 +1,4 @@
-"""The cases for the VAE, the text encoder and ControlNets, at real widths and with random weights."""
+"""The cases for the VAE, the text encoder and ControlNets, at real widths with random weights."""
 
 import json
 import uuid
@@ -38,26 +38,24 @@ class VAECase(Case):
     kind: str = "Decode"
 
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
-        graph, (channels, *frames, height, width), node = (
-            Graph(),
-            self.subject.latent,
-            dict(node or {}),
-        )
-        vae, frames = (
-            graph.vae(self.subject.file.partition("/")[2]),
-            [1] * len(frames) if warm_up else frames,
-        )
-        height, width = (8, 2) if warm_up else (height, width)
-        if node.get("devices"):
-            config = _config(graph, {"devices": node.pop("devices")})
-            vae, node = graph.add("BlockstrideVAE", vae=vae, config=config, **node), {}
+        graph = Graph()
+        inputs = dict(node or {})
+        channels, *frames, height, width = self.subject.latent
+        if warm_up:
+            frames = [1] * len(frames)
+            height, width = 8, 2
+        vae = graph.vae(self.subject.file.partition("/")[2])
+        if inputs.get("devices"):
+            config = _config(graph, {"devices": inputs.pop("devices")})
+            vae = graph.add("BlockstrideVAE", vae=vae, config=config, **inputs)
+            inputs = {}
         if self.kind == "Decode":
-            node["samples"] = graph.latent(1, channels, *frames, height, width, scale=1.0)
+            inputs["samples"] = graph.latent(1, channels, *frames, height, width, scale=1.0)
         else:
-            node["pixels"] = graph.pixels(4 * frames[0] - 3 if frames else 1, 8 * height, 8 * width)
-        return _saved(
-            graph, graph.add(f"VAE{self.kind}{'Tiled' * ('tile_size' in node)}", vae=vae, **node)
-        )
+            pixel_frames = 4 * frames[0] - 3 if frames else 1
+            inputs["pixels"] = graph.pixels(pixel_frames, 8 * height, 8 * width)
+        suffix = "Tiled" if "tile_size" in inputs else ""
+        return _saved(graph, graph.add(f"VAE{self.kind}{suffix}", vae=vae, **inputs))
 
 
 @dataclass(frozen=True)
@@ -67,66 +65,49 @@ class EncoderCase(Case):
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
         graph = Graph()
         clip = graph.add("RigEncoder", spec=self.spec)
-        clip = (
-            graph.add(
-                "BlockstrideTextEncoder", clip=clip, config=_config(graph, node), smallest_gb=0
-            )
-            if node
-            else clip
-        )
+        if node:
+            config = _config(graph, node)
+            clip = graph.add("BlockstrideTextEncoder", clip=clip, config=config, smallest_gb=0)
         clip = graph.add("RigFresh", value=clip, nonce=uuid.uuid4().hex)
-        return _saved(
-            graph,
-            graph.add("CLIPTextEncode", clip=clip, text="red " * (1 if warm_up else TEXT[0] - 1)),
-        )
+        words = 1 if warm_up else TEXT[0] - 1
+        return _saved(graph, graph.add("CLIPTextEncode", clip=clip, text="red " * words))
 
 
 @dataclass(frozen=True)
 class ControlCase(Case):
     def workflow(self, node: Inputs | None = None, warm_up: bool = False) -> Any:
-        graph, side = Graph(), 8 if warm_up else self.subject.latent[-1]
-        model, text = graph.model("controlled"), graph.text(0, 8 if warm_up else TEXT[0], TEXT[1])
-        model = (
-            graph.add("BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2)
-            if node
-            else model
-        )
+        graph = Graph()
+        side = 8 if warm_up else self.subject.latent[-1]
+        model = graph.model("controlled")
+        text = graph.text(0, 8 if warm_up else TEXT[0], TEXT[1])
+        if node:
+            model = graph.add(
+                "BlockstrideParallelConfig", model=model, devices=node["devices"], ulysses=2
+            )
         net = graph.add("ControlNetLoader", control_net_name="flux.safetensors")
-        net = (
-            graph.add("BlockstrideControlNet", control_net=net)
-            if node and node["parallel"]
-            else net
-        )
+        if node and node["parallel"]:
+            net = graph.add("BlockstrideControlNet", control_net=net)
         hint = graph.pixels(1, 8 * side, 8 * side)
         text = graph.add(
             "ControlNetApply", conditioning=text, control_net=net, image=hint, strength=1.0
         )
-        return _saved(
-            graph,
-            graph.sample(
-                model, text, text, graph.latent(1, 16, side, side), steps=self.steps, cfg=1.0
-            ),
-        )
+        latent = graph.latent(1, 16, side, side)
+        return _saved(graph, graph.sample(model, text, text, latent, steps=self.steps, cfg=1.0))
 
 
 def cases(devices: str) -> dict[str, Case]:
-    cpu, found = "cpu" in devices, dict[str, Case]()
+    cpu = "cpu" in devices
+    by_name: dict[str, Case] = {}
 
     def vae(name: str, *latent: int) -> Subject:
-        size = f"{8 * latent[-1]} x {8 * latent[-2]}" + (
-            f" x {4 * latent[0] - 3} frames" if name == "wan" else ""
-        )
-        write = (
-            partial(models.wan_vae, width=96)
-            if name == "wan"
-            else partial(models.flux_vae, width=128, encoder=True)
-        )
-        return Subject(
-            f"{'Wan 2.1' if name == 'wan' else 'Flux.1'}'s VAE, {size}",
-            f"vae/{name}",
-            write,
-            (16, *latent),
-        )
+        size = f"{8 * latent[-1]} x {8 * latent[-2]}"
+        if name == "wan":
+            about = f"Wan 2.1's VAE, {size} x {4 * latent[0] - 3} frames"
+            write = partial(models.wan_vae, width=96)
+        else:
+            about = f"Flux.1's VAE, {size}"
+            write = partial(models.flux_vae, width=128, encoder=True)
+        return Subject(about, f"vae/{name}", write, (16, *latent))
 
     exact = {"devices": devices, "mode": "exact"}
     tiles = {
@@ -143,18 +124,19 @@ def cases(devices: str) -> dict[str, Case]:
             else {}
         )
         for name, subject in (("flux", vae("flux", *still)), ("wan", vae("wan", *clip))):
-            found[f"{kind.lower()}-{name}"] = VAECase(
+            by_name[f"{kind.lower()}-{name}"] = VAECase(
                 "paired", subject, {"exact": Way(exact, 0.9)}, kind=kind
             )
-            found[f"peak-{kind.lower()}-{name}"] = VAECase(
+            by_name[f"peak-{kind.lower()}-{name}"] = VAECase(
                 "peak", subject, {"exact": Way(exact, 0.6), **tiled}, kind=kind
             )
         short = vae("wan", 5, *((16, 4) if cpu else clip[1:]))
-        found[f"frames-{kind.lower()}"] = VAECase(
+        by_name[f"frames-{kind.lower()}"] = VAECase(
             "frames", short, {"exact": Way(exact, 11)}, kind=kind
         )
 
-    # With fewer layers the vocabulary weighs more. Qwen's is cut in the same proportion as its layers.
+    # With fewer layers the vocabulary weighs more. Qwen's is cut in the same proportion as its
+    # layers.
     qwen = {"num_hidden_layers": 8, "vocab_size": 151936 * 8 // 36} if cpu else {}
     for name, about, model, config in (
         ("t5", "T5-XXL", "t5.T5", _T5_XXL | {"num_layers": 4 if cpu else 24}),
@@ -162,11 +144,12 @@ def cases(devices: str) -> dict[str, Case]:
     ):
         subject = Subject(f"{about}'s width, {TEXT[0]} tokens", "", lambda path: None, ())
         spec = json.dumps({"model": model, "config": config})
-        found[f"text-{name}"] = EncoderCase(
+        by_name[f"text-{name}"] = EncoderCase(
             "stage", subject, {"tensor": Way({"devices": devices}, 1.6)}, spec=spec
         )
 
-    base, blocks = flux("controlled", 24, 1 if cpu else 2, 0, 80 if cpu else 128), 3 if cpu else 6
+    base = flux("controlled", 24, 1 if cpu else 2, 0, 80 if cpu else 128)
+    blocks = 3 if cpu else 6
 
     def write(path: Path) -> None:
         base.write(path)
@@ -176,7 +159,7 @@ def cases(devices: str) -> dict[str, Case]:
 
     subject = Subject(f"{base.about}, and a ControlNet of {blocks}", base.file, write, base.latent)
     ways = {
-        name: Way({"devices": devices, "parallel": bool(preset)}, preset)
-        for name, preset in (("ours", 1.7), ("stock", None))
+        name: Way({"devices": devices, "parallel": bool(target)}, target)
+        for name, target in (("ours", 1.7), ("stock", None))
     }
-    return found | {"controlnet": ControlCase("control", subject, ways, steps=1 if cpu else 8)}
+    return by_name | {"controlnet": ControlCase("control", subject, ways, steps=1 if cpu else 8)}

@@ -1,4 +1,7 @@
-"""What loading the pack adds to ComfyUI's start. Run as a script, it loads the pack at a path and prints the times."""
+"""What loading the pack adds to ComfyUI's start.
+
+Run as a script, it loads the pack at a path and prints the times.
+"""
 
 import asyncio
 import sys
@@ -6,7 +9,9 @@ import time
 
 
 async def load(pack: str) -> tuple[float, float]:
-    """The seconds for ComfyUI's own nodes, and then for the pack, as ComfyUI's `main.py` loads them."""
+    """The seconds for ComfyUI's own nodes, and then for the pack, as ComfyUI's `main.py` loads
+    them.
+    """
     import comfy.options
 
     comfy.options.enable_args_parsing()

@@ -13,8 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..core.attention.window import Picture
 from ..core.base.metrics import psnr
-from ..core.base.plan_format import Setup
-from ..core.optimizations.fast_attention.cached_attention import Question
+from ..core.base.plan_format import SamplingSetup
+from ..core.optimizations.fast_attention.inputs import AttentionInputs
 from ..core.optimizations.fast_attention.plan import AttentionPlan
 from ..demo import vocabulary
 from ..testbed import models
@@ -32,44 +32,50 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def kernel(case: Case, servers: Servers) -> Round:
-    """In this process: all that a windowed step does, with its gathering, the residual and the text's own queries."""
-    torch.set_num_threads(1)
-    place: Any = {"device": "cuda", "dtype": torch.bfloat16} if torch.cuda.is_available() else {}
+    """Time all that a windowed step does, in this process.
 
-    def one(grid: tuple[int, ...], text: int) -> dict[str, float]:
+    That includes its gathering, the residual and the text's own queries.
+    """
+    torch.set_num_threads(1)
+    placement: Any = (
+        {"device": "cuda", "dtype": torch.bfloat16} if torch.cuda.is_available() else {}
+    )
+
+    def measure(grid: tuple[int, ...], text: int) -> dict[str, float]:
         total = text + math.prod(grid)
-        q, k, v = torch.randn(3, 1, total, 12, 128, **place)
-        asked = Question(0, Picture(grid, text, total), [(0, total)], q, k, v, None, _attend)
+        q, k, v = torch.randn(3, 1, total, 12, 128, **placement)
+        asked = AttentionInputs(0, Picture(grid, text, total), [(0, total)], q, k, v, None, _attend)
         residual, pairs = asked.windowed(1 / 8)
-        full, ours = (
-            seconds_of(asked.full),
-            seconds_of(lambda: asked.around(asked.windowed(1 / 8)[0].add_(residual))),
+        full = seconds_of(asked.full)
+        windowed = seconds_of(
+            lambda: asked.with_other_queries(asked.windowed(1 / 8)[0].add_(residual))
         )
         return {
             "seconds in full": full,
             "share of the pairs": (pairs + text * total) / total**2,
-            "speed-up": full / ours,
+            "speed-up": full / windowed,
         }
 
-    return {name: one(**way.node) for name, way in case.ways.items()}
+    return {name: measure(**way.node) for name, way in case.ways.items()}
 
 
 def steps(case: Case, servers: Servers) -> Round:
-    """Whole prompts, after one that compiles if there is something to compile."""
+    """Time whole prompts, after one that compiles if there is something to compile."""
     ((name, way),) = case.ways.items()
     first = servers.main.run(case.workflow(way.node)) if case.kind == "Compile" else None
     plain = timed(servers.main, case)
-    ours = servers.main.run(case.workflow(way.node))
-    report, figures = report_of(ours), {"seconds": plain.seconds}
+    result = servers.main.run(case.workflow(way.node))
+    report = report_of(result)
+    figures = {"seconds": plain.seconds}
     if first:
         figures |= {key: report[key] for key in ("blocks", "graphs", "new_graphs")}
         figures |= {
-            "seconds compiling": max(first.seconds - ours.seconds, 0),
-            "largest error": error_of(ours, plain),
+            "seconds compiling": max(first.seconds - result.seconds, 0),
+            "largest error": error_of(result, plain),
         }
     else:
         figures["attention saved"] = report["saved"]
-    return {name: figures | {"speed-up": plain.seconds / ours.seconds}}
+    return {name: figures | {"speed-up": plain.seconds / result.seconds}}
 
 
 def _demo(kind: str, prompt: str, cfg: float, inputs: Inputs, fast: Inputs | None = None) -> Any:
@@ -102,18 +108,20 @@ def _demo(kind: str, prompt: str, cfg: float, inputs: Inputs, fast: Inputs | Non
 
 
 def planned(case: Case, servers: Servers) -> Round:
-    """Calibrated on one prompt, and scored by the pictures of other prompts and seeds."""
-    run, rng, found = servers.main.run, random.Random(0), {}
+    """Calibrate on one prompt, and score the pictures of other prompts and seeds."""
+    run = servers.main.run
+    rng = random.Random(0)
+    by_way = {}
     first, *prompts = (
         " ".join(map(rng.choice, vocabulary.SLOTS.values())) for _ in range(_PROMPTS + 1)
     )
 
     def pictures(fast: Inputs | None) -> tuple[list[Tensor], Any]:
         results = [
-            run(_demo("KSampler", text, case.cfg, {"seed": 10 + at}, fast))
-            for at, text in enumerate(prompts)
+            run(_demo("KSampler", text, case.cfg, {"seed": 10 + index}, fast))
+            for index, text in enumerate(prompts)
         ]
-        return [torch.load(one.outputs["RigSave"]["saved"][0]) for one in results], results[0]
+        return [torch.load(result.outputs["RigSave"]["saved"][0]) for result in results], results[0]
 
     plain, _ = pictures(None)
     for name, way in case.ways.items():
@@ -124,15 +132,15 @@ def planned(case: Case, servers: Servers) -> Round:
                 run(_demo("KSampler", first, case.cfg, {"seed": 0})).seconds for _ in range(3)
             )
             calibrated = run(_demo("BlockstrideCalibrateAttention", first, case.cfg, way.node))
-            figures["cost in plain runs"], fast = (
-                calibrated.seconds / seconds,
-                {"plan": report_of(calibrated)["plan"]},
-            )
-        ours, result = pictures(fast)
-        scores = [psnr(one, other, 1.0) for one, other in zip(ours, plain, strict=True)]
+            figures["cost in plain runs"] = calibrated.seconds / seconds
+            fast = {"plan": report_of(calibrated)["plan"]}
+        images, result = pictures(fast)
+        scores = [
+            psnr(image, reference, 1.0) for image, reference in zip(images, plain, strict=True)
+        ]
         figures |= {"attention saved": report_of(result)["saved"], "least dB": min(scores)}
-        found[name] = figures | {"dB": statistics.mean(scores)}
-    return found
+        by_way[name] = figures | {"dB": statistics.mean(scores)}
+    return by_way
 
 
 def cases(devices: str) -> dict[str, Case]:
@@ -147,7 +155,7 @@ def cases(devices: str) -> dict[str, Case]:
     depth, long = (1, (10, 80, 80)) if cpu else (30, (21, 60, 104))
     rows = ["F" * depth, "W" * depth]
     plan = AttentionPlan(
-        Setup(f"WAN21_T2V with {depth} blocks", "euler", (1, 0.999, 0)), (1,), 1 / 8, rows
+        SamplingSetup(f"WAN21_T2V with {depth} blocks", "euler", (1, 0.999, 0)), (1,), 1 / 8, rows
     )
     windows = {"one full step, two in windows": Way({"plan": plan.to_json()})}
 
@@ -157,7 +165,8 @@ def cases(devices: str) -> dict[str, Case]:
 
     demo = Subject("the embedded model, 20 steps", "diffusion_models/demo", copy, ())
     half = Case("planned", demo, {"calibrated": Way({"saving": 0.5}, 30), "built in": Way({})})
-    compiled, count = {"inductor": Way({"backend": "inductor"})}, 1 if cpu else 4
+    compiled = {"inductor": Way({"backend": "inductor"})}
+    count = 1 if cpu else 4
     video = wan("wan", 4, 2, 64, 64) if cpu else wan("deep_wan", 30, 9, 60, 104)
     still = flux("flux", 24, 1, 2, 80) if cpu else flux("flux", 24, 4, 8, 128)
     return {

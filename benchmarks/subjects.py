@@ -1,4 +1,4 @@
-"""The models that the quality benchmark samples, in this process, through ComfyUI's own samplers."""
+"""The models that the quality benchmarks sample in this process, with ComfyUI's own samplers."""
 
 import math
 import random
@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ..testbed import models, train  # isort: skip  (it sets ComfyUI's flags)
 
@@ -31,14 +30,17 @@ from ..hosts.comfy.sampling.requests import with_optimization
 from ..hosts.comfy.tuning.runs import SamplerInputs
 from ..testbed.miniatures import WITH_RECORD
 
-SCORING, TUNING = 5000, 2000
-"""Where prompts and noise come from. No default was chosen on the first."""
+# The seeds that prompts and noise come from. No default was chosen on the scoring seed.
+SCORING = 5000
+TUNING = 2000
 _SHIFTS = {"demo": 8.0, "rough": 3.0, "rougher": 3.0, "flux": math.exp(1.15), "minimax": 12.0}
 _JITTER = {"rough": 0.03, "rougher": 0.5}
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The result of a sampling run, with the number of blocks that ran and the time it took."""
+
     streams: list[Tensor]
     """The pictures, or the latents of video and audio."""
     blocks: int
@@ -53,11 +55,12 @@ def shifted(model: str, steps: int) -> list[float]:
     ]
 
 
-def _load(name: str) -> Any:
+def _load(name: str) -> ModelPatcher:
     if name == "ddpm":
         return pack.load(str(published.fetch(published.UNET)))
     if name == "flux":  # too narrow for the stock loader to detect
-        model, cpu = models.build("Flux", train.CONFIG), torch.device("cpu")
+        model = models.build("Flux", train.CONFIG)
+        cpu = torch.device("cpu")
         model.diffusion_model.load_state_dict(load_torch_file(str(train.FILE)))
         return ModelPatcher(model, cpu, cpu)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -77,55 +80,67 @@ def _load(name: str) -> Any:
 
 
 class Subject:
-    """A model, with a counter inside each of its blocks: no cache is trusted to report its own work."""
+    """A model, with a counter inside each of its blocks: no cache is trusted to report its own
+    work.
+    """
 
     def __init__(self, name: str, seeds: int) -> None:
-        self.model, self.name, self._seeds, self._blocks = _load(name), name, seeds, 0
+        self.model = _load(name)
+        self.name = name
+        self._seeds = seeds
+        self._blocks = 0
         self._decoded: dict[bytes, Tensor] = {}
-        self._vae = comfy.sd.VAE(
-            load_torch_file(str(next(models.DEMO.parents[1].glob("vae/*")))), dtype=torch.float32
-        )
+        vae_file = next(models.DEMO.parents[1].glob("vae/*"))
+        self._vae = comfy.sd.VAE(load_torch_file(str(vae_file)), dtype=torch.float32)
+        self.has_blocks = name != "ddpm"
         transformer = self.model.model.diffusion_model
         spec, _ = spec_of(transformer)
-        self.has_blocks = name != "ddpm"
-        for block in (
-            [block for _, block in spec.blocks(transformer)]
-            if spec and self.has_blocks
-            else [transformer]
-        ):
-            next(m for m in block.modules() if isinstance(m, nn.Linear)).register_forward_hook(
-                self._count
-            )
+        blocks = [transformer]
+        if spec and self.has_blocks:
+            blocks = [block for _, block in spec.blocks(transformer)]
+        for block in blocks:
+            first_linear = next(layer for layer in block.modules() if isinstance(layer, nn.Linear))
+            first_linear.register_forward_hook(self._count)
 
-    def _count(self, layer: nn.Module, args: Any, output: Tensor) -> None:
+    def _count(self, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        """Count a block once for each CFG branch in the batch."""
         self._blocks += 1 if self.name == "minimax" else len(output) // self._seeds
 
-    def cached(self, settings: AutoCacheSettings | BlockSettings) -> Any:
+    def cached(self, settings: AutoCacheSettings | BlockSettings) -> ModelPatcher:
+        """Return a clone of the model with the cache that these settings are for."""
         kind = BlockCache if isinstance(settings, BlockSettings) else AutoCache
         return with_optimization(self.model, kind, settings, Reporter("", None))
 
     def job(self, source: int, cfg: float, sampler: str) -> SamplerInputs:
-        """A batch of seeds, each with a prompt of its own. MiniMax H3 takes only one."""
+        """Return inputs for a batch of seeds, each with its own prompt. MiniMax H3 takes one."""
         rng = random.Random(source)
         prompts = [
             " ".join(rng.choice(words) for words in vocabulary.SLOTS.values())
             for _ in range(self._seeds)
         ]
         text = torch.stack([vocabulary.embed(prompt) for prompt in prompts])
-        latent: Any = torch.zeros(self._seeds, 16, *[1] * (self.name != "flux"), 16, 16)
+        latent: Tensor | NestedTensor
         if self.name == "ddpm":
             latent = torch.zeros(self._seeds, 3, 32, 32)
-        if self.name == "minimax":
+        elif self.name == "flux":
+            latent = torch.zeros(self._seeds, 16, 16, 16)
+        elif self.name == "minimax":
             text = text[:1, :, :16]
             latent = NestedTensor([torch.zeros(1, 24, 4, 16, 16), torch.zeros(1, 32, 2, 8)])
-        branches = [[[side, {"pooled_output": None}]] for side in (text, torch.zeros_like(text))]
+        else:
+            latent = torch.zeros(self._seeds, 16, 1, 16, 16)  # a video of one frame
+        positive = [[text, {"pooled_output": None}]]
+        negative = [[torch.zeros_like(text), {"pooled_output": None}]]
         return SamplerInputs(
-            branches[0], branches[1], {"samples": latent}, cfg, samplers.sampler_object(sampler)
+            positive, negative, {"samples": latent}, cfg, samplers.sampler_object(sampler)
         )
 
-    def sample(self, model: Any, job: SamplerInputs, slices: Sequence[Tensor], seed: int = SCORING) -> Sample:
-        """Each slice of the sigmas is a sampler of its own, which continues the one before."""
-        self._blocks, start = 0, time.perf_counter()
+    def sample(
+        self, model: ModelPatcher, job: SamplerInputs, slices: Sequence[Tensor], seed: int = SCORING
+    ) -> Sample:
+        """Run one sampler for each slice of the sigmas, each continuing the one before."""
+        self._blocks = 0
+        start = time.perf_counter()
         for sigmas in slices:
             latents = job.run(model, sigmas, seed)
             job = replace(job, latent={"samples": latents[0]}, add_noise=False)
@@ -133,25 +148,26 @@ class Subject:
         if self.name == "ddpm":
             return Sample([pack.pictures(latents[0])], self._blocks, seconds)
         if self.name == "flux":  # it was trained in the demo's latent space
-            latents = [
-                latent_formats.Wan21().process_out(
-                    latent_formats.Flux().process_in(latents[0])[:, :, None]
-                )
-            ]
-        return Sample(
-            latents if len(latents) > 1 else [self._pictures(latents[0])], self._blocks, seconds
-        )
+            normalised = latent_formats.Flux().process_in(latents[0])
+            latents = [latent_formats.Wan21().process_out(normalised[:, :, None])]
+        streams = latents if len(latents) > 1 else [self._pictures(latents[0])]
+        return Sample(streams, self._blocks, seconds)
 
     def _pictures(self, latent: Tensor) -> Tensor:
-        """Many settings come to the same latent, and decoding takes longer than a short run."""
-        if (key := latent.numpy().tobytes()) not in self._decoded:
+        """Decode a latent only once.
+
+        Many settings come to the same latent, and decoding takes longer than a short run.
+        """
+        key = latent.numpy().tobytes()
+        if key not in self._decoded:
             self._decoded[key] = self._vae.decode(latent)
         return self._decoded[key]
 
     @staticmethod
     def scores(sample: Sample, plain: Sample) -> list[float]:
+        """Return the PSNR of each stream against the plain run's."""
         peak = 1.0 if len(plain.streams) == 1 else None
         return [
-            psnr(ours, theirs, peak)
-            for ours, theirs in zip(sample.streams, plain.streams, strict=True)
+            psnr(stream, reference, peak)
+            for stream, reference in zip(sample.streams, plain.streams, strict=True)
         ]

@@ -1,4 +1,7 @@
-"""Queries, keys and values of trained attention, on a photograph. Random weights have no structure to find."""
+"""Queries, keys and values of trained attention, on a photograph.
+
+Random weights have no structure to find.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..core.attention.sdpa import Catching, torchs
+from ..core.attention.sdpa import SdpaInterceptor, make_torch_kernel
 from ..demo import published
 
 DINO, _LAYERS, _SIDE = "facebook/dinov2-small", (2, 5, 8, 11), 126
@@ -35,11 +38,11 @@ def _caught(run: Any) -> list[tuple[Tensor, ...]]:
     found = []
 
     def attend(*qkv: Tensor, **rest: Any) -> Tensor:
-        exact = torchs(None, 0).attend(qkv[0], qkv[1], qkv[2], None)
+        exact = make_torch_kernel(None, 0).attend(qkv[0], qkv[1], qkv[2], None)
         found.append((*qkv, exact))
         return exact
 
-    with torch.inference_mode(), Catching(attend, once=False):
+    with torch.inference_mode(), SdpaInterceptor(attend, once=False):
         run()
     return found
 

@@ -15,7 +15,7 @@ _NARROWEST = 256  # pixels; a smaller picture is enlarged
 
 
 def pictures(server: Server, result: Result) -> np.ndarray:
-    """The batch, one picture under another."""
+    """Return a run's batch of pictures, one under another."""
     (files,) = (output["images"] for output in result.outputs.values() if "images" in output)
     opened = [
         Image.open(io.BytesIO(server.get(f"/view?{urllib.parse.urlencode(file)}")))
@@ -35,6 +35,7 @@ def likeness_of(picture: np.ndarray, reference: np.ndarray) -> str:
 
 
 def side_by_side(columns: Mapping[str, np.ndarray]) -> Image.Image:
+    """Return a sheet with the columns next to each other, each under its name."""
     height, width = next(iter(columns.values())).shape[:2]
     height, width = (size * max(1, _NARROWEST // width) for size in (height, width))
     sheet = Image.new("RGB", (len(columns) * (width + 8) + 8, height + 40), "white")

@@ -16,7 +16,9 @@ def fetch(name: str) -> Path:
         return Path(hf_hub_download(name, FILE))
     except OSError as error:
         raise SystemExit(
-            f"This needs {FILE} of {name} ({_MEGABYTES[name]} MB) from huggingface.co, and could not download it "
-            f"({type(error).__name__}). Connect once, or run `hf download {name} {FILE}` on another machine and copy "
+            f"This needs {FILE} of {name} ({_MEGABYTES[name]} MB) from huggingface.co, and "
+            "could not download it "
+            f"({type(error).__name__}). Connect once, or run `hf download {name} {FILE}` on "
+            "another machine and copy "
             "its Hugging Face cache here. HF_HOME names the cache's folder."
         ) from None

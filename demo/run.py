@@ -1,4 +1,6 @@
-"""Posts the demo workflow to a headless ComfyUI three ways: plain, and with Accelerate at close and at fast."""
+"""Posts the demo workflow to a headless ComfyUI three ways: plain, and with Accelerate at close and
+at fast.
+"""
 
 import argparse
 import json
@@ -6,6 +8,7 @@ import os
 import tempfile
 import webbrowser
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +27,7 @@ def _template(name: str) -> Workflow:
 
 
 def variant(*, cache: bool, devices: str | None, seed: int | None = None) -> Workflow:
-    """The template with a block cache and ranks, with the nodes that this way does not use taken out."""
+    """Return the template with a block cache and ranks, less the nodes that are not asked for."""
     workflow = _template("cache_and_gpus")
     nodes = {node["class_type"]: (key, node) for key, node in workflow.items()}
     if seed is not None:
@@ -47,46 +50,59 @@ def variant(*, cache: bool, devices: str | None, seed: int | None = None) -> Wor
 
 
 def compare(server: Server) -> dict[str, np.ndarray]:
-    """The model is tiny, so Accelerate gains by skipping steps, and not by a second GPU."""
+    """Print a row for each quality, and return its pictures.
 
-    def sampled(quality: str | None, **changes: int) -> Result:
+    The model is tiny, so Accelerate gains by skipping steps, and not by a second GPU.
+    """
+
+    def sample(quality: str | None, **sampler_inputs: int) -> Result:
         workflow = _template(TEMPLATE)
-        sampler, ours = (
-            next(n for n in workflow.values() if kind in n["class_type"])
-            for kind in ("KSampler", "Accelerate")
-        )
-        sampler["inputs"] |= changes if quality else changes | {"model": ours["inputs"]["model"]}
-        ours["inputs"]["quality"] = quality or "exact"
+        sampler = _inputs_of(workflow, "KSampler")
+        accelerate = _inputs_of(workflow, "Accelerate")
+        sampler.update(sampler_inputs)
+        if quality is None:
+            sampler["model"] = accelerate["model"]  # bypasses Accelerate
+        accelerate["quality"] = quality or "exact"
         return server.run(workflow)
 
-    sampled(None, steps=1)  # loads the models
-    columns, plain = dict[str, np.ndarray](), 0.0
+    sample(None, steps=1)  # loads the models
+    columns: dict[str, np.ndarray] = {}
+    plain_seconds = 0.0
     print(f"\n{'':6} {'time':>7} {'gain':>5} {'PSNR':>10}  what Accelerate chose", flush=True)
     for name, quality in (("plain", None), ("close", "close"), ("fast", "fast")):
-        result = sampled(quality)
-        columns[name], plain = pictures(server, result), plain or result.seconds
-        shown = likeness_of(columns[name], columns["plain"]) if quality else ""
-        said = "; ".join(
+        result = sample(quality)
+        columns[name] = pictures(server, result)
+        plain_seconds = plain_seconds or result.seconds
+        gain = plain_seconds / result.seconds
+        likeness = likeness_of(columns[name], columns["plain"]) if quality else ""
+        summary = "; ".join(
             " ".join([report["summary"], *report["notices"]])
             for report in result.reports().values()
         )
         print(
-            f"{name:6} {result.seconds:5.2f} s {plain / result.seconds:4.1f}x {shown:>10}  {said}",
-            flush=True,
+            f"{name:6} {result.seconds:5.2f} s {gain:4.1f}x {likeness:>10}  {summary}", flush=True
         )
     return columns
 
 
+def _inputs_of(workflow: Workflow, kind: str) -> dict[str, Any]:
+    """Return the inputs of the first node whose class name contains `kind`."""
+    node = next(node for node in workflow.values() if kind in node["class_type"])
+    inputs: dict[str, Any] = node["inputs"]
+    return inputs
+
+
 def on_published_weights(flags: list[str], devices: str, file: Path, output: Path) -> None:
-    picture, packs = real.opened(file), {"blockstride": ROOT, "ddpm": real.PACK}
+    """Run the comparisons on downloaded weights, and save their pictures in `output`."""
+    picture = real.opened(file)
+    packs = {"blockstride": ROOT, "ddpm": real.PACK}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
         flags = [*flags, *real.model_paths(Path(base))]
         print("Starting ComfyUI.", flush=True)
         with Server(Path(base), flags, packs) as server:
-            for settings in real.SAMPLERS:
-                side_by_side(real.compare_sampler(server, devices, *settings)).save(
-                    output / f"real_{settings[0]}.png"
-                )
+            for sampler, scheduler in real.SAMPLERS:
+                columns = real.compare_sampler(server, devices, sampler, scheduler)
+                side_by_side(columns).save(output / f"real_{sampler}.png")
             side_by_side(real.compare_vae(server, devices, picture)).save(output / "real_vae.png")
     print(f"\nThe pictures are in {output / 'real_*.png'}")
 
@@ -102,17 +118,14 @@ def main() -> None:
         "--picture", metavar="FILE", help="for --real's VAE; by default, ComfyUI's example"
     )
     options = parser.parse_args()
-    serve, gpus = options.serve, torch.cuda.device_count()
-    flags = (
-        ["--output-directory", str(OUTPUT), "--user-directory", str(OUTPUT / "user")]
-        if serve
-        else []
-    )
-    flags += (
-        []
-        if gpus or torch.backends.mps.is_available()
-        else ["--cpu", "--use-pytorch-cross-attention"]
-    )
+    serve = options.serve
+    gpus = torch.cuda.device_count()
+    flags = []
+    if serve:
+        flags += ["--output-directory", str(OUTPUT), "--user-directory", str(OUTPUT / "user")]
+    if not gpus and not torch.backends.mps.is_available():
+        flags += ["--cpu", "--use-pytorch-cross-attention"]
+    # Two ranks run on the CPU, share the only GPU, or get a GPU each.
     devices = ("cpu,cpu", "0,0", "0,1")[min(gpus, 2)]
     (OUTPUT / "user" if serve else OUTPUT).mkdir(parents=True, exist_ok=True)
     if options.real:

@@ -11,9 +11,15 @@ from .vocabulary import SLOTS
 SIZE = 128
 _CANVAS = 2 * SIZE  # drawn large and reduced, for smooth edges
 _COLOURS = {
-    "red": (220, 35, 35), "orange": (250, 135, 20), "yellow": (250, 225, 40), "green": (20, 120, 45),
-    "blue": (35, 60, 225), "purple": (135, 45, 190), "pink": (250, 130, 190), "white": (245, 245, 245),
-}  # fmt: skip
+    "red": (220, 35, 35),
+    "orange": (250, 135, 20),
+    "yellow": (250, 225, 40),
+    "green": (20, 120, 45),
+    "blue": (35, 60, 225),
+    "purple": (135, 45, 190),
+    "pink": (250, 130, 190),
+    "white": (245, 245, 245),
+}
 _GROUNDS = {
     "grass": (105, 190, 80),
     "sand": (222, 190, 130),
@@ -26,7 +32,8 @@ _SKIES = {  # top, horizon, sun or moon, light on the ground
     "night": ((5, 8, 35), (35, 45, 95), (235, 235, 215), 0.5),
 }
 _WOOD, _CREAM = (95, 55, 30), (245, 230, 200)
-# Each part is (shape, corners in units of the thing's size from its foot, colour or None for the prompt's).
+# Each part is (shape, corners in units of the thing's size from its foot, colour or None for the
+# prompt's).
 _THINGS: dict[str, list[tuple[str, tuple[float, ...], tuple[int, int, int] | None]]] = {
     "house": [
         ("rectangle", (-0.42, -0.58, 0.42, 0), None),
@@ -58,7 +65,7 @@ def _gradient(top: tuple[float, ...], bottom: tuple[float, ...], rows: int) -> n
 
 
 def draw(rng: random.Random) -> tuple[torch.Tensor, list[str]]:
-    """A picture, `[3, SIZE, SIZE]` in -1..1, and its words, one for each slot."""
+    """Return a picture, `[3, SIZE, SIZE]` in -1..1, and its prompt's word for each slot."""
     colour, thing, ground, sky = words = [rng.choice(options) for options in SLOTS.values()]
     top, low, sun, light = _SKIES[sky]
     horizon = int(_CANVAS * rng.uniform(0.58, 0.7))
@@ -74,10 +81,8 @@ def draw(rng: random.Random) -> tuple[torch.Tensor, list[str]]:
         sun,
     )
 
-    size, foot = (
-        _CANVAS * rng.uniform(0.52, 0.62),
-        (_CANVAS * rng.uniform(0.38, 0.62), _CANVAS * rng.uniform(0.8, 0.9)),
-    )
+    size = _CANVAS * rng.uniform(0.52, 0.62)
+    foot = (_CANVAS * rng.uniform(0.38, 0.62), _CANVAS * rng.uniform(0.8, 0.9))
     for shape, corners, fill in _THINGS[thing]:
         points = [foot[i % 2] + size * value for i, value in enumerate(corners)]
         if shape == "dome":

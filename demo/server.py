@@ -1,4 +1,7 @@
-"""A headless ComfyUI with Blockstride in it, and a client for its API. It writes only under the folder it is given."""
+"""A headless ComfyUI with Blockstride in it, and a client for its API.
+
+It writes only under the folder it is given.
+"""
 
 import json
 import os
@@ -16,7 +19,7 @@ from typing import Any
 from ..dev import ROOT, link
 
 Workflow = dict[str, dict[str, Any]]
-"""In ComfyUI's API format."""
+"""A graph of nodes by id, in ComfyUI's API format."""
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -26,11 +29,13 @@ class Failed(RuntimeError):
 
 @dataclass(frozen=True)
 class Result:
+    """The outputs of a workflow by node id, and how long ComfyUI took to run it."""
+
     outputs: dict[str, Any]
     seconds: float
 
     def reports(self) -> dict[str, Any]:
-        """The last report of each Blockstride node."""
+        """Return the last report of each Blockstride node."""
         return {
             node: output["blockstride"][-1]
             for node, output in self.outputs.items()
@@ -39,6 +44,8 @@ class Result:
 
 
 class Server:
+    """A ComfyUI process. Entering it waits until it answers, and leaving it kills it."""
+
     def __init__(
         self,
         base: Path,
@@ -54,21 +61,20 @@ class Server:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        self.base, self.url, self.log = base, f"http://127.0.0.1:{port}", base / "comfyui.log"
+        self.base = base
+        self.url = f"http://127.0.0.1:{port}"
+        self.log = base / "comfyui.log"
+        main_script = Path(comfyui or os.environ["COMFYUI_PATH"]) / "main.py"
         command = [
             sys.executable,
-            str(Path(comfyui or os.environ["COMFYUI_PATH"]) / "main.py"),
+            str(main_script),
             "--port",
             str(port),
-        ]
-        command += [
             "--base-directory",
             str(base),
             "--database-url",
             "sqlite:///:memory:",
             "--disable-api-nodes",
-        ]
-        command += [
             "--disable-all-custom-nodes",
             "--whitelist-custom-nodes",
             *packs,
@@ -98,7 +104,7 @@ class Server:
         self.process.wait()
 
     def get(self, path: str, body: Any = None) -> bytes:
-        """Posts, if there is a body."""
+        """Return the response to a GET request, or to a POST if there is a body."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
@@ -110,32 +116,38 @@ class Server:
             raise Failed(error.read().decode(errors="replace")) from None
 
     def submit(self, workflow: Workflow, client: str | None = None) -> str:
-        body = {"prompt": workflow} | ({"client_id": client} if client else {})
+        """Queue a workflow, and return its prompt id."""
+        body: dict[str, Any] = {"prompt": workflow}
+        if client:
+            body["client_id"] = client
         answer = json.loads(self.get("/prompt", body))
         if answer["node_errors"]:
             raise Failed(json.dumps(answer["node_errors"]))
         return str(answer["prompt_id"])
 
     def wait(self, prompt: str, patience: float = 3600) -> Result:
-        asked = time.monotonic()
+        """Return a prompt's result, waiting at most `patience` seconds for it."""
+        submitted = time.monotonic()
         while not (entry := json.loads(self.get(f"/history/{prompt}")).get(prompt)):
-            if time.monotonic() - asked > patience:
+            waited = time.monotonic() - submitted
+            if waited > patience:
                 raise TimeoutError(f"ComfyUI gave no result in {patience:g} s")
-            self._pause(
-                min(1, 0.02 + (time.monotonic() - asked) / 10)
-            )  # frequent asking would slow a long run
+            # Poll less and less often, since frequent polling would slow a long run.
+            self._pause(min(1, 0.02 + waited / 10))
         events = dict(entry["status"]["messages"])
         if error := events.get("execution_error"):
             raise Failed(f"{error['node_type']}: {error['exception_message'].strip()}")
         if "execution_success" not in events:
             raise Failed("interrupted")
-        start, end = (events[f"execution_{name}"]["timestamp"] for name in ("start", "success"))
+        start = events["execution_start"]["timestamp"]
+        end = events["execution_success"]["timestamp"]
         return Result(entry["outputs"], (end - start) / 1000)
 
     def run(self, workflow: Workflow, patience: float = 3600) -> Result:
         return self.wait(self.submit(workflow), patience)
 
     def _pause(self, seconds: float) -> None:
+        """Sleep, or raise if ComfyUI has stopped."""
         if self.process.poll() is not None:
             raise Failed(
                 f"ComfyUI stopped. Its log ends:\n{self.log.read_text('utf-8', 'replace')[-4000:]}"

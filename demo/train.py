@@ -1,6 +1,7 @@
-"""Trains the miniature with ComfyUI's own model classes: `python dev.py train vae` or `... train transformer`.
+"""Trains the demo's model with ComfyUI's own model classes.
 
-The latent space is fixed first, as a linear code of 8x8 patches, so the two parts can train side by side.
+Run `python dev.py train vae` or `python dev.py train transformer`. The latent space is fixed first,
+as a linear code of 8x8 patches, so the two parts can train side by side.
 """
 
 import argparse
@@ -30,21 +31,22 @@ Loss = Callable[[], torch.Tensor]
 
 
 class PatchCode:
-    """Sixteen numbers a patch: its mean colour, placed so that ComfyUI's Wan preview shows it, and 13 of detail."""
+    """Encodes each 8x8 patch in sixteen numbers.
+
+    Three give its mean colour, placed so that ComfyUI's Wan preview shows it, and 13 give its
+    detail.
+    """
 
     def __init__(self) -> None:
         from comfy.latent_formats import Wan21
 
         self.format = Wan21()
         factors = torch.tensor(self.format.latent_rgb_factors)  # [16, 3]
-        self.colour, self.bias = (
-            torch.linalg.pinv(factors),
-            torch.tensor(self.format.latent_rgb_factors_bias),
-        )
+        self.colour = torch.linalg.pinv(factors)
+        self.bias = torch.tensor(self.format.latent_rgb_factors_bias)
         rng = random.Random(0)
-        detail = self._split(torch.stack([scenes.draw(rng)[0] for _ in range(512)]))[1].flatten(
-            0, 2
-        )
+        _, detail = self._split(torch.stack([scenes.draw(rng)[0] for _ in range(512)]))
+        detail = detail.flatten(0, 2)
         variance, axes = torch.linalg.eigh(detail.T @ detail / len(detail))
         unseen = torch.linalg.svd(factors).U[:, 3:]  # the directions that the preview ignores
         self.detail = (axes[:, -13:] * variance[-13:] ** -0.25) @ unseen.T * 0.9
@@ -56,17 +58,18 @@ class PatchCode:
         return mean[..., 0], (patches - mean).flatten(-2)
 
     def __call__(self, pictures: torch.Tensor) -> torch.Tensor:
-        """`[n, 3, h, w]` to the transformer's latents, `[n, 16, 1, h/8, w/8]`."""
+        """Return the latents, `[n, 16, 1, h/8, w/8]`, of pictures of shape `[n, 3, h, w]`."""
         mean, detail = self._split(pictures)
-        return torch.movedim((mean - self.bias) @ self.colour + detail @ self.detail, -1, 1)[
-            :, :, None
-        ]
+        latents = (mean - self.bias) @ self.colour + detail @ self.detail
+        return torch.movedim(latents, -1, 1)[:, :, None]
 
 
 def vae_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
+    """Return an untrained VAE, and a loss that teaches it the patch code."""
     from comfy.ldm.wan.vae import WanVAE
 
-    code, vae = PatchCode(), WanVAE(dim=12, z_dim=16, temperal_downsample=[False, True, True])
+    code = PatchCode()
+    vae = WanVAE(dim=12, z_dim=16, temperal_downsample=[False, True, True])
     for name, conv in vae.named_modules():
         if isinstance(conv, torch.nn.Conv2d | torch.nn.Conv3d):
             # A single frame meets only the last time slice of a causal kernel.
@@ -85,20 +88,22 @@ def vae_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
         latents = code(pictures)
         decoded = vae.decode(code.format.process_out(latents + 0.05 * torch.randn_like(latents)))
         encoded = code.format.process_in(vae.encode(pictures[:2, :, None]))
-        return F.smooth_l1_loss(decoded[:, :, 0], pictures, beta=0.1) + F.mse_loss(
-            encoded, latents[:2]
-        )
+        decoder_loss = F.smooth_l1_loss(decoded[:, :, 0], pictures, beta=0.1)
+        encoder_loss = F.mse_loss(encoded, latents[:2])
+        return decoder_loss + encoder_loss
 
     return vae, loss
 
 
 def _look_at_neighbours(attention: Any) -> None:
-    """Starts the four heads off looking one token up, down, left and right, which Wan is slow to learn unaided."""
+    """Start the four heads off looking one token up, down, left and right.
+
+    Wan is slow to learn that unaided.
+    """
     queries, keys = (layer.bias.data.view(4, 16, 2) for layer in (attention.q, attention.k))
     for head, offsets in enumerate(((1, 0), (-1, 0), (0, 1), (0, -1))):
-        for first_pair, offset in zip(
-            (6, 11), offsets, strict=True
-        ):  # the rope's pairs for rows and for columns
+        # RoPE's pairs for rows start at 6, and those for columns at 11.
+        for first_pair, offset in zip((6, 11), offsets, strict=True):
             for pair, frequency in enumerate((1.0, 10000**-0.2), first_pair):
                 keys[head, pair] = torch.tensor((2.0, 0.0))
                 queries[head, pair] = 2 * torch.tensor(
@@ -118,7 +123,8 @@ def flow_loss(velocity: Callable[..., torch.Tensor], rng: random.Random) -> Loss
     def loss() -> torch.Tensor:
         pictures, words = zip(*(scenes.draw(rng) for _ in range(16)), strict=True)
         clean = code(torch.stack(pictures))
-        noise, sigma = torch.randn_like(clean), torch.sigmoid(0.9 + 1.4 * torch.randn(len(clean)))
+        noise = torch.randn_like(clean)
+        sigma = torch.sigmoid(0.9 + 1.4 * torch.randn(len(clean)))
         noisy = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1))
         return F.mse_loss(
             velocity(noisy, sigma, torch.stack([prompt(w) for w in words])), noise - clean
@@ -128,6 +134,7 @@ def flow_loss(velocity: Callable[..., torch.Tensor], rng: random.Random) -> Loss
 
 
 def transformer_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
+    """Return an untrained Wan transformer, and its flow-matching loss."""
     from comfy.ldm.wan.model import WanModel
 
     model = WanModel(**TRANSFORMER, operations=torch.nn, dtype=torch.float32)
@@ -137,7 +144,8 @@ def transformer_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
         _look_at_neighbours(block.self_attn)
     for weight in (model.head.modulation, model.head.head.weight, model.time_projection[1].weight):
         weight.data.zero_()
-    # Only the slow waves of the timestep embedding are used: the fast ones stay noise in so short a training.
+    # Only the slow waves of the timestep embedding are used: the fast ones stay noise in so short a
+    # training.
     slow = (torch.arange(256) % 128 >= 60).float()
     model.time_embedding[0].weight.data *= slow
     model.time_embedding[0].weight.register_hook(lambda grad: grad * slow)
@@ -147,7 +155,10 @@ def transformer_task(rng: random.Random) -> tuple[torch.nn.Module, Loss]:
 
 
 def _orthogonal(matrices: torch.Tensor) -> torch.Tensor:
-    """Muon's Newton-Schulz iteration on a stack, in fp32: `torch.optim.Muon` uses bf16, which most CPUs emulate."""
+    """Run Muon's Newton-Schulz iteration on a stack of matrices, in fp32.
+
+    `torch.optim.Muon` uses bf16, which most CPUs emulate.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonal(matrices.mT).mT
     x = F.normalize(matrices.flatten(1)).view(matrices.shape)
@@ -160,23 +171,30 @@ def _orthogonal(matrices: torch.Tensor) -> torch.Tensor:
 
 
 def fit(model: torch.nn.Module, loss: Loss, steps: int) -> None:
-    """Muon on the blocks' matrices and AdamW on the rest, with a warm-up and a linear decay."""
-    alike: dict[torch.Size, list[Any]] = {}
-    rest: list[Any] = []
+    """Train with Muon on the blocks' matrices and AdamW on the rest.
+
+    The rate warms up, and later decays linearly.
+    """
+    matrices_by_shape: dict[torch.Size, list[Any]] = {}
+    other_weights: list[Any] = []
     for name, weight in model.named_parameters():
-        (
-            alike.setdefault(weight.shape, []) if "blocks." in name and weight.ndim == 2 else rest
-        ).append(weight)
-    momenta = {shape: torch.zeros(len(weights), *shape) for shape, weights in alike.items()}
-    adam = torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0, fused=True)
-    start, total = time.monotonic(), 0.0
+        if "blocks." in name and weight.ndim == 2:
+            matrices_by_shape.setdefault(weight.shape, []).append(weight)
+        else:
+            other_weights.append(weight)
+    momenta = {
+        shape: torch.zeros(len(weights), *shape) for shape, weights in matrices_by_shape.items()
+    }
+    adam = torch.optim.AdamW(other_weights, betas=(0.9, 0.98), weight_decay=0, fused=True)
+    start = time.monotonic()
+    total = 0.0
     for step in range(1, steps + 1):
         value = loss()
         value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         rate = adam.param_groups[0]["lr"] = 2e-3 * min(step / 50, 1.0, 1.5 * (1 - step / steps))
         adam.step()
-        for shape, weights in alike.items():
+        for shape, weights in matrices_by_shape.items():
             gradients = torch.stack([weight.grad for weight in weights])
             updates = _orthogonal(gradients.lerp(momenta[shape].lerp_(gradients, 0.05), 0.95))
             for weight, update in zip(weights, updates, strict=True):
@@ -212,16 +230,15 @@ def main() -> None:
     parser.add_argument("part", choices=("vae", "transformer"))
     part = parser.parse_args().part
     prepare()
-    task, steps, folder = (
-        (vae_task, 2600, "vae") if part == "vae" else (transformer_task, 4500, "diffusion_models")
-    )
-    model, loss = task(random.Random(1))
-    fit(model, loss, steps)
-    save(
-        model,
-        MODELS / folder / f"blockstride_demo_{part}.safetensors",
-        None if part == "vae" else TRANSFORMER,
-    )
+    if part == "vae":
+        model, loss = vae_task(random.Random(1))
+        fit(model, loss, steps=2600)
+        save(model, MODELS / "vae" / "blockstride_demo_vae.safetensors", None)
+    else:
+        model, loss = transformer_task(random.Random(1))
+        fit(model, loss, steps=4500)
+        path = MODELS / "diffusion_models" / "blockstride_demo_transformer.safetensors"
+        save(model, path, TRANSFORMER)
 
 
 if __name__ == "__main__":

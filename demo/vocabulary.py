@@ -15,7 +15,10 @@ WIDTH = 32
 
 
 def embed(text: str) -> torch.Tensor:
-    """One-hot tokens, `[slots, WIDTH]`. A slot that the text leaves open is zero, and the model chooses."""
+    """One-hot tokens, `[slots, WIDTH]`.
+
+    A slot that the text leaves open is zero, and the model chooses.
+    """
     typed = re.findall(r"[a-z]+", text.lower())
     tokens = torch.zeros(len(SLOTS), WIDTH)
     for slot, words in enumerate(SLOTS.values()):

@@ -4,7 +4,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..core.comm.devices import parse_devices
-from ..core.comm.layout import ParallelConfig
+from ..core.comm.parallel_config import ParallelConfig
 from ..hosts.comfy.report import Reporter
 from .common import MAIN_MENU, model_node_schema
 

@@ -11,7 +11,7 @@ from ..core.optimizations.block_cache.settings import (
     DBPruneSettings,
 )
 from ..core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
-from ..core.optimizations.step_cache.plan import Plan
+from ..core.optimizations.step_cache.plan import CachePlan
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 from .block_cache_inputs import dbcache_inputs, dbprune_inputs
@@ -43,7 +43,7 @@ class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, model: ModelPatcher, plan: str = "", **inputs: Any) -> io.NodeOutput:
         from ..hosts.comfy.sampling.requests import with_optimization
 
-        parsed_plan = None if is_blank(plan) else Plan.from_json(plan_files.text_of(plan))
+        parsed_plan = None if is_blank(plan) else CachePlan.from_json(plan_files.text_of(plan))
         settings = AutoCacheSettings(plan=parsed_plan, **inputs)
         reporter = Reporter("Auto Cache", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_optimization(model, AutoCache, settings, reporter))

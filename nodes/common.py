@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from comfy_api.latest import io
 
-from ..core.optimizations.fast_attention.scheduling import FastSettings
+from ..core.optimizations.fast_attention.settings import FastAttentionSettings
 from ..core.optimizations.step_cache.auto_cache import AutoCacheSettings
 from ..hosts.comfy.tuning import plan_files
 
@@ -19,7 +19,7 @@ Config = io.Custom("PARALLEL_CONFIG")
 def memory_input() -> io.Input:
     return io.Float.Input(
         "memory_gb",
-        default=FastSettings.memory_gb,
+        default=FastAttentionSettings.memory_gb,
         min=0.0,
         max=4096.0,
         step=0.5,
@@ -48,7 +48,9 @@ def speedup_input() -> io.Input:
 
 
 def plan_fingerprint(plan: object) -> str:
-    """Return what tells ComfyUI to run a node again, since a saved plan may change under its name."""
+    """Return what tells ComfyUI to run a node again, since a saved plan may change
+    under its name.
+    """
     try:
         return plan_files.text_of(plan) if isinstance(plan, str) else ""
     except (ValueError, OSError):  # the node itself reports that

@@ -7,7 +7,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..core.comm.devices import MAX_RANKS, parse_devices, parse_speeds
-from ..core.comm.layout import MAX_BANDS, ParallelConfig
+from ..core.comm.layout import MAX_BANDS
+from ..core.comm.parallel_config import ParallelConfig
 from ..hosts.comfy.ranks import pool
 from ..hosts.comfy.report import Reporter
 from .common import ADVANCED_MENU, MODEL_OUTPUT_TOOLTIP, Config

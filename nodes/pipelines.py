@@ -6,7 +6,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.base.notices import Notice
-from ..core.comm.layout import ParallelConfig
+from ..core.comm.parallel_config import ParallelConfig
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.stages import pipelines
 from .common import ADVANCED_MENU, MAX_SEED, Config
@@ -57,7 +57,9 @@ class LoadPipeline(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def validate_inputs(cls, name: object) -> bool | str:
-        """Replace ComfyUI's check against the list, which would refuse another case or a backslash."""
+        """Replace ComfyUI's check against the list, which would refuse another case
+        or a backslash.
+        """
         try:
             return name is None or bool(pipelines.folder_of(str(name)))
         except ValueError as error:
@@ -182,7 +184,7 @@ class RunPipeline(io.ComfyNode):  # type: ignore[misc]
             cache_settings["threshold"] = threshold
         start = time.perf_counter()
         images, parts, notices = pipelines.run(
-            pipeline, pipelines.Picture(**picture), cache_settings, config
+            pipeline, pipelines.PipelineInputs(**picture), cache_settings, config
         )
         summaries = []
         for name, part in parts.items():

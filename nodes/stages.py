@@ -6,7 +6,7 @@ from comfy.controlnet import ControlBase
 from comfy.sd import CLIP, VAE
 from comfy_api.latest import io
 
-from ..core.comm.layout import ParallelConfig
+from ..core.comm.parallel_config import ParallelConfig
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.stages.vae.settings import MODES, Settings
 from .common import ADVANCED_MENU, MAIN_MENU, Config
@@ -70,14 +70,14 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
     def execute(
         cls, samples: Any, vae: VAE, config: ParallelConfig = _EVERY_GPU, **inputs: Any
     ) -> io.NodeOutput:
-        from ..hosts.comfy.stages.vae import choice
+        from ..hosts.comfy.stages.vae import parallel_vae
 
         latent = samples["samples"]
         if latent.is_nested:  # the sound's latent comes second
             latent = latent.unbind()[0]
         reporter = Reporter("Parallel VAE Decode", cls.hidden.unique_id)
         settings = Settings(config, reporter, **inputs)
-        images = choice.decode(vae, latent, settings)
+        images = parallel_vae.decode(vae, latent, settings)
         is_video = images.ndim == 5  # [batch, frames, height, width, colours]
         return io.NodeOutput(images.flatten(0, 1) if is_video else images)
 
@@ -99,11 +99,11 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, vae: VAE, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
-        from ..hosts.comfy.stages.vae import choice
+        from ..hosts.comfy.stages.vae import parallel_vae
 
         reporter = Reporter("Parallel VAE", cls.hidden.unique_id, panel=True)
         settings = Settings(config, reporter, **inputs)
-        return io.NodeOutput(choice.on_ranks(vae, settings))
+        return io.NodeOutput(parallel_vae.on_ranks(vae, settings))
 
 
 class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]

@@ -6,8 +6,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..core.attention.sparse import SparseSettings
-from ..core.models.compiled import SIZES, CompileSettings
-from ..core.optimizations.fast_attention.scheduling import METHODS, STORES, FastSettings
+from ..core.models.compiled import SIZE_MODES, CompileSettings
+from ..core.optimizations.fast_attention.settings import METHODS, STORES, FastAttentionSettings
 from ..hosts.comfy.models import backends
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
@@ -78,15 +78,17 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
         cls,
         model: ModelPatcher,
         plan: str = "",
-        memory_gb: float = FastSettings.memory_gb,
+        memory_gb: float = FastAttentionSettings.memory_gb,
         store: str = "auto",
         method: str = METHODS[0],
         keep: float = SparseSettings.keep,
     ) -> io.NodeOutput:
-        from ..core.optimizations.fast_attention.windowed import wish_for
+        from ..core.optimizations.fast_attention.config import fast_attention_config
         from ..hosts.comfy.sampling.requests import with_optimization
 
-        optimization, settings = wish_for(method, keep, plan_files.text_of(plan), memory_gb, store)
+        optimization, settings = fast_attention_config(
+            method, keep, plan_files.text_of(plan), memory_gb, store
+        )
         reporter = Reporter("Fast Attention", cls.hidden.unique_id)
         return io.NodeOutput(with_optimization(model, optimization, settings, reporter))
 
@@ -134,7 +136,7 @@ class CompileBlocks(io.ComfyNode):  # type: ignore[misc]
             ),
             io.Combo.Input(
                 "sizes",
-                options=list(SIZES),
+                options=list(SIZE_MODES),
                 default="auto",
                 optional=True,
                 advanced=True,

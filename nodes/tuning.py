@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..core.base.notices import Notice, Report
 from ..core.base.plan_format import MAX_STEPS
-from ..core.optimizations.fast_attention.plan import USUAL_WINDOW
-from ..core.optimizations.fast_attention.scheduling import FastSettings
+from ..core.optimizations.fast_attention.plan import DEFAULT_WINDOW
+from ..core.optimizations.fast_attention.settings import FastAttentionSettings
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.tuning import plan_files
 from ..hosts.comfy.tuning.schedules import scheduled, thinned
@@ -19,7 +19,7 @@ from .common import ADVANCED_MENU, MAX_SEED, memory_input, speedup_input
 
 if TYPE_CHECKING:
     from ..core.optimizations.fast_attention.plan import AttentionPlan
-    from ..core.optimizations.step_cache.plan import Plan
+    from ..core.optimizations.step_cache.plan import CachePlan
     from ..hosts.comfy.tuning.runs import Conditioning, SamplerInputs, SigmasFor
 
 _PLAN_TOOLTIP = "Link it to the plan input of Apply Auto Cache or Apply Fast Attention."
@@ -99,7 +99,9 @@ def _read_sampler_inputs(
     denoise: float = 1.0,
     add_noise: bool = True,
 ) -> tuple["SamplerInputs", "SigmasFor"]:
-    """Return what to sample with, and a function that gives the schedule for any number of steps."""
+    """Return what to sample with, and a function that gives the schedule for any
+    number of steps.
+    """
     from ..hosts.comfy.tuning.runs import SamplerInputs
 
     if negative is None and cfg != 1:
@@ -121,7 +123,7 @@ def _name_to_save_as(typed: str) -> str:
 
 
 def _save_and_report(
-    plan: "Plan | AttentionPlan", name: str, report: Report, reporter: Reporter, start: float
+    plan: "CachePlan | AttentionPlan", name: str, report: Report, reporter: Reporter, start: float
 ) -> dict[str, Any]:
     """Save the plan if it has a name, and return the entry for the history."""
     notices = list(report.notices)
@@ -183,7 +185,7 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         seeds: int = 2,
         **sampling: Any,
     ) -> io.NodeOutput:
-        from ..core.base.chart import as_image, chart
+        from ..core.base.chart import as_image, line_chart
         from ..core.optimizations.step_cache.tuner import Tuner
         from ..hosts.comfy.sampling.workload import is_flow, setup_of
         from ..hosts.comfy.tuning.runs import TuningRuns
@@ -202,7 +204,7 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
         }
         title = f"{setup.model}, {setup.sampler}, {setup.steps} steps"
         axes = "times fewer model calls", "PSNR of the latent, dB"
-        picture = as_image(chart(title, axes, lines, (plan.speedup, chosen.psnr)))
+        picture = as_image(line_chart(title, axes, lines, (plan.speedup, chosen.psnr)))
 
         summary = (
             f"{plan.speedup:.2f}x at {chosen.psnr:.1f} dB, where fewer steps give "
@@ -245,7 +247,7 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
         advanced = [
             io.Float.Input(
                 "window",
-                default=USUAL_WINDOW,
+                default=DEFAULT_WINDOW,
                 min=0.01,
                 max=0.5,
                 step=0.005,
@@ -287,9 +289,9 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
         saving: float = 0.0,
         save_as: str = "",
         first_seed: int = 0,
-        window: float = USUAL_WINDOW,
+        window: float = DEFAULT_WINDOW,
         share_branches: bool = True,
-        memory_gb: float = FastSettings.memory_gb,
+        memory_gb: float = FastAttentionSettings.memory_gb,
         **sampling: Any,
     ) -> io.NodeOutput:
         from ..hosts.comfy.tuning.calibrating import calibrate

@@ -1,1 +1,1 @@
-"""What the tests and the benchmarks both stand on: random-weight models, a workflow builder and a node pack."""
+"""Shared by tests and benchmarks: random-weight models, a workflow builder and a node pack."""

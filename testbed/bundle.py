@@ -1,6 +1,8 @@
-"""Packs ComfyUI and the packages that a machine with torch usually lacks, for a GPU machine with no network.
+"""Packs ComfyUI and the packages that a machine with torch usually lacks, for a GPU machine with
+no network.
 
-There, `dev.py test --gpu --bundle FILE` and `dev.py bench --gpu --bundle FILE` run from it, and install nothing.
+There, `dev.py test --gpu --bundle FILE` and `dev.py bench --gpu --bundle FILE` run from it, and
+install nothing.
 """
 
 import argparse
@@ -18,13 +20,18 @@ from pathlib import Path
 from ..dev import MANIFEST, run
 
 MOST_BYTES = 45e6
-_FOLDERS = "alembic_db api_server app comfy comfy_api comfy_config comfy_execution comfy_extras middleware utils"
+_FOLDERS = (
+    "alembic_db api_server app comfy comfy_api comfy_config comfy_execution comfy_extras "
+    "middleware utils"
+)
 _PACKAGES = (
     "alembic comfy-aimdo comfy-kitchen pydantic pydantic-settings simpleeval SQLAlchemy trampoline"
 )
 _WITHOUT_DEPENDENCIES = "torchsde"  # which would bring torch
-_EXPECTED = "torch torchvision torchaudio transformers tokenizers sentencepiece safetensors einops scipy numpy PIL yaml"
-_EXPECTED += " aiohttp requests tqdm filelock psutil cloudpickle pytest"
+_EXPECTED = (
+    "torch torchvision torchaudio transformers tokenizers sentencepiece safetensors einops scipy "
+    "numpy PIL yaml aiohttp requests tqdm filelock psutil cloudpickle pytest"
+)
 _NO_AV = '''"""Stands in for PyAV, which ComfyUI imports at its start and sampling never uses."""
 
 
@@ -47,7 +54,10 @@ _STAND_INS |= {
 
 
 def gather(comfyui: Path, tree: Path, python: str, machine: str, more: Sequence[str] = ()) -> None:
-    """The packages go beside `main.py`, where ComfyUI and its ranks find them first."""
+    """Copy ComfyUI into `tree` and install the packages there.
+
+    They go beside `main.py`, where ComfyUI and its ranks find them first.
+    """
     for name in _FOLDERS.split():
         shutil.copytree(comfyui / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
     for file in (
@@ -82,7 +92,7 @@ def gather(comfyui: Path, tree: Path, python: str, machine: str, more: Sequence[
 
 
 def pack(tree: Path, file: Path) -> None:
-    """A large dictionary lets xz find what the kernels for different cards share."""
+    """Compress the tree. A large dictionary lets xz find what different cards' kernels share."""
     filters = [{"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 1 << 26}]
     with (
         lzma.open(file, "wb", filters=filters) as stream,
@@ -109,7 +119,8 @@ def main() -> None:
         parser.error(f"{options.file} is not the name of a .tar.xz file")
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        tree, packed = Path(folder, "tree"), Path(folder, "packed")
+        tree = Path(folder, "tree")
+        packed = Path(folder, "packed")
         gather(Path(os.environ["COMFYUI_PATH"]), tree, options.python, options.machine, options.add)
         print("Packing. This takes a minute or two.", flush=True)
         pack(tree, packed)
@@ -120,7 +131,8 @@ def main() -> None:
     )
     if size > MOST_BYTES:
         print(
-            f"That is over {MOST_BYTES / 1e6:.0f} MB, so with this checkout it may not fit an upload of 64 MiB."
+            f"That is over {MOST_BYTES / 1e6:.0f} MB, so with this checkout it may not fit "
+            "an upload of 64 MiB."
         )
 
 

@@ -1,6 +1,8 @@
-"""Runs seeded prompts of mixed sizes, layouts, LoRAs and cancels on CPU ranks, with faults planted in the ranks.
+"""Runs seeded prompts of mixed sizes, layouts, LoRAs and cancels on CPU ranks, with faults planted
+in the ranks.
 
-It fails on a hang, a wrong picture, a late or vague error, a stray process, or anything that keeps growing.
+It fails on a hang, a wrong picture, a late or vague error, a stray process, or anything that keeps
+growing.
 """
 
 import argparse
@@ -32,11 +34,11 @@ CAUSES = {
     "kill": "signal 9",
     "stop": "no sign of life",
     "memory": "OutOfMemoryError",
+    "hang": "froze for",
 }
-CAUSES |= {"hang": "froze for"}
 FREEZE_SECONDS = 6
 _LAYOUTS = "ulysses", "ring", "tensor", "pipeline", "cfg", "data"
-_GROWTH = {
+_ALLOWED_GROWTH = {
     "host MB": 40,
     "host handles": 2,
     "host threads": 2,
@@ -47,7 +49,7 @@ _GROWTH = {
 
 
 class Wrong(AssertionError):
-    pass
+    """A check of the campaign failed."""
 
 
 def _require(holds: Any, otherwise: str) -> None:
@@ -57,6 +59,8 @@ def _require(holds: Any, otherwise: str) -> None:
 
 @dataclass(frozen=True)
 class Prompt:
+    """Holds the settings of one randomly drawn workflow."""
+
     shape: tuple[int, ...]
     lora: float
     axis: str
@@ -65,23 +69,24 @@ class Prompt:
     steps: int = 2
 
     @staticmethod
-    def drawn(chance: random.Random) -> "Prompt":
-        shape = 2, 16, chance.choice([1, 2]), chance.choice([6, 8, 10]), chance.choice([2, 4, 6])
-        axis, cached = chance.choice(_LAYOUTS), chance.random() < 0.3
-        ranks = 3 if axis not in ("cfg", "data") and chance.random() < 0.25 else 2
-        return Prompt(shape, chance.choice([0, 0.5, 1]), axis, ranks, cached, 4 if cached else 2)
+    def drawn(rng: random.Random) -> "Prompt":
+        shape = 2, 16, rng.choice([1, 2]), rng.choice([6, 8, 10]), rng.choice([2, 4, 6])
+        axis = rng.choice(_LAYOUTS)
+        cached = rng.random() < 0.3
+        ranks = 3 if axis not in ("cfg", "data") and rng.random() < 0.25 else 2
+        return Prompt(shape, rng.choice([0, 0.5, 1]), axis, ranks, cached, 4 if cached else 2)
 
     def workflow(self, plain: bool = False) -> Any:
-        graph, decode = Graph(), {}
+        graph = Graph()
+        decode = {}
         model = graph.add(
             "LoraLoaderModelOnly",
             model=graph.model("wan"),
             lora_name="wan.safetensors",
             strength_model=self.lora,
         )
-        model = (
-            graph.add("BlockstrideDBCache", model=model, threshold=9.0) if self.cached else model
-        )
+        if self.cached:
+            model = graph.add("BlockstrideDBCache", model=model, threshold=9.0)
         if not plain:
             degrees = {"devices": ",".join(["cpu"] * self.ranks), self.axis: self.ranks}
             model = graph.add("BlockstrideParallelConfig", model=model, **degrees)
@@ -93,7 +98,7 @@ class Prompt:
         return graph.nodes
 
 
-def _until(holds: Callable[[], Any], what: str, seconds: float = 120) -> None:
+def _wait_until(holds: Callable[[], Any], what: str, seconds: float = 120) -> None:
     deadline = time.monotonic() + seconds
     while not holds():
         _require(time.monotonic() < deadline, f"{what} did not happen in {seconds:g} s")
@@ -107,8 +112,12 @@ def _alive(process: Any) -> bool:
 
 
 class Campaign:
+    """Runs prompts on one server and checks each. Faults are ordered by files in `orders`."""
+
     def __init__(self, server: Server, orders: Path) -> None:
-        self._server, self._orders, self._host = server, orders, psutil.Process(server.process.pid)
+        self._server = server
+        self._orders = orders
+        self._host = psutil.Process(server.process.pid)
         self._plain: dict[Prompt, torch.Tensor] = {}
         self.seen: set[Any] = set()
         self.figures: dict[str, list[float]] = defaultdict(list)
@@ -117,19 +126,20 @@ class Campaign:
         result = self._server.run(workflow, patience=120)
         return torch.load(result.outputs["RigSave"]["saved"][0]), result.reports()
 
-    def _compared(self, prompt: Prompt) -> Any:
-        """Returns the reports."""
-        if (key := replace(prompt, axis="", ranks=1)) not in self._plain:
+    def _run_and_compare(self, prompt: Prompt) -> Any:
+        """Run the prompt, check its picture against one process's, and return the reports."""
+        key = replace(prompt, axis="", ranks=1)
+        if key not in self._plain:
             self._plain[key] = self._picture(prompt.workflow(plain=True))[0]
         picture, reports = self._picture(prompt.workflow())
-        self.figures["largest error"].append(
-            error := float((picture - self._plain[key]).abs().max())
-        )
+        error = float((picture - self._plain[key]).abs().max())
+        self.figures["largest error"].append(error)
         _require(error < 1e-4, f"the picture is off by {error}")
         return reports
 
     def clean(self, prompt: Prompt) -> None:
-        reports = self._compared(prompt)
+        """Run the prompt undisturbed, and check that it used the ranks."""
+        reports = self._run_and_compare(prompt)
         for node in ("BlockstrideParallelConfig", "BlockstrideVAEDecode"):
             _require(
                 len(reports[node]["devices"]) == prompt.ranks,
@@ -137,13 +147,14 @@ class Campaign:
             )
 
     def fault(self, prompt: Prompt, phase: str, kind: str) -> None:
+        """Run the prompt with a fault, and check that its cause is reported promptly."""
         if phase == "start":  # a rank that dies while idle is replaced without a word
             for rank in self._host.children():
                 rank.kill()
-            _until(lambda: not self._host.children(), "the end of the idle ranks")
+            _wait_until(lambda: not self._host.children(), "the end of the idle ranks")
         (self._orders / phase).write_text(kind)
         if phase == "decode":  # ComfyUI's own process takes over
-            notices = " ".join(self._compared(prompt)["BlockstrideVAEDecode"]["notices"])
+            notices = " ".join(self._run_and_compare(prompt)["BlockstrideVAEDecode"]["notices"])
             (self._orders / "struck").unlink()
             cause = "A rank ran out of memory" if kind == "memory" else CAUSES[kind]
             return _require(cause in notices, f"the notices are {notices}")
@@ -151,7 +162,8 @@ class Campaign:
             self._server.run(prompt.workflow(), patience=120)
             raise Wrong("the prompt did not fail")
         except Failed as error:
-            struck, message = json.loads((self._orders / "struck").read_text()), str(error)
+            struck = json.loads((self._orders / "struck").read_text())
+            message = str(error)
         (self._orders / "struck").unlink()
         (entry,) = json.loads(self._server.get("/history?max_items=1")).values()
         seconds = (
@@ -163,18 +175,18 @@ class Campaign:
             f"the error is {message}",
         )
         frozen = kind in ("stop", "hang")
+        allowance = FREEZE_SECONDS if frozen else 0
         self.figures["seconds past the freeze limit" if frozen else "seconds to the error"].append(
-            seconds - frozen * FREEZE_SECONDS
+            seconds - allowance
         )
-        _require(seconds < 5 + frozen * FREEZE_SECONDS, f"the error took {seconds:.1f} s")
+        _require(seconds < 5 + allowance, f"the error took {seconds:.1f} s")
         _require(not any(map(_alive, self._host.children())), "a rank outlived the error")
 
     def cancel(self, prompt: Prompt, delay: float) -> None:
-        ranks, name = (
-            set(self._host.children()),
-            self._server.submit(replace(prompt, steps=2000).workflow()),
-        )
-        _until(
+        """Cancel the prompt after `delay` seconds, and check that the ranks survive."""
+        ranks = set(self._host.children())
+        name = self._server.submit(replace(prompt, steps=2000).workflow())
+        _wait_until(
             lambda: json.loads(self._server.get("/queue"))["queue_running"], "the prompt's start"
         )
         time.sleep(delay)
@@ -184,20 +196,20 @@ class Campaign:
             self._server.wait(name, patience=120)
         events = dict(json.loads(self._server.get(f"/history/{name}"))[name]["status"]["messages"])
         _require("execution_interrupted" in events, f"the cancelled prompt ended with {events}")
-        self.figures["seconds to cancel"].append(
-            seconds := events["execution_interrupted"]["timestamp"] / 1000 - asked
-        )
+        seconds = events["execution_interrupted"]["timestamp"] / 1000 - asked
+        self.figures["seconds to cancel"].append(seconds)
         _require(seconds < 2, f"the cancel took {seconds:.1f} s")
         _require(all(map(_alive, ranks)), "a cancel ended a rank")
 
     def usage(self) -> dict[str, float]:
+        """Measure the resources that must not keep growing."""
         time.sleep(0.1)  # ranks tidy up after the prompt
         ranks = self._host.children()[:2]
         mapped = (
-            one
+            mapping
             for process in (self._host, *ranks)
-            for one in process.memory_maps()
-            if "shm/blockstride" in one.path
+            for mapping in process.memory_maps()
+            if "shm/blockstride" in mapping.path
         )
         files = (path for folder in self._shared_folders() for path in folder.iterdir())
         return {
@@ -207,7 +219,7 @@ class Campaign:
             "rank MB": max(rank.memory_info().rss for rank in ranks) / 1e6,
             "rank handles": max(rank.num_fds() for rank in ranks),
             "shared MB": (
-                sum(path.stat().st_size for path in files) + sum(one.size for one in mapped)
+                sum(path.stat().st_size for path in files) + sum(mapping.size for mapping in mapped)
             )
             / 1e6,
         }
@@ -216,7 +228,7 @@ class Campaign:
         return set(Path("/dev/shm").glob(f"blockstride-{self._host.pid}-*"))
 
     def check_leftovers(self) -> None:
-        _until(lambda: not any(map(_alive, self.seen)), "the end of the ranks", 10)
+        _wait_until(lambda: not any(map(_alive, self.seen)), "the end of the ranks", 10)
         _require(
             not self._shared_folders()
             and not list(self._orders.parent.glob("temporary/blockstride-*")),
@@ -230,13 +242,41 @@ class Campaign:
 
 
 def _faults() -> Iterator[tuple[str, str]]:
-    """Twenty in a row are every kind in every phase."""
+    """Yield phases and kinds of fault. Any twenty in a row are every kind in every phase."""
     return zip(itertools.cycle(PHASES), itertools.cycle(CAUSES))
 
 
+def _early_and_late_usage(
+    usages: dict[int, dict[str, float]], prompts: int
+) -> dict[str, tuple[float, float]]:
+    """Return each resource's median in an early window of prompts, and in the last window."""
+
+    def window(name: str, start: int, width: int) -> list[float]:
+        return [usage[name] for number, usage in usages.items() if start <= number < start + width]
+
+    medians = {}
+    for name in _ALLOWED_GROWTH:
+        if name.startswith("rank"):  # from the second third of the last pool's life
+            start = prompts * 5 // 6
+            width = prompts // 12
+        else:  # from the second eighth of the host's life
+            start = prompts // 8
+            width = prompts // 8
+        early = window(name, start, width)
+        late = window(name, prompts - width, width)
+        if min(len(early), len(late)) >= 5:
+            medians[name] = statistics.median(early), statistics.median(late)
+    return medians
+
+
 def run(folder: Path, prompts: int, faults: int, seed: int) -> dict[str, Any]:
-    """Faults fall in the first three quarters, so that one pool lives through the last."""
-    chance, kinds, usages = random.Random(seed), _faults(), dict[int, dict[str, float]]()
+    """Run a campaign and return its figures.
+
+    Faults fall in the first three quarters, so that one pool lives through the last.
+    """
+    rng = random.Random(seed)
+    kinds = _faults()
+    usages: dict[int, dict[str, float]] = {}
     models.wan(
         folder / "models/diffusion_models/wan.safetensors",
         dim=96,
@@ -255,16 +295,15 @@ def run(folder: Path, prompts: int, faults: int, seed: int) -> dict[str, Any]:
         "TMPDIR": str(folder / "temporary"),
     }
     env |= {"BLOCKSTRIDE_FREEZE_SECONDS": str(FREEZE_SECONDS), "OMP_NUM_THREADS": "1"}
-    struck = set(chance.sample(range(prompts * 3 // 4), faults))
-    cancelled = set(chance.sample(sorted(set(range(prompts - 1)) - struck), -(-prompts // 10)))
-    flags, packs = (
-        ["--cpu", "--use-pytorch-cross-attention", "--deterministic"],
-        {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack"},
-    )
+    struck = set(rng.sample(range(prompts * 3 // 4), faults))
+    cancelled = set(rng.sample(sorted(set(range(prompts - 1)) - struck), -(-prompts // 10)))
+    flags = ["--cpu", "--use-pytorch-cross-attention", "--deterministic"]
+    packs = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack"}
     with Server(folder, flags, packs, env) as server:
         campaign = Campaign(server, folder / "orders")
         for number in range(prompts):
-            prompt, delay = Prompt.drawn(chance), chance.uniform(0.1, 1)
+            prompt = Prompt.drawn(rng)
+            delay = rng.uniform(0.1, 1)
             fault = next(kinds) if number in struck else None
             try:
                 if fault:
@@ -279,28 +318,14 @@ def run(folder: Path, prompts: int, faults: int, seed: int) -> dict[str, Any]:
                 log = server.log.read_text("utf-8", "replace")[-3000:]
                 raise Wrong(f"Prompt {number}, {prompt}, fault {fault}: {error}\n{log}") from error
     campaign.check_leftovers()
-    found: dict[str, Any] = {name: max(values) for name, values in campaign.figures.items()}
-    found |= {
+    figures: dict[str, Any] = {name: max(values) for name, values in campaign.figures.items()}
+    figures |= {
         "pictures": len(usages),
         "faults": faults,
         "cancels": len(cancelled),
         "processes": len(campaign.seen),
     }
-    for (
-        name
-    ) in _GROWTH:  # the host from its second eighth on, and the last pool from its second third
-        start, width = (
-            (prompts * 5 // 6, prompts // 12)
-            if name.startswith("rank")
-            else (prompts // 8, prompts // 8)
-        )
-        early, late = (
-            [one[name] for at, one in usages.items() if low <= at < low + width]
-            for low in (start, prompts - width)
-        )
-        if min(len(early), len(late)) >= 5:
-            found[name] = statistics.median(early), statistics.median(late)
-    return found
+    return figures | _early_and_late_usage(usages, prompts)
 
 
 def main() -> None:
@@ -311,17 +336,17 @@ def main() -> None:
     if not 0 <= options.faults <= options.prompts * 3 // 4 or options.prompts < 8:
         parser.error("it takes eight prompts or more, and faults in at most three quarters of them")
     with tempfile.TemporaryDirectory() as folder:
-        found = run(Path(folder), options.prompts, options.faults, options.seed)
-    for name, value in found.items():
-        print(
-            f"{name:32}"
-            + (f"{value[0]:.5g} early, {value[1]:.5g} late" if name in _GROWTH else f"{value:.3g}")
-        )
-    if grown := [
-        name
-        for name, most in _GROWTH.items()
-        if name in found and found[name][1] - found[name][0] > most
-    ]:
+        figures = run(Path(folder), options.prompts, options.faults, options.seed)
+    grown = []
+    for name, value in figures.items():
+        if name in _ALLOWED_GROWTH:
+            early, late = value
+            print(f"{name:32}{early:.5g} early, {late:.5g} late")
+            if late - early > _ALLOWED_GROWTH[name]:
+                grown.append(name)
+        else:
+            print(f"{name:32}{value:.3g}")
+    if grown:
         raise SystemExit(f"These grew: {', '.join(grown)}.")
 
 

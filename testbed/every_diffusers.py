@@ -1,4 +1,7 @@
-"""A miniature of every transformer of diffusers, with a call of it. Rules make most, and the tables the rest."""
+"""A miniature of every transformer in diffusers, and the arguments to call it with.
+
+Rules make most of both. `_CONFIGS` and `_CALLS` hold the exceptions, by the class's short name.
+"""
 
 import inspect
 import re
@@ -20,16 +23,18 @@ NAMES = sorted(
     if re.search("Transformer|DiT", name)
     and not re.search("Pipeline|Output|Flax|Block|ControlNet|Vae|Proteina", name)
 )
-TEXT, FRAMES, HEIGHT, WIDTH = 7, 3, 8, 12
+TEXT = 7
+FRAMES = 3
+HEIGHT = 8
+WIDTH = 12
 TOKENS = HEIGHT * WIDTH
 Width = Callable[[str], int]
+"""Returns the width of the named input, which `fitted` finds by trial."""
 
 _CLIP = FRAMES, HEIGHT, WIDTH
-_STILLS, _BY_PATCH, _GRID = (
-    {"patch_size": 2, "in_channels": 4},
-    TOKENS // 4,
-    {"num_frames": 2, "height": 6, "width": 8},
-)
+_STILLS = {"patch_size": 2, "in_channels": 4}
+_PATCHES = TOKENS // 4
+_GRID = {"num_frames": 2, "height": 6, "width": 8}
 _COG = {"use_rotary_positional_embeddings": True}
 _CONFIGS: dict[str, dict[str, Any]] = {
     "AuraFlow": {"attention_head_dim": 32, "caption_projection_dim": 128},
@@ -79,19 +84,20 @@ _CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _places(count: int, axes: int) -> Tensor:
+def _position_ids(count: int, axes: int) -> Tensor:
     return torch.arange(count * axes).view(count, axes).float() % 5
 
 
 def _packed(image: int, sound: int = 0) -> dict[str, Any]:
-    """Of MiniMax, whose text, picture and sound are one sequence."""
-    text, picture, audio = torch.arange(total := TEXT + image + sound).split([TEXT, image, sound])
-    found = {
+    """Return the indices for MiniMax, whose text, image and sound are one sequence."""
+    total = TEXT + image + sound
+    text, picture, audio = torch.arange(total).split([TEXT, image, sound])
+    arguments = {
         "timestep_indices": torch.zeros(total).long(),
         "token_tags": (torch.arange(total) < TEXT).long(),
     }
-    found |= {"position_ids": _places(total, 3), "text_indices": text}
-    return found | (
+    arguments |= {"position_ids": _position_ids(total, 3), "text_indices": text}
+    return arguments | (
         {"video_indices": picture, "audio_indices": audio} if sound else {"image_indices": picture}
     )
 
@@ -123,15 +129,15 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
             "input_ids": torch.arange(TEXT),
             "text_indexes": torch.arange(TEXT),
             "und_len": TEXT,
-            "position_ids": _places(TEXT + _BY_PATCH, 3).T,
-            "sequence_length": TEXT + _BY_PATCH,
+            "position_ids": _position_ids(TEXT + _PATCHES, 3).T,
+            "sequence_length": TEXT + _PATCHES,
             "vision_tokens": [noise(1, 48, 1, HEIGHT, WIDTH)],
             "vision_token_shapes": [(1, 4, 6)],
-            "vision_timesteps": torch.full((_BY_PATCH,), 500.0),
+            "vision_timesteps": torch.full((_PATCHES,), 500.0),
             "vision_noisy_frame_indexes": [torch.arange(1)],
         }
         | dict.fromkeys(
-            ["vision_sequence_indexes", "vision_mse_loss_indexes"], TEXT + torch.arange(_BY_PATCH)
+            ["vision_sequence_indexes", "vision_mse_loss_indexes"], TEXT + torch.arange(_PATCHES)
         )
     ),
     "KandinskyS2V": lambda width: (
@@ -153,14 +159,14 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
         "encoder_hidden_states": [noise(TEXT, 256)],
         "kv_cache": WanAnimate2KVCache(2),
         "kv_cache_mode": "extract",
-        "seq_len": FRAMES * _BY_PATCH,
+        "seq_len": FRAMES * _PATCHES,
         "offset_grid_sizes": torch.tensor([[FRAMES, 4, 6]]),
     },
     "DiT": lambda width: {"class_labels": torch.tensor([3]), "hidden_states": noise(1, 4, 16, 16)},
     "ErnieImage": lambda width: {"text_lens": torch.tensor([TEXT])},
     "GlmImage": lambda width: {
-        "prior_token_id": torch.arange(_BY_PATCH)[None],
-        "prior_token_drop": torch.zeros(1, _BY_PATCH).bool(),
+        "prior_token_id": torch.arange(_PATCHES)[None],
+        "prior_token_drop": torch.zeros(1, _PATCHES).bool(),
     },
     "HiDreamImage": lambda width: {
         "timesteps": torch.tensor([500]),
@@ -193,12 +199,12 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
     },
     "Ideogram4": lambda width: {
         "encoder_hidden_states": noise(1, TOKENS, width("text")),
-        "position_ids": _places(TOKENS, 3)[None].long(),
+        "position_ids": _position_ids(TOKENS, 3)[None].long(),
         "segment_ids": torch.ones(1, TOKENS).long(),
         "indicator": 2 + (torch.arange(TOKENS) < TEXT)[None].long(),
     },
     "JoyImageEditPlus": lambda width: {
-        "hidden_states": noise(1, _BY_PATCH, 16, 1, 2, 2),
+        "hidden_states": noise(1, _PATCHES, 16, 1, 2, 2),
         "shape_list": [[(1, 4, 6)]],
     },
     "Kandinsky5": lambda width: (
@@ -212,7 +218,7 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
     "Kandinsky6SR": lambda width: {"hidden_states": noise(1, 1, 8, 16, 129)},
     "Krea2": lambda width: {
         "encoder_hidden_states": noise(1, TEXT, 2, 256),
-        "position_ids": _places(TEXT + TOKENS, 3),
+        "position_ids": _position_ids(TEXT + TOKENS, 3),
     },
     "LTXVideo": lambda width: _GRID,
     "LTX2Video": lambda width: _GRID | {"audio_num_frames": TEXT},
@@ -238,7 +244,7 @@ _CALLS: dict[str, Callable[[Width], dict[str, Any]]] = {
     "QwenImage": lambda width: {"img_shapes": [(1, HEIGHT, WIDTH)]},
     "QwenImage21": lambda width: {
         "img_shapes": [[(1, HEIGHT, WIDTH)]],
-        "img_mask": torch.arange(TEXT + _BY_PATCH)[None] >= TEXT,
+        "img_mask": torch.arange(TEXT + _PATCHES)[None] >= TEXT,
     },
     "SanaWM": lambda width: {
         "timestep": torch.full((1, 1, FRAMES), 500.0),
@@ -285,53 +291,53 @@ _ALWAYS = (
 
 
 def _argument(name: str, width: Width, config: Any) -> Any:
+    """Guess a value for a parameter of `forward` from its name."""
     axes = len(config.get("axes_dims_rope") or range(3))
     if "timestep" in name:
         return torch.tensor([0.5])
     if name.endswith("mask"):
         return torch.ones(1, TEXT, dtype=torch.bool)
     if name.endswith("_ids"):
-        return _places(TEXT if name == "txt_ids" else TOKENS, axes)
+        return _position_ids(TEXT if name == "txt_ids" else TOKENS, axes)
     if name.endswith(("_size", "_coords")):
         return torch.ones(1, 2)
     return noise(1, width(name)) if "pooled" in name else noise(1, TEXT, width(name))
 
 
 def miniature(name: str) -> tuple[Any, dict[str, Any]]:
-    """The model and its arguments."""
-    kind = getattr(diffusers, name)
-    short = re.sub(
-        r"(Transformer|DiT(?=Model))?(\dD)?(Model)?$|^Transformer", "", name
-    ).removesuffix("Model")
-    own = _CONFIGS.get(short, {})
-    model = randomised(kind(**shrunk(defaults(kind) | own) | own))
-    parameters = list(inspect.signature(kind.forward).parameters.values())[2:]
-    names = [
-        one.name
-        for one in parameters
-        if one.name in _ALWAYS
-        or (one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD)
-    ]
-    names += ["guidance"] * bool(model.config.get("guidance_embeds"))
-    errors = []
-    for latent in _LATENTS:
+    """Return a miniature of the named class, and arguments that its `forward` accepts."""
+    model_class = getattr(diffusers, name)
+    short_name = re.sub(r"(Transformer|DiT(?=Model))?(\dD)?(Model)?$|^Transformer", "", name)
+    short_name = short_name.removesuffix("Model")
+    overrides = _CONFIGS.get(short_name, {})
+    config = shrunk(defaults(model_class) | overrides) | overrides
+    model = randomised(model_class(**config))
 
-        def call(width: Width, latent: Any = latent) -> dict[str, Any]:
-            given: dict[str, Any] = _CALLS[short](width) if short in _CALLS else {}
+    _, latent_parameter, *parameters = inspect.signature(model_class.forward).parameters.values()
+    needed = []
+    for parameter in parameters:
+        has_default = parameter.default is not parameter.empty
+        is_required = not has_default and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        if is_required or parameter.name in _ALWAYS:
+            needed.append(parameter.name)
+    if model.config.get("guidance_embeds"):
+        needed.append("guidance")
+
+    errors = []
+    for latent_shape in _LATENTS:
+
+        def call(width: Width, latent_shape: Any = latent_shape) -> dict[str, Any]:
+            special = _CALLS[short_name](width) if short_name in _CALLS else {}
             channels = model.config.get("in_channels") or width("latent")
-            arguments = {
-                next(iter(list(inspect.signature(kind.forward).parameters)[1:])): noise(
-                    *latent(channels)
-                )
-            }
-            arguments |= {
-                one: _argument(one.replace("guidance", "timestep"), width, model.config)
-                for one in names
-                if one not in given
-            }
+            arguments: dict[str, Any] = {latent_parameter.name: noise(*latent_shape(channels))}
+            for key in needed:
+                if key not in special:
+                    treated_as = key.replace("guidance", "timestep")
+                    arguments[key] = _argument(treated_as, width, model.config)
+            arguments |= special
             with torch.no_grad():
-                model(**arguments | given)
-            return arguments | given
+                model(**arguments)
+            return arguments
 
         try:
             return model, fitted(call)

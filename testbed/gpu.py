@@ -1,7 +1,8 @@
-"""Tests the ranks on this machine's cards, in bf16: first with torch alone, then every family in ComfyUI.
+"""Tests the ranks on this machine's cards, in bf16: first with torch alone, then every family in
+ComfyUI.
 
-A result passes if it is at most twice as far from the fp32 result as one process's bf16 result is. Further
-arguments go to pytest, and leave out the cases with torch alone.
+A result passes if it is at most twice as far from the fp32 result as one process's bf16 result is.
+Further arguments go to pytest, and leave out the cases with torch alone.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +24,17 @@ from ..dev import ROOT
 from . import plain, table
 
 BOUND = 2
-Row = tuple[str, int, int, str]
-"""What was tested, the cases that passed and failed, and the worst figure."""
+
+
+class Row(NamedTuple):
+    """A line of the results: what was tested, and how its cases went."""
+
+    name: str
+    passed: int
+    failed: int
+    worst_error: str
+
+
 _EAGER: Any = {"threshold": 9.0, "warmup_steps": 2}
 _MODES = {
     "No cache": plain.Case(),
@@ -37,22 +47,26 @@ _MODES = {
 
 
 def excess(result: Tensor, usual: Tensor, exact: Tensor) -> float:
-    """How many times as far from `exact` it is as `usual` is."""
-    return float(
-        ((result.float() - exact).norm() / (usual.float() - exact).norm()).nan_to_num(torch.inf)
-    )
+    """Return the error of `result` as a multiple of the error of `usual`, both against `exact`."""
+    error = (result.float() - exact).norm()
+    usual_error = (usual.float() - exact).norm()
+    return float((error / usual_error).nan_to_num(torch.inf))
 
 
 def _row(name: str, figures: list[float]) -> Row:
     passed = sum(figure <= BOUND for figure in figures)
-    return name, passed, len(figures) - passed, f"{max(figures):.2f}"
+    return Row(name, passed, len(figures) - passed, f"{max(figures):.2f}")
 
 
 def with_torch(ranks: plain.Ranks, count: int) -> Iterator[Row]:
-    """A case also fails if nothing was exchanged, or if a cache or the bands did nothing."""
+    """Run the cases that need only torch.
+
+    A case also fails if nothing was exchanged, or if a cache or the bands did nothing.
+    """
 
     def figures(run: plain.Case, layouts: list[dict[str, int]]) -> Iterator[float]:
-        usual, exact = ranks.sample(run), ranks.sample(replace(run, dtype=torch.float32))
+        usual = ranks.sample(run)
+        exact = ranks.sample(replace(run, dtype=torch.float32))
         for degrees in layouts:
             result = ranks.sample(replace(run, degrees=degrees))
             worked = result.sent > 100 and bool(result.spared) == (run != plain.Case())
@@ -67,24 +81,29 @@ def with_torch(ranks: plain.Ranks, count: int) -> Iterator[Row]:
         "PipeFusion, on an unchanged input",
         list(figures(plain.Case(still=True), [{"pipeline": 2, "bands": 3}])),
     )
-    decodes = (
-        ranks.decode(*one)
-        for one in ((torch.bfloat16, count), (torch.bfloat16, 1), (torch.float32, 1))
-    )
-    yield _row("A decoder in bands", [excess(*decodes)])
+    banded = ranks.decode(torch.bfloat16, count)
+    whole = ranks.decode(torch.bfloat16, 1)
+    exact = ranks.decode(torch.float32, 1)
+    yield _row("A decoder in bands", [excess(banded, whole, exact)])
 
 
 def in_comfyui(devices: tuple[str, ...], arguments: list[str], results: table.Table) -> bool:
-    """Whether all passed. Each failure goes to a file beside the table at once."""
+    """Run ComfyUI's GPU tests, and return whether all passed.
+
+    Each failure is written at once to a file beside the table.
+    """
     import pytest
 
-    outcomes, figures = defaultdict[str, Counter[str]](Counter), defaultdict[str, list[float]](list)
-    (failures := results.path.with_name("gpu-failures.txt")).unlink(missing_ok=True)
+    outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+    figures: dict[str, list[float]] = defaultdict(list)
+    failures = results.path.with_name("gpu-failures.txt")
+    failures.unlink(missing_ok=True)
 
     class Collector:
         def pytest_runtest_logreport(self, report: Any) -> None:
             name = report.head_line.partition("[")[0].removeprefix("test_").replace("_", " ")
-            outcomes[name][report.outcome] += report.when == "call" or report.failed
+            if report.when == "call" or report.failed:
+                outcomes[name][report.outcome] += 1
             figures[name] += [value for _, value in report.user_properties]
             worst = f"{max(figures[name]):.2f}" if figures[name] else ""
             results.put(
@@ -112,18 +131,20 @@ def main() -> None:
     options, rest = parser.parse_known_args()
     devices = table.devices_of(options)
     header = "Test", "Passed", "Failed", f"Worst error, in times one process's (at most {BOUND})"
-    results, failed = table.Table(options, "gpu-tests", table.hardware(devices), header), 0
+    results = table.Table(options, "gpu-tests", table.hardware(devices), header)
+    failed = 0
     try:
         with closing(plain.Ranks(devices)) as ranks:
-            for row in () if rest else with_torch(ranks, len(devices)):
-                results.put(row[0], row)
-                failed += row[2]
+            if not rest:
+                for row in with_torch(ranks, len(devices)):
+                    results.put(row.name, row)
+                    failed += row.failed
     except Exception as error:  # ComfyUI's cases still have something to tell
         traceback.print_exc()
-        results.put(
-            "torch", (f"With torch alone: {' '.join(repr(error).split())}", 0, failed := 1, "")
-        )
-    failed += not (options.torch_only or in_comfyui(devices, rest, results))
+        failed = 1
+        results.put("torch", (f"With torch alone: {' '.join(repr(error).split())}", 0, 1, ""))
+    if not options.torch_only and not in_comfyui(devices, rest, results):
+        failed += 1
     results.finish()
     sys.exit(bool(failed))
 

@@ -28,31 +28,37 @@ DEMO = (
     Path(__file__).parents[1]
     / "demo/models/diffusion_models/blockstride_demo_transformer.safetensors"
 )
+_CONVROT_GROUP_SIZE = 256
 _BUILD = {"operations": disable_weight_init, "dtype": torch.float32}
 
 
 def randomised(model: Any, prefix: str = "") -> Weights:
-    """No gate is zero, so every block changes its input."""
-    generator, weights = torch.Generator().manual_seed(0), {}
-    for name, old in model.state_dict().items():
-        new = torch.randn(old.shape, generator=generator)
-        if not old.is_floating_point() or name.endswith("kernel"):
-            new = old.clone()
+    """Return seeded weights for the model. No gate is zero, so every block changes its input."""
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
+    for name, original in model.state_dict().items():
+        # Every entry draws, even one that is kept. Skipping it would change all later weights.
+        draw = torch.randn(original.shape, generator=generator)
+        if not original.is_floating_point() or name.endswith("kernel"):
+            weight = original.clone()
         elif name.endswith(("modulation", "table")):
-            new *= 0.3
+            weight = draw * 0.3
         elif name.endswith(("bias", ".scale")):  # Krea's norms add their scale to one
-            new *= 0.1
-        elif old.ndim < 2 or name.endswith("gamma"):
-            new = 1 + 0.1 * new
+            weight = draw * 0.1
+        elif original.ndim < 2 or name.endswith("gamma"):
+            weight = 1 + 0.1 * draw
         else:
-            new *= old[0].numel() ** -0.5
-        weights[prefix + name] = new
+            fan_in = original[0].numel()
+            weight = draw * fan_in**-0.5
+        weights[prefix + name] = weight
     return weights
 
 
 def save(path: Path, weights: Weights, config: dict[str, Any] | None = None) -> None:
+    """Write a model file. ComfyUI lets a config in its metadata override what it detects."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(weights, path, {"config": json.dumps({"transformer": config})} if config else None)
+    metadata = {"config": json.dumps({"transformer": config})} if config else None
+    save_file(weights, path, metadata)
 
 
 def _flux_config(heads: int, double: int, single: int, text: int) -> dict[str, Any]:
@@ -66,10 +72,12 @@ def _flux_config(heads: int, double: int, single: int, text: int) -> dict[str, A
 
 
 def flux(path: Path, heads: int, double: int, single: int, text: int) -> None:
+    """Write a Flux with these numbers of heads, double and single blocks, and text channels."""
     save(path, randomised(Flux(**_flux_config(heads, double, single, text))))
 
 
 def flux_controlnet(path: Path, heads: int, text: int, double: int = 1, single: int = 1) -> None:
+    """Write a ControlNet for a Flux with the same heads and text width."""
     weights = randomised(ControlNetFlux(**_flux_config(heads, double, single, text)))
     save(
         path,
@@ -78,31 +86,34 @@ def flux_controlnet(path: Path, heads: int, text: int, double: int = 1, single: 
 
 
 def qwen_controlnet(path: Path, heads: int, head_width: int) -> None:
+    """Write a Fun ControlNet for Qwen-Image."""
     from comfy.ldm.qwen_image.controlnet import QwenImageFunControlNetModel
 
-    save(
-        path,
-        randomised(
-            QwenImageFunControlNetModel(132, heads * head_width, heads, head_width, **_BUILD)
-        ),
-    )
+    control_features = 132
+    width = heads * head_width
+    model = QwenImageFunControlNetModel(control_features, width, heads, head_width, **_BUILD)
+    save(path, randomised(model))
 
 
 def wan(path: Path, vace_layers: int = 0, half: bool = False, **config: Any) -> None:
-    vace = {"vace_layers": vace_layers, "vace_in_dim": 96}
-    weights = randomised(
-        VaceWanModel(**config, **vace, **_BUILD) if vace_layers else WanModel(**config, **_BUILD)
-    )
-    save(path, {name: value.half() if half else value for name, value in weights.items()}, config)
+    """Write a Wan, or a Wan VACE if it has `vace_layers`."""
+    if vace_layers:
+        model = VaceWanModel(**config, vace_layers=vace_layers, vace_in_dim=96, **_BUILD)
+    else:
+        model = WanModel(**config, **_BUILD)
+    weights = randomised(model)
+    if half:
+        weights = {name: weight.half() for name, weight in weights.items()}
+    save(path, weights, config)
 
 
 def wan_vae(path: Path, width: int) -> None:
-    """The real one's width is 96."""
+    """Write Wan's VAE. The real one's width is 96."""
     save(path, randomised(WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True])))
 
 
 def flux_vae(path: Path, width: int, encoder: bool = False) -> None:
-    """The real one's width is 128, and the encoder has no other."""
+    """Write Flux's VAE. The real one's width is 128, which the encoder always has."""
     shape = {
         "ch_mult": [1, 2, 4, 4],
         "num_res_blocks": 2,
@@ -121,76 +132,80 @@ def flux_vae(path: Path, width: int, encoder: bool = False) -> None:
 
 
 def rough(path: Path, jitter: float = 0.03) -> None:
-    """The demo's model, made to jitter over sigma everywhere and to swing about between 0.9 and 0.6."""
+    """Write the demo's model with a time embedding that is not smooth in sigma.
+
+    It jitters at every sigma, and oscillates strongly between 0.9 and 0.6.
+    """
     weights, metadata = load_torch_file(str(DEMO), return_metadata=True)
-    first, generator = weights["time_embedding.0.weight"].float(), torch.Generator().manual_seed(1)
+    projection = weights["time_embedding.0.weight"].float()  # [width, 256]
+    generator = torch.Generator().manual_seed(1)
     sigmas = torch.linspace(0, 1, 1001)
-    waves = sinusoidal_embedding_1d(256, 1000 * sigmas).float()
-    swing = torch.view_as_real(
-        torch.polar(torch.exp(-(((sigmas - 0.75) / 0.13) ** 2)), sigmas * 2 * torch.pi / 0.2)
-    )
-    fitted = torch.linalg.solve(waves.T @ waves + 0.1 * torch.eye(256), waves.T @ swing)
-    change = 4 * torch.randn(len(first), 2, generator=generator) @ fitted.T
-    change += jitter * torch.randn(first.shape, generator=generator)
-    weights["time_embedding.0.weight"] = (first + (waves @ first.T).std(0).mean() * change).half()
+    waves = sinusoidal_embedding_1d(256, 1000 * sigmas).float()  # [sigmas, 256]
+
+    # Fit the oscillation as a linear function of the waves, by ridge regression.
+    envelope = torch.exp(-(((sigmas - 0.75) / 0.13) ** 2))
+    phase = sigmas * 2 * torch.pi / 0.2
+    oscillation = torch.view_as_real(torch.polar(envelope, phase))  # [sigmas, 2]
+    fitted = torch.linalg.solve(waves.T @ waves + 0.1 * torch.eye(256), waves.T @ oscillation)
+
+    change = 4 * torch.randn(len(projection), 2, generator=generator) @ fitted.T
+    change += jitter * torch.randn(projection.shape, generator=generator)
+    scale = (waves @ projection.T).std(0).mean()
+    weights["time_embedding.0.weight"] = (projection + scale * change).half()
     save(path, weights, json.loads(metadata["config"])["transformer"])
 
 
 def lora(path: Path, layer: str, outputs: int, inputs: int, model: str = "diffusion_model") -> None:
+    """Write a LoRA for one linear layer, whose weight is [outputs, inputs]."""
+    rank = 4
     generator = torch.Generator().manual_seed(outputs + inputs)
-    up, down = (
-        0.1 * torch.randn(shape, generator=generator) for shape in ((outputs, 4), (4, inputs))
-    )
+    up = 0.1 * torch.randn((outputs, rank), generator=generator)
+    down = 0.1 * torch.randn((rank, inputs), generator=generator)
     save(path, {f"{model}.{layer}.lora_up.weight": up, f"{model}.{layer}.lora_down.weight": down})
 
 
 def host(name: str) -> Any:
+    """Return the class of this name in `comfy.supported_models`."""
     return getattr(supported_models, name)
 
 
 def build(name: str, config: dict[str, Any], device: str = "cpu") -> Any:
-    """ComfyUI's model around a transformer whose weights are not set."""
-    settings = host(name)(config)
-    settings.unet_config |= {
-        name: one for name, one in config.items() if name in settings.unet_config
+    """Return ComfyUI's model around a transformer whose weights are not set."""
+    model_config = host(name)(config)
+    # The class has laid its own defaults over our config, so put our values back.
+    model_config.unet_config |= {
+        key: value for key, value in config.items() if key in model_config.unet_config
     }
-    settings.set_inference_dtype(torch.float32, None)
-    with mock.patch.object(
-        torch.nn.Module, "load_state_dict"
-    ):  # some take small embedders from the file
-        return settings.get_model({}, device=torch.device(device))
+    model_config.set_inference_dtype(torch.float32, None)
+    # Some families load small embedders from the file while they are built, and there is no file.
+    with mock.patch.object(torch.nn.Module, "load_state_dict"):
+        return model_config.get_model({}, device=torch.device(device))
 
 
-def miniature(folder: Path, name: str, spec: Miniature) -> None:
-    """Writes the model, and a LoRA of the same name."""
-    transformer = build(spec.host, spec.config).diffusion_model
-    save(folder / "diffusion_models" / f"{name}.safetensors", randomised(transformer), spec.config)
-    if spec.layer:
-        lora(
-            folder / "loras" / f"{name}.safetensors",
-            spec.layer,
-            *transformer.get_submodule(spec.layer).weight.shape,
-        )
+def miniature(folder: Path, name: str, miniature: Miniature) -> None:
+    """Write the miniature into a folder of models, with a LoRA of the same name."""
+    transformer = build(miniature.host, miniature.config).diffusion_model
+    file_name = f"{name}.safetensors"
+    save(folder / "diffusion_models" / file_name, randomised(transformer), miniature.config)
+    if miniature.layer:
+        shape = transformer.get_submodule(miniature.layer).weight.shape
+        lora(folder / "loras" / file_name, miniature.layer, *shape)
 
 
 def quantised(source: Path, path: Path, format: str, **options: Any) -> None:
-    """A copy of a model with its blocks' matrices in one of ComfyUI's formats."""
+    """Write a copy of a model with its blocks' matrices in one of ComfyUI's quantised formats."""
     weights, metadata = load_torch_file(str(source), return_metadata=True)
-    in_blocks = [
-        name
-        for name, one in weights.items()
-        if name.partition(".")[0].endswith("blocks") and one.ndim == 2
-    ]
-    for name in (
-        name for name in in_blocks if not (options.get("convrot") and weights[name].shape[1] % 256)
-    ):
+    for name, weight in list(weights.items()):
+        in_block = name.partition(".")[0].endswith("blocks")
+        if not in_block or weight.ndim != 2:
+            continue
+        if options.get("convrot") and weight.shape[1] % _CONVROT_GROUP_SIZE:
+            continue
         layout = QUANT_ALGOS[format]["comfy_tensor_layout"]
         scale = {"scale": "recalculate"} if format.startswith("float8") else {}
-        weights |= QuantizedTensor.from_float(weights[name], layout, **scale, **options).state_dict(
-            name
-        )
+        tensor = QuantizedTensor.from_float(weight, layout, **scale, **options)
+        weights |= tensor.state_dict(name)
         description = json.dumps({"format": format, **options}).encode()
-        weights[name.replace(".weight", ".comfy_quant")] = torch.tensor(
-            list(description), dtype=torch.uint8
-        )
+        description_key = name.replace(".weight", ".comfy_quant")
+        weights[description_key] = torch.tensor(list(description), dtype=torch.uint8)
     save_file({name: value.contiguous() for name, value in weights.items()}, path, metadata)

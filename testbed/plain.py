@@ -1,4 +1,4 @@
-"""The least host that there can be, for a transformer and a decoder in plain torch. It needs nothing but torch."""
+"""The smallest possible host, for a transformer and a decoder that need nothing but torch."""
 
 import math
 import time
@@ -11,21 +11,23 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..core.base.model_call import Label
-from ..core.base.plan_format import Setup
+from ..core.base.model_call import CallLabel
+from ..core.base.notices import Notice
+from ..core.base.plan_format import SamplingSetup
 from ..core.base.shards import Span, shares
 from ..core.comm import cards
-from ..core.comm.layout import Layout, ParallelConfig
+from ..core.comm.layout import Layout
 from ..core.comm.mesh import Members, ModelGroup
+from ..core.comm.parallel_config import ParallelConfig
 from ..core.models.block_hooks import BlockHook
 from ..core.optimizations.block_cache.optimization import BlockCache
 from ..core.optimizations.block_cache.settings import BlockSettings
-from ..core.optimizations.fast_attention.plan import FULL, USUAL_WINDOW, WINDOW, AttentionPlan
-from ..core.optimizations.fast_attention.scheduling import FastSettings
+from ..core.optimizations.fast_attention.plan import DEFAULT_WINDOW, FULL, WINDOW, AttentionPlan
+from ..core.optimizations.fast_attention.settings import FastAttentionSettings
 from ..core.optimizations.fast_attention.windowed import FastAttention
-from ..core.parallel.tensor import Exchanges
-from ..core.parallel.vae_bands import ROW_AXIS, Bands
-from ..core.parallel.weight_shares import Share, cut_layer, keep_only
+from ..core.parallel.tensor import TensorParallelHooks
+from ..core.parallel.vae_bands import ROW_AXIS, RowBandMode
+from ..core.parallel.weight_shares import WeightShare, cut_layer, keep_only_share
 from ..core.runtime.adapter import Adapter, ForwardPass, PreparedCall
 from ..core.runtime.host import Host, HostCall
 from ..core.runtime.optimization import PARALLEL, OptimizationConfig
@@ -34,88 +36,103 @@ from ..core.runtime.workload import Workload
 from ..core.session.run import Run
 from ..core.workers.pool import Pool
 from ..core.workers.rank import Rank
-from ..core.workers.worker import members
+from ..core.workers.worker import Worker, members
 from .plain_model import FAMILY, Block, Routing, Transformer
+
+_AMPLE_MEMORY_GB = 1e3
+_MAX_DEGREE = 8
+_LATENT_HEIGHT = 37  # a prime, so that no number of ranks divides it evenly
 
 
 @dataclass(frozen=True)
 class Case:
-    """By default a miniature, whose heads and tokens don't divide evenly."""
+    """A model and how to sample it. The default is tiny, and its sizes don't divide evenly."""
 
     dtype: torch.dtype = torch.bfloat16
     depth: int = 8
     heads: int = 9
     head_width: int = 16
     hidden: int = 512
-    grid: tuple[int, ...] = 5, 9, 11
+    grid: tuple[int, ...] = (5, 9, 11)
     steps: int = 4
     degrees: dict[str, int] = field(default_factory=dict)
     cache: BlockSettings | None = None
     windows: str = ""
     """Where Fast Attention stores, if it is on. It then takes every step but the first."""
     still: bool = False
-    """Whether every step has the same input, on which bands are exact."""
+    """Whether every step has the same input, on which PipeFusion's bands are exact."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """The last step's output, and what sampling took."""
+
     output: Any
     seconds: float
     spared: float
-    """Skipped blocks, calls in bands and the share of attention that was saved."""
+    """The sum of skipped blocks, calls in bands and the share of attention that was saved."""
     sent: int
+    """The bytes that ranks exchanged."""
 
 
-def _transformer(case: Case, device: Any) -> Transformer:
+def _transformer(case: Case, device: torch.device | str) -> Transformer:
     torch.manual_seed(0)
-    return Transformer(
-        Block(case.heads, case.heads * case.head_width, case.hidden).to(device, case.dtype),
-        case.depth,
-    )
+    block = Block(case.heads, case.heads * case.head_width, case.hidden)
+    return Transformer(block.to(device, case.dtype), case.depth)
 
 
 class PlainAdapter(Adapter):
-    """A payload is a sigma, and whether the whole output is wanted. Each process makes the model and inputs itself."""
+    """Makes the model and its inputs from a fixed seed, so that no process need send them.
 
-    def __init__(self, case: Case, share: Share | None, rank: Rank | torch.device) -> None:
+    A payload is a sigma, and whether the whole output is wanted or only its first token.
+    """
+
+    def __init__(self, case: Case, share: WeightShare | None, rank: Rank | torch.device) -> None:
         device = rank.device if isinstance(rank, Rank) else rank
-        self.model, self.share = _transformer(case, device), share
-        self._inputs = torch.randn(3, 1, math.prod(case.grid), case.heads * case.head_width).to(
-            device, case.dtype
-        )
+        self.model = _transformer(case, device)
+        self.share = share
+        # The noise, the picture and the positions, each [1, tokens, width]
+        inputs = torch.randn(3, 1, math.prod(case.grid), case.heads * case.head_width)
+        self._inputs = inputs.to(device, case.dtype)
         if share:
-            keep_only(self.model, share, cut_layer)
-            self.exchanges = Exchanges(self.model, share.slices)
+            keep_only_share(self.model, share, cut_layer)
+            self.exchanges = TensorParallelHooks(self.model, share.slices)
 
     def work(self, payload: tuple[float, bool], model_group: ModelGroup) -> PreparedCall:
-        (sigma, whole), (noise, picture, place) = payload, self._inputs
+        sigma, wants_whole_output = payload
+        noise, picture, positions = self._inputs
 
-        def inside(stack: ExitStack, one: ForwardPass) -> list[BlockHook]:
-            return [Routing(one.sharding, one.attention)] if one.sharding or one.attention else []
+        def call_model(x: Tensor) -> Any:
+            output = self.model(x, positions)
+            return output if wants_whole_output else output[:, :1]
 
-        return PreparedCall(
-            lambda x: self.model(x, place)[:, : None if whole else 1],
-            (picture.lerp(noise, sigma),),
-            {},
-            inside,
-        )
+        return PreparedCall(call_model, (picture.lerp(noise, sigma),), {}, _attention_hooks)
+
+
+def _attention_hooks(stack: ExitStack, forward_pass: ForwardPass) -> list[BlockHook]:
+    if forward_pass.sharding or forward_pass.attention:
+        return [Routing(forward_pass.sharding, forward_pass.attention)]
+    return []
 
 
 class PlainWorkload(Workload):
-    spec, why_no_spec, flow, guided = FAMILY, "", True, False
-    batch = conditionings = at_once = 1
+    """One sample and one conditioning, on evenly spaced sigmas."""
+
+    spec = FAMILY
+    why_no_spec = ""
+    flow = True
+    guided = False
+    batch = 1
+    conditionings = 1
+    at_once = 1
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self.model, self.device, self.dtype = (
-            case,
-            _transformer(case, "meta"),
-            device,
-            case.dtype,
-        )
-        self.setup, self.fingerprint = (
-            Setup("plain", "euler", torch.linspace(1, 0, case.steps + 1).tolist()),
-            case.grid,
-        )
+        self.case = case
+        self.model = _transformer(case, "meta")
+        self.device = device
+        self.dtype = case.dtype
+        self.setup = SamplingSetup("plain", "euler", torch.linspace(1, 0, case.steps + 1).tolist())
+        self.fingerprint = case.grid
 
     def grid(self) -> tuple[int, ...]:
         return self.case.grid
@@ -128,11 +145,15 @@ class PlainWorkload(Workload):
 
 
 class PlainHost(Host):
+    """Implements only what every host must."""
+
     def __init__(self, workload: PlainWorkload, pool: Pool) -> None:
         super().__init__(workload)
-        self._case, self.pool, self.poll = workload.case, pool, _never
+        self._case = workload.case
+        self.pool = pool
+        self.poll = _never_cancel
 
-    def fit(self, config: ParallelConfig) -> tuple[Layout, list[str]]:
+    def fit(self, config: ParallelConfig) -> tuple[Layout, list[Notice]]:
         return config.fit(cards.gpus())
 
     def why_not_tensor(self) -> str:
@@ -142,12 +163,13 @@ class PlainHost(Host):
         return PlainAdapter(self._case, None, self.workload.device)
 
     def send(
-        self, workers: Sequence[Any], placement: Placement, begin: Callable[..., None]
+        self, workers: Sequence[Worker], placement: Placement, begin: Callable[..., None]
     ) -> None:
-        adapters = (partial(PlainAdapter, self._case, share) for share in placement.shares)
-        self.pool.call(
-            {worker: (begin, one) for worker, one in zip(workers, adapters, strict=True)}, self.poll
-        )
+        jobs = {
+            worker: (begin, partial(PlainAdapter, self._case, share))
+            for worker, share in zip(workers, placement.shares, strict=True)
+        }
+        self.pool.call(jobs, self.poll)
 
     def cut(self, call: HostCall, span: Span) -> Any:
         raise ValueError("A plain case has one sample.")
@@ -156,90 +178,101 @@ class PlainHost(Host):
         return outputs[0]
 
 
-def _sample(case: Case, pool: Pool, devices: tuple[str, ...]) -> Result:
-    workload = PlainWorkload(case, cards.own_device(devices[0]))
-    optimization_configs, sigmas = (
-        [OptimizationConfig(BlockCache, case.cache)] if case.cache else [],
-        workload.setup.sigmas,
-    )
+def _never_cancel() -> None:
+    """Poll for nothing, since only Ctrl-C cancels."""
+
+
+def _optimization_configs(case: Case, setup: SamplingSetup) -> list[OptimizationConfig]:
+    configs = []
+    if case.cache:
+        configs.append(OptimizationConfig(BlockCache, case.cache))
     if case.windows:
-        rows = [FULL * case.depth] + [WINDOW * case.depth] * (case.steps - 1)
-        plan = AttentionPlan(workload.setup, case.grid, USUAL_WINDOW, rows)
-        optimization_configs.append(
-            OptimizationConfig(FastAttention, FastSettings(plan, 1e3, case.windows))
-        )
-    config = (
-        ParallelConfig(devices, warmup_steps=1, **cast(Any, case.degrees)) if case.degrees else None
-    )
-    with (
-        closing(Run(PlainHost(workload, pool), optimization_configs, config)) as run,
-        torch.inference_mode(),
-    ):
-        run.begin()
-        cards.wait_for(workload.device)
+        plan_rows = [FULL * case.depth] + [WINDOW * case.depth] * (case.steps - 1)
+        plan = AttentionPlan(setup, case.grid, DEFAULT_WINDOW, plan_rows)
+        settings = FastAttentionSettings(plan, _AMPLE_MEMORY_GB, case.windows)
+        configs.append(OptimizationConfig(FastAttention, settings))
+    return configs
+
+
+def _sample(case: Case, pool: Pool, devices: tuple[str, ...]) -> Result:
+    workload = PlainWorkload(case, cards.local_device(devices[0]))
+    step_sigmas = workload.setup.sigmas[:-1]
+    config = None
+    if case.degrees:
+        config = ParallelConfig(devices, warmup_steps=1, **cast(Any, case.degrees))
+    run = Run(PlainHost(workload, pool), _optimization_configs(case, workload.setup), config)
+
+    with closing(run), torch.inference_mode():
+        run.prepare()
+        cards.synchronize(workload.device)
         start = time.perf_counter()
-        for sigma in sigmas[:-1]:
-            payload = 1 if case.still else sigma, sigma == sigmas[-2]
-            (output,) = run.call([HostCall(payload, Label(sigma, grid=case.grid))])
-            cards.wait_for(workload.device)  # as a sampler's step would
+        for sigma in step_sigmas:
+            is_last_step = sigma == step_sigmas[-1]
+            payload = (1 if case.still else sigma, is_last_step)
+            (output,) = run.call([HostCall(payload, CallLabel(sigma, grid=case.grid))])
+            cards.synchronize(workload.device)  # as a sampler's step would
         seconds = time.perf_counter() - start
-        figures = {
-            key: value
-            for name in (*run.optimizations, PARALLEL)
-            for key, value in run.summary(name)[2].items()
-        }
+        figures: dict[str, Any] = {}
+        for name in (*run.optimizations, PARALLEL):
+            figures |= run.summary(name).figures
+
     spared = sum(figures.get(name, 0) for name in ("skipped_blocks", "calls_in_bands", "saved"))
     return Result(output.cpu(), seconds, spared, figures.get("exchanged_bytes", 0))
 
 
-def _decode(rank: Rank, dtype: torch.dtype, model_group: Members) -> Tensor:
+def _decode(rank: Rank, dtype: torch.dtype, group_members: Members) -> Tensor:
+    """Return this rank's band of a small decoder's output, `[1, 3, frames, rows, columns]`."""
     torch.manual_seed(0)
-    layers = (
+    decoder = nn.Sequential(
         nn.Conv3d(4, 32, 3, padding=1),
         nn.GroupNorm(8, 32),
         nn.SiLU(),
         nn.Upsample(scale_factor=(1, 2, 2)),
-    )
-    decoder = nn.Sequential(*layers, nn.Conv3d(32, 3, 3, padding=1)).to(rank.device, dtype)
-    latent = (torch.randn(1, 4, 3, 37, 24) + torch.linspace(-2, 2, 37)[:, None]).to(
-        rank.device, dtype
-    )
-    if len(model_group) == 1:
+        nn.Conv3d(32, 3, 3, padding=1),
+    ).to(rank.device, dtype)
+    # The ramp gives each band other statistics, so that a norm over one band alone would show.
+    ramp = torch.linspace(-2, 2, _LATENT_HEIGHT)[:, None]
+    latent = (torch.randn(1, 4, 3, _LATENT_HEIGHT, 24) + ramp).to(rank.device, dtype)
+    if len(group_members) == 1:
         return cast(Tensor, decoder(latent))
-    counts = shares(latent.shape[ROW_AXIS], len(model_group))
-    with Bands(rank.group(model_group), counts):
-        return cast(Tensor, decoder(latent.split(counts, ROW_AXIS)[rank.number]))
-
-
-def _never() -> None:
-    """Only Ctrl-C cancels."""
+    band_heights = shares(latent.shape[ROW_AXIS], len(group_members))
+    with RowBandMode(rank.group(group_members), band_heights):
+        return cast(Tensor, decoder(latent.split(band_heights, ROW_AXIS)[rank.number]))
 
 
 class Ranks:
+    """A pool with one rank on each device, for sampling and decoding."""
+
     def __init__(self, devices: tuple[str, ...]) -> None:
-        self._devices, self._pool = devices, Pool(lambda: (cards.__name__, None))
+        self._devices = devices
+        self._pool = Pool(lambda: (cards.__name__, None))
         self._workers = self._pool.start(devices)
 
     def sample(self, case: Case) -> Result:
-        """With no degrees it runs in this process, on a rank's share of the threads."""
+        """Sample a case. With no degrees it runs in this process, on a rank's share of threads."""
         threads = torch.get_num_threads()
-        torch.set_num_threads(threads if case.degrees else max(threads // len(self._devices), 1))
+        threads_of_a_rank = max(threads // len(self._devices), 1)
+        torch.set_num_threads(threads if case.degrees else threads_of_a_rank)
         try:
             return _sample(case, self._pool, self._devices)
         finally:
             torch.set_num_threads(threads)
 
     def decode(self, dtype: torch.dtype, ranks: int) -> Tensor:
-        self._pool.join(some := self._workers[:ranks], [some], _never)
-        return torch.cat(
-            self._pool.call(dict.fromkeys(some, (_decode, dtype, members(some))), _never), ROW_AXIS
-        )
+        """Decode a fixed latent in bands on so many ranks, and return the whole picture."""
+        workers = self._workers[:ranks]
+        self._pool.join(workers, [workers], _never_cancel)
+        jobs = dict.fromkeys(workers, (_decode, dtype, members(workers)))
+        return torch.cat(self._pool.call(jobs, _never_cancel), ROW_AXIS)
 
     def close(self) -> None:
         self._pool.close()
 
 
 def layouts(count: int) -> list[dict[str, int]]:
-    """The exact ones on so many ranks."""
-    mixed = [{"ulysses": 2, "ring": 2}, {"tensor": 2, "pipeline": 2}] if count >= 4 else []
-    return [{axis: min(count, 8)} for axis in ("ulysses", "ring", "tensor", "pipeline")] + mixed
+    """Return the degrees of some exact layouts that so many ranks can run."""
+    degree = min(count, _MAX_DEGREE)
+    all_degrees = [{axis: degree} for axis in ("ulysses", "ring", "tensor", "pipeline")]
+    if count >= 4:
+        all_degrees += [{"ulysses": 2, "ring": 2}, {"tensor": 2, "pipeline": 2}]
+    return all_degrees

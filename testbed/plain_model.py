@@ -1,4 +1,4 @@
-"""A transformer in plain torch, with its record and the way to its attention."""
+"""A transformer in plain torch, with its ModelSpec and its attention router."""
 
 import copy
 from contextlib import ExitStack
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..core.attention.kernel import Kernel
 from ..core.models.block_hooks import BlockCall, wrapped
-from ..core.models.spec import ModelSpec, Part, Stage, along
-from ..core.parallel.attention_routing import Route, Router
+from ..core.models.per_token import along
+from ..core.models.spec import ModelSpec, Part, Stage
+from ..core.parallel.attention_routing import AttentionRoute, AttentionRouter
 
 _PARTS = Part("attention", ("q", "k", "v"), ("o",), ("heads",)), Part("mlp", ("0",), ("2",))
 _STAGE = Stage(
@@ -25,6 +26,7 @@ FAMILY = ModelSpec("plain", ("img",), [_STAGE])
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Attend over tensors of shape [batch, tokens, heads, dim]."""
     return F.scaled_dot_product_attention(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask
     ).transpose(1, 2)
@@ -35,10 +37,11 @@ class Attention(nn.Module):
 
     def __init__(self, heads: int, width: int) -> None:
         super().__init__()
-        self.heads, (self.q, self.k, self.v, self.o) = (
-            heads,
-            (nn.Linear(width, width) for _ in range(4)),
-        )
+        self.heads = heads
+        self.q = nn.Linear(width, width)
+        self.k = nn.Linear(width, width)
+        self.v = nn.Linear(width, width)
+        self.o = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Any:
         q, k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.q, self.k, self.v))
@@ -48,7 +51,8 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, heads: int, width: int, hidden: int) -> None:
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(width), Attention(heads, width)
+        self.norm = nn.LayerNorm(width)
+        self.attention = Attention(heads, width)
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
 
     def forward(self, x: Tensor, place: Tensor) -> Any:
@@ -68,10 +72,14 @@ class Transformer(nn.Module):
         return result - x
 
 
-class Routing(Router):
-    def install(self, stack: ExitStack, call: BlockCall, name: str, route: Route) -> BlockCall:
+class Routing(AttentionRouter):
+    """Routes a block's attention by wrapping `Attention.attend`."""
+
+    def install(
+        self, stack: ExitStack, call: BlockCall, name: str, route: AttentionRoute
+    ) -> BlockCall:
         def attend(stock: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
-            result = route(q, k, v, None, Kernel(stock, like_torchs=True))
+            result = route(q, k, v, None, Kernel(stock, matches_torch=True))
             return stock(q, k, v) if result is None else result
 
         stack.enter_context(wrapped(call.block.get_submodule(name), attend, "attend"))

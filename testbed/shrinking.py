@@ -1,4 +1,4 @@
-"""Makes a miniature of any model from its constructor's defaults, by what its settings are called."""
+"""Shrinks any model's default config, guessing each setting's meaning from its name."""
 
 import inspect
 import re
@@ -19,10 +19,14 @@ _WIDTH = (
     "features",
 )
 _MLP = re.compile(r"ffn?_(hidden_)?(dim|size)$|intermediate_(size|dim)$")
-_SIZE, _COUNT = re.compile("dim|channels|features|size"), re.compile("vocab|codebook|max|sample")
-_WIDE, _NARROW, HEADS = 1024, 256, 4
+_SIZE = re.compile("dim|channels|features|size")
+_COUNT = re.compile("vocab|codebook|max|sample")
+_WIDE = 1024
+_NARROW = 256
+HEADS = 4
+# Trial widths. No real layer has them, so an error that names one tells which input is wrong.
 _PRIMES = 101, 103, 107, 109, 113, 127, 131, 137
-_EXPECTED = (
+_SHAPE_ERRORS = (
     r"x(?P<given>\d+) and (?P<wanted>\d+)x",
     r"normalized_shape=\[(?P<wanted>\d+)\].* (?P<given>\d+)\]",
     r"to have (?P<wanted>\d+) channels, but got (?P<given>\d+)",
@@ -31,60 +35,80 @@ _EXPECTED = (
 T = TypeVar("T")
 
 
-def defaults(kind: Any) -> dict[str, Any]:
-    """With those of the classes that it passes its keywords on to."""
-    found: dict[str, Any] = {}
-    for base in kind.__mro__:
-        own = inspect.signature(base.__init__).parameters.values()
-        found = {one.name: one.default for one in own if one.default is not one.empty} | found
-        if not any(one.kind is one.VAR_KEYWORD for one in own):
+def defaults(model_class: Any) -> dict[str, Any]:
+    """Return a constructor's defaults, with those of the bases that it passes keywords on to."""
+    settings: dict[str, Any] = {}
+    for base in model_class.__mro__:
+        parameters = inspect.signature(base.__init__).parameters.values()
+        base_defaults = {
+            parameter.name: parameter.default
+            for parameter in parameters
+            if parameter.default is not parameter.empty
+        }
+        settings = base_defaults | settings
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
-    return found
+    return settings
 
 
 def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that change: two blocks of a kind, four heads of the real width, and whatever follows from those."""
-    numbers = {name: one for name, one in config.items() if type(one) is int}
+    """Return the settings to change for two blocks of a kind and four heads of the real width."""
+    numbers = {name: value for name, value in config.items() if type(value) is int}
     heads = next(
         (
-            one
-            for name, one in numbers.items()
+            value
+            for name, value in numbers.items()
             if _HEADS.search(name) and not _SHARED_HEADS.search(name)
         ),
         0,
     )
-    head_width = next((one for name, one in numbers.items() if name.endswith("head_dim")), 0)
+    head_width = next((value for name, value in numbers.items() if name.endswith("head_dim")), 0)
     width = heads * head_width or next((numbers[name] for name in _WIDTH if name in numbers), 0)
-    found = {}
-    for name, one in numbers.items():
+    changes = {}
+    for name, value in numbers.items():
         if _HEADS.search(name) or name.endswith("kvheads"):
-            found[name] = HEADS if one == heads or not _SHARED_HEADS.search(name) else HEADS // 2
+            changes[name] = (
+                HEADS if value == heads or not _SHARED_HEADS.search(name) else HEADS // 2
+            )
         elif _DEPTH.search(name):
-            found[name] = min(one, 2)
+            changes[name] = min(value, 2)
         elif _MLP.search(name):
-            found[name] = min(one, 256)
-        elif heads and one == width:
-            found[name] = width // heads * HEADS
-        elif one >= _WIDE and _SIZE.search(name) and not _COUNT.search(name):
-            found[name] = _NARROW
-    return found
+            changes[name] = min(value, 256)
+        elif heads and value == width:
+            changes[name] = width // heads * HEADS
+        elif value >= _WIDE and _SIZE.search(name) and not _COUNT.search(name):
+            changes[name] = _NARROW
+    return changes
+
+
+def _width_mismatch(error: RuntimeError) -> tuple[int, int] | None:
+    """Return the given and the wanted width, if this is one of torch's errors about shapes."""
+    for pattern in _SHAPE_ERRORS:
+        match = re.search(pattern, str(error))
+        if match:
+            return int(match["given"]), int(match["wanted"])
+    return None
 
 
 def fitted(call: Callable[[Callable[[str], int]], T]) -> T:
-    """Finds the widths of a model's inputs. `call` asks for each by name, and torch's errors say what fits."""
+    """Repeat `call` until the widths of a model's inputs fit, and return its result.
+
+    `call` asks for each width by name, and torch's errors say what it should have been.
+    """
     widths: dict[str, int] = {}
+
+    def width_of(name: str) -> int:
+        return widths.setdefault(name, _PRIMES[len(widths) % len(_PRIMES)])
+
     while True:
         try:
-            return call(lambda name: widths.setdefault(name, _PRIMES[len(widths) % len(_PRIMES)]))
+            return call(width_of)
         except RuntimeError as error:
-            said = next(
-                filter(None, (re.search(pattern, str(error)) for pattern in _EXPECTED)), None
-            )
-            wrong = [
-                name
-                for name, one in widths.items()
-                if said and one == int(said["given"]) and one in _PRIMES
-            ]
-            if not (said and wrong):
+            mismatch = _width_mismatch(error)
+            if mismatch is None:
                 raise
-            widths[wrong[0]] = int(said["wanted"])
+            actual, wanted = mismatch
+            wrong = [name for name, width in widths.items() if width == actual]
+            if not wrong or actual not in _PRIMES:
+                raise
+            widths[wrong[0]] = wanted

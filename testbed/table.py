@@ -36,7 +36,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def devices_of(options: argparse.Namespace) -> tuple[str, ...]:
-    """At least two, so the ranks share a card if there is only one."""
+    """Return at least two devices. If there is only one card, the ranks share it."""
     try:
         listed = parse_devices(options.devices)
     except ValueError as error:
@@ -45,23 +45,28 @@ def devices_of(options: argparse.Namespace) -> tuple[str, ...]:
         raise SystemExit(f"This machine has no {min(missing)}.")
     if options.gpu and not (listed or cards.gpus()):
         raise SystemExit(
-            f"torch {torch.__version__} sees no GPU. --devices cpu,cpu rehearses the run without one."
+            f"torch {torch.__version__} sees no GPU. --devices cpu,cpu rehearses the run "
+            "without one."
         )
-    found = tuple(listed or cards.gpus() or ["cpu"])
-    return found * 2 if len(found) == 1 else found
+    devices = tuple(listed or cards.gpus() or ["cpu"])
+    return devices * 2 if len(devices) == 1 else devices
 
 
 def hardware(devices: Sequence[str]) -> str:
+    """Describe the devices and the software, for a table's caption."""
     names = [
-        f"CPU ({platform.machine()})" if one == "cpu" else cards.properties(one).name
-        for one in devices
+        f"CPU ({platform.machine()})" if device == "cpu" else cards.properties(device).name
+        for device in devices
     ]
     where = ", ".join(names) if len(set(devices)) > 1 else f"one {names[0]}, which they share"
-    return f"{len(devices)} ranks on {where}, over {transport(devices)}. {platform.system()}, torch {torch.__version__}."
+    return (
+        f"{len(devices)} ranks on {where}, over {transport(devices)}. {platform.system()}, torch "
+        f"{torch.__version__}."
+    )
 
 
 class Table:
-    """Its file is written again with each row, so a run that is cut off leaves all that it had found."""
+    """A Markdown table that is saved after each row, so a run that is cut off keeps its results."""
 
     def __init__(
         self, options: argparse.Namespace, name: str, caption: str, header: Sequence[str]
@@ -70,12 +75,13 @@ class Table:
             os.environ.get("BLOCKSTRIDE_CALLED_IN", ""), options.output, f"{name}.md"
         ).absolute()
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._caption, self._header = caption, header
+        self._caption = caption
+        self._header = header
         self._rows: dict[str, Sequence[Row]] = {}
         self._write(finished=False)
 
     def put(self, key: str, *rows: Row) -> None:
-        """They replace the earlier rows of that key."""
+        """Add rows, in place of any earlier ones with that key."""
         self._rows[key] = rows
         self._write(finished=False)
 
@@ -85,9 +91,9 @@ class Table:
     def _write(self, finished: bool) -> str:
         rows = self._header, ["---"] * len(self._header), *chain(*self._rows.values())
         lines = [f"| {' | '.join(map(str, row))} |" for row in rows]
-        text = "\n".join(
-            [self._caption + " This run has not finished." * (not finished), "", *lines, ""]
-        )
-        (draft := self.path.with_suffix(".part")).write_text(text, "utf-8")
+        caption = self._caption if finished else f"{self._caption} This run has not finished."
+        text = "\n".join([caption, "", *lines, ""])
+        draft = self.path.with_suffix(".part")
+        draft.write_text(text, "utf-8")
         draft.replace(self.path)
         return text

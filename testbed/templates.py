@@ -1,7 +1,7 @@
 """Sorts ComfyUI's official templates by their models, and adds up how much each is used.
 
-A template names its weights and does not hold them, so the model is told from the file's name. With --check, the
-command fails if a much-used family gets no record on the ComfyUI at hand.
+A template names its weights and does not hold them, so the model is told from the file's name. With
+--check, the command fails if a much-used family gets no record on the ComfyUI at hand.
 """
 
 import argparse
@@ -17,8 +17,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-UNET, INSPECTED = "UNets", "Any other transformer"
-# The first match counts, and none means INSPECTED. The other values are the names of records.
+UNET = "UNets"
+INSPECTED = "Any other transformer"
+# The first match counts, and none means INSPECTED. The other values are the names of ModelSpecs.
 _MODELS = {
     r"chroma-radiance|humo|dancer|causal_forcing|pid_": INSPECTED,
     r"dreamshaper|v1-5-|sd_xl|svd|lotus": UNET,
@@ -66,20 +67,21 @@ def _installed() -> Path:
 
 
 def official(folder: Path | None = None) -> Iterator[tuple[str, Any]]:
-    """The name and workflow of each template with a sampler."""
+    """Yield the name and workflow of each template that has a sampler."""
     for path in sorted((folder or _installed()).glob("*.json")):
-        nodes = _nodes(workflow) if "nodes" in (workflow := json.loads(path.read_bytes())) else []
+        workflow = json.loads(path.read_bytes())
+        nodes = _nodes(workflow) if "nodes" in workflow else []
         if any(re.match(r"KSampler(Advanced)?$|SamplerCustom", node["type"]) for node in nodes):
             yield path.stem, workflow
 
 
 def classified(folder: Path | None = None) -> Iterator[tuple[str, set[str]]]:
-    """For each of those, its name and its models."""
+    """Yield the name and model families of each template that has a sampler."""
     for name, workflow in official(folder):
         loaded = [
-            n["widgets_values"][0]
-            for n in _nodes(workflow)
-            if re.search("UNETLoader|CheckpointLoader", n["type"])
+            node["widgets_values"][0]
+            for node in _nodes(workflow)
+            if re.search("UNETLoader|CheckpointLoader", node["type"])
         ]
         yield (
             name,
@@ -88,16 +90,24 @@ def classified(folder: Path | None = None) -> Iterator[tuple[str, set[str]]]:
 
 
 def usage(folder: Path) -> dict[str, float]:
-    """Each family's share, by the makers' counts. A template with several gives each an equal part."""
-    groups, used = json.loads((folder / "index.json").read_bytes()), dict[str, float]()
-    counts = {one["name"]: one.get("usage", 0) for group in groups for one in group["templates"]}
-    for name, kinds in classified(folder):
-        used |= {kind: used.get(kind, 0) + counts.get(name, 0) / len(kinds) for kind in kinds}
-    return {kind: count / sum(used.values()) for kind, count in Counter(used).most_common()}
+    """Return each family's share of use, by the makers' counts.
+
+    A template with several families gives each an equal part.
+    """
+    counts = {}
+    for group in json.loads((folder / "index.json").read_bytes()):
+        for template in group["templates"]:
+            counts[template["name"]] = template.get("usage", 0)
+    uses: dict[str, float] = {}
+    for name, families in classified(folder):
+        for family in families:
+            uses[family] = uses.get(family, 0) + counts.get(name, 0) / len(families)
+    total = sum(uses.values())
+    return {family: count / total for family, count in Counter(uses).most_common()}
 
 
 def unserved(shares: dict[str, float], fitting: Collection[str]) -> list[str]:
-    """The much-used families that should have a record, and have none that fits."""
+    """Return the much-used families that should have a ModelSpec, and have none that fits."""
     return [
         name
         for name, share in shares.items()
@@ -127,11 +137,11 @@ def main() -> None:
     if options.check:
         from ..tools.doctor.families import survey
 
-        found = survey(Path(os.environ["COMFYUI_PATH"]))
-        if lost := unserved(shares, found.fitting):
+        result = survey(Path(os.environ["COMFYUI_PATH"]))
+        if lost := unserved(shares, result.fitting):
             raise SystemExit(
                 "\n".join(
-                    f"{name}: {found.lost.get(name, 'this ComfyUI has no such class')}"
+                    f"{name}: {result.lost.get(name, 'this ComfyUI has no such class')}"
                     for name in lost
                 )
             )

@@ -1,6 +1,7 @@
-"""Trains a Flux on the demo's scenes, as a second opinion on the caches: `python dev.py train-flux`.
+"""Trains a Flux on the demo's scenes, as a second opinion on the caches: `dev.py train-flux`.
 
-Unlike the demo's model it uses every wave of its timestep embedding, so it is not smooth in sigma by construction.
+Unlike the demo's model it uses every wave of its timestep embedding, so it is not smooth in sigma
+by construction.
 """
 
 import random
@@ -19,8 +20,6 @@ _SIZES = {
     "axes_dim": [4, 14, 14],
     "theta": 100,
     "mlp_ratio": 3.0,
-}
-_SIZES |= {
     "depth": 2,
     "depth_single_blocks": 8,
     "context_in_dim": vocabulary.WIDTH,
@@ -30,6 +29,7 @@ CONFIG = WITH_RECORD["flux1"].config | _SIZES | {"guidance_embed": False}
 
 
 def task(rng: random.Random) -> tuple[torch.nn.Module, train.Loss]:
+    """Return the untrained model and its loss function."""
     from comfy.ldm.flux.model import Flux
 
     model = Flux(**CONFIG, operations=torch.nn, dtype=torch.float32)

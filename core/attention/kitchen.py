@@ -1,6 +1,7 @@
-"""The fused kernel for sparse attention in comfy_kitchen, which ComfyUI installs. It computes in int8."""
+"""Calls the fused int8 kernel for sparse attention in comfy_kitchen, which ComfyUI installs."""
 
 import inspect
+import math
 from functools import cache
 from importlib import import_module, util
 from typing import Any
@@ -10,47 +11,67 @@ from torch import Tensor
 
 from .window import Picture
 
-_BLOCK = 64
-_LOAD_BYTES = 16
+_BLOCK_TOKENS = 64
+_ALIGNMENT_BYTES = 16
+_FIXED_HEAD_DIM = 128
+"""The only width of a head in those versions that can't be asked about widths."""
 
 
 @cache
 def _library() -> Any:
-    found = util.find_spec("comfy_kitchen") and import_module("comfy_kitchen")
-    return found if hasattr(found, "sol_attn_is_available") else None
+    """Return the module comfy_kitchen, or None if it is missing or lacks the kernel."""
+    if util.find_spec("comfy_kitchen") is None:
+        return None
+    library = import_module("comfy_kitchen")
+    return library if hasattr(library, "sol_attn_is_available") else None
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    if not (
-        q.shape == k.shape == v.shape and q.dtype in (torch.float16, torch.bfloat16) and _library()
-    ):
+    """Return whether the kernel is installed and takes these `[batch, tokens, heads, dim]`."""
+    if not (q.shape == k.shape == v.shape and q.dtype in (torch.float16, torch.bfloat16)):
         return False
-    if (
-        len(inspect.signature(ask := _library().sol_attn_is_available).parameters) < 2
-    ):  # it then has one width
-        return q.shape[3] == 128 and bool(ask(q.device))
-    return bool(ask(q.device, q.shape[3]))
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """Return `x` itself if the kernel can load it in pieces of 16 bytes, and otherwise a copy that it can."""
-    offsets = [stride for stride, size in zip(x.stride()[:-1], x.shape, strict=False) if size > 1]
-    offsets.append(int(x.storage_offset()))
-    if x.stride(-1) == 1 and all(
-        offset * x.element_size() % _LOAD_BYTES == 0 for offset in offsets
-    ):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    library = _library()
+    if library is None:
+        return False
+    is_available = library.sol_attn_is_available
+    head_dim = q.shape[3]
+    if len(inspect.signature(is_available).parameters) < 2:
+        return head_dim == _FIXED_HEAD_DIM and bool(is_available(q.device))
+    return bool(is_available(q.device, head_dim))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, keep: float, scale: float, picture: Picture) -> Tensor:
-    """It keeps one run of blocks dense, so the tokens after the `picture` come round to those before it."""
-    function, after = _library().sol_attn, q.shape[1] - picture.stop
-    dense = [0, -(-(picture.start + after) // _BLOCK)]
-    options = {"scale": scale, "sink_blocks": dense, "sink_q": dense, "topk_ratio": keep}
-    if "key_order_from" in inspect.signature(function).parameters:  # it then groups like keys
-        options["key_order_from"] = dense[1] * _BLOCK
-    result: Tensor = function(
-        *(_aligned(x.roll(after, 1) if after else x) for x in (q, k, v)), **options
-    )
-    return result.roll(-after, 1) if after else result
+    """Return attention that is sparse within the picture, and dense for all other tokens.
+
+    q, k, v and the result are `[batch, tokens, heads, dim]`. The kernel keeps only one run of
+    blocks dense, so the tokens after the picture are rolled round to join those before it.
+    """
+    sol_attn = _library().sol_attn
+    trailing = q.shape[1] - picture.stop
+    dense_blocks = math.ceil((picture.start + trailing) / _BLOCK_TOKENS)
+    dense_range = [0, dense_blocks]
+    options = {
+        "scale": scale,
+        "sink_blocks": dense_range,
+        "sink_q": dense_range,
+        "topk_ratio": keep,
+    }
+    if "key_order_from" in inspect.signature(sol_attn).parameters:  # it then groups similar keys
+        options["key_order_from"] = dense_blocks * _BLOCK_TOKENS
+    qkv = (_aligned(_rolled(x, trailing)) for x in (q, k, v))
+    return _rolled(sol_attn(*qkv, **options), -trailing)
+
+
+def _rolled(x: Tensor, tokens: int) -> Tensor:
+    return x.roll(tokens, 1) if tokens else x
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """Return `x` if the kernel can load it in pieces of 16 bytes, and otherwise a copy."""
+    outer_axes = zip(x.stride()[:-1], x.shape[:-1], strict=True)
+    offsets = [stride for stride, size in outer_axes if size > 1]
+    offsets.append(int(x.storage_offset()))
+    is_aligned = all(offset * x.element_size() % _ALIGNMENT_BYTES == 0 for offset in offsets)
+    if x.stride(-1) == 1 and is_aligned:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Catches calls of torch's own attention."""
+"""Intercepts calls of torch's `scaled_dot_product_attention` (SDPA)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,73 +8,109 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ..models.compiled import Compiler, Exit, untraced
-from ..parallel.attention_routing import for_each_head
-from .kernel import Kernel
+from ..models.compiled import Compiler, untraced
+from ..models.graph_exits import GraphExit
+from .kernel import Kernel, Mask, repeat_kv
 
-KernelOf = Callable[[float | None, float], Kernel]
-"""Given the scale and the dropout."""
-
-
-def causal() -> None:
-    """Stands for `is_causal` as a mask. To a route, a mask that is a function needs all tokens in their order."""
+KernelFactory = Callable[[float | None, float], Kernel]
+"""Makes a kernel, given the scale and the dropout."""
 
 
-def torchs(scale: float | None, dropout: float) -> Kernel:
-    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, *for_each_head(q, k, v)))
-        given = None if mask is causal else mask
-        return scaled_dot_product_attention(
-            q, k, v, given, dropout, mask is causal, scale=scale
-        ).transpose(1, 2)
+def causal_marker() -> None:
+    """Stand for `is_causal` in the place of a mask.
 
-    return Kernel(attend, not dropout, scale=scale)
+    It is a function because routing gives such a mask all tokens, in their order.
+    """
 
 
-def _as_given(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False,
-    scale: float | None = None, enable_gqa: bool = False,
-) -> tuple[list[Tensor], dict[str, Any]]:  # fmt: skip
-    """All of torch's arguments. The shapes show whether heads are grouped."""
+def make_torch_kernel(scale: float | None, dropout: float) -> Kernel:
+    """Return torch's own attention as a `Kernel`."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+        k, v = repeat_kv(q, k, v)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [batch, heads, tokens, dim]
+        is_causal = mask is causal_marker
+        attn_mask = None if is_causal else mask
+        output = scaled_dot_product_attention(q, k, v, attn_mask, dropout, is_causal, scale=scale)
+        return output.transpose(1, 2)
+
+    return Kernel(attend, matches_torch=not dropout, scale=scale)
+
+
+def _normalize_arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """Turn SDPA's arguments into the tensors and the options that an interceptor passes on.
+
+    `enable_gqa` is dropped, since the shapes show whether heads are grouped.
+    """
     tensors = [query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)]
-    masks = [] if attn_mask is None else [attn_mask[(None,) * (4 - attn_mask.ndim)]]
-    return tensors + masks, {"scale": scale, "dropout": dropout_p, "is_causal": is_causal}
+    if attn_mask is not None:
+        new_axes = (None,) * (4 - attn_mask.ndim)
+        tensors.append(attn_mask[new_axes])
+    return tensors, {"scale": scale, "dropout": dropout_p, "is_causal": is_causal}
 
 
-class Catching(TorchFunctionMode):
-    """`attend` gets q, k and v as `[batch, tokens, heads, dim]`, a mask if there is one, and the rest by name."""
+class SdpaInterceptor(TorchFunctionMode):
+    """Sends calls of SDPA to `attend` while it is active, or with `once` only the first call.
 
-    def __init__(self, attend: Callable[..., Tensor] | Exit, once: bool) -> None:
+    `attend` gets q, k and v as `[batch, tokens, heads, dim]`, then a mask of four axes if there is
+    one, and `scale`, `dropout` and `is_causal` by name.
+    """
+
+    def __init__(self, attend: Callable[..., Tensor] | GraphExit, once: bool) -> None:
         super().__init__()
-        self.attend, self.once, self.done = attend, once, False
+        self.attend = attend
+        self.once = once
+        self.done = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is not scaled_dot_product_attention or self.done:
-            return func(*args, **(kwargs or {}))
-        tensors, rest = _as_given(*args, **(kwargs or {}))
-        if tensors[0].ndim != 4 or (rest["dropout"] and not self.once):
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+        tensors, options = _normalize_arguments(*args, **kwargs)
+        q, _, v = tensors[:3]
+        if q.ndim != 4 or (options["dropout"] and not self.once):
+            return func(*args, **kwargs)
         self.done = self.once
-        if isinstance(self.attend, Exit):
-            return self.attend(
-                tensors, [*tensors[0].shape[:3], tensors[2].shape[3]], **rest
-            ).transpose(1, 2)
-        return self.attend(*tensors, **rest).transpose(1, 2)
+        if isinstance(self.attend, GraphExit):  # a compiled graph must be told the output's shape
+            output = self.attend(tensors, [*q.shape[:3], v.shape[3]], **options)
+        else:
+            output = self.attend(*tensors, **options)
+        return output.transpose(1, 2)
 
 
-def mask_of(tensors: tuple[Tensor, ...], is_causal: bool) -> Any:
-    return tensors[3] if len(tensors) > 3 else causal if is_causal else None
+def mask_of(tensors: tuple[Tensor, ...], is_causal: bool) -> Mask:
+    """Return the mask of a call that `SdpaInterceptor` has passed on."""
+    if len(tensors) > 3:
+        return tensors[3]
+    return causal_marker if is_causal else None
 
 
-def routed(
-    attend: Callable[..., Tensor], kernel_of: KernelOf, compiler: Compiler | None
-) -> Catching:
-    """Has every call of torch's attention go to `attend`, which takes what a `Route` does."""
-    caught = partial(untraced(_from_torch), attend, kernel_of)
-    return Catching(compiler.exit("sdpa", caught) if compiler else caught, once=False)
+def route_sdpa(
+    attend: Callable[..., Tensor], make_kernel: KernelFactory, compiler: Compiler | None
+) -> SdpaInterceptor:
+    """Return a mode in which every call of SDPA goes to `attend(q, k, v, mask, kernel)`."""
+    handler = partial(untraced(_attend_with_kernel), attend, make_kernel)
+    if compiler:
+        return SdpaInterceptor(compiler.exit("sdpa", handler), once=False)
+    return SdpaInterceptor(handler, once=False)
 
 
-def _from_torch(
-    attend: Any, kernel_of: KernelOf, *tensors: Tensor, scale: Any, dropout: float, is_causal: bool
-) -> Any:
-    return attend(*tensors[:3], mask_of(tensors, is_causal), kernel_of(scale, dropout))
+def _attend_with_kernel(
+    attend: Callable[..., Tensor],
+    make_kernel: KernelFactory,
+    *tensors: Tensor,
+    scale: float | None,
+    dropout: float,
+    is_causal: bool,
+) -> Tensor:
+    q, k, v = tensors[:3]
+    return attend(q, k, v, mask_of(tensors, is_causal), make_kernel(scale, dropout))

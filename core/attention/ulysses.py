@@ -1,69 +1,109 @@
-"""Ulysses: ranks trade their share of the tokens for a share of the heads, attend, and trade back."""
+"""Ulysses: ranks trade a shard of the tokens for a shard of the heads, attend, and trade back."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..base.shards import Parts, Span, TokenShard, shares, spans, waves_for
+from ..base.shards import Parts, Span, TokenShard, shares, spans, ulysses_wave_count
 from ..comm.group import Group
 
-Attend = Callable[[Tensor, Tensor, Tensor, slice], Tensor]
-"""Attention over the whole sequence for some heads: q, k, v and the result are `[batch, tokens, heads, dim]`."""
+AttendToHeads = Callable[[Tensor, Tensor, Tensor, slice], Tensor]
+"""Attention over the whole sequence, given q, k, v and which heads those are.
+
+q, k, v and the result are `[batch, tokens, heads, dim]`.
+"""
+_Wave = Sequence[Span]
+"""The heads that each rank attends with in one round of exchanges."""
+_Pending = Callable[[], Tensor]
+"""Waits for an exchange, and returns what has arrived as a flat tensor."""
 
 
 def ulysses(
-    qkv: Sequence[Tensor], attend: Attend, group: Group, counts: Sequence[int], weights: Parts, order: TokenShard | None,
+    qkv: Sequence[Tensor],
+    attend: AttendToHeads,
+    group: Group,
+    counts: Sequence[int],
+    weights: Parts,
+    order: TokenShard | None,
     overlaps: bool = True,
-) -> Tensor:  # fmt: skip
-    """q, k, v and the result are `[batch, own tokens, heads, dim]`. Neither tokens nor heads need divide evenly.
+) -> Tensor:
+    """Return this rank's part of attention over the whole sequence.
 
-    Rank `i` has `counts[i]` tokens, and gets heads by `weights`. Plain attention does not care in which order it sees
-    the tokens. With `order` it sees the sequence's own, which costs a copy and which masks and sparse patterns need.
-    If it `overlaps`, a rank attends to its heads in waves, while the next arrives and the last returns.
+    q, k, v and the result are `[batch, local tokens, heads, dim]`. Rank `i` has `counts[i]` tokens,
+    and gets heads in proportion to `weights`. Neither tokens nor heads need divide evenly.
+
+    Plain attention does not care in which order it sees the tokens. With `order`, it sees the
+    sequence's own, which costs a copy and which masks and sparse patterns need.
+
+    With `overlaps`, a rank works through its heads in waves. It attends to one wave while the next
+    arrives and the previous one returns.
     """
-    batch, tokens, heads, dim = qkv[0].shape
-    count = waves_for(batch * sum(counts), min(shares(heads, weights))) if overlaps else 1
-    of_ranks = [
-        [(at + a, at + b) for a, b in spans(stop - at, count)] for at, stop in spans(heads, weights)
-    ]
-    waves = list(zip(*of_ranks, strict=True))
+    batch, local_tokens, heads, dim = qkv[0].shape
+    wave_count = (
+        ulysses_wave_count(batch * sum(counts), min(shares(heads, weights))) if overlaps else 1
+    )
+    waves = _plan_waves(heads, weights, wave_count)
 
-    def sizes(wave: Sequence[Span]) -> tuple[list[int], list[int]]:
-        """Of one of the tensors: by heads, and by tokens."""
-        widths = [batch * (stop - start) * dim for start, stop in wave]
-        return [tokens * width for width in widths], [
-            count * widths[group.rank] for count in counts
-        ]
+    def sizes_at_home(wave: _Wave) -> list[int]:
+        """Return the size of this rank's tokens in each rank's heads, for one tensor."""
+        return [local_tokens * batch * (stop - start) * dim for start, stop in wave]
 
-    def send(wave: Sequence[Span]) -> Callable[[], Tensor]:
-        """Tokens are outermost on the wire, so that what arrives from all ranks is already one sequence."""
-        sent, expected = ([3 * size for size in some] for some in sizes(wave))
-        packed = qkv[0].new_empty(sum(sent))
-        for parcel, (start, stop) in zip(packed.split(sent), wave, strict=True):
-            slots = parcel.view(tokens, 3, batch, stop - start, dim).permute(1, 2, 0, 3, 4)
+    def sizes_while_attending(wave: _Wave) -> list[int]:
+        """Return the size of each rank's tokens in this rank's heads, for one tensor."""
+        start, stop = wave[group.rank]
+        return [tokens * batch * (stop - start) * dim for tokens in counts]
+
+    def send_qkv(wave: _Wave) -> _Pending:
+        send_sizes = [3 * size for size in sizes_at_home(wave)]
+        receive_sizes = [3 * size for size in sizes_while_attending(wave)]
+        buffer = qkv[0].new_empty(sum(send_sizes))
+        for message, (start, stop) in zip(buffer.split(send_sizes), wave, strict=True):
+            # Tokens are outermost, so that what arrives from all ranks is already one sequence.
+            slots = message.view(local_tokens, 3, batch, stop - start, dim).permute(1, 2, 0, 3, 4)
             for slot, source in zip(slots, qkv, strict=True):
                 slot.copy_(source[:, :, start:stop])
-        return group.exchange(packed, sent, expected)
+        return group.exchange(buffer, send_sizes, receive_sizes)
 
-    def attended(got: Tensor, start: int, stop: int) -> Tensor:
-        if start == stop:
-            return got
-        got = got.view(-1, 3, batch, stop - start, dim)
-        q, k, v = (order.arrange(got, 0) if order else got).permute(1, 2, 0, 3, 4)
-        result = attend(q, k, v, slice(start, stop)).transpose(0, 1)
-        return (order.deal(result, 0) if order else result).contiguous().view(-1).to(got.dtype)
+    def attend_to_wave(received: Tensor, wave: _Wave) -> Tensor:
+        start, stop = wave[group.rank]
+        if start == stop:  # this rank has no heads, so `received` is empty
+            return received
+        received = received.view(-1, 3, batch, stop - start, dim)  # [tokens, 3, batch, heads, dim]
+        sequence = order.arrange(received, 0) if order else received
+        q, k, v = sequence.permute(1, 2, 0, 3, 4)
+        output = attend(q, k, v, slice(start, stop)).transpose(0, 1)  # [tokens, batch, heads, dim]
+        if order:
+            output = order.deal(output, 0)
+        return output.contiguous().view(-1).to(received.dtype)
 
-    coming, returning = [send(waves[0])], []
-    for at, wave in enumerate(waves):
-        coming += map(send, waves[at + 1 : at + 2])
-        returning.append(
-            group.exchange(attended(coming.pop(0)(), *wave[group.rank]), *reversed(sizes(wave)))
-        )
-    pieces: dict[Span, Tensor] = {}
+    def send_output(output: Tensor, wave: _Wave) -> _Pending:
+        return group.exchange(output, sizes_while_attending(wave), sizes_at_home(wave))
+
+    # An exchange leaves its queue as it is awaited, so that its buffers are freed early.
+    arriving = deque([send_qkv(waves[0])])
+    returning: deque[_Pending] = deque()
+    for index, wave in enumerate(waves):
+        if index + 1 < len(waves):
+            arriving.append(send_qkv(waves[index + 1]))
+        returning.append(send_output(attend_to_wave(arriving.popleft()(), wave), wave))
+
+    outputs_by_heads: dict[Span, Tensor] = {}
     for wave in waves:
-        for parcel, (start, stop) in zip(
-            returning.pop(0)().split(sizes(wave)[0]), wave, strict=True
-        ):
-            pieces[start, stop] = parcel.view(tokens, batch, stop - start, dim).transpose(0, 1)
-    return torch.cat([pieces[span] for span in sorted(pieces)], dim=2)
+        messages = returning.popleft()().split(sizes_at_home(wave))
+        for message, (start, stop) in zip(messages, wave, strict=True):
+            output = message.view(local_tokens, batch, stop - start, dim)
+            outputs_by_heads[start, stop] = output.transpose(0, 1)
+    return torch.cat([outputs_by_heads[span] for span in sorted(outputs_by_heads)], dim=2)
+
+
+def _plan_waves(heads: int, weights: Parts, wave_count: int) -> list[_Wave]:
+    """Divide the heads among the ranks, and each rank's heads among the waves."""
+    spans_by_rank = []
+    for first_head, end_head in spans(heads, weights):
+        local_spans = spans(end_head - first_head, wave_count)
+        spans_by_rank.append(
+            [(first_head + start, first_head + stop) for start, stop in local_spans]
+        )
+    return list(zip(*spans_by_rank, strict=True))

@@ -22,7 +22,7 @@ def replace_text(file: Path, text: str) -> None:
 def remove_abandoned(file: Path) -> None:
     """Delete the drafts of `file` whose writers were killed before they had finished."""
     for draft in file.parent.glob(f"{glob.escape(file.name)}.*.draft"):
-        writer = draft.suffixes[-2].removeprefix(".")
-        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+        writer_pid = draft.suffixes[-2].removeprefix(".")
+        if writer_pid.isdecimal() and not psutil.pid_exists(int(writer_pid)):
             with suppress(OSError):  # the folder may be read-only
                 draft.unlink()

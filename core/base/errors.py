@@ -2,15 +2,15 @@
 
 
 class SpecMismatch(ValueError):
-    """A model does not do what its record says."""
+    """A model does not do what its spec says."""
 
 
 class NotApplicable(Exception):
-    """A plan or a technique does not apply to this run, for the reason given."""
+    """A plan or an optimization does not apply to this run, for the reason given."""
 
 
 class InvalidLayout(ValueError):
-    """A model can't take a layout."""
+    """A model can't be spread over ranks in this layout."""
 
 
 class ExchangeError(RuntimeError):
@@ -18,24 +18,26 @@ class ExchangeError(RuntimeError):
 
 
 class CannotSend(ValueError):
-    pass
+    """Some work can't go to the ranks, for the reason given. The host may still do it itself."""
 
 
 class RankError(RuntimeError):
+    """A rank failed to start, ended, or raised an error in a job."""
+
     def __init__(self, message: str, kind: str = "", what: str = "") -> None:
         super().__init__(message)
         self.what = what or message
-        """What happened, without the advice."""
+        """What happened, without the advice that the message adds."""
         self.kind = kind
         """The name of the exception's class on the rank, if there was one."""
 
 
 class NoCollectives(CannotSend):
-    """Ranks work, but failed the test of talking to each other."""
+    """The ranks work, but failed the test of talking to each other."""
 
 
 class SpecMismatchOnRanks(CannotSend):
-    """A job found that the model does not do what its record says."""
+    """A job on the ranks found that the model does not do what its spec says."""
 
 
 class RanksDisagreed(CannotSend):
@@ -43,4 +45,4 @@ class RanksDisagreed(CannotSend):
 
 
 class ReplanRequired(CannotSend):
-    """A call has shown that the run must be placed anew. It is never what the user is told."""
+    """A call has shown that the run must be placed anew. Users never see this error."""

@@ -1,10 +1,11 @@
-"""What stands in for skipped work: computed values, carried forward over sigma.
+"""Forecasts the result of skipped work by extrapolating computed values over sigma.
 
 A forecast is a weighted sum of stored values, and its weights depend on their sigmas alone.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,111 +13,151 @@ from torch import Tensor
 
 from .schedule import same_sigma
 
-POINTS = {"linear": 2, "none": 1, "quadratic": 3, "chebyshev": 8}
-"""How many computed values each forecast keeps."""
-REACH = 3.0  # how far a line is followed, in gaps between its two points; real schedules have tenfold jumps
-_RIDGE, _BLEND = (
-    (0, 0, 0.1, 1, 10),
-    0.5,
-)  # by degree; a ridge on the first two would flatten every trend
+POINTS_KEPT = {"linear": 2, "none": 1, "quadratic": 3, "chebyshev": 8}
+"""How many computed values each kind of forecast keeps."""
+MAX_REACH = 3.0
+"""How far a line is followed, in gaps between its two points. Real schedules have tenfold jumps."""
+_RIDGE_BY_DEGREE = 0, 0, 0.1, 1, 10
+"""The Chebyshev fit's penalties. One on the first two degrees would flatten every trend."""
+_CHEBYSHEV_SHARE = 0.5
+"""How much of a Chebyshev forecast comes from the fit. The rest is the linear forecast."""
 
 
-def through(sigmas: Sequence[float], at: float) -> list[float]:
-    """The weights of the polynomial through all points: a Taylor series whose derivatives are divided differences."""
-    return [
-        math.prod((at - b) / (a - b) for j, b in enumerate(sigmas) if j != i)
-        for i, a in enumerate(sigmas)
-    ]
+def lagrange_weights(sigmas: Sequence[float], target: float) -> list[float]:
+    """Return the weight of each point in the polynomial through all of them, evaluated at `target`.
+
+    That polynomial is a Taylor series whose derivatives are divided differences.
+    """
+    weights = []
+    for index, sigma in enumerate(sigmas):
+        others = [*sigmas[:index], *sigmas[index + 1 :]]
+        weights.append(math.prod((target - other) / (sigma - other) for other in others))
+    return weights
 
 
-def _chebyshev(sigmas: Sequence[float], at: float) -> list[float]:
-    """The weights of a ridge fit."""
-    low, high = min(*sigmas, at), max(*sigmas, at)
-    places = [2 * (sigma - low) / (high - low) - 1 for sigma in (*sigmas, at)]
-    basis = np.polynomial.chebyshev.chebvander(places, len(_RIDGE) - 1)
-    known, wanted = basis[:-1], basis[-1]
-    return list(map(float, known @ np.linalg.solve(known.T @ known + np.diag(_RIDGE), wanted)))
+def _chebyshev_weights(sigmas: Sequence[float], target: float) -> list[float]:
+    """Return the weight of each point in a ridge fit of Chebyshev polynomials, at `target`."""
+    low = min(*sigmas, target)
+    high = max(*sigmas, target)
+    positions = [2 * (sigma - low) / (high - low) - 1 for sigma in (*sigmas, target)]
+    basis = np.polynomial.chebyshev.chebvander(positions, len(_RIDGE_BY_DEGREE) - 1)
+    known_basis = basis[:-1]  # [points, degrees]
+    target_basis = basis[-1]  # [degrees]
+    normal_matrix = known_basis.T @ known_basis + np.diag(_RIDGE_BY_DEGREE)
+    weights = known_basis @ np.linalg.solve(normal_matrix, target_basis)
+    return [float(weight) for weight in weights]
 
 
-def weights(kind: str, sigmas: Sequence[float], at: float) -> list[float]:
-    """For the values at `sigmas`, oldest first."""
+def forecast_weights(kind: str, sigmas: Sequence[float], target: float) -> list[float]:
+    """Return the weights that forecast `target` from the values at `sigmas`, oldest first."""
     if len(sigmas) == 1 or kind == "none":
         return [0.0] * (len(sigmas) - 1) + [1.0]
+
     gap = sigmas[-1] - sigmas[-2]
-    at = sigmas[-1] + gap * min(max((at - sigmas[-1]) / gap, -1.0), REACH)
-    order = 3 if kind == "quadratic" else 2
-    line = [0.0] * (len(sigmas) - order) + through(sigmas[-order:], at)
-    if kind != "chebyshev" or len(sigmas) < 3 or same_sigma(at, sigmas[-1]):
-        return line
+    gaps_ahead = min(max((target - sigmas[-1]) / gap, -1.0), MAX_REACH)
+    target = sigmas[-1] + gap * gaps_ahead
+
+    point_count = 3 if kind == "quadratic" else 2
+    unused = [0.0] * (len(sigmas) - point_count)
+    polynomial = unused + lagrange_weights(sigmas[-point_count:], target)
+    if kind != "chebyshev" or len(sigmas) < 3 or same_sigma(target, sigmas[-1]):
+        return polynomial
     return [
-        (1 - _BLEND) * own + _BLEND * fitted
-        for own, fitted in zip(line, _chebyshev(sigmas, at), strict=True)
+        (1 - _CHEBYSHEV_SHARE) * linear + _CHEBYSHEV_SHARE * fitted
+        for linear, fitted in zip(polynomial, _chebyshev_weights(sigmas, target), strict=True)
     ]
 
 
-def mix(values: Sequence[Tensor], shares: Sequence[float], device: torch.device) -> Tensor:
-    """The weighted sum, as a new tensor on `device`. `shares` add up to one."""
+def weighted_sum(
+    values: Sequence[Tensor], weights: Sequence[float], device: torch.device
+) -> Tensor:
+    """Return the weighted sum as a new tensor on `device`. The weights must add up to one."""
     newest = values[-1].to(device, non_blocking=True)
     if len(values) == 1:
         return newest.clone()
-    # Only differences are scaled: in 16 bits, large terms that cancel would leave their rounding behind.
-    result = torch.lerp(newest, values[-2].to(device, non_blocking=True), shares[-2])
-    for value, share in zip(values[:-2], shares, strict=False):
-        result.add_(value.to(device, non_blocking=True) - newest, alpha=share)
+    # Only differences are scaled: in 16 bits, large terms that cancel leave their rounding behind.
+    result = torch.lerp(newest, values[-2].to(device, non_blocking=True), weights[-2])
+    for value, weight in zip(values[:-2], weights, strict=False):
+        result.add_(value.to(device, non_blocking=True) - newest, alpha=weight)
     return result
 
 
-def stored(tensor: Tensor, in_ram: bool) -> Tensor:
-    """From CUDA the copy goes to pinned memory without a wait. It is only read back on the same stream."""
-    return tensor.to("cpu", non_blocking=tensor.is_cuda) if in_ram else tensor
+def to_storage(tensor: Tensor, in_ram: bool) -> Tensor:
+    """Return the tensor as a cache keeps it: in RAM if `in_ram`, and otherwise where it is.
+
+    From CUDA the copy goes to pinned memory without a wait, so read it only on the same stream.
+    """
+    if not in_ram:
+        return tensor
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
-def _finite(tensor: Tensor) -> Tensor:
-    """Some streams sit at the edge of fp16, where the models clamp them too."""
+def _clamp_fp16(tensor: Tensor) -> Tensor:
+    """Make an fp16 tensor finite in place. Some streams sit at its edge, where models clamp too."""
     return tensor.nan_to_num_() if tensor.dtype == torch.float16 else tensor
 
 
 def residual(start: Tensor | None, end: Tensor) -> Tensor:
-    """`end - start`, written over `start`. With no `start`, a copy of `end`."""
-    return end.clone() if start is None else _finite(torch.sub(end, start, out=start))
+    """Return `end - start`, written over `start`. With no `start`, return a copy of `end`."""
+    if start is None:
+        return end.clone()
+    return _clamp_fp16(torch.sub(end, start, out=start))
+
+
+class _Point(NamedTuple):
+    sigma: float
+    streams: Mapping[str, Tensor]
 
 
 class Forecast:
-    """The stored values of some named streams."""
+    """Stores the computed values of some named streams, and extrapolates them to other sigmas."""
 
     def __init__(self, kind: str, in_ram: bool = False) -> None:
-        self._kind, self._in_ram = kind, in_ram
-        self._points: list[tuple[float, Mapping[str, Tensor]]] = []
+        self._kind = kind
+        self._in_ram = in_ram
+        self._points: list[_Point] = []
 
     def __bool__(self) -> bool:
         return bool(self._points)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for _, values in self._points for tensor in values.values()]
+        """All stored tensors."""
+        return [tensor for point in self._points for tensor in point.streams.values()]
 
     def make_room(self, sigma: float) -> None:
-        """Frees what a new point at `sigma` will replace. Two points at one sigma give no slope."""
-        points = self._points = [point for point in self._points if not same_sigma(point[0], sigma)]
-        if len(points) == POINTS[self._kind]:
-            # A fit spans the whole run, so it gives up the point that has the closest neighbours.
-            inner = range(1, len(points) - 1) if self._kind == "chebyshev" else ()
-            del points[
-                min(inner, key=lambda at: abs(points[at - 1][0] - points[at + 1][0]), default=0)
-            ]
+        """Free what a new point at `sigma` will replace."""
+        # Two points at one sigma give no slope.
+        self._points = [point for point in self._points if not same_sigma(point.sigma, sigma)]
+        if len(self._points) == POINTS_KEPT[self._kind]:
+            del self._points[self._index_to_evict()]
+
+    def _index_to_evict(self) -> int:
+        if self._kind != "chebyshev":
+            return 0
+
+        def gap_between_neighbours(index: int) -> float:
+            return abs(self._points[index - 1].sigma - self._points[index + 1].sigma)
+
+        # A fit spans the whole run, so it gives up the point that has the closest neighbours.
+        return min(range(1, len(self._points) - 1), key=gap_between_neighbours, default=0)
 
     def add(self, sigma: float, values: Mapping[str, Tensor]) -> None:
+        """Store the values that were computed at `sigma`."""
         self.make_room(sigma)
-        self._points.append(
-            (sigma, {name: stored(value, self._in_ram) for name, value in values.items()})
-        )
+        streams = {name: to_storage(value, self._in_ram) for name, value in values.items()}
+        self._points.append(_Point(sigma, streams))
 
     def advance(self, name: str, start: Tensor, sigma: float, add: bool = True) -> Tensor:
-        """The value expected at `sigma`, to which `start` is added if it is a residual. `start` is not changed."""
-        if name not in self._points[-1][1]:  # a stream that ends in the skipped blocks
+        """Return a stream's forecast for `sigma`. `start` is never changed.
+
+        With `add`, the stored values are residuals, and the forecast is added to `start`.
+        """
+        if name not in self._points[-1].streams:  # the stream ends in the skipped blocks
             return start
-        sigmas, values = zip(
-            *((at, values[name]) for at, values in self._points if name in values), strict=True
-        )
-        expected = mix(values, weights(self._kind, sigmas, sigma), start.device)
-        return _finite(expected.add_(start) if add else expected)
+        points = [point for point in self._points if name in point.streams]
+        weights = forecast_weights(self._kind, [point.sigma for point in points], sigma)
+        forecast = weighted_sum([point.streams[name] for point in points], weights, start.device)
+        if add:
+            forecast.add_(start)
+        return _clamp_fp16(forecast)

@@ -14,12 +14,17 @@ _unwritten: dict[Path | None, dict[str, Any]] = {}
 
 
 class JsonStore:
-    """A JSON object on disk whose entries can all be made again, so a damaged file counts as empty."""
+    """A JSON object on disk whose entries can all be made again, so a damaged file
+    counts as empty.
+    """
 
     def __init__(
         self, file: Path | None, max_entries: int | None = None, indent: int | None = None
     ) -> None:
-        """Without a `file`, entries stay in memory. Beyond `max_entries`, the oldest are dropped."""
+        """Without a `file`, entries stay in memory.
+
+        Beyond `max_entries`, the oldest are dropped.
+        """
         self._file = file
         self._max_entries = max_entries
         self._indent = indent

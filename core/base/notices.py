@@ -21,15 +21,15 @@ class Notice(str):
         return Notice, (self.code, str(self))
 
 
-def codes_of(notices: Iterable[str]) -> list[str]:
+def codes_of(notices: Iterable[Notice]) -> list[str]:
     """Return the code of each notice."""
-    return [getattr(notice, "code", "") for notice in notices]
+    return [notice.code for notice in notices]
 
 
 class Report(NamedTuple):
     """What an optimization, or the ranks, did in one run."""
 
     summary: str
-    notices: list[str]
+    notices: list[Notice]
     figures: dict[str, Any]
     """Further keys of the entry in the history, as docs/guide/servers.md lists them."""

@@ -6,31 +6,40 @@ from itertools import chain
 
 
 def same_sigma(first: float, second: float) -> bool:
+    """Return whether two sigmas are equal up to rounding."""
     return math.isclose(first, second, rel_tol=1e-4)
 
 
 class Schedule:
-    """It follows one run, so a sigma that the schedule holds twice is found where the run has got to."""
+    """Follows one run through its sigmas, so a repeated sigma is found where the run is."""
 
     def __init__(self, sigmas: Sequence[float]) -> None:
-        """Where the schedule is not known beforehand, the caller adds to `sigmas` as the run goes on."""
-        self.sigmas, self._reached = sigmas, 0
+        """If the schedule is not known beforehand, the caller adds to `sigmas` during the run."""
+        self.sigmas = sigmas
+        self._current_step = 0
 
     @property
     def steps(self) -> int:
         return max(1, len(self.sigmas) - 1)
 
     def position(self, sigma: float) -> float:
-        """In steps: 2.5 is a call halfway through the third."""
-        for step in chain(range(self._reached, len(self.sigmas)), reversed(range(self._reached))):
-            start, end = self.sigmas[step], self.sigmas[min(step + 1, len(self.sigmas) - 1)]
-            at_start = same_sigma(sigma, start)
-            if at_start or (
-                min(start, end) < sigma < max(start, end) and not same_sigma(sigma, end)
-            ):
-                self._reached = step
-                return step if at_start else step + (sigma - start) / (end - start)
+        """Return how many steps lie before `sigma`: 2.5 is a call halfway through the third.
+
+        A sigma outside the schedule gets the step that starts nearest to it.
+        """
+        steps_ahead = range(self._current_step, len(self.sigmas))
+        steps_behind = reversed(range(self._current_step))
+        for step in chain(steps_ahead, steps_behind):
+            start = self.sigmas[step]
+            end = self.sigmas[min(step + 1, len(self.sigmas) - 1)]
+            if same_sigma(sigma, start):
+                self._current_step = step
+                return step
+            if min(start, end) < sigma < max(start, end) and not same_sigma(sigma, end):
+                self._current_step = step
+                return step + (sigma - start) / (end - start)
         return min(range(self.steps), key=lambda step: abs(self.sigmas[step] - sigma))
 
     def step(self, sigma: float) -> int:
+        """Return the index of the step that a call at `sigma` belongs to."""
         return min(int(self.position(sigma)), self.steps - 1)

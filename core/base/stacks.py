@@ -6,22 +6,26 @@ import threading
 import traceback
 from types import FrameType
 
-_turn = threading.RLock()
+_gc_lock = threading.RLock()
 
 
-def stacks() -> dict[int, list[tuple[FrameType, int]]]:
-    """Each thread's frames with their lines, innermost first. They hold the caller's frame, so it must not keep them.
+def thread_stacks() -> dict[int, list[tuple[FrameType, int]]]:
+    """Return each thread's frames with their line numbers, innermost first.
 
-    Before Python 3.12, looking at a frame may start a collection, during which its thread may run and free it.
+    The result holds the caller's frame, so a caller that keeps it in a variable makes a cycle.
+
+    Before Python 3.12, looking at a frame may start a garbage collection, during which the frame's
+    thread may run and free it. So the collector is off meanwhile.
     """
-    with _turn:
-        if collects := gc.isenabled():
+    with _gc_lock:
+        gc_was_enabled = gc.isenabled()
+        if gc_was_enabled:
             gc.disable()
         try:
             return {
-                thread: list(traceback.walk_stack(top))
-                for thread, top in sys._current_frames().items()
+                thread_id: list(traceback.walk_stack(frame))
+                for thread_id, frame in sys._current_frames().items()
             }
         finally:
-            if collects:
+            if gc_was_enabled:
                 gc.enable()

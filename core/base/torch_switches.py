@@ -1,4 +1,4 @@
-"""Reads and sets the global switches of torch that nodes set for speed, and that change how it rounds."""
+"""Reads and sets torch's global switches, which nodes set for speed and which change rounding."""
 
 from collections.abc import Mapping
 from operator import attrgetter
@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-# These are paths under `torch.backends`. Setting one may change those after it, so the order matters.
+# These are paths under `torch.backends`.
+# Setting one may change those after it, so the order matters.
 _SWITCHES = (
     "cuda.matmul.allow_fp16_accumulation",
     "cudnn.enabled",
@@ -25,7 +26,7 @@ _SWITCHES = (
 def _read(path: str) -> Any:
     """Return a switch's value, or None if this torch lacks it or refuses to tell.
 
-    It refuses to tell `allow_tf32` once someone has set the newer `fp32_precision` to something else.
+    It refuses to tell `allow_tf32` once the newer `fp32_precision` has been set to something else.
     """
     try:
         return attrgetter(path)(torch.backends)

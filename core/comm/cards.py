@@ -1,4 +1,8 @@
-"""This machine's devices, as torch sees them. Asking makes no context on a card."""
+"""Questions about this machine's devices, as torch sees them, and pinning RAM for them.
+
+Devices are named by strings such as `cpu`, `cuda:1` or `other-machine/cuda:0`. Unless a function
+says otherwise, it creates no CUDA context, which would take memory on the card.
+"""
 
 import os
 import string
@@ -12,143 +16,171 @@ import torch
 from torch import Tensor
 
 from ..base.torch_private import tree_map_only
-from .devices import machine_of, on_its_machine
-from .hardware import USABLE
+from .devices import machine_of, without_machine
+from .hardware import USABLE_MEMORY_SHARE
 
 SOLE_CARD = "BLOCKSTRIDE_SOLE_CARD"
-"""This variable is set in a rank that is shown only its own card."""
-CONTEXT = 512 << 20
-"""What a process takes of a card beside its weights."""
-_MOSTLY_FREE = 0.75  # a desktop takes less than the rest
+"""This environment variable is set in a rank that is shown only its own card."""
+CONTEXT_BYTES = 512 << 20
+"""The memory that a process takes on a card beside its weights."""
+
+_GPU_TYPES = ("cuda", "xpu")
+_GB = 2**30
+_MOSTLY_FREE_SHARE = 0.75  # a desktop takes less than the rest
+_AMPERE_MAJOR_VERSION = 8
+_CUDA_SUCCESS = 0
+_CUDA_HOST_REGISTER_PORTABLE = 1
+
 _may_pin = True
 
 
-def _make() -> str:
+def _accelerator_type() -> str:
+    """Return the device type of this machine's GPUs, or `cuda` if it has none."""
     return str(getattr(torch.accelerator.current_accelerator(), "type", "cuda"))
 
 
 def gpus() -> list[str]:
-    return (
-        [f"{_make()}:{at}" for at in range(torch.accelerator.device_count())]
-        if _make() in ("cuda", "xpu")
-        else []
-    )
+    """Return the names of this machine's GPUs."""
+    device_type = _accelerator_type()
+    if device_type not in _GPU_TYPES:
+        return []
+    return [f"{device_type}:{index}" for index in range(torch.accelerator.device_count())]
 
 
-def own_device(device: str) -> torch.device:
-    """A GPU is of whatever make this machine has."""
-    kind, _, index = on_its_machine(device).partition(":")
-    if kind == "cpu":
-        return torch.device(kind)
-    return torch.device(_make(), 0 if SOLE_CARD in os.environ else int(index))
+def local_device(device: str) -> torch.device:
+    """Return the torch device that a name stands for in this process.
+
+    The machine in the name is ignored, and a GPU is of whatever make this machine has.
+    """
+    device_type, _, index = without_machine(device).partition(":")
+    if device_type == "cpu":
+        return torch.device("cpu")
+    if SOLE_CARD in os.environ:
+        return torch.device(_accelerator_type(), 0)
+    return torch.device(_accelerator_type(), int(index))
 
 
-def showing_only(device: str) -> dict[str, str]:
+def single_card_environment(device: str) -> dict[str, str]:
     """Return the environment in which a new process sees no NVIDIA card but this one.
 
     On Windows, copies from pinned RAM can fail in a process that has used several cards.
     """
-    kind, _, index = device.partition(":")
-    if kind != "cuda" or torch.version.hip:
+    device_type, _, index = device.partition(":")
+    if device_type != "cuda" or torch.version.hip:
         return {}
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    card = visible.split(",")[int(index)].strip() if visible else index
+    visible_cards = os.environ.get("CUDA_VISIBLE_DEVICES")
+    card = visible_cards.split(",")[int(index)].strip() if visible_cards else index
     return {"CUDA_VISIBLE_DEVICES": card, SOLE_CARD: "1"}
 
 
 def properties(gpu: str) -> Any:
-    return torch.get_device_module(own := own_device(gpu)).get_device_properties(own)
+    """Return torch's properties of a GPU, whose class depends on its make."""
+    device = local_device(gpu)
+    return torch.get_device_module(device).get_device_properties(device)
 
 
 def memory(device: str) -> float:
-    """The total, which unlike the free memory is the same in every run."""
-    return float(
-        psutil.virtual_memory().total
-        if on_its_machine(device) == "cpu"
-        else properties(device).total_memory
-    )
+    """Return a device's total bytes, which unlike its free bytes are the same in every run."""
+    if without_machine(device) == "cpu":
+        return float(psutil.virtual_memory().total)
+    return float(properties(device).total_memory)
 
 
 @cache
 def identity(device: torch.device) -> str:
     """Return a name that tells this card from any other, whatever its index."""
-    if device.type not in ("cuda", "xpu"):
+    if device.type not in _GPU_TYPES:
         return device.type
     card = torch.get_device_module(device).get_device_properties(device)
     return f"{card.name} {getattr(card, 'uuid', device)}"
 
 
 def free_memory(device: str) -> float:
-    """Return the bytes that no process uses. Unlike the other questions here, this makes a context on the card."""
-    own = own_device(device)
+    """Return the bytes that no process uses on a card. This creates a context there."""
+    card = local_device(device)
     try:
-        return float(torch.get_device_module(own).mem_get_info(own)[0])
-    except (
-        RuntimeError
-    ):  # there is no room even for the context, or another process has the card to itself
+        free_bytes, _ = torch.get_device_module(card).mem_get_info(card)
+    except RuntimeError:
+        # Not even the context fits, or another process has the card to itself.
         return 0
+    return float(free_bytes)
 
 
 def is_supported(device: str) -> bool:
     """Return whether this build of torch has kernels that run on the card."""
-    builds = torch.cuda.get_arch_list() if own_device(device).type == "cuda" else []
-    if not builds:
+    if local_device(device).type != "cuda":
+        return True
+    architectures = torch.cuda.get_arch_list()
+    if not architectures:
         return True
     card = properties(device)
     if torch.version.hip:
-        return card.gcnArchName.partition(":")[0] in builds or any(
-            "generic" in build for build in builds
-        )
-    for build in builds:
-        kind, _, number = build.rstrip(string.ascii_lowercase).partition("_")
-        major, minor = divmod(int(number), 10)
-        is_source = kind == "compute"  # the driver compiles that for any later card
-        if (major, minor) <= (card.major, card.minor) and (is_source or major == card.major):
-            return True
-    return False
+        is_listed = card.gcnArchName.partition(":")[0] in architectures
+        return is_listed or any("generic" in architecture for architecture in architectures)
+    return any(_runs_on(architecture, card.major, card.minor) for architecture in architectures)
+
+
+def _runs_on(architecture: str, card_major: int, card_minor: int) -> bool:
+    """Return whether code for an architecture such as `sm_90a` runs on this compute capability."""
+    code_type, _, version = architecture.rstrip(string.ascii_lowercase).partition("_")
+    major, minor = divmod(int(version), 10)
+    if (major, minor) > (card_major, card_minor):
+        return False
+    is_ptx = code_type == "compute"  # the driver compiles that for any later card
+    return is_ptx or major == card_major
 
 
 def why_unusable(
     device: str, needed: float, available: Callable[[str], float] = free_memory
 ) -> str:
-    """Return why a rank that needs so many bytes should not start on this device, or nothing if it may."""
+    """Return why a rank that needs so many bytes should not start on this device, or "" if it may.
+
+    `available` gives a device's free bytes. By default it creates a context on the card.
+    """
     if device == "cpu" or machine_of(device):
         return ""
     if not is_supported(device):
         return "this build of torch does not support it"
     total = memory(device)
-    left = available(device)
-    if left < min(needed + CONTEXT, _MOSTLY_FREE * total):
-        return f"other programs hold {(total - left) / 2**30:.1f} of its {total / 2**30:.0f} GB"
+    free = available(device)
+    if free < min(needed + CONTEXT_BYTES, _MOSTLY_FREE_SHARE * total):
+        return f"other programs hold {(total - free) / _GB:.1f} of its {total / _GB:.0f} GB"
     return ""
 
 
 def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
-    """NVIDIA's cards before Ampere only emulate bf16."""
-    own = own_device(device) if isinstance(device, str) else device
-    is_nvidia = own.type == "cuda" and not torch.version.hip
-    return not (
-        dtype == torch.bfloat16 and is_nvidia and torch.cuda.get_device_properties(own).major < 8
-    )
+    """Return whether a device computes natively in a dtype.
+
+    NVIDIA's cards before Ampere only emulate bf16.
+    """
+    if isinstance(device, str):
+        device = local_device(device)
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    if dtype == torch.bfloat16 and is_nvidia:
+        return bool(torch.cuda.get_device_properties(device).major >= _AMPERE_MAJOR_VERSION)
+    return True
 
 
-def rooms(devices: Sequence[str], total: Callable[[str], float] = memory) -> list[float]:
-    """What a rank on each may plan with."""
-    return [USABLE * total(device) / devices.count(device) for device in devices]
+def usable_memory_per_rank(
+    devices: Sequence[str], total: Callable[[str], float] = memory
+) -> list[float]:
+    """Return the bytes that each rank may plan with. Ranks on one device share it equally."""
+    return [USABLE_MEMORY_SHARE * total(device) / devices.count(device) for device in devices]
 
 
 def set_up(device: str, settings: None = None) -> None:
-    """Makes it this process's current device. It is the least that a new rank needs."""
-    make_current(own_device(device))
+    """Make a device the current one. This is the least set-up that a new rank needs."""
+    make_current(local_device(device))
 
 
 def make_current(device: torch.device) -> None:
-    """Make it the current device of this thread."""
+    """Make a device the current one of this thread."""
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
 
 
-def wait_for(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
+    """Wait until a device has finished its kernels."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
@@ -164,27 +196,35 @@ def may_pin(device: torch.device) -> bool:
     return _may_pin and device.type == "cuda"
 
 
-def pin(memory: Tensor, device: torch.device) -> bool:
-    """Pins exactly this RAM, unlike torch's allocator, which rounds up and never gives back. Copies work without."""
+def pin(buffer: Tensor, device: torch.device) -> bool:
+    """Try to pin a CPU tensor's memory, and return whether that worked. Copies work either way.
+
+    This pins exactly that RAM, unlike torch's allocator, which rounds up and never gives back.
+    """
     if not may_pin(device):
         return False
-    if torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 1) == 0:
+    status = torch.cuda.cudart().cudaHostRegister(
+        buffer.data_ptr(), buffer.nbytes, _CUDA_HOST_REGISTER_PORTABLE
+    )
+    if status == _CUDA_SUCCESS:
         return True
-    with suppress(RuntimeError):  # CUDA reports the failure once more, at the next kernel
+    # CUDA reports the failure once more at the next kernel, so launch one that does not matter.
+    with suppress(RuntimeError):
         torch.ones(1, device=device).add_(1).item()
     return False
 
 
 @contextmanager
-def pinned(memory: Tensor, device: torch.device) -> Iterator[Tensor]:
-    is_pinned = pin(memory, device)
+def pinned(buffer: Tensor, device: torch.device) -> Iterator[Tensor]:
+    """Keep a CPU tensor pinned within the context, if it can be."""
+    is_pinned = pin(buffer, device)
     try:
-        yield memory
+        yield buffer
     finally:
         if is_pinned:
-            torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+            torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """With every tensor in it on `device`."""
+def move_tensors(value: Any, device: torch.device) -> Any:
+    """Return a nested structure with every tensor in it on `device`."""
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)

@@ -1,4 +1,7 @@
-"""Blocks of memory that the host and its ranks can both map, by name."""
+"""Blocks of memory that the host and its ranks can both map, by name.
+
+A block's name is a file's path, except on Windows, where it is the tag of an anonymous mapping.
+"""
 
 import mmap
 import os
@@ -11,14 +14,17 @@ from functools import partial
 
 
 def private_folders() -> list[str]:
-    """New folders that only this user can read: one in RAM, where there is such a place, then one on disk."""
-    folders, prefix = [], f"blockstride-{os.getpid()}-"
+    """Make folders that only this user can read: one in RAM, if possible, then one on disk."""
+    prefix = f"blockstride-{os.getpid()}-"
+    folders = []
     with suppress(OSError):
         folders.append(tempfile.mkdtemp(prefix=prefix, dir="/dev/shm"))
-    return [*folders, tempfile.mkdtemp(prefix=prefix)]
+    folders.append(tempfile.mkdtemp(prefix=prefix))
+    return folders
 
 
 def attach(name: str, size: int, private: bool = False) -> mmap.mmap:
+    """Map an existing block. A `private` mapping is copy-on-write."""
     access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
     if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=name, access=access)
@@ -27,19 +33,17 @@ def attach(name: str, size: int, private: bool = False) -> mmap.mmap:
 
 
 def create(folders: Sequence[str], size: int) -> tuple[str, mmap.mmap]:
-    """Uses the first folder with room: in Docker, /dev/shm holds 64 MB."""
+    """Make a block, and return its name and its mapping.
+
+    It goes into the first folder with enough space: in Docker, /dev/shm holds only 64 MB.
+    """
     name = f"blockstride-{uuid.uuid4().hex}"
     if sys.platform == "win32":
         return name, attach(name, size)
     for folder in folders:
         path = os.path.join(folder, name)
         try:
-            with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
-                file.truncate(size)
-                if (
-                    sys.platform == "linux"
-                ):  # unreserved, a full file system shows only as a fatal SIGBUS
-                    os.posix_fallocate(file.fileno(), 0, size)
+            _create_file(path, size)
             return path, attach(path, size)
         except OSError:
             remove(path)
@@ -48,8 +52,16 @@ def create(folders: Sequence[str], size: int) -> tuple[str, mmap.mmap]:
     )
 
 
+def _create_file(path: str, size: int) -> None:
+    with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+        file.truncate(size)
+        if sys.platform == "linux":
+            # Unless the space is reserved, a full file system shows only as a fatal SIGBUS.
+            os.posix_fallocate(file.fileno(), 0, size)
+
+
 def remove(name: str) -> None:
-    """Frees the block once its last mapping closes. Windows does that unasked."""
+    """Have a block freed once its last mapping closes. Windows does that unasked."""
     if sys.platform != "win32":
         with suppress(FileNotFoundError):
             os.unlink(name)

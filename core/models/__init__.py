@@ -1,1 +1,1 @@
-"""Model specs, and hooks around a model's blocks."""
+"""Model specs, hooks around a model's blocks, and the compilation of those blocks."""

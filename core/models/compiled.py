@@ -1,372 +1,331 @@
-"""torch.compile for one block at a time, so that one graph serves all like blocks.
+"""Applies torch.compile to one block at a time, so that one graph serves all like blocks.
 
-Attention, and any layer that does more than apply a plain weight, enter the graph as one opaque operation and run as
-they always do. So a graph holds no decision, no exchange and no LoRA strength, and it needs no break for them.
+Attention, and any layer that does more than apply a plain weight, enter the graph as one opaque
+operation and run as they always do. So a graph holds no decision, no exchange and no LoRA strength,
+and it needs no break for them.
 """
 
-import ast
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
+from ..base import torch_private
+from ..base.notices import Notice
+from . import graph_exits
 from .block_hooks import wrapped
+from .graph_exits import GraphExit
 from .layers import is_linear
-from .spec import ModelSpec
+from .module_proxy import ModuleProxy
 
-_MOST_GRAPHS = (
-    64  # for one class of block. torch's own 8 would be used up by a few sizes and layouts.
+SIZE_MODES = {"auto": None, "fixed": False, "variable": True}
+"""The value of torch.compile's `dynamic` for each of the user's choices."""
+_MAX_GRAPHS = 64
+"""For one class of block. torch's default of 8 would be used up by a few sizes and layouts."""
+_MAX_NAME_LENGTH = 100
+_MAX_CAUSE_LENGTH = 300
+_WRAPPED_BY_ANOTHER_PACK = Notice(
+    "compile_blocks_wrapped", "Another pack wraps some blocks, so those ran uncompiled."
 )
-_MAX_NAME = 100
-SIZES = {"auto": None, "fixed": False, "variable": True}
-_SCHEMA = "(str job, Tensor[] tensors, SymInt[] shape, str constants, Tensor(a!) turn) -> Tensor"
-_running: "ContextVar[Compiler]" = ContextVar("compiler")
 
 
 @dataclass(frozen=True)
 class CompileSettings:
+    """How blocks are compiled."""
+
     backend: str = "inductor"
     autotune: bool = False
     dynamic: bool | None = None
-    """None makes sizes variable once they have changed."""
+    """Whether sizes are variable. None makes them so once they have changed."""
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.backend) <= _MAX_NAME:
+        if not 0 < len(self.backend) <= _MAX_NAME_LENGTH:
             raise ValueError(
-                f"backend needs a name of 1 to {_MAX_NAME} characters, such as inductor."
+                f"backend needs a name of 1 to {_MAX_NAME_LENGTH} characters, such as inductor."
             )
 
     @staticmethod
     def typed(backend: str, sizes: str, autotune: bool) -> "CompileSettings":
-        if sizes not in SIZES:
-            raise ValueError(f"sizes is {sizes!r}. Choose {' or '.join(SIZES)}.")
-        return CompileSettings(
-            backend.replace("\ufeff", "").strip().lower(), autotune, SIZES[sizes]
-        )
-
-
-def _outside(
-    job: str, tensors: Sequence[Tensor], shape: Sequence[int], constants: str, turn: Tensor
-) -> Tensor:
-    """Claiming to change `turn` keeps these in order, as collectives must be, and keeps CUDA graphs away."""
-    result: Tensor = _running.get().jobs[job](*tensors, **_read(constants))
-    return result.to(tensors[0].dtype).contiguous()
-
-
-@cache
-def _register() -> object:
-    """Not on import, since torch takes a fifth of a second over it."""
-    operation = torch.library.custom_op(
-        "blockstride::outside", _outside, mutates_args=["turn"], schema=_SCHEMA
-    )
-    operation.register_fake(lambda job, tensors, shape, *_: tensors[0].new_empty(shape))
-    return operation
-
-
-@_disable_dynamo  # unlike the public one, it imports nothing until it is called
-def between_graphs(job: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a job whose arguments no `Exit` can take. That breaks the graph."""
-    return _running.get().jobs[job](*args, **kwargs)
-
-
-_read = cache(ast.literal_eval)
-
-
-@dataclass(frozen=True)
-class Exit:
-    """Calls a job from within a graph. The result has the first tensor's dtype. Constants must be literals."""
-
-    job: str
-    turn: Tensor
-
-    def __call__(self, tensors: Sequence[Tensor], shape: Sequence[int], **constants: Any) -> Tensor:
-        text = "".join([f"{name!r}: {value!r}, " for name, value in constants.items()])
-        result: Tensor = torch.ops.blockstride.outside(
-            self.job, tensors, shape, f"{{{text}}}", self.turn
-        )
-        return result
-
-
-class Cover(nn.Module):
-    """Takes a module's place while its block runs. Setting its `forward` would tie the graph to that one function."""
-
-    def __init__(self, covered: nn.Module, **own: Any) -> None:
-        super().__init__()
-        vars(self).update(own, _covered=covered)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._covered, name)
-
-    @contextmanager
-    def in_place(self, block: nn.Module, path: str) -> Iterator[None]:
-        parent, _, name = path.rpartition(".")
-        modules = block.get_submodule(parent)._modules
-        modules[name] = self
-        try:
-            yield
-        finally:
-            modules[name] = self._covered
-
-
-class _Opaque(Cover):
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A host may note on a layer where its weights are."""
-        setattr(self._covered, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self._covered, name)
-
-    def forward(self, x: Tensor) -> Any:
-        return self._exit([x], [*x.shape[:-1], self._width or x.shape[-1]])
+        """Return the settings for what a user has typed. `sizes` is a key of `SIZE_MODES`."""
+        if sizes not in SIZE_MODES:
+            raise ValueError(f"sizes is {sizes!r}. Choose {' or '.join(SIZE_MODES)}.")
+        backend = backend.replace("\ufeff", "").strip().lower()
+        return CompileSettings(backend, autotune, SIZE_MODES[sizes])
 
 
 @dataclass
-class Account:
+class CompileStats:
     """What compilation did in one process and run."""
 
     blocks: set[int] = field(default_factory=set)
+    """The ids of the blocks that went through torch.compile."""
     graphs: set[int] = field(default_factory=set)
+    """The ids of the compiled graphs that ran."""
     compiled: int = 0
-    notices: dict[str, None] = field(default_factory=dict)
+    """How many graphs were new in this run."""
+    notices: dict[Notice, None] = field(default_factory=dict)
+    """The notices, as an ordered set."""
+
+
+_active_stats: ContextVar[CompileStats] = ContextVar("compile_stats")
+"""Graphs outlive a run, so they look up the stats that they count in."""
 
 
 @cache
-def _backend(settings: CompileSettings) -> Callable[..., Any]:
-    """torch keeps graphs by the identity of their backend."""
+def _counting_backend(settings: CompileSettings) -> Callable[..., Any]:
+    """Return the chosen backend, made to count graphs and to run them uncompiled if it fails.
 
-    def backend(graph: Any, inputs: Any) -> Callable[..., Any]:
-        notice = ""
-        tuned = settings.autotune and settings.backend == "inductor"
-        options = (
-            {"config_patches": torch._inductor.list_mode_options("max-autotune-no-cudagraphs")}
-            if tuned
-            else {}
-        )
+    It is cached because torch keeps graphs by the identity of their backend.
+    """
+
+    def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        options = {}
+        if settings.autotune and settings.backend == "inductor":
+            mode = "max-autotune-no-cudagraphs"
+            options["config_patches"] = torch_private.inductor_mode_options(mode)
+
+        failure = None
         try:
-            run = torch._dynamo.lookup_backend(settings.backend)(graph, inputs, **options)
-        except (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame):
+            run = torch_private.lookup_compile_backend(settings.backend)(graph, inputs, **options)
+        except torch_private.dynamo_control_exceptions():
             raise
-        except Exception as error:  # a missing C++ compiler or Triton, most often
-            cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300].rstrip(".")
-            run, notice = (
-                graph.forward,
-                f"{settings.backend} failed, so blocks ran uncompiled ({cause}).",
-            )
-        _running.get().stats.compiled += 1
+        except Exception as error:  # most often, a C++ compiler or Triton is missing
+            run = graph.forward
+            failure = _failure_notice(settings.backend, error)
+        _active_stats.get().compiled += 1
 
-        def counted(*args: Any) -> Any:
-            now = _running.get().stats
-            if notice:
-                now.notices[notice] = None
+        def run_and_count(*args: Any) -> Any:
+            stats = _active_stats.get()
+            if failure:
+                stats.notices[failure] = None
             else:
-                now.graphs.add(id(run))
+                stats.graphs.add(id(run))
             return run(*args)
 
-        return counted
+        return run_and_count
 
     return backend
 
 
+def _failure_notice(backend: str, error: Exception) -> Notice:
+    first_line = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+    cause = first_line[:_MAX_CAUSE_LENGTH].rstrip(".")
+    return Notice(
+        "compile_backend_failed", f"{backend} failed, so blocks ran uncompiled ({cause})."
+    )
+
+
 @cache
-def _compiled(forward: Callable[..., Any], settings: CompileSettings) -> Callable[..., Any]:
-    return torch.compile(forward, backend=_backend(settings), dynamic=settings.dynamic)
+def _compile(forward: Callable[..., Any], settings: CompileSettings) -> Callable[..., Any]:
+    return torch.compile(forward, backend=_counting_backend(settings), dynamic=settings.dynamic)
+
+
+class _OpaqueLayer(ModuleProxy):
+    """Stands in for a layer in a graph, and runs it through a `GraphExit`.
+
+    Attributes are also set and deleted on the layer, since a host may note there where its weights
+    are.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._proxied, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._proxied, name)
+
+    def forward(self, x: Tensor) -> Any:
+        width = self._output_width or x.shape[-1]
+        return self._graph_exit([x], [*x.shape[:-1], width])
+
+
+class _Swap(NamedTuple):
+    """A layer of a block, and the proxy that takes its place while the block runs."""
+
+    path: str
+    siblings: dict[str, nn.Module]
+    """The submodules of the layer's parent, among which it is called `name`."""
+    name: str
+    layer: nn.Module
+    proxy: _OpaqueLayer
 
 
 class Tracing(Enum):
+    """How much of a block enters its graph."""
+
     USUAL = auto()
+    """All but attention and the opaque layers."""
     BETWEEN_LAYERS = auto()
-    """All linear layers stay outside, where a split without a record reaches them."""
+    """All linear layers stay outside too, where a split without a spec reaches them."""
     OFF = auto()
 
 
 class Compiler:
-    """One process's, for one sampling run. torch keeps the graphs for later ones."""
+    """Compiles the blocks in one process for one run. torch keeps the graphs for later runs."""
 
     def __init__(
-        self, settings: CompileSettings, blocks: Sequence[nn.Module], device: torch.device,
-        opaque: Callable[[nn.Module], bool], widths: Mapping[nn.Module, int], method: str = "forward",
-    ) -> None:  # fmt: skip
-        """A layer that is `opaque` in one block stays outside in all like it. `widths` are of gathered outputs."""
-        _register()
-        self._settings, self._turn, self.stats = settings, torch.zeros(1, device=device), Account()
-        self.jobs: dict[str, Callable[..., Any]] = {}
+        self,
+        settings: CompileSettings,
+        blocks: Sequence[nn.Module],
+        device: torch.device,
+        is_opaque: Callable[[nn.Module], bool],
+        widths: Mapping[nn.Module, int],
+        method: str = "forward",
+    ) -> None:
+        """`widths` are those of the layers whose outputs are gathered from several ranks."""
+        graph_exits.register_operation()
+        self.stats = CompileStats()
         self.before: Callable[..., tuple[Any, Any]] | None = None
-        """A host's way to change a block's arguments, in one model call."""
-        self._tracing, self._widths, self._method = Tracing.USUAL, widths, method
+        """A host may set it for one model call, to change each block's `(args, kwargs)`."""
+        self._settings = settings
+        self._widths = widths
+        self._method = method
+        self._sequencer = torch.zeros(1, device=device)
+        self._jobs: dict[str, Callable[..., Any]] = {}
+        self._tracing = Tracing.USUAL
+
+        def is_linear_or_opaque(layer: nn.Module) -> bool:
+            return is_linear(layer) or is_opaque(layer)
+
         self._swaps = {
-            Tracing.USUAL: self._outside(blocks, opaque),
-            Tracing.BETWEEN_LAYERS: self._outside(
-                blocks, lambda layer: is_linear(layer) or opaque(layer)
-            ),
+            Tracing.USUAL: self._plan_swaps(blocks, is_opaque),
+            Tracing.BETWEEN_LAYERS: self._plan_swaps(blocks, is_linear_or_opaque),
         }
 
-    def _outside(
-        self, blocks: Sequence[nn.Module], opaque: Callable[[nn.Module], bool]
-    ) -> dict[nn.Module, Any]:
-        places = {
-            (type(block), path)
-            for block in blocks
-            for path, one in block.named_modules()
-            if path and opaque(one)
-        }
-        found: dict[nn.Module, list[tuple[Any, str, _Opaque]]] = {block: [] for block in blocks}
-        for block, swaps in found.items():
-            for path, layer in block.named_modules():
-                if (type(block), path) in places and not any(
-                    path.startswith(f"{s._exit.job}.") for _, _, s in swaps
-                ):
-                    (parent, _, name), width = (
-                        path.rpartition("."),
-                        getattr(layer, "out_features", None),
-                    )
-                    proxy = _Opaque(
-                        layer, _width=self._widths.get(layer, width), _exit=Exit(path, self._turn)
-                    )
-                    swaps.append((block.get_submodule(parent)._modules, name, proxy))
-        return found
+    def _plan_swaps(
+        self, blocks: Sequence[nn.Module], is_opaque: Callable[[nn.Module], bool]
+    ) -> dict[nn.Module, list[_Swap]]:
+        """Return the layers of each block that stay outside its graph.
+
+        A layer that is opaque in one block stays outside in all blocks of that class.
+        """
+        opaque_paths: dict[type, set[str]] = {}
+        for block in blocks:
+            paths = opaque_paths.setdefault(type(block), set())
+            paths.update(path for path, layer in block.named_modules() if path and is_opaque(layer))
+        return {block: self._swaps_in(block, opaque_paths[type(block)]) for block in blocks}
+
+    def _swaps_in(self, block: nn.Module, opaque_paths: set[str]) -> list[_Swap]:
+        swaps: list[_Swap] = []
+        for path, layer in block.named_modules():
+            if path not in opaque_paths:
+                continue
+            if any(path.startswith(f"{swap.path}.") for swap in swaps):
+                continue  # it leaves the graph with a module that contains it
+            proxy = _OpaqueLayer(
+                layer,
+                _output_width=self._widths.get(layer, getattr(layer, "out_features", None)),
+                _graph_exit=GraphExit(path, self._sequencer),
+            )
+            parent_path, _, name = path.rpartition(".")
+            siblings = getattr(block.get_submodule(parent_path), torch_private.SUBMODULES)
+            swaps.append(_Swap(path, siblings, name, layer, proxy))
+        return swaps
 
     @contextmanager
-    def tracing(self, how: Tracing) -> Iterator[None]:
-        self._tracing = how
+    def tracing(self, mode: Tracing) -> Iterator[None]:
+        """Trace blocks in this mode, and then in the usual one again."""
+        self._tracing = mode
         try:
             yield
         finally:
             self._tracing = Tracing.USUAL
 
-    def exit(self, name: str, job: Callable[..., Any]) -> Exit:
-        """For the next block."""
-        self.jobs[name] = job
-        return Exit(name, self._turn)
+    def exit(self, name: str, job: Callable[..., Any]) -> GraphExit:
+        """Return an exit by which the next block's graph calls `job`."""
+        self._jobs[name] = job
+        return GraphExit(name, self._sequencer)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """For one model call, inside the seam."""
-        token = _running.set(self)
+        """Compile the blocks for one model call. Enter it first, so block hooks stay outside."""
         with ExitStack() as stack:
-            stack.callback(_running.reset, token)
-            stack.callback(self.jobs.clear)
-            stack.callback(setattr, self, "before", None)
+            stack.callback(_active_stats.reset, _active_stats.set(self.stats))
+            stack.enter_context(graph_exits.serving(self._jobs))
+            stack.callback(self._end_model_call)
             stack.enter_context(
-                torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=True)
+                torch_private.patch_dynamo_config(
+                    cache_size_limit=_MAX_GRAPHS, suppress_errors=True
+                )
             )
             for block in self._swaps[Tracing.USUAL]:
                 stack.enter_context(wrapped(block, partial(self._forward, block), self._method))
             yield
 
+    def _end_model_call(self) -> None:
+        self.before = None
+        self._jobs.clear()
+
     def _forward(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a block's bound `forward` as a graph, with its opaque layers swapped for proxies."""
         if self._tracing is Tracing.OFF:
             return forward(*args, **kwargs)
         if getattr(forward, "__self__", None) is not block:
-            self.stats.notices["Another pack wraps some blocks, so those ran uncompiled."] = None
+            self.stats.notices[_WRAPPED_BY_ANOTHER_PACK] = None
             return forward(*args, **kwargs)
-        args, kwargs = self.before(args, kwargs) if self.before else (args, kwargs)
+
+        if self.before:
+            args, kwargs = self.before(args, kwargs)
         self.stats.blocks.add(id(block))
-        for modules, name, proxy in (swaps := self._swaps[self._tracing][block]):
-            modules[name], self.jobs[proxy._exit.job] = proxy, proxy._covered
+        swaps = self._swaps[self._tracing][block]
+        for swap in swaps:
+            swap.siblings[swap.name] = swap.proxy
+            self._jobs[swap.path] = swap.layer
         try:
-            run = _compiled(forward.__func__, self._settings)
-            return run(
-                block, *map(_dense, args), **{name: _dense(value) for name, value in kwargs.items()}
-            )
+            compiled_forward = _compile(forward.__func__, self._settings)
+            dense_args = [_with_standard_strides(value) for value in args]
+            dense_kwargs = {name: _with_standard_strides(value) for name, value in kwargs.items()}
+            return compiled_forward(block, *dense_args, **dense_kwargs)
         finally:
-            for modules, name, proxy in swaps:
-                modules[name] = proxy._covered
+            for swap in swaps:
+                swap.siblings[swap.name] = swap.layer
+
+
+def _with_standard_strides(value: Any) -> Any:
+    """Return an argument with its tensors of two or three axes laid out contiguously.
+
+    A graph is made for certain strides. The first block's tokens and a token shard may have others.
+    """
+    if type(value) is tuple:
+        return tuple(map(_with_standard_strides, value))
+    if not (isinstance(value, Tensor) and 1 < value.ndim <= 3):
+        return value
+    # `is_contiguous` ignores the stride of a batch of one, but a graph does not.
+    if value.is_contiguous() and value.stride(0) * len(value) == value.numel():
+        return value
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+_disable_tracing: Callable[[Callable[..., Any]], Callable[..., Any]] = cache(torch.compiler.disable)
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For an exchange that a compiled patch may call into. Nothing has been compiled unless torch has loaded this."""
-    return _disabled(function) if "torch._dynamo" in sys.modules else function
+    """Return a function that torch.compile does not trace into.
+
+    It is meant for an exchange that a compiled patch may call.
+    """
+    if not torch_private.is_dynamo_loaded():
+        return function
+    return _disable_tracing(function)
 
 
-_disabled = cache(torch.compiler.disable)
+def is_compiled(value: object) -> bool:
+    """Return whether torch.compile made this function, or was applied anywhere in this module."""
+    if isinstance(value, nn.Module):
+        return any(map(_is_compiled_itself, value.modules()))
+    attributes = getattr(value, "__dict__", {})
+    is_wrapped_by_dynamo = torch_private.DYNAMO_ORIGINAL in attributes
+    return is_wrapped_by_dynamo and not attributes.get(torch_private.DYNAMO_DISABLED)
 
 
-def _dense(value: Any) -> Any:
-    """A graph is made for certain strides, and the first block's tokens and a rank's rows may have others."""
-    if type(value) is tuple:
-        return tuple(map(_dense, value))
-    if not (isinstance(value, Tensor) and 1 < value.ndim <= 3):
-        return value
-    usual = (
-        value.is_contiguous() and value.stride(0) * len(value) == value.numel()
-    )  # even a batch of one has a stride
-    return value if usual else value.clone(memory_format=torch.contiguous_format)
-
-
-def is_compiled(value: Any) -> bool:
-    """Return whether torch.compile has made this function, or has been applied to any part of this module."""
-    if not isinstance(value, nn.Module):
-        made = getattr(value, "__dict__", {})
-        return "_torchdynamo_orig_callable" in made and not made.get("_torchdynamo_disable")
-    for module in value.modules():
-        own = vars(module)
-        if (
-            "_orig_mod" in module._modules
-            or own.get("_compiled_call_impl")
-            or is_compiled(own.get("forward"))
-        ):
-            return True
-    return False
-
-
-def blocks_of(model: nn.Module, spec: ModelSpec | None) -> list[nn.Module]:
+def _is_compiled_itself(module: nn.Module) -> bool:
     return (
-        [block for stage in spec.stages for block in stage.of(model)]
-        if spec
-        else list(_listed(model))
+        torch_private.COMPILED_ORIGINAL in getattr(module, torch_private.SUBMODULES)
+        or bool(vars(module).get(torch_private.COMPILED_CALL_IMPL))
+        or is_compiled(vars(module).get("forward"))
     )
-
-
-@cache
-def methods_of(block: Any) -> list[str]:
-    """Given its class, those by which a model may call it."""
-    return [
-        name for name in dir(block) if name.startswith("forward") and callable(getattr(block, name))
-    ]
-
-
-def _listed(module: nn.Module) -> Iterator[nn.Module]:
-    """A UNet's stages are sequences that it never calls whole, or hold all their attention in lists of their own."""
-    children = list(module.children())
-    alike = (
-        isinstance(module, nn.Sequential)
-        and len(set(map(type, children))) == 1
-        and _attentions(module)
-    )
-    for child in children:
-        inner = list(_listed(child))
-        is_stage = isinstance(child, nn.Sequential | nn.ModuleList) or (
-            any(map(_attentions, inner)) and sum(map(_attentions, inner)) == _attentions(child)
-        )
-        is_block = (alike or isinstance(module, nn.ModuleList | nn.ModuleDict)) and any(
-            child.children()
-        )
-        yield from [child] if is_block and not is_stage else inner
-
-
-def _attentions(module: nn.Module) -> int:
-    """Beneath it."""
-    return sum(
-        type(one).__name__.endswith("Attention") for one in module.modules() if one is not module
-    )
-
-
-def is_unusual(layer: Any) -> bool:
-    """Whether it is a linear layer or a norm that is hooked, wrapped or quantised."""
-    weight = (
-        getattr(layer, "weight", None)
-        if is_linear(layer) or "Norm" in type(layer).__name__
-        else None
-    )
-    if not isinstance(weight, Tensor):
-        return is_linear(layer)  # an offloaded one may have none yet
-    plain = type(weight) is nn.Parameter and weight.element_size() > 1
-    return not plain or bool(layer._forward_hooks) or "forward" in vars(layer)

@@ -1,6 +1,7 @@
 """Data parallelism: cuts a model call's batch into shares, and joins their results.
 
-A call holds `chunks` conditionings, one after another. Each share takes the same samples from all of them.
+A call holds `chunks` conditionings, one after another. Each share takes the same samples from all
+of them.
 """
 
 from collections.abc import Sequence
@@ -12,24 +13,32 @@ from torch import Tensor
 from ..base.shards import Span
 from ..base.torch_private import tree_map, tree_map_only
 
-T = TypeVar("T")
+Tree = TypeVar("Tree")
 
 
-def share(value: T, batch: int, chunks: int, span: Span) -> T:
-    """A tensor whose first axis has another length belongs to all samples."""
+def take_batch_share(value: Tree, batch: int, chunks: int, span: Span) -> Tree:
+    """Return `value` with each tensor in it cut down to the samples in `span`.
+
+    A tensor whose first axis is not `chunks * batch` long belongs to all samples, and stays whole.
+    """
+    start, stop = span
 
     def take(tensor: Tensor) -> Tensor:
-        if not tensor.ndim or len(tensor) != batch * chunks:
+        if tensor.ndim == 0 or len(tensor) != batch * chunks:
             return tensor
-        return tensor.view(chunks, batch, *tensor.shape[1:])[:, slice(*span)].flatten(0, 1)
+        by_chunk = tensor.view(chunks, batch, *tensor.shape[1:])
+        return by_chunk[:, start:stop].flatten(0, 1)
 
-    return cast(T, tree_map_only(Tensor, take, value))
+    return cast(Tree, tree_map_only(Tensor, take, value))
 
 
-def joined(results: Sequence[Any], chunks: int) -> Any:
+def join_batch_shares(results: Sequence[Any], chunks: int) -> Any:
+    """Return the result for the whole batch, given that of each share."""
+
     def join(*parts: Tensor) -> Tensor:
-        return torch.cat(
-            [part.view(chunks, len(part) // chunks, *part.shape[1:]) for part in parts], 1
-        ).flatten(0, 1)
+        by_chunk = [part.view(chunks, len(part) // chunks, *part.shape[1:]) for part in parts]
+        return torch.cat(by_chunk, 1).flatten(0, 1)
 
-    return results[0] if len(results) == 1 else tree_map(join, *results)
+    if len(results) == 1:
+        return results[0]
+    return tree_map(join, *results)

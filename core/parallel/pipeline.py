@@ -1,13 +1,12 @@
-"""A pipeline by blocks, as a layer on the seam.
+"""Pipeline parallelism by blocks, as a block hook.
 
-Every rank runs the model's own forward, in which another's block does nothing. Where the owner changes, the block's
-inputs are handed on, with whatever the model added between the blocks.
+Every rank runs the model's own forward, in which another rank's block does nothing. Where the owner
+changes, the block's inputs are handed over, with whatever the model added between the blocks.
 """
 
 import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,185 +15,181 @@ from torch import Tensor, nn
 from ..base.errors import SpecMismatch
 from ..base.torch_private import tree_leaves, tree_map_only
 from ..comm.group import Group
-from ..models.block_hooks import AuxiliaryHook, BlockCall, Outputs, RunBlock
-from ..models.spec import ModelSpec
+from ..models.block_hooks import AuxiliaryHook, BlockCall, BlockOutputs, RunBlock
 
-Forms = dict[Hashable, Any]
-"""What each hand-over of a run holds. It is announced once, since reading an announcement waits for the device."""
-_ANNOUNCEMENT = 1024
-
-
-def balanced(total: float, speeds: Sequence[float], rooms: Sequence[float]) -> tuple[float, ...]:
-    """Shares of `total` bytes that follow speed, as far as each rank's room allows."""
-    if total >= sum(rooms):
-        return tuple(room / sum(rooms) for room in rooms)
-    found, left, speed = [0.0] * len(rooms), total, sum(speeds)
-    for rank in sorted(range(len(rooms)), key=lambda rank: rooms[rank] / speeds[rank]):
-        found[rank] = min(rooms[rank], left * speeds[rank] / speed)
-        left, speed = left - found[rank], speed - speeds[rank]
-    return tuple(max(round(share / total, 6), 1e-6) for share in found)
-
-
-def divided(costs: Sequence[float], weights: Sequence[float]) -> list[int]:
-    """The owner of each block. Each gets a run of one or more, whose costs follow its weight."""
-    sums, owners = list(accumulate(costs, initial=0)), list[int]()
-    for owner, upto in enumerate(accumulate(weights)):
-        ends = range(len(owners) + 1, len(costs) - (len(weights) - 1 - owner) + 1)
-        preset = sums[-1] * upto / sum(weights)
-        _, end = min((abs(sums[end] - preset), end) for end in ends)
-        owners += [owner] * (end - len(owners))
-    return owners
-
-
-def places(spec: ModelSpec, model: nn.Module) -> dict[str, int]:
-    """The path of each main block, with its index; and of each side block, with that of the main one it follows."""
-    paths = {
-        stage.blocks: [
-            f"{stage.blocks}.{name}"
-            for name, _ in model.get_submodule(stage.blocks).named_children()
-        ]
-        for stage in spec.stages
-    }
-    named = {
-        block: path
-        for stage in spec.stages
-        for block, path in zip(stage.of(model), paths[stage.blocks], strict=True)
-    }
-    main = [named[block] for _, block in spec.blocks(model)]
-    branches = [paths[stage.blocks] for stage in spec.stages if stage.role == "side"]
-    found = {
-        path: index * len(main) // len(side) for side in branches for index, path in enumerate(side)
-    }
-    return {path: index for index, path in enumerate(main)} | found
+Schema = Any
+"""Lists and dicts of values in which each tensor is replaced by its shape and dtype, as JSON."""
+HandoverSchemas = dict[Hashable, Schema]
+"""What each handover of a run holds. Each is sent once, since reading it waits for the device."""
+_SCHEMA_BYTES = 1024
+_MAIN_CHAIN = "main"
 
 
 class Pipeline:
-    """The layer for one pass through the model. `watched` tells the blocks whose outputs all later ranks need."""
+    """The block hook for one pass through the model."""
 
     def __init__(
         self,
         owners: Mapping[nn.Module, int],
         group: Group,
-        forms: Forms,
-        watched: Callable[[BlockCall], bool],
+        schemas: HandoverSchemas,
+        is_watched: Callable[[BlockCall], bool],
     ) -> None:
-        self._owners, self._group, self._forms, self._watched = owners, group, forms, watched
-        self._valid: dict[
-            Hashable, range
-        ] = {}  # for each chain of blocks, the ranks that have its latest value
+        """`is_watched` tells the blocks whose outputs all later ranks need."""
+        self._owners = owners
+        self._group = group
+        self._schemas = schemas
+        self._is_watched = is_watched
+        self._holders: dict[Hashable, range] = {}
+        """For each chain of blocks, the ranks that have its latest value."""
         self._passes: Counter[nn.Module] = Counter()
-        self._sizes: tuple[Any, ...] = ()
+        self._first_shapes: tuple[torch.Size, ...] = ()
         self.sending: list[Callable[[], None]] = []
-        """To be waited for before the model call ends."""
+        """The sends under way. Each must be waited for before the model call ends."""
 
     @property
-    def finisher(self) -> int:
+    def output_stage(self) -> int:
         """A rank whose model output is right."""
-        return self._valid.get("main", range(self._group.size))[-1]
+        return self._holders_of(_MAIN_CHAIN)[-1]
 
-    def __call__(self, call: BlockCall, run: RunBlock) -> Outputs:
+    def __call__(self, call: BlockCall, run: RunBlock) -> BlockOutputs:
         if call.block not in self._owners:
             return run(call)
-        owner, me, everyone = self._owners[call.block], self._group.rank, range(self._group.size)
+        owner = self._owners[call.block]
         streams = {name: call.args[name] for name in call.stage.streams}
-        self._sizes = self._sizes or tuple(value.shape for value in streams.values())
-        self._passes[call.block] += 1  # VACE makes one pass for each of its contexts
-        chain = (
-            "main" if call.stage.role == "main" else (call.stage.blocks, self._passes[call.block])
-        )
-        if chain != "main" and owner not in self._valid.get("main", everyone):
-            raise SpecMismatch(
-                f"its {call.stage.blocks} are not spread evenly among the main blocks"
-            )
-        if owner not in (holders := self._valid.get(chain, everyone)):
-            call = call.with_args(**self._hand(call, "in", streams, holders[-1], [owner]))
-        outputs = run(call) if me == owner else call.unchanged()
-        valid = self._valid[chain] = everyone[owner : None if self._watched(call) else owner + 1]
-        return self._hand(call, "out", outputs, owner, valid[1:])
+        if not self._first_shapes:
+            self._first_shapes = tuple(stream.shape for stream in streams.values())
 
-    def aside(self, inner: AuxiliaryHook, block: nn.Module, /, *rest: Any, **kwargs: Any) -> Any:
-        """Every rank gets what the block's owner makes of it."""
+        self._passes[call.block] += 1
+        chain: Hashable = _MAIN_CHAIN
+        if call.stage.role != "main":
+            # VACE makes one pass through its side blocks for each of its contexts.
+            chain = (call.stage.blocks, self._passes[call.block])
+            if owner not in self._holders_of(_MAIN_CHAIN):
+                raise SpecMismatch(
+                    f"its {call.stage.blocks} are not spread evenly among the main blocks"
+                )
+
+        holders = self._holders_of(chain)
+        if owner not in holders:
+            call = call.with_args(**self._hand_over(call, "in", streams, holders[-1], [owner]))
+        outputs = run(call) if self._group.rank == owner else call.unchanged()
+
+        last_holder = self._group.size - 1 if self._is_watched(call) else owner
+        self._holders[chain] = range(owner, last_holder + 1)
+        return self._hand_over(call, "out", outputs, owner, range(owner + 1, last_holder + 1))
+
+    def aside(self, inner: AuxiliaryHook, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Make an auxiliary call of a block on its owner, and return the result on every rank."""
         if block not in self._owners:
-            return inner(block, *rest, **kwargs)
-        return relayed(
-            self._group, self._owners[block], True, lambda: (inner(block, *rest, **kwargs),)
-        )[0]
+            return inner(block, *args, **kwargs)
 
-    def _hand(
-        self, call: BlockCall, side: str, values: Outputs, giver: int, takers: Sequence[int]
-    ) -> Outputs:
-        """Returns the giver's values on the takers, and `values` elsewhere."""
-        group, label = self._group, (call.block, side, self._sizes, *call.totals.values(), giver)
-        if group.rank == giver and takers:
-            form = _form(dict(values))
-            # Copies, since this rank goes on at once and may change them.
-            parcels = [
-                v.clone(memory_format=torch.contiguous_format)
-                for v in values.values()
-                if v is not None
-            ]
-            for taker in takers:
-                if (label, taker) not in self._forms:
-                    self._forms[label, taker] = form
-                    self.sending.append(group.send(_written(form, group), taker))
-                if self._forms[label, taker] != form:
-                    raise SpecMismatch(
-                        f"its {type(call.block).__name__} gives tensors of changing shape or type"
-                    )
-                self.sending += [group.send(parcel, taker) for parcel in parcels]
-        if group.rank not in takers:
+        def forward() -> tuple[Any]:
+            return (inner(block, *args, **kwargs),)
+
+        (result,) = run_and_broadcast(self._group, self._owners[block], True, forward)
+        return result
+
+    def _holders_of(self, chain: Hashable) -> range:
+        return self._holders.get(chain, range(self._group.size))
+
+    def _hand_over(
+        self,
+        call: BlockCall,
+        direction: str,
+        values: BlockOutputs,
+        sender: int,
+        receivers: Sequence[int],
+    ) -> BlockOutputs:
+        """Return the sender's values on the receivers, and `values` on all other ranks."""
+        group = self._group
+        handover = (call.block, direction, self._first_shapes, *call.totals.values(), sender)
+        if group.rank == sender and receivers:
+            self._send(call.block, handover, values, receivers)
+        if group.rank not in receivers:
             return values
-        if (label, group.rank) not in self._forms:
-            self._forms[label, group.rank] = _announcement(group, giver)
+        key = (handover, group.rank)
+        if key not in self._schemas:
+            self._schemas[key] = _receive_schema(group, sender)
         return {
-            name: form and _receive(group, form, giver)
-            for name, form in self._forms[label, group.rank].items()
+            name: _receive(group, schema, sender) for name, schema in self._schemas[key].items()
         }
 
+    def _send(
+        self, block: nn.Module, handover: Hashable, values: BlockOutputs, receivers: Sequence[int]
+    ) -> None:
+        schema = _schema_of(dict(values))
+        # These are copies, since this rank goes on at once and may change the originals.
+        tensors = [
+            value.clone(memory_format=torch.contiguous_format)
+            for value in values.values()
+            if value is not None
+        ]
+        for receiver in receivers:
+            key = (handover, receiver)
+            if key not in self._schemas:
+                self._schemas[key] = schema
+                self.sending.append(self._group.send(_encode(schema, self._group.device), receiver))
+            if self._schemas[key] != schema:
+                raise SpecMismatch(
+                    f"its {type(block).__name__} gives tensors of changing shape or type"
+                )
+            self.sending += [self._group.send(tensor, receiver) for tensor in tensors]
 
-def relayed(
-    group: Group, owner: int, last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+
+def run_and_broadcast(
+    group: Group,
+    owner: int,
+    is_owners_last: bool,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """Runs a text encoder's block on the rank that has it. All get its outputs, since any layer's may be the result.
+    """Run a block on the rank that has it, and return its tuple of outputs on every rank.
 
-    A further tensor among them, T5's position bias, is read only by the next block. It leaves with a rank's `last`.
+    All ranks need a text encoder's outputs, since any layer's may be the result. A further tensor
+    among them, T5's position bias, is read only by the next block. So it is sent only from the
+    owner's last block.
     """
-
-    def received(form: Any) -> Any:
-        if isinstance(form, list):
-            return tuple(map(received, form))
-        return form and _receive(group, form, owner)
-
     if group.rank != owner:
-        return received(_announcement(group, owner))
-    first, *rest = outputs = forward(*args, **kwargs)
-    handed = [first, *(None if isinstance(value, Tensor) and not last else value for value in rest)]
-    parcels = [leaf.contiguous() for leaf in tree_leaves(handed) if leaf is not None]
-    parcels.insert(0, _written(_form(handed), group))
-    for wait in [
-        group.send(parcel, peer)
-        for parcel in parcels
-        for peer in range(group.size)
-        if peer != owner
-    ]:
+        return _receive(group, _receive_schema(group, owner), owner)
+    outputs = forward(*args, **kwargs)
+    first, *rest = outputs
+    if not is_owners_last:
+        rest = [None if isinstance(value, Tensor) else value for value in rest]
+    sent_values = [first, *rest]
+    tensors = [leaf.contiguous() for leaf in tree_leaves(sent_values) if leaf is not None]
+    messages = [_encode(_schema_of(sent_values), group.device), *tensors]
+    peers = [peer for peer in range(group.size) if peer != owner]
+    waits = [group.send(message, peer) for message in messages for peer in peers]
+    for wait in waits:
         wait()
     return outputs
 
 
-def _form(values: Any) -> Any:
-    return tree_map_only(
-        Tensor, lambda one: {"shape": [*one.shape], "dtype": str(one.dtype)[6:]}, values
-    )
+def _schema_of(values: Any) -> Schema:
+    def describe(tensor: Tensor) -> dict[str, Any]:
+        return {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
+
+    return tree_map_only(Tensor, describe, values)
 
 
-def _receive(group: Group, form: Mapping[str, Any], giver: int) -> Tensor:
-    return group.receive(form["shape"], getattr(torch, form["dtype"]), giver)
+def _encode(schema: Schema, device: torch.device) -> Tensor:
+    """Return a schema as a message of the fixed length that receivers expect."""
+    text = bytearray(json.dumps(schema).ljust(_SCHEMA_BYTES), "ascii")
+    return torch.frombuffer(text, dtype=torch.uint8).to(device)
 
 
-def _written(form: Any, group: Group) -> Tensor:
-    text = bytearray(json.dumps(form).ljust(_ANNOUNCEMENT), "ascii")
-    return torch.frombuffer(text, dtype=torch.uint8).to(group.device)
+def _receive_schema(group: Group, sender: int) -> Schema:
+    message = group.receive((_SCHEMA_BYTES,), torch.uint8, sender)
+    return json.loads(bytes(message.tolist()))
 
 
-def _announcement(group: Group, giver: int) -> Any:
-    return json.loads(bytes(group.receive((_ANNOUNCEMENT,), torch.uint8, giver).tolist()))
+def _receive(group: Group, schema: Schema, sender: int) -> Any:
+    """Receive what a schema describes: a tensor, a tuple for a list, or nothing for None."""
+    if isinstance(schema, list):
+        return tuple(_receive(group, item, sender) for item in schema)
+    if not schema:
+        return schema
+    return group.receive(schema["shape"], getattr(torch, schema["dtype"]), sender)

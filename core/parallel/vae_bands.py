@@ -1,4 +1,7 @@
-"""Runs a convolutional encoder or decoder on one band of rows a rank, with the result for the whole picture."""
+"""Runs a convolutional encoder or decoder on one band of the picture's rows on each rank.
+
+The result is that of the whole picture. Tensors are `[batch, channels, ..., rows, columns]`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,155 +16,202 @@ from ..comm.group import Group
 
 MIN_ROWS = 2
 ROW_AXIS = -2
-_SMALL = 4  # times the weights: copying such a band costs less than a second pass over them
-_PADDING_AT = {
-    torch.conv2d: 4,
-    torch.conv3d: 4,
-    torch.cudnn_convolution: 2,
-}  # its place among the arguments
+_TOP = 0
+_BOTTOM = -1
+"""The indices of a band's edge rows."""
+_SMALL_BAND = 4
+"""Copying a band of less than so many times the weights costs less than a second pass over them."""
+_PADDING_POSITION = {torch.conv2d: 4, torch.conv3d: 4, torch.cudnn_convolution: 2}
+"""Where the padding is among each convolution's arguments."""
+
+_Halos = dict[int, Tensor]
+"""The neighbours' rows that touch this band's `_TOP` and `_BOTTOM`, where it has neighbours."""
 
 
-class Bands(TorchFunctionMode):
-    """While active, convolutions see their neighbours' edge rows and group norms see the whole picture's statistics.
+class RowBandMode(TorchFunctionMode):
+    """Lets convolutions see the neighbours' edge rows, and group norms the whole picture.
 
-    It works on torch's functions, below the modules, so a video decoder's time cache and the host's weight casting
-    stay as they are. Padding may add one row at most to each side. Each rank draws the whole picture's noise, so
-    their generators must be in the same state.
+    It works on torch's functions, below the modules, so a video decoder's time cache and the host's
+    weight casting stay as they are. Padding may add one row at most to each side. Each rank draws
+    the whole picture's noise, so their generators must be in the same state.
     """
 
     def __init__(self, group: Group, counts: Sequence[int], attends: bool = False) -> None:
         """Rank `i` has `counts[i]` of the latent's rows, at least `MIN_ROWS`.
 
-        With `attends`, torch's attention sees all rows. Otherwise the caller sees to that, with `gather`.
+        With `attends`, torch's attention sees all rows. Otherwise the caller must `gather` them.
         """
         super().__init__()
-        self._group, self._counts, self._attends = group, counts, attends
+        self._group = group
+        self._counts = counts
+        self._attends = attends
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.group_norm:
             return self._group_norm(*args, **kwargs)
-        if func in _PADDING_AT and args[_PADDING_AT[func]][ROW_AXIS]:
+        if func in _PADDING_POSITION and args[_PADDING_POSITION[func]][ROW_AXIS]:
             return self._convolve(func, args, kwargs)
-        if func is F.pad and any(args[1][2:4]):
-            wraps = "circular" in (*args[2:3], kwargs.get("mode"))
-            top, bottom = args[1][2:4]
-            return self._pad(func(*args, **kwargs), top, bottom, wraps)
+        if func is F.pad:
+            row_padding = args[1][2:4]  # after that of the left and the right
+            if any(row_padding):
+                is_circular = "circular" in (*args[2:3], kwargs.get("mode"))
+                top, bottom = row_padding
+                return self._fill_padding(func(*args, **kwargs), top, bottom, is_circular)
         if func is F.scaled_dot_product_attention and self._attends:
             return self._attend(*args, **kwargs)
         if func is torch.randn_like:
-            return self._noise(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+            band = args[0]
+            return self._draw_noise(band.shape, dtype=band.dtype, device=band.device)
         if func is torch.randn:
-            return self._noise(*args, **kwargs)
+            return self._draw_noise(*args, **kwargs)
         return func(*args, **kwargs)
 
     def gather(self, band: Tensor) -> Tensor:
-        """The whole picture, for attention's keys and values."""
-        return self._group.gather(band, self._heights(band.shape), ROW_AXIS)
+        """Return the whole picture, as attention needs it for its keys and values."""
+        return self._group.gather(band, self._heights(band.shape[ROW_AXIS]), ROW_AXIS)
+
+    def _heights(self, local_height: int) -> list[int]:
+        """Return the height of each rank's band, at the scale at which this rank's is as given."""
+        local_count = self._counts[self._group.rank]
+        return [count * local_height // local_count for count in self._counts]
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
-        """Tokens are on the rows' axis. A mask must be causal by frame, which the first query shows."""
+        """Attend to all ranks' tokens, which are on `ROW_AXIS`. A mask must be causal by frame."""
         if attn_mask is not None:
-            area = int(attn_mask[0, 0, 0].isfinite().sum())
-            by_frame, areas = attn_mask[..., ::area], self._heights((area, 1))
-            attn_mask = torch.cat([by_frame.repeat_interleave(count, -1) for count in areas], -1)
+            # The first query sees the first frame, and nothing else.
+            tokens_per_frame = int(attn_mask[0, 0, 0].isfinite().sum())
+            by_frame = attn_mask[..., ::tokens_per_frame]  # [batch, heads, queries, frames]
+            counts = self._heights(tokens_per_frame)
+            attn_mask = torch.cat([by_frame.repeat_interleave(count, -1) for count in counts], -1)
         keys, values = self.gather(torch.stack([key, value])).contiguous()
-        return F.scaled_dot_product_attention(query, keys, values, attn_mask, **rest)
+        return F.scaled_dot_product_attention(query, keys, values, attn_mask, **options)
 
-    def _heights(self, shape: Sequence[int]) -> list[int]:
-        return [count * shape[ROW_AXIS] // self._counts[self._group.rank] for count in self._counts]
+    def _draw_noise(self, shape: Sequence[int], **options: Any) -> Tensor:
+        """Draw the whole picture's noise, and return this rank's band of it."""
+        heights = self._heights(shape[ROW_AXIS])
+        noise = torch.randn(*shape[:ROW_AXIS], sum(heights), shape[-1], **options)
+        first_row = sum(heights[: self._group.rank])
+        return noise.narrow(ROW_AXIS, first_row, shape[ROW_AXIS])
 
-    def _noise(self, shape: Sequence[int], **options: Any) -> Tensor:
-        heights = self._heights(shape)
-        whole = torch.randn(*shape[:ROW_AXIS], sum(heights), shape[-1], **options)
-        return whole.narrow(ROW_AXIS, sum(heights[: self._group.rank]), shape[ROW_AXIS])
+    def _start_halo_exchange(self, band: Tensor) -> Callable[[], _Halos]:
+        """Start to trade edge rows with the neighbours, and return a function to wait with."""
+        group = self._group
+        edge_towards = {}
+        if group.rank > 0:
+            edge_towards[group.rank - 1] = _TOP
+        if group.rank + 1 < group.size:
+            edge_towards[group.rank + 1] = _BOTTOM
+        edges = list(edge_towards.values())
+        rows = torch.stack([band.narrow(ROW_AXIS, edge, 1) for edge in edges]).contiguous()
+        sizes = [rows[0].numel() if peer in edge_towards else 0 for peer in range(group.size)]
+        wait = group.exchange(rows.view(-1), sizes, sizes)
 
-    def _halos(self, band: Tensor) -> Callable[[], dict[int, Tensor]]:
-        """Starts to trade edge rows. The result has the row above the band at 0, and the one below at -1."""
-        rank = self._group.rank
-        edges = {
-            peer: row
-            for peer, row in ((rank - 1, 0), (rank + 1, -1))
-            if 0 <= peer < self._group.size
-        }
-        sent = torch.stack([band.narrow(ROW_AXIS, row, 1) for row in edges.values()]).contiguous()
-        sizes = [sent[0].numel() * (peer in edges) for peer in range(self._group.size)]
-        arrival = self._group.exchange(sent.view(-1), sizes, sizes)
-        return lambda: dict(zip(edges.values(), arrival().view(sent.shape), strict=True))
+        def wait_for_halos() -> _Halos:
+            return dict(zip(edges, wait().view(rows.shape), strict=True))
 
-    def _halos_in_a_circle(self, band: Tensor) -> dict[int, Tensor]:
-        """Return the rows above and below the band, where the picture's last row lies above its first."""
-        rank, size = self._group.rank, self._group.size
-        own_edges = torch.cat([band[..., :1, :], band[..., -1:, :]], ROW_AXIS)
-        edges = self._group.gather(own_edges, [2] * size, ROW_AXIS).split(1, ROW_AXIS)
-        return {0: edges[2 * rank - 1], -1: edges[2 * (rank + 1) % len(edges)]}
+        return wait_for_halos
 
-    def _pad(self, padded: Tensor, top: int, bottom: int, wraps: bool) -> Tensor:
-        """Between bands, the neighbours' rows replace the padding."""
-        if {top, bottom} - {0, 1}:
+    def _circular_halos(self, band: Tensor) -> _Halos:
+        """Return the halos of a picture whose last row lies above its first."""
+        group = self._group
+        local_edges = torch.cat([band[..., :1, :], band[..., -1:, :]], ROW_AXIS)
+        # Rank i's top row is at 2 * i, and its bottom row at 2 * i + 1.
+        edges = group.gather(local_edges, [2] * group.size, ROW_AXIS).split(1, ROW_AXIS)
+        return {_TOP: edges[2 * group.rank - 1], _BOTTOM: edges[2 * (group.rank + 1) % len(edges)]}
+
+    def _fill_padding(self, padded: Tensor, top: int, bottom: int, is_circular: bool) -> Tensor:
+        """Replace the padding between bands by the neighbours' rows, in place."""
+        if top not in (0, 1) or bottom not in (0, 1):
             raise SpecMismatch(f"row bands can't be padded by {top} and {bottom}")
         band = padded[..., top : padded.shape[ROW_AXIS] - bottom, :]
-        halos = self._halos_in_a_circle(band) if wraps else self._halos(band)()
-        for row, halo in halos.items():
-            if (top, bottom)[row]:
-                padded.narrow(ROW_AXIS, row, 1).copy_(halo)
+        if is_circular:
+            halos = self._circular_halos(band)
+        else:
+            wait_for_halos = self._start_halo_exchange(band)
+            halos = wait_for_halos()
+        padding_at = {_TOP: top, _BOTTOM: bottom}
+        for edge, halo in halos.items():
+            if padding_at[edge]:
+                padded.narrow(ROW_AXIS, edge, 1).copy_(halo)
         return padded
 
-    def _convolve(self, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
-        """Convolves a large band, with no copy of it, while the edge rows travel, and then redoes its outer rows."""
-        band, at = args[0], _PADDING_AT[func]
-        padding = list(args[at])
-        if args[1].shape[ROW_AXIS] != 3 or padding[ROW_AXIS] != 1:
+    def _convolve(
+        self, convolve: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Tensor:
+        """Run a convolution that is three rows high and padded by one, using the halos."""
+        band, weight = args[:2]
+        position = _PADDING_POSITION[convolve]
+        padding = list(args[position])
+        if weight.shape[ROW_AXIS] != 3 or padding[ROW_AXIS] != 1:
             raise SpecMismatch(
-                f"row bands can't split a {tuple(args[1].shape[2:])} convolution padded by {padding}"
+                f"row bands can't split a {tuple(weight.shape[2:])} convolution padded by {padding}"
             )
-        halos, padding[ROW_AXIS] = self._halos(band), 0
+        wait_for_halos = self._start_halo_exchange(band)
+        padding[ROW_AXIS] = 0
+        unpadded_args = (*args[1:position], padding, *args[position + 1 :])
 
-        def unpadded(*rows: Tensor) -> Tensor:
-            return func(torch.cat(rows, ROW_AXIS), *args[1:at], padding, *args[at + 1 :], **kwargs)
+        def convolve_unpadded(*rows: Tensor) -> Tensor:
+            return convolve(torch.cat(rows, ROW_AXIS), *unpadded_args, **kwargs)
 
-        if band.numel() < _SMALL * args[1].numel():
-            edges = {
-                row: torch.zeros_like(band[..., :1, :]) for row in (0, -1)
-            }  # laid out as the band is
-            for row, halo in halos().items():
-                edges[row].copy_(halo)
-            return unpadded(edges[0], band, edges[-1])
-        output = func(*args, **kwargs)
-        for row, halo in halos().items():
-            if (
-                row and output.shape[ROW_AXIS] < band.shape[ROW_AXIS]
-            ):  # a stride of 2 never reaches the row below
-                continue
-            strip = (halo, band[..., :2, :]) if row == 0 else (band[..., -2:, :], halo)
-            output.narrow(ROW_AXIS, row, 1).copy_(unpadded(*strip))
+        if band.numel() < _SMALL_BAND * weight.numel():
+            # The halos are copied into rows that have the band's memory layout.
+            borders = {edge: torch.zeros_like(band[..., :1, :]) for edge in (_TOP, _BOTTOM)}
+            for edge, halo in wait_for_halos().items():
+                borders[edge].copy_(halo)
+            return convolve_unpadded(borders[_TOP], band, borders[_BOTTOM])
+
+        # Convolve a large band without a copy while the halos travel. Then redo its edges.
+        output = convolve(*args, **kwargs)
+        is_strided = output.shape[ROW_AXIS] < band.shape[ROW_AXIS]
+        for edge, halo in wait_for_halos().items():
+            if edge == _TOP:
+                output.narrow(ROW_AXIS, edge, 1).copy_(convolve_unpadded(halo, band[..., :2, :]))
+            elif not is_strided:  # a stride of 2 never reaches the row below
+                output.narrow(ROW_AXIS, edge, 1).copy_(convolve_unpadded(band[..., -2:, :], halo))
         return output
 
     def _group_norm(
         self, band: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
-        """By batch norm's kernels, which are quick in either memory layout."""
+        """Normalise a band by the whole picture's statistics.
+
+        This uses batch norm's kernels, which are quick in either memory layout. To them, each
+        channel of each sample is a channel of one sample.
+        """
         batch, channels = band.shape[:2]
-        flat = band if batch == 1 else band.reshape(1, batch * channels, *band.shape[2:])
-        running = torch.zeros(
-            2, batch * channels, device=band.device
-        )  # in fp32, and so the results are too
-        mean, variance = (
-            one.double() for one in torch.batch_norm_update_stats(flat, running[0], running[1], 0)
-        )
-        moments = torch.stack([mean, variance + mean.square()]).view(2, batch * groups, -1).mean(-1)
-        mean, square = self._group.sum(moments * self._counts[self._group.rank] / sum(self._counts))
-        mean, variance = torch.stack([mean, (square - mean.square()).clamp(min=0)]).float()[
-            ..., None
-        ]
-        mean, variance = (
-            value.expand(-1, channels // groups).flatten().contiguous()
-            for value in (mean, variance)
-        )
-        weight, bias = (
-            None if value is None else value.float().repeat(batch) for value in (weight, bias)
-        )
-        normed = F.batch_norm(flat, mean, variance, weight, bias, eps=eps)
-        return normed if batch == 1 else normed.view(band.shape)
+        merged = band if batch == 1 else band.reshape(1, batch * channels, *band.shape[2:])
+        mean, variance = self._group_statistics(merged, batch * groups)
+        channels_per_group = channels // groups
+        mean = mean[:, None].expand(-1, channels_per_group).flatten().contiguous()
+        variance = variance[:, None].expand(-1, channels_per_group).flatten().contiguous()
+        if weight is not None:
+            weight = weight.float().repeat(batch)
+        if bias is not None:
+            bias = bias.float().repeat(batch)
+        output = F.batch_norm(merged, mean, variance, weight, bias, eps=eps)
+        return output if batch == 1 else output.view(band.shape)
+
+    def _group_statistics(self, band: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance of each group of channels, over all ranks' bands.
+
+        `band` is `[1, channels, ...]`, and the results are `[groups]`.
+        """
+        # The running statistics are unused. Since they are in fp32, the results are too.
+        running_mean, running_variance = torch.zeros(2, band.shape[1], device=band.device)
+        mean, variance = torch.batch_norm_update_stats(band, running_mean, running_variance, 0)
+        mean = mean.double()
+        mean_square = variance.double() + mean.square()  # [channels]
+
+        moments = torch.stack([mean, mean_square]).view(2, groups, -1).mean(-1)  # [2, groups]
+        weighted_moments = moments * self._counts[self._group.rank] / sum(self._counts)
+        mean, mean_square = self._group.sum(weighted_moments)
+        variance = (mean_square - mean.square()).clamp(min=0)
+        return mean.float(), variance.float()

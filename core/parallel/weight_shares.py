@@ -1,120 +1,153 @@
-"""The part of a model that one rank keeps under `pipeline` and `tensor`."""
+"""The part of a model's weights that one rank keeps under pipeline and tensor parallelism."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..base.shards import Span, before, cut
+from ..base.shards import Span, count_before, cut
+from ..base.torch_private import BUFFERS, PARAMETERS, SUBMODULES
 from ..comm.layout import Layout
 from ..models.layers import size_of
 from ..models.spec import ModelSpec
-from .pipeline import balanced, divided, places
-from .tensor import Cut, Slices, slice_block
+from .partition import assign_blocks, balance_shares, block_positions
+from .tensor_slices import INPUT_AXIS, LayerCut, TensorSlices, slice_block
+
+CutWeight = Callable[[Any, int, Sequence[Span]], Tensor]
+"""Returns some spans of a weight, which may be quantised, given the weight and the axis."""
 
 
 @dataclass(frozen=True)
-class Share:
+class WeightShare:
+    """Which blocks one rank keeps, and which slices of their layers."""
+
     owners: Mapping[str, int]
-    """The pipeline stage of each block, by path."""
+    """The pipeline stage of each block, by path. It is empty without a pipeline."""
     stage: int
-    slices: Slices
+    """This rank's pipeline stage."""
+    slices: TensorSlices
     first: bool
-    """Whether it has the biases that are added only once."""
+    """Whether it is the first tensor-parallel rank, which has the biases that are added once."""
     size: float = field(compare=False)
-    """In bytes."""
+    """The bytes of all weights that the rank keeps."""
 
     @property
     def foreign(self) -> tuple[str, ...]:
+        """The paths of the blocks that belong to other stages."""
         return tuple(path for path, owner in self.owners.items() if owner != self.stage)
 
 
-def shared_out(
-    model: nn.Module, total: float, spec: ModelSpec, model_group: Layout, rooms: Sequence[float]
-) -> list[Share]:
-    """For each rank of a team, given the bytes of all weights and those that each rank has room for."""
-    holders, indices = model_group.size("pipeline", "tensor"), places(spec, model)
-    sizes = {path: size_of(model.get_submodule(path)) for path in indices}
-    rooms = [max(room - (total - sum(sizes.values())), 1) for room in rooms]
+def compute_weight_shares(
+    model: nn.Module, total: float, spec: ModelSpec, layout: Layout, free_memory: Sequence[float]
+) -> list[WeightShare]:
+    """Return the share of each rank in a model group with this layout.
 
-    def weights(axis: str) -> tuple[float, ...]:
-        across = holders / model_group.size(axis)
-        return balanced(
-            sum(sizes.values()) / across, model_group.weights(axis), model_group.least(rooms, axis)
-        )
+    `total` is the bytes of all weights, and `free_memory` the bytes that each rank has room for.
+    """
+    holders = layout.size("pipeline", "tensor")
+    positions = block_positions(spec, model)
+    block_sizes = {path: size_of(model.get_submodule(path)) for path in positions}
+    block_bytes = sum(block_sizes.values())
+    # Every rank keeps all weights outside the blocks.
+    memory_for_blocks = [max(memory - (total - block_bytes), 1) for memory in free_memory]
+
+    def fractions_along(axis: str) -> tuple[float, ...]:
+        holders_across = holders / layout.size(axis)
+        least_memory = layout.least(memory_for_blocks, axis)
+        return balance_shares(block_bytes / holders_across, layout.weights(axis), least_memory)
 
     owners: dict[str, int] = {}
-    if model_group.pipeline > 1:
-        costs = [0.0] * len(spec.blocks(model))
-        # Blocks take about the same time whatever their size, and with bands the slowest stage sets the pace.
-        by_time = model_group.bands > 1 and max(sizes.values()) * len(sizes) / holders < min(rooms)
-        for path, index in indices.items():
-            costs[index] += 1 if by_time else sizes[path]
-        stages = divided(costs, weights("pipeline"))
-        owners = {path: stages[index] for path, index in indices.items()}
-
-    def share(stage_index: int, index: int) -> Share:
-        slices, size = (
-            Slices(),
-            total - sum(sizes[path] for path, owner in owners.items() if owner != stage_index),
+    if layout.pipeline > 1:
+        # Blocks take about the same time whatever their size, and with bands the slowest stage sets
+        # the pace. So blocks are then counted, provided that any even share of them fits.
+        balances_time = layout.bands > 1 and (
+            max(block_sizes.values()) * len(block_sizes) / holders < min(memory_for_blocks)
         )
-        for stage in spec.stages if model_group.tensor > 1 else ():
-            for path, block in model.get_submodule(stage.blocks).named_children():
-                if owners.get(path := f"{stage.blocks}.{path}", stage_index) == stage_index:
-                    slice_block(slices, stage, path, block, across_heads, index)
-        for path, one in slices.cuts.items():
-            size -= size_of(model.get_submodule(path)) * (
-                1 - before(one.width, one.pieces) / one.width
-            )
-        return Share(owners, stage_index, slices, index == 0, size)
+        costs = [0.0] * len(spec.blocks(model))
+        for path, position in positions.items():
+            costs[position] += 1 if balances_time else block_sizes[path]
+        stage_at = assign_blocks(costs, fractions_along("pipeline"))
+        owners = {path: stage_at[position] for path, position in positions.items()}
+    tensor_fractions = fractions_along("tensor")
 
-    across_heads = weights("tensor")
-    keys = [
-        (model_group.index(place, "pipeline"), model_group.index(place, "tensor"))
-        for place in range(model_group.size())
+    def make_share(stage: int, tensor_rank: int) -> WeightShare:
+        foreign = {path for path, owner in owners.items() if owner != stage}
+        slices = TensorSlices()
+        if layout.tensor > 1:
+            slices = _slice_blocks(model, spec, foreign, tensor_fractions, tensor_rank)
+        size = total - sum(block_sizes[path] for path in foreign)
+        for path, layer_cut in slices.cuts.items():
+            kept_fraction = count_before(layer_cut.width, layer_cut.pieces) / layer_cut.width
+            size -= size_of(model.get_submodule(path)) * (1 - kept_fraction)
+        return WeightShare(owners, stage, slices, first=tensor_rank == 0, size=size)
+
+    coordinates = [
+        (layout.index(rank, "pipeline"), layout.index(rank, "tensor"))
+        for rank in range(layout.size())
     ]
-    found = {key: share(*key) for key in set(keys)}
-    return [found[key] for key in keys]
+    share_at = {coordinate: make_share(*coordinate) for coordinate in set(coordinates)}
+    return [share_at[coordinate] for coordinate in coordinates]
 
 
-def _plain_cut(weight: Any, axis: int, pieces: Sequence[Span]) -> Any:
+def _slice_blocks(
+    model: nn.Module, spec: ModelSpec, foreign: set[str], fractions: tuple[float, ...], rank: int
+) -> TensorSlices:
+    """Return one tensor-parallel rank's slices of all blocks but the `foreign` ones."""
+    slices = TensorSlices()
+    for stage in spec.stages:
+        for name, block in model.get_submodule(stage.blocks).named_children():
+            path = f"{stage.blocks}.{name}"
+            if path not in foreign:
+                slice_block(slices, stage, path, block, fractions, rank)
+    return slices
+
+
+def _cut_plain_weight(weight: Tensor, axis: int, pieces: Sequence[Span]) -> Tensor:
     return cut(weight.detach(), axis, pieces).contiguous()
 
 
 def cut_layer(
-    layer: Any, one: Cut, first: bool, cut_weight: Callable[..., Any] = _plain_cut
+    layer: Any, layer_cut: LayerCut, first: bool, cut_weight: CutWeight = _cut_plain_weight
 ) -> None:
-    """A weight that a rank has kept from an earlier model is cut already."""
-    if layer.weight.shape[one.axis] == one.width:
-        layer.weight = nn.Parameter(
-            cut_weight(layer.weight, one.axis, one.pieces), requires_grad=False
-        )
-    if getattr(layer, "bias", None) is not None and (
-        not first if one.axis else len(layer.bias) == one.width
-    ):
-        layer.bias = (
-            None
-            if one.axis
-            else nn.Parameter(cut_weight(layer.bias, 0, one.pieces), requires_grad=False)
-        )
-    if one.then == "norm":
+    """Cut a linear layer or a norm down to its slice, in place.
+
+    A weight that the rank has kept from an earlier model is cut already, and stays as it is.
+    """
+
+    def cut_parameter(parameter: Tensor, axis: int) -> nn.Parameter:
+        return nn.Parameter(cut_weight(parameter, axis, layer_cut.pieces), requires_grad=False)
+
+    if layer.weight.shape[layer_cut.axis] == layer_cut.width:
+        layer.weight = cut_parameter(layer.weight, layer_cut.axis)
+    if getattr(layer, "bias", None) is not None:
+        if layer_cut.axis == INPUT_AXIS:
+            if not first:  # the ranks' outputs are added up
+                layer.bias = None
+        elif len(layer.bias) == layer_cut.width:
+            layer.bias = cut_parameter(layer.bias, 0)
+    if layer_cut.then == "norm":
         layer.normalized_shape = tuple(layer.weight.shape)
     else:
         layer.out_features, layer.in_features = layer.weight.shape
 
 
-def keep_only(
-    model: nn.Module, share: Share, cut_weights: Callable[[Any, Cut, bool], None]
+def keep_only_share(
+    model: nn.Module, share: WeightShare, cut_weights: Callable[[Any, LayerCut, bool], None]
 ) -> None:
-    """For good. Another stage's block keeps its attributes, but nothing finds weights in it."""
+    """Reduce a model to one rank's share, for good. `cut_weights` is the host's `cut_layer`."""
     for path in share.foreign:
-        state = vars(model.get_submodule(path))
-        for name in ("_modules", "_parameters", "_buffers"):
-            state |= state[name]
-            state[name] = {}
+        _unregister_weights(model.get_submodule(path))
     for path, size in share.slices.sizes.items():
-        owner, _, name = path.rpartition(".")
-        setattr(model.get_submodule(owner), name, size)
-    for path, one in share.slices.cuts.items():
-        cut_weights(model.get_submodule(path), one, share.first)
+        module_path, _, name = path.rpartition(".")
+        setattr(model.get_submodule(module_path), name, size)
+    for path, layer_cut in share.slices.cuts.items():
+        cut_weights(model.get_submodule(path), layer_cut, share.first)
+
+
+def _unregister_weights(block: nn.Module) -> None:
+    """Turn a block's submodules and weights into plain attributes, so that no walk finds them."""
+    attributes = vars(block)
+    for registry in (SUBMODULES, PARAMETERS, BUFFERS):
+        attributes.update(attributes[registry])
+        attributes[registry] = {}

@@ -1,1 +1,1 @@
-"""Code and state that are not the host's own, and how ranks come to have them."""
+"""Finds other packs' code in a model, and reads, watches and restores the state that it keeps."""

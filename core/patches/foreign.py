@@ -1,4 +1,8 @@
-"""Tells other packs' and the user's code from the host's and its libraries'."""
+"""Tells other packs' and the user's code from the host's, and finds it in a model.
+
+*Stock* code is the host's, its libraries', Python's or ours. All other code is *foreign*. Foreign
+code is *local* unless it is an installed library's, and then its globals count as a patch's state.
+"""
 
 import hashlib
 import sys
@@ -7,305 +11,354 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..models.block_hooks import beneath
+from ..base import torch_private
+from ..base.quantization import is_paged
+from ..models.block_hooks import unwrap
 
 PACKAGE = __name__.removesuffix(".core.patches.foreign")
-HOOKS = "_forward_pre_hooks", "_forward_hooks"
+HOOK_DICTS = torch_private.FORWARD_PRE_HOOKS, torch_private.FORWARD_HOOKS
+"""The keys of `vars(module)` under which its hooks are kept."""
 TRUSTED = "blockstride_kernel"
-_KERNELS = ".attention_override_sage", ".attention_override_flash"  # KJNodes'
-_HOSTS = {"torch", "comfy", "diffusers", "transformers", "peft", "accelerate", "einops", "numpy"}
-_HOSTS |= {
-    "server",
+"""The attribute by which an author declares code to be what `is_trusted` describes."""
+
+_KJNODES_KERNELS = ".attention_override_sage", ".attention_override_flash"
+_LIBRARIES = {
+    "torch",
+    "diffusers",
+    "transformers",
+    "kernels",
+    "peft",
+    "accelerate",
+    "einops",
+    "numpy",
+}
+_COMFYUI_PACKAGES = {
+    "app",
+    "comfy",
+    "comfy_execution",
     "execution",
-    "nodes",
     "folder_paths",
     "latent_preview",
-    "app",
-    "comfy_execution",
+    "nodes",
+    "server",
 }
+_STOCK_PACKAGES = _LIBRARIES | _COMFYUI_PACKAGES | sys.stdlib_module_names
+_MODEL_PACKAGES = "comfy.ldm.", "diffusers.models."
+
+
+# Whose code it is
 
 
 def code_of(value: Any) -> Any:
-    """The function or the class that a call of it runs."""
+    """Return the function that a call of `value` runs, or else its class. A class gives itself."""
     while isinstance(value, partial | MethodType | staticmethod | classmethod):
         value = value.func if isinstance(value, partial) else value.__func__
     return value if isinstance(value, FunctionType | type) else type(value)
 
 
-def home(value: Any) -> str:
-    """The module that its code was written in, which `functools.wraps` hides."""
+def name_of(value: object) -> str:
+    """Return the qualified name of the function or the class behind `value`."""
+    return str(code_of(value).__qualname__)
+
+
+def defining_module(value: object) -> str:
+    """Return the name of the module that its code was written in, past any stock decorators."""
     code = code_of(value)
     while (
         isinstance(code, FunctionType)
         and "__wrapped__" in vars(code)
-        and _is_stock(_own_home(code))
+        and _is_stock_module(_module_of(code))
     ):
         code = code_of(vars(code)["__wrapped__"])
-    return _own_home(code)
+    return _module_of(code)
 
 
-def _own_home(code: Any) -> str:
-    return str(
-        code.__globals__.get("__name__", "") if isinstance(code, FunctionType) else code.__module__
-    )
+def _module_of(code: FunctionType | type) -> str:
+    """Return the name of its module. `functools.wraps` falsifies a function's `__module__`."""
+    if isinstance(code, FunctionType):
+        return str(code.__globals__.get("__name__", ""))
+    return str(code.__module__)
 
 
-def _is_stock(module: str) -> bool:
-    top = module.partition(".")[0]
-    return top in _HOSTS or top in sys.stdlib_module_names or module.startswith(f"{PACKAGE}.")
+def _package_of(value: object) -> str:
+    return defining_module(value).partition(".")[0]
 
 
-def is_foreign(value: Any) -> bool:
-    return not _is_stock(home(value))
+def _is_stock_module(name: str) -> bool:
+    return name.partition(".")[0] in _STOCK_PACKAGES or name.startswith(f"{PACKAGE}.")
 
 
-def is_local(value: Any) -> bool:
-    """Whether it is foreign and no installed library's, so that its globals are a patch's state."""
-    return _is_local(_own_home(code_of(value)))
+def _is_local_module(name: str) -> bool:
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not (_is_stock_module(name) or "site-packages" in path or "dist-packages" in path)
 
 
-def is_local_file(value: Any) -> bool:
+def is_foreign(value: object) -> bool:
+    """Return whether its code is another pack's or the user's."""
+    return not _is_stock_module(defining_module(value))
+
+
+def is_foreign_frame(frame: FrameType) -> bool:
+    """Return whether foreign code runs in this frame."""
+    return not _is_stock_module(frame.f_globals.get("__name__", ""))
+
+
+def is_local(value: object) -> bool:
+    """Return whether its code is foreign and no installed library's."""
+    return _is_local_module(_module_of(code_of(value)))
+
+
+def is_local_file(value: object) -> bool:
     """Return whether it is a Python module whose variables are a patch's state."""
-    return type(value) is ModuleType and _is_local(value.__name__)
+    return type(value) is ModuleType and _is_local_module(value.__name__)
 
 
-def _is_local(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return not (_is_stock(module) or "site-packages" in file or "dist-packages" in file)
+def is_ours(hook: object) -> bool:
+    """Return whether a hook is ours, or one that a library adds for its own bookkeeping."""
+    return defining_module(hook).startswith((f"{PACKAGE}.", "transformers.", "accelerate."))
 
 
-def is_comfyuis_node(value: Any) -> bool:
-    """Return whether its code is that of one of ComfyUI's own nodes, whose files are loaded as a pack's are."""
-    return Path(home(value)).parent.name == "comfy_extras" or home(value).startswith(
-        "comfy_extras."
-    )
+def is_trusted(value: object) -> bool:
+    """Return whether it is known or declared to treat each sample, head and query by itself.
+
+    An attention kernel does that.
+    """
+    is_declared = getattr(value, TRUSTED, False) or getattr(code_of(value), TRUSTED, False)
+    return bool(is_declared) or name_of(value).endswith(_KJNODES_KERNELS)
 
 
-def is_undeclared(value: Any) -> bool:
-    """Return whether it is another pack's or the user's code, about which its author has promised nothing."""
-    return is_foreign(value) and not is_trusted(value) and not is_comfyuis_node(value)
+def _is_comfyui_node(value: object) -> bool:
+    """Return whether its code is a stock node's. ComfyUI loads those by path, as it does a pack."""
+    module = defining_module(value)
+    return Path(module).parent.name == "comfy_extras" or module.startswith("comfy_extras.")
 
 
-def is_calling(frame: FrameType) -> bool:
-    """Whether foreign code runs in it."""
-    return not _is_stock(frame.f_globals.get("__name__", ""))
+def is_undeclared(value: object) -> bool:
+    """Return whether it is foreign code about which its author has promised nothing."""
+    return is_foreign(value) and not is_trusted(value) and not _is_comfyui_node(value)
 
 
-def is_trusted(value: Any) -> bool:
-    """Whether it is known or declared to treat each sample, head and query by itself, as an attention kernel does."""
-    return bool(
-        getattr(value, TRUSTED, False) or getattr(code_of(value), TRUSTED, False)
-    ) or name_of(value).endswith(_KERNELS)
+# How code gets to a rank, and how it is recognised
 
 
-def rewrapped(value: Any) -> tuple[Callable[..., Any], tuple[Any]] | None:
-    """What a compiler has made of a function belongs to one process. This gives the call that makes it again."""
-    if isinstance(value, FunctionType) and (inner := vars(value).get("_torchdynamo_orig_callable")):
-        return torch.compiler.disable if vars(value).get(
-            "_torchdynamo_disable"
-        ) else torch.compile, (inner,)
+def is_importable(code: Any) -> bool:
+    """Return whether a function or a class travels by its name, so that a rank uses its own."""
+    module = code.__module__ or "__main__"
+    resolved: object = sys.modules.get(code.__module__)
+    for name in code.__qualname__.split("."):
+        resolved = getattr(resolved, name, None)
+    if resolved is not code or module == "__main__":
+        return False
+    is_named_by_path = "/" in module or "\\" in module
+    has_borrowed_name = is_local(code) and defining_module(code) != module
+    return not (is_named_by_path or has_borrowed_name)
+
+
+def recompile_recipe(value: Any) -> tuple[Callable[..., Any], tuple[Any]] | None:
+    """Return the call that makes a compiled function again, in the form of `__reduce__`.
+
+    What a compiler has made of a function belongs to one process. Anything else gives None.
+    """
+    if isinstance(value, FunctionType):
+        original = vars(value).get(torch_private.DYNAMO_ORIGINAL)
+        if original and vars(value).get(torch_private.DYNAMO_DISABLED):
+            return torch.compiler.disable, (original,)
+        if original:
+            return torch.compile, (original,)
     if type(value).__module__ == "triton.runtime.jit" and type(value).__name__ == "JITFunction":
         return sys.modules["triton"].jit, (value.fn,)
     return None
 
 
-def is_importable(code: Any) -> bool:
-    """Whether a function or a class travels by its name, so that a rank uses its own."""
-    module, found = code.__module__ or "__main__", sys.modules.get(code.__module__)
-    for name in code.__qualname__.split("."):
-        found = getattr(found, name, None)
-    renamed = is_local(code) and home(code) != module
-    return found is code and module != "__main__" and not ({"/", "\\"} & set(module) or renamed)
+def code_digest(value: object) -> str:
+    """Return a text that changes with the code of a function, or of a class's methods."""
+    code = code_of(value)
+    members = vars(code).values() if isinstance(code, type) else [code]
+    digests = []
+    for member in members:
+        with suppress(AttributeError):  # it is no function
+            function = code_of(getattr(member, "__wrapped__", member))
+            digests.append(_bytecode_digest(function.__code__))
+    return f"{code.__qualname__} {' '.join(digests)}"
 
 
-def name_of(value: Any) -> str:
-    return str(code_of(value).__qualname__)
+@lru_cache(8192)
+def _bytecode_digest(code: CodeType) -> str:
+    constants = [
+        _bytecode_digest(constant) if isinstance(constant, CodeType) else constant
+        for constant in code.co_consts
+        if not isinstance(constant, frozenset)  # its order differs between processes
+    ]
+    data = code.co_code + repr((constants, code.co_names)).encode()
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
-def is_ours(hook: Any) -> bool:
-    """Or one that a library adds for its own bookkeeping."""
-    return home(hook).startswith((f"{PACKAGE}.", "transformers.", "accelerate."))
+# Patches on modules
 
 
-def replaced(module: nn.Module, name: str) -> Any:
-    """What stands on a module in place of its class's method, if anything does."""
-    own = beneath(vars(module).get(name))
-    restored = (
-        getattr(own, "__func__", None) is getattr(type(module), name, 0) and own.__self__ is module
-    )
-    return None if restored or own is None or is_ours(own) else own
-
-
-def is_layer(module: nn.Module) -> bool:
-    """Whether it holds weights itself. A host keeps its own notes on these."""
+def holds_weights(module: nn.Module) -> bool:
+    """Return whether it holds weights itself. A host keeps its own notes on such layers."""
     return (
-        "weight" in module._parameters
+        "weight" in getattr(module, torch_private.PARAMETERS)
         or "weight" in vars(module)
         or hasattr(type(module), "comfy_cast_weights")
     )
 
 
-def is_hosts_layer(value: Any) -> bool:
+def is_managed_layer(value: object) -> bool:
     """Return whether it is a layer whose weights ComfyUI moves, patches and evicts as it likes."""
-    return isinstance(value, nn.Module) and (
-        hasattr(type(value), "comfy_cast_weights") or is_paged(value)
-    )
+    if not isinstance(value, nn.Module):
+        return False
+    return hasattr(type(value), "comfy_cast_weights") or is_paged(value)
 
 
-def is_paged(value: Any) -> bool:
-    """Return whether it is a layer under dynamic VRAM. Reading a tensor that it holds may end the process."""
-    return isinstance(value, nn.Module) and "_v" in vars(value)
+def replaced_method(module: nn.Module, name: str) -> Any:
+    """Return what others have set on a module in place of its class's method, or None."""
+    method = unwrap(vars(module).get(name))
+    if method is None:
+        return None
+    # A pack that undoes its patch often leaves the class's own method bound on the instance.
+    function = getattr(method, "__func__", None)
+    is_class_function = function is not None and function is getattr(type(module), name, None)
+    if (is_class_function and method.__self__ is module) or is_ours(method):
+        return None
+    return method
 
 
-def on(module: nn.Module, hooks: bool = True) -> Iterator[Any]:
-    """The hooks and the replaced methods of one module."""
-    own, kind = vars(module), cast(Any, type(module))
-    yield from (
-        hook for name in HOOKS for hook in own[name].values() if hooks and not is_ours(hook)
-    )
-    yield from filter(None, (replaced(module, name) for name in own.keys() & _methods(kind)))
+def patches_on(module: nn.Module, hooks: bool = True) -> Iterator[Any]:
+    """Yield the hooks, if `hooks`, and the replaced methods that others have put on one module."""
+    attributes = vars(module)
+    if hooks:
+        for hook_dict in HOOK_DICTS:
+            for hook in attributes[hook_dict].values():
+                if not is_ours(hook):
+                    yield hook
+    module_class: type = type(module)
+    for name in attributes.keys() & _method_names(module_class):
+        method = replaced_method(module, name)
+        if method:
+            yield method
 
 
 @lru_cache(1024)
-def _methods(kind: Any) -> frozenset[str]:
+def _method_names(cls: type) -> frozenset[str]:
     return frozenset(
-        name for name in dir(kind) if isinstance(getattr(kind, name, None), FunctionType)
+        name for name in dir(cls) if isinstance(getattr(cls, name, None), FunctionType)
     )
 
 
 def on_every_module() -> list[Any]:
-    """Return the hooks that others have registered with torch itself."""
-    registry = nn.modules.module
-    return [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]
+    """Return the hooks that others have registered with torch itself, for all modules."""
+    return torch_private.global_forward_hooks()
 
 
-def in_class(kind: type) -> dict[str, Any]:
-    """The methods that others have put into a class."""
-    methods = (
-        (name, one)
-        for name, one in vars(kind).items()
-        if isinstance(one, FunctionType | staticmethod)
-    )
-    if not _is_stock(
-        kind.__module__
-    ):  # a pack's own class travels as it is, and so does what it has been given
-        return {}
-    return {name: one for name, one in methods if is_foreign(one)}
+def patches_within(model: nn.Module, modules: Iterable[nn.Module] | None = None) -> list[Any]:
+    """Return all the code that others have put into a model, or into some of its modules."""
+    modules = list(model.modules() if modules is None else modules)
+    patches = [patch for module in modules for patch in patches_on(module)]
+    return patches + class_patches(model, modules)
 
 
-def in_file(file: ModuleType) -> dict[str, Any]:
-    """The functions that others have put into one of the host's modules."""
-    functions = (
-        (name, one)
-        for name, one in vars(file).items()
-        if isinstance(one, FunctionType | MethodType | partial)
-    )
-    found = {name: one for name, one in functions if _is_stock(file.__name__) and is_local(one)}
+# Patches in classes and files
+
+
+def classes_of(modules: Iterable[nn.Module]) -> list[type]:
+    """Return the classes of these modules and of their attention processors, with their bases."""
+    classes: dict[type, None] = {}
+    for module in modules:
+        classes[type(module)] = None
+        classes[type(vars(module).get("processor", module))] = None
+    bases = dict.fromkeys(base for cls in classes for base in cls.__mro__)
+    return [base for base in bases if base not in nn.Module.__mro__]
+
+
+def files_of(classes: Iterable[type]) -> list[ModuleType]:
+    """Return the host's model files that define these classes, and those that they import from."""
+    files = {
+        cls.__module__: sys.modules[cls.__module__]
+        for cls in classes
+        if cls.__module__.startswith(_MODEL_PACKAGES)
+    }
+    for file in list(files.values()):
+        for value in vars(file).values():
+            if not isinstance(value, FunctionType | ModuleType):
+                continue
+            name = value.__name__ if isinstance(value, ModuleType) else _module_of(value)
+            if name in sys.modules and name.startswith(_MODEL_PACKAGES):
+                files[name] = sys.modules[name]
+    return list(files.values())
+
+
+def methods_mention(classes: Iterable[type], word: str) -> bool:
+    """Return whether a method of these classes holds this string, such as the key of an option."""
+    for cls in classes:
+        for member in vars(cls).values():
+            if isinstance(member, FunctionType) and word in member.__code__.co_consts:
+                return True
+    return False
+
+
+def patched_methods(cls: type) -> dict[str, Any]:
+    """Return the methods that others have put into a stock class, by name."""
+    if not _is_stock_module(cls.__module__):
+        return {}  # a pack's own class travels as it is, with all that it has been given
     return {
-        name: one
-        for name, one in found.items()
-        if f"from {_pack(one)}" not in _source(file.__file__)
+        name: member
+        for name, member in vars(cls).items()
+        if isinstance(member, FunctionType | staticmethod) and is_foreign(member)
+    }
+
+
+def patched_functions(file: ModuleType) -> dict[str, Any]:
+    """Return the functions that others have put into a stock Python module, by name."""
+    if not _is_stock_module(file.__name__):
+        return {}
+    local_functions = {
+        name: value
+        for name, value in vars(file).items()
+        if isinstance(value, FunctionType | MethodType | partial) and is_local(value)
+    }
+    # The file may import a library that is installed in its own folder, as SageAttention often is.
+    return {
+        name: function
+        for name, function in local_functions.items()
+        if f"from {_package_of(function)}" not in _read_source(file.__file__)
     }
 
 
 @lru_cache(256)
-def _source(path: str) -> str:
-    """A file may import from a library that is installed from its own folder, as SageAttention often is."""
+def _read_source(path: str) -> str:
     return Path(path).read_text("utf-8")
 
 
-def classes_of(modules: Iterable[nn.Module]) -> list[type]:
-    kinds = {
-        type(one): None
-        for module in modules
-        for one in (module, vars(module).get("processor", module))
-    }
-    return list(
-        {base: None for kind in kinds for base in kind.__mro__ if base not in nn.Module.__mro__}
-    )
-
-
-def mention(classes: Iterable[type], word: str) -> bool:
-    """Whether one of their methods has this string, as the key of an option."""
-    methods = (
-        one for kind in classes for one in vars(kind).values() if isinstance(one, FunctionType)
-    )
-    return any(word in method.__code__.co_consts for method in methods)
-
-
-def files_of(classes: Iterable[type]) -> list[ModuleType]:
-    """Those of a model's code, with those that it takes its functions from."""
-
-    def models(names: Iterable[str]) -> dict[str, ModuleType]:
-        return {
-            name: sys.modules[name]
-            for name in names
-            if name.startswith(("comfy.ldm.", "diffusers.models."))
-        }
-
-    own = models(kind.__module__ for kind in classes)
-    taken = (
-        one
-        for file in own.values()
-        for one in vars(file).values()
-        if isinstance(one, FunctionType | ModuleType)
-    )
-    names = (one.__name__ if isinstance(one, ModuleType) else _own_home(one) for one in taken)
-    return list((own | models(name for name in names if name in sys.modules)).values())
-
-
-def within(model: nn.Module, modules: Iterable[nn.Module] | None = None) -> list[Any]:
-    """All that others have done to a model, or to some of its modules."""
-    modules = list(model.modules() if modules is None else modules)
-    return [*(one for module in modules for one in on(module)), *in_classes(model, modules)]
-
-
-def has_changed_class(module: nn.Module, found: Sequence[Any]) -> bool:
-    """`found` is what `in_classes` gave."""
-    classes = classes_of([module]) if found else ()
-    return any(kind in found or in_class(kind) for kind in classes)
-
-
-def in_classes(model: nn.Module, modules: Iterable[nn.Module]) -> list[Any]:
-    """Others' classes among these modules, and what they have done to the host's classes and files."""
+def class_patches(model: nn.Module, modules: Iterable[nn.Module]) -> list[Any]:
+    """Return others' classes among these modules, and their code in stock classes and files."""
     classes = classes_of(modules)
-    found = [one for kind in classes for one in in_class(kind).values()]
-    found += [
-        kind
-        for kind in classes
-        if is_foreign(kind) and _computes(kind) and _pack(kind) != _pack(type(model))
-    ]
-    return found + [one for file in files_of(classes) for one in in_file(file).values()]
+    patches: list[Any] = []
+    for cls in classes:
+        patches += patched_methods(cls).values()
+    for cls in classes:
+        if is_foreign(cls) and _computes(cls) and _package_of(cls) != _package_of(type(model)):
+            patches.append(cls)
+    for file in files_of(classes):
+        patches += patched_functions(file).values()
+    return patches
 
 
-def _pack(code: Any) -> str:
-    return home(code).partition(".")[0]
+def _computes(cls: type) -> bool:
+    """Return whether a class has a forward of its own, and is no library's quantised linear."""
+    is_library_linear = issubclass(cls, nn.Linear) and not is_local(cls)
+    has_forward = "forward" in vars(cls) or "__call__" in vars(cls)
+    return has_forward and not is_library_linear
 
 
-def _computes(kind: type) -> bool:
-    """Return whether it has a forward of its own. The linear layers of a library for quantising are no patch."""
-    is_a_librarys_layer = issubclass(kind, nn.Linear) and not is_local(kind)
-    return bool(vars(kind).keys() & {"forward", "__call__"}) and not is_a_librarys_layer
-
-
-def digest(value: Any) -> str:
-    """Of a function's or a class's code as it is now."""
-    code, parts = code_of(value), []
-    for one in vars(code).values() if isinstance(code, type) else [code]:
-        with suppress(AttributeError):
-            parts.append(_code_digest(code_of(getattr(one, "__wrapped__", one)).__code__))
-    return f"{code.__qualname__} {' '.join(parts)}"
-
-
-@lru_cache(8192)
-def _code_digest(code: CodeType) -> str:
-    plain = (
-        one for one in code.co_consts if not isinstance(one, frozenset)
-    )  # its order differs between processes
-    constants = [_code_digest(one) if isinstance(one, CodeType) else one for one in plain]
-    return hashlib.sha256(code.co_code + repr((constants, code.co_names)).encode()).hexdigest()[:16]
+def has_changed_class(module: nn.Module, patches: Sequence[Any]) -> bool:
+    """Return whether a module's class is foreign or patched. `patches` is from `class_patches`."""
+    if not patches:
+        return False
+    return any(cls in patches or patched_methods(cls) for cls in classes_of([module]))

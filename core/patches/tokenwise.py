@@ -8,30 +8,41 @@ from torch import Tensor
 
 from ..base.numerics import is_close
 from .rng import RngState
-from .state import Snapshot, read
+from .state import Snapshot
 
-_PROBED_ROWS = 19
+_PROBE_TOKENS = 19
 
 
-def is_tokenwise(forward: Callable[..., Any], like: Tensor, own: slice, noise: float) -> bool:
-    """Whether some rows alone give those rows of the whole. A real input, such as empty text, may hide mixing."""
-    shape, generator = (*[2] * (like.ndim - 2), _PROBED_ROWS), torch.Generator().manual_seed(0)
-    rows = torch.randn(*shape, like.shape[-1], generator=generator) * torch.rand(
-        *shape, 1, generator=generator
-    )
-    rows, rng = rows.to(like), RngState(like.device)
-    before = Snapshot([(rng, read(rng))])
+def _random_tokens(like: Tensor) -> Tensor:
+    """Return `[2, ..., 2, tokens, width]` of unequal norms, with as many axes as `like` has."""
+    shape = [2] * (like.ndim - 2) + [_PROBE_TOKENS]
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randn(*shape, like.shape[-1], generator=generator)
+    scales = torch.rand(*shape, 1, generator=generator)
+    return (tokens * scales).to(like)
+
+
+def is_tokenwise(forward: Callable[..., Any], like: Tensor, subset: slice, noise: float) -> bool:
+    """Return whether a `subset` of the tokens, given alone, has the outputs that it has among all.
+
+    The probe is random, since a real input such as empty text may hide that tokens are mixed. It
+    takes its axes, width, dtype and device from `like`. A forward that fails or changes its input
+    does not pass. The random generators are left as they were.
+    """
+    tokens = _random_tokens(like)
+    rng = RngState(like.device)
+    snapshot = Snapshot([(rng, rng.read())])
     try:
-        forward(
-            rows.clone()
-        )  # a layer's first call may differ, as when ComfyUI has yet to round its patched weight
-        whole, part = (
-            forward(given := rows.clone()),
-            forward(rows.flatten(0, -2)[None, own].contiguous()),
-        )
-        fits = torch.equal(given, rows) and whole.shape[:-1] == shape
-        return fits and is_close(part[0], whole.flatten(0, -2)[own], noise)
+        # A layer's first call may differ, as when ComfyUI has yet to round its patched weight.
+        forward(tokens.clone())
+
+        whole_input = tokens.clone()
+        whole_output = forward(whole_input)
+        subset_output = forward(tokens.flatten(0, -2)[None, subset].contiguous())
+        if not torch.equal(whole_input, tokens) or whole_output.shape[:-1] != tokens.shape[:-1]:
+            return False
+        return is_close(subset_output[0], whole_output.flatten(0, -2)[subset], noise)
     except Exception:
         return False
     finally:
-        before.restore()
+        snapshot.restore()

@@ -1,43 +1,25 @@
-"""Finds out quickly which of many things have changed since they were last looked at."""
+"""Finds out quickly which of many stateful objects have changed since they were last looked at."""
 
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import is_
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from . import foreign
-from .state import Attributes, Contents, View, difference, is_large, numbers_of, read
-from .writes import WriteWatch, storages_of
-
-_SDPA = "scaled_dot_product_attention"
-
-
-class Additions(View):
-    """What others have put into a class, or into a file of the host's."""
-
-    def __init__(self, owner: type | ModuleType) -> None:
-        self.owner = owner
-
-    def read(self) -> Contents:
-        if isinstance(self.owner, type):
-            return foreign.in_class(self.owner)
-        if self.owner.__name__ == "torch.nn.functional":  # a script's usual way to another kernel
-            kernel = getattr(self.owner, _SDPA)
-            return {_SDPA: kernel} if foreign.is_foreign(kernel) else {}
-        return foreign.in_file(self.owner)
-
-    def write(self, change: Contents) -> None:
-        """Only the host changes these."""
+from .contents import Contents, difference
+from .state import is_large_tensor, read_contents, tensor_contents
+from .tensor_memory import storages_of
+from .views import ForeignAdditions, ModuleAttributes
+from .writes import WriteWatch
 
 
-class Glance:
-    """Tells whether some containers hold other objects than when it was last asked."""
+class ContainerWatch:
+    """Tells whether some containers hold other objects, by identity, than when last asked."""
 
     def __init__(self, containers: Sequence[Collection[Any]]) -> None:
         self.containers = containers
@@ -45,112 +27,140 @@ class Glance:
         self._items: list[Any] = []
 
     def has_changed(self) -> bool:
+        """Return whether they have changed. The first call says so too, if there are any."""
         lengths = list(map(len, self.containers))
-        if lengths == self._lengths and all(
-            map(is_, chain.from_iterable(self.containers), self._items)
-        ):
+        items = chain.from_iterable(self.containers)
+        if lengths == self._lengths and all(map(is_, items, self._items)):
             return False
         self._lengths = lengths
         self._items = list(chain.from_iterable(self.containers))
         return True
 
 
-def _containers(thing: Any) -> list[Collection[Any]]:
-    """Return live views of all that it refers to, or nothing if it must be read to know."""
-    if isinstance(thing, Attributes):
-        own = vars(thing.module)
-        return [own.values(), *(own[hooks].values() for hooks in foreign.HOOKS)]
-    if isinstance(thing, Additions):
-        return [vars(thing.owner).values()]
-    if type(thing) in (list, set, deque):
-        return [thing]
-    if isinstance(thing, dict) and not getattr(thing, "__dict__", None):
-        return [thing.keys(), thing.values()]
+def _live_containers(obj: object) -> list[Collection[Any]]:
+    """Return live views of all that an object refers to, or nothing if it must be read to know."""
+    if isinstance(obj, ModuleAttributes):
+        attributes = vars(obj.module)
+        hooks = [attributes[hook_dict].values() for hook_dict in foreign.HOOK_DICTS]
+        return [attributes.values(), *hooks]
+    if isinstance(obj, ForeignAdditions):
+        return [vars(obj.owner).values()]
+    if type(obj) is list or type(obj) is set or type(obj) is deque:
+        return [obj]
+    if isinstance(obj, dict) and not getattr(obj, "__dict__", None):
+        return [obj.keys(), obj.values()]
     return []
 
 
-def own_references(thing: Any) -> int:
-    """Return how often a tracker's glance refers to a thing."""
-    return len(_containers(thing))
+def tracker_references(obj: object) -> int:
+    """Return how many references to an object a tracker's `ContainerWatch` for it holds."""
+    return len(_live_containers(obj))
 
 
-def memory_of(thing: Any) -> set[int]:
+def memory_of(obj: object) -> set[int]:
     """Return the addresses of the memory that a tensor or an array may share with others."""
-    while isinstance(thing, np.ndarray) and isinstance(thing.base, np.ndarray | Tensor):
-        thing = thing.base
-    if isinstance(thing, np.ndarray):
-        return {thing.ctypes.data} if thing.size else set()
-    return storages_of(thing) if isinstance(thing, Tensor) else set()
+    while isinstance(obj, np.ndarray) and isinstance(obj.base, np.ndarray | Tensor):
+        obj = obj.base
+    if isinstance(obj, np.ndarray):
+        return {obj.ctypes.data} if obj.size else set()
+    if isinstance(obj, Tensor):
+        return storages_of(obj)
+    return set()
+
+
+class TrackedChange(NamedTuple):
+    """How one of a tracker's objects has changed."""
+
+    name: Hashable
+    change: Contents
+    earlier: Contents
+    """All that the object held before."""
 
 
 @dataclass
 class _Entry:
-    thing: Any
+    obj: Any
     contents: Contents
-    glance: Glance | None
+    """What the object held when it was last read."""
+    container_watch: ContainerWatch | None
+    """A cheap test for a change. Without one, the object is read every time."""
     storages: set[int]
-    """Those of a large tensor, which the watch sees to."""
+    """The memory of a large tensor, which the write watch sees to."""
 
 
-class Tracker:
-    """Holds things by a name, each with its contents as they were last seen."""
+class ChangeTracker:
+    """Holds stateful objects by name, each with its contents as they were last seen."""
 
     def __init__(self, watch: WriteWatch) -> None:
-        self._watch = watch
+        self._write_watch = watch
         self._entries: dict[Hashable, _Entry] = {}
-        self._all: Glance | None = None
-        """Over all entries that have one, since usually none has changed."""
-        self._to_be_read: list[Hashable] = []
+        self._all_containers: ContainerWatch | None = None
+        """One test for all entries that have a cheap one, since usually none has changed."""
+        self._always_read: list[Hashable] = []
 
     @property
     def needs_watch(self) -> bool:
+        """Whether it holds a large tensor, whose changes only a running `WriteWatch` sees."""
         return any(entry.storages for entry in self._entries.values())
 
-    def add(self, name: Hashable, thing: Any, contents: Contents) -> None:
-        containers = _containers(thing)
-        storages = self._watch.add(thing) if is_large(thing) else set()
-        self._entries[name] = _Entry(
-            thing, contents, Glance(containers) if containers else None, storages
-        )
-        self._all = None
+    def add(self, name: Hashable, obj: object, contents: Contents) -> None:
+        """Track an object. Its first change is the difference from `contents`."""
+        containers = _live_containers(obj)
+        container_watch = ContainerWatch(containers) if containers else None
+        storages: set[int] = set()
+        if isinstance(obj, Tensor) and is_large_tensor(obj):
+            storages = self._write_watch.add(obj)
+        self._entries[name] = _Entry(obj, contents, container_watch, storages)
+        self._all_containers = None
 
     def remove(self, name: Hashable) -> None:
+        """Forget an object, and stop watching its memory unless another one shares that."""
         storages = self._entries.pop(name).storages
         if storages and not any(storages & entry.storages for entry in self._entries.values()):
-            self._watch.remove(storages)
-        self._all = None
+            self._write_watch.remove(storages)
+        self._all_containers = None
 
     def accept(self, name: Hashable, change: Contents) -> None:
-        """Take note of a change that its owner has made on purpose."""
+        """Take note of a change that the tracker's owner has made, so that it is not reported."""
         entry = self._entries[name]
-        now = read(entry.thing)
-        entry.contents = {key: value for key, value in entry.contents.items() if key not in change}
-        entry.contents |= {key: now[key] for key in change if key in now}
-        self._watch.written -= entry.storages
+        current = read_contents(entry.obj)
+        untouched = {key: value for key, value in entry.contents.items() if key not in change}
+        accepted = {key: current[key] for key in change if key in current}
+        entry.contents = untouched | accepted
+        self._write_watch.written -= entry.storages
 
-    def changes(self) -> list[tuple[Hashable, Contents, Contents]]:
-        """Return the name of each thing that has changed since the last call, its change and its earlier contents."""
-        if self._all is None:
-            glances = (entry.glance for entry in self._entries.values() if entry.glance)
-            self._all = Glance([container for glance in glances for container in glance.containers])
-            self._to_be_read = [name for name, entry in self._entries.items() if not entry.glance]
-        found = []
-        seen_writes: set[int] = set()
-        for name in self._entries if self._all.has_changed() else self._to_be_read:
+    def changes(self) -> list[TrackedChange]:
+        """Return the objects that have changed since the last call."""
+        changes = []
+        reported_writes: set[int] = set()
+        for name in self._names_to_check():
             entry = self._entries[name]
-            if entry.glance and not entry.glance.has_changed():
+            if entry.container_watch and not entry.container_watch.has_changed():
                 continue
-            earlier, entry.contents = entry.contents, read(entry.thing)
+            earlier = entry.contents
+            entry.contents = read_contents(entry.obj)
             change = difference(earlier, entry.contents)
             if entry.storages:
-                storages = entry.storages | storages_of(
-                    entry.thing
-                )  # it may have been moved, or given new data
-                if storages & self._watch.written:
-                    change |= numbers_of(entry.thing)
-                    seen_writes |= storages
-                entry.storages = self._watch.add(entry.thing)
+                # The tensor may have been moved, or given new data.
+                storages = entry.storages | storages_of(entry.obj)
+                if storages & self._write_watch.written:
+                    change |= tensor_contents(entry.obj)
+                    reported_writes |= storages
+                entry.storages = self._write_watch.add(entry.obj)
             if change:
-                found.append((name, change, earlier))
-        self._watch.written -= seen_writes
-        return found
+                changes.append(TrackedChange(name, change, earlier))
+        # Only now, since several tensors may be views of the same memory.
+        self._write_watch.written -= reported_writes
+        return changes
+
+    def _names_to_check(self) -> Iterable[Hashable]:
+        if self._all_containers is None:
+            containers: list[Collection[Any]] = []
+            self._always_read = []
+            for name, entry in self._entries.items():
+                if entry.container_watch:
+                    containers += entry.container_watch.containers
+                else:
+                    self._always_read.append(name)
+            self._all_containers = ContainerWatch(containers)
+        return self._entries if self._all_containers.has_changed() else self._always_read

@@ -1,292 +1,377 @@
-"""Chooses an exact layout, by a model of what one step costs. Nothing here looks at the machine itself."""
+"""Estimates how long one sampler step takes in a given layout.
 
+It is arithmetic on a description of the work and of the machine, and measures nothing itself.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..base.shards import shares, waves_for
-from ..comm.hardware import USABLE, Machine
-from ..comm.layout import AXES, CHATTY, MODEL_PARALLEL, SEQUENCE, Layout
+from ..base.shards import shares, ulysses_wave_count
+from ..comm.hardware import USABLE_MEMORY_SHARE, Link, Machine
+from ..comm.layout import AXES, MODEL_PARALLEL, SEQUENCE, Layout
+from ..split.strategies import FROM_SPEC, GATHER_KV, REPLICATED
 
-_UNSPLIT = 0.02  # of a call: embedders, the output head, and what each rank repeats
-# Without a record every rank repeats the norms, modulations and rotations. On a card and on a CPU, they take as long
-# as the linear layers would at this width. The first is an estimate.
-_ELEMENTWISE = 450, 150
-_CALL_SECONDS = 0.003  # to reach the ranks and come back
-# However small the kernels are, it takes so long to launch those of a block, an exchange, and a ring's partial result
-# with its merging. These fit xDiT's uncompiled Flux on H100s. Compiling, or a CPU, leaves about this share of them.
-_LAUNCHES, _QUICK_LAUNCHES = (0.0017, 0.0005, 0.0011), 0.3
-_WHOLE_STATES = 4  # between blocks a stream keeps its length: the first input, the latest output and a gathered copy
-_WORTH_A_DEVICE = 1.03
+ROUND_TRIP_SECONDS = 0.003
+"""The time that a call takes to reach the ranks and come back."""
+
+_UNSPLIT_SHARE = 0.02
+"""The share of a call that is never split: embedders, the output head, and what ranks repeat."""
+
+# Without a model spec, every rank repeats the norms, modulations and rotations. They take as long
+# as the linear layers would in a model of this width. The figure for a GPU is an estimate.
+_ELEMENTWISE_WIDTH_ON_GPU = 450
+_ELEMENTWISE_WIDTH_ON_CPU = 150
+
+# However small the kernels are, it takes this long to launch them. The figures fit xDiT's
+# uncompiled Flux on H100s.
+_BLOCK_LAUNCH_SECONDS = 0.0017
+_EXCHANGE_LAUNCH_SECONDS = 0.0005
+_RING_MERGE_LAUNCH_SECONDS = 0.0011  # one partial result of a ring, with its merging
+_QUICK_LAUNCH_SHARE = 0.3
+"""About the share of the launch time that remains in a compiled model, or on a CPU."""
+
+_FULL_LENGTH_STATES = 4
+"""The hidden states that no split shrinks, since a stream keeps its length between blocks.
+
+Among them are the first input, the latest output and a gathered copy.
+"""
+_GATHER_KV_GATHERS = 3
+"""The hidden states that one block gathers under gather-KV sharding."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """One step of a sampler."""
+    """One step of a sampler, as the cost model sees it."""
 
     tokens: float
+    """The tokens of one sample."""
     width: int
+    """The channels of a hidden state."""
     heads: int
     depth: int
+    """The number of blocks."""
     products: float
-    """The weights that each token is multiplied by."""
-    sums: float
+    """The number of weights that each token is multiplied by."""
+    all_reduces: float
     """How often in each block tensor parallelism adds up a hidden state."""
     itemsize: int
+    """The bytes of one number in the compute dtype."""
     in_blocks: float
+    """The bytes of the weights inside the blocks."""
     outside_blocks: float
-    """Bytes of weights."""
+    """The bytes of all other weights."""
     activations: float
-    """Bytes for one sample."""
+    """The bytes of the activations of one sample."""
     batch: int
     conditionings: int
     limits: Mapping[str, int]
     """The highest degree that each axis may have."""
-    split: str = "record"
-    """That of most blocks, or `lean` or `replicated`."""
+    split: str = FROM_SPEC
+    """The sharding strategy of most blocks."""
     convolutions: float = 0
-    """Their share of the work, which every rank repeats."""
+    """The convolutions' share of the work. Every rank repeats it."""
     attention_width: int = 0
-    """Of all heads together, where that is not `width`."""
+    """The channels of all heads together, or 0 if that is `width`."""
     compiled: bool = False
     offloads: bool = True
-    """Whether the host can run a model that does not fit."""
+    """Whether the host can run a model that does not fit on its device."""
     least_saving: float = 0
-    """The seconds that ranks must save in each step, to pay for their start."""
+    """The seconds that ranks must save in each step to pay for their start."""
+
+    @property
+    def heads_width(self) -> int:
+        """The channels of all heads together."""
+        return self.attention_width or self.width
+
+    def samples_per_group(self, layout: Layout) -> int:
+        """Return how many samples the busiest model group has."""
+        return math.ceil(self.batch / layout.data)
+
+    def calls_per_group(self, layout: Layout) -> int:
+        """Return how many model calls the busiest CFG group makes in one step."""
+        return math.ceil(self.conditionings / layout.cfg)
 
     def activation_share(self, layout: Layout) -> float:
-        """How much of the activations the rank with the most tokens has."""
-        whole = min(
-            _WHOLE_STATES * self.tokens * self.width * self.itemsize / max(self.activations, 1), 1
-        )
-        weights = layout.weights(*SEQUENCE) if self.split == "record" else [1.0]
-        return whole + (1 - whole) * max(weights) / sum(weights)
-
-
-def least_work(work: Work, machine: Machine) -> float:
-    """The weights for each column of its result from which a layer takes longer than gathering that result."""
-    flops = (
-        max(card.alone for card in machine.cards) * machine.slowest_rates(len(machine.cards)).linear
-    )
-    return flops * work.itemsize / 2 / min(link.bandwidth for link in machine.links)
-
-
-def _replicated(work: Work, machine: Machine) -> tuple[float, float, int]:
-    """The shares of the linear work and of the attention that it finds not worth splitting, and its gathers a block."""
-    least = least_work(work, machine)
-    mlp, projections, attention = (
-        size >= least for size in (8 * work.width, work.width, 2 * work.tokens)
-    )
-    return (
-        2 / 3 * (not mlp) + (not projections) / 3,
-        float(not attention),
-        mlp + 4 * projections + attention,
-    )
-
-
-def traffic(work: Work, layout: Layout, gathers: int = 3) -> dict[str, tuple[float, float]]:
-    """For one sample and conditioning, the bytes and the messages that a token's way through the blocks waits for.
-
-    Without a record, each block `gathers` so many hidden states.
-    """
-    state = work.tokens * work.width * work.itemsize / layout.size(*SEQUENCE)
-    heads = state * (work.attention_width or work.width) / max(work.width, 1) / layout.tensor
-    ring, ulysses, tensor = layout.ring, layout.ulysses, layout.tensor
-    return {
-        "pipeline": ((layout.pipeline - 1) * state, layout.pipeline - 1),
-        "ring": (work.depth * 2 * heads * (ring - 1), work.depth * (ring - 1)),
-        "ulysses": (work.depth * 4 * heads * (1 - 1 / ulysses), work.depth * 2)
-        if work.split == "record"
-        else (work.depth * gathers * state * (ulysses - 1), work.depth * gathers),
-        "tensor": (
-            work.depth * work.sums * 2 * state * (1 - 1 / tensor),
-            work.depth * (work.sums + 1),
-        ),
-    }
-
-
-def overflow(work: Work, machine: Machine, layout: Layout) -> float:
-    """The bytes of weights that a rank must fetch in every call, since it has no room for them."""
-    cards = machine.cards[: layout.size()]
-    sharers, holders = Counter(card.device for card in cards), layout.size("pipeline", "tensor")
-    rooms = [USABLE * card.memory / sharers[card.device] for card in cards]
-    room = sum(rooms) / len(rooms) if holders == layout.size() else min(rooms)
-    weights = work.outside_blocks + work.in_blocks / holders
-    activations = work.activations * work.activation_share(layout) * -(-work.batch // layout.data)
-    return min(max(weights + activations - room, 0), weights)
+        """Return the share of the activations that the rank with the most tokens holds."""
+        full_length_bytes = _FULL_LENGTH_STATES * self.tokens * self.width * self.itemsize
+        unsplit_share = min(full_length_bytes / max(self.activations, 1), 1)
+        shard_sizes = layout.weights(*SEQUENCE) if self.split == FROM_SPEC else (1.0,)
+        return unsplit_share + (1 - unsplit_share) * max(shard_sizes) / sum(shard_sizes)
 
 
 class Cost(NamedTuple):
-    """Of one step, in seconds."""
+    """The time of one step. Costs are compared field by field, in this order."""
 
-    total: float
-    exchanges: float
-    """What is not hidden behind other work."""
-    launches: float
-    """No step is shorter."""
-
-
-def seconds(work: Work, machine: Machine, layout: Layout) -> float:
-    return cost(work, machine, layout).total
+    total_seconds: float
+    exchange_seconds: float
+    """The part of the exchanges that is not hidden behind other work."""
+    launch_seconds: float
+    """The time to launch the kernels. No step is shorter."""
 
 
-def cost(work: Work, machine: Machine, layout: Layout) -> Cost:
-    """Only the degrees of `layout` count. It uses the machine's first cards."""
-    flops, size, rates = (
-        machine.flops(layout.size()),
-        layout.size(*MODEL_PARALLEL),
-        machine.slowest_rates(layout.size()),
+class Traffic(NamedTuple):
+    """What one sample waits for along one axis, on its way through all blocks."""
+
+    sent_bytes: float
+    messages: float
+
+
+class _Compute(NamedTuple):
+    """The arithmetic of one model call, on the slowest rank."""
+
+    call_seconds: float
+    attention_seconds: float
+    """The time of evenly split attention, behind which exchanges can hide."""
+
+
+class _Replication(NamedTuple):
+    """What a strategy without a model spec leaves every rank to repeat, and what it gathers."""
+
+    linear_share: float = 0
+    attention_share: float = 0
+    gathers_per_block: int = _GATHER_KV_GATHERS
+
+
+def step_seconds(work: Work, machine: Machine, layout: Layout) -> float:
+    """Return the estimated time of one step."""
+    return step_cost(work, machine, layout).total_seconds
+
+
+def step_cost(work: Work, machine: Machine, layout: Layout) -> Cost:
+    """Return the cost of one step on the machine's first cards, with the layout's degrees."""
+    replication = _replication(work, machine)
+    traffic_by_axis = {
+        axis: axis_traffic
+        for axis, axis_traffic in traffic(work, layout, replication.gathers_per_block).items()
+        if layout.degrees[axis] > 1
+    }
+    compute = _compute(work, machine, layout, replication)
+    exchange_seconds = _exchange_seconds(
+        work, machine, layout, traffic_by_axis, compute.attention_seconds
     )
-    on_cpu, merges = machine.cards[0].device.endswith("cpu"), layout.ring > 1 and rates.ring
-    # Along one axis shares follow speed. Along several, the slowest rank may set the pace.
-    follows = sum(layout.degrees[axis] > 1 for axis in MODEL_PARALLEL) == 1
-    model_groups = [
-        sum(model_group) if follows else min(model_group) * size
-        for model_group in _runs(flops, size)
-    ]
-    sample = max(
-        count / model_group
-        for crew in _runs(model_groups, layout.data)
-        for count, model_group in zip(shares(work.batch, tuple(crew)), crew, strict=True)
-    )
-    attention = (
-        4
-        * work.tokens**2
-        * (work.attention_width or work.width)
-        * work.depth
-        * sample
-        * layout.pipeline
-    )
-    attention /= merges or rates.attention
-    linear = 2 * work.tokens * work.products * sample * layout.pipeline / rates.linear
-    unsplit = _UNSPLIT * (linear + attention) * (size - 1) / layout.pipeline
-    cutters = layout.ulysses * layout.tensor
-    busiest = -(-work.heads // cutters) * cutters / work.heads if len(set(flops)) == 1 else 1
-    call, gathers = linear + unsplit + attention * (1 if work.split == "lean" else busiest), 3
-    if work.split != "record":
-        layers, heads, gathers = (
-            _replicated(work, machine) if work.split == "replicated" else (0, 0, 3)
-        )
-        elementwise = _ELEMENTWISE[on_cpu] / max(work.width, 1)
-        call += (linear * (layers + elementwise) + attention * heads) * (layout.ulysses - 1)
-        call += (linear + attention) * work.convolutions / (1 - work.convolutions) * layout.ulysses
+    fetch_seconds = _fetch_seconds(work, machine, layout)
+    hidden_fetch_seconds = _hidden_seconds(fetch_seconds, compute.call_seconds)
+    call_seconds = compute.call_seconds + exchange_seconds + fetch_seconds - hidden_fetch_seconds
 
-    exchanges, launches = (
-        0.0,
-        work.depth * (_LAUNCHES[0] + _LAUNCHES[2] * (layout.ring - 1) * bool(merges)),
-    )
-    for axis, (sent, messages) in traffic(work, layout, gathers).items():
-        if layout.degrees[axis] > 1:
-            span = layout.size(*AXES[AXES.index(axis) :])
-            links = [
-                link for at, link in enumerate(machine.links[: layout.size() - 1], 1) if at % span
-            ]
-            moving = sent * -(-work.batch // layout.data) / min(link.bandwidth for link in links)
-            exchanges += moving - _hidden(
-                moving, attention * _overlap(work, layout, axis, bool(merges))
-            )
-            exchanges += messages * max(link.latency for link in links)
-            launches += messages * _LAUNCHES[1]
-    upload = min(card.upload for card in machine.cards[: layout.size()])
-    fetching, calls = (
-        overflow(work, machine, layout) * layout.pipeline / upload,
-        -(-work.conditionings // layout.cfg),
-    )
-    step = calls * (call + exchanges + fetching - _hidden(fetching, call))
-    launches *= _QUICK_LAUNCHES if work.compiled or on_cpu else 1
-    return Cost(
-        max(step, launches) + _CALL_SECONDS * (layout.size() > 1), calls * exchanges, launches
-    )
+    calls = work.calls_per_group(layout)
+    launch_seconds = _launch_seconds(work, machine, layout, traffic_by_axis)
+    total_seconds = max(calls * call_seconds, launch_seconds)
+    if layout.size() > 1:
+        total_seconds += ROUND_TRIP_SECONDS
+    return Cost(total_seconds, calls * exchange_seconds, launch_seconds)
 
 
-def _overlap(work: Work, layout: Layout, axis: str, merges: bool) -> float:
-    """The share of the attention during which this axis's data moves."""
-    if axis == "ring":
-        return (1 - 1 / layout.ring) * merges
-    in_waves = axis == "ulysses" and layout.ring == 1 and work.split == "record"
-    return (
-        1 - 1 / waves_for(int(work.tokens), work.heads // layout.size("ulysses", "tensor"))
-        if in_waves
-        else 0
-    )
+def traffic(
+    work: Work, layout: Layout, gathers_per_block: int = _GATHER_KV_GATHERS
+) -> dict[str, Traffic]:
+    """Return the traffic along each model-parallel axis, for one sample and one conditioning.
 
-
-def _hidden(transfer: float, work: float) -> float:
-    """Overlap is never perfect."""
-    return min(transfer, work) / 2
-
-
-def _runs(values: Sequence[float], length: int) -> list[Sequence[float]]:
-    return [values[at : at + length] for at in range(0, len(values), length)]
-
-
-def _degrees(
-    limits: Mapping[str, int], room: int, axes: Sequence[str] = AXES
-) -> Iterator[dict[str, int]]:
-    if not axes:
-        yield {}
-        return
-    for degree in range(1, min(limits[axes[0]], room) + 1):
-        yield from (
-            {axes[0]: degree, **rest} for rest in _degrees(limits, room // degree, axes[1:])
-        )
-
-
-def plan(work: Work, machine: Machine, alone: Cost | None = None) -> tuple[Layout, str]:
-    """Return the best layout, and a sentence that says why.
-
-    `alone` is the cost on one device, if that would compute in a better dtype than `machine` was measured in.
+    `gathers_per_block` counts only for the strategies that have no model spec.
     """
-    every = Layout(tuple(card.device for card in machine.cards))
-    layouts = [
-        every.with_degrees(**degrees) for degrees in _degrees(work.limits, len(every.devices))
+    depth = work.depth
+    # The token shard of a hidden state, and of one of query, key and value.
+    state_bytes = work.tokens * work.width * work.itemsize / layout.size(*SEQUENCE)
+    heads_bytes = state_bytes * work.heads_width / max(work.width, 1) / layout.tensor
+
+    if work.split == FROM_SPEC:  # query, key and value go out in one message, the output comes back
+        ulysses = Traffic(depth * 4 * heads_bytes * (1 - 1 / layout.ulysses), depth * 2)
+    else:
+        gathers = depth * gathers_per_block
+        ulysses = Traffic(gathers * state_bytes * (layout.ulysses - 1), gathers)
+    stage_hops = layout.pipeline - 1
+    ring_hops = layout.ring - 1
+    all_reduce_bytes = depth * work.all_reduces * 2 * state_bytes * (1 - 1 / layout.tensor)
+    return {
+        "pipeline": Traffic(stage_hops * state_bytes, stage_hops),
+        "ring": Traffic(depth * 2 * heads_bytes * ring_hops, depth * ring_hops),  # key and value
+        "ulysses": ulysses,
+        "tensor": Traffic(all_reduce_bytes, depth * (work.all_reduces + 1)),
+    }
+
+
+def overflow_bytes(work: Work, machine: Machine, layout: Layout) -> float:
+    """Return the bytes of weights that don't fit on a rank, which it fetches in every call."""
+    cards = machine.cards[: layout.size()]
+    ranks_on_device = Counter(card.device for card in cards)
+    usable_bytes = [
+        USABLE_MEMORY_SHARE * card.memory / ranks_on_device[card.device] for card in cards
     ]
-    layouts = [layout for layout in layouts if not layout.crosses_machines(*CHATTY)]
-    single = layouts[0]
-    lacking = {layout: overflow(work, machine, layout) for layout in layouts}
-    costs = {layout: cost(work, machine, layout) for layout in layouts}
-    costs[single] = alone or costs[single]
-    possible = [
-        layout for layout in layouts if work.offloads or lacking[layout] <= min(lacking.values())
-    ]
-    ranked = sorted(possible, key=costs.__getitem__)
-    good = [
-        layout
-        for layout in ranked
-        if costs[layout].total <= _WORTH_A_DEVICE * costs[ranked[0]].total
-    ]
-    chosen = min(
-        good, key=lambda layout: (layout.size(), layout.ring)
-    )  # Ulysses keeps the model's own kernel
-    saving = costs[single].total - costs[chosen].total
-    if chosen is not single and single in possible and saving < work.least_saving:
-        why = f"{chosen.title} would save {saving:.2g} s a step, which does not pay for starting the other GPUs"
-        return single, f"The planner kept to one device, since {why}."
+    weight_shards = layout.size("pipeline", "tensor")
+    if weight_shards == layout.size():  # each rank's shard can then follow its memory
+        capacity_bytes = sum(usable_bytes) / len(usable_bytes)
+    else:
+        capacity_bytes = min(usable_bytes)
 
-    def gain(layout: Layout) -> str:
-        return f"{costs[single].total / costs[layout].total:.2f}x"
-
-    more = next((layout for layout in ranked if layout.size() > chosen.size()), None)
-    if chosen is single:
-        why = (
-            _why_one(costs[single], more, costs[more], machine) if more else "nothing can be split"
-        )
-        return chosen, f"The planner kept to one device, since {why}."
-    rival = more or next((layout for layout in ranked if layout not in (chosen, single)), None)
-    against = f", against {gain(rival)} for {rival.title}" if rival else ""
-    spared = ", with no offloading" if lacking[single] and not lacking[chosen] else ""
-    why = f"The planner expects {gain(chosen)} from {chosen.title}{spared}{against}."
-    if single not in possible:
-        why = f"The planner chose {chosen.title}, since one device lacks {lacking[single] / 2**30:.1f} GB."
-    return replace(chosen, speeds=machine.speeds(chosen.size())), why
+    weight_bytes = work.outside_blocks + work.in_blocks / weight_shards
+    sample_bytes = work.activations * work.activation_share(layout)
+    activation_bytes = sample_bytes * work.samples_per_group(layout)
+    missing_bytes = max(weight_bytes + activation_bytes - capacity_bytes, 0)
+    return min(missing_bytes, weight_bytes)
 
 
-def _why_one(alone: Cost, best: Layout, split: Cost, machine: Machine) -> str:
-    found = f"a step should take {alone.total:.3g} s there, and {split.total:.3g} s with the best split, {best.title}"
-    if split.total <= split.launches + _CALL_SECONDS:
-        return f"{found}. The work is so small that starting its kernels takes longer than running them"
-    if not split.exchanges:
-        return found
-    bandwidth = min(link.bandwidth for link in machine.links[: best.size() - 1])
-    return f"{found}. Of that, {split.exchanges:.3g} s would be exchanges, at {bandwidth / 1e9:.2g} GB/s"
+def least_work(work: Work, machine: Machine) -> float:
+    """Return the size from which a layer takes longer to compute than its output takes to gather.
+
+    The size is the number of weights for each column of the output.
+    """
+    fastest_flops = max(card.alone for card in machine.cards)
+    linear_flops = fastest_flops * machine.slowest_rates(len(machine.cards)).linear
+    bytes_per_second = min(link.bandwidth for link in machine.links)
+    return linear_flops * work.itemsize / 2 / bytes_per_second
+
+
+def _replication(work: Work, machine: Machine) -> _Replication:
+    """Return what is repeated. The replicated strategy splits only layers worth their gather."""
+    if work.split != REPLICATED:
+        return _Replication()
+    threshold = least_work(work, machine)
+    linear_share = 0.0
+    attention_share = 0.0
+    gathers = 0
+    if 8 * work.width >= threshold:  # the MLP's two layers, each four times as wide as the state
+        gathers += 1
+    else:
+        linear_share += 2 / 3
+    if work.width >= threshold:  # the projections of query, key, value and output
+        gathers += 4
+    else:
+        linear_share += 1 / 3
+    if 2 * work.tokens >= threshold:  # attention's two products
+        gathers += 1
+    else:
+        attention_share = 1.0
+    return _Replication(linear_share, attention_share, gathers)
+
+
+def _compute(work: Work, machine: Machine, layout: Layout, replication: _Replication) -> _Compute:
+    """Return the time that the arithmetic of one model call takes."""
+    rates = machine.slowest_rates(layout.size())
+    attention_rate = rates.ring if _ring_merges(machine, layout) else rates.attention
+    seconds_per_flop = _seconds_per_flop(work, machine, layout)
+    attention_flop = 4 * work.tokens**2 * work.heads_width * work.depth
+    linear_flop = 2 * work.tokens * work.products
+    # The stages of a pipeline take turns, so they add no speed.
+    attention_seconds = attention_flop * seconds_per_flop * layout.pipeline / attention_rate
+    linear_seconds = linear_flop * seconds_per_flop * layout.pipeline / rates.linear
+    split_seconds = linear_seconds + attention_seconds
+
+    other_ranks = layout.size(*MODEL_PARALLEL) - 1
+    unsplit_seconds = _UNSPLIT_SHARE * split_seconds * other_ranks / layout.pipeline
+    busiest_attention_seconds = attention_seconds * _head_imbalance(work, machine, layout)
+    call_seconds = linear_seconds + unsplit_seconds + busiest_attention_seconds
+
+    if work.split != FROM_SPEC:
+        width = _ELEMENTWISE_WIDTH_ON_CPU if _is_cpu(machine) else _ELEMENTWISE_WIDTH_ON_GPU
+        elementwise_share = width / max(work.width, 1)
+        repeated_seconds = linear_seconds * (replication.linear_share + elementwise_share)
+        repeated_seconds += attention_seconds * replication.attention_share
+        convolution_seconds = split_seconds * work.convolutions / (1 - work.convolutions)
+        call_seconds += repeated_seconds * (layout.ulysses - 1)
+        call_seconds += convolution_seconds * layout.ulysses
+    return _Compute(call_seconds, attention_seconds)
+
+
+def _seconds_per_flop(work: Work, machine: Machine, layout: Layout) -> float:
+    """Return how long the slowest model group takes to do one operation on all its samples."""
+    group_size = layout.size(*MODEL_PARALLEL)
+    flops_by_group = _batched(machine.flops(layout.size()), group_size)
+    # Along one axis, shards follow each rank's speed. Along several, the slowest may set the pace.
+    split_axes = [axis for axis in MODEL_PARALLEL if layout.degrees[axis] > 1]
+    if len(split_axes) == 1:
+        group_flops = [sum(rank_flops) for rank_flops in flops_by_group]
+    else:
+        group_flops = [min(rank_flops) * group_size for rank_flops in flops_by_group]
+
+    seconds = []
+    for cfg_group_flops in _batched(group_flops, layout.data):
+        sample_counts = shares(work.batch, tuple(cfg_group_flops))
+        for samples, flops in zip(sample_counts, cfg_group_flops, strict=True):
+            seconds.append(samples / flops)
+    return max(seconds)
+
+
+def _head_imbalance(work: Work, machine: Machine, layout: Layout) -> float:
+    """Return how many times an even share of the heads the busiest of equal ranks attends with."""
+    ranks_are_equal = len(set(machine.flops(layout.size()))) == 1
+    if not ranks_are_equal or work.split == GATHER_KV:
+        return 1
+    head_shards = layout.ulysses * layout.tensor
+    return math.ceil(work.heads / head_shards) * head_shards / work.heads
+
+
+def _exchange_seconds(
+    work: Work,
+    machine: Machine,
+    layout: Layout,
+    traffic_by_axis: Mapping[str, Traffic],
+    attention_seconds: float,
+) -> float:
+    """Return how long one model call waits for its exchanges."""
+    seconds = 0.0
+    for axis, axis_traffic in traffic_by_axis.items():
+        links = _links_along(machine, layout, axis)
+        sent_bytes = axis_traffic.sent_bytes * work.samples_per_group(layout)
+        transfer_seconds = sent_bytes / min(link.bandwidth for link in links)
+        overlap_seconds = attention_seconds * _overlap_share(work, machine, layout, axis)
+        seconds += transfer_seconds - _hidden_seconds(transfer_seconds, overlap_seconds)
+        seconds += axis_traffic.messages * max(link.latency for link in links)
+    return seconds
+
+
+def _links_along(machine: Machine, layout: Layout, axis: str) -> list[Link]:
+    """Return the links that an axis uses: those inside each group of it and the axes within it."""
+    group_size = layout.size(*AXES[AXES.index(axis) :])
+    links = machine.links[: layout.size() - 1]
+    return [link for next_rank, link in enumerate(links, 1) if next_rank % group_size != 0]
+
+
+def _overlap_share(work: Work, machine: Machine, layout: Layout, axis: str) -> float:
+    """Return the share of the attention during which this axis's data moves."""
+    if axis == "ring" and _ring_merges(machine, layout):
+        return 1 - 1 / layout.ring
+    if axis == "ulysses" and layout.ring == 1 and work.split == FROM_SPEC:
+        local_heads = work.heads // layout.size("ulysses", "tensor")
+        return 1 - 1 / ulysses_wave_count(int(work.tokens), local_heads)
+    return 0
+
+
+def _fetch_seconds(work: Work, machine: Machine, layout: Layout) -> float:
+    """Return how long one model call takes to upload the weights that don't fit on the ranks."""
+    bytes_per_second = min(card.upload for card in machine.cards[: layout.size()])
+    return overflow_bytes(work, machine, layout) * layout.pipeline / bytes_per_second
+
+
+def _launch_seconds(
+    work: Work, machine: Machine, layout: Layout, traffic_by_axis: Mapping[str, Traffic]
+) -> float:
+    """Return how long it takes to launch the kernels of all blocks and exchanges."""
+    block_seconds = _BLOCK_LAUNCH_SECONDS
+    if _ring_merges(machine, layout):
+        block_seconds += _RING_MERGE_LAUNCH_SECONDS * (layout.ring - 1)
+    seconds = work.depth * block_seconds
+    for axis_traffic in traffic_by_axis.values():
+        seconds += axis_traffic.messages * _EXCHANGE_LAUNCH_SECONDS
+    if work.compiled or _is_cpu(machine):
+        seconds *= _QUICK_LAUNCH_SHARE
+    return seconds
+
+
+def _hidden_seconds(transfer_seconds: float, compute_seconds: float) -> float:
+    """Return the time saved by a transfer that runs beside compute. Overlap is never perfect."""
+    return min(transfer_seconds, compute_seconds) / 2
+
+
+def _ring_merges(machine: Machine, layout: Layout) -> bool:
+    """Return whether there is a ring that merges partial results, rather than gather all keys."""
+    return layout.ring > 1 and machine.slowest_rates(layout.size()).ring != 0
+
+
+def _is_cpu(machine: Machine) -> bool:
+    return machine.cards[0].device.endswith("cpu")
+
+
+def _batched(values: Sequence[float], length: int) -> list[Sequence[float]]:
+    return [values[start : start + length] for start in range(0, len(values), length)]

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 from ..base.shards import Span
 from ..comm.mesh import ModelGroup
+from ..workers.worker import Worker
 
 
 class CallPart(NamedTuple):
-    """One team's part of a model call."""
+    """The samples of a model call that go to one model group."""
 
-    workers: Sequence[Any]
+    workers: Sequence[Worker]
     model_group: ModelGroup
     payload: Any
     span: Span
-    """Its samples."""
+    """The start and stop of its samples in the batch."""
     share: float = 1
-    """Of the batch."""
+    """Its fraction of the batch."""

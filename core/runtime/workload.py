@@ -3,61 +3,83 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..base.model_call import Constraints
-from ..base.plan_format import Setup
+from ..base.plan_format import SamplingSetup
+from ..base.torch_private import AnyConvolution
 from ..comm import cards
-from ..models.compiled import blocks_of
+from ..models.block_lists import blocks_of
 from ..models.layers import is_linear, size_of
 from ..models.spec import ModelSpec
 from ..workers.survey import Sample
 
-_PRODUCTS = 16  # times the width squared, at most, in a block. The rest of its weights see few tokens or none.
-_PIXELS = 3  # how many times more work a weight of a convolution is than another, about as in SDXL
-_STATES = 24  # hidden states that a block has at once, generously
+_MAX_SQUARE_MATRICES = 16
+"""A token meets at most this many `width x width` matrices' worth of weights in a block.
+
+Any other weights of the block see few tokens or none.
+"""
+_CONVOLUTION_WEIGHT_COST = 3
+"""How many times more work a convolution's weight is than another, about as in SDXL."""
+_MAX_CONVOLUTION_SHARE = 0.9
+_LIVE_HIDDEN_STATES = 24
+"""A generous count of the hidden states that a block holds at once."""
+_COMMON_WIDTH_SHARE = 0.8
+"""A width is common if its layers are more than this fraction of the commonest width's."""
+_USUAL_HEAD_WIDTH = 64
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    width: int
+    """The width of all heads together, which is not the tokens' own in every model."""
 
 
 class Workload(ABC):
-    """A host sets the attributes. The methods are called only by what needs them, so any model can take Auto Cache."""
+    """Describes one sampling run. A host's subclass sets the attributes.
+
+    A method is called only by what needs it, so a step cache works on a model of which most of
+    this can't be told.
+    """
 
     model: nn.Module
     spec: ModelSpec | None
     why_no_spec: str
-    """Why there is no family."""
-    setup: Setup
+    """Why `spec` is None, as the start of a sentence."""
+    setup: SamplingSetup
     flow: bool
+    """Whether the model was trained by flow matching."""
     device: torch.device
     dtype: torch.dtype
     batch: int
     conditionings: int
     at_once: int
-    """Those of the conditionings that most steps have."""
+    """How many of the conditionings most steps have."""
     guided: bool
-    """Whether they are one positive and one negative."""
+    """Whether the conditionings are one positive and one negative."""
     fingerprint: Hashable
-    """Equal in two runs, also of two processes, if they have the same kinds of input and of patch."""
+    """Is equal for runs with the same kinds of input and of patch, even in different processes."""
     constraints = Constraints()
     streams: Sequence[int] = ()
     """The lengths of video and audio, where the latent's last axis packs both."""
     windows = 1
-    """The most calls that a conditioning takes in a turn. Sizes are those of one."""
+    """The most calls that a conditioning takes in one evaluation. All sizes are those of one."""
     windows_move = False
     """Whether the steps cut the latent into different context windows."""
     room = math.inf
-    """For `Numbering`."""
+    """For how many calls' stored tensors the host has planned device memory. See `Numbering`."""
     is_unet = False
     has_cp_plan = False
-    """Whether the host splits its tokens by a plan that the user has given."""
+    """Whether the host splits the tokens itself, by a context-parallel plan of the user's."""
     batches_branches = False
     """Whether positive and negative may come as one batch, which `cfg` then shares."""
     mask: torch.Tensor | None = None
-    """Of the latent's shape. Where it is 0, the sampler keeps the latent that it was given."""
+    """Has the latent's shape. Where it is 0, the sampler keeps the latent that it was given."""
     latent_rounding = 0.0
     """The relative precision in which the sampler keeps its latent, if that is less than fp32's."""
     moves_calls = True
@@ -65,106 +87,123 @@ class Workload(ABC):
 
     @abstractmethod
     def grid(self) -> tuple[int, ...]:
-        """The picture's tokens along its axes. Empty if they can't be found."""
+        """Return the picture's tokens along each axis, or nothing if they can't be found."""
 
     @abstractmethod
     def tokens(self) -> Sequence[float]:
-        """Of one sample, for each conditioning."""
+        """Return the number of tokens in one sample, for each conditioning."""
 
     @abstractmethod
     def sigma_at(self, share: float) -> float:
-        """For `start_percent` and `end_percent`."""
+        """Return the sigma that a `start_percent` or an `end_percent` stands for."""
 
     def drop_spec(self, why: str) -> None:
-        self.spec, self.why_no_spec = (
-            None,
-            f"{type(self.model).__name__} does not fit its record ({why})",
-        )
-        for name in ("blocks", "width", "attention", "products"):
-            vars(self).pop(name, None)
+        """Go on without a spec that has proved wrong, and forget what was derived from it."""
+        self.spec = None
+        self.why_no_spec = f"{type(self.model).__name__} does not fit its record ({why})"
+        for cached_name in ("blocks", "width", "attention", "products"):
+            vars(self).pop(cached_name, None)
 
     def device_memory(self) -> float:
-        return cards.memory(str(self.device)) if self.device.type in ("cuda", "xpu") else math.inf
+        """Return the bytes that the model's card has. On any other device there is no limit."""
+        if self.device.type in ("cuda", "xpu"):
+            return cards.memory(str(self.device))
+        return math.inf
 
     def picture_samples(self) -> int:
+        """Return how many times the grid's tokens the picture has in one call."""
         return self.batch
 
     def activations(self) -> float:
-        """The bytes that a call needs for one sample."""
-        return _STATES * max(self.tokens()) * self.width * self.dtype.itemsize
+        """Return the bytes that a call needs for one sample."""
+        return _LIVE_HIDDEN_STATES * max(self.tokens()) * self.width * self.dtype.itemsize
 
     def weights(self) -> float:
+        """Return the bytes of the model's weights."""
         return size_of(self.model)
 
     def sample(self) -> Sample:
-        layers: list[Any] = [
-            one for block in self.blocks[:1] for one in block.modules() if is_linear(one)
-        ]
+        """Return what the planner is to time: the first block's widest layer, and a head's size."""
         layers = [
-            one
-            for one in layers
-            if one.in_features == self.width and not hasattr(one, "base_layer")
+            layer
+            for layer in _modules_in(self.blocks[:1])
+            if is_linear(layer)
+            and layer.in_features == self.width
+            and not hasattr(layer, "base_layer")  # which would be a LoRA's wrapper
         ]
-        return Sample(
-            max(layers, key=lambda one: one.out_features, default=None),
-            self.attention[1] // self.attention[0],
-        )
+        widest = max(layers, key=lambda layer: layer.out_features, default=None)
+        heads, attention_width = self.attention
+        return Sample(widest, attention_width // heads)
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
-        return (
-            [block for _, block in self.spec.blocks(self.model)]
-            if self.spec
-            else blocks_of(self.model, None)
-        )
+        """The main blocks by the spec, or without one those that inspection finds."""
+        if self.spec:
+            return [block for _, block in self.spec.blocks(self.model)]
+        return blocks_of(self.model, None)
 
     @cached_property
     def convolutions(self) -> float:
-        """Roughly, their share of the work. No split reaches them, and a UNet's see the most pixels."""
-        layers = (one for one in self.model.modules() if isinstance(one, nn.modules.conv._ConvNd))
-        weights = sum(
-            math.prod(one.kernel_size) * one.in_channels * one.out_channels / one.groups
-            for one in layers
+        """The convolutions' rough share of the work.
+
+        No split reaches them, and in a UNet they see the most pixels.
+        """
+        convolution_weights = sum(
+            math.prod(layer.kernel_size) * layer.in_channels * layer.out_channels / layer.groups
+            for layer in self.model.modules()
+            if isinstance(layer, AnyConvolution)
         )
-        return min(
-            _PIXELS * weights / max(sum(weight.numel() for weight in self.model.parameters()), 1),
-            0.9,
-        )
+        all_weights = sum(weight.numel() for weight in self.model.parameters())
+        share = _CONVOLUTION_WEIGHT_COST * convolution_weights / max(all_weights, 1)
+        return min(share, _MAX_CONVOLUTION_SHARE)
 
     @cached_property
     def width(self) -> int:
-        """What most of the blocks' layers take in. Where sound has about as many layers, it is the picture's."""
-        layers = (
-            layer
-            for block in self.blocks
-            for layer in block.modules()
-            if hasattr(layer, "in_features")
+        """The width that most of the blocks' layers take in.
+
+        Where sound has about as many layers as the picture, it is the larger, the picture's.
+        """
+        layer_counts = Counter(
+            layer.in_features for layer in _modules_in(self.blocks) if hasattr(layer, "in_features")
         )
-        widths = Counter[Any](layer.in_features for layer in layers)
-        return int(
-            max(
-                (width for width in widths if widths[width] > 0.8 * max(widths.values())), default=0
-            )
-        )
+        if not layer_counts:
+            return 0
+        threshold = _COMMON_WIDTH_SHARE * max(layer_counts.values())
+        return int(max(width for width, count in layer_counts.items() if count > threshold))
 
     @cached_property
-    def attention(self) -> tuple[int, int]:
-        """Its heads, and the width of all together, which is not the tokens' own in every model."""
-        for stage, block in self.spec.blocks(self.model)[:1] if self.spec else ():
-            modules = dict(block.named_modules())
-            for part in (part for part in stage.parts if part.heads and part.module in modules):
+    def attention(self) -> AttentionShape:
+        """The shape of the blocks' attention: by the spec, by inspection, or else a guess."""
+        by_spec = self._attention_by_spec()
+        if by_spec:
+            return by_spec
+        for module in _modules_in(self.blocks):
+            heads = getattr(module, "heads", None)
+            if isinstance(heads, int):
+                return AttentionShape(heads, self.width)
+        return AttentionShape(max(self.width // _USUAL_HEAD_WIDTH, 1), self.width)
+
+    def _attention_by_spec(self) -> AttentionShape | None:
+        blocks = self.spec.blocks(self.model) if self.spec else []
+        if not blocks:
+            return None
+        stage, block = blocks[0]
+        modules = dict(block.named_modules())
+        for part in stage.parts:
+            if part.heads and part.module in modules:
                 module = modules[part.module]
-                closing = dict[str, Any](module.named_modules()).get(part.closes[0])
-                return getattr(module, part.heads[-1]), getattr(closing, "in_features", self.width)
-        counts = (
-            getattr(module, "heads", None) for block in self.blocks for module in block.modules()
-        )
-        return next(
-            (count for count in counts if isinstance(count, int)), max(self.width // 64, 1)
-        ), self.width
+                output_layer = dict(module.named_modules()).get(part.closes[0])
+                heads = getattr(module, part.heads[-1])
+                return AttentionShape(heads, getattr(output_layer, "in_features", self.width))
+        return None
 
     @cached_property
     def products(self) -> float:
-        """The weights that each token is multiplied by."""
+        """The number of weights that each token is multiplied by."""
         weights = sum(weight.numel() for block in self.blocks for weight in block.parameters())
-        return min(weights, _PRODUCTS * self.width**2 * len(self.blocks))
+        return min(weights, _MAX_SQUARE_MATRICES * self.width**2 * len(self.blocks))
+
+
+def _modules_in(blocks: Sequence[nn.Module]) -> Iterator[Any]:
+    for block in blocks:
+        yield from block.modules()

@@ -1,1 +1,1 @@
-"""The splits that need no record, and the proof that chooses among all three."""
+"""The strategies that split a block without a spec, and what is known about which one suits."""

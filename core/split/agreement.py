@@ -1,78 +1,104 @@
-"""Keeps ranks that run one program in step, and notices when they are not. A gather would hide that."""
+"""Keeps ranks that run one program in step, and notices when they are not.
 
-import sys
+A gather alone would hide that ranks have drifted apart.
+"""
+
+import math
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..base.errors import ExchangeError, SpecMismatch
-from ..base.numerics import (
-    _sizes,
-    numbers,
-)
+from ..base.numerics import float_tensors, l2_norms
+from ..base.torch_private import ValueRead, intercept_value_reads
 from ..comm.group import Group
-from ..patches.foreign import is_calling
+from ..patches.foreign import is_foreign_frame
 
-_READS = "item", "tolist", "__bool__", "__float__", "__int__"
-_FEW = 64  # numbers in a tensor that code may decide by
+Result = TypeVar("Result")
+
+_MAX_DECIDING_NUMBERS = 64
+"""The largest tensor whose value code is taken to read in order to decide something."""
+_DRIFT_FACTOR = 10
+"""How many times one block's noise is allowed. Unlike cards round differently, and that adds up."""
 
 
 class Diverged(SpecMismatch):
     """The ranks no longer run the same program on the same numbers. All of them raise it."""
 
 
+class Checksum(NamedTuple):
+    """Two numbers that stand for some tensors. They stay on the device until they are compared."""
+
+    total: Tensor | float
+    norm: Tensor | float
+
+
+class _Marks(NamedTuple):
+    """Every rank's checksum."""
+
+    totals: tuple[float, ...]
+    norms: tuple[float, ...]
+
+
 class Agreement:
-    """Of the ranks that work on a block together."""
+    """Compares the progress and the numbers of the ranks that work on a block together."""
 
     def __init__(self, group: Group, noise: float) -> None:
-        self.group, self.noise = group, noise
-        self.alone = False
-        """Whether this rank is at work on a part that is its own."""
-        self.reads = 0
-        """How often code has asked for a tensor's value."""
+        """`noise` is the relative difference that rounding may cause in one block."""
+        self.group = group
+        self.noise = noise
+        self.is_working_alone = False
+        """Whether this rank is at work on a part that only it has."""
+        self.value_reads = 0
+        """How often foreign code has asked for a tensor's value."""
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
-        before, self.alone = self.alone, True
+    def working_alone(self) -> Iterator[None]:
+        """Mark work in which ranks differ by design, so that nothing in it is split or agreed."""
+        was_working_alone = self.is_working_alone
+        self.is_working_alone = True
         try:
             yield
         finally:
-            self.alone = before
+            self.is_working_alone = was_working_alone
 
-    def _marks(self, place: Any, total: Any, size: Any) -> list[tuple[float, ...]]:
-        """Every message here has one form, so ranks that are at different places can still tell each other."""
-        with self.apart():
-            own = torch.empty(3, dtype=torch.float64, device=self.group.device)
-            own[0], own[1], own[2] = zlib.crc32(str(place).encode()), total, size
-            places, *rest = zip(*self.group.stack(own).tolist(), strict=True)
-        if len(set(places)) > 1:
-            raise Diverged("the ranks took different paths through it")
-        return rest
+    def checksum(self, values: Any) -> Checksum:
+        """Return the checksum of the floating-point tensors in `values` that are on this device."""
+        tensors = [tensor for tensor in float_tensors(values) if tensor.device == self.group.device]
+        total = sum(
+            tensor.sum(-1, dtype=torch.float32).sum(dtype=torch.float64) for tensor in tensors
+        )
+        norm = sum(l2_norms(tensor, None) for tensor in tensors)
+        return Checksum(total, norm)
 
-    def sums(self, values: Any) -> tuple[Any, Any]:
-        """Their total and their size."""
-        tensors = [one for one in numbers(values) if one.device == self.group.device]
-        total = sum(one.sum(-1, dtype=torch.float32).sum(dtype=torch.float64) for one in tensors)
-        return total, sum(_sizes(one, None) for one in tensors)
+    def meet(self, place: object, *values: Any) -> None:
+        """Raise `Diverged` unless all ranks are at this place, with these values up to rounding.
 
-    def meet(self, place: Any, *values: Any) -> None:
-        """Raises `Diverged` unless all are at this place with these values. It waits for the device."""
-        sums, sizes = self._marks(place, *self.sums(values))
-        # Unlike cards round differently, and that adds up over the blocks.
-        limit, finite = 10 * self.noise * max(sizes), {one == one for one in sums}
-        if max(sums) - min(sums) > limit or max(sizes) - min(sizes) > limit or len(finite) > 1:
+        This waits for the device.
+        """
+        totals, norms = self._marks(place, self.checksum(values))
+        limit = _DRIFT_FACTOR * self.noise * max(norms)
+        only_some_have_nan = len({math.isnan(total) for total in totals}) > 1
+        totals_differ = max(totals) - min(totals) > limit
+        norms_differ = max(norms) - min(norms) > limit
+        if totals_differ or norms_differ or only_some_have_nan:
             raise Diverged("the ranks computed different numbers")
 
-    def all(self, holds: bool) -> bool:
-        """Raises `Diverged` if another rank is at no such vote."""
-        return all(self._marks("vote", float(holds), 0.0)[0])
+    def all_agree(self, vote: bool) -> bool:
+        """Return whether all ranks vote yes. Raises `Diverged` if another rank is not at a vote."""
+        marks = self._marks("vote", Checksum(float(vote), 0.0))
+        return all(marks.totals)
 
-    def attempt(self, run: Callable[[], Any]) -> Any:
-        """None if it fails on any rank. It must `meet` before each exchange, where the others then notice."""
+    def attempt(self, run: Callable[[], Result]) -> Result | None:
+        """Return the result of `run`, or None if it fails on any rank.
+
+        `run` must `meet` before each exchange. That is where the others notice that one has failed.
+        """
         try:
             result = run()
         except Diverged:
@@ -81,35 +107,45 @@ class Agreement:
             raise
         except Exception:
             result = None
-        with suppress(Diverged):
-            return result if self.all(result is not None) else None
-        return None
+        try:
+            succeeded_everywhere = self.all_agree(result is not None)
+        except Diverged:
+            return None
+        return result if succeeded_everywhere else None
 
-    @contextmanager
-    def deciding_alike(self) -> Iterator[None]:
-        """A patch's decision by a tensor's value takes the first rank's."""
+    def collective_reads(self) -> AbstractContextManager[None]:
+        """Return a context in which a patch that reads a tensor's value gets the first rank's.
 
-        def agreed(stock: Callable[..., Any]) -> Callable[..., Any]:
-            def read(x: Tensor) -> Any:
-                if (
-                    self.alone
-                    or type(x) is not Tensor
-                    or not 0 < x.numel() <= _FEW
-                    or not is_calling(sys._getframe(1))
-                ):
-                    return stock(x)
-                self.reads += 1
-                self.meet(("read", *x.shape, x.dtype))
-                with self.apart():
-                    return stock(self.group.stack(x.to(self.group.device))[0])
+        All ranks then decide alike, even where their rounding differs.
+        """
+        return intercept_value_reads(self._read_value)
 
-            return read
+    def _read_value(self, read: ValueRead, tensor: Tensor, caller: FrameType) -> Any:
+        may_decide = (
+            not self.is_working_alone
+            and type(tensor) is Tensor
+            and 0 < tensor.numel() <= _MAX_DECIDING_NUMBERS
+            and is_foreign_frame(caller)
+        )
+        if not may_decide:
+            return read(tensor)
+        self.value_reads += 1
+        self.meet(("read", *tensor.shape, tensor.dtype))
+        with self.working_alone():
+            by_rank = self.group.stack(tensor.to(self.group.device))
+            return read(by_rank[0])
 
-        with ExitStack() as stack:
-            for name in _READS:
-                own = vars(Tensor).get(name)
-                stack.callback(setattr, Tensor, name, own) if own else stack.callback(
-                    delattr, Tensor, name
-                )
-                setattr(Tensor, name, agreed(getattr(Tensor, name)))
-            yield
+    def _marks(self, place: object, checksum: Checksum) -> _Marks:
+        """Exchange checksums, and raise `Diverged` unless all ranks are at this place.
+
+        Every message here has one form, so ranks at different places can still tell each other.
+        """
+        with self.working_alone():
+            message = torch.empty(3, dtype=torch.float64, device=self.group.device)
+            message[0] = zlib.crc32(str(place).encode())
+            message[1] = checksum.total
+            message[2] = checksum.norm
+            places, totals, norms = zip(*self.group.stack(message).tolist(), strict=True)
+        if len(set(places)) > 1:
+            raise Diverged("the ranks took different paths through it")
+        return _Marks(totals, norms)

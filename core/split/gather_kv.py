@@ -1,163 +1,222 @@
-"""The lean split: within a block, a rank computes only its own rows, and leaves NaN in the others.
+"""The gather-KV strategy: in a block, a rank computes its own rows and leaves NaN in the others.
 
-Tensors keep their length, so positions stay right. Only keys, values and the block's outputs are exchanged. Whatever
-mixes another rank's rows into its own makes them NaN too, so a block's first call shows which rank has which rows.
-Later calls of the same sizes repeat what that found, and never wait for the device.
+Tensors keep their length, so positions stay right. Only keys, values and the block's outputs are
+exchanged. Whatever mixes another rank's rows into this rank's makes those NaN too, so a block's
+first call shows which rank has which rows. Later calls of the same sizes repeat what the first has
+found, and never wait for the device.
+
+Reports and stored proofs call this strategy `lean`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..attention.kernel import Kernel
-from ..base.numerics import numbers
+from ..attention.kernel import Kernel, Mask, repeat_kv
+from ..base.numerics import float_tensors
 from ..base.shards import Span, cut, paste
 from ..base.torch_private import tree_map_only
 from ..comm.layout import SEQUENCE
-from ..parallel.attention_routing import for_each_head
+from ..parallel.attention_routing import SubstituteAttention
 from .agreement import Diverged
 from .replicated import Replicated
 
-Plan = dict[Hashable, Any]
-"""What a block's first call found, at each of its steps."""
-_MOST_SPANS = 16
+RowPlan = dict[Hashable, Any]
+"""Which rows a block's first call found where, at each of its steps."""
+Decision = TypeVar("Decision")
+_MAX_SPANS = 16
+"""Rows that fall into more spans are copied by an index, and not span by span."""
 
 
-class Lost(Diverged):
-    """No rank has some rows."""
+class RowsLost(Diverged):
+    """Some rows are valid on no rank."""
 
 
-def _valid(rows: Tensor) -> Tensor:
+def _is_valid(rows: Tensor) -> Tensor:
+    """Return which rows of `[..., width]` have no NaN."""
     return ~rows.amax(-1).isnan()
 
 
-class _Some:
-    """Rows along the first axis."""
+class _RowSet:
+    """Some positions along one axis. Only making it waits for the device."""
 
-    def __init__(self, flags: Tensor) -> None:
-        edges = torch.nn.functional.pad(flags.int(), (1, 1)).diff().nonzero().view(-1, 2).tolist()
-        self.spans: list[Span] = [(start, stop) for start, stop in edges]
+    def __init__(self, is_member: Tensor) -> None:
+        edges = torch.nn.functional.pad(is_member.int(), (1, 1)).diff().nonzero()
+        self.spans: list[Span] = [(start, stop) for start, stop in edges.view(-1, 2).tolist()]
         self.count = sum(stop - start for start, stop in self.spans)
-        self._index = None if 0 < len(edges) <= _MOST_SPANS else flags.nonzero()[:, 0]
+        copies_by_spans = 0 < len(self.spans) <= _MAX_SPANS
+        self._index = None if copies_by_spans else is_member.nonzero()[:, 0]
 
     def take(self, whole: Tensor, axis: int = 0) -> Tensor:
-        return (
-            cut(whole, axis, self.spans)
-            if self._index is None
-            else whole.index_select(axis, self._index)
-        )
+        """Return these rows of `whole`."""
+        if self._index is None:
+            return cut(whole, axis, self.spans)
+        return whole.index_select(axis, self._index)
 
-    def amid_nan(self, own: Tensor, length: int, axis: int = 0) -> Tensor:
-        whole = own.new_empty(*own.shape[:axis], length, *own.shape[axis + 1 :])
-        edges = [0, *(edge for span in self.spans for edge in span if self._index is None), length]
-        for start, stop in zip(edges[::2], edges[1::2], strict=True):
-            whole.narrow(axis, start, stop - start).fill_(torch.nan)
-        return self.put(whole, own, axis) if self.count else whole
+    def put(self, whole: Tensor, rows: Tensor, axis: int = 0) -> None:
+        """Write `rows` to these positions of `whole`."""
+        if self._index is None:
+            paste(whole, rows, axis, self.spans)
+        else:
+            whole.index_copy_(axis, self._index, rows)
 
-    def put(self, whole: Tensor, own: Tensor, axis: int = 0) -> Tensor:
-        paste(whole, own, axis, self.spans) if self._index is None else whole.index_copy_(
-            axis, self._index, own
-        )
+    def pad_with_nan(self, rows: Tensor, length: int, axis: int = 0) -> Tensor:
+        """Return a tensor of this length that has `rows` at these positions, and NaN elsewhere."""
+        whole = rows.new_empty(*rows.shape[:axis], length, *rows.shape[axis + 1 :])
+        gap_start = 0
+        if self._index is None:  # only the gaps between the spans need filling
+            for start, stop in self.spans:
+                whole.narrow(axis, gap_start, start - gap_start).fill_(torch.nan)
+                gap_start = stop
+        whole.narrow(axis, gap_start, length - gap_start).fill_(torch.nan)
+        if self.count:
+            self.put(whole, rows, axis)
         return whole
 
 
 @dataclass
 class GatherKV(Replicated):
-    plan: Plan = field(default_factory=dict)
+    """Shares all token-wise work in one call of one block."""
+
+    splits_activations: ClassVar[bool] = True
+
+    plan: RowPlan = field(default_factory=dict)
+    """An empty plan is filled by this call, and a filled one is followed."""
     _step: int = 0
-    gathers = False
 
-    def _pays(self, work: float) -> bool:
-        return True
+    def gather_outputs(self, outputs: Any, inputs: Sequence[Tensor]) -> Any:
+        """Return the block's outputs with every rank's rows. One that is an input stays that."""
 
-    def _recall(self, what: Hashable, find: Callable[[], Any]) -> Any:
+        def gather(output: Tensor) -> Tensor:
+            whole = output
+            if output.ndim > 1 and float_tensors(output):
+                whole = self._fill_in_rows(output.flatten(0, -2), may_be_zeroed=True)
+                whole = whole.view(output.shape)
+            if not any(output is tensor for tensor in inputs):
+                return whole
+            if whole.data_ptr() != output.data_ptr():
+                output.copy_(whole)
+            return output
+
+        with self.agreement.working_alone():
+            return tree_map_only(Tensor, gather, outputs)
+
+    def _is_heavy(self, work: float) -> bool:
+        return True  # a split module's output is not gathered, so any work pays
+
+    def _decide_once(self, question: Hashable, decide: Callable[[], Decision]) -> Decision:
+        """Return what the plan holds for the next step. `decide` runs only if it holds nothing."""
         self._step += 1
-        if (self._step, what) not in self.plan:
-            self.plan[self._step, what] = find()
-        return self.plan[self._step, what]
+        key = (self._step, question)
+        if key not in self.plan:
+            self.plan[key] = decide()
+        decision: Decision = self.plan[key]
+        return decision
 
-    def _by_rows(self, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    def _run_on_local_rows(self, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """Apply `forward` to this rank's rows of `x`, and return `[rows, width]` amid NaN."""
         rows = x.flatten(0, -2)
 
-        def find() -> _Some:
-            if not (valid := _valid(rows)).all():
-                return _Some(valid)
-            samples = len(x) if x.ndim > 2 and len(x) < x.shape[1:-1].numel() else 1
-            start, stop = self._own(len(rows) // samples)
-            places = torch.arange(len(rows), device=x.device) % (len(rows) // samples)
-            return _Some((start <= places) & (places < stop))
+        def find_local_rows() -> _RowSet:
+            is_valid = _is_valid(rows)
+            if not is_valid.all():
+                return _RowSet(is_valid)
+            # The input is still whole. This rank takes the same tokens of each sample.
+            has_sample_axis = x.ndim > 2 and len(x) < x.shape[1:-1].numel()
+            tokens = len(rows) // len(x) if has_sample_axis else len(rows)
+            start, stop = self._local_span(tokens)
+            positions = torch.arange(len(rows), device=x.device) % tokens
+            return _RowSet((start <= positions) & (positions < stop))
 
-        own: _Some = self._recall(x.shape, find)
-        part = forward((own.take(rows) if own.count else rows[:1])[None].contiguous())[0]
-        return own.amid_nan(part, len(rows))
+        local = self._decide_once(x.shape, find_local_rows)
+        # A rank without rows still runs one, which shows the output's width and type.
+        output = forward((local.take(rows) if local.count else rows[:1])[None].contiguous())
+        return local.pad_with_nan(output[0], len(rows))
 
-    def _mended(self, rows: Tensor, zeroed: bool = False) -> Tensor:
-        """With every rank's rows, in place. With `zeroed`, a block may have turned NaN into zero, as Flux's do."""
-        group, shape = self.mesh.group(*SEQUENCE), rows.shape
-
-        def find() -> list[_Some]:
-            self.agreement.meet(("held", *shape))
-            grades = group.stack(
-                _valid(rows).to(torch.uint8) * (1 + rows.any(1).to(torch.uint8) if zeroed else 1)
-            )
-            best, holder = grades.max(0)
-            if not self.agreement.all(bool(best.all())):
-                raise Lost("no rank has some of its rows")
-            lacking = (grades < best).any(0)
-            return (
-                [_Some(lacking & (holder == rank)) for rank in range(group.size)]
-                if lacking.any()
-                else []
-            )
-
-        if gives := self._recall(("held", shape), find):
-            self._meet(("mend", *shape))
-            counts, rows = [some.count for some in gives], rows.contiguous()
-            got = group.gather(gives[group.rank].take(rows), counts).split(counts)
-            for rank, some in enumerate(gives):
-                some.put(rows, got[rank]) if rank != group.rank else None
-        return rows
-
-    def _whole(self, x: Tensor) -> Tensor:
-        return self._mended(x.flatten(2).flatten(0, 1)).view(x.shape)
-
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel, spared: Any
+    def _split_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Mask,
+        kernel: Kernel,
+        substitute: SubstituteAttention | None,
     ) -> Tensor:
-        def find() -> _Some | None:
-            """None unless every rank has some tokens of all samples, and no rank has all."""
-            valid = _valid(q).all(2)
-            tokens = valid.all(0)
-            fits = bool((valid == tokens).all() and tokens.any() and not tokens.all()) and by_query
-            return _Some(tokens) if self.agreement.all(fits) else None
+        """Attend with this rank's queries to all keys, or if that can't be done split by heads."""
+        k = self._fill_in_tokens(k)
+        v = self._fill_in_tokens(v)
+        may_split_queries = (
+            kernel.accepts_query_subset
+            and not callable(mask)
+            and not (substitute and self.substitute_needs_all_queries)
+        )
 
-        k, v, by_query = self._whole(k), self._whole(v), kernel.by_query and not callable(mask)
-        by_query &= not (spared and self.groups_queries)
-        own: _Some | None = self._recall(("queries", q.shape, by_query), find)
-        if own is None:
-            return super()._attend(self._whole(q), k, v, mask, kernel, spared)
-        self.shared += 1
-        if isinstance(mask, Tensor) and mask.ndim > 1 and mask.shape[-2] == q.shape[1]:
-            mask = own.take(mask, mask.ndim - 2)
-        qkv = own.take(q, 1), *for_each_head(q, k, v)
-        part = spared(own.spans, *qkv, mask, kernel) if spared else kernel.attend(*qkv, mask)
-        return own.amid_nan(part, q.shape[1], 1)
+        def find_local_queries() -> _RowSet | None:
+            """Return None unless each rank has some tokens of all samples, and none has all."""
+            is_valid = _is_valid(q).all(2)  # [batch, tokens]
+            is_local = is_valid.all(0)  # [tokens]
+            is_shard = bool((is_valid == is_local).all() and is_local.any() and not is_local.all())
+            if self.agreement.all_agree(is_shard and may_split_queries):
+                return _RowSet(is_local)
+            return None
 
-    def finished(self, outputs: Any, inputs: Sequence[Tensor]) -> Any:
-        """The block's outputs, whole. One that is an input stays that."""
+        local = self._decide_once(("queries", q.shape, may_split_queries), find_local_queries)
+        if local is None:
+            return super()._split_attention(self._fill_in_tokens(q), k, v, mask, kernel, substitute)
 
-        def whole(x: Tensor) -> Tensor:
-            mended = (
-                self._mended(x.flatten(0, -2), True).view(x.shape)
-                if x.ndim > 1 and numbers(x)
-                else x
-            )
-            if not any(x is one for one in inputs):
-                return mended
-            return x if mended.data_ptr() == x.data_ptr() else x.copy_(mended)
+        self.splits_made += 1
+        queries = q.shape[1]
+        if isinstance(mask, Tensor) and mask.ndim > 1 and mask.shape[-2] == queries:
+            mask = local.take(mask, mask.ndim - 2)
+        local_q = local.take(q, 1)
+        k, v = repeat_kv(q, k, v)
+        if substitute:
+            output = substitute(local.spans, local_q, k, v, mask, kernel)
+        else:
+            output = kernel.attend(local_q, k, v, mask)
+        return local.pad_with_nan(output, queries, 1)
 
-        with self.agreement.apart():
-            return tree_map_only(Tensor, whole, outputs)
+    def _fill_in_tokens(self, x: Tensor) -> Tensor:
+        """Return `[batch, tokens, heads, dim]` with every rank's tokens."""
+        return self._fill_in_rows(x.flatten(2).flatten(0, 1)).view(x.shape)
+
+    def _fill_in_rows(self, rows: Tensor, may_be_zeroed: bool = False) -> Tensor:
+        """Return `[rows, width]` with every rank's rows, written in place if it is contiguous.
+
+        With `may_be_zeroed`, the block may have turned NaN into zero, as Flux's blocks do.
+        """
+        rows_by_sender = self._decide_once(
+            ("held", rows.shape), lambda: self._find_senders(rows, may_be_zeroed)
+        )
+        if not rows_by_sender:
+            return rows
+        self._check_inputs(("mend", *rows.shape))
+        group = self.mesh.group(*SEQUENCE)
+        counts = [row_set.count for row_set in rows_by_sender]
+        whole = rows.contiguous()
+        received = group.gather(rows_by_sender[group.rank].take(whole), counts).split(counts)
+        for sender, row_set in enumerate(rows_by_sender):
+            if sender != group.rank:
+                row_set.put(whole, received[sender])
+        return whole
+
+    def _find_senders(self, rows: Tensor, may_be_zeroed: bool) -> list[_RowSet]:
+        """Return the rows that each rank must send, or an empty list if all ranks have all rows."""
+        group = self.mesh.group(*SEQUENCE)
+        self.agreement.meet(("held", *rows.shape))
+        # A row's grade is 0 with NaN, and otherwise 1. Where zeros are suspect, others get 2.
+        is_valid = _is_valid(rows)
+        local_grades = is_valid.to(torch.uint8)
+        if may_be_zeroed:
+            local_grades += (is_valid & rows.any(1)).to(torch.uint8)
+        grades = group.stack(local_grades)  # [ranks, rows]
+        best_grade, best_rank = grades.max(0)
+        if not self.agreement.all_agree(bool(best_grade.all())):
+            raise RowsLost("no rank has some of its rows")
+        is_needed = (grades < best_grade).any(0)
+        if not is_needed.any():
+            return []
+        return [_RowSet(is_needed & (best_rank == rank)) for rank in range(group.size)]

@@ -1,261 +1,257 @@
-"""The replicated split: every rank runs all of a block's code on whole tensors, and only its heavy parts are shared.
+"""The replicated strategy: every rank runs all of a block's code on whole tensors.
 
-Attention is split by heads, and a module that works row by row by its rows. Each result is gathered, so whatever else
-the block or a patch does sees what it would see in one process.
+Only the heavy parts are shared. Attention is split by heads, and a module that works token by token
+is split by its rows. Each result is gathered, so whatever else the block or a patch does sees what
+it would see in one process.
+
+A *row* is one token of one sample. q, k, v and their result are `[batch, tokens, heads, dim]`.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..attention.kernel import Kernel
-from ..base.numerics import numbers
+from ..attention.kernel import Kernel, Mask, repeat_kv, reshape_key_mask, select_mask_heads
+from ..base.numerics import float_tensors
+from ..base.quantization import may_be_quantized
 from ..base.shards import Span, shares, spans
 from ..comm.layout import SEQUENCE
 from ..comm.mesh import Mesh
 from ..models.block_hooks import wrapped
 from ..models.compiled import untraced
 from ..models.layers import is_linear
-from ..parallel.attention_routing import for_each_head
+from ..parallel.attention_routing import SubstituteAttention
 from ..patches.foreign import is_foreign
 from ..patches.tokenwise import is_tokenwise
 from .agreement import Agreement
+from .candidates import Candidate, Candidates
 
-Attend = Callable[[Tensor, Tensor, Tensor, Any, Kernel], Tensor]
-"""As a `Route`: q, k, v and the result are `[batch, tokens, heads, dim]`."""
-Spare = Callable[[Tensor, Tensor, Any], Callable[..., Tensor] | None]
-"""Given q, k and the mask, it may give what an `AttentionLayer` does."""
-BLOCK = (*SEQUENCE, "tensor")
-"""The ranks along these axes work on a block together."""
-_LONG = 2048
+Attend = Callable[[Tensor, Tensor, Tensor, Mask, Kernel], Tensor]
+"""Takes over an attention, given q, k, v, the mask, and the kernel that would have run."""
+FindSubstitute = Callable[[Tensor, Tensor, Mask], SubstituteAttention | None]
+"""Asks an optimization's attention hook, given q, k and the mask."""
+BLOCK_AXES = (*SEQUENCE, "tensor")
+"""The ranks along these axes of the mesh work on a block together."""
 
-
-class _Piece(NamedTuple):
-    """A module of a block that may work row by row."""
-
-    module: nn.Module
-    kind: Hashable
-    work: float
-    """Its weights for each column that it gives."""
-    layers: int
+_LONG_STREAM_ROWS = 2048
+"""A main stream with more rows raises the limits below no further."""
+# The least share of the main stream's rows for which each kind of work is worth its traffic.
+_MIN_SHARE_FOR_LAYER = 1 / 2
+_MIN_SHARE_FOR_MLP = 1 / 8
+_MIN_SHARE_FOR_ATTENTION = 1 / 8
+_MIN_ROWS_PER_RANK = 2
 
 
-class Pieces:
-    """What a rank has learnt of the blocks' modules, in one run."""
+class _LinearInterceptor(TorchFunctionMode):
+    """Reaches the multiplication beneath a layer that another pack has wrapped."""
 
-    def __init__(self) -> None:
-        self._of: dict[nn.Module, list[_Piece]] = {}
-        self.by_rows: dict[Hashable, bool] = {}
-
-    def of(self, block: nn.Module) -> list[_Piece]:
-        if block not in self._of:
-            self._of[block] = []
-            for path, module in block.named_modules():
-                layers: list[Any] = [one for one in module.modules() if is_linear(one)]
-                kind: Any = (
-                    type(block),
-                    path,
-                    *((type(one), vars(one).get("quant_format")) for one in module.modules()),
-                )
-                if isinstance(module, nn.GELU | nn.SiLU):
-                    self._of[block].append(_Piece(module, kind, 0, 0))
-                elif layers and path:
-                    weights, last = (
-                        sum(one.in_features * one.out_features for one in layers),
-                        layers[-1].out_features,
-                    )
-                    work = layers[0].in_features if is_linear(module) else weights / max(last, 1)
-                    self._of[block].append(
-                        _Piece(module, kind, work, 1 if is_linear(module) else len(layers))
-                    )
-        return self._of[block]
-
-
-class _Linears(TorchFunctionMode):
-    """Finds the multiplication beneath a layer that a pack has wrapped."""
-
-    def __init__(self, split: Callable[..., Tensor]) -> None:
+    def __init__(self, split_linear: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._split = split
+        self._split_linear = split_linear
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        by_rows = func is linear and len(args) > 1
-        return (self._split if by_rows else func)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is linear and len(args) > 1:
+            return self._split_linear(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
-def _is_quantised(layer: nn.Module) -> bool:
-    """A quantised layer may scale its input by all of its rows."""
-    weight = getattr(layer, "weight", None)
-    return (
-        type(weight) is not nn.Parameter
-        or weight.element_size() == 1
-        or hasattr(layer, "quant_format")
-    )
-
-
-def rows_of(x: Tensor) -> int:
+def count_rows(x: Tensor) -> int:
+    """Return how many rows `[..., width]` has."""
     return x.numel() // max(x.shape[-1], 1)
 
 
 @dataclass
 class Replicated:
-    """For one call of one block."""
+    """Shares the heavy work in one call of one block."""
+
+    splits_activations: ClassVar[bool] = False
+    """They are too cheap to be worth a gather."""
 
     mesh: Mesh
     agreement: Agreement
-    pieces: Pieces
-    least_work: float
-    """In weights for each column: less is not worth a gather."""
-    careful: bool
+    candidates: Candidates
+    min_work: float
+    """The least `Candidate.work` that is worth a gather."""
+    checks_inputs: bool
     """Whether ranks compare their inputs before each exchange."""
-    spare: Spare | None = None
-    groups_queries: bool = False
-    """Whether that needs all of a head's queries together."""
-    shared: int = 0
+    find_substitute: FindSubstitute | None = None
+    substitute_needs_all_queries: bool = False
+    """Whether the substitute must be given all of a head's queries together."""
+    splits_made: int = 0
     """How many pieces of work were split."""
-    _longest: int = 0
-    gathers = True
+    _main_rows: int = 0
 
     @contextmanager
     def applied(
-        self, block: nn.Module, args: Any, patched: Sequence[nn.Module], leaves: bool
+        self, block: nn.Module, args: Any, patched: Sequence[nn.Module], only_linears: bool
     ) -> Iterator[None]:
-        """`patched` are its modules with foreign code, which must see all rows once. `leaves` is for compiling."""
-        pieces = self.pieces.of(block) if self.mesh.size(*SEQUENCE) > 1 else []
-        widths = {piece.module.in_features for piece in pieces if is_linear(piece.module)}
-        streams = [x for x in numbers(args) if x.ndim > 1 and x.shape[-1] in widths]
-        main = max(
-            streams, key=lambda x: (x.ndim <= 3, x.numel() * x.shape[-1]), default=None
-        )  # not its modulation
-        self._longest = 0 if main is None else min(rows_of(main), _LONG)
-        pieces = [piece for piece in pieces if piece.layers or not self.gathers]
-        if (
-            self.mesh.size("tensor") > 1
-        ):  # a single layer has only this rank's slice, and takes only its columns
-            pieces, leaves, self.least_work = (
-                [piece for piece in pieces if piece.layers > 1],
-                False,
-                0,
-            )
+        """Split the block's token-wise modules while the context lasts.
+
+        `patched` are its modules with foreign code, which must see all rows, and only once.
+        `only_linears` is for a compiled block, where only linear layers are outside the graph.
+        """
+        candidates = self.candidates.in_block(block) if self.mesh.size(*SEQUENCE) > 1 else []
+        self._main_rows = min(_count_main_rows(candidates, args), _LONG_STREAM_ROWS)
+        if not self.splits_activations:
+            candidates = [candidate for candidate in candidates if candidate.linear_layers]
+        is_tensor_parallel = self.mesh.size("tensor") > 1
+        if is_tensor_parallel:
+            # A single layer has only this rank's slice, and takes only its columns.
+            candidates = [candidate for candidate in candidates if candidate.linear_layers > 1]
+            only_linears = False
+            self.min_work = 0
+
+        patched_modules = set(patched)
         with ExitStack() as stack:
-            for piece in pieces:
-                if not (
-                    (leaves and not is_linear(piece.module))
-                    or (patched and {*patched} & {*piece.module.modules()})
-                ):
-                    stack.enter_context(
-                        wrapped(piece.module, partial(untraced(Replicated._module), self, piece))
-                    )
-            if pieces and patched and not leaves and self.mesh.size("tensor") == 1:
-                stack.enter_context(_Linears(partial(untraced(Replicated._linear), self)))
+            for candidate in candidates:
+                if only_linears and not is_linear(candidate.module):
+                    continue
+                if patched_modules and not patched_modules.isdisjoint(candidate.module.modules()):
+                    continue
+                wrapper = partial(untraced(Replicated._call_module), self, candidate)
+                stack.enter_context(wrapped(candidate.module, wrapper))
+            if candidates and patched and not only_linears and not is_tensor_parallel:
+                split_linear = partial(untraced(Replicated._call_linear), self)
+                stack.enter_context(_LinearInterceptor(split_linear))
             yield
 
-    def _pays(self, work: float) -> bool:
-        return work >= self.least_work
-
-    def _is_worth(self, x: Any, work: float, layers: int) -> bool:
-        """Modulations have too few rows, and a short stream such as the text is worth its traffic only in an MLP."""
-        if self.agreement.alone or type(x) is not Tensor or x.ndim < 2 or not numbers(x):
-            return False
-        least = max(self._longest / (8 if layers > 1 else 2), 2 * self.mesh.size(*SEQUENCE))
-        return rows_of(x) >= least and self._pays(work)
-
-    def _module(
-        self, piece: _Piece, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        x, *rest = args or (None,)
-        if (
-            rest
-            or kwargs
-            or not (self._is_worth(x, piece.work, piece.layers) and self._probe(piece, forward, x))
-        ):
-            return forward(*args, **kwargs)
-        return self._split(forward, x)
-
-    def _linear(self, x: Tensor, weight: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
-        def forward(rows: Tensor) -> Tensor:
-            return linear(rows, weight, *rest, **kwargs)
-
-        plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2
-        return (
-            self._split(forward, x)
-            if plain and self._is_worth(x, weight.shape[-1], 1)
-            else forward(x)
-        )
-
-    def _probe(self, piece: _Piece, forward: Callable[..., Any], x: Tensor) -> bool:
-        if is_linear(piece.module) and not (
-            _is_quantised(piece.module) or is_foreign(piece.module)
-        ):
-            return True
-        if (key := (piece.kind, x.ndim, x.shape[-1], x.dtype)) not in self.pieces.by_rows:
-            own = slice(self.mesh.index(*SEQUENCE), None, self.mesh.size(*SEQUENCE))
-            with self.agreement.apart():
-                fits = is_tokenwise(forward, x, own, self.agreement.noise)
-            self.pieces.by_rows[key] = self.agreement.all(fits)
-        return self.pieces.by_rows[key]
-
-    def _own(self, count: int) -> Span:
-        return spans(count, self.mesh.weights(*SEQUENCE))[self.mesh.index(*SEQUENCE)]
-
-    def _split(self, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-        self.shared += 1
-        with self.agreement.apart():
-            return self._by_rows(forward, x).view(*x.shape[:-1], -1)
-
-    def _by_rows(self, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-        self._meet(("rows", *x.shape), x)
-        part = forward(x.flatten(0, -2)[None, slice(*self._own(rows_of(x)))].contiguous())
-        return self.mesh.group(*SEQUENCE).gather(
-            part[0], shares(rows_of(x), self.mesh.weights(*SEQUENCE))
-        )
-
-    def _meet(self, place: Any, *values: Tensor) -> None:
-        if self.careful:
-            self.agreement.meet(place, *values)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel) -> Tensor:
-        if self.agreement.alone:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, kernel: Kernel) -> Tensor:
+        """Take over one attention of the block."""
+        if self.agreement.is_working_alone:
             return kernel.attend(q, k, v, mask)
-        if (
-            (spared := self.spare(q, k, mask) if self.spare else None)
-            and isinstance(mask, Tensor)
-            and mask.ndim < 4
-        ):
-            mask = mask.reshape(-1, 1, 1, k.shape[1])
-        with self.agreement.apart():
-            return self._attend(q, k, v, mask, kernel, spared)
+        substitute = self.find_substitute(q, k, mask) if self.find_substitute else None
+        if substitute:
+            mask = reshape_key_mask(mask, k.shape[1])
+        with self.agreement.working_alone():
+            return self._split_attention(q, k, v, mask, kernel, substitute)
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kernel: Kernel, spared: Any
+    def _split_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Mask,
+        kernel: Kernel,
+        substitute: SubstituteAttention | None,
     ) -> Tensor:
-        if not (
-            spared
-            or (
-                q.shape[2] > 1
-                and self._pays(2 * k.shape[1])
-                and q.shape[:2].numel() >= self._longest / 8
-            )
-        ):
+        """Attend with this rank's heads, and gather those of the others."""
+        batch, queries, heads, _ = q.shape
+        is_worth_splitting = (
+            heads > 1
+            and self._is_heavy(2 * k.shape[1])  # each key costs a score and a value
+            and batch * queries >= self._main_rows * _MIN_SHARE_FOR_ATTENTION
+        )
+        if not substitute and not is_worth_splitting:
             return kernel.attend(q, k, v, mask)
-        self._meet(("heads", *q.shape, *k.shape), v)
-        self.shared += 1
-        weights, group = self.mesh.weights(*BLOCK), self.mesh.group(*BLOCK)
-        own, counts = slice(*spans(q.shape[2], weights)[group.rank]), shares(q.shape[2], weights)
-        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:
-            mask = mask[:, own]
-        q, k, v = (x[:, :, own] for x in (q, *for_each_head(q, k, v)))
-        part = q.new_empty(*q.shape[:3], v.shape[3])
-        if q.shape[2]:
-            part = (
-                spared([(0, q.shape[1])], q, k, v, mask, kernel)
-                if spared
-                else kernel.attend(q, k, v, mask)
+        self._check_inputs(("heads", *q.shape, *k.shape), v)
+        self.splits_made += 1
+
+        weights = self.mesh.weights(*BLOCK_AXES)
+        group = self.mesh.group(*BLOCK_AXES)
+        start, stop = spans(heads, weights)[group.rank]
+        mask = select_mask_heads(mask, slice(start, stop))
+        k, v = repeat_kv(q, k, v)
+        q, k, v = (x[:, :, start:stop] for x in (q, k, v))
+        if start == stop:  # there are fewer heads than ranks
+            output = q.new_empty(batch, queries, 0, v.shape[3])
+        elif substitute:
+            output = substitute([(0, queries)], q, k, v, mask, kernel)
+        else:
+            output = kernel.attend(q, k, v, mask)
+        return group.gather(output.to(v.dtype), shares(heads, weights), 2).contiguous()
+
+    def _call_module(
+        self, candidate: Candidate, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a candidate's forward, split by rows if that is both worthwhile and right."""
+        if len(args) == 1 and not kwargs:
+            (x,) = args
+            is_worth_splitting = self._is_worth_splitting(
+                x, candidate.work, candidate.linear_layers
             )
-        return group.gather(part.to(v.dtype), counts, 2).contiguous()
+            if is_worth_splitting and self._is_tokenwise(candidate, forward, x):
+                return self._split_rows(forward, x)
+        return forward(*args, **kwargs)
+
+    def _call_linear(self, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Run torch's `linear`, split by rows if the weight is plain and that is worthwhile."""
+
+        def forward(rows: Tensor) -> Tensor:
+            return linear(rows, weight, *args, **kwargs)
+
+        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2
+        if is_plain and self._is_worth_splitting(x, weight.shape[-1], linear_layers=1):
+            return self._split_rows(forward, x)
+        return forward(x)
+
+    def _is_heavy(self, work: float) -> bool:
+        return work >= self.min_work
+
+    def _is_worth_splitting(self, x: object, work: float, linear_layers: int) -> bool:
+        """Return whether a module's work on this input pays for the exchange.
+
+        Modulations have too few rows, and a short stream such as the text pays only in an MLP.
+        """
+        if self.agreement.is_working_alone:
+            return False
+        if type(x) is not Tensor or x.ndim < 2 or not float_tensors(x):
+            return False
+        min_share = _MIN_SHARE_FOR_MLP if linear_layers > 1 else _MIN_SHARE_FOR_LAYER
+        min_rows = max(self._main_rows * min_share, _MIN_ROWS_PER_RANK * self.mesh.size(*SEQUENCE))
+        return count_rows(x) >= min_rows and self._is_heavy(work)
+
+    def _is_tokenwise(self, candidate: Candidate, forward: Callable[..., Any], x: Tensor) -> bool:
+        """Return whether a module treats each row by itself. Each kind is probed once."""
+        module = candidate.module
+        # A quantised layer may scale its input by all of its rows.
+        if is_linear(module) and not may_be_quantized(module) and not is_foreign(module):
+            return True
+        results = self.candidates.probe_results
+        key = (candidate.kind, x.ndim, x.shape[-1], x.dtype)
+        if key not in results:
+            local_rows = slice(self.mesh.index(*SEQUENCE), None, self.mesh.size(*SEQUENCE))
+            with self.agreement.working_alone():
+                passed = is_tokenwise(forward, x, local_rows, self.agreement.noise)
+            results[key] = self.agreement.all_agree(passed)
+        return results[key]
+
+    def _split_rows(self, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+        self.splits_made += 1
+        with self.agreement.working_alone():
+            return self._run_on_local_rows(forward, x).view(*x.shape[:-1], -1)
+
+    def _run_on_local_rows(self, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """Apply `forward` to this rank's rows of `x`, and return all ranks' as `[rows, width]`."""
+        self._check_inputs(("rows", *x.shape), x)
+        rows = count_rows(x)
+        start, stop = self._local_span(rows)
+        output = forward(x.flatten(0, -2)[None, start:stop].contiguous())  # [1, local rows, width]
+        counts = shares(rows, self.mesh.weights(*SEQUENCE))
+        return self.mesh.group(*SEQUENCE).gather(output[0], counts)
+
+    def _local_span(self, rows: int) -> Span:
+        return spans(rows, self.mesh.weights(*SEQUENCE))[self.mesh.index(*SEQUENCE)]
+
+    def _check_inputs(self, place: object, *inputs: Tensor) -> None:
+        if self.checks_inputs:
+            self.agreement.meet(place, *inputs)
+
+
+def _count_main_rows(candidates: Sequence[Candidate], args: Any) -> int:
+    """Return the rows of the largest argument that a linear layer could take, or 0 without one."""
+    widths = {
+        candidate.module.in_features for candidate in candidates if is_linear(candidate.module)
+    }
+    streams = [x for x in float_tensors(args) if x.ndim > 1 and x.shape[-1] in widths]
+    if not streams:
+        return 0
+    # A tensor of more than three axes comes last, since it may be a modulation for each token.
+    main_stream = max(streams, key=lambda x: (x.ndim <= 3, x.numel() * x.shape[-1]))
+    return count_rows(main_stream)

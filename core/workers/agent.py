@@ -1,4 +1,7 @@
-"""Offers one device of this machine to another's pool, and runs a rank on it whenever asked. It never imports torch."""
+"""Offers one device of this machine to another machine's pool, and runs a rank on it when asked.
+
+The agent never imports torch. Its counterpart on the host is `remote_ranks.RemoteDevice`.
+"""
 
 import logging
 import socket
@@ -8,57 +11,81 @@ from functools import partial
 from typing import Any
 
 from .link import Link, Refused
+from .messages import FORWARD_REQUEST, START_RANK, StartMessage
 from .process import Process
 from .settings import Address
 
+_CONNECT_SECONDS = 5
 _RETRY_SECONDS = 1
+_EXIT_SECONDS = 10
 
 
-def requirements(
-    host: Address, secret: bytes, device: str, versions: Mapping[str, str], own: Mapping[str, Any]
+def offer_device(
+    host: Address,
+    secret: bytes,
+    device: str,
+    versions: Mapping[str, str],
+    local_settings: Mapping[str, Any],
 ) -> None:
-    """Joins, and joins again whenever the link is lost, until it is `Refused`. `own` overrides the host's settings."""
-    said = ""
+    """Join a host, and join again whenever the link is lost. This ends only by raising `Refused`.
+
+    `local_settings` override those with which the host has its ranks set up.
+    """
+    last_logged = ""
     while True:
         try:
-            link = Link(
-                socket.create_connection((host.host, host.port), 5), secret, listening=False
-            )
+            connection = socket.create_connection((host.host, host.port), _CONNECT_SECONDS)
+            link = Link(connection, secret, listening=False)
             try:
                 link.send(device, dict(versions))
-                if why := link.receive()[0]:
-                    raise Refused(why)
-                logging.info(said := f"{device} has joined {host}.")
-                _serve(link, own)
+                (refusal,) = link.receive()
+                if refusal:
+                    raise Refused(refusal)
+                last_logged = f"{device} has joined {host}."
+                logging.info(last_logged)
+                _serve(link, local_settings)
             finally:
                 link.close()
         except Refused:
             raise
         except OSError as error:
-            if said != (said := f"{device} is waiting for {host} ({error})."):
-                logging.warning(said)
+            warning = f"{device} is waiting for {host} ({error})."
+            if warning != last_logged:
+                logging.warning(warning)
+                last_logged = warning
         time.sleep(_RETRY_SECONDS)
 
 
-def _serve(link: Link, own: Mapping[str, Any]) -> None:
+def _serve(link: Link, local_settings: Mapping[str, Any]) -> None:
+    """Carry out the host's commands until the link is lost."""
     rank = None
     try:
         while True:
-            order, run, content = link.receive()
-            if order == "start":
-                (module, settings), (*store, _) = content["set_up"], content["network"]
-                here = {
-                    "set_up": (module, {**settings, **own}),
-                    "network": (*store, link.own_address),
-                    "folders": [],
-                }
-                rank = Process(content | here, partial(link.send, run))
-            elif rank and order == "job":
+            command, launch, content = link.receive()
+            if command == START_RANK:
+                start = _for_this_machine(content, local_settings, link.local_address)
+                rank = Process(start, partial(link.send, launch))
+            elif rank and command == FORWARD_REQUEST:
                 rank.send(content)
-            elif rank:
+            elif rank:  # KILL_RANK
                 rank.kill()
-                rank.wait(10)  # for its memory
-            del content
+                rank.wait(_EXIT_SECONDS)  # the next rank needs its memory
+            del content  # it may hold weights, which must not stay while the agent waits
     finally:
         if rank:
             rank.kill()
+
+
+def _for_this_machine(
+    start: StartMessage, local_settings: Mapping[str, Any], local_address: str
+) -> StartMessage:
+    """Return the host's start message with this machine's settings and address in it."""
+    module, settings = start["set_up"]
+    assert start["network"]
+    store_host, store_port, _ = start["network"]
+    return {
+        **start,
+        "set_up": (module, {**settings, **local_settings}),
+        "network": (store_host, store_port, local_address),
+        "folders": [],
+    }

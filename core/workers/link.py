@@ -1,7 +1,8 @@
 """A connection between two machines that share a secret.
 
-Each side proves that it has the secret before the other reads anything more. After that every frame carries a code that
-only they can make, so nothing is unpickled that a third party wrote. Nothing is encrypted.
+Each side proves that it has the secret before the other reads anything more. After that every frame
+carries an authentication code (an HMAC) that only they can make, so nothing is unpickled that a
+third party wrote. Nothing is encrypted.
 """
 
 import hmac
@@ -12,135 +13,186 @@ import queue
 import socket
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 LOST_SECONDS = 10
-_GREETING, _CODE_BYTES, _FRAME_BYTES, _HANDSHAKE_SECONDS = b"blockstride 1\n", 32, 1 << 20, 5
+"""How long the other machine may be unreachable before the link counts as lost."""
+
+_GREETING = b"blockstride 1\n"
+_LISTENER = b"listener"
+_CALLER = b"caller"
+_HANDSHAKE_SECONDS = 5
+_NONCE_BYTES = 32
+_HMAC_BYTES = 32
+_LENGTH_BYTES = 4
+_COUNTER_BYTES = 8
+_MAX_FRAME_BYTES = 1 << 20
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 1,
+    "TCP_KEEPINTVL": 1,
+    "TCP_KEEPCNT": LOST_SECONDS,
+    "TCP_USER_TIMEOUT": 1000 * LOST_SECONDS,
+}
+"""A probe goes out each second. Not every system has all of these options."""
 
 
 class Refused(ConnectionError):
-    """Trying again would not help."""
+    """The other side can't be joined, and trying again would not help."""
 
 
-def _exactly(connection: socket.socket, count: int) -> bytearray:
-    data, have = bytearray(count), 0
-    while have < count:
-        if not (more := connection.recv_into(memoryview(data)[have:])):
+class _SessionKeys(NamedTuple):
+    sending: bytes
+    receiving: bytes
+
+
+def _receive_exactly(connection: socket.socket, count: int) -> bytearray:
+    data = bytearray(count)
+    received = 0
+    while received < count:
+        chunk_size = connection.recv_into(memoryview(data)[received:])
+        if not chunk_size:
             raise ConnectionError("the other side closed the connection")
-        have += more
+        received += chunk_size
     return data
 
 
-def _keys(connection: socket.socket, secret: bytes, listening: bool) -> tuple[bytes, bytes]:
-    """For sending and for receiving. The listener's proof comes second, so a stranger who calls learns nothing."""
-    mine = os.urandom(_CODE_BYTES)
-    connection.sendall(_GREETING + mine)
-    if _exactly(connection, len(_GREETING)) != _GREETING:
-        raise Refused("the other side is not this version of Blockstride")
-    theirs = bytes(_exactly(connection, _CODE_BYTES))
-    roles = (b"listener", b"caller") if listening else (b"caller", b"listener")
+def _shake_hands(connection: socket.socket, secret: bytes, listening: bool) -> _SessionKeys:
+    """Have both sides prove that they know the secret, and return this connection's keys.
 
-    def code(purpose: bytes) -> bytes:
-        return hmac.digest(
-            secret, (mine + theirs if listening else theirs + mine) + purpose, "sha256"
-        )
+    The listener's proof comes second, so a stranger who calls learns nothing.
+    """
+    local_nonce = os.urandom(_NONCE_BYTES)
+    connection.sendall(_GREETING + local_nonce)
+    if _receive_exactly(connection, len(_GREETING)) != _GREETING:
+        raise Refused("the other side is not this version of Blockstride")
+    remote_nonce = bytes(_receive_exactly(connection, _NONCE_BYTES))
+
+    if listening:
+        local_role, remote_role = _LISTENER, _CALLER
+        nonces = local_nonce + remote_nonce
+    else:
+        local_role, remote_role = _CALLER, _LISTENER
+        nonces = remote_nonce + local_nonce
+
+    def sign(purpose: bytes) -> bytes:
+        return hmac.digest(secret, nonces + purpose, "sha256")
 
     if not listening:
-        connection.sendall(code(roles[0]))
-    proved = hmac.compare_digest(_exactly(connection, _CODE_BYTES), code(roles[1]))
+        connection.sendall(sign(local_role))
+    remote_proof = _receive_exactly(connection, _HMAC_BYTES)
+    is_proved = hmac.compare_digest(remote_proof, sign(remote_role))
     if listening:
-        connection.sendall(code(roles[0]) if proved else bytes(_CODE_BYTES))
-    if not proved:
+        connection.sendall(sign(local_role) if is_proved else bytes(_HMAC_BYTES))
+    if not is_proved:
         raise Refused("BLOCKSTRIDE_SECRET is not the same on both machines")
-    return code(roles[0] + b" sends"), code(roles[1] + b" sends")
+    return _SessionKeys(sign(local_role + b" sends"), sign(remote_role + b" sends"))
 
 
-class _Frames(io.RawIOBase):
-    """One direction of a connection. Frames are numbered, so none can be repeated or left out."""
+def _set_socket_options(connection: socket.socket) -> None:
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_OPTIONS.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class _AuthenticatedStream(io.RawIOBase):
+    """One direction of a connection, as a file.
+
+    A frame is its length, its HMAC and its data. The HMAC also covers the frame's number, so no
+    frame can be repeated or left out.
+    """
 
     def __init__(self, connection: socket.socket, key: bytes) -> None:
-        self._connection, self._key, self._number, self._unread = (
-            connection,
-            key,
-            0,
-            memoryview(b""),
-        )
-
-    def _code(self, data: Any) -> bytes:
-        self._number += 1
-        code = hmac.new(self._key, self._number.to_bytes(8, "big"), "sha256")
-        code.update(data)
-        return code.digest()
+        self._connection = connection
+        self._key = key
+        self._frame_count = 0
+        self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        whole = memoryview(data).cast("B")
-        for frame in (whole[at : at + _FRAME_BYTES] for at in range(0, len(whole), _FRAME_BYTES)):
-            self._connection.sendall(
-                b"".join([len(frame).to_bytes(4, "big"), self._code(frame), frame])
-            )
-        return len(whole)
+        all_bytes = memoryview(data).cast("B")
+        for offset in range(0, len(all_bytes), _MAX_FRAME_BYTES):
+            frame = all_bytes[offset : offset + _MAX_FRAME_BYTES]
+            length = len(frame).to_bytes(_LENGTH_BYTES, "big")
+            self._connection.sendall(b"".join([length, self._sign_next(frame), frame]))
+        return len(all_bytes)
 
-    def readinto(self, place: Any) -> int:
+    def readinto(self, buffer: Any) -> int:
         if not self._unread:
-            head = _exactly(self._connection, 4 + _CODE_BYTES)
-            size = int.from_bytes(head[:4], "big")
-            frame = _exactly(self._connection, size) if size <= _FRAME_BYTES else None
-            if frame is None or not hmac.compare_digest(head[4:], self._code(frame)):
-                raise ConnectionError("a message was changed on its way")
-            self._unread = memoryview(frame)
-        count = min(len(place), len(self._unread))
-        place[:count], self._unread = self._unread[:count], self._unread[count:]
+            self._unread = memoryview(self._receive_frame())
+        count = min(len(buffer), len(self._unread))
+        buffer[:count] = self._unread[:count]
+        self._unread = self._unread[count:]
         return count
+
+    def _receive_frame(self) -> bytearray:
+        header = _receive_exactly(self._connection, _LENGTH_BYTES + _HMAC_BYTES)
+        length = int.from_bytes(header[:_LENGTH_BYTES], "big")
+        if length <= _MAX_FRAME_BYTES:
+            frame = _receive_exactly(self._connection, length)
+            if hmac.compare_digest(header[_LENGTH_BYTES:], self._sign_next(frame)):
+                return frame
+        raise ConnectionError("a message was changed on its way")
+
+    def _sign_next(self, frame: memoryview | bytearray) -> bytes:
+        """Count a frame, and return its HMAC."""
+        self._frame_count += 1
+        code = hmac.new(self._key, self._frame_count.to_bytes(_COUNTER_BYTES, "big"), "sha256")
+        code.update(frame)
+        return code.digest()
 
 
 class Link:
-    """Takes a connected socket over. A cut cable shows as an `OSError` after `LOST_SECONDS`."""
+    """Carries pickled tuples over a connected socket, which it takes over.
+
+    A cut cable shows as an `OSError` from `receive` after `LOST_SECONDS`.
+    """
 
     def __init__(self, connection: socket.socket, secret: bytes, listening: bool) -> None:
-        self._connection, self.own_address = connection, str(connection.getsockname()[0])
+        self._connection = connection
+        self.local_address = str(connection.getsockname()[0])
+        """The address at which the other machine reaches this one."""
         deadline = threading.Timer(_HANDSHAKE_SECONDS, self._hang_up)
         try:
-            connection.settimeout(None)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            options = {"NODELAY": 1, "KEEPIDLE": 1, "KEEPINTVL": 1, "KEEPCNT": LOST_SECONDS}
-            for name, value in (options | {"USER_TIMEOUT": 1000 * LOST_SECONDS}).items():
-                if hasattr(socket, f"TCP_{name}"):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
+            _set_socket_options(connection)
             deadline.start()
-            sending, receiving = _keys(connection, secret, listening)
+            keys = _shake_hands(connection, secret, listening)
         except OSError:
             connection.close()
             raise
         finally:
             deadline.cancel()
-        self._reader = io.BufferedReader(_Frames(connection, receiving))
-        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(
-            target=self._write, args=(_Frames(connection, sending),), daemon=True
-        ).start()
+
+        self._reader = io.BufferedReader(_AuthenticatedStream(connection, keys.receiving))
+        self._outgoing: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
+        writer = _AuthenticatedStream(connection, keys.sending)
+        threading.Thread(target=self._write_messages, args=(writer,), daemon=True).start()
 
     def send(self, *message: Any) -> None:
-        """Never blocks or fails: `receive` tells of a lost link."""
-        self._messages.put(message)
+        """Queue a message. This never blocks or fails: `receive` tells of a lost link."""
+        self._outgoing.put(message)
 
-    def receive(self) -> Any:
-        return pickle.load(self._reader)
+    def receive(self) -> tuple[Any, ...]:
+        """Wait for the next message and return it."""
+        message: tuple[Any, ...] = pickle.load(self._reader)
+        return message
 
     def close(self) -> None:
-        """After what has been sent."""
-        self._messages.put(None)
+        """Close the connection once the queued messages have been sent."""
+        self._outgoing.put(None)
 
     def _hang_up(self) -> None:
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
-    def _write(self, frames: _Frames) -> None:
+    def _write_messages(self, writer: _AuthenticatedStream) -> None:
         with suppress(OSError):
-            while (message := self._messages.get()) is not None:
-                pickle.dump(message, frames, pickle.HIGHEST_PROTOCOL)
-                del message
+            while (message := self._outgoing.get()) is not None:
+                pickle.dump(message, writer, pickle.HIGHEST_PROTOCOL)
+                del message  # it may be large, and must not stay while this thread waits
         self._hang_up()
         self._connection.close()

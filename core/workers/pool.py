@@ -1,238 +1,287 @@
-"""The host's side of the ranks: it starts them, sends them jobs, and ends them all when one fails."""
+"""The host's side of the ranks: it starts them, sends them jobs, and ends all if one fails."""
 
 import atexit
 import logging
-import queue
 import shutil
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 
-from ..base.errors import (
-    CannotSend,
-    ExchangeError,
-    NoCollectives,
-    RankError,
-    RanksDisagreed,
-    SpecMismatchOnRanks,
-)
+from ..base.errors import CannotSend, NoCollectives, RankError
+from ..base.torch_private import COMPILER_FOLDERS
 from ..comm import cards, shared_memory
 from ..comm.devices import GLOO, NCCL, NO_P2P, TRANSPORTS, machine_of
-from ..comm.mesh import Members
 from ..comm.rendezvous import transport
-from . import settings
-from .rank import Paused, Rank, abandon, resume
-from .remote_ranks import Lobby
-from .repeats import Repeats
-from .wire import PACKAGE, Known, Outbox, pack, unpack
-from .worker import Log, Worker, members
+from . import recent_failures, settings
+from .job_encoder import JobEncoder
+from .jobs import Groups, Job, Poll, form_groups, groups_containing, release_buffers, set_threads
+from .messages import PACKAGE, StartMessage
+from .pickling import KnownObjects, pack
+from .rank import Paused, abandon, resume
+from .remote_ranks import RemoteDevice, RemoteRankServer
+from .replies import TIMED_OUT, ReplyQueue, TimeLimit
+from .wire import Outbox, message_without_tensors, unpack
+from .worker import RankLog, Worker
 
-Job = tuple[Any, ...]
-"""A function and its arguments. The rank passes itself first."""
-Groups = Sequence[Sequence[Worker]]
-Poll = Callable[[], None]
-"""Called while waiting. It raises to cancel."""
-_POLL_SECONDS = 0.05
-_AGREE_SECONDS = 2
 _JOIN_SECONDS = 60
-_RETEST_SECONDS = 600
-_NO_P2P = {"NCCL_P2P_DISABLE": "1"}
+_EXIT_SECONDS = 2
+_WRITER_HEAD_START_SECONDS = 0.001
+_DEALT_JOBS_PER_WORKER = 3  # counting those that run, and results that wait for their turn
 
 
 class Pool:
-    """Grows on demand. One thread at a time may use it, but any may `tell` or ask for `states`."""
+    """Worker processes that run jobs. It grows on demand.
+
+    One thread at a time may use it, but any may `tell` or ask for `states`.
+    """
 
     def __init__(
         self,
         set_up: Callable[[], tuple[str, Any]],
         make_room: Callable[[list[str]], None] = lambda devices: None,
     ) -> None:
-        """`set_up` gives a module and its settings. A new rank first calls its `set_up(device, settings)`.
+        """Start no process yet.
 
-        `make_room` is told the devices of ranks that are about to start, or to form a group.
+        `set_up` returns a module's name and its settings. A new rank first calls that module's
+        `set_up(device, settings)`. `make_room` is told the devices of ranks that are about to start
+        or to form a group, so that the host can free memory there.
         """
-        self._set_up, self.make_room = set_up, make_room
-        self._repeats: defaultdict[tuple[Worker, ...], Repeats] = defaultdict(Repeats)
+        self._set_up = set_up
+        self.make_room = make_room
         self.workers: list[Worker] = []
+        self.remote_server: RemoteRankServer | None = None
+        """Where other machines' devices join, if the host allows that."""
+
+        # `_open` sets these. The outboxes share the list of folders, so it changes only in place.
         self._folders: list[str] = []
+        self._freeze_seconds = 0
+        self._first_transport = ""
+        self._network_store: Any = None
+
         self._outbox = Outbox(self._folders)
-        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._busy: set[Worker] = set()
-        self._lent, self._log, self._freeze_seconds = False, Log(), 0
-        self._first = ""  # of the transports
-        self.lobby: Lobby | None = None
-        self._store: Any = None
-        self._no_collectives: dict[frozenset[str], tuple[str, float]] = {}
-        self._failures: dict[frozenset[str], tuple[str, float]] = {}
+        self._encoder = JobEncoder(self._outbox)
+        self._replies = ReplyQueue(stop_ranks=self.close)
+        self._log = RankLog()
+        self._collective_failures: recent_failures.Failures = {}
+        self._failures: recent_failures.Failures = {}
         atexit.register(self.close)
 
-    def start(self, devices: Sequence[str], poll: Poll | None = None) -> list[Worker]:
-        """One worker for each entry. Those that are missing start in the background.
+    # Starting and stopping
 
-        With `poll` it waits for the jobs of a cancelled run, so that a failure of those is not this run's.
+    def start(self, devices: Sequence[str], poll: Poll | None = None) -> list[Worker]:
+        """Return one worker for each entry. Those that are missing start in the background.
+
+        With `poll`, it first waits for a cancelled run's jobs, so that their failure is not this
+        run's.
         """
-        try:
-            self._ready([], poll) if poll else None
-        except (RankError, CannotSend) as error:
-            logging.warning("After a cancel: %s", error)
-        wanted = Counter(devices) | Counter(worker.device for worker in self.workers)
-        local = sum(ranks for device, ranks in wanted.items() if not machine_of(device))
-        if local > settings.max_ranks() or any(worker.failed for worker in self.workers):
+        if poll:
+            try:
+                self._wait_until_idle([], poll)
+            except (RankError, CannotSend) as error:
+                logging.warning("After a cancel: %s", error)
+
+        all_ranks = Counter(devices) | self._running_ranks()
+        local_count = sum(ranks for device, ranks in all_ranks.items() if not machine_of(device))
+        if local_count > settings.max_ranks() or any(worker.failed for worker in self.workers):
             self.close()
-        self.make_room(
-            new := [
-                *(Counter(devices) - Counter(worker.device for worker in self.workers)).elements()
-            ]
-        )
+
+        missing = list((Counter(devices) - self._running_ranks()).elements())
+        self.make_room(missing)
         self._open()
-        for device in new:
-            self.workers.append(Worker(*self._launch(device)))
-        spare = list(self.workers)
-        return [spare.pop([worker.device for worker in spare].index(device)) for device in devices]
+        for device in missing:
+            self._launch(Worker(device))
+
+        unassigned = list(self.workers)
+        assigned = []
+        for device in devices:
+            worker = next(worker for worker in unassigned if worker.device == device)
+            unassigned.remove(worker)
+            assigned.append(worker)
+        return assigned
+
+    def states(self) -> list[tuple[str, str]]:
+        """Return each rank's device and what it is doing."""
+        workers = list(self.workers)
+        return [(worker.device, worker.state(worker in self._replies.busy)) for worker in workers]
+
+    def rest(self) -> None:
+        """Give back the shared memory and the cached tensors. The ranks stay."""
+        self.tell(self.workers, release_buffers)
+        self._encoder.clear_caches()
+        for worker in self.workers:
+            worker.inbox.release()
+            if worker not in self._replies.busy:
+                worker.outbox.release()
+        if not self._replies.busy:
+            self._outbox.release()
+
+    def close(self) -> None:
+        """Kill all ranks and remove their files. The pool can be started again."""
+        workers, self.workers = self.workers, []
+        self._encoder.clear_caches()
+        for worker in workers:
+            worker.process.kill()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for worker in workers:
+            worker.process.wait(deadline - time.monotonic())
+            worker.outbox.release()
+        self._outbox.release()
+        while self._folders:
+            shutil.rmtree(self._folders.pop(), ignore_errors=True)
+        self._replies.reset()
+        self._log = RankLog()
+        self._network_store = None
+
+    def _running_ranks(self) -> Counter[str]:
+        return Counter(worker.device for worker in self.workers)
 
     def _open(self) -> None:
-        if not self._folders:
-            self._freeze_seconds, self._store = (
-                settings.freeze_seconds(),
-                self.lobby and self.lobby.store(),
-            )
-            self._first = self._first or settings.first_transport()
-            self._folders += shared_memory.private_folders()
+        """Read the settings and make what all ranks share, unless that exists."""
+        if self._folders:
+            return
+        self._freeze_seconds = settings.freeze_seconds()
+        self._network_store = self.remote_server.make_store() if self.remote_server else None
+        self._first_transport = self._first_transport or settings.first_transport()
+        self._folders.extend(shared_memory.private_folders())
 
-    def _launch(self, device: str) -> tuple[Any, ...]:
-        """The arguments of the next worker."""
-        seats = list(self.lobby.seats) if self.lobby else []
-        seat = next((seat for seat in reversed(seats) if seat.device == device and seat.free), None)
-        if machine_of(device) and not seat:
+    def _launch(self, worker: Worker) -> None:
+        """Give a worker a new process, and add it to the pool as the next rank."""
+        remote_device = self._find_remote_device(worker.device)
+        start = self._start_message(worker.device)
+        worker.launch(start, remote_device, self._replies.events, self._log)
+        self.workers.append(worker)
+
+    def _find_remote_device(self, device: str) -> RemoteDevice | None:
+        """Return a free remote device of this name, or None if the name is a local device's."""
+        remote_device = self.remote_server.find_free(device) if self.remote_server else None
+        if machine_of(device) and not remote_device:
             raise RankError(f"Blockstride has lost the link to {device}. Run the workflow again.")
-        start = {
+        return remote_device
+
+    def _start_message(self, device: str) -> StartMessage:
+        network = None
+        if self.remote_server:
+            address = self.remote_server.address.host
+            network = (address, self._network_store.port, address)
+        return {
             "number": len(self.workers),
             "device": device,
             "folders": self._folders,
             "set_up": self._set_up(),
+            "package": PACKAGE,
+            "network": network,
+            "freeze_seconds": self._freeze_seconds,
+            "compiler_folders": COMPILER_FOLDERS,
+            "first_transport": self._first_transport,
+            "environment": _rank_environment(device, self._first_transport),
         }
-        network = self.lobby and (
-            self.lobby.address.host,
-            self._store.port,
-            self.lobby.address.host,
-        )
-        start |= {"package": PACKAGE, "network": network, "freeze_seconds": self._freeze_seconds}
-        start |= {"first_transport": self._first, "environment": self._environment(device)}
-        return start, seat, self._events, self._log
 
-    def _environment(self, device: str) -> dict[str, str]:
-        """Return the variables for a new rank. It sees the others' cards only if NCCL needs that."""
-        if self._first == NO_P2P:
-            return _NO_P2P
-        if self._first == NCCL and torch.distributed.is_nccl_available():
-            return {}
-        return cards.showing_only(device)
+    # Forming groups
 
     def transport(self, devices: Sequence[str]) -> str:
-        return transport(devices, self._first or NCCL)
+        """Return the transport that a group on these devices uses."""
+        return transport(devices, self._first_transport or NCCL)
 
     def join(
         self, workers: Sequence[Worker], groups: Groups, poll: Poll, pipelines: Groups = ()
     ) -> None:
-        """Waits for the workers to be up, shares the host's CPU threads among them, and forms and tests the groups.
+        """Wait for the workers to be up, share the CPU threads, and form and test the groups.
 
-        `pipelines` are those of them whose ranks will also send to single peers. If the test fails, the workers start
-        anew with the next transport, and the one that passes stays.
+        `pipelines` are those groups whose ranks will also send to single peers. If the test fails,
+        the workers start anew with the next transport, and the one that passes stays. If none does,
+        this raises `NoCollectives`.
         """
-        devices, groups = (
-            [worker.device for worker in workers],
-            [group for group in groups if len(group) > 1],
-        )
-        threads, before = (
-            max(1, torch.get_num_threads() // max(sum(not w.seat for w in workers), 1)),
-            self._first,
-        )
+        devices = [worker.device for worker in workers]
+        groups = [group for group in groups if len(group) > 1]
+        thread_jobs = _thread_sharing_jobs(workers)
+        initial_transport = self._first_transport
         while True:
-            self.call(
-                {worker: (_set_threads, None if worker.seat else threads) for worker in workers},
-                poll,
-            )
+            self.call(thread_jobs, poll)
             if not groups:
                 return
-            if why := self.why_no_collectives(devices):
-                raise NoCollectives(why)
-            if not (why := self._form(workers, groups, pipelines, poll)):
+            if reason := self.why_no_collectives(devices):
+                raise NoCollectives(reason)
+            problem = self._try_to_form(workers, groups, pipelines, poll)
+            if not problem:
                 return
-            failed = min(
-                TRANSPORTS.index(self.transport([worker.device for worker in one]))
-                for one in groups
-            )
-            if TRANSPORTS[failed] == GLOO:
-                why = (
-                    f"the ranks on {', '.join(devices)} failed the test of exchanging data ({why})"
-                )
-                self._no_collectives[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
-                if self._first != before:
-                    self.close()
-                self._first = before
-                raise NoCollectives(why)
-            logging.warning(
-                "Blockstride: %s failed its test (%s). Trying %s.",
-                TRANSPORTS[failed],
-                why,
-                TRANSPORTS[failed + 1],
-            )
+            failed_transport = self._best_transport_among(groups)
+            if failed_transport == GLOO:  # the last resort
+                break
+            self._restart_after(failed_transport, problem, workers)
+
+        reason = f"the ranks on {', '.join(devices)} failed the test of exchanging data ({problem})"
+        recent_failures.remember(self._collective_failures, devices, reason)
+        if self._first_transport != initial_transport:
             self.close()
-            self._first = TRANSPORTS[failed + 1]
-            self._open()
-            for worker in workers:
-                worker.launch(*self._launch(worker.device))
-                self.workers.append(worker)
-
-    def _form(
-        self, workers: Sequence[Worker], groups: Groups, pipelines: Groups, poll: Poll
-    ) -> str:
-        """Returns what went wrong."""
-        jobs = {
-            worker: (form, *(own_groups(worker, some) for some in (groups, pipelines)))
-            for worker in workers
-        }
-        self.make_room(
-            [worker.device for worker, job in jobs.items() if str(job[1:]) not in worker.notes]
-        )
-        for worker, job in jobs.items():
-            worker.notes[str(job[1:])] = "formed"
-        try:
-            return next(
-                filter(
-                    None,
-                    self.call(jobs, poll, seconds=min(_JOIN_SECONDS, 2 * self._freeze_seconds)),
-                ),
-                "",
-            )
-        except RankError as error:
-            if error.kind != "TimeoutError":
-                raise
-            return "it did not finish"
-
-    def states(self) -> list[tuple[str, str]]:
-        """Each rank's device and what it is doing. Any thread may ask."""
-        return [
-            (worker.device, worker.state(worker in self._busy)) for worker in list(self.workers)
-        ]
+        self._first_transport = initial_transport
+        raise NoCollectives(reason)
 
     def why_no_collectives(self, devices: Sequence[str]) -> str:
-        """Empty unless some of these have lately failed that test."""
-        return _recent(self._no_collectives, devices)
+        """Return why some of these devices have lately failed the test in `join`, or ""."""
+        return recent_failures.reason_for(self._collective_failures, devices)
 
     def note_failure(self, devices: Sequence[str], why: str) -> None:
         """Remember for a while that ranks on these devices failed at what one process could do."""
-        self._failures[frozenset(devices)] = why, time.monotonic() + _RETEST_SECONDS
+        recent_failures.remember(self._failures, devices, why)
 
     def recent_failure(self, devices: Sequence[str]) -> str:
-        """Return why ranks on some of these devices have lately failed, or nothing."""
-        return _recent(self._failures, devices)
+        """Return what `note_failure` has lately been told about some of these devices, or ""."""
+        return recent_failures.reason_for(self._failures, devices)
+
+    def _try_to_form(
+        self, workers: Sequence[Worker], groups: Groups, pipelines: Groups, poll: Poll
+    ) -> str:
+        """Have the workers form their groups. Return what went wrong, or "" if nothing did."""
+        memberships = {
+            worker: (groups_containing(worker, groups), groups_containing(worker, pipelines))
+            for worker in workers
+        }
+        # Only groups that a process has not formed before take memory on its card.
+        note_keys = {worker: str(membership) for worker, membership in memberships.items()}
+        self.make_room(
+            [worker.device for worker, key in note_keys.items() if key not in worker.notes]
+        )
+        for worker, key in note_keys.items():
+            worker.notes[key] = "formed"
+
+        jobs = {worker: (form_groups, *membership) for worker, membership in memberships.items()}
+        try:
+            problems = self.call(jobs, poll, seconds=min(_JOIN_SECONDS, 2 * self._freeze_seconds))
+        except RankError as error:
+            if error.kind != TIMED_OUT:
+                raise
+            return "it did not finish"
+        return next((problem for problem in problems if problem), "")
+
+    def _best_transport_among(self, groups: Groups) -> str:
+        transports = []
+        for group in groups:
+            transports.append(self.transport([worker.device for worker in group]))
+        return min(transports, key=TRANSPORTS.index)
+
+    def _restart_after(
+        self, failed_transport: str, problem: str, workers: Sequence[Worker]
+    ) -> None:
+        """Stop all ranks, and start these workers again with the next transport."""
+        next_transport = TRANSPORTS[TRANSPORTS.index(failed_transport) + 1]
+        logging.warning(
+            "Blockstride: %s failed its test (%s). Trying %s.",
+            failed_transport,
+            problem,
+            next_transport,
+        )
+        self.close()
+        self._first_transport = next_transport
+        self._open()
+        for worker in workers:
+            self._launch(worker)
+
+    # Running jobs
 
     def call(
         self,
@@ -241,57 +290,50 @@ class Pool:
         device: torch.device | None = None,
         seconds: float | None = None,
         refused: tuple[type, ...] = (),
-        known: Known | None = None,
+        known: KnownObjects | None = None,
         lend: bool = False,
         meanwhile: Callable[[], None] | None = None,
         again: bool = False,
     ) -> list[Any]:
-        """Runs the jobs at once and returns their results, with tensors from a card on `device`.
+        """Run the jobs at the same time, and return their results in the same order.
 
-        If `poll` raises, the ranks finish these jobs unobserved, and the next call waits for that first.
-        With `lend`, the ranks keep the jobs' tensors where they are, so that weights take their room once.
-        `meanwhile` is called once, while they work. Jobs that come `again` leave out what is unchanged, until `rest`.
+        Args:
+            poll: If it raises, the ranks finish these jobs unobserved, and the next call waits for
+                that first.
+            device: Where the results' tensors from a card arrive. By default that is the CPU.
+            seconds: A time limit, after which the ranks are stopped.
+            refused: Types that the jobs must not hold; see `pack`.
+            known: Objects that the ranks have their own of; see `pack`.
+            lend: Whether the ranks keep the jobs' tensors in the shared memory, so that weights
+                take their space only once.
+            meanwhile: Is called once, while the ranks work.
+            again: Whether like jobs will follow. Large tensors that they repeat are then sent only
+                once, until `rest`.
         """
-        self._ready(jobs, poll)
-        parcels = {
-            key: pack(job, refused, known)
-            for key, job in {id(job): job for job in jobs.values()}.items()
-        }
-        recalls = {}
-        for key in parcels if again else ():
-            model_group = tuple(worker for worker, job in jobs.items() if id(job) == key)
-            parcels[key], recalls[key] = self._repeats[model_group].thinned(
-                jobs[model_group[0]][0], parcels[key]
-            )
-        if lend or self._lent:
-            self._outbox.release()
-        self._lent = lend
-        here = {id(job): parcels[id(job)] for worker, job in jobs.items() if not worker.seat}
-        away = {id(job): parcels[id(job)] for worker, job in jobs.items() if worker.seat}
-        posting = poll if lend else None  # weights take a while
-        shared_letters = dict(
-            zip(here, self._outbox.post(list(here.values()), posting), strict=True)
-        )
-        whole_letters = {key: Outbox([]).post([parcel], posting)[0] for key, parcel in away.items()}
-        for worker, job in jobs.items():
-            self._busy.add(worker)
+        self._wait_until_idle(jobs, poll)
+        encoded_jobs = self._encoder.encode(jobs, poll, refused, known, lend, use_cache=again)
+        for worker, job in encoded_jobs.items():
+            self._replies.busy.add(worker)
             worker.send(
-                True,
-                lend,
-                (whole_letters if worker.seat else shared_letters)[id(job)],
-                recalls.get(id(job)),
+                job.message,
+                wants_reply=True,
+                is_lent=lend,
+                cache_instructions=job.cache_instructions,
             )
         if meanwhile:
-            time.sleep(0.001)  # the threads that write the jobs need the interpreter first
+            # The threads that write the jobs need the interpreter first.
+            time.sleep(_WRITER_HEAD_START_SECONDS)
             meanwhile()
-        start = time.monotonic()
-        replies = dict(self._next(poll, seconds, start, len(jobs)) for _ in jobs)
-        return [
-            unpack(replies[worker], device or torch.device("cpu"), inbox=worker.inbox)
-            for worker in jobs
-        ]
 
-    def converse(
+        time_limit = None if seconds is None else TimeLimit(seconds, time.monotonic())
+        results = {}
+        for _ in jobs:
+            reply = self._replies.wait_for_next(poll, self._freeze_seconds, time_limit, len(jobs))
+            results[reply.worker] = reply.result
+        device = device or torch.device("cpu")
+        return [unpack(results[worker], device, inbox=worker.inbox) for worker in jobs]
+
+    def call_with_pauses(
         self,
         jobs: Mapping[Worker, Job],
         poll: Poll,
@@ -299,180 +341,89 @@ class Pool:
         answer: Callable[[list[Any]], Sequence[Any]] | None = None,
         take: Callable[[list[Any]], None] = lambda values: None,
     ) -> list[Any]:
-        """`call`, for jobs that all `pause` at the same points, which is also where a cancel ends them.
+        """Like `call`, for jobs that all call `Rank.pause` at the same points.
 
-        Given their values, `answer` says what each pause returns, and `take` runs once they are at work again.
+        Both callbacks get the values of a pause. `answer` returns what the pause returns on each
+        rank, and `take` runs once the ranks are at work again. A cancel ends the jobs at a pause.
         """
         try:
-            replies = self.call(jobs, poll, device)
-            while isinstance(replies[0], Paused):
-                values = [reply.value for reply in replies]
-                answers = zip(jobs, answer(values) if answer else [None] * len(jobs), strict=True)
-                replies = self.call(
-                    {w: (resume, one) for w, one in answers},
-                    poll,
-                    device,
-                    meanwhile=partial(take, values),
-                )
+            results = self.call(jobs, poll, device)
+            while isinstance(results[0], Paused):
+                values = [paused.value for paused in results]
+                answers = answer(values) if answer else [None] * len(jobs)
+                resume_jobs = {
+                    worker: (resume, worker_answer)
+                    for worker, worker_answer in zip(jobs, answers, strict=True)
+                }
+                results = self.call(resume_jobs, poll, device, meanwhile=partial(take, values))
+                del answers, resume_jobs  # they may hold large tensors
         except BaseException:
             self.tell(jobs, abandon)
             raise
-        return replies
+        return results
 
     def deal(
         self, workers: Sequence[Worker], jobs: Iterable[Job], poll: Poll, device: torch.device
     ) -> Iterator[Any]:
-        """Gives each job to the next idle worker, and yields the results in order, with few of them waiting."""
-        self._ready(workers, poll)
-        waiting = enumerate(jobs)
+        """Give each job to the next idle worker, and yield the results in order, like `imap`.
+
+        Jobs are taken only as needed, so that few results wait in memory.
+        """
+        self._wait_until_idle(workers, poll)
+        numbered_jobs = enumerate(jobs)
         running: dict[Worker, int] = {}
-        done: dict[int, Any] = {}
-        for turn in count():
-            while True:
-                for worker in (worker for worker in workers if worker not in running):
-                    if len(running) + len(done) < 3 * len(workers) and (
-                        numbered := next(waiting, None)
-                    ):
-                        running[worker], (letter,) = (
-                            numbered[0],
-                            worker.outbox.post([pack(numbered[1])]),
-                        )
-                        self._busy.add(worker)
-                        worker.send(True, False, letter)
-                if not running or (turn in done and self._events.empty()):
-                    break
-                worker, letter = self._next(poll)
-                done[running.pop(worker)] = unpack(letter, device, inbox=worker.inbox)
-            if turn not in done:
+        finished: dict[int, Any] = {}
+        max_outstanding = _DEALT_JOBS_PER_WORKER * len(workers)
+
+        def feed_idle_workers() -> None:
+            for worker in workers:
+                if worker in running or len(running) + len(finished) >= max_outstanding:
+                    continue
+                numbered_job = next(numbered_jobs, None)
+                if numbered_job is None:
+                    return
+                number, job = numbered_job
+                (message,) = worker.outbox.post([pack(job)])
+                running[worker] = number
+                self._replies.busy.add(worker)
+                worker.send(message, wants_reply=True)
+
+        for due in count():
+            feed_idle_workers()
+            # Also read the replies that have come already, so that their workers get new jobs.
+            while running and (due not in finished or not self._replies.events.empty()):
+                reply = self._replies.wait_for_next(poll, self._freeze_seconds)
+                number = running.pop(reply.worker)
+                finished[number] = unpack(reply.result, device, inbox=reply.worker.inbox)
+                feed_idle_workers()
+            if due not in finished:
                 return
-            yield done.pop(turn)
+            yield finished.pop(due)
 
     def tell(self, workers: Iterable[Worker], *job: Any) -> None:
-        """Queues a job that has no tensors, and does not wait for it."""
+        """Queue a job that holds no tensors on each worker, and don't wait for it."""
         for worker in workers:
-            worker.send(False, False, (pack(job).data, "", 0, []))
+            worker.send(message_without_tensors(pack(job)), wants_reply=False)
 
-    def rest(self) -> None:
-        """Gives back the shared memory."""
-        self.tell(self.workers, _release_outbox)
-        self._repeats.clear()
-        for worker in self.workers:
-            worker.inbox.release()
-            if worker not in self._busy:
-                worker.outbox.release()
-        if not self._busy:
-            self._outbox.release()
-
-    def close(self) -> None:
-        workers, self.workers = self.workers, []
-        self._repeats.clear()
-        for worker in workers:
-            worker.process.kill()
-        deadline = time.monotonic() + 2
-        for worker in workers:
-            worker.process.wait(deadline - time.monotonic())
-            worker.outbox.release()
-        self._outbox.release()
-        while self._folders:
-            shutil.rmtree(self._folders.pop(), ignore_errors=True)
-        self._events, self._busy, self._log, self._store = queue.SimpleQueue(), set(), Log(), None
-
-    def _ready(self, workers: Iterable[Worker], poll: Poll) -> None:
+    def _wait_until_idle(self, workers: Iterable[Worker], poll: Poll) -> None:
+        """Check that these workers are still in the pool, and discard all outstanding replies."""
         if not set(workers) <= set(self.workers):
             raise RankError("Blockstride's ranks were stopped. Run the workflow again.")
-        while self._busy:
-            self._next(poll)
-
-    def _next(
-        self, poll: Poll, seconds: float | None = None, start: float = 0, asked: int = 0
-    ) -> tuple[Worker, Any]:
-        """The next reply, which is due so many seconds after `start`. So many ranks were `asked` together."""
-        while True:
-            try:
-                worker, status, *rest = self._events.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                if seconds is not None and time.monotonic() - start > seconds:
-                    late = min(self._busy, key=lambda worker: worker.number)
-                    raise self._failure(
-                        late, "TimeoutError", f"it gave no answer in {seconds:g} s", ""
-                    ) from None
-                if frozen := Worker.frozen(self._busy, self._freeze_seconds):
-                    worker, cause = frozen
-                    kind = "TimeoutError" if seconds and "waited" in cause else ""
-                    raise self._failure(
-                        worker, kind, f"{cause} (BLOCKSTRIDE_FREEZE_SECONDS)", ""
-                    ) from None
-                poll()
-                continue
-            if status == "failed":
-                raise self._failure(worker, *rest)
-            if status == "misfit":
-                raise self._misfit(worker, rest[0], rest[1], len(self._busy) == asked)
-            self._busy.remove(worker)
-            return worker, rest[0]
-
-    def _misfit(
-        self, worker: Worker, cause: str, of_record: bool, is_first_reply: bool
-    ) -> Exception:
-        """The ranks stay if all have met it. Otherwise some wait for an exchange that will never come."""
-        self._busy.remove(worker)
-        with suppress(queue.Empty):
-            while is_first_reply and self._busy:
-                other, status, *_ = self._events.get(timeout=_AGREE_SECONDS)
-                if status != "misfit":
-                    break
-                self._busy.remove(other)
-        if self._busy or not is_first_reply:
-            self.close()
-        return (SpecMismatchOnRanks if of_record else RanksDisagreed)(cause)
-
-    def _failure(self, worker: Worker, kind: str, cause: str, trace: str) -> Exception:
-        with suppress(queue.Empty):
-            while (
-                kind == "ExchangeError"
-            ):  # the rank that broke the exchange may be a moment later to say so
-                other, status, *rest = self._events.get(timeout=1)
-                if status == "failed" and other is not worker:
-                    worker, (kind, cause, trace) = other, rest
-        self.close()
-        if kind in ("CannotSend", "RanksDisagreed"):
-            return (CannotSend if kind == "CannotSend" else RanksDisagreed)(cause)
-        if trace:
-            logging.error("Blockstride %s: %s", worker, trace)
-        cause = f"{kind}: {cause}" if kind else cause
-        what = f"{worker} failed: {cause.rstrip('.')}"
-        return RankError(f"Blockstride {what}. The next run starts fresh ranks.", kind, what)
+        while self._replies.busy:
+            self._replies.wait_for_next(poll, self._freeze_seconds)
 
 
-def _recent(failures: Mapping[frozenset[str], tuple[str, float]], devices: Sequence[str]) -> str:
-    for failed, (why, until) in failures.items():
-        if failed <= set(devices) and time.monotonic() < until:
-            return why
-    return ""
+def _rank_environment(device: str, first_transport: str) -> dict[str, str]:
+    """Return the variables for a new rank. It sees the others' cards only if NCCL needs that."""
+    if first_transport == NO_P2P:
+        return {"NCCL_P2P_DISABLE": "1"}
+    if first_transport == NCCL and torch.distributed.is_nccl_available():
+        return {}
+    return cards.single_card_environment(device)
 
 
-def _set_threads(rank: Rank, threads: int | None) -> None:
-    if threads and threads != torch.get_num_threads():
-        torch.set_num_threads(threads)
-
-
-def own_groups(worker: Worker, groups: Groups) -> list[Members]:
-    return [members(group) for group in groups if worker in group and len(group) > 1]
-
-
-def form(rank: Rank, groups: list[Members], pipelines: list[Members]) -> str:
-    """Returns what went wrong."""
-    try:
-        for group in groups:
-            rank.group(group)
-        for group in pipelines:
-            rank.group(group).connect_pairs()
-    except ExchangeError as error:
-        return str(error).strip().partition("\n")[0][:200] or "no reason was given"
-    return ""
-
-
-def _release_outbox(rank: Rank) -> None:
-    rank.recalled.clear()
-    rank.inbox.release()
-    rank.outbox.release()
+def _thread_sharing_jobs(workers: Sequence[Worker]) -> dict[Worker, Job]:
+    """Return jobs that share the host's CPU threads among the local workers."""
+    local_workers = [worker for worker in workers if not worker.remote_device]
+    threads = max(1, torch.get_num_threads() // max(len(local_workers), 1))
+    return {worker: (set_threads, None if worker.remote_device else threads) for worker in workers}

@@ -1,4 +1,4 @@
-"""A rank: it runs the jobs that it is sent, in order."""
+"""A rank from the inside: it runs the jobs that it is sent, in order."""
 
 import gc
 from collections.abc import Callable, Hashable
@@ -11,12 +11,14 @@ import psutil
 import torch
 
 from ..base.errors import SpecMismatch
-from ..comm.cards import own_device
+from ..comm.cards import local_device
 from ..comm.group import Group
 from ..comm.mesh import Members
-from ..comm.rendezvous import Meeting
-from .repeats import Recalled
-from .wire import Inbox, Outbox, pack, unpack
+from ..comm.rendezvous import Network, Rendezvous
+from .messages import DONE, MISMATCH, Reply, StartMessage
+from .pickling import pack
+from .tensor_cache import CacheInstructions, RankTensorCache
+from .wire import Inbox, Outbox, unpack
 
 
 class Paused(NamedTuple):
@@ -26,108 +28,132 @@ class Paused(NamedTuple):
 
 
 class _Resumed(BaseException):
-    pass
+    """Carries the host's answer from the `resume` job out to the `pause` that waits for it."""
+
+    def __init__(self, answer: Any) -> None:
+        super().__init__()
+        self.answer = answer
 
 
 class _Abandoned(BaseException):
-    pass
+    """Unwinds a paused job. No `except Exception` in the job can stop it."""
 
 
 class Rank:
-    """The first argument of every job."""
+    """The state of a worker process, and the first argument of every job."""
 
-    def __init__(
-        self, start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]
-    ) -> None:
-        folders, self._receive, self._reply = start["folders"], receive, reply
-        self.number: int = start["number"]
-        self.alone = False
-        """Whether it is the host's own process, as a pool of one."""
-        self.member = self.number, start["device"]
-        self.device = own_device(start["device"])
-        self.inbox, self.outbox, self.recalled = Inbox(), Outbox(folders), Recalled()
+    def __init__(self, start: StartMessage, receive: Callable[[], Any], reply: Reply) -> None:
+        """`receive` waits for the host's next request, and `reply` sends the host a message."""
+        self._receive = receive
+        self._reply = reply
+        self.number = start["number"]
+        self.member = (self.number, start["device"])
+        """The rank's entry in the `Members` of a group."""
+        self.device = local_device(start["device"])
+
+        self.inbox = Inbox()
+        self.outbox = Outbox(start["folders"])
+        self.tensor_cache = RankTensorCache()
         self.usage: Callable[[], dict[Any, int]] = dict
-        """The bytes that it holds, as a host counts them. They go with each reply."""
+        """Returns the bytes that the rank holds, as its host counts them, for each reply."""
         self.kept: dict[Hashable, Any] = {}
-        """What jobs leave for later ones."""
-        self._meeting = Meeting(
-            folders, start["network"], start.get("store"), start["first_transport"]
+        """What jobs leave for later ones, such as models."""
+
+        network = Network(*start["network"]) if start["network"] else None
+        self._rendezvous = Rendezvous(
+            start["folders"], network, start.get("store"), start["first_transport"]
         )
         self._groups: dict[Members, Group] = {}
 
     @property
     def sent(self) -> int:
-        """The bytes that it has sent to other ranks."""
+        """The bytes that the rank has sent to other ranks."""
         return sum(group.sent for group in self._groups.values())
 
     @property
     def pinned(self) -> int:
-        """The bytes of RAM that its exchanges keep pinned."""
+        """The bytes of RAM that the rank's groups keep pinned."""
         return sum(group.pinned for group in self._groups.values())
 
-    def forget_waits(self) -> None:
+    def reset_wait_time(self) -> None:
+        """Start `waited` from zero again."""
         for group in self._groups.values():
-            group.forget_waits()
+            group.reset_wait_time()
 
     def waited(self) -> float:
+        """Return the seconds spent waiting for others. The device must have finished its work."""
         return sum(group.waited() for group in self._groups.values())
 
     def memory(self) -> int:
-        """The bytes in use on its card by anyone, or on a CPU those of this process."""
+        """Return the bytes in use on the rank's whole card, or on a CPU those of this process."""
         if self.device.type == "cpu":
             return int(psutil.Process().memory_info().rss)
         free, total = torch.get_device_module(self.device).mem_get_info(self.device)
         return int(total - free)
 
     def free(self, key: Hashable) -> None:
-        """A kept model. A collection takes tenths of a second, so there is one only if a cycle holds some `modules`."""
-        if WeakSet(self.kept.pop(key).modules.values()):
+        """Drop a kept model, which must have a mapping `modules`, and see that its memory is freed.
+
+        A collection takes tenths of a second, so there is one only if a cycle holds some module.
+        """
+        # No variable may refer to the model, or it would survive.
+        surviving_modules = WeakSet(self.kept.pop(key).modules.values())
+        if surviving_modules:
             gc.collect()
 
     def group(self, members: Members) -> Group:
-        """Forms the group on first use, which every member must then do."""
+        """Return the group of these members. The first use forms it, which all must do together."""
         if members not in self._groups:
-            self._groups[members] = Group(self._meeting, dict(members), self.number)
+            self._groups[members] = Group(self._rendezvous, dict(members), self.number)
         return self._groups[members]
 
     def pause(self, value: Any) -> Any:
-        """Hands the host a value in the middle of a job, and returns its answer. See `Pool.converse`."""
-        self._answer(Paused(value))
+        """Hand the host a value in the middle of a job, and return the host's answer.
+
+        Other jobs run meanwhile, until one is `resume` or `abandon`. See `Pool.call_with_pauses`.
+        """
+        self._send_result(Paused(value))
         try:
             while True:
                 self.run_next()
         except _Resumed as resumed:
-            return resumed.args[0]
+            return resumed.answer
 
     def run_next(self) -> None:
-        wants_reply, lent, letter, recall = self._receive()
-        complete = recall and partial(self.recalled.complete, recall)
-        function, *args = unpack(letter, self.device, self, lent, self.inbox, complete)
+        """Wait for the next job, run it, and reply if the host wants that."""
+        wants_reply, is_lent, message, instructions = self._receive()
+        add_cached = None
+        if instructions:
+            add_cached = partial(self.tensor_cache.add_cached, CacheInstructions(*instructions))
+        function, *args = unpack(message, self.device, self, is_lent, self.inbox, add_cached)
         try:
             result = function(self, *args)
         except SpecMismatch as error:
             if not wants_reply:
                 raise
             # If all ranks say so, none is left waiting, and they may stay.
-            self._reply("misfit", str(error), type(error) is SpecMismatch)
+            self._reply(MISMATCH, str(error), type(error) is SpecMismatch)
         else:
             if wants_reply:
-                self._answer(result)
+                self._send_result(result)
 
-    def _answer(self, value: Any) -> None:
-        self._reply("done", *self.outbox.post([pack(value)]), self.usage())
+    def _send_result(self, value: Any) -> None:
+        (message,) = self.outbox.post([pack(value)])
+        self._reply(DONE, message, self.usage())
 
 
 def resume(rank: Rank, answer: Any) -> NoReturn:
+    """Make the paused job's `pause` return this answer. This is itself a job."""
     raise _Resumed(answer)
 
 
 def abandon(rank: Rank) -> NoReturn:
-    """Unwinds the paused job, if there is one."""
+    """Unwind the paused job, if there is one. This is itself a job."""
     raise _Abandoned
 
 
-def serve(start: dict[str, Any], receive: Callable[[], Any], reply: Callable[..., None]) -> None:
+def serve(start: StartMessage, receive: Callable[[], Any], reply: Reply) -> None:
+    """Run jobs until one fails. launcher.py calls this by name."""
     rank = Rank(start, receive, reply)
     with torch.inference_mode():
         while True:

@@ -1,4 +1,7 @@
-"""A loader for google/ddpm-cifar10-32. ComfyUI has the class of that UNet, but no loader that detects it."""
+"""A loader for google/ddpm-cifar10-32.
+
+ComfyUI has the class of that UNet, but no loader that detects it.
+"""
 
 import re
 from typing import Any

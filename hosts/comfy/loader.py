@@ -1,26 +1,38 @@
-"""Lets ComfyUI load a Blockstride that is installed elsewhere. `blockstride install` copies this file there."""
+"""Lets ComfyUI load a Blockstride that is installed elsewhere.
+
+`blockstride install` copies this file into `custom_nodes`. The copies recognise an installation by
+this file's path, so it must not move.
+"""
 
 import importlib.util
 import sys
 from pathlib import Path
 
 
-def _home() -> Path:
-    """Where it was when this was installed, or else on Python's path, as after the installation has been moved."""
-    noted = Path(Path(__file__).with_name("home.txt").read_text("utf-8-sig").strip())
-    for folder in (noted, *(Path(entry, "blockstride") for entry in sys.path)):
+def _find_pack() -> Path:
+    """Return Blockstride's folder: where it was at installation, or else on Python's path."""
+    home_file = Path(__file__).with_name("home.txt")
+    recorded = Path(home_file.read_text("utf-8-sig").strip())
+    on_python_path = [Path(entry, "blockstride") for entry in sys.path]
+    for folder in (recorded, *on_python_path):
         if (folder / "hosts" / "comfy" / "loader.py").is_file():
             return folder
     raise ImportError(
-        f"Blockstride is no longer in {noted}. Install it again, or delete {Path(__file__).parent}."
+        f"Blockstride is no longer in {recorded}. "
+        f"Install it again, or delete {Path(__file__).parent}."
     )
 
 
+def _import_pack() -> None:
+    spec = importlib.util.spec_from_file_location("blockstride", _find_pack() / "__init__.py")
+    assert spec and spec.loader
+    pack = importlib.util.module_from_spec(spec)
+    sys.modules["blockstride"] = pack
+    spec.loader.exec_module(pack)
+
+
 if "blockstride" not in sys.modules:
-    _spec = importlib.util.spec_from_file_location("blockstride", _home() / "__init__.py")
-    assert _spec and _spec.loader
-    sys.modules["blockstride"] = importlib.util.module_from_spec(_spec)
-    _spec.loader.exec_module(sys.modules["blockstride"])
+    _import_pack()
 
 comfy_entrypoint = sys.modules["blockstride"].comfy_entrypoint
 WEB_DIRECTORY = str(Path(sys.modules["blockstride"].__path__[0], "web"))

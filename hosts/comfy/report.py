@@ -9,60 +9,59 @@ from typing import Any
 
 from server import PromptServer
 
-from ...core.base.notices import codes_of
+from ...core.base.notices import Notice, codes_of
 from .compat import executing
 
 OWN_PROCESS = "ComfyUI's own process"
 """What notices call the process that is no rank."""
-
-
-def _running_workflow(server: Any) -> Any:
-    """Its id, which tells the browser's tabs apart."""
-    for _, _, _, extra, *_ in list(server.prompt_queue.currently_running.values()):
-        with suppress(LookupError, TypeError):
-            return extra["extra_pnginfo"]["workflow"]["id"]
+_KEY = "blockstride"
+"""The name of our event on the websocket, and of our list in a node's history."""
 
 
 @dataclass(frozen=True)
 class Reporter:
+    """Reports for one node."""
+
     title: str
     node: str | None
-    """None keeps quiet."""
+    """The node's id. With None, nothing is shown, logged or recorded."""
     panel: bool = False
-    """Whether the node has a panel in web/, which shows its reports in place of the stock line of text."""
+    """Whether the node has a panel in web/, which replaces the stock line of text."""
 
     @property
     def watched(self) -> bool:
-        return bool(
-            self.node and getattr(getattr(PromptServer, "instance", None), "client_id", None)
-        )
+        """Whether a browser has queued the running prompt, and so can be sent reports."""
+        return bool(self.node and getattr(_server(), "client_id", None))
 
     def show(self, entry: Mapping[str, Any], outside: str = "") -> None:
-        """On the node's panel, in the browser that queued the prompt. `outside` is for those who can't see that."""
-        if self.watched:
-            server = PromptServer.instance
-            run = len(
-                executing()
-                .get("ui_outputs", {})
-                .get(self.node, {})
-                .get("output", {})
-                .get("blockstride", ())
-            )
-            message = {
-                "node": self.node,
-                "workflow": _running_workflow(server),
-                "entry": entry,
-                "run": run,
-            }
-            server.send_sync("blockstride", message | {"outside": outside}, server.client_id)
+        """Show an entry on the node's panel, in the browser that queued the prompt.
+
+        `outside` is the text for a view that does not include the panel.
+        """
+        if not self.watched:
+            return
+        server = PromptServer.instance
+        message = {
+            "node": self.node,
+            "workflow": _running_workflow_id(server),
+            "entry": entry,
+            "run": len(self._earlier_entries(executing().get("ui_outputs", {}))),
+            "outside": outside,
+        }
+        server.send_sync(_KEY, message, server.client_id)
 
     def say(
-        self, line: str, notices: Sequence[str], figures: Mapping[str, Any] | None = None, seconds: float | None = None,
+        self,
+        line: str,
+        notices: Sequence[Notice],
+        figures: Mapping[str, Any] | None = None,
+        seconds: float | None = None,
         timing: str = "",
-    ) -> dict[str, Any]:  # fmt: skip
-        """Returns the history's entry. A node that has a `ui` output of its own must put it there.
+    ) -> dict[str, Any]:
+        """Log, show and record a report, and return its entry in the history.
 
-        `timing` is a sentence that stands in place of the bare seconds.
+        A node that has a `ui` output of its own must put the entry there itself. `timing` is a
+        sentence that is shown in place of the bare seconds.
         """
         summary = line if seconds is None or timing else f"{line}, {seconds:.1f} s"
         entry: dict[str, Any] = {
@@ -74,46 +73,70 @@ class Reporter:
         }
         if self.node is None:
             return entry
-        text = " ".join(filter(None, [f"{summary}.", timing, entry.get("reason"), *notices]))
-        logging.log(
-            logging.WARNING if notices else logging.INFO,
-            "Blockstride %s: %s",
-            self.title,
-            " ".join(text.split()),
-        )
+
+        sentences = [f"{summary}.", timing, entry.get("reason"), *notices]
+        text = " ".join(filter(None, sentences))
+        level = logging.WARNING if notices else logging.INFO
+        logging.log(level, "Blockstride %s: %s", self.title, " ".join(text.split()))
+
         if self.panel:
             self.show(entry, text if timing else "")
-        outermost = self.node.partition(":")[0]  # a panel can't be seen from outside its subgraph
-        face = (
-            self.node
-            if not self.panel
-            else outermost
-            if timing and outermost != self.node
-            else None
-        )
-        if face and (
-            server := getattr(PromptServer, "instance", None)
-        ):  # the frontend reads this text as HTML
-            server.send_progress_text(
-                html.escape(text[0].upper() + text[1:], False), face, server.client_id
-            )
+            # A panel can't be seen from outside its subgraph, so the subgraph's node gets the text.
+            outermost_node = self.node.partition(":")[0]
+            if timing and outermost_node != self.node:
+                _show_text(outermost_node, text)
+        else:
+            _show_text(self.node, text)
         self._record(entry)
         return entry
 
-    def stayed(self, notice: str) -> None:
-        """For a parallel node that leaves the work to ComfyUI's own process."""
+    def stayed(self, notice: Notice) -> None:
+        """Report that a parallel node has left the work to ComfyUI's own process, and why."""
         self.say("one process", [notice], {"devices": []})
 
     def _record(self, entry: dict[str, Any]) -> None:
-        """A node that patches a model has returned, perhaps many prompts ago, by the time its work is done."""
-        if "ui_outputs" not in (running := executing()):
+        """Append an entry to the node's outputs in the history of the running prompt.
+
+        A node that patches a model can't return it: the node has returned, perhaps many prompts
+        ago, by the time that its work is done.
+        """
+        execution = executing()
+        if "ui_outputs" not in execution:
             return
-        outputs, prompt, node = running["ui_outputs"], running["dynprompt"], self.node
+        ui_outputs = execution["ui_outputs"]
+        prompt = execution["dynprompt"]
         meta = {
-            "node_id": node,
-            "display_node": prompt.get_display_node_id(node),
-            "parent_node": prompt.get_parent_node_id(node),
-            "real_node_id": prompt.get_real_node_id(node),
+            "node_id": self.node,
+            "display_node": prompt.get_display_node_id(self.node),
+            "parent_node": prompt.get_parent_node_id(self.node),
+            "real_node_id": prompt.get_real_node_id(self.node),
         }
-        earlier = outputs.get(node, {}).get("output", {}).get("blockstride", [])
-        outputs[node] = {"meta": meta, "output": {"blockstride": [*earlier, entry]}}
+        entries = [*self._earlier_entries(ui_outputs), entry]
+        ui_outputs[self.node] = {"meta": meta, "output": {_KEY: entries}}
+
+    def _earlier_entries(self, ui_outputs: Mapping[Any, Any]) -> Sequence[dict[str, Any]]:
+        """Return what this node has reported so far in the running prompt."""
+        node_output = ui_outputs.get(self.node, {}).get("output", {})
+        entries: Sequence[dict[str, Any]] = node_output.get(_KEY, ())
+        return entries
+
+
+def _server() -> PromptServer | None:
+    """Return ComfyUI's server, or None in a program that has started none."""
+    return getattr(PromptServer, "instance", None)
+
+
+def _show_text(node: str, text: str) -> None:
+    """Show a report as a node's stock line of text, which the frontend reads as HTML."""
+    server = _server()
+    if node and server:
+        sentence = text[0].upper() + text[1:]
+        server.send_progress_text(html.escape(sentence, quote=False), node, server.client_id)
+
+
+def _running_workflow_id(server: PromptServer) -> Any:
+    """Return the id of the running workflow, which tells the browser's tabs apart, or None."""
+    for _, _, _, extra_data, *_ in list(server.prompt_queue.currently_running.values()):
+        with suppress(LookupError, TypeError):
+            return extra_data["extra_pnginfo"]["workflow"]["id"]
+    return None

@@ -1,4 +1,4 @@
-"""How a call of a denoiser or a ControlNet is made, in this process or on a rank."""
+"""Makes the call of a denoiser or a ControlNet, in this process or on a rank."""
 
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -7,73 +7,108 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.attention.sdpa import KernelOf
-from ...core.base.torch_private import tree_leaves, tree_map_only
-from ...core.comm.cards import moved
+from ...core.attention.sdpa import KernelFactory
+from ...core.base.torch_private import CALL_IMPL, tree_leaves, tree_map_only
+from ...core.comm.cards import move_tensors
 from ...core.comm.layout import SEQUENCE
 from ...core.comm.mesh import ModelGroup
 from ...core.models.block_hooks import BlockHook
-from ...core.models.compiled import is_unusual
+from ...core.models.layers import is_nonstandard_layer
 from ...core.patches import foreign
 from ...core.runtime.adapter import Adapter, ForwardPass, PreparedCall
 from ...core.split.replicated import Attend
 from ...core.workers.rank import Rank
-from .attention import Catching, natively, on_trial, processors, set_to
-from .cp_plan import Declared, Plan
-from .send_model import fetched_once
+from .arguments import Arguments
+from .attention import ProcessorRouter, processors, trial_mode, use_native_attention, using_backend
+from .cp_plan import ContextParallelPlan, PlanSharding
+from .offloading import holding_weights_on_device
+from .tensor_slicing import is_peft_layer
 
 
-def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    return tree_map_only(
-        Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value
-    )
+def cast_tensors(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    """Return nested containers with every tensor of the `old` dtype converted to the `new`."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(new) if tensor.dtype == old else tensor
+
+    return tree_map_only(Tensor, convert, value)
 
 
 class LocalAdapter(Adapter):
-    """A payload is the call's arguments, by name. The user's own module has hooks that place them."""
+    """Calls the user's own module, whose hooks put the arguments on its device.
 
-    def __init__(self, model: nn.Module, declared: Plan | None = None) -> None:
-        self.model, self._declared = model, declared
+    A payload is the call's arguments, by name.
+    """
 
-    def work(self, payload: Mapping[str, Any], model_group: ModelGroup) -> PreparedCall:
-        return PreparedCall(nn.Module._call_impl.__get__(self.model), (), payload, self._inside)
+    def __init__(self, model: nn.Module, cp_plan: ContextParallelPlan | None = None) -> None:
+        self.model = model
+        self._cp_plan = cp_plan
+
+    def work(self, payload: Arguments, model_group: ModelGroup) -> PreparedCall:
+        # The instance's attribute is the session's wrapper, which would lead back here.
+        call_with_hooks = getattr(nn.Module, CALL_IMPL).__get__(self.model)
+        return PreparedCall(call_with_hooks, (), payload, self._prepare_pass)
 
     def is_opaque(self, layer: nn.Module) -> bool:
-        """A LoRA's strength would be a constant of the graph."""
-        return is_unusual(layer) or hasattr(layer, "base_layer")
+        """Keep LoRA layers out of graphs too, where their strength would become a constant."""
+        return is_nonstandard_layer(layer) or is_peft_layer(layer)
 
     def fetched(self, module: nn.Module) -> AbstractContextManager[Any]:
-        return fetched_once(module)
+        return holding_weights_on_device(module)
 
     def patches_in(self, args: Mapping[Any, Any]) -> list[Any]:
-        return [one for one in tree_leaves(dict(args)) if callable(one) and foreign.is_foreign(one)]
+        leaves = tree_leaves(dict(args))
+        return [leaf for leaf in leaves if callable(leaf) and foreign.is_foreign(leaf)]
 
     def attending(
         self, stack: ExitStack, attend: Attend, block: nn.Module, args: Any, lean: bool
-    ) -> KernelOf:
-        return natively(stack, block)
+    ) -> KernelFactory:
+        return use_native_attention(stack, block)
 
-    def _inside(self, stack: ExitStack, one: ForwardPass) -> list[BlockHook]:
-        if one.trial:
-            stack.enter_context(on_trial(one.backend, one.trial))
-        is_chosen = one.backend and not one.trial
-        for processor in processors(self.model) if is_chosen else ():
-            stack.enter_context(set_to(processor, one.backend.kernel))
-        if self._declared and one.mesh.size(*SEQUENCE) > 1:
-            stack.enter_context(Declared(one.mesh).applied(self.model, self._declared))
-        routed = one.spec and one.spec.tokens and (one.sharding or one.attention or is_chosen)
-        return [Catching(one.sharding, one.attention, one.compiler)] if routed else []
+    def _prepare_pass(self, stack: ExitStack, forward_pass: ForwardPass) -> list[BlockHook]:
+        """Set up attention and the plan for one forward pass, and return its block hooks."""
+        sets_backend = bool(forward_pass.backend) and not forward_pass.trial
+        if forward_pass.trial:
+            stack.enter_context(trial_mode(forward_pass.backend, forward_pass.trial))
+        if sets_backend:
+            for processor in processors(self.model):
+                stack.enter_context(using_backend(processor, forward_pass.backend.kernel))
+
+        if self._cp_plan and forward_pass.mesh.size(*SEQUENCE) > 1:
+            plan_sharding = PlanSharding(forward_pass.mesh)
+            stack.enter_context(plan_sharding.applied(self.model, self._cp_plan))
+
+        if not (forward_pass.spec and forward_pass.spec.tokens):
+            return []
+        if not (forward_pass.sharding or forward_pass.attention or sets_backend):
+            return []
+        return [
+            ProcessorRouter(forward_pass.sharding, forward_pass.attention, forward_pass.compiler)
+        ]
 
 
 class RankAdapter(LocalAdapter):
-    def __init__(self, key: Hashable, declared: Plan | None, dtypes: Any, rank: Rank) -> None:
-        """`dtypes` are the model's and the one to compute in, if they differ."""
-        kept, self._device, self._dtypes = rank.kept[key], rank.device, dtypes
-        super().__init__(kept.model, declared)
-        self.share, self.exchanges, self.modules = kept.share, kept.exchanges, kept.modules
+    """Calls the copy of a model that a rank keeps under `key`.
 
-    def work(self, payload: Mapping[str, Any], model_group: ModelGroup) -> PreparedCall:
-        return super().work(
-            moved(cast(payload, *self._dtypes) if self._dtypes else payload, self._device),
-            model_group,
-        )
+    `dtypes` are the model's dtype and the one to compute in, or None if those are the same.
+    """
+
+    def __init__(
+        self,
+        key: Hashable,
+        cp_plan: ContextParallelPlan | None,
+        dtypes: tuple[torch.dtype, torch.dtype] | None,
+        rank: Rank,
+    ) -> None:
+        rank_model = rank.kept[key]
+        super().__init__(rank_model.model, cp_plan)
+        self.share = rank_model.share
+        self.exchanges = rank_model.exchanges
+        self.modules = rank_model.modules
+        self._device = rank.device
+        self._dtypes = dtypes
+
+    def work(self, payload: Arguments, model_group: ModelGroup) -> PreparedCall:
+        if self._dtypes:
+            payload = cast_tensors(payload, *self._dtypes)
+        return super().work(move_tensors(payload, self._device), model_group)

@@ -1,106 +1,126 @@
 """Finds a model call's sigma, from the scheduler if there is one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
-from ...core.base.plan_format import Setup
+from ...core.base.plan_format import SamplingSetup
 
-_SAMPLERS = dict.fromkeys(
-    ["FlowMatchEulerDiscrete", "EulerDiscrete", "DDIM", "CogVideoXDDIM"], "euler"
-)
-_SAMPLERS |= {"DPMSolverMultistep": "dpmpp_2m", "DEISMultistep": "deis", "UniPCMultistep": "unipc"}
-_LEAST_SIGNAL = 1e-6  # some schedules start from pure noise, whose sigma has no end
+Scheduler: TypeAlias = Any
+"""One of diffusers' schedulers, whose attributes differ from class to class."""
+Timestep: TypeAlias = Tensor | float
 
-
-def _sigmas(scheduler: Any) -> list[float]:
-    timesteps, sigmas = scheduler.timesteps, getattr(scheduler, "sigmas", None)
-    if sigmas is not None and len(sigmas) == len(timesteps) + 1:
-        return list(map(float, sigmas.tolist()))
-    if (signal := getattr(scheduler, "alphas_cumprod", None)) is None:
-        return [*(timesteps / 1000).tolist(), 0.0]
-    signal = signal.cpu()[timesteps.long().cpu()].double().clamp(min=_LEAST_SIGNAL)
-    return [*((1 - signal) / signal).sqrt().tolist(), 0.0]
-
-
-@contextmanager
-def subclassed(one: Any, **members: Any) -> Iterator[None]:
-    """Gives an object a subclass of the same name. A copy of it then drags nothing of ours along."""
-    kind = type(one)
-    object.__setattr__(
-        one, "__class__", type(kind.__name__, (kind,), members | {"__module__": kind.__module__})
-    )
-    try:
-        yield
-    finally:
-        object.__setattr__(one, "__class__", kind)
-
-
-def around_steps(scheduler: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Turns `scheduler.step(...)` into `wrapper(original, ...)`."""
-    stock = type(scheduler).step
-
-    @wraps(stock)  # pipelines read its signature
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own = stock.__get__(self)
-        return wrapper(own, *args, **kwargs) if self is scheduler else own(*args, **kwargs)
-
-    return subclassed(scheduler, step=step)
+_SAMPLER_NAMES = {
+    "FlowMatchEulerDiscrete": "euler",
+    "EulerDiscrete": "euler",
+    "DDIM": "euler",
+    "CogVideoXDDIM": "euler",
+    "DPMSolverMultistep": "dpmpp_2m",
+    "DEISMultistep": "deis",
+    "UniPCMultistep": "unipc",
+}
+"""The name that plans use for each scheduler, by its class name without `Scheduler`."""
+_MIN_SIGNAL = 1e-6
+"""Some schedules start from pure noise, whose sigma would be infinite."""
+_TRAINING_TIMESTEPS = 1000
+_MAX_UNIT_TIMESTEP = 1.5
+"""A first timestep above this counts down from `_TRAINING_TIMESTEPS`, and any other from 1."""
 
 
 class Clock:
-    """Of one run. With no scheduler, `sigmas` grows as the model is called."""
+    """The schedule of one run. Without a scheduler, `sigmas` grows as the model is called."""
 
-    def __init__(self, scheduler: Any, timestep: Any, rising: bool) -> None:
-        """`rising` is for a model whose time runs from noise at 0 to the picture at 1."""
-        self.scheduler, self._rising, self._first = scheduler, rising, 0
+    def __init__(self, scheduler: Scheduler | None, timestep: Timestep, rising: bool) -> None:
+        """Start at the run's first call.
+
+        `rising` is for a model whose time runs from noise at 0 to the picture at 1.
+        """
+        self.scheduler: Scheduler = scheduler
+        self.sigmas = [0.0]
+        self.sampler = "unknown"
+        self.is_flow = True
+        self._rising = rising
         self._timesteps = getattr(scheduler, "timesteps", None)
-        self._scale = 1000.0 if scheduler is None and _number(timestep) > 1.5 else 1.0
-        self.sigmas, self.sampler, self.is_flow = [0.0], "unknown", True
-        if scheduler is not None:
-            name = type(scheduler).__name__.removesuffix("Scheduler")
-            self.is_flow = (
-                "FlowMatch" in name or scheduler.config.get("prediction_type") == "flow_prediction"
-            )
-            noisy = scheduler.config.get("stochastic_sampling") or "sde" in scheduler.config.get(
-                "algorithm_type", ""
-            )
-            self._first, self.sampler = (
-                self._index(timestep),
-                name.lower() if noisy else _SAMPLERS.get(name, name.lower()),
-            )
-            self.sigmas = _sigmas(scheduler)[self._first :]
+        self._timestep_scale = 1.0
+        self._first_step = 0
 
-    def setup(self, model: str) -> Setup:
-        return Setup(model, self.sampler, self.sigmas)
+        if scheduler is None:
+            if _largest(timestep) > _MAX_UNIT_TIMESTEP:
+                self._timestep_scale = _TRAINING_TIMESTEPS
+        else:
+            self.is_flow = _is_flow(scheduler)
+            self.sampler = _sampler_name(scheduler)
+            self._first_step = self._step_index(timestep)
+            self.sigmas = _sigmas_of(scheduler)[self._first_step :]
 
-    def sigma(self, timestep: Any) -> float | None:
-        """None if the call belongs to another run."""
-        if self.scheduler is not None:
-            same = self.scheduler.timesteps is self._timesteps
-            return self.sigmas[self._index(timestep) - self._first] if same else None
-        sigma = (
-            1 + _number(-torch.as_tensor(timestep))
-            if self._rising
-            else _number(timestep) / self._scale
-        )
+    def setup(self, model: str) -> SamplingSetup:
+        """Return what a plan for this run of the named model must match."""
+        return SamplingSetup(model, self.sampler, self.sigmas)
+
+    def sigma(self, timestep: Timestep) -> float | None:
+        """Return the sigma of a model call, or None if the call belongs to another run."""
+        if self.scheduler is None:
+            return self._observe(timestep)
+        if self.scheduler.timesteps is not self._timesteps:
+            return None
+        return self.sigmas[self._step_index(timestep) - self._first_step]
+
+    def _observe(self, timestep: Timestep) -> float | None:
+        """Return a timestep's sigma and add it to `sigmas`, or return None if it has risen."""
+        if self._rising:
+            sigma = 1 + _largest(-torch.as_tensor(timestep))
+        else:
+            sigma = _largest(timestep) / self._timestep_scale
+        # The list always ends in 0, so the latest sigma is the one before that.
         if len(self.sigmas) == 1 or sigma < self.sigmas[-2]:
             self.sigmas.insert(-1, sigma)
         return sigma if sigma == self.sigmas[-2] else None
 
-    def _index(self, timestep: Any) -> int:
-        """A model is given the time in ways of its own, and rounded. So the scheduler's count goes first."""
+    def _step_index(self, timestep: Timestep) -> int:
+        """Return the scheduler's current step.
+
+        Its own count is preferred, since models get their timesteps rounded and in various units.
+        """
         scheduler = self.scheduler
-        if hasattr(scheduler, "step_index"):
-            counted = (
-                scheduler.step_index if scheduler.step_index is not None else scheduler.begin_index
-            )
-            return min(int(counted or 0), len(scheduler.timesteps) - 1)
-        return int((scheduler.timesteps.cpu() - _number(timestep)).abs().argmin())
+        if not hasattr(scheduler, "step_index"):
+            distances = (scheduler.timesteps.cpu() - _largest(timestep)).abs()
+            return int(distances.argmin())
+        index = scheduler.step_index
+        if index is None:
+            index = scheduler.begin_index
+        return min(int(index or 0), len(scheduler.timesteps) - 1)
 
 
-def _number(timestep: Any) -> float:
+def _largest(timestep: Timestep) -> float:
+    """Return one number for a timestep that may be given by sample or by token."""
     return float(torch.as_tensor(timestep).max())
+
+
+def _is_flow(scheduler: Scheduler) -> bool:
+    if "FlowMatch" in type(scheduler).__name__:
+        return True
+    return bool(scheduler.config.get("prediction_type") == "flow_prediction")
+
+
+def _sampler_name(scheduler: Scheduler) -> str:
+    """Return a scheduler's name in plans. One that adds noise never passes for a known sampler."""
+    name = type(scheduler).__name__.removesuffix("Scheduler")
+    config = scheduler.config
+    if config.get("stochastic_sampling") or "sde" in config.get("algorithm_type", ""):
+        return name.lower()
+    return _SAMPLER_NAMES.get(name, name.lower())
+
+
+def _sigmas_of(scheduler: Scheduler) -> list[float]:
+    """Return the sigma of each of a scheduler's timesteps, and then the final one."""
+    timesteps = scheduler.timesteps
+    sigmas = getattr(scheduler, "sigmas", None)
+    if sigmas is not None and len(sigmas) == len(timesteps) + 1:
+        return [float(sigma) for sigma in sigmas.tolist()]
+
+    alphas_cumprod = getattr(scheduler, "alphas_cumprod", None)
+    if alphas_cumprod is None:
+        return [*(timesteps / _TRAINING_TIMESTEPS).tolist(), 0.0]
+    signal = alphas_cumprod.cpu()[timesteps.long().cpu()].double().clamp(min=_MIN_SIGNAL)
+    return [*((1 - signal) / signal).sqrt().tolist(), 0.0]

@@ -1,214 +1,215 @@
 """All that has been switched on for one pipeline or bare transformer, and its hooks into them."""
 
 import logging
-import sys
-import time
-import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial, wraps
-from types import FrameType
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, SchedulerMixin
 from torch import nn
 
 from ...core.base.notices import Report, codes_of
-from ...core.models.block_hooks import Wrapper, wrapped
-from ...core.models.compiled import CompileSettings, is_compiled
-from ...core.models.spec import ModelSpec
-from ...core.optimizations.backend import Backend
-from ...core.optimizations.chunks import Chunks
-from ...core.optimizations.compilation import Compilation
-from ...core.optimizations.step_cache.auto_cache import AutoCache
-from ...core.policy.presets import ACCELERATE
-from ...core.runtime.optimization import PARALLEL, OptimizationConfig
-from ...core.session.run import Run
+from ...core.base.torch_private import CALL_IMPL, COMPILED_CALL_IMPL
+from ...core.models.block_hooks import MethodWrapper, wrapped
+from ...core.runtime.optimization import PARALLEL
 from ...core.workers.peers import Peers
-from .clock import Clock, around_steps, subclassed
-from .cp_plan import Plan
+from .arguments import arguments_by_name, first_tensor
+from .class_hooks import around_steps, subclassed
+from .clock import Clock
+from .compat import EXECUTION_DEVICE_PROPERTY
 from .denoiser import Denoiser
-from .forecasting import Forecasting
-from .host import DiffusersHost
-from .ranks import Ranks
+from .model_lookup import (
+    Target,
+    calling_pipeline_frame,
+    denoisers_of,
+    is_compiled_in_place,
+    uncompiled,
+)
+from .parallel_settings import ParallelSettings, parallel_stages
+from .peer_inputs import check_same_latent, share_rng_state
+from .run_planning import plan_run
+from .sampling_loop import SamplingLoop
 from .send_model import Resident
-from .specs import first_tensor
-from .stages import ControlNet, Spread, TextEncoder, named
-from .vae import VAE
+from .stages import ParallelStage
 from .workload import DiffusersWorkload
 
-_DENOISERS = "transformer", "transformer_2", "unet"
-ATTRIBUTE, _ENTRIES = "_blockstride", ("_call_impl", "_compiled_call_impl")
+SESSION_ATTRIBUTE = "_blockstride"
+"""The attribute under which a target keeps its session."""
 _log = logging.getLogger("blockstride")
 
 
-@dataclass(frozen=True)
-class Parallel:
-    ranks: Ranks
-    record: ModelSpec | None = None
-    declared: Plan | None = None
-    text_encoder: bool = False
-    controlnet: bool = False
-    vae: str = ""
-    smallest_gb: float = 2.0
-    by_accelerate: bool = False
-
-
-def denoisers(target: Any) -> dict[str, nn.Module]:
-    """As the user holds them, which may be inside what `torch.compile` returns."""
-    if isinstance(target, nn.Module):
-        return {"transformer": target}
-    return {
-        name: model
-        for name in _DENOISERS
-        if isinstance(model := getattr(target, name, None), nn.Module)
-    }
-
-
-def inner(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
-
-
 class Session:
-    def __init__(self, target: Any) -> None:
-        self.target, self.bare = target, isinstance(target, nn.Module)
-        self.targets = [target]
-        """With the pipelines that share its transformer. `target` is the latest in use."""
-        self._midway = ExitStack()
+    """Holds a target's settings and hooks, from the first `enable_` function until `disable`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        """The latest of `targets` that was used."""
+        self.targets: list[Any] = [target]
+        """The first target, and the pipelines that share its transformer."""
+        self.bare = isinstance(target, nn.Module)
+        """Whether the target is a transformer, which the user's own loop calls."""
         self.settings: dict[str, Any] = {}
-        self.scheduler: Any = None
-        self._stack, self._installed = ExitStack(), list[Any]()
-        self._stages: list[Spread] = []
+        """By subject: an `OptimizationConfig`, the `ParallelSettings`, or Accelerate's `Preset`."""
+        self.scheduler: SchedulerMixin | None = None
+        """The scheduler of the user's own loop, for a bare transformer."""
+
+        # These last until the user swaps a part.
+        self._hooks = ExitStack()
+        self._hooked_parts: list[object] = []
+        self._stages: list[ParallelStage] = []
         self._residents: dict[str, Resident] = {}
+
+        # These belong to one call of the pipeline.
         self._reports: dict[str, dict[str, Any]] = {}
-        self._runs: dict[str, tuple[Denoiser, list[str]]] = {}
-        """By model, each with the names of its reports."""
-        self._clock: Clock | None = None
-        self._auto: Forecasting | None = None
-        self._context: str | None = None
-        self._in_call, self._guided, self._start, self._last = False, True, 0.0, 0.0
+        self._loop: SamplingLoop | None = None
+        self._in_pipeline_call = False
+        self._has_negative_prompt = True
+        self._cache_context_name: str | None = None
+        self._adopted_call = ExitStack()
+        """Ends a pipeline's call that was first noticed in its middle."""
 
-    def change(self, name: str, settings: Any, scheduler: Any = None) -> None:
-        """None switches it off."""
-        self._midway.close()
-        self._finish()
-        earlier, self.scheduler = self.settings.pop(name, None), scheduler or self.scheduler
-        if settings is not None:  # an equal one keeps the models on the ranks
-            self.settings[name] = earlier if name == PARALLEL and earlier == settings else settings
-        self.install()
+    def change(self, name: str, settings: object, scheduler: SchedulerMixin | None = None) -> None:
+        """Replace the settings of one subject. None switches it off."""
+        self._adopted_call.close()
+        self._finish_loop()
+        earlier = self.settings.pop(name, None)
+        self.scheduler = scheduler or self.scheduler
+        if settings is not None:
+            # Keeping the earlier of two equal objects keeps the models on the ranks.
+            has_same_ranks = name == PARALLEL and earlier == settings
+            self.settings[name] = earlier if has_same_ranks else settings
+        self._install()
 
-    def turn_to(self, target: Any) -> None:
-        self._midway.close()
-        self.target, self.targets = (
-            target,
-            [*(one for one in self.targets if one is not target), target],
-        )
-        vars(target)[ATTRIBUTE] = self
-
-    def close(self) -> None:
-        self._midway.close()
-        self._uninstall(keeping=())
-
-    def _uninstall(self, keeping: Collection[Any]) -> None:
-        """The ranks go on `keeping` some models."""
-        self._finish()
-        self._stack.close()
-        self._installed, self._stages = [], []
-        for name in [
-            name
-            for name, one in self._residents.items()
-            if (name, one.model, one.ranks) not in keeping
-        ]:
-            self._residents.pop(name).come_home()
+    def switch_to(self, target: Target) -> None:
+        """Make this the current target, and let it find its session."""
+        self._adopted_call.close()
+        self.target = target
+        others = [other for other in self.targets if other is not target]
+        self.targets = [*others, target]
+        target.__dict__[SESSION_ATTRIBUTE] = self
 
     def report(self) -> dict[str, dict[str, Any]]:
-        self._write_up()
+        """Return the reports of the latest call, by name."""
+        self._collect_reports()
         return dict(self._reports)
 
-    def _parts(self) -> list[Any]:
-        parts = [self.scheduler] if self.bare else list(self.target.components.values())
-        return [
-            *parts,
-            *sorted(self.targets, key=id),
-            self.settings.get(PARALLEL),
-            *(one._compiled_call_impl for one in denoisers(self.target).values()),
-        ]
+    def close(self) -> None:
+        """Remove all hooks, and take the models back from the ranks."""
+        self._adopted_call.close()
+        self._uninstall()
+        for name in list(self._residents):
+            self._residents.pop(name).take_back()
 
-    def install(self) -> None:
-        """Again whenever the user has swapped a part."""
-        if list(map(id, parts := self._parts())) == list(map(id, self._installed)):
+    @property
+    def _parallel(self) -> ParallelSettings | None:
+        return self.settings.get(PARALLEL)
+
+    @property
+    def _torchrun_peers(self) -> Peers | None:
+        pool = self._parallel.ranks.pool if self._parallel else None
+        return pool if isinstance(pool, Peers) else None
+
+    # Installing the hooks
+
+    def _install(self) -> None:
+        """Install the hooks, or install them anew if the user has swapped a part since."""
+        parts = self._parts_to_hook()
+        if list(map(id, parts)) == list(map(id, self._hooked_parts)):
             return
-        stack, parallel, models = self._stack, self.settings.get(PARALLEL), denoisers(self.target)
-        self._uninstall(
-            [(name, inner(model), parallel.ranks) for name, model in models.items() if parallel]
-        )
-        self._installed = parts
+        parallel = self._parallel
+        models = denoisers_of(self.target)
+        self._uninstall()
+        self._release_stale_residents(models)
+        self._hooked_parts = parts
+
         for name, model in models.items():
             if parallel and name not in self._residents:
-                self._residents[name] = Resident(inner(model), parallel.ranks)
-            entry = "_compiled_call_impl" if model._compiled_call_impl else "_call_impl"
-            stack.enter_context(wrapped(model, partial(self._denoise, name, model), entry))
-            if hasattr(inner(model), "cache_context"):
-                stack.enter_context(wrapped(inner(model), self._named_call, "cache_context"))
-        if self.bare and self.scheduler is not None:
-            stack.enter_context(around_steps(self.scheduler, self._step))
-        if not self.bare:
-            for pipe in self.targets:
-                stack.enter_context(subclassed(pipe, **self._members(type(pipe))))
-            self._stages = list(self._spread(parallel)) if parallel else []
+                self._residents[name] = Resident(uncompiled(model), parallel.ranks)
+            self._hook_denoiser(name, model)
+        if self.bare:
+            if self.scheduler is not None:
+                self._hooks.enter_context(around_steps(self.scheduler, self._step))
+            return
+        for pipeline in self.targets:
+            overrides = self._pipeline_overrides(type(pipeline))
+            self._hooks.enter_context(subclassed(pipeline, **overrides))
+        if parallel:
+            self._stages = list(parallel_stages(self.target, parallel, self._add_report))
         for stage in self._stages:
-            stage.install(stack)
+            stage.install(self._hooks)
 
-    def _spread(self, parallel: Parallel) -> Iterator[Spread]:
-        for name, part in self.target.components.items():
-            ranks, report = parallel.ranks, partial(self._say, name)
-            if name.startswith("text_encoder") and parallel.text_encoder and part is not None:
-                yield TextEncoder(part, ranks, report, parallel.smallest_gb)
-            elif name == "controlnet" and parallel.controlnet and part is not None:
-                yield from (
-                    ControlNet(one, ranks, report)
-                    for one in dict.fromkeys(getattr(part, "nets", [part]))
-                )
-            elif name == "vae" and parallel.vae and part is not None:
-                yield VAE(part, ranks, report, parallel.vae)
+    def _uninstall(self) -> None:
+        self._finish_loop()
+        self._hooks.close()
+        self._hooked_parts = []
+        self._stages = []
 
-    def _members(self, kind: Any) -> dict[str, Any]:
-        """Python looks for `__call__` on the class."""
+    def _parts_to_hook(self) -> list[object]:
+        """Return the objects that the hooks depend on. If one is replaced, they are stale."""
+        components = [self.scheduler] if self.bare else self.target.components.values()
+        models = denoisers_of(self.target).values()
+        compiled_calls = [getattr(model, COMPILED_CALL_IMPL) for model in models]
+        return [*components, *sorted(self.targets, key=id), self._parallel, *compiled_calls]
 
-        @wraps(kind.__call__)
-        def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-            self.turn_to(pipe)
-            with self._one_call(kwargs):
-                return kind.__call__(pipe, *args, **kwargs)
+    def _release_stale_residents(self, models: Mapping[str, nn.Module]) -> None:
+        """Take back from the ranks each model that was swapped, or whose ranks have changed."""
+        ranks = self._parallel.ranks if self._parallel else None
+        for name, resident in list(self._residents.items()):
+            if resident.model is not uncompiled(models.get(name)) or resident.ranks != ranks:
+                self._residents.pop(name).take_back()
 
-        def device(pipe: Any) -> Any:
-            """Where the parts were, before they went to wait in RAM."""
-            residents = *self._residents.values(), *(stage.resident for stage in self._stages)
-            return next(
-                (one.home for one in residents if one.home), None
-            ) or kind._execution_device.fget(pipe)
+    def _hook_denoiser(self, name: str, user_model: nn.Module) -> None:
+        """Wrap a denoiser outside its module hooks, and outside the user's torch.compile."""
+        method = COMPILED_CALL_IMPL if is_compiled_in_place(user_model) else CALL_IMPL
+        wrapper = partial(self._denoise, name, user_model)
+        self._hooks.enter_context(wrapped(user_model, wrapper, method))
+        model = uncompiled(user_model)
+        if hasattr(model, "cache_context"):
+            self._hooks.enter_context(wrapped(model, self._cache_context, "cache_context"))
 
-        return {"__call__": call, "_execution_device": property(device)}
+    def _pipeline_overrides(self, pipeline_class: Any) -> dict[str, Any]:
+        """Return the members of our subclass of a pipeline. Python looks these up on the class."""
+
+        @wraps(pipeline_class.__call__)
+        def call(pipeline: DiffusionPipeline, *args: Any, **kwargs: Any) -> Any:
+            self.switch_to(pipeline)
+            with self._pipeline_call(kwargs):
+                return pipeline_class.__call__(pipeline, *args, **kwargs)
+
+        def execution_device(pipeline: DiffusionPipeline) -> Any:
+            """Return the device that the parts were on before they went to wait in RAM."""
+            stage_residents = [stage.resident for stage in self._stages]
+            for resident in (*self._residents.values(), *stage_residents):
+                if resident.home:
+                    return resident.home
+            return getattr(pipeline_class, EXECUTION_DEVICE_PROPERTY).fget(pipeline)
+
+        return {"__call__": call, EXECUTION_DEVICE_PROPERTY: property(execution_device)}
+
+    # The hooks
 
     @contextmanager
-    def _one_call(self, kwargs: Mapping[str, Any]) -> Iterator[None]:
-        self._finish()
-        self.install()
-        negative = any(
+    def _pipeline_call(self, kwargs: Mapping[str, Any]) -> Iterator[None]:
+        """Surround one call of the pipeline, which has these arguments."""
+        self._finish_loop()
+        self._install()
+        self._reports = {}
+        self._in_pipeline_call = True
+        self._has_negative_prompt = any(
             name.startswith("negative_prompt") and value is not None
             for name, value in kwargs.items()
         )
-        self._reports, self._in_call, self._guided = {}, True, negative
-        if (parallel := self.settings.get(PARALLEL)) and isinstance(parallel.ranks.pool, Peers):
-            _seed_alike(parallel.ranks.pool)
+        if self._torchrun_peers:
+            share_rng_state(self._torchrun_peers)
         try:
             with around_steps(self.target.scheduler, self._step):
                 yield
         finally:
-            self._finish()
-            self._in_call, self._guided = False, True
+            self._finish_loop()
+            self._in_pipeline_call = False
+            self._has_negative_prompt = True
             for stage in self._stages:
                 stage.rest()
         for name, entry in self._reports.items():
@@ -216,223 +217,154 @@ class Session:
                 _log.warning("Blockstride, %s: %s", name, " ".join(entry["notices"]))
 
     @contextmanager
-    def _named_call(
+    def _cache_context(
         self, stock: Callable[..., Any], name: str, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
-        self._context = name
+        """Note the name that a pipeline gives to the model calls inside, such as `cond`."""
+        self._cache_context_name = name
         try:
             with stock(name, *args, **kwargs):
                 yield
         finally:
-            self._context = None
+            self._cache_context_name = None
 
     @torch.no_grad()
     def _denoise(
-        self, name: str, outer: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """A pipeline's model that is called by no pipeline gets only the ranks."""
-        if not (self.bare or self._in_call) and (caller := _calling_pipeline(outer)):
-            self.turn_to(caller.f_locals["self"])
-            self._midway.enter_context(self._one_call(caller.f_locals))
-            return outer(*args, **kwargs)
-        model, ours = inner(outer), self.bare or self._in_call
-        if not (ours or PARALLEL in self.settings):
-            return stock(*args, **kwargs)
-        as_given = partial(stock, *args, **kwargs)
-        kwargs = named(model, args, kwargs)
-        timestep = kwargs.get("timestep", kwargs.get("t", 0))
-        if (sigma := self._clock.sigma(timestep) if self._clock else None) is None:
-            self._finish()
-            scheduler = self.target.scheduler if self._in_call else self.scheduler
-            self._clock = clock = Clock(
-                scheduler, timestep, "t" in kwargs or "timestep_indices" in kwargs
-            )
-            sigma, self._start = clock.sigma(timestep) or 0.0, time.perf_counter()
-        if name not in self._runs:
-            self._begin(name, outer, kwargs, ours)
-        compute = partial(self._compute, self._runs[name][0], as_given, model, kwargs, sigma)
-        key = self._context, first_tensor(kwargs).shape
-        return self._auto.call(sigma, name, key, compute) if self._auto else compute()
-
-    def _compute(
         self,
-        denoiser: Denoiser,
-        as_given: Callable[[], Any],
-        model: nn.Module,
-        kwargs: Mapping[str, Any],
-        sigma: float,
+        name: str,
+        user_model: nn.Module,
+        stock: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        if denoiser.is_direct:
-            output = denoiser.run.timed(as_given)
-        else:
-            with ExitStack() as stack:
-                for block in _compiled_blocks(model):  # their graphs would hold our layers
-                    stack.callback(
-                        vars(block).update,
-                        _compiled_call_impl=vars(block).pop("_compiled_call_impl"),
-                    )
-                output = denoiser.call(kwargs, self._context, sigma)
-        self._last = time.perf_counter()
-        return output
+        """Surround one call of a denoiser."""
+        if not self._follows_steps:
+            # A pipeline that `from_pipe` has made is first met here, in the middle of its call.
+            caller = calling_pipeline_frame(user_model)
+            if caller:
+                self.switch_to(caller.f_locals["self"])
+                self._adopted_call.enter_context(self._pipeline_call(caller.f_locals))
+                return user_model(*args, **kwargs)
+            if PARALLEL not in self.settings:
+                return stock(*args, **kwargs)
+
+        model = uncompiled(user_model)
+        stock_call = partial(stock, *args, **kwargs)
+        arguments = arguments_by_name(model, args, kwargs)
+        timestep = arguments.get("timestep", arguments.get("t", 0))
+        sigma = self._loop.clock.sigma(timestep) if self._loop else None
+        if self._loop and sigma is not None:
+            loop = self._loop
+        else:  # no loop is running, or the timestep is not one of its own
+            loop = self._start_loop(timestep, arguments)
+            sigma = loop.clock.sigma(timestep) or 0.0
+        if name not in loop.denoisers:
+            self._start_run(loop, name, user_model, arguments)
+        return loop.denoise(name, model, stock_call, arguments, self._cache_context_name, sigma)
 
     def _step(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = self._auto.step(stock, *args, **kwargs) if self._auto else stock(*args, **kwargs)
-        for denoiser, _ in self._runs.values():
-            denoiser.run.numbering.end_evaluation()
-        scheduler = self._clock and self._clock.scheduler
-        if scheduler and (getattr(scheduler, "step_index", None) or 0) >= len(scheduler.timesteps):
-            self._finish()  # so the VAE has the room
-            self._midway.close()
+        """Surround the scheduler's step."""
+        if self._loop is None:
+            return stock(*args, **kwargs)
+        result = self._loop.step(stock, *args, **kwargs)
+        if self._loop and self._loop.is_finished:
+            self._finish_loop()  # now, so that the VAE has the memory
+            self._adopted_call.close()
         return result
 
-    def _begin(self, name: str, outer: Any, kwargs: Mapping[str, Any], ours: bool) -> None:
-        """What predicts spans all experts, and so belongs to the first one's run."""
-        assert self._clock
-        model, parallel = inner(outer), self.settings.get(PARALLEL)
-        for other in (
-            self._runs.keys() & self._residents
-        ):  # under offloading, two experts take turns
-            self._residents[other].rest()
-        if parallel and isinstance(parallel.ranks.pool, Peers):
-            _check_alike(parallel.ranks.pool, first_tensor(kwargs))
-        given = [
-            one for one in self.settings.values() if ours and isinstance(one, OptimizationConfig)
-        ]
-        optimization_configs = {
-            optimization_config.kind.name: optimization_config
-            for optimization_config in given
-            if not (self._runs and optimization_config.kind.predicts)
-        }
-        own_ranks = parallel is not None and not parallel.by_accelerate
-        keeps_compile = not (given or own_ranks) and is_compiled(outer)
-        if not keeps_compile and (
-            outer is not model or outer._compiled_call_impl or _compiled_blocks(model)
-        ):
-            optimization_configs.setdefault(
-                Compilation.name, OptimizationConfig(Compilation, CompileSettings())
-            )
-        guided = (
-            getattr(self.target, "do_classifier_free_guidance", self._guided)
-            if self._in_call
-            else True
-        )
-        guided = bool(guided) and self._context == "cond"
-        record, declared = (parallel.record, parallel.declared) if parallel else (None, None)
-        workload = DiffusersWorkload(model, record, declared, self._clock, kwargs, guided)
-        host = DiffusersHost(workload, self._residents.get(name), keeps_compile)
-        preset = self.settings.get(ACCELERATE) if ours else None
-        taken = {
-            subject: "another function"
-            for subject in self.settings
-            if subject not in (ACCELERATE, PARALLEL)
-        }
-        if own_ranks:
-            taken[PARALLEL] = "enable_parallel"
-        if Compilation.name in optimization_configs:  # a trial can't be compiled
-            taken.setdefault(Backend.name, "enable_compile")
-        if self._runs:
-            taken[AutoCache.name] = "the first expert"
-        # Accelerate weighs the start of ranks, unless torchrun has started them.
-        has_config = parallel is not None and (
-            own_ranks or (isinstance(host.pool, Peers) and not keeps_compile)
-        )
-        config = parallel.ranks.config if parallel and has_config else None
-        run = Run(
-            host,
-            [*optimization_configs.values(), OptimizationConfig(Chunks, None)],
-            config,
-            preset,
-            taken,
-        )
-        if run.leaves_calls_alone and name in self._residents:
-            self._residents[name].come_home()
-        names = [*optimization_configs, *{Chunks.name} & {*run.optimizations}]
-        if own_ranks:
-            names.append(PARALLEL)
-        if preset:
-            names.append(ACCELERATE)
-        self._runs[name] = Denoiser(run, workload), names
-        if any(optimization.predicts for optimization in run.optimizations.values()):
-            self._auto = Forecasting(run, self._clock.scheduler)
+    # Sampling loops and their runs
 
-    def _say(self, name: str, summary: Report, seconds: float) -> None:
-        line, notices, figures = summary
+    @property
+    def _follows_steps(self) -> bool:
+        """Whether a model call is part of a known loop. Any other call gets only the ranks."""
+        return self.bare or self._in_pipeline_call
+
+    def _start_loop(self, timestep: Any, arguments: Mapping[str, Any]) -> SamplingLoop:
+        self._finish_loop()
+        scheduler = self.target.scheduler if self._in_pipeline_call else self.scheduler
+        # Models with these arguments count time from noise at 0 to the picture at 1.
+        time_rises = "t" in arguments or "timestep_indices" in arguments
+        self._loop = SamplingLoop(Clock(scheduler, timestep, time_rises))
+        return self._loop
+
+    def _start_run(
+        self, loop: SamplingLoop, name: str, user_model: nn.Module, arguments: Mapping[str, Any]
+    ) -> None:
+        """Plan a denoiser's run at its first call in a loop."""
+        for earlier_expert in loop.denoisers.keys() & self._residents:
+            self._residents[earlier_expert].rest()  # under offloading, two experts take turns
+        if self._torchrun_peers:
+            check_same_latent(self._torchrun_peers, first_tensor(arguments))
+
+        parallel = self._parallel
+        workload = DiffusersWorkload(
+            uncompiled(user_model),
+            parallel.record if parallel else None,
+            parallel.declared if parallel else None,
+            loop.clock,
+            arguments,
+            self._expects_negative_call(),
+        )
+        settings = self.settings if self._follows_steps else {PARALLEL: parallel}
+        resident = self._residents.get(name)
+        is_later_expert = bool(loop.denoisers)
+        planned = plan_run(settings, user_model, workload, resident, is_later_expert)
+        if resident and planned.run.leaves_calls_alone:
+            resident.take_back()
+        loop.add_denoiser(name, Denoiser(planned.run, workload), planned.report_names)
+
+    def _expects_negative_call(self) -> bool:
+        """Return whether the current model call is a positive one that a negative will follow."""
+        uses_cfg = True
+        if self._in_pipeline_call:
+            default = self._has_negative_prompt
+            uses_cfg = bool(getattr(self.target, "do_classifier_free_guidance", default))
+        return uses_cfg and self._cache_context_name == "cond"
+
+    def _finish_loop(self) -> None:
+        """Keep the reports of the running loop, if there is one, and close its runs."""
+        self._collect_reports()
+        if self._loop is None:
+            return
+        denoisers = self._loop.denoisers
+        self._loop = None
+        for name, denoiser in denoisers.items():
+            denoiser.run.close()
+            if name in self._residents:
+                self._residents[name].rest()
+
+    def _collect_reports(self) -> None:
+        if self._loop:
+            for name, report in self._loop.reports():
+                self._add_report(name, report, self._loop.seconds)
+
+    def _add_report(self, name: str, report: Report, seconds: float) -> None:
+        summary, notices, figures = report
         self._reports[name] = {
-            "summary": line,
+            "summary": summary,
             "notices": list(map(str, notices)),
             "notice_codes": codes_of(notices),
             "seconds": seconds,
             **figures,
         }
 
-    def _write_up(self) -> None:
-        for place, (model, (denoiser, names)) in enumerate(self._runs.items()):
-            for name in names:
-                self._say(
-                    f"{name} of {model}" if place else name,
-                    denoiser.run.summary(name),
-                    self._last - self._start,
-                )
 
-    def _finish(self) -> None:
-        self._write_up()
-        runs, self._runs, self._clock, self._auto = self._runs, {}, None, None
-        for name, (denoiser, _) in runs.items():
-            denoiser.run.close()
-            if name in self._residents:
-                self._residents[name].rest()
-
-
-def session_of(target: Any) -> Session | None:
-    """Its own, or for a pipeline that of the one whose transformer it shares."""
-    if (found := getattr(target, "__dict__", {}).get(ATTRIBUTE)) and any(
-        one is target for one in found.targets
-    ):
-        return found  # type: ignore[no-any-return]
-    hooks = (vars(model).get(name) for model in denoisers(target).values() for name in _ENTRIES)
-    sessions = (getattr(hook.func, "__self__", None) for hook in hooks if isinstance(hook, Wrapper))
-    return next(
-        (
-            one
-            for one in sessions
-            if isinstance(one, Session) and not (one.bare or isinstance(target, nn.Module))
-        ),
-        None,
-    )
-
-
-def _calling_pipeline(model: nn.Module) -> FrameType | None:
-    """One that `from_pipe` made is first met in the middle of its call."""
-    frames = (
-        frame
-        for frame, _ in traceback.walk_stack(sys._getframe(1))
-        if frame.f_code.co_name == "__call__"
-    )
-    callers = (
-        frame for frame in frames if isinstance(frame.f_locals.get("self"), DiffusionPipeline)
-    )
-    return next((one for one in callers if model in denoisers(one.f_locals["self"]).values()), None)
-
-
-def _compiled_blocks(model: nn.Module) -> list[nn.Module]:
-    lists = (child for child in model.children() if isinstance(child, nn.ModuleList))
-    return [block for some in lists for block in some if vars(block).get("_compiled_call_impl")]
-
-
-def _seed_alike(peers: Peers) -> None:
-    """Without a generator, each process would draw noise of its own."""
-    card = None if peers.rank.device.type == "cpu" else torch.get_device_module(peers.rank.device)
-    here, there = peers.everyones((torch.get_rng_state(), card and card.get_rng_state()))[0]
-    torch.set_rng_state(here)
-    if card and there is not None:
-        card.set_rng_state(there)
-
-
-def _check_alike(peers: Peers, latent: torch.Tensor) -> None:
-    first, *others = peers.everyones(latent.flatten()[:256].float().cpu())
-    if not all(
-        one.shape == first.shape and torch.allclose(one, first, 0.01, 0.01) for one in others
-    ):
-        raise ValueError(
-            "The processes have different latents. Under torchrun, give all the same inputs and seed."
-        )
+def session_of(target: Target) -> Session | None:
+    """Return a target's session, or that of the pipeline whose transformer this pipeline shares."""
+    session: Session | None = getattr(target, "__dict__", {}).get(SESSION_ATTRIBUTE)
+    # A copy of a target has the attribute too, but is not among the session's targets.
+    if session and any(known is target for known in session.targets):
+        return session
+    if isinstance(target, nn.Module):
+        return None
+    for model in denoisers_of(target).values():
+        for method in (CALL_IMPL, COMPILED_CALL_IMPL):
+            hook = vars(model).get(method)
+            # The hook's function is the bound method `Session._denoise`.
+            owner = (
+                getattr(hook.func, "__self__", None) if isinstance(hook, MethodWrapper) else None
+            )
+            if isinstance(owner, Session) and not owner.bare:
+                return owner
+    return None

@@ -1,90 +1,111 @@
-"""Describes a denoiser's run, from its first call, and each of its calls, in the terms of `core/run/`."""
+"""Describes a denoiser's run, and each of its calls, in the terms of `core/runtime/`."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ...core.base.model_call import NEGATIVE, POSITIVE, Constraints, Label
+from ...core.base.model_call import NEGATIVE, POSITIVE, CallLabel, Constraints
 from ...core.base.plan_format import model_name
 from ...core.models.spec import ModelSpec
 from ...core.patches import foreign
 from ...core.runtime.workload import Workload
-from ...core.split.strategies import of_arguments
+from ...core.split.strategies import describe_model_arguments
+from .arguments import Arguments, first_tensor
 from .batch import samples_in
 from .clock import Clock
-from .cp_plan import Plan
-from .specs import first_tensor, grid_of, spec_of
+from .cp_plan import ContextParallelPlan
+from .spec_lookup import grid_of, spec_of
 
-SIDES = {
-    "cond": POSITIVE,
-    "uncond": NEGATIVE,
-}  # as pipelines name their calls to diffusers' own caches
-_PATCH = 64  # numbers of the latent in a token, where nothing better is known
+CFG_BRANCHES = {"cond": POSITIVE, "uncond": NEGATIVE}
+"""The branches, by the names that pipelines give their calls for diffusers' own caches."""
+_VALUES_PER_TOKEN = 64
+"""How many of the latent's numbers make a token, where nothing better is known."""
+_SIGMA_MARGIN = 1.000001
 
 
 class DiffusersWorkload(Workload):
-    batches_branches, moves_calls = True, False
+    """A run of one denoiser, as its first call shows it."""
+
+    batches_branches = True
+    moves_calls = False
 
     def __init__(
-        self, model: nn.Module, record: ModelSpec | None, declared: Plan | None, clock: Clock, kwargs: Mapping[str, Any],
+        self,
+        model: nn.Module,
+        record: ModelSpec | None,
+        declared: ContextParallelPlan | None,
+        clock: Clock,
+        kwargs: Arguments,
         guided: bool,
-    ) -> None:  # fmt: skip
-        """With `guided`, a negative's call may follow this one."""
+    ) -> None:
+        """Describe the run whose first call has `kwargs`.
+
+        `record` and `declared` are the spec or the context-parallel plan that the user gave, if
+        any. With `guided`, a call for the negative branch may follow this one.
+        """
         spec, self.why_no_spec = spec_of(model, record)
+        self.model = model
         self.declared = declared
-        self.model, self.spec, self.has_cp_plan = (
-            model,
-            None if self.declared else spec,
-            bool(self.declared),
-        )
-        self.setup, self.flow = clock.setup(model_name(type(model), model)), clock.is_flow
-        latent, text = first_tensor(kwargs), first_tensor(kwargs.get("encoder_hidden_states"))
-        self.device, self.dtype, self.batch = latent.device, latent.dtype, samples_in(kwargs)
-        if not latent.is_floating_point():  # some models take their text's tokens first
+        self.has_cp_plan = bool(declared)
+        self.spec = None if declared else spec
+        self.setup = clock.setup(model_name(type(model), model))
+        self.flow = clock.is_flow
+
+        latent = first_tensor(kwargs)
+        self.device = latent.device
+        self.batch = samples_in(kwargs)
+        self.dtype = latent.dtype
+        if not latent.is_floating_point():  # some models take their text's token ids first
             self.dtype = next(model.parameters()).dtype
         self.latent_rounding = torch.finfo(self.dtype).eps / 2
-        self.guided, self.conditionings, self.at_once = guided, 1 + guided, 1 + guided
-        self.constraints = Constraints(
-            patch=foreign.name_of(code[0]) if (code := foreign.within(model)) else ""
-        )
-        self.fingerprint = str([of_arguments(kwargs), sorted(set(map(foreign.digest, code)))])
-        self._grids: dict[Any, tuple[int, ...]] = {}
-        self._first = self.label(kwargs, None, 0)
-        picture = (
-            math.prod(self._first.grid)
-            if self._first.grid
-            else latent.numel() / self.batch / _PATCH
-        )
-        self._tokens = picture * self._first.samples / self.batch + (
-            0 if text is None else text.shape[-2]
+
+        self.guided = guided
+        self.conditionings = 2 if guided else 1
+        self.at_once = self.conditionings
+
+        patches = foreign.patches_within(model)
+        self.constraints = Constraints(patch=foreign.name_of(patches[0]) if patches else "")
+        self.fingerprint = str(
+            [describe_model_arguments(kwargs), sorted(set(map(foreign.code_digest, patches)))]
         )
 
-    def label(self, kwargs: Mapping[str, Any], context: str | None, sigma: float) -> Label:
-        """A model may fold its frames into the batch."""
-        shape, samples = first_tensor(kwargs).shape, samples_in(kwargs)
-        if shape not in self._grids:
-            self._grids[shape] = grid_of(self.model, kwargs) or ()
-        view, frames = (
-            (*shape, samples, str(kwargs.get("skip_layers"))),
-            self.spec and self.spec.alternating,
-        )
-        side = SIDES.get(context or "", POSITIVE)
-        return Label(
-            sigma, context, view, side, self._grids[shape], samples * (shape[2] if frames else 1)
-        )
+        self._grids: dict[torch.Size, tuple[int, ...]] = {}
+        self._first_label = self.label(kwargs, None, 0)
+        text = first_tensor(kwargs.get("encoder_hidden_states"))
+        self._tokens_per_sample = self._count_tokens(latent, text)
+
+    def _count_tokens(self, latent: Tensor, text: Tensor | None) -> float:
+        """Return one sample's tokens, of picture and text. `text` is `[..., tokens, dim]`."""
+        label = self._first_label
+        if label.grid:
+            grid_tokens: float = math.prod(label.grid)
+        else:
+            grid_tokens = latent.numel() / self.batch / _VALUES_PER_TOKEN
+        text_tokens = 0 if text is None else text.shape[-2]
+        return grid_tokens * label.samples / self.batch + text_tokens
+
+    def label(self, kwargs: Arguments, context: str | None, sigma: float) -> CallLabel:
+        """Return what is known about a call that the pipeline has named `context`."""
+        shape = first_tensor(kwargs).shape
+        samples = samples_in(kwargs)
+        if shape not in self._grids:  # finding a grid may wait for the device
+            self._grids[shape] = grid_of(self.model, kwargs)
+        view = (*shape, samples, str(kwargs.get("skip_layers")))
+        branch = CFG_BRANCHES.get(context or "", POSITIVE)
+        if self.spec and self.spec.alternating:  # such a model folds its frames into the batch
+            samples *= shape[2]
+        return CallLabel(sigma, context, view, branch, self._grids[shape], samples)
 
     def grid(self) -> tuple[int, ...]:
-        return self._first.grid
+        return self._first_label.grid
 
     def picture_samples(self) -> int:
-        return self._first.samples
+        return self._first_label.samples
 
     def tokens(self) -> list[float]:
-        return [self._tokens] * self.conditionings
+        return [self._tokens_per_sample] * self.conditionings
 
     def sigma_at(self, share: float) -> float:
-        """At a share of the run's own steps, a little over so that rounding does not decide."""
-        return self.setup.sigmas[round(share * self.setup.steps)] * 1.000001
+        """Return the sigma at a share of the steps, a little over so that rounding can't decide."""
+        return self.setup.sigmas[round(share * self.setup.steps)] * _SIGMA_MARGIN

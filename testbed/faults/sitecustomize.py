@@ -1,7 +1,7 @@
 """Plants faults in ranks. Python runs this at start-up when its folder is on PYTHONPATH.
 
-A file in the folder `RIG_FAULTS`, named after a phase, holds a kind of fault. The first rank to reach that phase takes
-the file and strikes, after noting its number and the time in `struck`.
+A file in the folder `RIG_FAULTS`, named after a phase, holds a kind of fault. The first rank to
+reach that phase takes the file and strikes, after noting its number and the time in `struck`.
 """
 
 import itertools
@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import Any
 
 
-def _maybe(phase: str) -> None:
+def _strike_if_ordered(phase: str) -> None:
+    """Cause the fault that is ordered for this phase, unless another rank has taken it."""
     folder = Path(os.environ["RIG_FAULTS"])
     try:
         (folder / phase).rename(folder / "taken")
     except FileNotFoundError:
         return
-    frame, kind = sys._getframe(), (folder / "taken").read_text()
+    kind = (folder / "taken").read_text()
+    # The rank's number is in a local variable of its `main`.
+    frame = sys._getframe()
     while frame.f_code.co_name != "main" and frame.f_back:
         frame = frame.f_back
     (folder / "struck").write_text(
@@ -37,23 +40,24 @@ def _maybe(phase: str) -> None:
 
 
 class _Watcher:
-    """A rank imports `comfy.sd` last of all."""
+    """An import hook that plants the faults when a rank reaches `comfy.sd`, its last import."""
 
     def find_spec(self, name: str, *_: Any) -> None:
         if name != "comfy.sd":
             return
-        _maybe("start")
+        _strike_if_ordered("start")
         management: Any = sys.modules["comfy.model_management"]
-        stock, calls = management.load_models_gpu, itertools.count(1)
+        stock = management.load_models_gpu
+        calls = itertools.count(1)
 
         def load(*args: Any, **kwargs: Any) -> Any:
-            _maybe("load")
+            _strike_if_ordered("load")
             return stock(*args, **kwargs)
 
         def before(module: Any, args: Any) -> None:
             phase = {"Linear": "step", "CausalConv3d": "decode"}.get(type(module).__name__)
-            if phase and not next(calls) % 11:
-                _maybe(phase)
+            if phase and next(calls) % 11 == 0:
+                _strike_if_ordered(phase)
 
         management.load_models_gpu = load
         sys.modules["torch"].nn.modules.module.register_module_forward_pre_hook(before)

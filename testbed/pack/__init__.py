@@ -19,18 +19,26 @@ def _noise(seed: int, *shape: int) -> torch.Tensor:
 
 
 class RigText:
-    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "run"
+    """Makes a conditioning of seeded noise."""
+
+    RETURN_TYPES = ("CONDITIONING",)
+    FUNCTION = "run"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": dict.fromkeys(("seed", "tokens", "width"), ("INT", {}))}
 
     def run(self, seed: int, tokens: int, width: int) -> tuple[Any]:
-        return ([[_noise(seed, 1, tokens, width), {"pooled_output": _noise(seed, 1, 768)}]],)
+        embeddings = _noise(seed, 1, tokens, width)
+        extras = {"pooled_output": _noise(seed, 1, 768)}
+        return ([[embeddings, extras]],)
 
 
 class RigLatent:
-    RETURN_TYPES, FUNCTION = ("LATENT",), "run"
+    """Makes a latent of seeded noise. A new nonce defeats ComfyUI's cache."""
+
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "run"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -43,7 +51,10 @@ class RigLatent:
 
 
 class RigPixels:
-    RETURN_TYPES, FUNCTION = ("IMAGE",), "run"
+    """Makes an image of seeded noise. A new nonce defeats ComfyUI's cache."""
+
+    RETURN_TYPES = ("IMAGE",)
+    FUNCTION = "run"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -54,9 +65,10 @@ class RigPixels:
 
 
 class RigFresh:
-    """Has all that follows it run again."""
+    """Passes a value on. A new nonce makes all that follows it run again."""
 
-    RETURN_TYPES, FUNCTION = ("*",), "run"
+    RETURN_TYPES = ("*",)
+    FUNCTION = "run"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -69,7 +81,8 @@ class RigFresh:
 class RigPatchBlocks:
     """Wraps every attention, as a pack does that declares nothing about its code."""
 
-    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "run"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -85,28 +98,36 @@ class RigPatchBlocks:
 
 
 def _peak(rank: Any = None) -> int:
-    """What was added since the last call. On a CPU it needs Linux."""
+    """Return how many bytes the peak memory rose above what was in use at the last call.
 
-    def memory() -> list[int]:
+    On a CPU this needs Linux. Ranks are sent this function, so it keeps its state on `sys`, which
+    outlives each copy of it.
+    """
+
+    def peak_and_current() -> tuple[int, int]:
         if torch.cuda.is_available():
-            return [torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()]
-        return [
-            1024 * int(size)
-            for size in re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
-        ]
+            return torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+        status = Path("/proc/self/status").read_text()
+        peak_kib, current_kib = re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status)
+        return 1024 * int(peak_kib), 1024 * int(current_kib)
 
-    most, start = memory()[0], getattr(sys, "rig_memory", 0)
-    torch.cuda.reset_peak_memory_stats() if torch.cuda.is_available() else Path(
-        "/proc/self/clear_refs"
-    ).write_text("5")
-    vars(sys)["rig_memory"] = memory()[1]
-    return most - start
+    peak, _ = peak_and_current()
+    baseline = getattr(sys, "rig_memory", 0)
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+    _, current = peak_and_current()
+    vars(sys)["rig_memory"] = current
+    return peak - baseline
 
 
 class RigPeaks:
-    """Of ComfyUI's process, then of each rank."""
+    """Reports the growth of peak memory in ComfyUI's process, then in each rank."""
 
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -118,17 +139,16 @@ class RigPeaks:
             for name, module in sys.modules.items()
             if name.endswith(".hosts.comfy.ranks.pool")
         )
-        return {
-            "ui": {
-                "peaks": [_peak(), *pool.call(dict.fromkeys(pool.workers, (_peak,)), lambda: None)]
-            }
-        }
+        host_peak = _peak()
+        rank_peaks = pool.call(dict.fromkeys(pool.workers, (_peak,)), lambda: None)
+        return {"ui": {"peaks": [host_peak, *rank_peaks]}}
 
 
 class RigClock:
-    """Adds up the time inside a Wan's blocks, below any layer of ours. The next RigSave tells it."""
+    """Adds up the time inside a Wan's blocks, below our hooks. The next RigSave reports it."""
 
-    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "run"
     seconds = 0.0
 
     @classmethod
@@ -137,11 +157,13 @@ class RigClock:
 
     def run(self, model: Any) -> tuple[Any]:
         def now() -> float:
-            torch.cuda.synchronize() if torch.cuda.is_available() else None
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
             return time.perf_counter()
 
         def clocked(forward: Any, *args: Any, **kwargs: Any) -> Any:
-            start, output = now(), forward(*args, **kwargs)
+            start = now()
+            output = forward(*args, **kwargs)
             RigClock.seconds += now() - start
             return output
 
@@ -153,9 +175,13 @@ class RigClock:
 
 
 class RigStopwatch:
-    """Times the sampler's call. With one on either side of a node, the next RigSave tells what that node added."""
+    """Times the sampler's call.
 
-    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    With a stopwatch on either side of a node, the next RigSave reports the time that node added.
+    """
+
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "run"
     seconds = 0.0
 
     @classmethod
@@ -175,8 +201,25 @@ class RigStopwatch:
         return (model,)
 
 
+def _as_tensor(value: Any) -> Any:
+    """Return a node's output as one tensor. One with several parts is flattened and joined."""
+    if isinstance(value, list):  # a conditioning
+        parts = []
+        for embeddings, extras in value:
+            parts += [embeddings, *extras.values()]
+        return torch.cat([part.flatten().float() for part in parts if torch.is_tensor(part)])
+    tensor = value["samples"] if isinstance(value, dict) else value
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    return tensor
+
+
 class RigSave:
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    """Saves a latent, image or conditioning as one tensor, and reports and resets the timers."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -185,22 +228,15 @@ class RigSave:
     def run(self, value: Any) -> dict[str, Any]:
         path = Path(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.pt")
         path.parent.mkdir(exist_ok=True)
-        if isinstance(value, list):  # a conditioning, with all that it holds
-            parts = (
-                one
-                for text, extras in value
-                for one in (text, *extras.values())
-                if torch.is_tensor(one)
-            )
-            value = torch.cat([part.flatten().float() for part in parts])
-        tensor = value["samples"] if isinstance(value, dict) else value
-        torch.save(
-            torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor,
-            path,
-        )
-        seconds, RigClock.seconds = RigClock.seconds, 0.0
-        added, RigStopwatch.seconds = RigStopwatch.seconds, 0.0
-        return {"ui": {"saved": [str(path)], "in_blocks": [seconds], "added": [added]}}
+        torch.save(_as_tensor(value), path)
+        outputs = {
+            "saved": [str(path)],
+            "in_blocks": [RigClock.seconds],
+            "added": [RigStopwatch.seconds],
+        }
+        RigClock.seconds = 0.0
+        RigStopwatch.seconds = 0.0
+        return {"ui": outputs}
 
 
 NODE_CLASS_MAPPINGS = {

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from ...hosts.comfy.models.spec_lookup import key_of, spec_of
-from ...hosts.comfy.models.specs import RECORDS
+from ...hosts.comfy.models.specs import MODEL_SPECS
 from ...testbed.miniatures import WITH_RECORD
 
 SupportedModel = Any
@@ -55,7 +55,7 @@ def survey(comfyui: Path) -> Survey:
     lost = {}
     others = set()
     for transformer_class, models in models_by_class.items():
-        spec = RECORDS.get(key_of(transformer_class))
+        spec = MODEL_SPECS.get(key_of(transformer_class))
         if spec is None:
             others.add(transformer_class.__name__)
             continue
@@ -63,7 +63,7 @@ def survey(comfyui: Path) -> Survey:
         reason = _why_the_spec_fails(transformer_class, models)
         if reason:
             lost[spec.name] = reason
-    names = list(dict.fromkeys(spec.name for spec in RECORDS.values()))
+    names = list(dict.fromkeys(spec.name for spec in MODEL_SPECS.values()))
     return Survey(
         fitting=[name for name in names if name in present and name not in lost],
         lost=lost,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.attention.ring import going_round, kernel_for, ring
+from ...core.attention.ring import circulate_kv, find_lse_kernel, ring
 from ...core.attention.ulysses import ulysses
 from ...core.base.shards import shares
 from ...core.comm import cards
@@ -65,7 +65,7 @@ def _never_cancel() -> None:
 
 
 def _speeds(pool: Pool, ranks: Sequence[str], dtype: torch.dtype) -> Iterator[str]:
-    machine = survey.machine(pool, _never_cancel, ranks, dtype, lambda device: 0)
+    machine = survey.measure_machine(pool, _never_cancel, ranks, dtype, lambda device: 0)
     dtype_name = str(dtype).removeprefix("torch.")
     cards_by_device = {card.device: card for card in machine.cards}
     for device, card in cards_by_device.items():
@@ -98,10 +98,10 @@ def _attention_errors(rank: Rank, group_members: Members, dtype: torch.dtype) ->
     q, k, v = qkv.split(counts, 2)[group.rank]
     expected = _attend(*qkv).split(counts, 1)[group.rank].float()
     results = {"Ulysses": ulysses((q, k, v), _attend, group, counts, group.size, None)}
-    kernel = kernel_for(q, k, v, None)
+    kernel = find_lse_kernel(q, k, v, None)
     all_have_a_kernel = group.stack(torch.tensor(kernel is not None, device=rank.device)).all()
     if all_have_a_kernel and kernel:
-        results["Ring"] = ring(q, going_round(k, v, counts, group), kernel)
+        results["Ring"] = ring(q, circulate_kv(k, v, counts, group), kernel)
     return {
         method: float((result.float() - expected).norm() / expected.norm())
         for method, result in results.items()

@@ -32,12 +32,14 @@ def tested(
     size: Mapping[str, int],
     cfg: float,
 ) -> Iterator[str]:
-    """Yield the result of the embedded miniature on two ranks, and then the timings of any model."""
+    """Yield the result of the embedded miniature on two ranks, and then the timings
+    of any model.
+    """
     packs = {"blockstride": PACK, "doctor": PACK / "tools" / "doctor" / "pack"}
     flags = (
         ["--cpu", "--use-pytorch-cross-attention"]
         if "cpu" in ranks
-        else hidden_cards.flags(comfyui)
+        else hidden_cards.required_flags(comfyui)
     )
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base,

@@ -90,7 +90,7 @@ def _find_comfyui(folder: str | None, is_needed: bool) -> Path | None:
 
 
 def _versions(comfyui: Path | None) -> Iterator[str]:
-    yield f"Blockstride {paths.VERSION}, code {paths.code()}"
+    yield f"Blockstride {paths.VERSION}, code {paths.code_digest()}"
     if comfyui:
         yield f"ComfyUI {paths.comfyui_version(comfyui)}"
     else:
@@ -113,7 +113,7 @@ def _devices(comfyui: Path | None) -> Iterator[str]:
 
     yield from hardware.devices()
     if comfyui:
-        cards_that_comfyui_sees = 1 if hidden_cards.flags(comfyui) else len(cards.gpus())
+        cards_that_comfyui_sees = 1 if hidden_cards.required_flags(comfyui) else len(cards.gpus())
         yield from hidden_cards.advice(comfyui, cards_that_comfyui_sees)
 
 

@@ -58,7 +58,9 @@ def _is_sampler(workflow: Workflow, node: Node) -> bool:
 
 
 def _model_links_behind_bundles(workflow: Workflow, sampler: Node) -> list[Link]:
-    """Return the sampler's own model links, or else those by which a model last went into its pipe."""
+    """Return the sampler's own model links, or else those by which a model last went
+    into its pipe.
+    """
 
     def bundle_sources(node: Node) -> list[Node]:
         if _model_links(workflow, node):

@@ -25,7 +25,9 @@ def traverse(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Ite
 
 
 def passed_through(link: Link) -> list[Link] | None:
-    """Return the links that bring this link's value, or None if its source makes the value itself."""
+    """Return the links that bring this link's value, or None if its source makes the
+    value itself.
+    """
     source = link.source
     if source.inner:  # it comes out of a subgraph
         results = source.inner.results

@@ -1,6 +1,10 @@
-"""DBCache and DBPrune: blocks whose work has barely changed are skipped."""
+"""DBCache and DBPrune as optimizations: blocks whose work has barely changed are skipped.
 
-from collections.abc import Callable, Sequence
+The host's ledger issues a ticket for each call, and the runner beside the model does the skipping.
+Ranks that share a call vote, so that all of them skip the same blocks.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,175 +13,226 @@ import torch
 from torch import Tensor
 
 from ...base.errors import NotApplicable
-from ...base.extrapolation import POINTS
+from ...base.extrapolation import POINTS_KEPT
 from ...base.model_call import ModelCall
-from ...base.notices import Report
+from ...base.notices import Notice, Report
 from ...comm.layout import Layout
 from ...comm.mesh import Members
 from ...models.block_hooks import BlockHook
 from ...runtime.adapter import ForwardPass
 from ...runtime.call_part import CallPart
-from ...runtime.engine import Engine, OptimizationRunner
 from ...runtime.optimization import Optimization, Requirements
+from ...runtime.runner import OptimizationRunner, Proceed, RunnerContext
 from ...runtime.workload import Workload
-from ...workers.rank import Rank
 from .inspected import InspectedCache, new_cache
-from .ledger import Ledger, Outcome, Ticket
-from .measure import SUMS, relative
+from .ledger import Ledger
+from .measure import SUMS_SHAPE, relative_change
 from .settings import BlockSettings, DBPruneSettings
+from .ticket import Outcome, Ticket
+
+_GIB = 2**30
 
 
-class _Voting(NamedTuple):
+class _CacheArgs(NamedTuple):
+    """What the runner is told about one call. In one process, nobody votes."""
+
     ticket: Ticket
-    voters: Members
+    voters: Members = ()
     """The ranks that exchange their sums. A call whose leader has finished needs none."""
-    deciders: Members
-    """Those whose probes decide for this call."""
+    deciders: Members = ()
+    """The voters whose sums decide for this call."""
 
 
-class _Account(NamedTuple):
+class _CacheStats(NamedTuple):
     outcome: Outcome | None
+    """What was measured and skipped in the latest call."""
     depth: int
-    has_text: bool
+    has_text_stream: bool
 
 
 class BlockCache(Optimization):
-    name, unused, on_blocks = "cache", "skipped nothing", True
+    """The host's half of DBCache or DBPrune, whichever the settings are for."""
+
+    name = "cache"
+    unused = "skipped nothing"
+    on_blocks = True
 
     def __init__(self, settings: BlockSettings, workload: Workload) -> None:
         if workload.is_unet:
-            why = "which has no chain of like blocks to skip. Apply Auto Cache works on it."
-            raise NotApplicable(f"{workload.why_no_spec}, {why}")
-        spec, depth, steps = workload.spec, len(workload.blocks), max(workload.setup.steps, 1)
+            text = (
+                f"{workload.why_no_spec}, which has no chain of like blocks to skip. "
+                "Apply Auto Cache works on it."
+            )
+            raise NotApplicable(Notice("block_cache_on_unet", text))
+        has_spec = bool(workload.spec)
+        depth = len(workload.blocks)
+        self._settings = settings
+        self._why_no_spec = "" if has_spec else workload.why_no_spec
         # Ranks that look for the blocks themselves may not agree on how many votes DBPrune takes.
-        follow = bool(spec) or not isinstance(settings, DBPruneSettings)
-        self._settings, self._no_record = settings, "" if spec else workload.why_no_spec
-        self._ledger = Ledger(settings, workload.setup.sigmas, workload.sigma_at, follow)
-        self._middle = len(settings.prunable(depth)) if spec else max(depth - 1, 1)
-        skipped = (
-            settings.can_skip
-            * self._middle
-            / max(depth, 2)
-            * max(1 - max(settings.warmup(steps), 1) / steps, 0)
-        )
-        self.requirements = Requirements(
-            1 / (1 - skipped), _footprint(settings, workload), settings.can_skip, votes=True
-        )
-        self.make_runner = partial(
-            _Stores, settings, bool(workload.constraints.branches or workload.constraints.patch)
-        )
+        may_follow_leader = has_spec or not isinstance(settings, DBPruneSettings)
+        self._ledger = Ledger(settings, workload.setup.sigmas, workload.sigma_at, may_follow_leader)
+        self._skippable_blocks = len(settings.prunable(depth)) if has_spec else max(depth - 1, 1)
         self._tickets: dict[int, Ticket] = {}
+        """The tickets of the calls in progress, by the calls' keys."""
+
+        self.requirements = Requirements(
+            gain=self._most_gain(depth, max(workload.setup.steps, 1)),
+            memory=_footprint(settings, workload),
+            separate_branches=settings.can_skip,
+            votes=True,
+        )
+        is_patched = bool(workload.constraints.branches or workload.constraints.patch)
+        self.make_runner = partial(_BlockCacheRunner, settings, is_patched)
+
+    def _most_gain(self, depth: int, steps: int) -> float:
+        """Return the speed-up if every block were skipped that may be, after the warm-up."""
+        if not self._settings.can_skip:
+            return 1.0
+        share_of_blocks = self._skippable_blocks / max(depth, 2)
+        share_of_steps = max(1 - max(self._settings.warmup(steps), 1) / steps, 0)
+        return 1 / (1 - share_of_blocks * share_of_steps)
 
     @staticmethod
     def check(settings: BlockSettings, depth: int) -> None:
         settings.middle(depth)
 
+    def call_args(self, call: ModelCall) -> _CacheArgs:
+        ticket = self._ledger.issue(call)
+        self._tickets = {call.key: ticket}
+        return _CacheArgs(ticket)
+
     def call_args_by_part(
         self, calls: Sequence[tuple[ModelCall, Sequence[CallPart]]]
     ) -> list[list[Any]]:
         self._tickets = {call.key: self._ledger.issue(call) for call, _ in calls}
-        parts = {call.key: some for call, some in calls}
-        crews = {
-            key: tuple(member for part in some for member in part.model_group.members)
-            for key, some in parts.items()
-        }
-        side_by_side = any(
-            ticket.leader and not ticket.leader.outcome for ticket in self._tickets.values()
+        parts_by_key = {call.key: parts for call, parts in calls}
+        return [self._args_for_parts(key, parts_by_key) for key in parts_by_key]
+
+    def _args_for_parts(
+        self, key: int, parts_by_key: Mapping[int, Sequence[CallPart]]
+    ) -> list[_CacheArgs]:
+        """Return the arguments for each part of one of the calls that run side by side."""
+        ticket = self._tickets[key]
+        parts = parts_by_key[key]
+        has_running_leader = any(
+            other.leader and not other.leader.outcome for other in self._tickets.values()
         )
+        if has_running_leader:  # its followers need its sums, so all calls vote together
+            voting_parts = [part for call_parts in parts_by_key.values() for part in call_parts]
+        elif ticket.leader:
+            voting_parts = []
+        else:
+            voting_parts = list(parts)
+        voters = tuple(member for part in voting_parts for member in part.model_group.members)
 
-        def voting(key: int, share: float) -> _Voting:
-            ticket = self._tickets[key]
-            voters = (
-                sum(crews.values(), ()) if side_by_side else () if ticket.leader else crews[key]
+        leader = ticket.leader or ticket
+        leaders_parts = parts_by_key.get(leader.call.key, parts)
+        deciders = tuple(member for part in leaders_parts for member in part.model_group.last_stage)
+        return [
+            _CacheArgs(
+                replace(ticket, expected_calls=ticket.expected_calls / part.share), voters, deciders
             )
-            leading = parts.get((ticket.leader or ticket).call.key, parts[key])
-            deciders = tuple(member for part in leading for member in part.model_group.last_stage)
-            return _Voting(replace(ticket, company=ticket.company / share), voters, deciders)
+            for part in parts
+        ]
 
-        return [[voting(key, part.share) for part in some] for key, some in parts.items()]
-
-    def done(self, call: ModelCall, stats: _Account) -> None:
+    def done(self, call: ModelCall, stats: _CacheStats) -> None:
         self._tickets[call.key].outcome = stats.outcome
 
-    def summary(self, layout: Layout, all_stats: Sequence[_Account]) -> Report:
-        (line, notices, figures), settings = self._ledger.summary(), self._settings
-        if not self._middle:
-            notices = [
-                "first_blocks, last_blocks or keep_blocks leave no block to skip. Lower one."
-            ]
-        if self._no_record:
-            notices.insert(0, f"{self._no_record}, so the cache looked for its blocks itself.")
-        if settings.text_cache != settings.cache and not any(stats.has_text for stats in all_stats):
-            notices.append(
+    def summary(self, layout: Layout, all_stats: Sequence[_CacheStats]) -> Report:
+        line, notices, figures = self._ledger.summary()
+        if not self._skippable_blocks:
+            text = "first_blocks, last_blocks or keep_blocks leave no block to skip. Lower one."
+            notices = [Notice("no_block_to_skip", text)]
+        if self._why_no_spec:
+            text = f"{self._why_no_spec}, so the cache looked for its blocks itself."
+            notices.insert(0, Notice("cache_without_spec", text))
+        has_text_stream = any(stats.has_text_stream for stats in all_stats)
+        if self._settings.text_cache != self._settings.cache and not has_text_stream:
+            text = (
                 "This model's blocks carry no text stream of its own, so text_cache does nothing."
             )
-        depth = max((stats.depth for stats in all_stats), default=0)
-        return Report(
-            line,
-            notices,
-            figures | {"planned_bytes": round(self.requirements.memory), "depth": depth},
-        )
+            notices.append(Notice("no_text_stream", text))
+        figures = figures | {
+            "planned_bytes": round(self.requirements.memory),
+            "depth": max((stats.depth for stats in all_stats), default=0),
+        }
+        return Report(line, notices, figures)
 
 
 def _footprint(settings: BlockSettings, workload: Workload) -> float:
-    """In bytes. It includes the copy that a call works on."""
+    """Return the bytes that the cache holds on the device, with the copy that a call works on."""
     if not workload.conditionings:
         return 0
-    states = [
+    state_bytes = [
         workload.batch * tokens * workload.width * workload.dtype.itemsize
         for tokens in workload.tokens()
     ]
-    points, largest = POINTS[settings.forecast], max(states)
+    largest_state = max(state_bytes)
+    points = POINTS_KEPT[settings.forecast]
     if settings.store == "ram":
-        return (points + 1) * largest
-    forecasts, probes = (
-        points * sum(states) * workload.windows,
-        largest / settings.subsample * workload.windows,
-    )
+        return (points + 1) * largest_state
+
+    forecast_bytes = points * sum(state_bytes) * workload.windows
+    probe_bytes = largest_state / settings.subsample * workload.windows
     if isinstance(settings, DBPruneSettings):
-        return (
-            min(len(workload.blocks) * (forecasts + probes), settings.memory_gb * 2**30) + largest
-        )
-    return forecasts * (1 if workload.spec else 2) + probes + largest
+        for_all_blocks = len(workload.blocks) * (forecast_bytes + probe_bytes)
+        return min(for_all_blocks, settings.memory_gb * _GIB) + largest_state
+    if not workload.spec:
+        forecast_bytes *= 2
+    return forecast_bytes + probe_bytes + largest_state
 
 
-class _Stores(OptimizationRunner):
-    def __init__(self, settings: BlockSettings, patched: bool, engine: Engine) -> None:
-        self._rank, self._model = engine.rank, engine.model
-        self._cache = new_cache(settings, engine.spec, engine.model, patched)
+class _BlockCacheRunner(OptimizationRunner):
+    """Holds the stored tensors, and adds the hooks that skip blocks to each pass."""
 
-    def around(
-        self, order: _Voting, one: ForwardPass, proceed: Callable[[ForwardPass], Any]
-    ) -> Any:
-        """Each band has its own store, and the first decides for all."""
+    def __init__(self, settings: BlockSettings, is_patched: bool, context: RunnerContext) -> None:
+        self._context = context
+        self._cache = new_cache(settings, context.spec, context.model, is_patched)
+
+    def around(self, call_args: _CacheArgs, forward_pass: ForwardPass, proceed: Proceed) -> Any:
+        """Make a pass through the cache. Each of PipeFusion's bands has its own store."""
         cache = self._cache
 
-        def forward(layers: list[BlockHook]) -> Any:
-            own = replace(
-                one, spec=cache.spec, hooks=tuple(layers), reads=cache.reads, skips=cache.skips
+        def forward(hooks: list[BlockHook]) -> Any:
+            hooked_pass = replace(
+                forward_pass,
+                spec=cache.spec,
+                hooks=(*forward_pass.hooks, *hooks),
+                reads=cache.reads,
+                skips=cache.skips,
             )
-            return proceed(
-                replace(own, watching=cache.watching) if isinstance(cache, InspectedCache) else own
-            )
+            if isinstance(cache, InspectedCache):
+                hooked_pass = replace(hooked_pass, watching=cache.watching)
+            return proceed(hooked_pass)
 
         ticket = replace(
-            order.ticket, band=(one.band, one.bands), company=order.ticket.company * one.bands
+            call_args.ticket,
+            band=(forward_pass.band, forward_pass.bands),
+            expected_calls=call_args.ticket.expected_calls * forward_pass.bands,
         )
-        if one.band:
+        if forward_pass.band > 0:  # the first band has decided for all
             ticket.leader = replace(ticket, outcome=self.stats.outcome)
             return cache.evaluate(ticket, forward)
-        output = cache.evaluate(ticket, forward, partial(_vote, self._rank, order))
-        has_text = any("txt" in stage.kinds for stage in cache.spec.stages)
-        self.stats = _Account(ticket.outcome, len(cache.spec.blocks(self._model)), has_text)
+
+        output = cache.evaluate(ticket, forward, partial(_vote, self._context, call_args))
+        self.stats = _CacheStats(
+            outcome=ticket.outcome,
+            depth=len(cache.spec.blocks(self._context.model)),
+            has_text_stream=any("txt" in stage.kinds for stage in cache.spec.stages),
+        )
         return output
 
 
-def _vote(rank: Rank, voting: _Voting, sums: Tensor | None) -> float:
-    """Every rank adds the same numbers in the same order, so all decide alike."""
-    if len(voting.voters) <= 1:
-        return relative(sums)
-    own = torch.zeros(SUMS, device=rank.device) if sums is None else sums
-    ballots = rank.group(voting.voters).stack(own).cpu()
-    return relative(
-        ballots[[at for at, voter in enumerate(voting.voters) if voter in voting.deciders]].sum(0)
-    )
+def _vote(context: RunnerContext, call_args: _CacheArgs, sums: Tensor | None) -> float:
+    """Return the relative change of a probe, given this process's `[SUMS_SHAPE]` for it, if any.
+
+    Every rank adds the same numbers in the same order, so all decide alike.
+    """
+    voters = call_args.voters
+    if len(voters) <= 1:
+        return relative_change(sums)
+    if sums is None:
+        sums = torch.zeros(SUMS_SHAPE, device=context.device)
+    ballots = context.rank.group(voters).stack(sums).cpu()  # [voters, SUMS]
+    deciding = [index for index, voter in enumerate(voters) if voter in call_args.deciders]
+    return relative_change(ballots[deciding].sum(0))

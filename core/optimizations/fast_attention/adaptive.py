@@ -1,8 +1,10 @@
-"""Fast Attention's adaptive method: long self-attention keeps only the keys that matter. It needs no record."""
+"""Fast Attention's method `adaptive`, in which long self-attention keeps only the keys that matter.
 
-from collections import Counter
+It needs no model spec.
+"""
+
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,195 +13,277 @@ from torch import Tensor
 
 from ...attention import kitchen
 from ...attention.kernel import Kernel
-from ...attention.sparse import Shape, SparseSettings, sparse_attention
-from ...attention.trial import KernelTrial, case_of
+from ...attention.sparse import SparsePattern, SparseSettings, sparse_attention
+from ...attention.trial import KernelTrial, make_timing_key
 from ...attention.window import Picture
 from ...base.errors import NotApplicable
 from ...base.model_call import ModelCall
-from ...base.notices import Report
+from ...base.notices import Notice, Report
+from ...base.shards import Span
 from ...comm.layout import Layout
-from ...parallel.attention_routing import Asked
+from ...parallel.attention_routing import SelfAttentionInfo
 from ...runtime.adapter import ForwardPass
-from ...runtime.engine import Engine, OptimizationRunner
 from ...runtime.optimization import Optimization, Requirements
+from ...runtime.runner import OptimizationRunner, RunnerContext
 from ...runtime.workload import Workload
-from .cached_attention import Question, picture_in
+from .inputs import ATTENTION_NOT_REACHED, AttentionInputs, locate_picture
 
-_SHORTEST = 4096, 12_000  # on a CPU, and on a card
-_DENSE_START = 0.2  # of the steps, which settle the composition
-_DEEP = 8  # blocks, from which the first stays dense
-# A pair of a query and a key takes so many times as long as in torch's dense kernel. Those for cards are estimates.
-_COSTS = {"cpu": 1.4, "gathered": 2.0, "comfy_kitchen": 0.7}
-_INT8_KERNEL = 2  # SageAttention's lead over torch's kernel, about
-_WORTH = 0.9
-_TOLERANCE = 0.5  # about three times the error that it has on trained attention
+_MIN_TOKENS = (4096, 12_000)
+"""Shorter attention stays dense. The first length is for a CPU, and the second for a GPU."""
+_DENSE_SHARE_OF_STEPS = 0.2
+"""The first steps stay dense, because they settle the composition."""
+_MIN_DEPTH_FOR_DENSE_FIRST_BLOCK = 8
+
+_CPU_PAIR_COST = 1.4
+"""A pair of a query and a key takes so many times as long as in torch's dense kernel."""
+_GPU_PAIR_COSTS = {"gathered": 2.0, "comfy_kitchen": 0.7}
+"""These are the same for each sparse kernel on a GPU, and are estimates."""
+_INT8_KERNEL_SPEEDUP = 2
+"""SageAttention is about so many times as fast as torch's kernel."""
+_MAX_RELATIVE_TIME = 0.9
+"""Sparse attention runs only if it should take at most this share of dense attention's time."""
+_TRIAL_TOLERANCE = 0.5
+"""This is about three times the relative error that the method has on trained attention."""
+
+_SHAPED_BY_MASK = Notice(
+    "attention_shaped_by_mask",
+    "A mask or a patch shapes some attention, which therefore stayed dense.",
+)
+_FOREIGN_ATTENTION = Notice(
+    "foreign_attention_kept", "Another node has its own attention, which was kept."
+)
 
 
-class _Order(NamedTuple):
+class _CallArgs(NamedTuple):
+    """What the runners are told about one model call."""
+
     is_sparse: bool
     grid: tuple[int, ...]
 
 
-class _Account(NamedTuple):
-    work: Counter[str]
-    notices: dict[str, None]
-    kernels: set[str]
+@dataclass
+class _Stats:
+    """What one runner has done so far. Work is counted in pairs of a query and a key."""
+
+    dense_pairs: int = 0
+    """What all self-attention would have taken if it were dense."""
+    saved_pairs: float = 0
+    has_long_attention: bool = False
+    notices: dict[Notice, None] = field(default_factory=dict)
+    """The keys are an ordered set."""
+    kernels: set[str] = field(default_factory=set)
 
 
-def fewest_tokens(workload: Workload) -> int:
+def min_sparse_tokens(workload: Workload) -> int:
     """Return the length from which attention is made sparse on the workload's device."""
-    return _SHORTEST[workload.device.type != "cpu"]
+    on_cpu, on_gpu = _MIN_TOKENS
+    return on_cpu if workload.device.type == "cpu" else on_gpu
 
 
 class SparseAttention(Optimization):
+    """Makes long self-attention sparse, after a run's first steps."""
+
     name = "fast_attention"
 
     def __init__(self, settings: SparseSettings, workload: Workload) -> None:
         steps = workload.setup.steps
         tokens = max(workload.tokens())
-        shortest = fewest_tokens(workload)
-        self._dense = max(round(_DENSE_START * steps), 1)
-        if steps <= self._dense:
+        self._min_tokens = min_sparse_tokens(workload)
+        self._dense_steps = max(round(_DENSE_SHARE_OF_STEPS * steps), 1)
+        if steps <= self._dense_steps:
             raise NotApplicable("The first step stays dense, and this run has no other.")
-        self.on_blocks, depth = bool(workload.spec), len(workload.blocks)
-        self.make_runner = partial(_Sparse, settings, shortest, depth >= _DEEP)
-        attention = 2 * tokens * workload.attention[1] * depth * (tokens >= shortest)
-        spared = max(1 - settings.keep, 0) * attention / max(attention + workload.products, 1)
-        self.step_gain = 1 / (1 - spared)
+
+        depth = len(workload.blocks)
+        dense_first_block = depth >= _MIN_DEPTH_FOR_DENSE_FIRST_BLOCK
+        self.on_blocks = bool(workload.spec)
+        self.make_runner = partial(_SparseRunner, settings, self._min_tokens, dense_first_block)
+
+        # Work is in multiplications for each token.
+        _, attention_width = workload.attention
+        attention_work = 2 * tokens * attention_width * depth if tokens >= self._min_tokens else 0
+        total_work = max(attention_work + workload.products, 1)
+        saved_share = max(1 - settings.keep, 0) * attention_work / total_work
+        self.step_gain = 1 / (1 - saved_share)
+        """At most how many times less arithmetic a sparse step does."""
+        share_of_sparse_steps = 1 - self._dense_steps / steps
         self.requirements = Requirements(
-            1 / (1 - spared * (1 - self._dense / steps)), times_kernels=settings.on_trial
+            gain=1 / (1 - saved_share * share_of_sparse_steps), times_kernels=settings.on_trial
         )
-        self._shortest = shortest
 
     def is_sparse(self, step: int) -> bool:
-        return step >= self._dense
+        return step >= self._dense_steps
 
-    def call_args(self, call: ModelCall) -> _Order:
-        """A run's first call is dense in any case, so that ranks can prove their split by it."""
-        return _Order(self.is_sparse(call.step) and call.evaluation > 1, call.grid)
+    def call_args(self, call: ModelCall) -> _CallArgs:
+        # A run's first evaluation is always dense, so that ranks can validate their split by it.
+        return _CallArgs(self.is_sparse(call.step) and call.evaluation > 1, call.grid)
 
-    def summary(self, layout: Layout, all_stats: Sequence[_Account]) -> Report:
-        work = sum((stats.work for stats in all_stats), Counter[str]())
-        notices = list(dict.fromkeys(notice for one in all_stats for notice in one.notices))
-        if not work["full"]:
-            notices.append("Its blocks did not use the usual attention.")
-        elif not work["long"]:
-            notices.append(
-                f"Attention stayed dense, which is faster for fewer than {self._shortest:,} tokens."
+    def summary(self, layout: Layout, all_stats: Sequence[_Stats]) -> Report:
+        runner_notices: dict[Notice, None] = {}
+        kernels: set[str] = set()
+        for stats in all_stats:
+            runner_notices.update(stats.notices)
+            kernels.update(stats.kernels)
+        dense_pairs = sum(stats.dense_pairs for stats in all_stats)
+        saved_pairs = sum(stats.saved_pairs for stats in all_stats)
+
+        notices: list[Notice] = [*runner_notices]
+        if not dense_pairs:
+            notices.append(ATTENTION_NOT_REACHED)
+        elif not any(stats.has_long_attention for stats in all_stats):
+            text = (
+                "Attention stayed dense, which is faster for fewer than "
+                f"{self._min_tokens:,} tokens."
             )
-        saved, kernels = (
-            work["saved"] / max(work["full"], 1),
-            sorted({k for one in all_stats for k in one.kernels}),
-        )
-        figures = dict.fromkeys(("window", "reuse", "share", "held_bytes", "planned_bytes"), 0)
-        return Report(
-            f"saved {saved:.0%} of the self-attention",
-            notices,
-            {**figures, "saved": saved, "kernels": kernels},
-        )
+            notices.append(Notice("too_few_tokens_for_sparse", text))
+
+        saved = saved_pairs / max(dense_pairs, 1)
+        figures = {"saved": saved, "kernels": sorted(kernels)}
+        return Report(f"saved {saved:.0%} of the self-attention", notices, figures)
 
 
-class _Sparse(OptimizationRunner):
+class _SparseRunner(OptimizationRunner):
+    """Takes the kernel's place in each attention that is worth making sparse."""
+
+    stats: _Stats
+
     def __init__(
-        self, settings: SparseSettings, shortest: int, spares_first: bool, engine: Engine
+        self,
+        settings: SparseSettings,
+        min_tokens: int,
+        dense_first_block: bool,
+        engine: RunnerContext,
     ) -> None:
         self._keep = settings.keep
-        self._shortest = shortest
-        self._spares_first = spares_first
-        self._trial = KernelTrial(_TOLERANCE, engine.kernel_speeds) if settings.on_trial else None
-        self._family, self._model, self._long = engine.spec, engine.model, 0
-        self.stats = _Account(Counter(), {}, set())
+        self._min_tokens = min_tokens
+        self._dense_first_block = dense_first_block
+        self._spec = engine.spec
+        self._model = engine.model
+        self._trial: KernelTrial | None = None
+        if settings.on_trial:
+            self._trial = KernelTrial(_TRIAL_TOLERANCE, engine.kernel_speeds)
+        self._long_attentions_in_pass = 0
+        self.stats = _Stats()
 
-    def around(self, order: _Order, one: ForwardPass, proceed: Callable[[ForwardPass], Any]) -> Any:
-        self._long = 0
-        return proceed(replace(one, attention=partial(self._serve, order), groups_queries=True))
+    def around(
+        self, call_args: _CallArgs, forward_pass: ForwardPass, proceed: Callable[[ForwardPass], Any]
+    ) -> Any:
+        self._long_attentions_in_pass = 0
+        attention = partial(self._choose_attention, call_args)
+        return proceed(replace(forward_pass, attention=attention, groups_queries=True))
 
-    def _serve(self, order: _Order, asked: Asked) -> Callable[..., Tensor] | None:
-        (work, notices, _), call = self.stats, asked.call
-        work["full"] += asked.queries * asked.keys
-        if asked.keys < self._shortest or (call and call.stage.role == "prelude"):
+    def _choose_attention(
+        self, call_args: _CallArgs, request: SelfAttentionInfo
+    ) -> Callable[..., Tensor] | None:
+        """Return what attends in the kernel's place, or None if this attention stays dense."""
+        call = request.call
+        self.stats.dense_pairs += request.queries * request.keys
+        if request.keys < self._min_tokens or (call and call.stage.role == "prelude"):
             return None
-        work["long"], self._long = 1, self._long + 1
-        if not order.is_sparse or (
-            self._spares_first and (call.index == 0 if call else self._long == 1)
-        ):
+        self.stats.has_long_attention = True
+        self._long_attentions_in_pass += 1
+
+        # Without a spec, the first long attention is taken to be the first block's.
+        is_first_block = call.index == 0 if call else self._long_attentions_in_pass == 1
+        if not call_args.is_sparse or (self._dense_first_block and is_first_block):
             return None
-        if not (asked.is_square and asked.masks_only_keys):
-            notices["A mask or a patch shapes some attention, which therefore stayed dense."] = None
+        if not (request.is_square and request.masks_only_keys):
+            self._note(_SHAPED_BY_MASK)
             return None
-        known = (
-            self._family
-            and call
-            and asked.is_first
-            and picture_in(self._family, self._model, asked, order.grid)
-        )
-        return partial(
-            self._attend,
-            known if known and known.total == asked.keys else Picture((asked.keys,), 0, asked.keys),
-        )
+        return partial(self._attend, self._picture_of(request, call_args.grid))
+
+    def _picture_of(self, request: SelfAttentionInfo, grid: tuple[int, ...]) -> Picture:
+        """Return where the picture lies. If that is unknown, all keys count as a picture in 1D."""
+        if self._spec and request.call and request.is_first:
+            picture = locate_picture(self._spec, self._model, request, grid)
+            if picture and picture.total == request.keys:
+                return picture
+        return Picture((request.keys,), 0, request.keys)
 
     def _attend(
         self,
         picture: Picture,
-        rows: Any,
+        query_spans: Sequence[Span],
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        mask: Any,
+        mask: Tensor | None,
         kernel: Kernel,
     ) -> Tensor:
-        (work, notices, kernels), asked = (
-            self.stats,
-            Question(0, picture, rows, q, k, v, mask, kernel.attend),
-        )
-        queries, size = asked.own.stop - asked.own.start, picture.stop - picture.start
-        if not (kernel.is_plain and queries):
-            notices.update(
-                {}
-                if kernel.is_plain
-                else {"Another node has its own attention, which was kept.": None}
-            )
-            return asked.full()
-        fused = mask is None and kitchen.fits(q, k, v)
-        name, met = (
-            "comfy_kitchen" if fused else "gathered",
-            Shape.of(queries, size, self._keep).work,
-        )
-        spared = max(size - met, 0) * size / picture.total**2
-        cost = _COSTS["cpu" if q.is_cpu else name] * (
-            1 if q.is_cpu or kernel.like_torchs else _INT8_KERNEL
-        )
-        if not spared or (1 - spared) * cost > _WORTH:
-            why = f"it would have spared only {spared:.0%}, and been no faster. Text and references are always kept"
-            notices[f"Some attention stayed dense, since {why}."] = None
-            return asked.full()
-        sparse = partial(self._sparse, asked, fused, kernel.scale or q.shape[3] ** -0.5)
-        if self._trial:
-            served_before = self._trial.served
-            result = self._trial.attend(
-                case_of(f"{name} sparse attention", q, k), sparse, asked.full
-            )
-            if self._trial.served == served_before:
-                why = self._trial.failure or "it was no faster on this device"
-                notices[f"Sparse attention gave way to the usual attention, because {why}."] = None
-                return result
-        else:
-            result = sparse()
-        work["saved"] += (size - met) * queries * len(q) * q.shape[2]
-        kernels.add(name)
-        return result
+        """Attend sparsely if that pays. Tensors are `[batch, tokens, heads, dim]`."""
+        inputs = AttentionInputs(0, picture, query_spans, q, k, v, mask, kernel.attend)
+        if not kernel.is_plain:
+            self._note(_FOREIGN_ATTENTION)
+            return inputs.full()
+        num_queries = inputs.num_picture_queries
+        if not num_queries:
+            return inputs.full()
 
-    def _sparse(self, asked: Question, fused: bool, scale: float) -> Tensor:
-        q, k, v = asked.q, asked.k, asked.v
-        if fused:
-            return kitchen.attend(q, k, v, self._keep, scale, asked.picture)
-        bias = asked.mask
-        if bias is not None:
-            bias = torch.where(bias, 0.0, -torch.inf) if bias.dtype == torch.bool else bias
-            bias = bias[:, :, 0].to(q.dtype)
-        own_queries = q[:, asked.own]
-        return asked.around(
-            sparse_attention(
-                own_queries, k, v, self._keep, scale, asked.picture, asked.span[0], bias
+        is_fused = mask is None and kitchen.fits(q, k, v)
+        kernel_name = "comfy_kitchen" if is_fused else "gathered"
+        picture_length = picture.stop - picture.start
+        keys_saved = picture_length - SparsePattern.of(num_queries, picture_length, self._keep).work
+        saved_share = max(keys_saved, 0) * picture_length / picture.total**2
+        relative_time = (1 - saved_share) * _pair_cost(kernel_name, q, kernel)
+        if not saved_share or relative_time > _MAX_RELATIVE_TIME:
+            text = (
+                f"Some attention stayed dense, since it would have spared only {saved_share:.0%}, "
+                "and been no faster. Text and references are always kept."
             )
+            self._note(Notice("sparse_saves_too_little", text))
+            return inputs.full()
+
+        batch, _, heads, head_dim = q.shape
+        attend_sparse = partial(
+            self._attend_sparse, inputs, is_fused, kernel.scale or head_dim**-0.5
         )
+        if self._trial is None:
+            output = attend_sparse()
+        else:
+            served_before = self._trial.served
+            case = make_timing_key(f"{kernel_name} sparse attention", q, k)
+            output = self._trial.attend(case, attend_sparse, inputs.full)
+            if self._trial.served == served_before:
+                self._note(_trial_notice(self._trial))
+                return output
+
+        self.stats.saved_pairs += keys_saved * num_queries * batch * heads
+        self.stats.kernels.add(kernel_name)
+        return output
+
+    def _attend_sparse(self, inputs: AttentionInputs, is_fused: bool, scale: float) -> Tensor:
+        q, k, v = inputs.q, inputs.k, inputs.v
+        if is_fused:
+            return kitchen.attend(q, k, v, self._keep, scale, inputs.picture)
+        bias = None if inputs.mask is None else _key_bias(inputs.mask, q.dtype)
+        first_query, _ = inputs.picture_span
+        picture_output = sparse_attention(
+            q[:, inputs.picture_rows], k, v, self._keep, scale, inputs.picture, first_query, bias
+        )
+        return inputs.with_other_queries(picture_output)
+
+    def _note(self, notice: Notice) -> None:
+        self.stats.notices[notice] = None
+
+
+def _pair_cost(kernel_name: str, q: Tensor, dense_kernel: Kernel) -> float:
+    """Return how many times as long a pair takes in this sparse kernel as in the dense one."""
+    if q.is_cpu:
+        return _CPU_PAIR_COST
+    if dense_kernel.matches_torch:
+        return _GPU_PAIR_COSTS[kernel_name]
+    return _GPU_PAIR_COSTS[kernel_name] * _INT8_KERNEL_SPEEDUP
+
+
+def _key_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn a mask `[batch, heads, 1, keys]` into an additive bias `[batch, heads, keys]`."""
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf)
+    return mask[:, :, 0].to(dtype)
+
+
+def _trial_notice(trial: KernelTrial) -> Notice:
+    """Return the notice for a trial that has chosen the usual attention."""
+    text = "Sparse attention gave way to the usual attention, because"
+    if trial.failure:
+        return Notice("sparse_kernel_failed", f"{text} {trial.failure}.")
+    return Notice("sparse_kernel_no_faster", f"{text} it was no faster on this device.")

@@ -1,177 +1,182 @@
-"""DiTFastAttn: a window plus the residual of the last full step, the last step's result, or the positive's result.
+"""Carries out DiTFastAttn's choices, and stores what they need from earlier attention.
 
-Only the picture's queries are spared. Text, sound and references always attend in full.
+In place of full attention, a block takes a window plus the residual of its last full step, its own
+last output, or the positive branch's output. Only the picture's queries are spared. Text, sound
+and references always attend in full.
 """
 
-import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...attention.window import Attend, Picture, window_for
-from ...base.extrapolation import stored
-from ...base.shards import Span, before
-from ...models.spec import ModelSpec
-from ...parallel.attention_routing import Asked
-from .plan import BOTH, CHOICES, FULL, REUSE, SHARE, WINDOW
-from .scheduling import Order
+from ...base.extrapolation import to_storage
+from ...base.notices import Notice
+from ...base.shards import Span
+from .inputs import AttentionInputs
+from .plan import BOTH, CHOICE_NAMES, FULL, REUSE, SHARE, WINDOW
+from .scheduling import BlockTask, CallSchedule
 
-_NO_WINDOW = (
-    "A window sees all of the text and the references. In some blocks it would have cost more than it saves, "
-    "so those attended in full."
+_WINDOW_DOES_NOT_PAY = Notice(
+    "window_does_not_pay",
+    "A window sees all of the text and the references. "
+    "In some blocks it would have cost more than it saves, so those attended in full.",
 )
 
 
-def picture_in(
-    spec: ModelSpec, model: nn.Module, asked: Asked, grid: tuple[int, ...]
-) -> Picture | None:
-    """None if the keys have no room for it."""
-    assert asked.call
-    counts, size = [asked.call.totals.get(kind, 0) for kind in spec.tokens], math.prod(grid)
-    total = sum(counts)
-    start = (
-        spec.picture(model, asked.call.args, total, size) if spec.picture else total - counts[-1]
-    )
-    start, total = start + asked.prefix * (start >= 0), total + asked.prefix + asked.suffix
-    return Picture(grid, start, total) if grid and 0 <= start <= total - size else None
+class _StoredTensor(NamedTuple):
+    """A tensor `[batch, the picture's queries, heads, dim]`, and when it was computed."""
 
-
-class Question(NamedTuple):
-    """One block's self-attention, for some heads. k and v are the whole sequence's, in its order."""
-
-    block: int
-    picture: Picture
-    rows: Sequence[Span]
-    """Those that q has."""
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
-    attend: Attend
-
-    @property
-    def own(self) -> slice:
-        """The picture's rows in q."""
-        return slice(before(self.picture.start, self.rows), before(self.picture.stop, self.rows))
-
-    @property
-    def span(self) -> Span:
-        """The same, among the picture's tokens."""
-        start = next(
-            (max(a - self.picture.start, 0) for a, b in self.rows if b > self.picture.start), 0
-        )
-        return start, start + self.own.stop - self.own.start
-
-    def full(self) -> Tensor:
-        return self.attend(self.q, self.k, self.v, self.mask)
-
-    def windowed(self, share: float) -> tuple[Tensor, int]:
-        """Also says how many pairs of a query and a key that took."""
-        window = window_for(self.picture, share, self.span, self.q.device)
-        return window(self.q[:, self.own], self.k, self.v, self.mask, self.attend), window.pairs
-
-    def window_share(self, share: float) -> float:
-        """Of the whole picture's full attention."""
-        size = self.picture.stop - self.picture.start
-        return window_for(self.picture, share, (0, size), self.q.device).pairs / (
-            size * self.picture.total
-        )
-
-    def around(self, picture: Tensor) -> Tensor:
-        """A new tensor, with the other queries' results in their places."""
-        others = torch.cat([self.q[:, : self.own.start], self.q[:, self.own.stop :]], 1)
-        others = self.attend(others, self.k, self.v, self.mask) if others.shape[1] else others
-        return torch.cat([others[:, : self.own.start], picture, others[:, self.own.start :]], 1)
-
-
-class _Stored(NamedTuple):
-    value: Tensor
+    tensor: Tensor
     step: int
     evaluation: int
 
+    @staticmethod
+    def of(tensor: Tensor, schedule: CallSchedule) -> "_StoredTensor":
+        call = schedule.call
+        return _StoredTensor(to_storage(tensor, schedule.in_ram), call.step, call.evaluation)
+
+    def load(self, device: torch.device) -> Tensor:
+        return self.tensor.to(device, non_blocking=True)
+
 
 @dataclass
-class _Kept:
-    output: _Stored | None = None
-    residual: _Stored | None = None
+class _BlockStore:
+    """What is remembered of one block's attention."""
+
+    output: _StoredTensor | None = None
+    residual: _StoredTensor | None = None
+    """What the window missed of the last full attention."""
 
 
 @dataclass
-class _Track:
-    bands: int
-    blocks: dict[Hashable, _Kept] = field(default_factory=dict)
+class _CallStore:
+    """What is remembered for model calls that continue each other."""
+
+    num_bands: int
+    blocks: dict[tuple[int, Span], _BlockStore] = field(default_factory=dict)
+    """The keys are a block's index and the picture's span that its queries cover."""
+
+
+class _Result(NamedTuple):
+    """What a block has done in one attention."""
+
+    output: Tensor
+    choice: str
+    pairs: int
+    """The pairs of a query and a key that the picture took, for one sample and head."""
 
 
 class CachedAttention:
-    """One process's stored tensors, for one sampling run."""
+    """Holds one process's stored tensors for one sampling run, and attends with them."""
 
     def __init__(self) -> None:
-        self._tracks: dict[Hashable, _Track] = {}
+        self._stores: dict[int, _CallStore] = {}
         self.work: Counter[str] = Counter()
-        """In pairs of a query and a key: `full` attention's, those `saved`, and those that each choice stood in for."""
-        self.notices: dict[str, None] = {}
+        """Counts pairs of a query and a key. `full` is what full attention would have taken, and
+        `saved` what was spared. `window`, `reuse` and `share` are what each stood in for."""
+        self.notices: dict[Notice, None] = {}
+        """The keys are an ordered set."""
 
     @property
     def held(self) -> int:
-        every = (kept for track in self._tracks.values() for kept in track.blocks.values())
-        tensors = {
-            id(one.value): one.value
-            for kept in every
-            for one in (kept.output, kept.residual)
-            if one
-        }
-        return sum(tensor.nbytes for tensor in tensors.values())
+        """The bytes that are stored. A tensor that two branches share counts once."""
+        bytes_by_id = {}
+        for call_store in self._stores.values():
+            for block_store in call_store.blocks.values():
+                for entry in (block_store.output, block_store.residual):
+                    if entry:
+                        bytes_by_id[id(entry.tensor)] = entry.tensor.nbytes
+        return sum(bytes_by_id.values())
 
-    def begin(self, order: Order, bands: int) -> None:
-        self._tracks = {key: old for key, old in self._tracks.items() if key in order.call.live}
-        old = self._tracks.get(order.call.key)
-        self._tracks[order.call.key] = _Track(
-            bands, old.blocks if old and old.bands == bands else {}
-        )
+    def begin(self, schedule: CallSchedule, num_bands: int) -> None:
+        """Prepare for a pass through the model, and drop what is of no more use."""
+        call = schedule.call
+        self._stores = {key: store for key, store in self._stores.items() if key in call.live}
+        if call.key not in self._stores or self._stores[call.key].num_bands != num_bands:
+            self._stores[call.key] = _CallStore(num_bands)
 
-    def __call__(self, order: Order, asked: Question) -> Tensor:
-        task, own, (batch, _, heads, _) = order.tasks[asked.block], asked.own, asked.q.shape
-        if own.start == own.stop:
-            return asked.full()
-        if task.pays_under < 1 and asked.window_share(order.window) >= task.pays_under:
-            task, self.notices[_NO_WINDOW] = task.without_window(), None
-        slot, pairs = (asked.block, asked.span), (own.stop - own.start) * asked.picture.total
-        kept, theirs = self._tracks[order.call.key].blocks.setdefault(slot, _Kept()), _Kept()
-        if task.choice in (SHARE, BOTH) and order.leader in self._tracks:
-            theirs = self._tracks[order.leader].blocks.get(slot, theirs)
+    def __call__(self, schedule: CallSchedule, inputs: AttentionInputs) -> Tensor:
+        """Return one block's attention, `[batch, queries, heads, dim]`, as its task says."""
+        task = schedule.tasks[inputs.block]
+        num_queries = inputs.num_picture_queries
+        if not num_queries:
+            return inputs.full()
+        if task.max_window_cost < 1 and inputs.window_cost(schedule.window) >= task.max_window_cost:
+            task = task.without_window()
+            self.notices[_WINDOW_DOES_NOT_PAY] = None
 
-        def here(one: _Stored) -> Tensor:
-            return one.value.to(asked.q.device, non_blocking=True)
+        result = self._carry_out(task, schedule, inputs)
 
-        def keep(value: Tensor) -> _Stored:
-            return _Stored(stored(value, order.in_ram), order.call.step, order.call.evaluation)
+        batch, _, heads, _ = inputs.q.shape
+        full_pairs = num_queries * inputs.picture.total
+        self.work["saved"] += (full_pairs - result.pairs) * batch * heads
+        if result.choice != FULL:
+            self.work[CHOICE_NAMES[result.choice]] += full_pairs * batch * heads
+        return result.output
 
-        if task.choice == REUSE and kept.output and kept.output.step >= task.since:
-            done, spent, result = REUSE, 0, asked.around(here(kept.output))
-        elif theirs.output and theirs.output.evaluation == order.call.evaluation:
-            done, spent, result = SHARE, 0, asked.around(here(theirs.output))
-            kept.output = theirs.output
-            if theirs.residual and theirs.residual.evaluation == order.call.evaluation:
-                kept.residual = theirs.residual
-        elif task.choice in (WINDOW, BOTH) and kept.residual and kept.residual.step >= task.since:
-            done, (picture, spent) = WINDOW, asked.windowed(order.window)
-            result = asked.around(picture.add_(here(kept.residual)))
-            kept.output = keep(picture) if task.keeps_output else None
-        else:
-            kept.output = kept.residual = None
-            done, spent, result = FULL, pairs, asked.full()
-            if task.keeps_residual:
-                picture, more = asked.windowed(order.window)
-                kept.residual, spent = (
-                    keep(torch.sub(result[:, own], picture, out=picture)),
-                    spent + more,
-                )
-            if task.keeps_output:  # a patch may change the result in place
-                kept.output = keep(result[:, own].clone(memory_format=torch.contiguous_format))
-        self.work["saved"] += (pairs - spent) * batch * heads
-        self.work[CHOICES[done]] += pairs * batch * heads * (done != FULL)
-        return result
+    def _carry_out(
+        self, task: BlockTask, schedule: CallSchedule, inputs: AttentionInputs
+    ) -> _Result:
+        """Do what the task asks if what that needs is stored, and otherwise attend in full."""
+        slot = (inputs.block, inputs.picture_span)
+        store = self._stores[schedule.call.key].blocks.setdefault(slot, _BlockStore())
+        device = inputs.q.device
+
+        if task.choice == REUSE and store.output and store.output.step >= task.oldest_usable_step:
+            return _Result(inputs.with_other_queries(store.output.load(device)), REUSE, pairs=0)
+
+        if task.choice in (SHARE, BOTH):
+            positive = self._fresh_from_positive(schedule, slot)
+            if positive.output:
+                output = inputs.with_other_queries(positive.output.load(device))
+                store.output = positive.output
+                store.residual = positive.residual or store.residual
+                return _Result(output, SHARE, pairs=0)
+
+        wants_window = task.choice in (WINDOW, BOTH)
+        if wants_window and store.residual and store.residual.step >= task.oldest_usable_step:
+            windowed = inputs.windowed(schedule.window)
+            picture_output = windowed.output.add_(store.residual.load(device))
+            output = inputs.with_other_queries(picture_output)
+            store.output = _StoredTensor.of(picture_output, schedule) if task.keeps_output else None
+            return _Result(output, WINDOW, windowed.pairs)
+
+        return _attend_in_full(task, schedule, inputs, store)
+
+    def _fresh_from_positive(self, schedule: CallSchedule, slot: tuple[int, Span]) -> _BlockStore:
+        """Return what the positive branch has stored for a block in this very evaluation."""
+        fresh = _BlockStore()
+        if schedule.positive_key not in self._stores:
+            return fresh
+        positive = self._stores[schedule.positive_key].blocks.get(slot, fresh)
+        if positive.output and positive.output.evaluation == schedule.call.evaluation:
+            fresh.output = positive.output
+        if positive.residual and positive.residual.evaluation == schedule.call.evaluation:
+            fresh.residual = positive.residual
+        return fresh
+
+
+def _attend_in_full(
+    task: BlockTask, schedule: CallSchedule, inputs: AttentionInputs, store: _BlockStore
+) -> _Result:
+    """Attend in full, and refill the block's store with what later steps will need."""
+    # The old tensors are freed before new ones are made.
+    store.output = None
+    store.residual = None
+    output = inputs.full()
+    picture_output = output[:, inputs.picture_rows]
+    pairs = inputs.num_picture_queries * inputs.picture.total
+
+    if task.keeps_residual:
+        windowed = inputs.windowed(schedule.window)
+        residual = torch.sub(picture_output, windowed.output, out=windowed.output)
+        store.residual = _StoredTensor.of(residual, schedule)
+        pairs += windowed.pairs
+    if task.keeps_output:
+        # It is copied, because a patch may change the output in place.
+        copy = picture_output.clone(memory_format=torch.contiguous_format)
+        store.output = _StoredTensor.of(copy, schedule)
+    return _Result(output, FULL, pairs)

@@ -1,152 +1,212 @@
-"""Turns a plan into an order for each model call, within the memory cap. It holds no tensors.
+"""Turns a plan into a schedule for each model call, within the memory limit.
 
-One process decides for all ranks, from whole sizes, so the layout has no say in the result.
+Nothing here holds a tensor. One process decides for all ranks, from the sizes of whole sequences,
+so the layout has no say in the result.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...attention.window import box_of
+from ...attention.window import window_box_sides
 from ...base.model_call import NEGATIVE, POSITIVE, ModelCall
-from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, AttentionPlan, Rows
+from ...base.notices import Notice
+from .plan import BOTH, FULL, REUSE, SHARE, WINDOW, Rows, without_sharing
 
-STORES, METHODS = ("auto", "device", "ram"), ("windows", "adaptive")
-
-
-@dataclass(frozen=True)
-class FastSettings:
-    plan: AttentionPlan | None = None
-    memory_gb: float = 8.0
-    store: str = "auto"
-    watcher: Any = None
-    """A `CachedAttention` that serves in place of the usual one, in this process."""
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.memory_gb < math.inf:
-            raise ValueError(f"memory_gb is {self.memory_gb}. Set it to a number from 0 up.")
-        if self.store not in STORES:
-            raise ValueError(f"store is {self.store!r}. Choose {' or '.join(STORES)}.")
-
-    def in_ram(self, size: float, memory: float) -> bool:
-        """For so many bytes, on a device with so much memory."""
-        return self.store == "ram" or (self.store == "auto" and size > memory / 5)
+_PICTURE_TOO_SMALL = Notice(
+    "too_few_tokens_for_window", "The picture has too few tokens for a window to save work."
+)
 
 
-class Task(NamedTuple):
-    """Of one block in one step."""
+class BlockTask(NamedTuple):
+    """What one block's attention does in one step."""
 
     choice: str
-    since: int
-    """What the choice needs must be from this step or later. It is older if a cache skipped the block then."""
+    oldest_usable_step: int
+    """What the choice needs must have been stored in this step or later. What is there can be
+    older if a cache skipped the block in that step."""
     keeps_output: bool
     keeps_residual: bool
-    pays_under: float = 1
-    """The share of the full work under which the block's windows make up for their residuals."""
+    max_window_cost: float = 1
+    """The block's windows make up for their residuals only if they cost less than this share of
+    full attention."""
 
-    def without_window(self) -> "Task":
-        return self._replace(
-            choice={WINDOW: FULL, BOTH: SHARE}.get(self.choice, self.choice), keeps_residual=False
-        )
+    def without_window(self) -> "BlockTask":
+        choice = {WINDOW: FULL, BOTH: SHARE}.get(self.choice, self.choice)
+        return self._replace(choice=choice, keeps_residual=False)
 
 
 @dataclass(frozen=True)
-class Order:
-    """One model call."""
+class CallSchedule:
+    """What the blocks' attention does in one model call."""
 
     call: ModelCall
-    leader: int | None
-    """For a negative, the key of the positive that it may share with."""
+    positive_key: int | None
+    """For a negative branch, the key of the positive's call, whose outputs it may take."""
     window: float
     in_ram: bool
-    tasks: Mapping[int, Task]
-    """By block. The others attend in full."""
+    tasks: Mapping[int, BlockTask]
+    """The keys are blocks' indices. The other blocks attend in full."""
 
 
-def _tasks(choices: Sequence[str], lends: bool) -> list[Task]:
-    """Of one block. With `lends`, a negative follows."""
-    found, computed, refreshed = [], 0, 0
-    plain = "".join(choices).replace(SHARE, FULL).replace(BOTH, WINDOW)
-    for step, (choice, own) in enumerate(zip(choices, plain, strict=True)):
-        computed, refreshed = computed if own == REUSE else step, step if own == FULL else refreshed
-        output = REUSE in plain[step : step + 2] or (lends and choice in (SHARE, BOTH))
-        residual = WINDOW in plain[step + 1 :].partition(FULL)[0]
-        found.append(Task(choice, computed if own == REUSE else refreshed, output, residual))
-    windows, refreshes = (
-        plain.count(WINDOW),
-        sum(own == FULL and one.keeps_residual for own, one in zip(plain, found, strict=True)),
-    )
-    return (
-        [one._replace(pays_under=windows / (windows + refreshes)) for one in found]
-        if refreshes
-        else found
-    )
+class _Allocation(NamedTuple):
+    """The blocks that have got memory, for calls that continue each other."""
+
+    blocks: list[int]
+    nbytes: int
 
 
-class Orders:
-    def __init__(self, rows: Rows, window: float, room: float, company: int, guided: bool) -> None:
-        """`room` is in bytes, for `company` conditionings. `guided` says that they are a positive and a negative."""
-        self._window, self._room, self._company = window, room, company
-        blocks = {block: "".join(choices) for block, choices in enumerate(zip(*rows, strict=True))}
-        if not guided:
-            blocks = {
-                block: own.replace(SHARE, FULL).replace(BOTH, WINDOW)
-                for block, own in blocks.items()
-            }
-        self._blocks = {block: own for block, own in blocks.items() if set(own) != {FULL}}
-        self._tasks = {block: _tasks(own, guided) for block, own in self._blocks.items()}
-        self._leaders: dict[tuple[int, int], int] = {}
-        self._admitted: dict[int, tuple[list[int], int]] = {}
-        self.notices: dict[str, None] = {}
+def _tasks_by_step(choices: str, is_guided: bool) -> list[BlockTask]:
+    """Return one block's tasks, given its choice in each step."""
+    positive_choices = without_sharing(choices)
+    tasks = []
+    last_computed_step = 0
+    last_full_step = 0
+    num_residuals = 0
+    for step, choice in enumerate(choices):
+        if choice != REUSE:
+            last_computed_step = step
+        is_full = positive_choices[step] == FULL
+        if is_full:
+            last_full_step = step
 
-    def __bool__(self) -> bool:
-        """Whether any attention is not full."""
-        return bool(self._blocks)
-
-    def constraints(self, size: int, windows: int) -> int:
-        """The bytes for all conditionings, if the picture's part of one attention's result has `size`."""
-        each = max(size * self._company, 1)
-        return each * min(int(self._room // each), windows * sum(map(self._tensors, self._blocks)))
-
-    def issue(self, call: ModelCall, size: int, in_ram: bool) -> Order:
-        self._admitted = {key: old for key, old in self._admitted.items() if key in call.live}
-        if call.key not in self._admitted:
-            self._admitted[call.key] = self._admit(call.grid, size, len(call.branches))
-        if call.branches == POSITIVE:
-            self._leaders.setdefault((call.evaluation, call.place), call.key)
-        leader = (
-            self._leaders.get((call.evaluation, call.place)) if call.branches == NEGATIVE else None
-        )
-        tasks = {block: self._tasks[block][call.step] for block in self._admitted[call.key][0]}
-        return Order(call, leader, self._window, in_ram or call.spills, tasks)
-
-    def _tensors(self, block: int) -> int:
-        return sum(
-            bool(set(self._blocks[block]) & some) for some in ({WINDOW, BOTH}, {REUSE, SHARE, BOTH})
-        )
-
-    def _admit(self, grid: tuple[int, ...], size: int, conditionings: int) -> tuple[list[int], int]:
-        """The blocks that save the most for their bytes come first."""
-        left = self._room - sum(held for _, held in self._admitted.values())
-        room, held, blocks = min(left, self._room * conditionings / self._company), 0, []
-        wanted = list(self._blocks)
-        if 2 * math.prod(box_of(grid, self._window)) > math.prod(grid) and all(
-            set(own) <= {FULL, WINDOW} for own in self._blocks.values()
-        ):
-            self.notices["The picture has too few tokens for a window to save work."], wanted = (
-                None,
-                [],
+        is_reused = REUSE in choices[step : step + 2]
+        is_shared = is_guided and choice in (SHARE, BOTH)
+        until_next_full, _, _ = positive_choices[step + 1 :].partition(FULL)
+        keeps_residual = WINDOW in until_next_full
+        if is_full and keeps_residual:
+            num_residuals += 1
+        tasks.append(
+            BlockTask(
+                choice,
+                oldest_usable_step=last_computed_step if choice == REUSE else last_full_step,
+                keeps_output=is_reused or is_shared,
+                keeps_residual=keeps_residual,
             )
-        for block in sorted(
-            wanted,
-            key=lambda block: -len(self._blocks[block].replace(FULL, "")) / self._tensors(block),
-        ):
-            if held + size * self._tensors(block) <= room:
-                held += size * self._tensors(block)
+        )
+
+    if not num_residuals:
+        return tasks
+    # Each residual costs one window more, on top of its step's full attention.
+    num_windows = positive_choices.count(WINDOW)
+    max_window_cost = num_windows / (num_windows + num_residuals)
+    return [task._replace(max_window_cost=max_window_cost) for task in tasks]
+
+
+def _num_stored_tensors(choices: str) -> int:
+    """Return how many tensors a block with these choices stores: a residual, an output, or both."""
+    count = 0
+    if set(choices) & {WINDOW, BOTH}:
+        count += 1
+    if set(choices) & {REUSE, SHARE, BOTH}:
+        count += 1
+    return count
+
+
+class AttentionScheduler:
+    """Issues each model call's schedule, and shares the memory among the calls and the blocks."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        window: float,
+        max_bytes: float,
+        num_conditionings: int,
+        is_guided: bool,
+    ) -> None:
+        """`max_bytes` is for all conditionings together.
+
+        `is_guided` says that they are one positive and one negative.
+        """
+        self._window = window
+        self._max_bytes = max_bytes
+        self._num_conditionings = num_conditionings
+
+        self._choices: dict[int, str] = {}
+        """For each block that does not always attend in full, its choice in each step."""
+        self._tasks: dict[int, list[BlockTask]] = {}
+        self._num_tensors: dict[int, int] = {}
+        for block, column in enumerate(zip(*rows, strict=True)):
+            choices = "".join(column)
+            if not is_guided:
+                choices = without_sharing(choices)
+            if set(choices) != {FULL}:
+                self._choices[block] = choices
+                self._tasks[block] = _tasks_by_step(choices, is_guided)
+                self._num_tensors[block] = _num_stored_tensors(choices)
+
+        self._positive_keys: dict[tuple[int, int], int] = {}
+        """The key of the first positive call, by evaluation and place."""
+        self._allocations: dict[int, _Allocation] = {}
+        self.notices: dict[Notice, None] = {}
+        """The keys are an ordered set."""
+
+    @property
+    def spares_any_attention(self) -> bool:
+        return bool(self._choices)
+
+    def expected_bytes(self, tensor_bytes: int, calls_per_conditioning: int) -> int:
+        """Return the bytes that all conditionings will store.
+
+        `tensor_bytes` is the size of the picture's part of one attention's output.
+        """
+        bytes_for_all = max(tensor_bytes * self._num_conditionings, 1)
+        wanted_tensors = calls_per_conditioning * sum(self._num_tensors.values())
+        return bytes_for_all * min(int(self._max_bytes // bytes_for_all), wanted_tensors)
+
+    def issue(self, call: ModelCall, tensor_bytes: int, in_ram: bool) -> CallSchedule:
+        """Return the schedule for a call, each of whose stored tensors has `tensor_bytes`."""
+        self._allocations = {
+            key: allocation for key, allocation in self._allocations.items() if key in call.live
+        }
+        if call.key not in self._allocations:
+            self._allocations[call.key] = self._allocate(call, tensor_bytes)
+
+        positive_key = None
+        if call.branches == POSITIVE:
+            self._positive_keys.setdefault((call.evaluation, call.place), call.key)
+        elif call.branches == NEGATIVE:
+            positive_key = self._positive_keys.get((call.evaluation, call.place))
+
+        blocks = self._allocations[call.key].blocks
+        tasks = {block: self._tasks[block][call.step] for block in blocks}
+        return CallSchedule(call, positive_key, self._window, in_ram or call.spills, tasks)
+
+    def _allocate(self, call: ModelCall, tensor_bytes: int) -> _Allocation:
+        """Give memory to as many blocks as fit, first to those that save most for their bytes."""
+        if self._only_has_useless_windows(call.grid):
+            self.notices[_PICTURE_TOO_SMALL] = None
+            return _Allocation([], 0)
+
+        allocated = sum(allocation.nbytes for allocation in self._allocations.values())
+        fair_share = self._max_bytes * len(call.branches) / self._num_conditionings
+        limit = min(self._max_bytes - allocated, fair_share)
+        blocks = []
+        nbytes = 0
+        for block in sorted(self._choices, key=self._spared_steps_per_tensor, reverse=True):
+            block_bytes = tensor_bytes * self._num_tensors[block]
+            if nbytes + block_bytes <= limit:
+                nbytes += block_bytes
                 blocks.append(block)
-        if len(blocks) < len(wanted):
-            more = size * self._company / conditionings * sum(map(self._tensors, wanted)) / 2**30
-            notice = f"memory_gb had room for only some blocks, and the rest attended in full. All need {more:.3g} GB."
-            self.notices[notice] = None
-        return blocks, held
+
+        if len(blocks) < len(self._choices):
+            bytes_for_all = tensor_bytes * self._num_conditionings / len(call.branches)
+            needed_gb = bytes_for_all * sum(self._num_tensors.values()) / 2**30
+            text = (
+                "memory_gb had room for only some blocks, and the rest attended in full. "
+                f"All need {needed_gb:.3g} GB."
+            )
+            self.notices[Notice("fast_attention_memory_limit", text)] = None
+        return _Allocation(blocks, nbytes)
+
+    def _only_has_useless_windows(self, grid: tuple[int, ...]) -> bool:
+        """Return whether blocks use only windows, and those hold over half of the picture."""
+        window_tokens = math.prod(window_box_sides(grid, self._window))
+        if 2 * window_tokens <= math.prod(grid):
+            return False
+        return all(set(choices) <= {FULL, WINDOW} for choices in self._choices.values())
+
+    def _spared_steps_per_tensor(self, block: int) -> float:
+        choices = self._choices[block]
+        return (len(choices) - choices.count(FULL)) / self._num_tensors[block]

@@ -1,4 +1,7 @@
-"""Fast Attention: windows, and results that are reused from the last step or from the positive."""
+"""Fast Attention's method `windows`, which is DiTFastAttn.
+
+Blocks attend in windows, or reuse an output from the last step or from the positive branch.
+"""
 
 import math
 from collections import Counter
@@ -9,150 +12,195 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...attention.sparse import SparseSettings
+from ...attention.kernel import Kernel
+from ...attention.window import Picture
 from ...base.errors import NotApplicable
 from ...base.model_call import ModelCall
-from ...base.notices import Report
-from ...base.plan_format import is_blank
+from ...base.notices import Notice, Report
+from ...base.shards import Span
 from ...comm.layout import Layout
-from ...parallel.attention_routing import Asked
+from ...parallel.attention_routing import SelfAttentionInfo
 from ...runtime.adapter import ForwardPass
-from ...runtime.engine import Engine, OptimizationRunner
-from ...runtime.optimization import Optimization, OptimizationConfig, Requirements
+from ...runtime.optimization import Optimization, Requirements
+from ...runtime.runner import OptimizationRunner, RunnerContext
 from ...runtime.workload import Workload
-from .adaptive import SparseAttention
-from .cached_attention import CachedAttention, Question, picture_in
-from .calibration import Recorder
-from .plan import FULL, AttentionPlan, policy, shares
-from .scheduling import METHODS, FastSettings, Order, Orders
+from .cached_attention import CachedAttention
+from .calibration import AttentionRecorder
+from .inputs import ATTENTION_NOT_REACHED, AttentionInputs, locate_picture
+from .plan import FULL, Rows, choose_policy, uses_sharing
+from .scheduling import AttentionScheduler, CallSchedule
+from .settings import FastAttentionSettings
+
+_EVERY_BLOCK_IS_FULL = Notice(
+    "every_block_attends_in_full",
+    "Every block attends in full in these steps. Calibration finds what can be spared.",
+)
+_RESIDUALS_UNUSED = Notice(
+    "residuals_unused",
+    "Residuals went unused, since their steps were skipped or their windows had moved.",
+)
+_PICTURE_NOT_FOUND = Notice(
+    "fewer_tokens_than_latent",
+    "The model has fewer tokens than its latent suggests, so it attended in full.",
+)
+_SHAPED_BY_MASK = Notice(
+    "attention_shaped_by_mask", "A mask or a patch shapes some attention, which was therefore full."
+)
 
 
-class _Account(NamedTuple):
+class _Stats(NamedTuple):
+    """What one runner has done so far. The work and the notices are its `CachedAttention`'s."""
+
     work: Counter[str]
-    notices: dict[str, None]
-    held: int = 0
+    notices: dict[Notice, None]
+    peak_held_bytes: int = 0
 
 
 class FastAttention(Optimization):
-    name, on_blocks = "fast_attention", True
+    """Spares the picture's self-attention, as a plan or the built-in policy says."""
 
-    def __init__(self, settings: FastSettings, workload: Workload) -> None:
-        if not (workload.spec and (grid := workload.grid())):
-            why = (
-                workload.why_no_spec
-                or f"Blockstride knows no shape of {type(workload.model).__name__}'s latent"
+    name = "fast_attention"
+    on_blocks = True
+
+    def __init__(self, settings: FastAttentionSettings, workload: Workload) -> None:
+        grid = workload.grid() if workload.spec else ()
+        if not grid:
+            unknown_shape = (
+                f"Blockstride knows no shape of {type(workload.model).__name__}'s latent"
             )
-            raise NotApplicable(f"{why}, so the picture's tokens can't be found.")
-        setup, depth, width = workload.setup, len(workload.blocks), workload.attention[1]
-        rows, window, self._notices = policy(settings.plan, setup, depth, grid)
-        rows = (
-            settings.watcher.rows(setup, depth) if isinstance(settings.watcher, Recorder) else rows
+            reason = workload.why_no_spec or unknown_shape
+            raise NotApplicable(f"{reason}, so the picture's tokens can't be found.")
+
+        depth = len(workload.blocks)
+        policy = choose_policy(settings.plan, workload.setup, depth, grid)
+        self._plan_notices = policy.notices
+        rows = policy.rows
+        if isinstance(settings.watcher, AttentionRecorder):
+            rows = settings.watcher.rows(workload.setup, depth)
+
+        self._scheduler = AttentionScheduler(
+            rows,
+            policy.window,
+            max_bytes=settings.memory_gb * 2**30,
+            num_conditionings=max(workload.conditionings, 1),
+            is_guided=workload.guided,
         )
-        company, self._token_bytes = max(workload.conditionings, 1), width * workload.dtype.itemsize
-        self._orders = Orders(rows, window, settings.memory_gb * 2**30, company, workload.guided)
         if settings.watcher:
-            settings.watcher.notices = self._orders.notices
-        tokens = workload.picture_samples() * math.prod(grid)
-        self._planned = self._orders.constraints(tokens * self._token_bytes, workload.windows)
-        self._in_ram = settings.in_ram(self._planned, workload.device_memory())
+            settings.watcher.notices = self._scheduler.notices
 
-        attention = 2 * max(workload.tokens()) * width * depth
-        spared = (
-            (1 - "".join(rows).count(FULL) / max(len(rows) * depth, 1))
-            * attention
-            / (attention + workload.products)
+        _, attention_width = workload.attention
+        self._bytes_per_token = attention_width * workload.dtype.itemsize
+        tensor_bytes = workload.picture_samples() * math.prod(grid) * self._bytes_per_token
+        self._planned_bytes = self._scheduler.expected_bytes(tensor_bytes, workload.windows)
+        self._in_ram = settings.stores_in_ram(self._planned_bytes, workload.device_memory())
+
+        self.requirements = Requirements(
+            gain=_max_gain(rows, workload),
+            memory=0 if self._in_ram else self._planned_bytes,
+            separate_branches=self._scheduler.spares_any_attention,
+            colocate_branches=workload.guided and uses_sharing(rows),
         )
-        memory, together = 0 if self._in_ram else self._planned, workload.guided and shares(rows)
-        self.requirements = Requirements(1 / (1 - spared), memory, bool(self._orders), together)
-        self.make_runner = partial(_Stores, settings.watcher)
+        self.make_runner = partial(_WindowedRunner, settings.watcher)
 
-    def call_args(self, call: ModelCall) -> Order:
-        return self._orders.issue(
-            call, call.samples * math.prod(call.grid) * self._token_bytes, self._in_ram
-        )
+    def call_args(self, call: ModelCall) -> CallSchedule:
+        tensor_bytes = call.samples * math.prod(call.grid) * self._bytes_per_token
+        return self._scheduler.issue(call, tensor_bytes, self._in_ram)
 
-    def summary(self, layout: Layout, all_stats: Sequence[_Account]) -> Report:
-        work = Counter[str]()
+    def summary(self, layout: Layout, all_stats: Sequence[_Stats]) -> Report:
+        work: Counter[str] = Counter()
+        unique_notices = dict(self._scheduler.notices)
         for stats in all_stats:
             work.update(stats.work)
-        notices = list(
-            dict.fromkeys(
-                [*self._orders.notices, *(notice for one in all_stats for notice in one.notices)]
-            )
-        )
-        parts = {
-            name: work[name] / max(work["full"], 1)
-            for name in ("saved", "window", "reuse", "share")
-        }
+            unique_notices.update(stats.notices)
+
+        notices = list(unique_notices)
         if not work["full"]:
-            notices.append("Its blocks did not use the usual attention.")
-        elif not (self._orders or notices):
-            notices.append(
-                "Every block attends in full in these steps. Calibration finds what can be spared."
-            )
+            notices.append(ATTENTION_NOT_REACHED)
+        elif not self._scheduler.spares_any_attention and not notices:
+            notices.append(_EVERY_BLOCK_IS_FULL)
         elif work["saved"] < 0:
-            notices.append(
-                "Residuals went unused, since their steps were skipped or their windows had moved."
-            )
-        figures = parts | {
-            "held_bytes": sum(one.held for one in all_stats),
-            "planned_bytes": self._planned,
-        }
-        return Report(
-            f"saved {parts['saved']:.0%} of the self-attention", self._notices + notices, figures
-        )
+            notices.append(_RESIDUALS_UNUSED)
+
+        full_pairs = max(work["full"], 1)
+        figures = {name: work[name] / full_pairs for name in ("saved", "window", "reuse", "share")}
+        figures["held_bytes"] = sum(stats.peak_held_bytes for stats in all_stats)
+        figures["planned_bytes"] = self._planned_bytes
+        line = f"saved {figures['saved']:.0%} of the self-attention"
+        return Report(line, [*self._plan_notices, *notices], figures)
 
 
-class _Stores(OptimizationRunner):
-    def __init__(self, watcher: CachedAttention | None, engine: Engine) -> None:
+def _max_gain(rows: Rows, workload: Workload) -> float:
+    """Return how many times less arithmetic the blocks do, if all but full attention were free."""
+    depth = len(workload.blocks)
+    _, attention_width = workload.attention
+    # Work is in multiplications for each token.
+    attention_work = 2 * max(workload.tokens()) * attention_width * depth
+    full_share = sum(row.count(FULL) for row in rows) / max(len(rows) * depth, 1)
+    saved_share = (1 - full_share) * attention_work / (attention_work + workload.products)
+    return 1 / (1 - saved_share)
+
+
+class _WindowedRunner(OptimizationRunner):
+    """Routes the attention of each block that has a task to a `CachedAttention`."""
+
+    stats: _Stats
+
+    def __init__(self, watcher: CachedAttention | None, engine: RunnerContext) -> None:
         assert engine.spec
-        self._attention, self._family, self._model = (
-            watcher or CachedAttention(),
-            engine.spec,
-            engine.model,
-        )
-        self.stats = _Account(self._attention.work, self._attention.notices)
+        self._spec = engine.spec
+        self._model = engine.model
+        self._attention = watcher or CachedAttention()
+        self.stats = _Stats(self._attention.work, self._attention.notices)
 
-    def around(self, order: Order, one: ForwardPass, proceed: Callable[[ForwardPass], Any]) -> Any:
-        self._attention.begin(order, one.bands)
-        output = proceed(replace(one, attention=partial(self._serve, order)))
-        self.stats = self.stats._replace(held=max(self.stats.held, self._attention.held))
+    def around(
+        self,
+        schedule: CallSchedule,
+        forward_pass: ForwardPass,
+        proceed: Callable[[ForwardPass], Any],
+    ) -> Any:
+        self._attention.begin(schedule, forward_pass.bands)
+        output = proceed(replace(forward_pass, attention=partial(self._choose_attention, schedule)))
+        peak_held_bytes = max(self.stats.peak_held_bytes, self._attention.held)
+        self.stats = self.stats._replace(peak_held_bytes=peak_held_bytes)
         return output
 
-    def _serve(self, order: Order, asked: Asked) -> Callable[..., Tensor] | None:
-        """It serves a block's first self-attention, with no mask but of keys."""
-        attention, call = self._attention, asked.call
-        attention.work["full"] += asked.queries * asked.keys
-        if not (
-            call and asked.is_first and call.stage.role == "main" and call.index in order.tasks
-        ):
-            return None
-        if not call.totals.get(self._family.tokens[-1]):
-            return None
-        if not (picture := picture_in(self._family, self._model, asked, order.call.grid)):
-            attention.notices[
-                "The model has fewer tokens than its latent suggests, so it attended in full."
-            ] = None
-        elif not (asked.is_square and asked.keys == picture.total and asked.masks_only_keys):
-            attention.notices[
-                "A mask or a patch shapes some attention, which was therefore full."
-            ] = None
-        else:
-            return lambda rows, q, k, v, mask, kernel: attention(
-                order, Question(call.index, picture, rows, q, k, v, mask, kernel.attend)
-            )
-        return None
+    def _choose_attention(
+        self, schedule: CallSchedule, request: SelfAttentionInfo
+    ) -> Callable[..., Tensor] | None:
+        """Return what attends in the kernel's place, or None if this attention stays full.
 
+        Only a main block's first self-attention is spared, and only if it masks nothing but keys.
+        """
+        self._attention.work["full"] += request.queries * request.keys
+        call = request.call
+        if call is None or not request.is_first:
+            return None
+        if call.stage.role != "main" or call.index not in schedule.tasks:
+            return None
+        picture_kind = self._spec.tokens[-1]
+        if not call.totals.get(picture_kind):
+            return None
 
-def wish_for(
-    method: str, keep: float, plan: str, memory_gb: float, store: str
-) -> OptimizationConfig:
-    """From the inputs of the node, or the arguments of the library's function."""
-    if (name := method.replace("\ufeff", "").strip().lower()) not in METHODS:
-        raise ValueError(f"method is {method[:40]!r}. Choose {' or '.join(METHODS)}.")
-    if name == "adaptive":
-        return OptimizationConfig(SparseAttention, SparseSettings(keep))
-    return OptimizationConfig(
-        FastAttention,
-        FastSettings(None if is_blank(plan) else AttentionPlan.from_json(plan), memory_gb, store),
-    )
+        picture = locate_picture(self._spec, self._model, request, schedule.call.grid)
+        if picture is None:
+            self._attention.notices[_PICTURE_NOT_FOUND] = None
+            return None
+        if not (request.is_square and request.keys == picture.total and request.masks_only_keys):
+            self._attention.notices[_SHAPED_BY_MASK] = None
+            return None
+        return partial(self._attend, schedule, call.index, picture)
+
+    def _attend(
+        self,
+        schedule: CallSchedule,
+        block: int,
+        picture: Picture,
+        query_spans: Sequence[Span],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        kernel: Kernel,
+    ) -> Tensor:
+        inputs = AttentionInputs(block, picture, query_spans, q, k, v, mask, kernel.attend)
+        return self._attention(schedule, inputs)

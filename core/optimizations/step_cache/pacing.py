@@ -1,4 +1,7 @@
-"""What decides which model calls are computed."""
+"""The interface between the forecaster and what decides which model calls are computed.
+
+A *stride* goes from one computed call to the next, or to the end of the run.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -18,42 +21,44 @@ class Repair(Enum):
 
 
 @dataclass(frozen=True)
-class Call:
-    """One of a sampler's calls."""
+class SamplerCall:
+    """One prediction that a sampler asks for."""
 
     position: float
-    """In steps: 2.5 is halfway through the third."""
+    """Where it lies in the schedule, in steps: 2.5 is halfway through the third."""
     time: float
-    """The share of noise in the latent."""
-    place: float
-    """On the clock over which velocities are forecast."""
+    """The flow time, which is the share of noise in the latent."""
+    clock: float
+    """Where it lies on the `forecast_clock`."""
     repair: Repair
     is_noisy: bool
     """Whether the sampler has been adding fresh noise."""
 
 
 @dataclass(frozen=True)
-class Miss:
+class ForecastMiss:
     """How wrong the forecast for a computed call would have been."""
 
-    errors: Vector
-    """For each stream of each picture, as a share of the velocity."""
+    by_stream: Vector
+    """The error for each stream of each picture, as a share of the velocity."""
     trust: float
     """How much of the slope came true, from 0 to 1. It is low where the model jitters."""
 
 
 class Pacing(Protocol):
+    """Decides which of a run's calls are computed, and counts them."""
+
     calls: int
     computed: int
 
-    def is_due(self, call: Call) -> bool:
+    def must_compute(self, call: SamplerCall) -> bool:
         """Return whether this call must be computed."""
 
-    def skip(self, call: Call) -> None:
-        """Take note that it was forecast."""
+    def record_skipped(self, call: SamplerCall) -> None:
+        """Take note that a call was forecast."""
 
-    def spend(self, call: Call, miss: Miss | None) -> None:
-        """Take note that it was computed."""
+    def record_computed(self, call: SamplerCall, miss: ForecastMiss | None) -> None:
+        """Take note that a call was computed. It has no miss if nothing could have forecast it."""
 
-    def end_stretch(self) -> None:
+    def end_segment(self) -> None:
         """Take note that the next call does not continue the earlier ones."""

@@ -1,6 +1,7 @@
-"""Searches for the steps to compute, by replaying Auto Cache on recorded runs. No model is called.
+"""Searches for the steps to compute, by replaying Auto Cache on recorded runs.
 
-A replay sees each forecast's error, but not how the model would answer it. So it proposes, and real runs decide.
+No model is called. A replay sees each forecast's error, but not how the model would answer it. So
+it only proposes steps, and real runs decide among the proposals.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,54 +13,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .spacing import Vector, clock, usual_steps
-from .velocity import HOLD_BELOW, extrapolation, interpolation
+from .spacing import Vector, default_computed_steps, forecast_clock
+from .velocity import HOLD_ERROR_RATIO, extrapolation_weights, interpolation_weights
 
 Steps = tuple[int, ...]
-_SAMPLES = 1 << 16  # of each stream's numbers are recorded
-_FEEDBACK = (
-    0.3,
-    0.0,
-    3.0,
-)  # how much an error counts for each computed step that it enters, beside the final latent's
+
+_FEEDBACK_WEIGHTS = (0.3, 0.0, 3.0)
+"""How much the latent's error counts at each computed step, beside that of the final latent.
+There is one search for each weight, and the first is the likeliest."""
 
 
 @dataclass(frozen=True)
 class Tracks:
-    """A recorded run. Each tensor is `[steps, numbers]`, for one stream."""
+    """A recorded run. Each tensor is `[steps, values]`, and belongs to one stream."""
 
     velocities: Sequence[Tensor]
     pictures: Sequence[Tensor]
     is_like_euler: bool
 
 
-def sample_of(latent: Tensor, streams: Sequence[int]) -> list[Tensor]:
-    """The same scattered numbers of each stream in every call."""
-    parts = [
-        part.flatten()
-        for part in (latent.split(list(streams), -1) if streams else [latent])
-        if part.numel()
-    ]
-    generator = torch.Generator().manual_seed(0)
-    picks = [
-        torch.randint(len(p), (_SAMPLES,), generator=generator) if len(p) > _SAMPLES else ...
-        for p in parts
-    ]
-    return [part[pick].float().cpu() for part, pick in zip(parts, picks, strict=True)]
+def _compress(tracks: Sequence[Tensor], norms: Sequence[Tensor]) -> Vector:
+    """Return a short vector for each step, `[steps, steps]`, that stands for all tracks' values.
 
-
-def _condensed(tracks: Sequence[Tensor], sizes: Sequence[Tensor]) -> Vector:
-    """`[steps, steps]` with the inner products of the tracks' steps, in which each track weighs the same."""
+    The vectors have the same inner products as the steps themselves. Each track is first divided
+    by its entry of `norms`, so that all weigh the same.
+    """
     scaled = [
-        track.double() / size.clamp_min(1e-12) for track, size in zip(tracks, sizes, strict=True)
+        track.double() / norm.clamp_min(1e-12) for track, norm in zip(tracks, norms, strict=True)
     ]
-    strengths, axes = np.linalg.eigh(
-        torch.stack([track @ track.T for track in scaled]).sum(0).numpy()
-    )
-    return np.asarray(axes * np.sqrt(strengths.clip(0)))
+    gram_matrix = torch.stack([track @ track.T for track in scaled]).sum(0)
+    eigenvalues, eigenvectors = np.linalg.eigh(gram_matrix.numpy())
+    return np.asarray(eigenvectors * np.sqrt(eigenvalues.clip(0)))
 
 
 class Replay:
+    """Estimates the error of any choice of computed steps, and searches for the least.
+
+    Its methods call a choice *boundaries*: the computed steps, followed by the end of the run.
+    """
+
     def __init__(
         self,
         times: Sequence[float],
@@ -67,69 +59,102 @@ class Replay:
         pictures: Sequence[Tensor],
         corrects: bool,
     ) -> None:
-        """Each of the tensors is `[steps, numbers]`, for one stream of one run."""
-        sizes = [track.double().norm() for track in velocities]
-        self._times, self._places = times, clock(times)
-        self._velocities, self._pictures = (
-            _condensed(velocities, sizes),
-            _condensed(pictures, sizes),
-        )
-        moves = np.linalg.norm(np.diff(self._pictures, axis=0), axis=1) / times[1:-1]
-        turns = np.linalg.norm(np.diff(self._velocities, axis=0), axis=1)
-        self._corrects, self._holds = (
-            corrects,
-            not corrects and np.median(moves - HOLD_BELOW * turns) < 0,
-        )
-        self._drift = cache(self._stretch)
+        """Each tensor is `[steps, values]`, and belongs to one stream of one run.
+
+        `corrects` says whether a computed call will correct the skipped steps before it.
+        """
+        norms = [track.double().norm() for track in velocities]
+        self._times = times
+        self._clock = forecast_clock(times)
+        self._velocities = _compress(velocities, norms)
+        self._pictures = _compress(pictures, norms)
+        self._corrects = corrects
+        self._holds_picture = not corrects and self._is_picture_steadier()
+        self._cached_stride_drift = cache(self._stride_drift)
 
     def proposals(self, count: int, poll: Callable[[], None]) -> list[Steps]:
-        """The best choices of so many steps that the replay finds, the likeliest first, then Auto Cache's own."""
-        usual = (*usual_steps(self._times, count), len(self._velocities))
-        found = [*(self._descend(usual, feedback, poll) for feedback in _FEEDBACK), usual]
-        return list(dict.fromkeys(steps[:-1] for steps in found))
+        """Return good choices of `count` steps: the likeliest first, and Auto Cache's own last.
 
-    def _descend(self, steps: Steps, feedback: float, poll: Callable[[], None]) -> Steps:
-        """Here and below, `steps` also has the end of the run."""
-        best, improved = self._cost(steps, feedback), True
-        while improved:
-            improved = False
-            for moved in _shifts(len(steps)):
+        `poll` is called often, and may raise to cancel the search.
+        """
+        default = (*default_computed_steps(self._times, count), len(self._velocities))
+        candidates = [self._local_search(default, weight, poll) for weight in _FEEDBACK_WEIGHTS]
+        candidates.append(default)
+        return list(dict.fromkeys(boundaries[:-1] for boundaries in candidates))
+
+    def _is_picture_steadier(self) -> bool:
+        """Return whether the last picture usually stands in better than a velocity does."""
+        picture_changes = np.linalg.norm(np.diff(self._pictures, axis=0), axis=1)
+        picture_errors = picture_changes / self._times[1:-1]
+        velocity_errors = np.linalg.norm(np.diff(self._velocities, axis=0), axis=1)
+        return bool(np.median(picture_errors - HOLD_ERROR_RATIO * velocity_errors) < 0)
+
+    def _local_search(
+        self, boundaries: Steps, feedback_weight: float, poll: Callable[[], None]
+    ) -> Steps:
+        """Shift the boundaries for as long as that lowers their cost, and return them."""
+        best_cost = self._cost(boundaries, feedback_weight)
+        has_improved = True
+        while has_improved:
+            has_improved = False
+            for shifts in _possible_shifts(len(boundaries)):
                 poll()
-                other = tuple(step + move for step, move in zip(steps, moved, strict=True))
-                if len(set(other)) == len(other) and (cost := self._cost(other, feedback)) < best:
-                    steps, best, improved = other, cost, True
-        return steps
+                shifted = tuple(
+                    step + shift for step, shift in zip(boundaries, shifts, strict=True)
+                )
+                if len(set(shifted)) < len(shifted):
+                    continue
+                cost = self._cost(shifted, feedback_weight)
+                if cost < best_cost:
+                    boundaries = shifted
+                    best_cost = cost
+                    has_improved = True
+        return boundaries
 
-    def _cost(self, steps: Steps, feedback: float) -> float:
-        drifts = np.array(
-            [self._drift(steps[max(0, end - 2) : end + 1]) for end in range(1, len(steps))]
-        )
-        after = drifts[:, 1].cumsum(0)  # each computed step, which has mended what it could
-        entering = after - drifts[:, 1] + drifts[:, 0]
-        return float(np.square(after[-1]).sum() + feedback * np.square(entering).sum())
+    def _cost(self, boundaries: Steps, feedback_weight: float) -> float:
+        """Return the final latent's squared error, plus a weight of those that the model sees."""
+        stride_drifts = []
+        for end in range(1, len(boundaries)):
+            last_three = boundaries[max(0, end - 2) : end + 1]
+            stride_drifts.append(self._cached_stride_drift(last_three))
+        uncorrected, corrected = np.array(stride_drifts).swapaxes(0, 1)  # each [strides, steps]
 
-    def _stretch(self, steps: Steps) -> Vector:
-        """How far the skips between the last two of `steps` move the latent, before and after the correction."""
-        places, known = (
-            [self._places[step] for step in steps],
-            self._velocities.take(steps, 0, mode="clip"),
-        )
-        corrects = self._corrects and steps[-1] < len(self._velocities)
-        drift = np.zeros((2, known.shape[1]))
-        for step in range(steps[-2] + 1, steps[-1]):
-            time, place = self._times[step], self._places[step]
-            if self._holds:
-                errors = [(self._pictures[step] - self._pictures[steps[-2]]) / time] * 2
+        # The latent's error after each computed step, and when the model sees it.
+        error_after = corrected.cumsum(0)
+        error_before = error_after - corrected + uncorrected
+        final_cost = np.square(error_after[-1]).sum()
+        return float(final_cost + feedback_weight * np.square(error_before).sum())
+
+    def _stride_drift(self, boundaries: Steps) -> Vector:
+        """Return how far the skips between the last two of two or three boundaries move the latent.
+
+        The result is `[2, steps]`: before the next computed step has corrected it, and after.
+        """
+        start, end = boundaries[-2:]
+        clocks = [self._clock[step] for step in boundaries]
+        # The end of the run has no velocity. What is clipped into its place is never used.
+        computed = self._velocities.take(boundaries, 0, mode="clip")
+        corrects = self._corrects and end < len(self._velocities)
+
+        drift = np.zeros((2, computed.shape[1]))
+        for step in range(start + 1, end):
+            time = self._times[step]
+            if self._holds_picture:
+                error = (self._pictures[step] - self._pictures[start]) / time
+                corrected_error = error
             else:
-                used = extrapolation(places[:-1], place) @ known[:-1]
-                mended = interpolation(places, place) @ known if corrects else used
-                errors = [used - self._velocities[step], mended - self._velocities[step]]
-            drift += (self._times[step + 1] - time) * np.array(errors)
+                forecast = extrapolation_weights(clocks[:-1], self._clock[step]) @ computed[:-1]
+                error = forecast - self._velocities[step]
+                corrected_error = error
+                if corrects:
+                    interpolated = interpolation_weights(clocks, self._clock[step]) @ computed
+                    corrected_error = interpolated - self._velocities[step]
+            drift += (self._times[step + 1] - time) * np.array([error, corrected_error])
         return drift
 
 
-def _shifts(count: int) -> Iterator[list[int]]:
-    """Each run of inner steps, moved by one either way."""
+def _possible_shifts(count: int) -> Iterator[list[int]]:
+    """Yield the shifts that move an unbroken run of inner boundaries by one step, either way."""
     for first, end in combinations(range(1, count), 2):
-        for move in (-1, 1):
-            yield [move if first <= index < end else 0 for index in range(count)]
+        for shift in (-1, 1):
+            yield [shift if first <= index < end else 0 for index in range(count)]

@@ -1,7 +1,7 @@
-"""What stands in for a whole model call: the velocity, carried forward in a line and corrected afterwards.
+"""Forecasts a model call by carrying its velocity forward in a line, and corrects that afterwards.
 
-Every model is seen as a flow. One that only adds noise, `x = picture + sigma * noise`, is the flow of `x / (1 + sigma)`
-over the time `sigma / (1 + sigma)`, and an Euler step is the same in both.
+Every model is seen as a flow. One that only adds noise, `x = picture + sigma * noise`, is the flow
+of `x / (1 + sigma)` over the time `sigma / (1 + sigma)`, and an Euler step is the same in both.
 """
 
 import math
@@ -12,180 +12,247 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.extrapolation import REACH, mix, through, weights
+from ...base.extrapolation import MAX_REACH, forecast_weights, lagrange_weights, weighted_sum
 from ...base.schedule import same_sigma
-from .pacing import Call, Miss, Repair
+from .pacing import ForecastMiss, Repair, SamplerCall
 
-HOLD_BELOW = 0.7  # the last picture stands in where its error is under this share of the velocity's
-_FIRST_TRUST, _BENEFIT = (
-    0.75,
-    1.25,
-)  # in a slope that is untested; a slope that came true by 1 / 1.25 is trusted fully
-# Where forecasts miss by much, as under strong guidance, the model itself pulls the latent back, and a correction on
-# top of that overshoots. It fades out between these errors.
-_CORRECTION_FADES = 0.15, 0.6
+HOLD_ERROR_RATIO = 0.7
+"""The last picture stands in where its error is under this share of the velocity's."""
+_INITIAL_TRUST = 0.75
+"""This share of a slope is followed before any has been tested."""
+_TRUST_GAIN = 1.25
+"""A slope that came true by 1 / 1.25 is trusted fully."""
+_CORRECTION_FADE_ERRORS = (0.15, 0.6)
+"""A correction fades out between these errors. Where forecasts miss by much, as under strong
+guidance, the model itself pulls the latent back, and a correction on top of that overshoots."""
 
 
-class Moment(NamedTuple):
-    """Of a call: its flow time, by which the sampler moves, and its place on the clock, over which we forecast."""
+class _Moment(NamedTuple):
+    """When a call was made, on two scales."""
 
     time: float
-    place: float
+    """The flow time, by which the sampler moves."""
+    clock: float
+    """The place on the `forecast_clock`, over which velocities are extrapolated."""
 
 
 def flow_time(sigma: float, flow: bool) -> float:
+    """Return the share of noise in a latent at this sigma."""
     return sigma if flow else sigma / (1 + sigma)
 
 
 def velocity(x: Tensor, denoised: Tensor, sigma: float, flow: bool) -> Tensor:
-    return ((x if flow else x / (1 + sigma)) - denoised) / flow_time(sigma, flow)
+    """Return the flow's velocity at `x`, which points from the picture towards the noise."""
+    flow_latent = x if flow else x / (1 + sigma)
+    return (flow_latent - denoised) / flow_time(sigma, flow)
 
 
-def extrapolation(places: Sequence[float], at: float, trust: float = 1.0) -> list[float]:
-    """Weights beyond one or two points, with a share of their slope."""
-    held, line = (weights(kind, places, at) for kind in ("none", "linear"))
-    return [flat + trust * (sloped - flat) for flat, sloped in zip(held, line, strict=True)]
+def extrapolation_weights(
+    points: Sequence[float], target: float, trust: float = 1.0
+) -> list[float]:
+    """Return the weights for a target beyond one or two points, at `trust` times their slope."""
+    constant = forecast_weights("none", points, target)
+    linear = forecast_weights("linear", points, target)
+    return _blend(constant, linear, trust)
 
 
-def interpolation(places: Sequence[float], at: float, trust: float = 1.0) -> list[float]:
-    """Weights between the last two of two or three points. The first bends the line, less if it is close by."""
-    line = [0.0] * (len(places) - 2) + through(places[-2:], at)
-    trust *= min(1.0, REACH * abs((places[1] - places[0]) / (places[-1] - places[-2])))
-    return [own + trust * (bent - own) for own, bent in zip(line, through(places, at), strict=True)]
+def interpolation_weights(
+    points: Sequence[float], target: float, trust: float = 1.0
+) -> list[float]:
+    """Return the weights for a target between the last two of two or three points.
+
+    The first of three points bends the line, and less so if it lies close to the second.
+    """
+    linear = [0.0] * (len(points) - 2) + lagrange_weights(points[-2:], target)
+    curved = lagrange_weights(points, target)
+    gap_ratio = abs((points[1] - points[0]) / (points[-1] - points[-2]))
+    return _blend(linear, curved, trust * min(1.0, MAX_REACH * gap_ratio))
 
 
-class Velocities:
-    """The last two computed velocities and the last computed picture, each `[predictions, *latent]`.
+def _blend(starts: Sequence[float], ends: Sequence[float], share: float) -> list[float]:
+    return [start + share * (end - start) for start, end in zip(starts, ends, strict=True)]
 
-    Fresh noise from an ancestral sampler would pass through a velocity into the picture. Each computed call shows
-    whether that is so, and if it is, the last picture stands in unchanged.
+
+class VelocityHistory:
+    """The last two computed velocities and the last computed picture of one segment of a run.
+
+    Each is `[predictions, *latent]`. Fresh noise from an ancestral sampler would pass through a
+    velocity into the picture. Each computed call shows whether that is so, and if it is, the last
+    picture is *held*: it stands in unchanged.
     """
 
-    def __init__(self, flow: bool, streams: Sequence[int], mask: Tensor | None) -> None:
-        """`streams` are the lengths of the latent's last axis that are judged apart, as video and audio.
+    def __init__(self, flow: bool, stream_lengths: Sequence[int], mask: Tensor | None) -> None:
+        """`stream_lengths` cut the latent's last axis into parts, such as video and audio.
 
-        Where `mask` is 0, the sampler ignores the predictions.
+        Their errors are measured apart. Where `mask` is 0, the sampler ignores the predictions.
         """
         self._flow = flow
-        self._streams = list(streams)
+        self._stream_lengths = list(stream_lengths)
         self._mask = mask
-        self._moments: list[Moment] = []
-        self._values: list[Tensor] = []
+        self._moments: list[_Moment] = []
+        self._velocities: list[Tensor] = []
         self._picture: Tensor | None = None
-        self._skipped: list[Moment] = []
-        self._holds_above = math.inf
-        self._trust = _FIRST_TRUST
-        self.miss: Miss | None = None
+        self._extrapolated: list[_Moment] = []
+        """The calls since the last computed one that got an extrapolated velocity."""
+        self._hold_above_time = math.inf
+        self._trust = _INITIAL_TRUST
+        self.last_miss: ForecastMiss | None = None
         """That of the last computed call, if there was anything to forecast it from."""
 
-    def __bool__(self) -> bool:
-        return bool(self._values)
+    @property
+    def is_empty(self) -> bool:
+        return not self._velocities
 
-    def fits(self, denoised: Tensor) -> bool:
+    def matches_shape(self, denoised: Tensor) -> bool:
         """Return whether these are as many predictions as before."""
-        return not self._values or self._values[-1].shape == denoised.shape
+        return self.is_empty or self._velocities[-1].shape == denoised.shape
 
-    def forecast(self, x: Tensor, sigma: float, call: Call) -> Tensor:
-        # A flow's last steps are long and bring much fresh noise, so there a velocity does not gain as the time falls.
-        time = self._moments[-1].time if call.is_noisy and self._flow else call.time
-        holds = call.repair is not Repair.CORRECTION and (
-            self.miss is None or time > self._holds_above
-        )
-        if holds and self._picture is not None:
+    def forecast(self, x: Tensor, sigma: float, call: SamplerCall) -> Tensor:
+        """Return what stands in for the model's predictions in a skipped call."""
+        if self._picture is not None and self._should_hold(call):
             return self._picture.clone()
-        self._skipped.append(Moment(call.time, call.place))
-        return self._denoised(x, self._expected(call.place, self._trust), sigma)
+        self._extrapolated.append(_Moment(call.time, call.clock))
+        return self._into_denoised(self._extrapolate(call.clock, self._trust), x, sigma)
 
-    def observe(
-        self, x: Tensor, sigma: float, call: Call, denoised: Tensor, next_sigma: float
+    def add_computed(
+        self, x: Tensor, sigma: float, call: SamplerCall, denoised: Tensor, next_sigma: float
     ) -> Tensor:
-        """Return what the sampler should get for this computed call."""
+        """Store a computed call's predictions, and return what the sampler should get for them."""
         corrects = call.repair is Repair.CORRECTION
-        now = Moment(call.time if corrects else flow_time(sigma, self._flow), call.place)
-        value = velocity(x, denoised, sigma, self._flow)
-        used = self._trust
-        apart = [i for i, old in enumerate(self._moments) if not same_sigma(old.place, now.place)]
-        if len(self._moments) - 1 in apart:
-            self._judge(value, denoised, now, may_hold=not corrects)
+        time = call.time if corrects else flow_time(sigma, self._flow)
+        now = _Moment(time, call.clock)
+        new_velocity = velocity(x, denoised, sigma, self._flow)
+        forecast_trust = self._trust
+
+        # Two points at one place give no slope, so the new one replaces any that is there.
+        kept_indices = [
+            index
+            for index, moment in enumerate(self._moments)
+            if not same_sigma(moment.clock, now.clock)
+        ]
+        keeps_latest = len(self._moments) - 1 in kept_indices
+        keeps_all = len(kept_indices) == len(self._moments)
+        if keeps_latest:
+            self._measure_miss(new_velocity, denoised, now, may_hold=not corrects)
         self._picture = denoised.clone()
-        moments = [*(self._moments[i] for i in apart), now]
-        values = [*(self._values[i] for i in apart), value]
-        step = flow_time(next_sigma, self._flow) - now.time
-        has_a_step = not same_sigma(now.time, now.time + step)
-        if corrects and self._skipped and len(apart) == len(self._moments) and has_a_step:
-            shares = correction(
-                moments, self._skipped, step, used, self._trust, self._correction_strength()
-            )
-            denoised = self._denoised(x, mix(values, shares, x.device), sigma)
-        self._moments, self._values, self._skipped = moments[-2:], values[-2:], []
+        moments = [self._moments[index] for index in kept_indices] + [now]
+        velocities = [self._velocities[index] for index in kept_indices] + [new_velocity]
+
+        step_size = flow_time(next_sigma, self._flow) - time
+        has_step = not same_sigma(time, time + step_size)
+        if corrects and self._extrapolated and keeps_all and has_step:
+            shares = self._correction_weights(moments, step_size, forecast_trust)
+            denoised = self._into_denoised(weighted_sum(velocities, shares, x.device), x, sigma)
+
+        self._moments = moments[-2:]
+        self._velocities = velocities[-2:]
+        self._extrapolated = []
         return denoised
 
+    def _should_hold(self, call: SamplerCall) -> bool:
+        if call.repair is Repair.CORRECTION:
+            return False
+        if self.last_miss is None:
+            return True
+        # A flow's last steps are long and bring much fresh noise, so there a velocity does not
+        # gain on the held picture as the time falls.
+        time = self._moments[-1].time if call.is_noisy and self._flow else call.time
+        return time > self._hold_above_time
+
+    def _correction_weights(
+        self, moments: Sequence[_Moment], step_size: float, forecast_trust: float
+    ) -> list[float]:
+        """Return the weights of a velocity that takes its step and also corrects the skipped ones.
+
+        Their velocities, which were extrapolated with `forecast_trust`, can now be interpolated.
+        The latent is off by the differences times their step sizes.
+        """
+        strength = self._correction_strength()
+        clocks = [moment.clock for moment in moments]
+        shares = [0.0] * (len(moments) - 1) + [1.0]
+        step_ends = [*self._extrapolated[1:], moments[-1]]
+        for start, end in zip(self._extrapolated, step_ends, strict=True):
+            extrapolated = [*extrapolation_weights(clocks[:-1], start.clock, forecast_trust), 0.0]
+            interpolated = interpolation_weights(clocks, start.clock, self._trust)
+            for index in range(len(shares)):
+                difference = interpolated[index] - extrapolated[index]
+                shares[index] += strength * difference * (end.time - start.time) / step_size
+        return shares
+
     def _correction_strength(self) -> float:
-        error = math.sqrt(np.square(self.miss.errors).mean()) if self.miss else 0
-        return float(np.interp(error, _CORRECTION_FADES, (1, 0))) if math.isfinite(error) else 0
+        """Return the share of a correction to apply, from 1 at small errors to 0 at large."""
+        has_a_slope = len(self._moments) > 1  # without one, even a smooth model is missed by much
+        if not (self.last_miss and has_a_slope):
+            return 1
+        error = math.sqrt(np.square(self.last_miss.by_stream).mean())
+        if not math.isfinite(error):
+            return 0
+        return float(np.interp(error, _CORRECTION_FADE_ERRORS, (1, 0)))
 
-    def _expected(self, place: float, trust: float) -> Tensor:
-        shares = extrapolation([moment.place for moment in self._moments], place, trust)
-        return mix(self._values, shares, self._values[-1].device)
+    def _extrapolate(self, clock: float, trust: float) -> Tensor:
+        """Return the velocity that is expected at this place on the clock, as a new tensor."""
+        shares = extrapolation_weights([moment.clock for moment in self._moments], clock, trust)
+        return weighted_sum(self._velocities, shares, self._velocities[-1].device)
 
-    def _denoised(self, x: Tensor, value: Tensor, sigma: float) -> Tensor:
-        return value.mul_(-flow_time(sigma, self._flow)).add_(
-            x, alpha=1 if self._flow else 1 / (1 + sigma)
+    def _into_denoised(self, flow_velocity: Tensor, x: Tensor, sigma: float) -> Tensor:
+        """Turn a velocity into the picture that it leads to from `x`, in place."""
+        latent_scale = 1 if self._flow else 1 / (1 + sigma)
+        return flow_velocity.mul_(-flow_time(sigma, self._flow)).add_(x, alpha=latent_scale)
+
+    def _measure_miss(
+        self, new_velocity: Tensor, denoised: Tensor, now: _Moment, may_hold: bool
+    ) -> None:
+        """Measure how wrong a forecast would have been, and how much of the slope came true.
+
+        Only the first prediction is measured. This waits for the device, once.
+        """
+        actual = new_velocity[0]
+        previous = self._velocities[-1][0]
+        expected_change = self._extrapolate(now.clock, 1.0)[0].sub_(previous)
+        actual_change = actual - previous
+        line_miss = torch.sub(actual_change, expected_change, alpha=self._trust)
+        hold_miss = line_miss
+        if may_hold and self._picture is not None:
+            hold_miss = (self._picture[0] - denoised[0]) / now.time
+
+        products = torch.stack(
+            [
+                self._inner_products(actual, actual),
+                self._inner_products(line_miss, line_miss),
+                self._inner_products(hold_miss, hold_miss),
+                self._inner_products(expected_change, actual_change),
+                self._inner_products(expected_change, expected_change),
+            ]
         )
-
-    def _judge(self, value: Tensor, denoised: Tensor, now: Moment, may_hold: bool) -> None:
-        """Measure the errors, and how much of the slope came true. It waits for the device, once."""
-        last = self._values[-1][0]
-        rise = self._expected(now.place, 1.0)[0].sub_(last)
-        change = value[0] - last
-        missed = torch.sub(change, rise, alpha=self._trust)
-        held = (
-            (self._picture[0] - denoised[0]) / now.time
-            if may_hold and self._picture is not None
-            else missed
-        )
-        pairs = (value[0], value[0]), (missed, missed), (held, held), (rise, change), (rise, rise)
-        products = np.array(torch.stack([self._products(*pair) for pair in pairs]).tolist())
+        products_on_host = np.array(products.tolist())  # [5, streams of all pictures]
+        squared_speeds = products_on_host[0]
         with np.errstate(all="ignore"):
-            misses, holds, came_true, foreseen = np.where(
-                products[0] == 0, 0, products[1:] / products[0]
-            )
-        if foreseen.sum() > 0:
-            self._trust = float(np.clip(_BENEFIT * came_true.sum() / foreseen.sum(), 0, 1))
-        line_error, held_error = math.sqrt(misses.mean()), math.sqrt(holds.mean())
-        # A velocity's error reaches the picture times the flow time, so near the end it always wins.
-        self._holds_above = (
-            now.time * held_error / (HOLD_BELOW * line_error) if line_error else math.inf
-        )
-        self.miss = Miss(np.sqrt(holds if now.time > self._holds_above else misses), self._trust)
+            relative = np.where(squared_speeds == 0, 0, products_on_host[1:] / squared_speeds)
+        line_squares, hold_squares, came_true, expected_squares = relative
 
-    def _products(self, first: Tensor, second: Tensor) -> Tensor:
-        """Return their inner product for each stream of each picture."""
-        both = first * second
-        if self._mask is not None and self._mask.shape == both.shape:
-            both *= self._mask.to(both)
-        streams = both.split(self._streams, -1) if sum(self._streams) == both.shape[-1] else [both]
-        return torch.cat(
-            [torch.atleast_2d(stream).flatten(1).sum(1) for stream in streams if stream.numel()]
-        )
+        if expected_squares.sum() > 0:
+            trust = _TRUST_GAIN * came_true.sum() / expected_squares.sum()
+            self._trust = float(np.clip(trust, 0, 1))
 
+        # A velocity's error reaches the picture times the flow time, so near the end it always
+        # beats the held picture.
+        line_error = math.sqrt(line_squares.mean())
+        hold_error = math.sqrt(hold_squares.mean())
+        if line_error:
+            self._hold_above_time = now.time * hold_error / (HOLD_ERROR_RATIO * line_error)
+        else:
+            self._hold_above_time = math.inf
 
-def correction(
-    moments: Sequence[Moment],
-    skipped: Sequence[Moment],
-    step: float,
-    used: float,
-    trust: float,
-    strength: float = 1,
-) -> list[float]:
-    """The weights of a velocity that takes its own `step` and also mends the `skipped` steps before the last moment.
+        squares = hold_squares if now.time > self._hold_above_time else line_squares
+        self.last_miss = ForecastMiss(np.sqrt(squares), self._trust)
 
-    Their velocities can now be interpolated, and the latent is off by the difference times their step sizes. They were
-    forecast with the trust `used`.
-    """
-    places, shares = [moment.place for moment in moments], [0.0] * (len(moments) - 1) + [1.0]
-    for start, end in zip(skipped, [*skipped[1:], moments[-1]], strict=True):
-        forecast = [*extrapolation(places[:-1], start.place, used), 0.0]
-        for index, better in enumerate(interpolation(places, start.place, trust)):
-            shares[index] += strength * (better - forecast[index]) * (end.time - start.time) / step
-    return shares
+    def _inner_products(self, first: Tensor, second: Tensor) -> Tensor:
+        """Return the inner product of two latents, for each stream of each picture."""
+        product = first * second
+        if self._mask is not None and self._mask.shape == product.shape:
+            product *= self._mask.to(product)
+        streams: Sequence[Tensor] = [product]
+        if sum(self._stream_lengths) == product.shape[-1]:
+            streams = product.split(self._stream_lengths, -1)
+        sums = [torch.atleast_2d(stream).flatten(1).sum(1) for stream in streams if stream.numel()]
+        return torch.cat(sums)

@@ -1,41 +1,49 @@
-"""Notices the cards that ComfyUI does not see. On Windows, a recent one shows only the first unless it is told more."""
+"""Detects the cards that ComfyUI does not see.
+
+On Windows, a recent ComfyUI shows only the first card unless a flag asks for more.
+"""
 
 import subprocess
 import sys
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-_ALL = "--cuda-device all"
+from ....core.base.notices import Notice
+
+_ALL_CARDS_FLAG = "--cuda-device all"
+_TIMEOUT_SECONDS = 10
 
 
 @cache
-def installed() -> int:
-    """NVIDIA's, whatever `CUDA_VISIBLE_DEVICES` says."""
-    with suppress(OSError, subprocess.SubprocessError):
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
-        return sum(line.startswith(b"GPU ") for line in listed.splitlines())
-    return 0
+def count_installed() -> int:
+    """Return how many NVIDIA cards the machine has, whatever `CUDA_VISIBLE_DEVICES` says."""
+    try:
+        result = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_TIMEOUT_SECONDS)
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    return sum(line.startswith(b"GPU ") for line in result.stdout.splitlines())
 
 
-def flags(comfyui: Path) -> list[str]:
-    """Those without which this ComfyUI hides cards by itself."""
-    hides = (
+def required_flags(comfyui: Path) -> list[str]:
+    """Return the flags without which the ComfyUI in this folder hides cards by itself."""
+    hides_cards = (
         sys.platform == "win32"
-        and _ALL.encode() in (comfyui / "main.py").read_bytes()
-        and installed() > 1
+        and _ALL_CARDS_FLAG.encode() in (comfyui / "main.py").read_bytes()
+        and count_installed() > 1
     )
-    return [*_ALL.split(), "--disable-pinned-memory"] * hides
-
-
-def advice(comfyui: Path, seen: int) -> list[str]:
-    """For a ComfyUI that sees so many cards."""
-    if not 0 < seen < installed():
+    if not hides_cards:
         return []
-    how = (
-        f"with {' '.join(needed)}, and"
-        if (needed := flags(comfyui))
-        else "without --cuda-device, and"
+    return [*_ALL_CARDS_FLAG.split(), "--disable-pinned-memory"]
+
+
+def advice(comfyui: Path, visible_cards: int) -> list[Notice]:
+    """Return a notice on how to start ComfyUI with all cards, if it sees only some."""
+    if not 0 < visible_cards < count_installed():
+        return []
+    flags = required_flags(comfyui)
+    how = f"with {' '.join(flags)}" if flags else "without --cuda-device"
+    text = (
+        f"ComfyUI sees {visible_cards} of this machine's {count_installed()} NVIDIA cards. "
+        f"To use the others, start it {how}, and without setting CUDA_VISIBLE_DEVICES."
     )
-    found = f"ComfyUI sees {seen} of this machine's {installed()} NVIDIA cards."
-    return [f"{found} To use the others, start it {how} without setting CUDA_VISIBLE_DEVICES."]
+    return [Notice("cards_hidden_from_comfyui", text)]

@@ -1,1 +1,1 @@
-"""What we know of ComfyUI's models, their attention, their weights and their patches."""
+"""Describes ComfyUI's models: their blocks, attention, weights and patches."""

@@ -1,33 +1,25 @@
-"""A record for each family of ComfyUI's models. Nothing is imported, since a ComfyUI may lack any of them."""
+"""Lists the spec of each family of ComfyUI's models. `core/models/spec.py` explains the fields.
 
-import copy
-import math
-import sys
-from collections.abc import Callable, Mapping
+Classes are named, never imported, since a ComfyUI may lack any of them.
+"""
+
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from torch import Tensor
+from ....core.models.per_token import along, position, ranges
+from ....core.models.spec import ModelSpec, Part, Stage
+from . import spec_functions as functions
 
-from ....core.base.shards import TokenShard
-from ....core.models.spec import ModelSpec, Part, Stage, Watch, along, by_frame, position, ranges
-
-_TEXT_AND_IMAGE, _JOINT, _VIDEO = ("txt", "img"), ("joint",), ("video",)
+_TEXT_AND_IMAGE = ("txt", "img")
+_JOINT = ("joint",)
+_VIDEO = ("video",)
+_SELF_AND_CROSS = ("self_attn", "cross_attn")
 
 
 def _mlps(*modules: str, opens: tuple[str, ...], closes: tuple[str, ...]) -> Part:
-    """The MLPs of a block's streams."""
-    into, out = (
-        [f"{module}.{name}" for module in modules for name in names] for names in (opens, closes)
-    )
-    return Part("", into, out)
-
-
-def _flux_inputs(block: Any) -> list[int]:
-    return [block.hidden_size] * 3 + [block.mlp_hidden_dim] * (
-        block.mlp_hidden_dim_first // block.mlp_hidden_dim
-    )
+    """Return one part for the MLPs of all of a block's streams, which have the same layers."""
+    opening_layers = [f"{module}.{name}" for module in modules for name in opens]
+    closing_layers = [f"{module}.{name}" for module in modules for name in closes]
+    return Part("", opening_layers, closing_layers)
 
 
 _FLUX_DOUBLE = (
@@ -35,8 +27,8 @@ _FLUX_DOUBLE = (
     _mlps("img_mlp", "txt_mlp", opens=("0", "gate_proj", "up_proj"), closes=("2", "down_proj")),
 )
 _FLUX_FUSED = {
-    "linear1": _flux_inputs,
-    "linear2": lambda block: [block.hidden_size, block.mlp_hidden_dim],
+    "linear1": functions.flux_linear1_widths,
+    "linear2": functions.flux_linear2_widths,
 }
 _FLUX_SIZES = "hidden_size", "mlp_hidden_dim", "mlp_hidden_dim_first"
 _FLUX_SINGLE = (
@@ -44,39 +36,37 @@ _FLUX_SINGLE = (
 )
 
 
+_FLUX_STAGES = (
+    Stage(
+        "double_blocks",
+        {"img": ("img",), "txt": ("txt",)},
+        ("img", "txt"),
+        {
+            "pe": along(2),
+            "modulation_dims_img": ranges("img"),
+            "modulation_dims_txt": ranges("txt"),
+        },
+        ("vec", "attn_mask"),
+        parts=_FLUX_DOUBLE,
+    ),
+    Stage(
+        "single_blocks",
+        {"x": _TEXT_AND_IMAGE},
+        "x",
+        {"pe": along(2), "modulation_dims": ranges("txt", "img")},
+        ("vec", "attn_mask"),
+        parts=_FLUX_SINGLE,
+    ),
+)
+
+
 def _flux(name: str) -> ModelSpec:
-    double = {
-        "pe": along(2),
-        "modulation_dims_img": ranges("img"),
-        "modulation_dims_txt": ranges("txt"),
-    }
-    single = {"pe": along(2), "modulation_dims": ranges("txt", "img")}
-    shared = "vec", "attn_mask"
-    stages = (
-        Stage(
-            "double_blocks",
-            {"img": ("img",), "txt": ("txt",)},
-            ("img", "txt"),
-            double,
-            shared,
-            parts=_FLUX_DOUBLE,
-        ),
-        Stage("single_blocks", {"x": _TEXT_AND_IMAGE}, "x", single, shared, parts=_FLUX_SINGLE),
-    )
-    return ModelSpec(name, _TEXT_AND_IMAGE, stages)
+    """Return the spec of a model with Flux's double-stream and single-stream blocks."""
+    return ModelSpec(name, _TEXT_AND_IMAGE, _FLUX_STAGES)
 
 
-def _wan_modulation(value: Tensor, rows: TokenShard) -> Tensor:
-    """It is `[batch, frames, 6, width]` when frames have timesteps of their own."""
-    return (
-        value
-        if value.ndim < 4 or value.shape[1] == 1
-        else by_frame(value, -(-rows.total // value.shape[1]), rows)[0]
-    )
-
-
-_WAN_TOKENS, _WAN_ATTENTION = {"freqs": along(1), "e": _wan_modulation}, {"self_attn": "heads"}
-_WAN_ATTENTIONS = "self_attn", "cross_attn"
+_WAN_TOKENS = {"freqs": along(1), "e": functions.shard_wan_modulation}
+_WAN_ATTENTION = {"self_attn": "heads"}
 _WAN_PARTS = [
     Part(
         name,
@@ -85,7 +75,7 @@ _WAN_PARTS = [
         ("num_heads",),
         norms=("norm_q", "norm_k", "norm_k_img"),
     )
-    for name in _WAN_ATTENTIONS
+    for name in _SELF_AND_CROSS
 ] + [Part("ffn", ("0",), ("2",))]
 _WAN = Stage(
     "blocks",
@@ -108,27 +98,17 @@ _VACE = Stage(
 )
 
 
-def _after_the_references(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
-    """SCAIL's grid has the references' frames and the video's. The pose follows."""
-    return int(math.prod(args["transformer_options"].get("grid_sizes", [0])) - size)
-
-
-def _pose_keys(value: Tensor, rows: TokenShard) -> Tensor:
-    return rows.of_frames(value.shape[1] // rows.frame).take(value, 1)
-
-
-def _frame_buffers(buffers: tuple[Tensor, ...], rows: TokenShard) -> tuple[Tensor, ...]:
-    return tuple(
-        one[:, : rows.of_frames(one.shape[1] // rows.frame).counts[rows.rank]] for one in buffers
-    )
-
-
 _ANIMATE_2 = Stage(
     "blocks",
     {"x": _VIDEO},
     "x",
-    {"freqs": along(1), "k_pose": _pose_keys, "v_pose": _pose_keys, "buffers": _frame_buffers}
-    | {"hw": lambda value, rows: rows.of_frames(1).counts[rows.rank]},
+    {
+        "freqs": along(1),
+        "k_pose": functions.shard_pose_keys,
+        "v_pose": functions.shard_pose_keys,
+        "buffers": functions.shard_frame_buffers,
+        "hw": functions.shard_frame_size,
+    },
     ("e", "context", "context_img_len", "f_gen", "ref_strength"),
     {"self_attn": "frames"},
     parts=_WAN_PARTS[1:],  # the pose's keys and the buffers have all heads
@@ -138,50 +118,32 @@ _ANIMATE_2 = Stage(
 )
 
 
-def _ltx_rope(parts: tuple[Any, ...], rows: TokenShard) -> tuple[Any, ...]:
-    """Tensors and a flag. In older ComfyUIs a tensor may be `[batch, heads, tokens, dim]`."""
-    return tuple(
-        along(2 if p.ndim == 4 else 1)(p, rows) if isinstance(p, Tensor) else p for p in parts
-    )
-
-
-def _ltx_heads(parts: tuple[Any, ...], take: Callable[[Tensor, int], Tensor]) -> tuple[Any, ...]:
-    return tuple(take(p, 1 if p.ndim == 4 else 2) if isinstance(p, Tensor) else p for p in parts)
+_LTX_ATTENTION = Part(
+    "",
+    ("to_q", "to_k", "to_v", "to_gate_logits"),
+    ("to_out.0",),
+    ("heads",),
+    norms=("q_norm", "k_norm"),
+    per_head={"pe": functions.take_ltx_rope_heads, "k_pe": functions.take_ltx_rope_heads},
+)
 
 
 def _ltx_parts(attentions: tuple[str, ...], *mlps: str) -> list[Part]:
-    opens, ropes = (
-        ("to_q", "to_k", "to_v", "to_gate_logits"),
-        dict.fromkeys(("pe", "k_pe"), _ltx_heads),
-    )
-    one = Part("", opens, ("to_out.0",), ("heads",), norms=("q_norm", "k_norm"), per_head=ropes)
-    return [replace(one, module=name) for name in attentions] + [
-        Part(name, ("net.0.proj",), ("net.2",)) for name in mlps
-    ]
-
-
-def _ltx_timestep(value: Any, rows: TokenShard) -> Any:
-    if isinstance(value, Tensor):
-        return along(1)(value, rows)
-    if value.num_frames * value.patches_per_frame > 1:  # a CompressedTimestep
-        value = copy.copy(value)
-        value.data, value.patches_per_frame = by_frame(value.data, value.patches_per_frame, rows)
-        value.num_frames = value.data.shape[1]
-    return value
-
-
-def _ltx_guides(mask: Any, rows: TokenShard) -> Any:
-    """A guide mask makes LTX attend in slices of the queries. That must happen where the sequence is whole."""
-    if isinstance(mask, Tensor):
-        return mask
-    return partial(sys.modules[type(mask).__module__]._attention_with_guide_mask, guide_mask=mask)
+    """Return the parts for the attentions and MLPs of these names in an LTX block."""
+    attention_parts = [replace(_LTX_ATTENTION, module=name) for name in attentions]
+    mlp_parts = [Part(name, ("net.0.proj",), ("net.2",)) for name in mlps]
+    return attention_parts + mlp_parts
 
 
 _LTX = Stage(
     "transformer_blocks",
     {"x": _VIDEO},
     "x",
-    {"pe": _ltx_rope, "timestep": _ltx_timestep, "self_attention_mask": _ltx_guides},
+    {
+        "pe": functions.shard_ltx_rope,
+        "timestep": functions.shard_ltx_timestep,
+        "self_attention_mask": functions.defer_ltx_guide_mask,
+    },
     ("context", "attention_mask", "prompt_timestep"),
     {"attn1": "heads"},
     parts=_ltx_parts(("attn1", "attn2"), "ff"),
@@ -191,8 +153,12 @@ _LTX_2 = Stage(
     "transformer_blocks",
     {"x.0": _VIDEO, "x.1": ("audio",)},  # audio is short, so every rank has all of it
     ("x.0", "x.1"),
-    {"v_pe": _ltx_rope, "v_cross_pe": _ltx_rope, "self_attention_mask": _ltx_guides}
-    | {f"v_{name}": _ltx_timestep for name in _LTX_TIMESTEPS},
+    {
+        "v_pe": functions.shard_ltx_rope,
+        "v_cross_pe": functions.shard_ltx_rope,
+        "self_attention_mask": functions.defer_ltx_guide_mask,
+    }
+    | {f"v_{name}": functions.shard_ltx_timestep for name in _LTX_TIMESTEPS},
     ["attention_mask", "v_context", "v_prompt_timestep"]
     + [f"a_{name}" for name in (*_LTX_TIMESTEPS, "context", "prompt_timestep", "pe", "cross_pe")],
     {"attn1": "heads", "video_to_audio_attn": "keys"},
@@ -211,52 +177,23 @@ _LTX_2 = Stage(
 )
 
 
-def _lumina_inputs(attention: Any) -> list[int]:
-    return [
-        attention.head_dim * heads
-        for heads in (attention.n_local_heads, *[attention.n_local_kv_heads] * 2)
-    ]
-
-
 _LUMINA_PARTS = (
     Part(
         "attention",
         ("qkv",),
         ("out",),
         ("n_local_heads", "n_local_kv_heads"),
-        fused={"qkv": _lumina_inputs},
+        fused={"qkv": functions.lumina_qkv_widths},
     ),
     Part("feed_forward", ("w1", "w3"), ("w2",)),
 )
 
 
 def _lumina(blocks: str, kind: str, role: str) -> Stage:
+    """Return the stage for one of Lumina's lists of blocks, which carry this kind of token."""
     per_token = {"freqs_cis": along(1), "timestep_zero_index": ranges(kind)}
-    return Stage(
-        blocks,
-        {"x": (kind,)},
-        "x",
-        per_token,
-        ("x_mask", "adaln_input"),
-        role=role,
-        parts=_LUMINA_PARTS,
-    )
-
-
-def _segments(argument: str, first: int, last: int | None = None) -> Watch:
-    """Watches some of the ranges that an argument lists."""
-    return lambda tokens, args: [
-        tokens["joint"][..., a:b, :] for a, b, *_ in args[argument][first:last]
-    ]
-
-
-def _at_the_end(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
-    """Z-Image pads it."""
-    return int(total - size - -size % (getattr(model, "pad_tokens_multiple", None) or 1))
-
-
-def _after_the_text(model: Any, args: Mapping[str, Any], total: int, size: int) -> int:
-    return int(args["transformer_options"].get("img_slice", [total - size])[0])
+    shared = ("x_mask", "adaln_input")
+    return Stage(blocks, {"x": (kind,)}, "x", per_token, shared, role=role, parts=_LUMINA_PARTS)
 
 
 _MINIMAX = Stage(
@@ -267,6 +204,7 @@ _MINIMAX = Stage(
     ("t_emb", "attention"),
     parts=(Part("attn", ("qkv_proj",), ("out_proj",), ("heads",)), Part("mlp", ("fc1",), ("fc2",))),
 )
+
 _KREA = Stage(
     "blocks",
     {"x": _JOINT},
@@ -278,6 +216,7 @@ _KREA = Stage(
         Part("mlp", ("gate", "up"), ("down",)),
     ),
 )
+
 _QWEN_INPUTS = "to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"
 _QWEN = Stage(
     "transformer_blocks",
@@ -301,68 +240,52 @@ _QWEN_21 = Stage(
     {"pe": along(1), "prefix_len": position("joint")},
     ("mod", "attn_fn"),
     {"": "prefix"},
-    parts=[
-        Part("img_mlp", ("gate_up", "proj", "gate_layer"), ("out",))
-    ],  # the stored prefix has all heads
-    is_aside=lambda args: args["prefix_len"] == args["x"].shape[1],
+    # The attention stays whole, since the stored prefix has all heads.
+    parts=[Part("img_mlp", ("gate_up", "proj", "gate_layer"), ("out",))],
+    is_aside=functions.is_prefix_call,
 )
 
 
-def _after_the_prefix(tokens: Mapping[str, Tensor], args: Mapping[str, Any]) -> list[Tensor]:
-    return [tokens["joint"][:, args["prefix_len"] :]]
-
-
 def _flux3(blocks: str, kind: str, role: str) -> Stage:
-    def spans(value: Any, rows: TokenShard) -> Any:
-        """The first modulates all rows. A kernel is not given another that is empty here."""
-        return [
-            one for at, one in enumerate(ranges(kind)(value, rows)) if not at or one[0] < one[1]
-        ]
-
+    """Return the stage for one of FLUX 3's lists of blocks, which carry this kind of token."""
+    per_token = {"pe": along(1), "spans": functions.flux3_span_sharder(kind)}
     attention = Part("", ("qkv", "q_proj", "k_proj", "v_proj"), ("attn_out",), ("num_heads",))
-    parts = attention, Part("", ("mlp_in",), ("mlp_out",))
-    return Stage(
-        blocks, {"x": (kind,)}, "x", {"pe": along(1), "spans": spans}, role=role, parts=parts
-    )
+    mlp = Part("", ("mlp_in",), ("mlp_out",))
+    return Stage(blocks, {"x": (kind,)}, "x", per_token, role=role, parts=(attention, mlp))
 
 
 _FLUX_3 = (
     _flux3("content_mode_blocks.image", "img", "prelude"),
     _flux3("single_blocks", "joint", "main"),
 )
+
 _ANIMA = Stage(
     "blocks",
     {"x_B_T_H_W_D": ("img",)},
     "x_B_T_H_W_D",
-    {"rope_emb_L_1_1_D": along(1)}
-    | {
-        "extra_per_block_pos_emb": lambda value, rows: rows.take(value.flatten(1, 3), 1)[
-            :, None, None
-        ]
-    },
+    {"rope_emb_L_1_1_D": along(1), "extra_per_block_pos_emb": functions.shard_anima_positions},
     ("emb_B_T_D", "crossattn_emb", "adaln_lora_B_T_3D"),
     {"self_attn": "heads"},
     parts=[
         Part(name, ("q_proj", "k_proj", "v_proj"), ("output_proj",), ("n_heads",))
-        for name in _WAN_ATTENTIONS
+        for name in _SELF_AND_CROSS
     ]
     + [Part("mlp", ("layer1",), ("layer2",))],
     grid=True,
 )
+
 _SD3_PARTS = [
     Part(
         name,
         ("qkv",),
         ("proj",),
         ("num_heads",),
-        fused={"qkv": lambda attention: [attention.qkv.in_features] * 3},
+        fused={"qkv": functions.sd3_qkv_widths},
     )
     for name in ("context_block.attn", "x_block.attn", "x_block.attn2")
 ] + [_mlps("context_block.mlp", "x_block.mlp", opens=("fc1",), closes=("fc2",))]
 _SD3 = Stage("joint_blocks", {"0": ("txt",), "1": ("img",)}, ("0", "1"), parts=_SD3_PARTS)
-_PIXART_MLP = Part(
-    "mlp", ("fc1",), ("fc2",)
-)  # its attentions take their width from their input, so they stay whole
+
 _PIXART = Stage(
     "blocks",
     {"x": ("img",)},
@@ -370,16 +293,26 @@ _PIXART = Stage(
     {},
     ("y", "t", "mask", "HW"),
     {"attn": "heads"},
-    parts=[_PIXART_MLP],
+    # The attentions stay whole, since they take their width from their input.
+    parts=[Part("mlp", ("fc1",), ("fc2",))],
 )
 
-# By class, under comfy.ldm. A subclass may do anything between its blocks, so it needs a record of its own.
-RECORDS = {
+# The diffusion models, by their class under `comfy.ldm`. A subclass may do anything between its
+# blocks, so it needs a spec of its own.
+MODEL_SPECS = {
     "minimax.model.MiniMaxH3Model": ModelSpec(
-        "MiniMax H3", _JOINT, [_MINIMAX], _segments("mod_segments", -2), _at_the_end
+        "MiniMax H3",
+        _JOINT,
+        [_MINIMAX],
+        functions.segment_watcher("mod_segments", -2),
+        functions.picture_at_end,
     ),
     "minimax.model.MiniMaxH3ImageModel": ModelSpec(
-        "MiniMax H3 Image", _JOINT, [_MINIMAX], _segments("mod_segments", -1), _at_the_end
+        "MiniMax H3 Image",
+        _JOINT,
+        [_MINIMAX],
+        functions.segment_watcher("mod_segments", -1),
+        functions.picture_at_end,
     ),
     "lightricks.av_model.LTXAVModel": ModelSpec("LTX-2", _VIDEO, [_LTX_2], ("video", "audio")),
     "lightricks.model.LTXVModel": ModelSpec("LTX-Video", _VIDEO, [_LTX]),
@@ -387,7 +320,7 @@ RECORDS = {
         "Z-Image, Lumina 2",
         ("img", "joint"),
         [_lumina("noise_refiner", "img", "prelude"), _lumina("layers", "joint", "main")],
-        picture=_at_the_end,
+        picture=functions.picture_at_end,
     ),
     "wan.model.WanModel": ModelSpec("Wan 2.1, 2.2", _VIDEO, [_WAN]),
     "wan.model.VaceWanModel": ModelSpec("Wan VACE", _VIDEO, [_WAN, _VACE]),
@@ -396,26 +329,34 @@ RECORDS = {
     "wan.model_animate.AnimateWanModel": ModelSpec("Wan Animate", _VIDEO, [_WAN]),
     "wan.model_animate2.WanAnimate2Model": ModelSpec("Wan Animate 2", _VIDEO, [_ANIMATE_2]),
     "wan.model.SCAILWanModel": ModelSpec(
-        "SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references
+        "SCAIL 1, 2", _VIDEO, [_WAN], picture=functions.picture_after_references
     ),
     "wan.model.SCAIL2WanModel": ModelSpec(
-        "SCAIL 1, 2", _VIDEO, [_WAN], picture=_after_the_references
+        "SCAIL 1, 2", _VIDEO, [_WAN], picture=functions.picture_after_references
     ),
-    "krea2.model.SingleStreamDiT": ModelSpec("Krea 2", _JOINT, [_KREA], picture=_after_the_text),
+    "krea2.model.SingleStreamDiT": ModelSpec(
+        "Krea 2", _JOINT, [_KREA], picture=functions.picture_after_text
+    ),
     "qwen_image.model.QwenImageTransformer2DModel": ModelSpec(
         "Qwen-Image, Edit", _TEXT_AND_IMAGE, [_QWEN]
     ),
     "qwen_image21.model.QwenImage21Transformer2DModel": ModelSpec(
-        "Qwen-Image 2.1", _JOINT, [_QWEN_21], _after_the_prefix, _at_the_end
+        "Qwen-Image 2.1", _JOINT, [_QWEN_21], functions.watch_after_prefix, functions.picture_at_end
     ),
     "mage_flow.model.MageFlowTransformer2DModel": ModelSpec("Mage-Flow", _TEXT_AND_IMAGE, [_QWEN]),
     "anima.model.Anima": ModelSpec("Anima", ("img",), [_ANIMA]),
     "flux3.model.Flux3": ModelSpec(
-        "FLUX 3", ("img", "joint"), _FLUX_3, _segments("spans", 0, 1), lambda *_: 0
+        "FLUX 3",
+        ("img", "joint"),
+        _FLUX_3,
+        functions.segment_watcher("spans", 0, 1),
+        functions.picture_at_start,
     ),
     "flux.model.Flux": _flux("Flux.1, Kontext, Flux.2"),
     "chroma.model.Chroma": _flux("Chroma"),
-    "hunyuan_video.model.HunyuanVideo": replace(_flux("HunyuanVideo 1, 1.5"), picture=_at_the_end),
+    "hunyuan_video.model.HunyuanVideo": replace(
+        _flux("HunyuanVideo 1, 1.5"), picture=functions.picture_at_end
+    ),
     "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": ModelSpec(
         "SD3.5", _TEXT_AND_IMAGE, [_SD3]
     ),
@@ -423,6 +364,7 @@ RECORDS = {
 }
 
 _SD35_CONTROL = Stage("transformer_blocks", {"x": ("img",)}, "x", shared=("c",))
+# The ControlNets, by their class.
 CONTROLNETS = {
     "flux.controlnet.ControlNetFlux": _flux("Flux.1"),
     "qwen_image.controlnet.QwenImageControlNetModel": ModelSpec(
@@ -445,20 +387,17 @@ _T5_PARTS = (
     ),
     Part("layer.1.DenseReluDense", ("wi", "wi_0", "wi_1"), ("wo",)),
 )
-_ONE_QUERY = {
-    "q_proj": lambda attention: [attention.q_proj.out_features]
-}  # Qwen 3.5 has a gate beside each head
 _LLAMA_PARTS = (
     Part(
         "self_attn",
         ("q_proj", "k_proj", "v_proj"),
         ("o_proj",),
         ("num_heads", "num_kv_heads"),
-        fused=_ONE_QUERY,
+        fused={"q_proj": functions.llama_query_widths},
     ),
     Part("mlp", ("gate_proj", "up_proj"), ("down_proj",)),
 )
-# By the class of a text encoder's blocks.
+# The parts of a text encoder's blocks, by the class of the block.
 TEXT_BLOCKS = {
     "comfy.text_encoders.t5.T5Block": _T5_PARTS,
     "comfy.text_encoders.llama.TransformerBlock": _LLAMA_PARTS,  # also Qwen and Mistral

@@ -1,1 +1,1 @@
-"""ComfyUI's pool of ranks, and how models get there."""
+"""Holds ComfyUI's pool of ranks, and gets models onto them."""

@@ -1,87 +1,103 @@
-"""Sets a rank up as ComfyUI's `main.py` sets up its own process. The order of the imports is the point."""
+"""Sets a rank up as ComfyUI's `main.py` sets up its own process.
+
+The order of the imports matters: ComfyUI reads its flags as it is imported, and torch its
+environment. So this file imports nothing of either at its top.
+"""
 
 import inspect
 import os
 import pickle
 import sys
+from argparse import Namespace
 from typing import Any
 
 from ..install.paths import DEMO_MODELS
 
+_GIB = 2**30
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
 
 def set_up(device: str, settings: dict[str, Any]) -> None:
-    sys.path.insert(
-        0, settings["root"]
-    )  # by now the host's path starts with folders that hide its top-level modules
+    """Import ComfyUI with the host's flags, for this device. `pool.py` makes the settings."""
+    # By now the host's path starts with folders that hide ComfyUI's top-level modules.
+    sys.path.insert(0, settings["root"])
     from comfy.cli_args import args
 
     vars(args).update(pickle.loads(settings["args"]))
     args.cpu = device == "cpu"
     if "folders" in settings:
-        _use_own_folders(args, settings["root"], *settings["folders"])
+        _use_local_folders(args, settings["root"], *settings["folders"])
     args.fast_disk = True  # ranks share the file's pages, and keep no copies of their own
-    args.cuda_malloc = False
-    for name in (
-        "PYTORCH_CUDA_ALLOC_CONF",
-        "PYTORCH_ALLOC_CONF",
-    ):  # Ulysses is known to run out of memory under it
-        if "cudaMallocAsync" in os.environ.get(name, ""):
-            os.environ[name] = ",".join(
-                part for part in os.environ[name].split(",") if "cudaMallocAsync" not in part
-            )
+    _disable_async_allocator(args)
+    has_dynamic_vram = settings["dynamic_vram"] and not args.cpu and start_dynamic_vram(args)
 
-    dynamic = settings["dynamic_vram"] and not args.cpu and start_dynamic_vram(args)
-    from ....core.comm import cards
+    from ....core.comm import cards  # this is the first import of torch
 
     cards.set_up(device)
     if args.disable_pinned_memory:
         cards.forbid_pinning()
+
     from comfy import memory_management, model_patcher
 
-    if dynamic and give_dynamic_vram(args, cards.own_device(device).index):
+    if has_dynamic_vram and enable_dynamic_vram_on(args, cards.local_device(device).index):
         model_patcher.CoreModelPatcher = model_patcher.ModelPatcherDynamic
         memory_management.aimdo_enabled = True
+
     import comfy.sd  # noqa: F401  (slow, so better now than when the first job waits)
 
 
-def start_dynamic_vram(args: Any) -> bool:
-    """Before torch is imported. Older versions of ComfyUI and of its library have fewer settings."""
+def _disable_async_allocator(args: Namespace) -> None:
+    """Switch cudaMallocAsync off, since Ulysses is known to run out of memory under it."""
+    args.cuda_malloc = False
+    for name in _ALLOCATOR_VARIABLES:
+        value = os.environ.get(name, "")
+        if "cudaMallocAsync" in value:
+            others = [option for option in value.split(",") if "cudaMallocAsync" not in option]
+            os.environ[name] = ",".join(others)
+
+
+def start_dynamic_vram(args: Namespace) -> bool:
+    """Start the library of dynamic VRAM, and return whether that worked. It must precede torch.
+
+    Older versions of ComfyUI and of the library have fewer settings.
+    """
     from comfy_aimdo import control
 
-    wanted = {
-        "simple_vram_headroom": None
-        if args.reserve_vram is None
-        else int(args.reserve_vram * 2**30)
-    }
-    wanted |= (
-        {"nvml_pressure": not args.disable_nvml_pressure} if "disable_nvml_pressure" in args else {}
-    )
-    known = inspect.signature(control.init).parameters
-    return bool(control.init(**{name: value for name, value in wanted.items() if name in known}))
+    headroom = None if args.reserve_vram is None else int(args.reserve_vram * _GIB)
+    options = {"simple_vram_headroom": headroom}
+    if "disable_nvml_pressure" in args:
+        options["nvml_pressure"] = not args.disable_nvml_pressure
+    accepted = inspect.signature(control.init).parameters
+    options = {name: value for name, value in options.items() if name in accepted}
+    return bool(control.init(**options))
 
 
-def give_dynamic_vram(args: Any, card: int) -> bool:
+def enable_dynamic_vram_on(args: Namespace, card_index: int) -> bool:
+    """Put a card under dynamic VRAM, and return whether that worked."""
     from comfy_aimdo import control
 
-    headroom = int(getattr(args, "vram_headroom", 0) * 2**30)
+    headroom = int(getattr(args, "vram_headroom", 0) * _GIB)
     try:
-        ready = control.init_devices([(card, headroom) if headroom else card])
-    except TypeError:
-        ready = control.init_devices([card])
-    if ready:
+        is_ready = control.init_devices([(card_index, headroom) if headroom else card_index])
+    except TypeError:  # an older library takes no headroom
+        is_ready = control.init_devices([card_index])
+    if is_ready:
         control.set_log_warning()
-    return bool(ready)
+    return bool(is_ready)
 
 
-def _use_own_folders(args: Any, root: str, base: str, *configs: str) -> None:
-    """On another machine, where the host's paths mean nothing."""
-    vars(args).update(
-        {name: None for name in vars(args) if name.endswith("_directory")}, base_directory=base
-    )
+def _use_local_folders(args: Namespace, root: str, base_directory: str, *configs: str) -> None:
+    """Find models in this machine's folders. On another machine, the host's paths mean nothing."""
+    for name in list(vars(args)):
+        if name.endswith("_directory"):
+            setattr(args, name, None)
+    args.base_directory = base_directory
+
     import folder_paths
     from utils.extra_config import load_extra_path_config
 
-    for config in filter(os.path.isfile, (os.path.join(root, "extra_model_paths.yaml"), *configs)):
-        load_extra_path_config(config)
+    for config in (os.path.join(root, "extra_model_paths.yaml"), *configs):
+        if os.path.isfile(config):
+            load_extra_path_config(config)
     for kind, folder in DEMO_MODELS.items():
         folder_paths.add_model_folder_path(kind, folder)

@@ -1,6 +1,8 @@
-"""What the devices can do. They are measured once, and the result is stored, so that plans stay the same."""
+"""Tells what the devices can do.
 
-import json
+Their speeds are measured once and stored in `devices.json`, so that plans stay the same.
+"""
+
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,151 +14,165 @@ import folder_paths
 import torch
 from comfy import model_management
 
-from ....core.base import drafts
+from ....core.base.json_store import JsonStore
 from ....core.comm import cards
 from ....core.comm.devices import machine_of
 from ....core.comm.hardware import Card, Link, Machine, Rates
 from ....core.workers import survey
 from ....core.workers.rank import Rank
-from . import room
+from . import memory_accounting
 from .pool import POOL, poll
 
-_MAX_BYTES = 1 << 22
-_HALVES = torch.bfloat16, torch.float16
-_known: dict[str, Any] = {}  # stands in for the file where that can't be written
-
-
-def _file() -> Path:
-    return Path(folder_paths.get_user_directory(), "blockstride", "devices.json")
-
-
-def proofs_file() -> Path:
-    return _file().with_name("proofs.json")
-
-
-def _dtypes(device: torch.device) -> list[torch.dtype]:
-    asks = model_management.should_use_bf16, model_management.should_use_fp16
-    return [dtype for dtype, has in zip(_HALVES, asks, strict=True) if has(device)]
-
-
-def _describe(rank: Rank | None, device: str) -> dict[str, Any]:
-    own = cards.own_device(device)
-    facts: dict[str, Any] = {"dtypes": _dtypes(own)} if rank else {}
-    if own.type == "cpu":
-        return facts | {
-            "name": f"cpu with {torch.get_num_threads()} threads",
-            "memory": model_management.get_total_memory(own),
-        }
-    return facts | {"name": cards.identity(own), "memory": cards.memory(device)}
-
-
-def _fact(device: str, name: str) -> Any:
-    if not machine_of(device):
-        return _describe(None, device)[name]
-    (worker,) = POOL.start([device], poll)
-    assert worker.seat
-    if not worker.seat.facts:
-        (worker.seat.facts,) = POOL.call({worker: (_describe, device)}, poll)
-    return worker.seat.facts[name]
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+_DAMAGED_ENTRY_ERRORS = (TypeError, KeyError, ValueError, OverflowError)
 
 
 def memory(device: str) -> float:
-    """Of any machine's."""
-    return float(_fact(device, "memory"))
+    """Return the total bytes of a device, which may be another machine's."""
+    return float(_device_fact(device, "memory"))
+
+
+def usable_memory(devices: Sequence[str]) -> list[float]:
+    """Return the bytes that a rank may use on each of these devices."""
+    return cards.usable_memory_per_rank(devices, memory)
 
 
 def available_memory(device: str) -> float:
     """Return the bytes of a card that are free, or that ComfyUI can free."""
-    own = torch.device(device)
+    card = torch.device(device)
     free = cards.free_memory(device)
-    return free + max(torch.get_device_module(own).memory_reserved(own), room.loaded_on(own))
-
-
-def rooms(devices: Sequence[str]) -> list[float]:
-    return cards.rooms(devices, memory)
-
-
-def _name(device: str) -> str:
-    return f"{machine_of(device)} {_fact(device, 'name')}".strip()
-
-
-def _stored() -> dict[str, Any]:
-    drafts.remove_abandoned(_file())
-    with suppress(OSError, ValueError, RecursionError), _file().open("rb") as file:
-        if isinstance(found := json.loads(file.read(_MAX_BYTES)), dict):
-            return found
-    return {}
-
-
-def _read(devices: Sequence[str], entry: Any) -> Machine | None:
-    with suppress(TypeError, KeyError, ValueError, OverflowError):
-        figures = [
-            [float(card[name]) for name in ("alone", "together", "upload")]
-            for card in entry["cards"]
-        ]
-        links = [
-            [float(link[name]) for name in ("bandwidth", "latency")] for link in entry["links"]
-        ]
-        if len(links) == len(devices) - 1 and all(
-            0 < x < math.inf for row in figures + links for x in row
-        ):
-            found = (
-                Card(device, memory(device), *row)
-                for device, row in zip(devices, figures, strict=True)
-            )
-            return Machine(tuple(found), tuple(Link(*row) for row in links))
-    return None
-
-
-def _key(devices: Sequence[str], dtype: torch.dtype) -> str:
-    return f"{', '.join(map(_name, devices))} in {dtype}"
-
-
-def _entry(key: str) -> Any:
-    return _known.get(key) or _stored().get(key)
-
-
-def _store(key: str, entry: Any) -> None:
-    try:
-        drafts.replace_text(_file(), json.dumps(_stored() | {key: entry}, indent=1))
-        _known.pop(key, None)
-    except OSError:
-        _known[key] = entry
-
-
-def measured(devices: Sequence[str], dtype: torch.dtype) -> Machine:
-    """A damaged entry is measured again."""
-    if not (machine := _read(devices, _entry(key := _key(devices, dtype)))):
-        machine = survey.machine(POOL, poll, devices, dtype, memory)
-        _store(
-            key,
-            {"cards": list(map(asdict, machine.cards)), "links": list(map(asdict, machine.links))},
-        )
-    return machine
-
-
-def rates(devices: Sequence[str], dtype: torch.dtype, sample: survey.Sample) -> tuple[Rates, ...]:
-    """They are kept with the entry of `measured`."""
-    entry = _entry(key := _key(devices, dtype)) or {}
-    known = entry["models"] if isinstance(entry.get("models"), dict) else {}
-    with suppress(TypeError, KeyError, ValueError, OverflowError):
-        found = tuple(
-            Rates(*(float(one[name]) for name in Rates._fields)) for one in known[sample.name]
-        )
-        if len(found) == len(devices) and all(
-            min(one[:2]) > 0 <= one.ring and sum(one) < math.inf for one in found
-        ):
-            return found
-    found = survey.rates_on(POOL, poll, devices, dtype, sample)
-    _store(key, entry | {"models": known | {sample.name: [one._asdict() for one in found]}})
-    return found
+    reserved = torch.get_device_module(card).memory_reserved(card)
+    return float(free + max(reserved, memory_accounting.loaded_on(card)))
 
 
 def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
-    if dtype not in _HALVES:
+    """Return whether ComfyUI would compute in this dtype on a device of any machine."""
+    if dtype not in _HALF_DTYPES:
         return True
     if not isinstance(device, str):
-        return dtype in _dtypes(device)
-    return dtype in (
-        _fact(device, "dtypes") if machine_of(device) else _dtypes(torch.device(device))
+        return dtype in _half_dtypes_of(device)
+    if machine_of(device):
+        return dtype in _device_fact(device, "dtypes")
+    return dtype in _half_dtypes_of(torch.device(device))
+
+
+def _half_dtypes_of(device: torch.device) -> list[torch.dtype]:
+    dtypes = []
+    if model_management.should_use_bf16(device):
+        dtypes.append(torch.bfloat16)
+    if model_management.should_use_fp16(device):
+        dtypes.append(torch.float16)
+    return dtypes
+
+
+def _device_fact(device: str, name: str) -> Any:
+    """Return a device's `name` or `memory`, or the `dtypes` of another machine's.
+
+    Another machine's device is asked once, by a rank that starts on it.
+    """
+    if not machine_of(device):
+        return _describe_device(device)[name]
+    (worker,) = POOL.start([device], poll)
+    assert worker.remote_device
+    if not worker.remote_device.facts:
+        (worker.remote_device.facts,) = POOL.call({worker: (_describe_remote_device, device)}, poll)
+    return worker.remote_device.facts[name]
+
+
+def _describe_device(device: str) -> dict[str, Any]:
+    local_device = cards.local_device(device)
+    if local_device.type == "cpu":
+        return {
+            "name": f"cpu with {torch.get_num_threads()} threads",
+            "memory": model_management.get_total_memory(local_device),
+        }
+    return {"name": cards.identity(local_device), "memory": cards.memory(device)}
+
+
+def _describe_remote_device(rank: Rank, device: str) -> dict[str, Any]:
+    """Return all facts of a device. This is a job for the rank on it."""
+    return {"dtypes": _half_dtypes_of(cards.local_device(device)), **_describe_device(device)}
+
+
+def proofs_file() -> Path:
+    """Return the file that keeps the results of validating splits."""
+    return _user_folder() / "proofs.json"
+
+
+def _user_folder() -> Path:
+    return Path(folder_paths.get_user_directory(), "blockstride")
+
+
+def _measurements() -> JsonStore:
+    return JsonStore(_user_folder() / "devices.json", indent=1)
+
+
+def _entry_key(devices: Sequence[str], dtype: torch.dtype) -> str:
+    names = [f"{machine_of(device)} {_device_fact(device, 'name')}".strip() for device in devices]
+    return f"{', '.join(names)} in {dtype}"
+
+
+def measured(devices: Sequence[str], dtype: torch.dtype) -> Machine:
+    """Return the speeds of these devices and their links, measuring them if none are stored."""
+    key = _entry_key(devices, dtype)
+    with suppress(*_DAMAGED_ENTRY_ERRORS):
+        return _parse_machine(devices, _measurements().read()[key])
+
+    machine = survey.measure_machine(POOL, poll, devices, dtype, memory)
+    entry = {
+        "cards": [asdict(card) for card in machine.cards],
+        "links": [asdict(link) for link in machine.links],
+    }
+    _measurements().update({key: entry})
+    return machine
+
+
+def _parse_machine(devices: Sequence[str], entry: Any) -> Machine:
+    """Return the machine of a stored entry, or raise one of `_DAMAGED_ENTRY_ERRORS`."""
+    card_figures = [
+        _positive_figures(card, "alone", "together", "upload") for card in entry["cards"]
+    ]
+    link_figures = [_positive_figures(link, "bandwidth", "latency") for link in entry["links"]]
+    if len(link_figures) != len(devices) - 1:
+        raise ValueError("the entry is for another number of devices")
+
+    stored_cards = tuple(
+        Card(device, memory(device), *figures)
+        for device, figures in zip(devices, card_figures, strict=True)
     )
+    return Machine(stored_cards, tuple(Link(*figures) for figures in link_figures))
+
+
+def _positive_figures(stored: Any, *names: str) -> list[float]:
+    figures = [float(stored[name]) for name in names]
+    if not all(0 < figure < math.inf for figure in figures):
+        raise ValueError("a figure is not positive and finite")
+    return figures
+
+
+def rates(devices: Sequence[str], dtype: torch.dtype, sample: survey.Sample) -> tuple[Rates, ...]:
+    """Return how fast a model's own kernels are on each device, measuring that if need be.
+
+    The rates are stored inside the entry that `measured` has made.
+    """
+    key = _entry_key(devices, dtype)
+    entry = _measurements().read().get(key) or {}
+    by_sample = entry["models"] if isinstance(entry.get("models"), dict) else {}
+    with suppress(*_DAMAGED_ENTRY_ERRORS):
+        stored = tuple(_parse_rates(figures) for figures in by_sample[sample.name])
+        if len(stored) == len(devices):
+            return stored
+
+    all_rates = survey.measure_rates(POOL, poll, devices, dtype, sample)
+    by_sample = by_sample | {sample.name: [card_rates._asdict() for card_rates in all_rates]}
+    _measurements().update({key: entry | {"models": by_sample}})
+    return all_rates
+
+
+def _parse_rates(stored: Any) -> Rates:
+    """Return one card's stored rates, or raise one of `_DAMAGED_ENTRY_ERRORS`."""
+    parsed = Rates(*(float(stored[name]) for name in Rates._fields))
+    has_valid_signs = parsed.linear > 0 and parsed.attention > 0 and parsed.ring >= 0
+    if not (has_valid_signs and sum(parsed) < math.inf):
+        raise ValueError("a rate is out of range")
+    return parsed

@@ -1,161 +1,158 @@
-"""Jobs that keep models on a rank. The rank's own copy of ComfyUI manages their memory."""
+"""Holds the jobs that keep models on a rank. The rank's own ComfyUI manages their memory.
+
+Each model is known by a `key`, which the host's `Resident` has chosen.
+"""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, partialmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from comfy import memory_management, model_management, model_patcher, model_prefetch
-from comfy.cli_args import args
+from comfy.hooks import HookGroup
 from comfy.model_patcher import ModelPatcher
 from comfy_aimdo import model_vbar
 from torch import Tensor, nn
 
 from ....core.base.torch_switches import set_switches
-from ....core.models.block_hooks import wrapped
-from ....core.parallel.tensor import Exchanges
-from ....core.parallel.weight_shares import Share, keep_only
-from ....core.patches.state import GONE, Attributes, Contents
-from ....core.patches.weights import Place
+from ....core.parallel.tensor import TensorParallelHooks
+from ....core.parallel.weight_shares import WeightShare, keep_only_share
+from ....core.patches.contents import GONE, Contents
+from ....core.patches.views import ModuleAttributes
+from ....core.patches.weights import WeightKey
 from ....core.workers.rank import Rank
-from ..models.cut_weights import cut_weights, own_patches
-from ..models.patches import network
-from . import model_files, room
-from .fingerprint import Fingerprint, outline
-
-_FIRST_DEVICES = "unet_inital_load_device", "unet_offload_device", "text_encoder_initial_device"
+from ..models.cut_weights import cut_weights, patches_for_share
+from ..models.patches import network_of
+from . import memory_accounting, model_files
+from .fingerprint import Fingerprint, take_fingerprint
+from .mapped_loading import DeferredCasts, loading_into_ram
 
 
 class Hook(NamedTuple):
-    """As much of a hook LoRA as a patcher reads. `hook_ref` is its place in the patcher's `hook_patches`."""
+    """As much of a hook LoRA as a patcher reads."""
 
     hook_ref: int
+    """Its index in the patcher's `hook_patches`."""
     strength: float
 
 
 class Hooks(NamedTuple):
+    """Stands for ComfyUI's `HookGroup` on a rank."""
+
     hooks: tuple[Hook, ...]
 
     @staticmethod
-    def of(patcher: ModelPatcher, group: Any) -> "Hooks | None":
-        refs, active = list(patcher.hook_patches), getattr(group, "hooks", ())
-        found = tuple(
+    def of(patcher: ModelPatcher, group: HookGroup | None) -> "Hooks | None":
+        """Return the hooks of a group that patch this model's weights, or None if none does."""
+        refs = list(patcher.hook_patches)
+        hooks = tuple(
             Hook(refs.index(hook.hook_ref), hook.strength)
-            for hook in active
+            for hook in getattr(group, "hooks", ())
             if hook.hook_ref in refs
         )
-        return Hooks(found) if found else None
+        return Hooks(hooks) if hooks else None
+
+
+class LoadRequest(NamedTuple):
+    """The arguments of a call of `load_models_gpu`."""
+
+    patchers: list[ModelPatcher]
+    options: dict[str, float]
 
 
 @dataclass
-class Model:
+class RankModel:
+    """A model as a rank keeps it."""
+
     original: ModelPatcher
+    """The patcher without any patches."""
     patcher: ModelPatcher
-    share: Share | None
-    exchanges: Exchanges | None
+    """Its clone with the host's current patches."""
+    share: WeightShare | None
+    exchanges: TensorParallelHooks | None
     modules: dict[str, nn.Module]
-    """By path, whatever a patch or a share has since done to the tree."""
-    outline: Fingerprint | None
-    """Of its file, before it was cut."""
-    own_attributes: list[tuple[Attributes, Contents]] = field(default_factory=list)
-    """What `set_attributes` has replaced."""
-    loaded: tuple[list[ModelPatcher], dict[str, float]] | None = None
-    """While it is in use, what it was loaded with."""
+    """The modules by their path, whatever a patch or a share has since done to the tree."""
+    fingerprint: Fingerprint | None
+    """The fingerprint of its file, from before it was cut."""
+    replaced_attributes: list[tuple[ModuleAttributes, Contents]] = field(default_factory=list)
+    """The values that `set_attributes` has replaced."""
+    load_request: LoadRequest | None = None
+    """How it was loaded, for as long as it is in use."""
 
 
 class Source(NamedTuple):
     """How a rank loads a model from its file."""
 
-    recipe: tuple[Any, ...]
+    recipe: model_files.Recipe
     dtype_flag: str | None
-    """ComfyUI's flag for the host's dtype, which need not be the one that this card would choose."""
-    dynamic: bool
+    """ComfyUI's flag for the host's dtype, which this card might not choose by itself."""
+    is_dynamic: bool
+    """Whether the host's model is under dynamic VRAM."""
 
 
 def read(
-    rank: Rank, key: int, share: Share | None, source: Source, edited: Mapping[Place, Tensor]
+    rank: Rank,
+    key: int,
+    share: WeightShare | None,
+    source: Source,
+    edited: Mapping[WeightKey, Tensor],
 ) -> None:
-    """Load a model, with the `edited` weights in place of its file's. It keeps nothing if the file no longer loads.
+    """Load a model from its file, with the `edited` weights in place of the file's.
 
-    The model stays in RAM, since ComfyUI has not yet made room on the card.
+    The model stays in RAM, since ComfyUI has not yet freed memory on the card. If the file no
+    longer loads, the rank keeps nothing.
     """
     drop(rank, key)
-    loader, arguments, *place = model_files.found_here(source.recipe)
-    casts: dict[nn.Module, dict[str, torch.dtype]] = {}
+    loader, arguments, *output_index = model_files.to_local(source.recipe)
+    options = {}
+    if memory_management.aimdo_enabled and not source.is_dynamic:
+        options["disable_dynamic"] = True
+    casts: DeferredCasts = {}
     try:
-        with _loading_into_ram(source.dtype_flag, casts if share else None):
-            options = (
-                {"disable_dynamic": True}
-                if memory_management.aimdo_enabled and not source.dynamic
-                else {}
-            )
-            loaded = loader(*arguments, **options)
+        with loading_into_ram(source.dtype_flag, casts if share else None):
+            output = loader(*arguments, **options)
     except Exception as error:
         logging.warning(
             "It can't load the model's file (%s), so ComfyUI will send the model.", error
         )
         return
-    patcher = loaded[place[0]] if place else loaded
+
+    patcher = output[output_index[0]] if output_index else output
+    network = network_of(patcher).module
     for (path, kind, name), weight in edited.items():
-        module = network(patcher)[0].get_submodule(path)
+        module = network.get_submodule(path)
         vars(module)[kind][name] = weight
         casts.get(module, {}).pop(name, None)
-    _keep(rank, key, patcher, share, None if edited else outline(network(patcher)[0], casts))
-    for module in patcher.model.modules():
+    fingerprint = None if edited else take_fingerprint(network, casts)
+    _keep(rank, key, patcher, share, fingerprint)
+    _apply_casts(patcher.model, casts)
+
+
+def _apply_casts(model: nn.Module, casts: DeferredCasts) -> None:
+    """Cast what is left of the weights after the model was cut."""
+    for module in model.modules():
         for name, dtype in casts.get(module, {}).items():
-            if (weight := getattr(module, name)) is not None:
+            weight = getattr(module, name)
+            if weight is not None:
                 weight.data = weight.data.to(dtype)
 
 
-@contextmanager
-def _loading_into_ram(dtype_flag: str | None, casts: Any) -> Iterator[None]:
-    """A rank has one thread, so all this may change for the length of a load."""
-    layer: Any = nn.Module
-    with ExitStack() as stack:
-        stack.callback(vars(args).update, dict(vars(args)))
-        stack.callback(setattr, layer, "_load_from_state_dict", layer._load_from_state_dict)
-        vars(args).update({dtype_flag: True} if dtype_flag else {})
-        layer._load_from_state_dict = partialmethod(
-            _keep_mapped, layer._load_from_state_dict, casts
-        )
-        for name in _FIRST_DEVICES:
-            stack.enter_context(
-                wrapped(model_management, lambda *_, **__: torch.device("cpu"), name)
-            )
-        yield
-
-
-def _keep_mapped(
-    module: Any, stock: Any, casts: Any, weights: Any, prefix: str, metadata: Any, *rest: Any
-) -> Any:
-    """Without dynamic VRAM a layer copies its weights from the file. If no dtype changes, it may share the pages.
-
-    With `casts`, it does so anyway, and the change is noted there: only the rank's share will need it.
-    """
-    own = {
-        name: (old, weights.get(prefix + name))
-        for name, old in module._parameters.items()
-        if old is not None
-    }
-    plain = all(type(new) is torch.Tensor and new.device == old.device for old, new in own.values())
-    if own and plain and not module._buffers and not metadata.get("assign_to_params_buffers"):
-        changed = {name: old.dtype for name, (old, new) in own.items() if old.dtype != new.dtype}
-        if changed and casts is not None:
-            casts[module] = changed
-        metadata = {**metadata, "assign_to_params_buffers": casts is not None or not changed}
-    return stock(module, weights, prefix, metadata, *rest)
-
-
 def adopt(
-    rank: Rank, key: int, share: Share | None, model: Any, kind: Any, settings: dict[str, Any]
+    rank: Rank,
+    key: int,
+    share: WeightShare | None,
+    model: Any,
+    patcher_class: type[ModelPatcher] | None,
+    settings: dict[str, Any],
 ) -> None:
-    """Keeps a model that was sent whole. `kind` is its patcher's class, or None for ComfyUI's choice."""
+    """Keep a model that was sent whole. Without a `patcher_class`, ComfyUI chooses one."""
     drop(rank, key)
-    model.device = cpu = torch.device("cpu")
-    patcher = (kind or model_patcher.CoreModelPatcher)(model, rank.device, cpu)
+    cpu = torch.device("cpu")
+    model.device = cpu
+    patcher_class = patcher_class or model_patcher.CoreModelPatcher
+    patcher = patcher_class(model, rank.device, cpu)
     vars(patcher).update(settings)
     _keep(rank, key, patcher, share)
 
@@ -164,102 +161,119 @@ def _keep(
     rank: Rank,
     key: int,
     patcher: ModelPatcher,
-    share: Share | None,
-    found: Fingerprint | None = None,
+    share: WeightShare | None,
+    fingerprint: Fingerprint | None = None,
 ) -> None:
+    """Cut a model down to the rank's share, if it has one, and keep it under the key."""
     modules = dict(patcher.model.named_modules())
+    exchanges = None
     if share:
-        model_management.unload_model_and_clones(
-            patcher
-        )  # on a CPU, a text encoder counts as loaded at once
-        keep_only(network(patcher)[0], share, cut_weights)
+        # On a CPU, a text encoder counts as loaded at once.
+        model_management.unload_model_and_clones(patcher)
+        network = network_of(patcher).module
+        keep_only_share(network, share, cut_weights)
         patcher.size = 0  # it is counted again when asked for
-    exchanges = Exchanges(network(patcher)[0], share.slices) if share else None
-    rank.kept[key] = Model(patcher, patcher, share, exchanges, modules, found)
-    rank.usage = partial(_usage, rank)
+        exchanges = TensorParallelHooks(network, share.slices)
+    rank.kept[key] = RankModel(patcher, patcher, share, exchanges, modules, fingerprint)
+    rank.usage = partial(_memory_usage, rank)
 
 
-def outline_of(rank: Rank, key: int) -> Fingerprint | None:
-    """Return that of the model which the rank has read, or None if it could not."""
-    return rank.kept[key].outline if key in rank.kept else None
+def get_fingerprint(rank: Rank, key: int) -> Fingerprint | None:
+    """Return the fingerprint of the model that the rank has read, or None if it could not."""
+    return rank.kept[key].fingerprint if key in rank.kept else None
+
+
+def get_part(rank: Rank, key: int, path: str | None) -> Any:
+    """Return a model's submodule, or its patcher if the path is None."""
+    model: RankModel = rank.kept[key]
+    return model.patcher if path is None else model.modules[path]
 
 
 def set_attributes(rank: Rank, key: int, changes: Mapping[str, Contents]) -> None:
-    """Make the modules differ from those that the rank was given by these changes, and by no earlier ones."""
-    model: Model = rank.kept[key]
-    model.patcher.unpatch_model(
-        unpatch_weights=False
-    )  # its object patches go on top again when it is next loaded
-    while model.own_attributes:
-        view, own = model.own_attributes.pop()
-        view.write(own)
+    """Undo all earlier changes to the modules' attributes, and make these."""
+    model: RankModel = rank.kept[key]
+    # Its object patches go on top again when it is next loaded.
+    model.patcher.unpatch_model(unpatch_weights=False)
+    while model.replaced_attributes:
+        view, originals = model.replaced_attributes.pop()
+        view.write(originals)
     for path, change in changes.items():
-        view = Attributes(model.modules[path])
-        model.own_attributes.append(
-            (view, {name: vars(view.module).get(name, GONE) for name in change})
-        )
+        module = model.modules[path]
+        view = ModuleAttributes(module)
+        originals = {name: vars(module).get(name, GONE) for name in change}
+        model.replaced_attributes.append((view, originals))
         view.write(change)
 
 
-def part(rank: Rank, key: int, path: str | None) -> Any:
-    """A submodule of a model, or for None its patcher."""
-    return rank.kept[key].patcher if path is None else rank.kept[key].modules[path]
-
-
-def patch(rank: Rank, key: int, changes: dict[str, Any], may_cast: bool) -> None:
-    """`changes` are attributes of the host's patcher."""
-    model = rank.kept[key]
+def set_patches(rank: Rank, key: int, attributes: dict[str, Any], may_cast: bool) -> None:
+    """Give a model a new patcher, with these attributes of the host's."""
+    model: RankModel = rank.kept[key]
     model.patcher.eject_model()
-    model.patcher = patcher = model.original.clone()
-    vars(patcher).update(changes)
+    patcher = model.original.clone()
+    model.patcher = patcher
+    vars(patcher).update(attributes)
     if model.share:
-        own = partial(own_patches, share=model.share, prefix=network(patcher)[1])
-        patcher.patches = own(patcher.patches)
-        patcher.hook_patches = {hook: own(some) for hook, some in patcher.hook_patches.items()}
-    # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself is told to.
-    patcher.force_cast_weights |= may_cast and patcher.model.manual_cast_dtype is None
+        prefix = network_of(patcher).prefix
+        patcher.patches = patches_for_share(patcher.patches, model.share, prefix)
+        patcher.hook_patches = {
+            hook: patches_for_share(patches, model.share, prefix)
+            for hook, patches in patcher.hook_patches.items()
+        }
+    # Forcing a cast switches quantised kernels off, so only a card that would not cast by itself
+    # is told to.
+    if may_cast and patcher.model.manual_cast_dtype is None:
+        patcher.force_cast_weights = True
 
 
 def load(
     rank: Rank,
     keys: Sequence[int],
-    wanted: dict[str, float],
-    pinners: int,
-    others: float,
-    switches: dict[str, Any],
+    options: dict[str, float],
+    pinning_processes: int,
+    held_by_others: float,
+    torch_switches: dict[str, Any],
 ) -> float:
-    """Puts models on the device, with what is `wanted` of `load_models_gpu`, and returns what is then free.
+    """Put models on the device, with these options of `load_models_gpu`. Return the free bytes.
 
-    So many processes share the machine's budget of pinned memory, and `others` hold so many bytes of the card.
+    The `pinning_processes` share the machine's budget of pinned memory. Other processes hold
+    `held_by_others` bytes of the card.
     """
-    room.pin_at_most(room.PINNED_BUDGET / pinners - rank.pinned)
-    room.count_others(lambda device: others)
-    set_switches(switches)
+    pinned_share = memory_accounting.PINNED_BUDGET / pinning_processes
+    memory_accounting.limit_pinned_memory(pinned_share - rank.pinned)
+    memory_accounting.count_other_processes(lambda device: held_by_others)
+    set_switches(torch_switches)
+
     patchers = [rank.kept[key].patcher for key in keys]
-    rank.kept[keys[0]].loaded = patchers, wanted
-    _in_use(patchers, True)
-    model_management.load_models_gpu(patchers, **wanted)
+    rank.kept[keys[0]].load_request = LoadRequest(patchers, options)
+    _mark_in_use(patchers, True)
+    model_management.load_models_gpu(patchers, **options)
     return float(patchers[0].get_free_memory(rank.device))
 
 
-def _in_use(patchers: Sequence[ModelPatcher], now: bool) -> None:
-    """Otherwise dynamic VRAM takes a running model's pinned weights to pin its next."""
+def _mark_in_use(patchers: Sequence[ModelPatcher], is_in_use: bool) -> None:
+    """Mark running models, or dynamic VRAM would unpin some of their weights to pin the next."""
     for patcher in patchers:
         if hasattr(patcher, "set_in_use_by_current_prompt"):
-            patcher.set_in_use_by_current_prompt(now)
+            patcher.set_in_use_by_current_prompt(is_in_use)
 
 
-def ready(model: Model, hooks: Hooks | None = None) -> None:
-    """Loads it again if its room was needed in the middle of a run, since an unloaded model has lost its LoRAs."""
-    (patchers, wanted), loaded = model.loaded or ([], {}), model_management.loaded_models()
-    if any(patcher not in loaded for patcher in patchers):
-        model_management.load_models_gpu(patchers, **wanted)
+def ensure_loaded(model: RankModel, hooks: Hooks | None = None) -> None:
+    """Make a model ready for a call under these hook LoRAs.
+
+    If its memory was needed in the middle of a run, it is loaded again: an unloaded model has lost
+    its LoRAs.
+    """
+    request = model.load_request
+    if request is not None:
+        loaded = model_management.loaded_models()
+        if any(patcher not in loaded for patcher in request.patchers):
+            model_management.load_models_gpu(request.patchers, **request.options)
     if hooks != model.patcher.current_hooks:
         model.patcher.patch_hooks(hooks)
 
 
 def unload(rank: Rank, key: int, size: float | None) -> None:
-    """Moves `size` bytes of a model off the device, or all of it."""
+    """Move `size` bytes of a model off the device, or all of it."""
     patcher = rank.kept[key].patcher
     if size is None:
         model_management.unload_model_and_clones(patcher)
@@ -275,16 +289,22 @@ def unload_all(rank: Rank) -> None:
 
 
 def drop(rank: Rank, key: int) -> None:
+    """Forget a model, if the rank has it."""
     if key in rank.kept:
         unload(rank, key, None)
         rank.free(key)
 
 
-def tidy(rank: Rank, key: int) -> None:
-    """What ComfyUI does after each node. The allocator's spare blocks go too, since the host can't reclaim them."""
-    if model := rank.kept.get(key):
-        _in_use(model.loaded[0] if model.loaded else (), False)
-        model.loaded = None
+def clean_up(rank: Rank, key: int) -> None:
+    """Do what ComfyUI does after each node.
+
+    The allocator's spare blocks go too, since the host can't reclaim them.
+    """
+    model: RankModel | None = rank.kept.get(key)
+    if model is not None:
+        if model.load_request is not None:
+            _mark_in_use(model.load_request.patchers, False)
+        model.load_request = None
         model.patcher.clean_hooks()
     if memory_management.aimdo_enabled:
         model_management.reset_cast_buffers()
@@ -293,9 +313,13 @@ def tidy(rank: Rank, key: int) -> None:
     model_management.soft_empty_cache()
 
 
-def _usage(rank: Rank) -> dict[Any, int]:
-    """Under dynamic VRAM it grows while the model runs."""
-    sizes: dict[Any, int] = {
-        key: one.patcher.loaded_size() for key, one in rank.kept.items() if isinstance(key, int)
+def _memory_usage(rank: Rank) -> dict[int | str, int]:
+    """Return each model's bytes on the device, and the rank's pinned RAM.
+
+    Under dynamic VRAM, a model's bytes grow while it runs.
+    """
+    usage: dict[int | str, int] = {
+        key: model.patcher.loaded_size() for key, model in rank.kept.items() if isinstance(key, int)
     }
-    return sizes | {room.PINNED: model_management.TOTAL_PINNED_MEMORY + rank.pinned}
+    usage[memory_accounting.PINNED] = model_management.TOTAL_PINNED_MEMORY + rank.pinned
+    return usage

@@ -1,75 +1,97 @@
-"""The one pool that all nodes share."""
+"""Holds the one pool of ranks that all nodes share."""
 
 import logging
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from comfy import memory_management, model_management
 from comfy.cli_args import args
 
-from ....core.comm.layout import Layout, ParallelConfig
+from ....core.base.notices import Notice
+from ....core.comm.layout import Layout
+from ....core.comm.parallel_config import ParallelConfig
 from ....core.workers import settings
 from ....core.workers.pool import Pool
-from ....core.workers.remote_ranks import Lobby
+from ....core.workers.remote_ranks import RemoteRankServer
 from ..install import hidden_cards, paths
 from ..report import OWN_PROCESS
-from . import boot, room
+from . import boot, memory_accounting
 from .idle import IdleRanks
 
 _ROOT = Path(model_management.__file__).parents[1]
+"""ComfyUI's folder."""
 _IDLE_RANKS = IdleRanks()
 
 
-def _set_up() -> tuple[str, dict[str, Any]]:
-    """Return what a new rank sets itself up with."""
+def _rank_set_up() -> tuple[str, dict[str, Any]]:
+    """Return the name of the module that sets a new rank up, and the settings for it."""
     _IDLE_RANKS.watch(POOL)
-    return boot.__name__, {
+    boot_settings = {
         "root": str(_ROOT),
         "args": pickle.dumps(vars(args)),  # its enums can't be read before the rank has a path
         "dynamic_vram": memory_management.aimdo_enabled,
     }
+    return boot.__name__, boot_settings
 
 
-POOL = Pool(_set_up, room.make_room)
+POOL = Pool(_rank_set_up, memory_accounting.free_memory_for_ranks)
 poll = model_management.throw_exception_if_processing_interrupted
+"""Raises if the user has cancelled. The pool calls it while it waits."""
 
 
 def open_lobby() -> None:
-    """If the operator has asked for remote ranks. A mistake there must not take the nodes away."""
+    """Let other machines join, if the operator has asked for that.
+
+    A mistake in those settings is only logged, since it must not take the nodes away.
+    """
     try:
-        if address := settings.listen():
-            POOL.lobby = Lobby(address, settings.secret(), paths.versions(_ROOT))
+        address = settings.listen()
+        if address:
+            POOL.remote_server = RemoteRankServer(address, settings.secret(), paths.versions(_ROOT))
             logging.info("Blockstride: other machines may join at %s.", address)
     except (ValueError, OSError) as error:
         logging.error("Blockstride: no other machine can join. %s", error)
 
 
 def gpus() -> Sequence[str]:
-    return [
-        str(device)
-        for device in model_management.get_all_torch_devices()
-        if device.type in ("cuda", "xpu")
-    ]
+    """Return the cards of this machine that ComfyUI sees."""
+    devices = model_management.get_all_torch_devices()
+    return [str(device) for device in devices if device.type in ("cuda", "xpu")]
 
 
-def remote() -> Sequence[str]:
-    return sorted(seat.device for seat in list(POOL.lobby.seats)) if POOL.lobby else []
+def remote_devices() -> Sequence[str]:
+    """Return the devices with which other machines have joined."""
+    if not POOL.remote_server:
+        return []
+    joined = list(POOL.remote_server.joined_devices)  # a copy, since another thread changes them
+    return sorted(entry.device for entry in joined)
 
 
-def fit(config: ParallelConfig) -> tuple[Layout, list[str]]:
-    """Return the layout that this machine can give, with a notice for each thing that it lacks."""
-    cards = gpus()
-    layout, notices = config.fit(cards, remote(), settings.max_ranks(), OWN_PROCESS)
-    if (
-        len(layout.devices) < max(len(config.devices or ()), config.size()) > 1
-    ):  # else cards are hidden on purpose
-        notices += hidden_cards.advice(_ROOT, len(cards))
-    return layout, notices
+class FitResult(NamedTuple):
+    """The layout that this machine can give, with a notice for each thing that it lacks."""
+
+    layout: Layout
+    notices: list[Notice]
+
+
+def fit(config: ParallelConfig) -> FitResult:
+    """Return as much of a config as the devices that are present allow."""
+    visible = gpus()
+    layout, config_notices = config.fit(
+        visible, remote_devices(), settings.max_ranks(), OWN_PROCESS
+    )
+    notices: list[Notice] = list(config_notices)
+    requested = max(len(config.devices or ()), config.size())
+    # If the config asks for no more than there is, any hidden cards are hidden on purpose.
+    if requested > 1 and len(layout.devices) < requested:
+        notices += hidden_cards.advice(_ROOT, len(visible))
+    return FitResult(layout, notices)
 
 
 def start_early(config: ParallelConfig) -> None:
-    """Lets the ranks import torch while the rest of the workflow loads and encodes."""
-    if len(devices := fit(config)[0].devices) > 1:
+    """Let the ranks import torch while the rest of the workflow loads and encodes."""
+    devices = fit(config).layout.devices
+    if len(devices) > 1:
         POOL.start(devices)

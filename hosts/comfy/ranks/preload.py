@@ -12,13 +12,15 @@ from .send_model import Resident
 
 
 def read_early(patcher: ModelPatcher, layout: Layout) -> None:
-    """Only where each rank will hold the whole model: a share is not known until the latent's size is."""
+    """Have the ranks read a model now, if each will hold all of it.
+
+    A share of a model is not known until the latent's size is.
+    """
     devices = layout.devices
     if len(devices) < 2 or layout.size("pipeline", "tensor") > 1:
         return
-    if (
-        layout.size() == 1 and patcher.model_size() > min(machine.rooms(devices)) / 2
-    ):  # the planner may split it
-        return
+    is_left_to_planner = layout.size() == 1
+    if is_left_to_planner and patcher.model_size() > min(machine.usable_memory(devices)) / 2:
+        return  # the planner may split so large a model
     with suppress(CannotSend):  # the sampler finds that again, and says so
         Resident.of(patcher).read_early(patcher, POOL.start(devices))

@@ -1,192 +1,182 @@
-"""Reads what the nodes have left on a model, sets aside what ComfyUI's own nodes overrule, and reports back to them."""
+"""Reads what the nodes have left on a model, and carries out the rules of precedence on it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
+from comfy.samplers import CFGGuider
 
-from ....core.base.notices import Report
+from ....core.base.notices import Notice
+from ....core.base.torch_private import COMPILED_ORIGINAL
+from ....core.comm.parallel_config import ParallelConfig
 from ....core.models.compiled import CompileSettings
 from ....core.optimizations.backend import Backend
-from ....core.optimizations.chunks import Chunks
-from ....core.optimizations.compilation import Compilation
-from ....core.optimizations.fast_attention.adaptive import SparseAttention
-from ....core.optimizations.step_cache.auto_cache import AutoCache
-from ....core.policy.presets import ACCELERATE
+from ....core.policy import precedence
+from ....core.policy.precedence import BACKEND, COMPILE, HostFacts, Refusal
+from ....core.policy.presets import ACCELERATE, Preset
 from ....core.runtime.optimization import PARALLEL, OptimizationConfig
-from ....core.session import gains
 from ....core.session.run import Run
 from ..models import backends, compiling
 from ..report import Reporter
-from .users_setup import UsersSetup
+from .users_setup import user_setup_of
 
-CACHE, BACKEND, COMPILE = AutoCache.name, Backend.name, Compilation.name
-RULE = "Of two {}s in a chain the later counts"
-_WORK_UNITS = "ComfyUI's MultiGPU CFG Split has this model, and goes first. Remove it and set cfg to 2 in Parallel Config."
+_STOCK_SPLIT = "MultiGPU CFG Split"
 
 
 @dataclass(frozen=True)
-class Request:
+class NodeRequest:
     """What a node leaves on a model."""
 
     name: str
     optimization_config: Any
-    """A `OptimizationConfig`, or for the ranks a `ParallelConfig`."""
+    """An `OptimizationConfig`, or a `ParallelConfig` for the ranks, or Accelerate's `Preset`."""
     reporter: Reporter
     replaced: tuple[Reporter, ...]
-    notices: tuple[str, ...]
+    """The earlier nodes in the chain that made a request of the same name."""
+    notices: tuple[Notice, ...]
 
 
-def requests_of(model: ModelPatcher) -> dict[str, Request]:
-    return {one.name: one for one in model.attachments.values() if isinstance(one, Request)}
+def requests_of(model: ModelPatcher) -> dict[str, NodeRequest]:
+    """Return the requests on a model by name, in the order of their nodes."""
+    return {
+        attachment.name: attachment
+        for attachment in model.attachments.values()
+        if isinstance(attachment, NodeRequest)
+    }
 
 
-def stock_cache(model: ModelPatcher) -> str:
-    """The name of ComfyUI's own cache node, if the model has one."""
+def stock_cache_name(model: ModelPatcher) -> str:
+    """Return the name of ComfyUI's own cache node, or an empty string if the model has none."""
     holder = model.model_options["transformer_options"].get("easycache")
     return "" if holder is None else str(getattr(holder, "name", "EasyCache"))
 
 
-def _reaches_inside(request: Request) -> bool:
-    """Return whether it is a specialist's node that hooks the model's blocks or its attention."""
-    if request.name == ACCELERATE:
-        return False
-    return request.name == PARALLEL or not request.optimization_config.kind.predicts
+def later_counts(node_kind: str) -> str:
+    """Return the start of a notice about two nodes of one kind."""
+    return f"Of two {node_kind}s in a chain the later counts"
 
 
-def _gained(figures: dict[str, Any]) -> str:
-    if "plain_seconds" not in figures:
-        return ""
-    own, plain = figures["sampling_seconds"], figures["plain_seconds"]
-    against = f", against an estimated {plain:.1f} s without Accelerate" * (plain > 1.05 * own)
-    return f"Sampling took {own:.1f} s{against}."
+class ResolvedRequests:
+    """The nodes' requests for one run, after precedence has been applied."""
 
+    def __init__(self, guider: CFGGuider) -> None:
+        patcher = guider.model_patcher
+        self.requests = requests_of(patcher)
+        self.notices = {name: list(request.notices) for name, request in self.requests.items()}
+        """By subject, what its node is told besides the run's own notices."""
+        facts = _host_facts(patcher)
+        self.decision = precedence.resolve(self._specialist_requests(), facts)
 
-class NodeRequests:
-    """Of one run."""
+        self.optimizations = dict(self.decision.optimizations)
+        self.preset: Preset | None = None
+        if ACCELERATE in self.requests:
+            self.preset = self.requests[ACCELERATE].optimization_config
+        self.parallel_config: ParallelConfig | None = None
+        if self.decision.grants_ranks:
+            self.parallel_config = self.requests[PARALLEL].optimization_config
+        if BACKEND in self.optimizations:
+            self._look_up_backend(guider.model_options["transformer_options"])
 
-    def __init__(self, guider: Any) -> None:
-        self.patcher = patcher = guider.model_patcher
-        """The one to sample with."""
-        self._requests = requests_of(patcher)
-        self.granted: dict[str, Any] = {
-            name: request.optimization_config for name, request in self._requests.items()
-        }
-        self.preset = self.granted.pop(ACCELERATE, None)
-        self._notices = {name: list(request.notices) for name, request in self._requests.items()}
-        if CACHE in self.granted and (
-            stock := stock_cache(patcher)
-        ):  # one before our node is gone by now
-            self._refuse(CACHE, f"{RULE.format('cache')}: {stock}.")
-        if BACKEND in self.granted:
-            typed, theirs = (
-                self.granted[BACKEND].settings,
-                guider.model_options["transformer_options"].get(backends.OVERRIDE),
-            )
-            if found := backends.Choice.find(typed, theirs):
-                self.granted[BACKEND] = OptimizationConfig(Backend, found)
-                notice = "Another node overrides attention. It is handed this backend, and decides."
-                self._notices[BACKEND] += [notice] * bool(theirs)
-            else:
-                self._refuse(BACKEND, backends.lacking(typed))
-        # A graph of the whole model would hold our layers, but suits what stays outside the model.
-        inside = [name for name, request in self._requests.items() if _reaches_inside(request)]
-        self._stock_compile = compiling.stock_settings(patcher.model_options) if inside else None
-        if inside and hasattr(
-            patcher.object_patches.get("diffusion_model"), "_orig_mod"
-        ):  # by another pack
-            self.patcher, self._stock_compile = (
-                patcher.clone(),
-                self._stock_compile or CompileSettings(),
-            )
-            del self.patcher.object_patches["diffusion_model"]
-        if self._stock_compile and COMPILE in self.granted:
-            self._notices[COMPILE].append("This node goes before TorchCompileModel, which is off.")
-        elif self._stock_compile:
-            self.granted[COMPILE] = OptimizationConfig(Compilation, self._stock_compile)
-        is_split = patcher.get_additional_models_with_key("multigpu")
-        if not is_split:
-            self.granted[Chunks.name] = OptimizationConfig(Chunks, None)
-        if is_split:
-            for name, optimization_config in list(self.granted.items()):
-                if name == PARALLEL or not (optimization_config.kind.predicts or name == BACKEND):
-                    self._refuse(name, _WORK_UNITS)
-        self.taken = self._taken(bool(is_split)) if self.preset else {}
-        self._running = {*self.granted, ACCELERATE}
-        self.users_setup = UsersSetup(
-            self.patcher,
-            guider.model_options,
-            backend_node=self._requests[BACKEND].reporter.title if BACKEND in self.granted else "",
-            is_compile_overruled=bool(self._stock_compile),
-            is_comfy_compiler_overruled=any(name != BACKEND for name in inside),
-        )
-        self.config = self.granted.pop(PARALLEL, None)
+        self.patcher = patcher
+        """The model to sample with."""
+        if self.decision.converted_compile:
+            self._take_off_user_compile()
+        for name, refusal in self.decision.refusals.items():
+            self.notices.setdefault(name, []).append(_refusal_notice(refusal, facts))
 
-    def _taken(self, is_split: bool) -> dict[str, str]:
-        """Return the subjects on which another node overrules Accelerate, each with that node's title."""
-        taken = {
-            name: request.reporter.title
-            for name, request in self._requests.items()
-            if name != ACCELERATE
-        }
-        if cache := stock_cache(self.patcher):
-            taken[CACHE] = cache
-        if is_split:
-            taken |= dict.fromkeys((PARALLEL, SparseAttention.name, BACKEND), "MultiGPU CFG Split")
-        return taken
+        has_backend = BACKEND in self.optimizations
+        backend_node = self.requests[BACKEND].reporter.title if has_backend else ""
+        self.user_setup = user_setup_of(self.patcher, guider.model_options, backend_node)
 
-    def adjust(self, options: dict[str, Any], run: Run) -> None:
-        """Changes the run's own `transformer_options`."""
-        if BACKEND in run.optimizations and (
-            backend := run.optimizations[BACKEND].requirements.backend
-        ):
-            options[backends.OVERRIDE] = backend
-        if self._stock_compile:
-            options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}).pop(
-                compiling.STOCK_KEY, None
-            )
+    def is_granted(self, name: str) -> bool:
+        """Return whether a subject was handed to the run."""
+        if name == PARALLEL:
+            return self.decision.grants_ranks
+        return name == ACCELERATE or name in self.optimizations
 
-    def watched(self) -> dict[str, Reporter]:
-        """The nodes whose panels a browser shows."""
-        running = (request for name, request in self._requests.items() if name in self._running)
+    def apply_to_options(self, transformer_options: dict[str, Any], run: Run) -> None:
+        """Put our backend into the run's copy of the options, and take the stock compile out."""
+        if BACKEND in run.optimizations:
+            backend = run.optimizations[BACKEND].requirements.backend
+            if backend:
+                transformer_options[backends.OVERRIDE] = backend
+        if self.decision.converted_compile:
+            wrappers = transformer_options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
+            wrappers.pop(compiling.STOCK_KEY, None)
+
+    def watched_reporters(self) -> dict[str, Reporter]:
+        """Return the reporters of the running nodes whose panels a browser shows."""
         return {
-            one.name: one.reporter for one in running if one.reporter.panel and one.reporter.watched
+            name: request.reporter
+            for name, request in self.requests.items()
+            if self.is_granted(name) and request.reporter.panel and request.reporter.watched
         }
 
-    def report(self, run: Run, seconds: float) -> None:
-        for place, (name, request) in enumerate(self._requests.items()):
-            line, notices, figures = self._summary(run, name)
-            if (
-                not place and self._stock_compile and COMPILE not in self._requests
-            ):  # it has no report of its own
-                told, remarks, compiled = self._summary(run, COMPILE)
-                if compiled:
-                    notices.append(f"TorchCompileModel was applied block by block: {told}.")
-                    figures = figures | {"compiled": compiled}
-                notices += remarks
-            if not place and Chunks.name in run.optimizations:
-                told, remarks, chunks = run.summary(Chunks.name)
-                notices += remarks
-                if chunks["chunked_calls"]:
-                    line = f"{line}, and {told}"
-                    figures = figures | chunks
-            if not (place or self.preset):
-                line = ", and ".join([line, *gains.gave_way(run)])
-            request.reporter.say(line, notices, figures, seconds, _gained(figures))
-            kind = {CACHE: "cache", PARALLEL: "Parallel Config"}.get(
-                name, f"{request.reporter.title} node"
+    def _specialist_requests(self) -> dict[str, precedence.Request]:
+        """Return all requests but Accelerate's, in the terms of the rules of precedence."""
+        requests = {}
+        for name, request in self.requests.items():
+            if name != ACCELERATE:
+                optimization = None if name == PARALLEL else request.optimization_config
+                requests[name] = precedence.Request(request.reporter.title, optimization)
+        return requests
+
+    def _look_up_backend(self, transformer_options: dict[str, Any]) -> None:
+        """Replace the backend's name by its function, or drop the request if there is none."""
+        backend_name = self.optimizations[BACKEND].settings
+        other_override = transformer_options.get(backends.OVERRIDE)
+        backend = backends.Choice.find(backend_name, other_override)
+        if not backend:
+            del self.optimizations[BACKEND]
+            self.notices[BACKEND].append(
+                Notice("backend_not_installed", backends.unavailable_notice(backend_name))
             )
-            for reporter in request.replaced:
-                reporter.say("not used", [f"{RULE.format(kind)}: node {request.reporter.node}."])
+            return
+        self.optimizations[BACKEND] = OptimizationConfig(Backend, backend)
+        if other_override:
+            text = "Another node overrides attention. It is handed this backend, and decides."
+            self.notices[BACKEND].append(Notice("attention_overridden", text))
 
-    def _refuse(self, name: str, why: str) -> None:
-        del self.granted[name]
-        self._notices.setdefault(name, []).append(why)
+    def _take_off_user_compile(self) -> None:
+        """Remove another pack's compiled transformer. ComfyUI's own goes in `apply_to_options`."""
+        if _has_compiled_transformer(self.patcher):
+            self.patcher = self.patcher.clone()
+            del self.patcher.object_patches["diffusion_model"]
+        if COMPILE in self.requests:
+            text = "This node goes before TorchCompileModel, which is off."
+            self.notices[COMPILE].append(Notice("stock_compile_off", text))
 
-    def _summary(self, run: Run, name: str) -> Report:
-        unused = AutoCache.unused if name == CACHE else Backend.unused
-        line, notices, figures = (
-            run.summary(name) if name in {*self._running, PARALLEL} else (unused, [], {})
-        )
-        return Report(line, [*self._notices.get(name, ()), *notices], figures)
+
+def _host_facts(patcher: ModelPatcher) -> HostFacts:
+    is_split = patcher.get_additional_models_with_key("multigpu")
+    return HostFacts(
+        host_cache=stock_cache_name(patcher),  # one that came before our node is gone by now
+        host_split=_STOCK_SPLIT if is_split else "",
+        convertible_compile=partial(_user_compile_settings, patcher),
+    )
+
+
+def _user_compile_settings(patcher: ModelPatcher) -> CompileSettings | None:
+    """Return the settings of a torch.compile around the whole transformer, if there is one."""
+    settings = compiling.stock_settings(patcher.model_options)
+    if settings is None and _has_compiled_transformer(patcher):
+        return CompileSettings()
+    return settings
+
+
+def _has_compiled_transformer(patcher: ModelPatcher) -> bool:
+    """Return whether another pack has replaced the transformer by what `torch.compile` returns."""
+    return hasattr(patcher.object_patches.get("diffusion_model"), COMPILED_ORIGINAL)
+
+
+def _refusal_notice(refusal: Refusal, facts: HostFacts) -> Notice:
+    if refusal is Refusal.HOST_CACHE:
+        return Notice("later_stock_cache", f"{later_counts('cache')}: {facts.host_cache}.")
+    assert refusal is Refusal.HOST_SPLIT
+    return Notice(
+        "stock_cfg_split",
+        f"ComfyUI's {_STOCK_SPLIT} has this model, and goes first. "
+        "Remove it and set cfg to 2 in Parallel Config.",
+    )

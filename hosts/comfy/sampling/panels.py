@@ -7,26 +7,32 @@ from ....core.base.schedule import Schedule
 from ....core.session.run import Run
 from ..report import Reporter
 
-_PAUSE_SECONDS = 0.25
-_MOST_SHARE = 0.005  # of the run's time, since a summary takes longer as the steps add up
+_MIN_PAUSE_SECONDS = 0.25
+_MAX_TIME_SHARE = 0.005
+"""The share of the run's time that updates may take. Summaries get slower as the steps add up."""
 
 
 class Panels:
+    """The panels that a browser shows for one run, by the name of their report."""
+
     def __init__(self, reporters: Mapping[str, Reporter], run: Run) -> None:
-        self._reporters, self._run, self._due = reporters, run, 0.0
+        self._reporters = reporters
+        self._run = run
         self._schedule = Schedule(run.host.workload.setup.sigmas)
+        self._next_update = 0.0
 
     def update(self, sigma: float) -> None:
-        if self._reporters and (start := time.monotonic()) >= self._due:
-            for name, reporter in self._reporters.items():
-                line, _, figures = self._run.summary(name)
-                figures.pop("advice", None)  # only a whole run shows that little was saved
-                reporter.show(
-                    {
-                        "summary": line,
-                        "notices": [],
-                        **figures,
-                        "steps_done": self._schedule.step(sigma) + 1,
-                    }
-                )
-            self._due = start + max(_PAUSE_SECONDS, (time.monotonic() - start) / _MOST_SHARE)
+        """Show the state after the prediction at this sigma, unless it is too soon for that."""
+        if not self._reporters:
+            return
+        start = time.monotonic()
+        if start < self._next_update:
+            return
+        steps_done = self._schedule.step(sigma) + 1
+        for name, reporter in self._reporters.items():
+            report = self._run.summary(name)
+            report.figures.pop("advice", None)  # only a whole run shows that little was saved
+            entry = {"summary": report.summary, "notices": [], **report.figures}
+            reporter.show(entry | {"steps_done": steps_done})
+        update_seconds = time.monotonic() - start
+        self._next_update = start + max(_MIN_PAUSE_SECONDS, update_seconds / _MAX_TIME_SHARE)

@@ -1,4 +1,6 @@
-"""Has ComfyUI reach Parallel Config before it encodes the text, so that the ranks start meanwhile."""
+"""Has ComfyUI reach Parallel Config before it encodes the text, so that the ranks
+start meanwhile.
+"""
 
 from typing import Any, NamedTuple
 

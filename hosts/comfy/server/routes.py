@@ -13,7 +13,8 @@ from nodes import NODE_DISPLAY_NAME_MAPPINGS
 
 from ....core.comm import cards
 from ....core.comm.devices import parse_devices, parse_speeds
-from ....core.comm.layout import AXES, ParallelConfig
+from ....core.comm.layout import AXES
+from ....core.comm.parallel_config import ParallelConfig
 from ....tools.editor import files, rules
 from ....tools.editor.graph import NotAWorkflow
 from ..ranks import pool
@@ -97,7 +98,7 @@ def _describe_machine() -> Answer:
         {"device": gpu, "name": cards.properties(gpu).name, "memory": cards.memory(gpu)}
         for gpu in pool.gpus()
     ]
-    remote = [{"device": device} for device in pool.remote()]
+    remote = [{"device": device} for device in pool.remote_devices()]
     ranks = [{"device": device, "state": state} for device, state in pool.POOL.states()]
     return {"found": [*local, *remote], "ranks": ranks}
 

@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 from server import PromptServer
 
-from ....core.workers.settings import text_of
+from ....core.workers.settings import read_variable
 from ....tools.editor.files import MAX_BYTES, parsed
 from ....tools.editor.graph import NotAWorkflow
 from .warm_up_prompts import DEFAULT_STEPS, WarmUpPrompt, make_prompts
@@ -57,14 +57,14 @@ class WarmUp:
 
         By now all packs have their nodes, and no request has come.
         """
-        path = text_of("WARM_UP")
+        path = read_variable("WARM_UP")
         if not path:
             return
         try:
             with open(path, "rb") as file:
                 workflow = _parse(file.read(MAX_BYTES + 1), "The workflow")
-            steps = text_of("WARM_UP_STEPS") or DEFAULT_STEPS
-            self._begin(await make_prompts(workflow, text_of("WARM_UP_SIZES"), steps))
+            steps = read_variable("WARM_UP_STEPS") or DEFAULT_STEPS
+            self._begin(await make_prompts(workflow, read_variable("WARM_UP_SIZES"), steps))
         except (ValueError, OSError) as error:
             self._fail(f"BLOCKSTRIDE_WARM_UP: {error}")
 

@@ -1,122 +1,105 @@
-"""diffusers pipelines in ComfyUI. diffusers is imported only when one is loaded or run."""
+"""Loads and runs diffusers pipelines in ComfyUI. diffusers is imported only when that happens."""
 
 import importlib
 import inspect
-import json
-import os
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import folder_paths
 import torch
 from comfy import model_management
 from comfy.utils import ProgressBar
 
-from ....core.comm.layout import ParallelConfig
+from ....core.base.notices import Notice
+from ....core.comm.parallel_config import ParallelConfig
 from ..ranks.pool import POOL, poll
+from .pipeline_checks import INDEX_FILE, check_folder
 
-DTYPES, OFFLOADS = ("auto", "bfloat16", "float16", "float32"), ("model", "sequential")
-_INDEX, _MAX_BYTES, _DEPTH = "model_index.json", 1 << 24, 3
-_WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+OFFLOADS = ("model", "sequential")
+
+_MAX_FOLDER_DEPTH = 3
+_MAX_ECHOED_NAME = 120
+_MAX_ECHOED_CAUSE = 300
 
 
 def folders() -> dict[str, Path]:
-    """By name, those under `models/diffusers` that hold a pipeline."""
-    bases = [Path(base) for base in reversed(folder_paths.get_folder_paths("diffusers"))]
-    found = (
-        (base, index)
-        for base in bases
-        for depth in range(1, _DEPTH + 1)
-        for index in base.glob("*/" * depth + _INDEX)
-    )
-    return {index.parent.relative_to(base).as_posix(): index.parent for base, index in found}
+    """Return the folders under `models/diffusers` that hold a pipeline, by name."""
+    by_name = {}
+    # Of two folders with one name, the one on ComfyUI's earlier search path wins.
+    for search_path in reversed(folder_paths.get_folder_paths("diffusers")):
+        base = Path(search_path)
+        for depth in range(1, _MAX_FOLDER_DEPTH + 1):
+            for index in base.glob("*/" * depth + INDEX_FILE):
+                by_name[index.parent.relative_to(base).as_posix()] = index.parent
+    return by_name
 
 
 def folder_of(name: str) -> Path:
-    """The name is only looked up, and never made into a path."""
+    """Return the folder of a pipeline. The name is only looked up, and never made into a path."""
     wanted = name.strip(" \t\r\n\ufeff").replace("\\", "/").strip("/")
-    alike = {own: path for own, path in folders().items() if own.casefold() == wanted.casefold()}
-    if not alike:
-        raise ValueError(
-            f"There is no pipeline {name[:120]!r} in models/diffusers. Copy its folder there."
-        )
-    return alike.get(wanted) or next(iter(alike.values()))
-
-
-def _json(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    try:
-        if len(data) <= _MAX_BYTES and isinstance(found := json.loads(data), dict):
-            return found
-    except (ValueError, RecursionError):
-        pass
+    by_name = folders()
+    if wanted in by_name:
+        return by_name[wanted]
+    for folder_name, folder in by_name.items():
+        if folder_name.casefold() == wanted.casefold():
+            return folder
     raise ValueError(
-        f"{path.name} must be one JSON object of at most {_MAX_BYTES >> 20} MB. Download it again."
+        f"There is no pipeline {name[:_MAX_ECHOED_NAME]!r} in models/diffusers. "
+        "Copy its folder there."
     )
 
 
-def _check(folder: Path, diffusers: Any) -> None:
-    """Only diffusers' and transformers' own classes load, and only from files inside the folder."""
-    index, refusal = _json(folder / _INDEX), "Blockstride runs no code that comes with a model"
-    if not (isinstance(kind := index.get("_class_name"), str) and hasattr(diffusers, kind)):
-        raise ValueError(
-            f"diffusers {diffusers.__version__} has no pipeline {str(kind)[:80]!r}. {refusal}."
-        )
-    for name, entry in index.items():
-        if name.startswith("_") or not (
-            isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
-        ):
-            continue
-        known = entry[0] in ("diffusers", "transformers") or hasattr(diffusers.pipelines, entry[0])
-        if not (_WORD.fullmatch(name) and _WORD.fullmatch(entry[0]) and known) or any(
-            (folder / name).glob("*.py")
-        ):
-            raise ValueError(f"The pipeline's {name[:80]!r} needs code of its own. {refusal}.")
-        for path in (folder / name).glob("*.index*.json"):
-            if any(
-                os.path.basename(str(file)) != file
-                for file in _json(path).get("weight_map", {}).values()
-            ):
-                raise ValueError(f"{path.name} names weights outside its folder.")
-
-
-def _diffusers() -> Any:
+def _import_diffusers() -> ModuleType:
+    """Return the diffusers package, or raise an error that says what to install."""
     try:
         diffusers = importlib.import_module("diffusers")
-        diffusers.DiffusionPipeline  # noqa: B018  (it imports lazily)
-        return diffusers
+        diffusers.DiffusionPipeline  # noqa: B018  (it imports lazily, and so fails only here)
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
+        first_line = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        cause = first_line[:_MAX_ECHOED_CAUSE]
         raise RuntimeError(
-            f"This node needs diffusers, which can't be imported ({cause}). Install diffusers and accelerate."
+            f"This node needs diffusers, which can't be imported ({cause}). "
+            "Install diffusers and accelerate."
         ) from error
+    return diffusers
+
+
+def _torch_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if model_management.should_use_bf16(device) else torch.float16
 
 
 def load(name: str, dtype: str, offload: str) -> Any:
-    """On a card it is always offloaded, since ComfyUI can't take a pipeline's memory back."""
-    folder, diffusers, device = folder_of(name), _diffusers(), model_management.get_torch_device()
-    _check(folder, diffusers)
-    usual = torch.bfloat16 if model_management.should_use_bf16(device) else torch.float16
-    chosen = (
-        (torch.float32 if device.type == "cpu" else usual)
-        if dtype == "auto"
-        else getattr(torch, dtype)
+    """Return a pipeline. On a GPU it is always offloaded, as ComfyUI can't take its memory back."""
+    folder = folder_of(name)
+    diffusers = _import_diffusers()
+    device = model_management.get_torch_device()
+    check_folder(folder, diffusers)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(
+        str(folder),
+        torch_dtype=_torch_dtype(dtype, device),
+        use_safetensors=True,
+        local_files_only=True,
+        trust_remote_code=False,
     )
-    safely = {"use_safetensors": True, "local_files_only": True, "trust_remote_code": False}
-    pipe = diffusers.DiffusionPipeline.from_pretrained(str(folder), torch_dtype=chosen, **safely)
     pipe.set_progress_bar_config(disable=True)
     if device.type != "cpu":
-        getattr(pipe, f"enable_{offload}_cpu_offload")(device=device)
+        enable_offload = getattr(pipe, f"enable_{offload}_cpu_offload")
+        enable_offload(device=device)
     return pipe
 
 
 @dataclass(frozen=True)
-class Picture:
-    """A size or a guidance of 0 leaves it to the pipeline."""
+class PipelineInputs:
+    """What the node asks of a pipeline. A size or a guidance of 0 leaves it to the pipeline."""
 
     prompt: str
     negative: str = ""
@@ -128,67 +111,102 @@ class Picture:
     frames: int = 0
     batch_size: int = 1
 
-    def arguments(self, takes: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """Under the names that a pipeline takes; and notices."""
-        real = "true_cfg_scale" in takes and self.negative.strip()
-        wanted = {
-            "negative": (self.negative.strip(), "negative_prompt"),
-            "guidance": (self.guidance, "true_cfg_scale" if real else "guidance_scale"),
-            "frames": (self.frames, "video_length" if "video_length" in takes else "num_frames"),
-            "batch_size": (
-                self.batch_size * (self.batch_size > 1),
-                next((n for n in takes if n.endswith("_per_prompt")), ""),
-            ),
-            "width": (self.width, "width"),
-            "height": (self.height, "height"),
-        }
-        found = {name: value for value, name in wanted.values() if value and name in takes}
-        lacking = [own for own, (value, name) in wanted.items() if value and name not in takes]
-        found |= {
+    def as_arguments(self, parameters: Collection[str]) -> tuple[dict[str, Any], list[Notice]]:
+        """Return the arguments for a pipeline with these parameters, and a notice if some lack."""
+        arguments: dict[str, Any] = {
             "prompt": self.prompt,
             "num_inference_steps": self.steps,
             "output_type": "pt",
             "return_dict": False,
+            "generator": torch.Generator().manual_seed(self.seed),
         }
-        notices = [f"This pipeline takes no {' or '.join(lacking)}."] * bool(lacking)
-        return found | {"generator": torch.Generator().manual_seed(self.seed)}, notices
+        unsupported = []
+        for input_name, parameter, value in self._optional_inputs(parameters):
+            if not value:
+                continue
+            if parameter in parameters:
+                arguments[parameter] = value
+            else:
+                unsupported.append(input_name)
+
+        notices: list[Notice] = []
+        if unsupported:
+            text = f"This pipeline takes no {' or '.join(unsupported)}."
+            notices.append(Notice("pipeline_lacks_input", text))
+        return arguments, notices
+
+    def _optional_inputs(self, parameters: Collection[str]) -> list[tuple[str, str, Any]]:
+        """Return each optional input's name, the pipeline's name for it, and its value."""
+        negative = self.negative.strip()
+        has_true_cfg = negative and "true_cfg_scale" in parameters
+        guidance_name = "true_cfg_scale" if has_true_cfg else "guidance_scale"
+        frames_name = "video_length" if "video_length" in parameters else "num_frames"
+        batch_name = next((name for name in parameters if name.endswith("_per_prompt")), "")
+        return [
+            ("negative", "negative_prompt", negative),
+            ("guidance", guidance_name, self.guidance),
+            ("frames", frames_name, self.frames),
+            ("batch_size", batch_name, self.batch_size if self.batch_size > 1 else None),
+            ("width", "width", self.width),
+            ("height", "height", self.height),
+        ]
+
+
+class PipelineResult(NamedTuple):
+    """What one call of a pipeline gave."""
+
+    images: torch.Tensor
+    """All pictures or frames, as `[count, height, width, channels]`."""
+    reports: dict[str, Any]
+    """The library's report of each part."""
+    notices: list[Notice]
 
 
 def run(
-    pipe: Any, picture: Picture, cache: Mapping[str, float], config: ParallelConfig | None
-) -> tuple[torch.Tensor, dict[str, Any], list[str]]:
-    """The pictures or frames, the library's report, and notices. The ranks are ComfyUI's, and keep the model."""
-    _diffusers()
+    pipe: Any, inputs: PipelineInputs, cache: Mapping[str, float], config: ParallelConfig | None
+) -> PipelineResult:
+    """Call a pipeline with these settings for `enable_cache`, on ranks if there is a `config`."""
+    _import_diffusers()
     from ...diffusers import api
-    from ...diffusers.clock import around_steps
-    from ...diffusers.ranks import Ranks
-    from ...diffusers.session import Parallel
+    from ...diffusers.class_hooks import around_steps
 
-    (arguments, notices), bar, done = (
-        picture.arguments(inspect.signature(pipe.__call__).parameters),
-        ProgressBar(picture.steps),
-        0,
-    )
-    api.change(pipe, "cache", None)
-    if cache:
-        api.enable_cache(pipe, **cache)  # type: ignore[arg-type]
-    if config:
-        api.spread(pipe, Parallel(Ranks(config, POOL, poll), text_encoder=True, vae="auto"))
-    else:
-        api.change(pipe, "parallel", None)
+    arguments, notices = inputs.as_arguments(inspect.signature(pipe.__call__).parameters)
+    progress_bar = ProgressBar(inputs.steps)
+    _configure(pipe, cache, config)
+    steps_done = 0
 
-    def stepped(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal done
+    def step_with_progress(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal steps_done
         poll()
-        bar.update_absolute(done := min(done + 1, picture.steps))
-        return stock(*args, **kwargs)
+        steps_done = min(steps_done + 1, inputs.steps)
+        progress_bar.update_absolute(steps_done)
+        return step(*args, **kwargs)
 
     if model_management.get_torch_device().type != "cpu":
         model_management.unload_all_models()
     try:
-        with around_steps(pipe.scheduler, stepped):
-            images = torch.as_tensor(pipe(**arguments)[0])
+        with around_steps(pipe.scheduler, step_with_progress):
+            output = torch.as_tensor(pipe(**arguments)[0])  # [batch, (frames,) channels, h, w]
     except BaseException:
         pipe.maybe_free_model_hooks()
         raise
-    return images.flatten(0, -4).movedim(1, -1).float().cpu(), api.report(pipe), notices
+    images = output.flatten(0, -4).movedim(1, -1).float().cpu()
+    return PipelineResult(images, api.report(pipe), notices)
+
+
+def _configure(pipe: Any, cache: Mapping[str, Any], config: ParallelConfig | None) -> None:
+    """Replace the last run's settings. The ranks are ComfyUI's, and keep the model."""
+    from ...diffusers import api
+    from ...diffusers.configure import change_setting, enable_ranks
+    from ...diffusers.parallel_settings import ParallelSettings
+    from ...diffusers.ranks import Ranks
+
+    change_setting(pipe, "cache", None)
+    if cache:
+        api.enable_cache(pipe, **cache)
+    if config:
+        enable_ranks(
+            pipe, ParallelSettings(Ranks(config, POOL, poll), text_encoder=True, vae="auto")
+        )
+    else:
+        change_setting(pipe, "parallel", None)

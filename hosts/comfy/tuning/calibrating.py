@@ -9,17 +9,18 @@ from comfy.model_patcher import ModelPatcher
 from comfy.utils import ProgressBar
 from torch import Tensor
 
+from ....core.base.notices import Notice
 from ....core.optimizations.fast_attention.cached_attention import CachedAttention
-from ....core.optimizations.fast_attention.calibration import Calibration, Recorder
+from ....core.optimizations.fast_attention.calibration import AttentionRecorder, Calibration
 from ....core.optimizations.fast_attention.plan import AttentionPlan
-from ....core.optimizations.fast_attention.scheduling import FastSettings
+from ....core.optimizations.fast_attention.settings import FastAttentionSettings
 from ....core.optimizations.fast_attention.windowed import FastAttention
 from ....core.optimizations.step_cache.auto_cache import AutoCache
 from ....core.policy.presets import ACCELERATE
 from ....core.runtime.optimization import PARALLEL
 from ..models.spec_lookup import spec_of
 from ..report import Reporter
-from ..sampling.requests import with_optimization, without
+from ..sampling.requests import with_optimization, without_requests
 from .runs import SEEDS, SamplerInputs, worst_psnr
 
 _RUNS = 3
@@ -33,7 +34,7 @@ class CalibrationResult:
     saved: float
     """The share of the self-attention's work that the plan saves."""
     psnr: float
-    notices: list[str]
+    notices: list[Notice]
 
 
 def calibrate(
@@ -55,11 +56,13 @@ def calibrate(
     _, why_no_spec = spec_of(model.get_model_object("diffusion_model"))
     if why_no_spec:
         raise ValueError(f"{why_no_spec}, so Fast Attention can't find its picture's tokens.")
-    model = without(model, ACCELERATE, AutoCache.name, PARALLEL, FastAttention.name)
+    model = without_requests(model, ACCELERATE, AutoCache.name, PARALLEL, FastAttention.name)
     steps = len(sigmas) - 1
     progress_bar = ProgressBar(_RUNS * steps)
 
-    def run(runs_done: int, run_seed: int, settings: FastSettings | None = None) -> list[Tensor]:
+    def run(
+        runs_done: int, run_seed: int, settings: FastAttentionSettings | None = None
+    ) -> list[Tensor]:
         def show_progress(step: int, denoised: Tensor, x: Tensor, sampler_steps: int) -> None:
             steps_done = steps * min(step + 1, sampler_steps) // sampler_steps
             progress_bar.update_absolute(runs_done * steps + steps_done)
@@ -69,8 +72,8 @@ def calibrate(
             patched = with_optimization(model, FastAttention, settings, Reporter("", None))
         return inputs.run(patched, sigmas, run_seed % SEEDS, show_progress)
 
-    recorder = Recorder(window)
-    measured = run(0, seed, FastSettings(None, _UNLIMITED_GB, "auto", recorder))
+    recorder = AttentionRecorder(window)
+    measured = run(0, seed, FastAttentionSettings(None, _UNLIMITED_GB, "auto", recorder))
     if not all(latent.isfinite().all() for latent in measured):
         raise ValueError(
             "The plain run gives NaN or infinite values, so there is nothing to calibrate for."
@@ -80,7 +83,7 @@ def calibrate(
 
     attention = CachedAttention()
     plain = run(1, seed + 1)
-    planned = run(2, seed + 1, FastSettings(plan, memory_gb, "auto", attention))
+    planned = run(2, seed + 1, FastAttentionSettings(plan, memory_gb, "auto", attention))
     return CalibrationResult(
         plan=plan,
         threshold=threshold,

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import folder_paths
 
-from ....core.base.plan_format import MAX_CHARACTERS, read
+from ....core.base.plan_format import MAX_CHARACTERS, parse_plan_json
 from ....core.optimizations.fast_attention.plan import AttentionPlan
-from ....core.optimizations.step_cache.plan import Plan
+from ....core.optimizations.step_cache.plan import CachePlan
 
 _NAME = re.compile(r"\w[\w .,()+-]{0,99}")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
@@ -34,7 +34,9 @@ def names() -> list[str]:
 
 
 def checked(name: str) -> str:
-    """Return the name without its ending, or raise `ValueError` if no plan may be saved under it."""
+    """Return the name without its ending, or raise `ValueError` if no plan may be
+    saved under it.
+    """
     stem = _stem(name)
     if not _NAME.fullmatch(stem) or _WINDOWS_DEVICE.fullmatch(stem):
         raise ValueError(
@@ -44,20 +46,20 @@ def checked(name: str) -> str:
     return stem
 
 
-def load(name: str) -> Plan | AttentionPlan:
+def load(name: str) -> CachePlan | AttentionPlan:
     """Read a saved plan. The name may lack its ending, or be in another case."""
     file_name = _find(name)
     with (folder() / file_name).open("rb") as file:
         data = file.read(_MAX_BYTES)
     try:
         text = data.decode(json.detect_encoding(data), "replace")
-        _, fields = read(text)
-        return AttentionPlan.from_json(text) if "attention" in fields else Plan.from_json(text)
+        _, fields = parse_plan_json(text)
+        return AttentionPlan.from_json(text) if "attention" in fields else CachePlan.from_json(text)
     except ValueError as error:
         raise ValueError(f"{file_name}: {error}") from None
 
 
-def save(name: str, plan: Plan | AttentionPlan) -> str:
+def save(name: str, plan: CachePlan | AttentionPlan) -> str:
     """Write a plan, and return its file's name.
 
     Another plan of that name stays, and this one gets a number.

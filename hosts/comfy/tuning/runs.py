@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ....core.base.metrics import psnr
 from ....core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
-from ....core.optimizations.step_cache.plan import Plan
+from ....core.optimizations.step_cache.plan import CachePlan
 from ....core.optimizations.step_cache.recording import Recording, Tape
 from ....core.optimizations.step_cache.search import Tracks
 from ....core.policy.presets import ACCELERATE, EXACT
 from ..report import Reporter
 from ..sampling.node_requests import requests_of
-from ..sampling.requests import with_optimization, with_preset, without
+from ..sampling.requests import with_optimization, with_preset, without_requests
 
 Conditioning = Sequence[Any]
 """ComfyUI's CONDITIONING: pairs of an embedding and its options."""
@@ -97,8 +97,8 @@ class TuningRuns:
         accelerate = requests_of(model).get(ACCELERATE)
         if accelerate:  # its cache must go, and its ranks may stay
             exact = replace(accelerate.optimization_config, quality=EXACT)
-            model = with_preset(without(model, ACCELERATE), exact, _QUIET)
-        self._model = without(model, AutoCache.name)
+            model = with_preset(without_requests(model, ACCELERATE), exact, _QUIET)
+        self._model = without_requests(model, AutoCache.name)
         self._inputs = inputs
         self._sigmas_for = sigmas_for
         self._first_seed = first_seed
@@ -121,7 +121,7 @@ class TuningRuns:
         self._plain_latents[seed] = self._run(model, sigmas, seed, len(sigmas) - 1)
         return tape.tracks()
 
-    def planned(self, seed: int, plan: Plan) -> float:
+    def planned(self, seed: int, plan: CachePlan) -> float:
         """Return the PSNR of a run with this plan."""
         model = with_optimization(self._model, AutoCache, AutoCacheSettings(plan=plan), _QUIET)
         latents = self._run(model, self._sigmas_for(None), seed, len(plan.computed))
