@@ -4,8 +4,6 @@ import gc
 import importlib
 import json
 import os
-import re
-import runpy
 import shutil
 import sys
 import types
@@ -27,7 +25,8 @@ from blockstride.testbed.miniatures import MINIATURES
 sys.path.append(str(ROOT / "tests" / "newer"))
 importlib.import_module("comfy.stand_ins")
 gc.set_threshold(100_000)
-# Two lanes of tests share the cores, where idle threads would spin. Every process that a test starts is told so.
+# Two lanes of tests share the cores, where idle threads would spin. Every process that a test
+# starts is told so.
 torch.set_num_threads(1)
 QUICK_START = str(ROOT / "tests" / "quick_start")
 os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -41,7 +40,8 @@ PACKS = {
     "testbed": ROOT / "testbed" / "pack",
     "probes": ROOT / "tests" / "pack",
 }
-# --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every comparison.
+# --deterministic fills torch.empty with NaN, so a rank that used another's rows would fail every
+# comparison.
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
 OURS = (
     "Accelerate",
@@ -61,13 +61,13 @@ TRAINED = dict.fromkeys([DEMO, "rough", "rougher"], (1, 16, 1, 16, 16)) | {
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    lists = runpy.run_path(str(ROOT / "tests" / "selection.py"))
+    """Take the markers `slow` and `long` off the cases that their `unless` names."""
     for item in items:
-        if any(re.search(pattern, item.nodeid) for pattern in lists["LONG"]):
-            item.add_marker(pytest.mark.long)
-        if sys.platform != "linux" and any(
-            re.search(pattern, item.nodeid) for pattern in lists["LINUX"]
-        ):
+        case = item.callspec.id if hasattr(item, "callspec") else None
+        item.own_markers = [
+            marker for marker in item.own_markers if case not in marker.kwargs.get("unless", ())
+        ]
+        if sys.platform != "linux" and item.get_closest_marker("linux"):
             item.add_marker(pytest.mark.skip("needs Linux"))
 
 
@@ -82,6 +82,9 @@ class Run:
     def notices(self, node):
         return " ".join(self.report(node)["notices"])
 
+    def codes(self, node):
+        return self.report(node)["notice_codes"]
+
     def error(self, plain):
         return ((self.value - plain.value).norm() / plain.value.norm()).item()
 
@@ -91,7 +94,10 @@ class Run:
 
 
 class Comfy:
-    """A step is `(kind, inputs)`: a node that takes a model and gives one. `Blockstride` may be left off its kind."""
+    """A step is `(kind, inputs)`: a node that takes a model and gives one.
+
+    `Blockstride` may be left off its kind.
+    """
 
     def __init__(self, server):
         self.server = server
@@ -104,7 +110,9 @@ class Comfy:
         return model
 
     def workflow(self, name, *steps, tokens=(7, 7), shape=None, conditioning=None, **sampler):
-        """The miniatures have three heads, and by default 35 or 45 tokens of picture and 7 of text."""
+        """The miniatures have three heads, and by default 35 or 45 tokens of picture
+        and 7 of text.
+        """
         graph = Graph()
         if name == "trained_flux":
             model = graph.add("LoadNarrow", name=name, host="Flux", config=json.dumps(train.CONFIG))
@@ -172,7 +180,10 @@ class Comfy:
         return self.run(graph)
 
     def on_ranks(self, make, *degrees):
-        """`make(*steps)` builds a workflow. Returns its plain run, once two ranks have matched it."""
+        """`make(*steps)` builds a workflow.
+
+        Returns its plain run, once two ranks have matched it.
+        """
         plain = self.run(make())
         for one in degrees or ({"ulysses": 2}, {"cfg": 2}):
             spread = self.run(make(self.parallel(2, **one)))
@@ -183,7 +194,9 @@ class Comfy:
         return plain
 
     def calibrate(self, graph, **inputs):
-        """Runs a workflow with Calibrate Attention in its sampler's place, and returns the report."""
+        """Runs a workflow with Calibrate Attention in its sampler's place, and
+        returns the report.
+        """
         sampler = {
             name: value
             for name, value in graph.nodes["KSampler"]["inputs"].items()
@@ -336,7 +349,10 @@ def comfy(start_comfyui):
 
 
 class Products:
-    """Counts what the linear layers multiply, here or on a pool's ranks. Probes of a module's rows are left out."""
+    """Counts what the linear layers multiply, here or on a pool's ranks.
+
+    Probes of a module's rows are left out.
+    """
 
     @staticmethod
     def start(rank=None):

@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 
 from blockstride.dev import ROOT
-from blockstride.hosts.comfy.models.specs import RECORDS
+from blockstride.hosts.comfy.models.specs import MODEL_SPECS
 from blockstride.testbed import templates
 from blockstride.tools.doctor.families import survey
 
-NAMES = {spec.name for spec in RECORDS.values()}
+NAMES = {spec.name for spec in MODEL_SPECS.values()}
 
 
 def test_the_manual_lists_each_family():

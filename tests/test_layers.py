@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "core": TORCH,
     "hosts/diffusers": f".core {TORCH} diffusers",
     "hosts/comfy": f".core .tools.editor {TORCH} {COMFYUI}",
-    "nodes": ".core .hosts.comfy .demo.vocabulary comfy comfy_api folder_paths server",
+    "nodes": ".core .hosts.comfy .demo.vocabulary torch comfy comfy_api folder_paths server",
     "tools/doctor": f".core .demo .hosts.comfy.install .hosts.comfy.models .testbed.miniatures"
     f" {TORCH} comfy comfy_extras",
 }
@@ -72,7 +72,10 @@ def module_of(file):
 
 
 def imports(file):
-    """Yield each imported name in full, ours with a leading dot. Imports only for types count too."""
+    """Yield each imported name in full, ours with a leading dot.
+
+    Imports only for types count too.
+    """
     package = ".".join(["blockstride", *file.split("/")[:-1]])
     for node in ast.walk(sources()[file]):
         if isinstance(node, ast.Import):
@@ -152,7 +155,9 @@ def test_no_host_chooses_a_layout():
 
 
 def private_names(file):
-    """Yield the private names that a file uses, as attributes, imports or strings, but does not own."""
+    """Yield the private names that a file uses, as attributes, imports or strings, but does not
+    own.
+    """
     nodes = list(ast.walk(sources()[file]))
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}

@@ -55,6 +55,7 @@ def test_a_wrong_comfyui_path_is_named(tmp_path):
     assert done.stderr.startswith(f"COMFYUI_PATH is {tmp_path}, which is not ComfyUI")
 
 
+@pytest.mark.slow(unless=["bench"])
 @pytest.mark.parametrize("command", ["test", "bench"])
 def test_without_a_card_the_gpu_commands_say_so(command):
     done = python(
@@ -67,6 +68,7 @@ def test_without_a_card_the_gpu_commands_say_so(command):
     assert (done.returncode, "sees no GPU" in done.stderr) == (1, True)
 
 
+@pytest.mark.long
 def test_the_gpu_tests_that_need_only_torch_pass_on_cpu_ranks_without_comfyui(clone):
     env = {
         **os.environ,

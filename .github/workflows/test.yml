@@ -29,6 +29,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python dev.py test
+      - run: python dev.py test --slow
         env:
           PYTHONUTF8: "1"
 

@@ -1,7 +1,9 @@
-"""Runs ComfyUI's real dynamic patcher on a CPU, in its own process and in each rank, with a card that is too small.
+"""Runs ComfyUI's real dynamic patcher on a CPU, in its own process and in each rank, with a card
+that is too small.
 
-`cpu:1` is the card. Only comfy_aimdo's buffers and CUDA's pinning are stand-ins, and they log their bytes in
-the folder `RIG_CARD`, whose file `room` says how many the card has. There are no streams, so nothing here shows timing.
+`cpu:1` is the card. Only comfy_aimdo's buffers and CUDA's pinning are stand-ins, and they log their
+bytes in the folder `RIG_CARD`, whose file `room` says how many the card has. There are no streams,
+so nothing here shows timing.
 """
 
 import ctypes

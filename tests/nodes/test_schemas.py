@@ -2,20 +2,31 @@ import json
 
 import pytest
 
-BLOCKS = "threshold:FLOAT first_blocks:INT last_blocks:INT warmup_steps:INT forecast:COMBO cache:COMBO text_cache:COMBO"
+BLOCKS = (
+    "threshold:FLOAT first_blocks:INT last_blocks:INT warmup_steps:INT forecast:COMBO "
+    "cache:COMBO text_cache:COMBO"
+)
 BLOCKS += " start_percent:FLOAT end_percent:FLOAT important_tokens:FLOAT subsample:INT store:COMBO"
 LINKS = "negative:CONDITIONING sampler:SAMPLER sigmas:SIGMAS"
-SAMPLER = "steps:INT cfg:FLOAT sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT add_noise:BOOLEAN"
+SAMPLER = (
+    "steps:INT cfg:FLOAT sampler_name:COMBO scheduler:COMBO save_as:STRING denoise:FLOAT "
+    "add_noise:BOOLEAN"
+)
 SAMPLER += " first_seed:INT"
 PICTURE = "guidance:FLOAT width:INT height:INT frames:INT batch_size:INT"
 DEGREES = "ulysses:INT cfg:INT ring:INT tensor:INT data:INT pipeline:INT"
-VAE = "mode:COMBO config:PARALLEL_CONFIG tile_size:INT overlap:INT temporal_size:INT temporal_overlap:INT"
-# Saved workflows hold widget values by position. Add to the end of these lists, and change nothing in them.
+VAE = (
+    "mode:COMBO config:PARALLEL_CONFIG tile_size:INT overlap:INT temporal_size:INT "
+    "temporal_overlap:INT"
+)
+# Saved workflows hold widget values by position. Add to the end of these lists, and change nothing
+# in them.
 RELEASED = {
     "BlockstrideAccelerate": (["model:MODEL"], ["quality:COMBO", "devices:STRING"], ["MODEL"]),
     "BlockstrideDBCache": (
         ["model:MODEL"],
-        f"{BLOCKS} probe:COMBO max_skips:INT max_skips_in_a_row:INT max_total_change:FLOAT step_mask:STRING "
+        f"{BLOCKS} probe:COMBO max_skips:INT max_skips_in_a_row:INT max_total_change:FLOAT "
+        "step_mask:STRING "
         "mask_mode:COMBO".split(),
         ["MODEL"],
     ),
@@ -37,7 +48,10 @@ RELEASED = {
     ),
     "BlockstrideCalibrateAttention": (
         ["model:MODEL", "positive:CONDITIONING", "latent_image:LATENT"],
-        f"{LINKS} threshold:FLOAT saving:FLOAT {SAMPLER} window:FLOAT share_branches:BOOLEAN memory_gb:FLOAT".split(),
+        (
+            f"{LINKS} threshold:FLOAT saving:FLOAT {SAMPLER} window:FLOAT share_branches:BOOLEAN "
+            "memory_gb:FLOAT"
+        ).split(),
         ["STRING"],
     ),
     "BlockstrideAttentionBackend": (["model:MODEL"], ["backend:COMBO"], ["MODEL"]),
@@ -50,7 +64,10 @@ RELEASED = {
     "BlockstrideLoadCachePlan": (["name:COMBO"], [], ["STRING"]),
     "BlockstrideParallelConfig": (
         [],
-        f"model:MODEL devices:STRING {DEGREES} bands:INT warmup_steps:INT speeds:STRING records:BOOLEAN".split(),
+        (
+            f"model:MODEL devices:STRING {DEGREES} bands:INT warmup_steps:INT speeds:STRING "
+            "records:BOOLEAN"
+        ).split(),
         ["MODEL", "PARALLEL_CONFIG"],
     ),
     "BlockstrideVAEDecode": (["samples:LATENT", "vae:VAE"], VAE.split(), ["IMAGE"]),
@@ -72,7 +89,10 @@ RELEASED = {
     ),
     "BlockstrideRunPipeline": (
         ["pipeline:BLOCKSTRIDE_PIPELINE", "prompt:STRING"],
-        f"config:PARALLEL_CONFIG negative:STRING seed:INT steps:INT {PICTURE} speedup:FLOAT threshold:FLOAT".split(),
+        (
+            f"config:PARALLEL_CONFIG negative:STRING seed:INT steps:INT {PICTURE} speedup:FLOAT "
+            "threshold:FLOAT"
+        ).split(),
         ["IMAGE"],
     ),
     "BlockstrideCompare": (

@@ -14,7 +14,9 @@ from .logs import callers, log
 
 
 class WorkCounter:
-    """Wherever it is unpickled, it counts the multiplications of linear layers in blocks, for as long as it lives."""
+    """Wherever it is unpickled, it counts the multiplications of linear layers in blocks, for as
+    long as it lives.
+    """
 
     def __init__(self, path):
         self.path, self.hooks = path, []
@@ -119,7 +121,10 @@ def rehearse(model):
 
 
 def band_loop(model, bands, warmup, text=0):
-    """PipeFusion's oracle. Each pass computes every token, but only one band's keys, values and output count."""
+    """PipeFusion's oracle.
+
+    Each pass computes every token, but only one band's keys, values and output count.
+    """
     transformer, memory = model.get_model_object("diffusion_model"), {}
     head = getattr(transformer, "head", None) or transformer.final_layer
 
@@ -166,7 +171,9 @@ def band_loop(model, bands, warmup, text=0):
 
 
 def adapt(model, kind):
-    """Weight patches of one kind, on a fused layer, a closing layer, a modulation and their biases."""
+    """Weight patches of one kind, on a fused layer, a closing layer, a modulation
+    and their biases.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape):
@@ -205,7 +212,9 @@ def adapt(model, kind):
 
 
 def pretend(model, memory_mb=None, lacks=None, activations_mb=0, flops=None):
-    """For the length of the run, the host is shown devices with so much memory, or other cards that lack a dtype."""
+    """For the length of the run, the host is shown devices with so much memory, or other cards that
+    lack a dtype.
+    """
     management, home = comfy.model_management, model.load_device
 
     def pretending(executor, *args, **kwargs):

@@ -50,7 +50,9 @@ def dawdle(model, path):
 
 
 def tile(model, around="model"):
-    """Left and right apart, as tiled diffusion does: around the model, or around the whole prediction."""
+    """Left and right apart, as tiled diffusion does: around the model, or around the whole
+    prediction.
+    """
 
     def each(run, x):
         return torch.cat([run(half.contiguous()) for half in x.chunk(2, -1)], -1)

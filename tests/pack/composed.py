@@ -122,7 +122,8 @@ def composed(
 ):
     """From step `start` on, it scales or mixes tokens, by a strength that its state gives.
 
-    The host tells it the step by a text or by a nested number, and may advance the state in the patch's stead.
+    The host tells it the step by a text or by a nested number, and may advance the state in the
+    patch's stead.
     """
     advance = STATES[state]()
     told = {"phase": "waiting", "nested": {"ramp": 0.0, "strength": 1}}

@@ -27,7 +27,10 @@ def around_the_run(model, context):
 
 
 def hold_another_model(model, paged):
-    """As a control patch holds a VAE. With `paged`, dynamic VRAM has taken the memory of its layer away."""
+    """As a control patch holds a VAE.
+
+    With `paged`, dynamic VRAM has taken the memory of its layer away.
+    """
     layer = comfy.ops.disable_weight_init.Linear(4, 4)
     layer._v_weight = torch.ones(4, 4)
     layer._v_weight.off_limits = True
@@ -189,7 +192,9 @@ def log_wrappers(model, path):
 
 
 def edit_from_two_prompts(model):
-    """As an editing sampler, which calls twice a step, and moves by the difference between the two predictions."""
+    """As an editing sampler, which calls twice a step, and moves by the difference between the two
+    predictions.
+    """
 
     def told_apart(apply, call):
         is_target = call["c"]["transformer_options"]["side"] == "target"
@@ -210,7 +215,9 @@ def edit_from_two_prompts(model):
 
 
 def count_in_the_guider(model):
-    """As a guider that counts its steps and draws noise, both of which a second attempt must find as they were."""
+    """As a guider that counts its steps and draws noise, both of which a second attempt must find
+    as they were.
+    """
 
     def counted(executor, *args, **kwargs):
         executor.class_obj.count += 1
@@ -228,7 +235,9 @@ def count_in_the_guider(model):
 
 
 def refine_with_a_lora(model):
-    """As a refiner that is the same model with other weights, and is loaded in the middle of the run."""
+    """As a refiner that is the same model with other weights, and is loaded in the middle of the
+    run.
+    """
     name = "diffusion_model.blocks.1.ffn.2.weight"
     refiner = model.clone()
     refiner.add_patches({name: (torch.full_like(model.get_model_object(name), 0.02).tril(),)})
@@ -289,7 +298,9 @@ def tell_a_lower_sigma(model, share):
 
 
 def draw_the_noise_again(model):
-    """As a sampler that refines some steps, by adding new noise to its prediction and calling at the same sigma."""
+    """As a sampler that refines some steps, by adding new noise to its prediction and calling at
+    the same sigma.
+    """
 
     def sample(denoise, x, sigmas, extra_args, **options):
         generator = torch.Generator().manual_seed(0)

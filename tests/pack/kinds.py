@@ -39,7 +39,9 @@ def _for_the_run(model, change):
 
 
 def by_the_batch(model):
-    """As NAG does: it acts on the first half of a batch, and takes a batch of one for a positive."""
+    """As NAG does: it acts on the first half of a batch, and takes a batch of one
+    for a positive.
+    """
 
     def forward(self, x, *args, **kwargs):
         self.strength = 3.0
@@ -69,7 +71,10 @@ def in_chunks(model):
 
 
 def by_frames(model):
-    """As Enhance-A-Video does. It fails on a rank whose tokens make no whole frames, but not on every rank."""
+    """As Enhance-A-Video does.
+
+    It fails on a rank whose tokens make no whole frames, but not on every rank.
+    """
 
     def forward(self, x, *args, **kwargs):
         score = x.unflatten(1, (11 if x.shape[1] == 22 else 3, -1)).mean(1).std()
@@ -166,7 +171,9 @@ def count_in_blocks(model):
 
 
 def skip_by_value(model):
-    """As TeaCache does: it keeps tensors on the model, decides by them, and a wrapper on the host clears them."""
+    """As TeaCache does: it keeps tensors on the model, decides by them, and a wrapper on the host
+    clears them.
+    """
     transformer = model.get_model_object("diffusion_model")
 
     def forward(self, x, *args, **kwargs):

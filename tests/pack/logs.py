@@ -15,8 +15,11 @@ def callers(*names):
 
 def log(path, **entry):
     """Leaves out what runs only to be compared, unless the path asks for it."""
-    frames = callers("is_tokenwise", "rehearse", "_free")
-    spare = any(frame.f_code.co_name != "_free" or frame.f_locals["plain"] for frame in frames)
+    frames = callers("is_tokenwise", "rehearse", "_run_on_whole_tensors")
+    spare = any(
+        frame.f_code.co_name != "_run_on_whole_tensors" or frame.f_locals["plain"]
+        for frame in frames
+    )
     if not spare or path.endswith("spares"):
         with open(path, "a") as file:
             file.write(json.dumps({"pid": os.getpid(), **entry}) + "\n")

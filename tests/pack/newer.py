@@ -37,7 +37,10 @@ def rows_of_a_mask(model):
 
 
 def replace_attention(model):
-    """H3's block takes its attention as an argument. A node gives one from the second step on, which keeps things."""
+    """H3's block takes its attention as an argument.
+
+    A node gives one from the second step on, which keeps things.
+    """
     blocks, kept = model.get_model_object("diffusion_model").blocks, {}
 
     def forward(block, x, t_emb, mod_segments, rope_freqs, transformer_options={}, attention=None):  # noqa: B006

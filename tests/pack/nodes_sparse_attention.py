@@ -6,7 +6,10 @@ from .logs import log
 
 
 def near_keys(function, q, k, v, heads, mask=None, **kwargs):
-    """A kernel that needs all the queries in their order, as sparse ones do. It is dense for anything else."""
+    """A kernel that needs all the queries in their order, as sparse ones do.
+
+    It is dense for anything else.
+    """
     axis = 2 if kwargs.get("skip_reshape") else 1
     if mask is None and q.shape == k.shape:
         places = torch.arange(q.shape[axis])

@@ -22,7 +22,10 @@ from .logs import kernel, log
 
 
 def watch(model, path, together=1):
-    """Logs each attention call. With `together`, each waits until that many processes are inside one at its sigma."""
+    """Logs each attention call.
+
+    With `together`, each waits until that many processes are inside one at its sigma.
+    """
 
     @kernel
     def override(attention, q, k, v, heads, **kwargs):
@@ -47,7 +50,9 @@ def watch(model, path, together=1):
 
 
 def stall(model, path):
-    """Once, for as long as a file exists, in the second block, on the rank that has one head of the three."""
+    """Once, for as long as a file exists, in the second block, on the rank that has one head of the
+    three.
+    """
 
     @kernel
     def override(attention, q, k, v, heads, **kwargs):
@@ -81,7 +86,9 @@ def full_host(model):
 
 
 def full_card(model):
-    """ComfyUI makes room only on cards, so its memory management is shown this CPU as one, with nothing free."""
+    """ComfyUI makes room only on cards, so its memory management is shown this CPU as one, with
+    nothing free.
+    """
     management = comfy.model_management
 
     class Torch:
@@ -224,9 +231,11 @@ def halve_a_weight(model):
 
 
 def multiply_quantised(model, path=os.devnull):
-    """As on a card with kernels for the format. On a CPU, ComfyUI would only dequantise the weights.
+    """As on a card with kernels for the format. On a CPU, ComfyUI would only dequantise the
+    weights.
 
-    Where torch has no kernel either, ComfyUI multiplies the two quantised operands after dequantising them.
+    Where torch has no kernel either, ComfyUI multiplies the two quantised operands after
+    dequantising them.
     """
 
     def no_kernel(*args, **kwargs):
@@ -234,7 +243,8 @@ def multiply_quantised(model, path=os.devnull):
         log(path, scale=scales[1].item() if isinstance(scales, list) else 0)
         raise RuntimeError("no kernel")
 
-    # It is never undone: ComfyUI ejects an old model's injections whenever that is collected, even amid another's run.
+    # It is never undone: ComfyUI ejects an old model's injections whenever that is collected, even
+    # amid another's run.
     use = PatcherInjection(
         lambda _: setattr(torch.nn.functional, "scaled_mm", no_kernel), lambda _: None
     )
@@ -245,7 +255,9 @@ def multiply_quantised(model, path=os.devnull):
 
 
 def need_room(model, share, path):
-    """After the first step, ComfyUI takes back a share of what the ranks have loaded, as `free_memory` does."""
+    """After the first step, ComfyUI takes back a share of what the ranks have loaded, as
+    `free_memory` does.
+    """
 
     @kernel
     def wrapper(apply, call):
@@ -272,7 +284,9 @@ def split_like_comfyui(model):
 
 
 def prefetch(model, path, blocks):
-    """Runs ComfyUI's own prefetch loop as on a card, and logs the blocks whose weights it would copy there."""
+    """Runs ComfyUI's own prefetch loop as on a card, and logs the blocks whose weights it would
+    copy there.
+    """
 
     def fetch(modules, *args, return_faulted=False):
         with open(path, "a") as file:
@@ -302,7 +316,9 @@ def prefetch(model, path, blocks):
 
 
 def change_the_class(model, record=None, new_argument=False):
-    """For the length of the run: a record from another pack, or a block with an argument that ours does not know."""
+    """For the length of the run: a record from another pack, or a block with an argument that ours
+    does not know.
+    """
     transformer = model.get_model_object("diffusion_model")
 
     def changed(executor, *args, **kwargs):

@@ -1,4 +1,6 @@
-"""VAEs, prompts and ControlNets that no stock node makes at a small size, and what other packs do to them."""
+"""VAEs, prompts and ControlNets that no stock node makes at a small size, and what other packs do
+to them.
+"""
 
 import json
 import os
@@ -135,7 +137,9 @@ class NarrowVAE:
 
 
 def log_layers(model, path):
-    """Logs the multiplications in each call of its convolutions and linear layers, wherever they then run."""
+    """Logs the multiplications in each call of its convolutions and linear layers, wherever they
+    then run.
+    """
 
     class Logged:
         def __call__(self, *args, **kwargs):
@@ -208,7 +212,9 @@ class Alter:
 
 
 class Edit:
-    """Changes a loaded VAE, CLIP or ControlNet in place, and leaves its loader's recipe as it was."""
+    """Changes a loaded VAE, CLIP or ControlNet in place, and leaves its loader's
+    recipe as it was.
+    """
 
     RETURN_TYPES, FUNCTION = ("*",), "run"
 

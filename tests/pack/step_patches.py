@@ -7,7 +7,9 @@ from .logs import kernel, log
 
 
 def watch_blank(model, path):
-    """Blanks the latent, so that all its tokens have one value, and logs each attention's queries and values."""
+    """Blanks the latent, so that all its tokens have one value, and logs each attention's queries
+    and values.
+    """
 
     @kernel
     def blank(executor, x, *args, **kwargs):

@@ -39,6 +39,7 @@ def from_bundle(file, *arguments):
     return subprocess.run(command, capture_output=True, text=True, env=env)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="a bundle is for Linux")
 def test_comfyui_starts_and_samples_from_a_bundle(tmp_path):
     bundle.gather(Path(os.environ["COMFYUI_PATH"]), tmp_path / "tree", PYTHON, platform.machine())

@@ -1,6 +1,11 @@
+import pytest
+
 from blockstride.testbed import campaign
 
+pytestmark = pytest.mark.linux
 
+
+@pytest.mark.long
 def test_a_short_campaign_meets_every_kind_of_fault_and_every_phase(tmp_path):
     found = campaign.run(tmp_path, prompts=16, faults=5, seed=1)
     assert (found["pictures"], found["cancels"]) == (9, 2)

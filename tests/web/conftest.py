@@ -10,8 +10,12 @@ from playwright.sync_api import expect, sync_playwright
 
 from blockstride.dev import ROOT
 
-# The frontend's own errors: about a new user's files, the official templates' media and models, and its start.
-ITS_OWN = r"404.*(user\.css|userdata|/view\?|/templates/index|/default_workflow)|core workflow templates|Content Security Policy"
+# The frontend's own errors: about a new user's files, the official templates' media and models, and
+# its start.
+ITS_OWN = (
+    r"404.*(user\.css|userdata|/view\?|/templates/index|/default_workflow)|core workflow "
+    r"templates|Content Security Policy"
+)
 ITS_OWN += "|graph accessed before initialization"
 expect.set_options(timeout=30_000)  # the other lane of tests may take both cores for a while
 
@@ -75,7 +79,10 @@ class Canvas:
         self.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
 
     def panel(self, node):
-        mark = "id => app.canvas.graph.getNodeById(id).widgets.find(w => w.name == 'blockstride').element.id = `of${id}`"
+        mark = (
+            "id => app.canvas.graph.getNodeById(id).widgets.find(w => w.name == "
+            "'blockstride').element.id = `of${id}`"
+        )
         return self.page.locator(f"#{self.js(mark, node)}")
 
     def run(self):
@@ -116,7 +123,10 @@ def opened(comfy):
         browser = playwright.chromium.launch(executable_path=program, args=only_the_server)
         canvas = Canvas(browser.new_page(viewport={"width": 1600, "height": 900}), comfy.server)
         canvas.page.goto(f"{comfy.server.url}/?template=blockstride_demo&source=blockstride")
-        loaded = "() => window.app?.vueAppReady && app.graph.nodes.some(n => n.type.startsWith('Blockstride'))"
+        loaded = (
+            "() => window.app?.vueAppReady && app.graph.nodes.some(n => "
+            "n.type.startsWith('Blockstride'))"
+        )
         canvas.page.wait_for_function(loaded, timeout=60_000)
         yield canvas
 

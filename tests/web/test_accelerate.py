@@ -26,6 +26,7 @@ def command(canvas, name):
     return dialog
 
 
+@pytest.mark.slow
 def test_the_commands_are_in_the_edit_menu(classic):
     classic.open("cache_and_gpus")
     page = classic.page
@@ -33,7 +34,9 @@ def test_the_commands_are_in_the_edit_menu(classic):
         content=".comfy-command-menu { transition-delay: 1s !important }"
     )  # as on a busy machine
     for name, expected in (("Accelerate this workflow", True), ("Remove the acceleration", False)):
-        page.locator(".comfy-menu-button-wrapper").or_(page.get_by_test_id("comfy-menu-button")).click()
+        page.locator(".comfy-menu-button-wrapper").or_(
+            page.get_by_test_id("comfy-menu-button")
+        ).click()
         # Until it has faded in, the menu takes no notice of the pointer.
         expect(
             page.locator(".comfy-command-menu:not(.p-connected-overlay-enter-active)")
@@ -50,7 +53,10 @@ def added(prompt):
 
 
 def without_ours(prompt):
-    """A digest of each other node with all that leads to it. Ids don't count, since the frontend renumbers some."""
+    """A digest of each other node with all that leads to it.
+
+    Ids don't count, since the frontend renumbers some.
+    """
 
     def source(value):
         if not (isinstance(value, list) and value and value[0] in prompt):
@@ -78,7 +84,10 @@ def without_ours(prompt):
 
 
 def until(canvas, count):
-    script = "async n => Object.values((await app.graphToPrompt()).output).filter(one => /^Blocks/.test(one.class_type))"
+    script = (
+        "async n => Object.values((await app.graphToPrompt()).output).filter(one => "
+        "/^Blocks/.test(one.class_type))"
+    )
     for _ in range(100):
         if len(canvas.js(script)) == count:
             return
@@ -86,6 +95,7 @@ def until(canvas, count):
     pytest.fail(f"the workflow never had {count} of our nodes")
 
 
+@pytest.mark.slow(unless=["classic"])
 def test_one_command_accelerates_one_undo_takes_it_back_and_another_command_removes_it(canvas):
     canvas.open(OFFICIAL["video_wan2_2_14B_t2v"])
     plain, tabs = canvas.prompt(), canvas.js("app.extensionManager.workflow.openWorkflows.length")
@@ -119,6 +129,15 @@ def qualities(prompt):
     return {node["inputs"]["quality"] for node in prompt.values() if node["class_type"] == ADDED[0]}
 
 
+@pytest.mark.long(
+    unless=[
+        "classic-video_wan2_2_14B_t2v",
+        "classic-video_ltx2_3_t2v",
+        "classic-image_qwen_image_edit_2509",
+        "vue-video_ltx2_3_t2v",
+    ]
+)
+@pytest.mark.slow(unless=["classic-video_wan2_2_14B_t2v", "classic-video_ltx2_3_t2v"])
 @pytest.mark.parametrize(
     "name", ["video_wan2_2_14B_t2v", "video_ltx2_3_t2v", "image_qwen_image_edit_2509"]
 )
@@ -137,6 +156,13 @@ def test_the_cache_can_be_left_out(canvas, name):
     )
 
 
+@pytest.mark.slow(
+    unless=[
+        "classic-Leave the cache out-left0",
+        "classic-Undo-left1",
+        "vue-Leave the cache out-left0",
+    ]
+)
 @pytest.mark.parametrize(("button", "left"), [("Leave the cache out", {"exact"}), ("Undo", set())])
 def test_an_edit_behind_the_dialog_stays(canvas, button, left):
     canvas.open("cache_and_gpus")
@@ -176,11 +202,15 @@ def test_an_added_parallel_vae_stands_beside_its_user_and_its_words_fit(canvas):
     )
 
 
+@pytest.mark.slow(unless=["True"])
 @pytest.mark.parametrize("turbo", [False, True])
 def test_an_accelerated_template_runs_in_both_positions_of_its_switch_and_decides_anew(
     classic, comfy, turbo
 ):
-    """Wan 2.2's has 20 steps, or 4 with its turbo switch on. A miniature stands in for its files."""
+    """Wan 2.2's has 20 steps, or 4 with its turbo switch on.
+
+    A miniature stands in for its files.
+    """
     rules.accelerate(workflow := copy.deepcopy(OFFICIAL["video_wan2_2_14B_t2v"]))
     classic.open(workflow)
     nodes = {
@@ -231,7 +261,10 @@ def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(
         graph.createReroute([900, 20], link(19, 1));
         if (inside) graph.convertToSubgraph(new Set([...graph.nodes.slice(1), ...graph.reroutes.values()]));
     }"""
-    points = "[app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap(g => [...g.reroutes.values()].map(r => r.pos[0]))"
+    points = (
+        "[app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap(g => "
+        "[...g.reroutes.values()].map(r => r.pos[0]))"
+    )
     classic.js(prepare, inside)
     plain, before = classic.prompt(), classic.js(points)
     assert len(before) == 2
@@ -274,6 +307,17 @@ def check(canvas, plain, fast):
     assert errors <= earlier
 
 
+@pytest.mark.long(
+    unless=[
+        "flux_schnell",
+        "gsl_starter_1_2",
+        "image_qwen_image",
+        "image_z_image_turbo",
+        "video_ltx2_3_t2v",
+        "video_wan2_2_14B_s2v",
+    ]
+)
+@pytest.mark.slow(unless=["flux_schnell", "image_qwen_image", "image_z_image_turbo"])
 @pytest.mark.parametrize("name", OFFICIAL)
 def test_an_official_template_becomes_the_same_prompt_with_our_nodes_before_every_sampler(
     classic, name

@@ -17,7 +17,8 @@ WATCH = """panel => {
     new MutationObserver(() => (seen.length || panel.textContent.includes(', at step ')) && note())
         .observe(panel, { childList: true, subtree: true });
 }"""
-# The server's answers about reports arrive only at the moment when another workflow has been opened.
+# The server's answers about reports arrive only at the moment when another workflow has been
+# opened.
 HOLD = """() => {
     const [api, held] = [app.api, (window.held = [])];
     api.fetchApi = async (route, options) => {
@@ -42,12 +43,14 @@ def last_report(canvas, node):
 
 def finish(canvas):
     canvas.js(
-        "window.done = false; app.api.addEventListener('execution_success', () => done = true, { once: true })"
+        "window.done = false; app.api.addEventListener('execution_success', () => done = "
+        "true, { once: true })"
     )
     canvas.run()
     canvas.page.wait_for_function("done", **SLOW)
 
 
+@pytest.mark.slow
 def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(canvas):
     canvas.open("cache_and_gpus")
     canvas.enter(3, devices="cpu,cpu", ulysses=2)
@@ -86,13 +89,15 @@ def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(ca
     ] == [18, 11]
 
 
+@pytest.mark.slow
 def test_a_cache_that_saves_little_says_what_to_change_and_only_in_its_own_tab(classic):
     classic.open("cache_and_gpus")
     classic.enter(6, batch_size=1)
     classic.enter(2, max_skips=2)
     classic.enter(7, seed=seed())
     classic.js(
-        "window.heard = []; app.api.addEventListener('blockstride', ({ detail }) => heard.push(detail.entry))"
+        "window.heard = []; app.api.addEventListener('blockstride', ({ detail }) => "
+        "heard.push(detail.entry))"
     )
     finish(classic)
     expect(classic.panel(2)).to_contain_text(
@@ -122,12 +127,14 @@ def test_a_late_answer_about_one_workflow_does_not_show_in_the_next(classic):
     assert "Run the workflow" in classic.panel(2).inner_text()
 
 
+@pytest.mark.slow(unless=["classic"])
 def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
     canvas.open("cache_and_gpus")
     canvas.enter(6, batch_size=1)
     canvas.enter(7, seed=seed(), steps=12)
     canvas.js(
-        "() => { window.made = app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }"
+        "() => { window.made = app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n "
+        "=> n.id != 10))) }"
     )
     finish(canvas)
     canvas.js("app.canvas.openSubgraph(made.subgraph, made.node)")
@@ -138,6 +145,7 @@ def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
     expect(canvas.panel(config)).to_contain_text("Found no GPU")
 
 
+@pytest.mark.slow(unless=["classic-True", "vue-False"])
 @pytest.mark.parametrize("typed", [True, False])
 def test_wrong_degrees_show_before_anything_is_queued(canvas, typed):
     canvas.open("cache_and_gpus")
@@ -161,6 +169,7 @@ def test_a_panel_lives_on_after_an_undo(canvas):
     expect(canvas.page.get_by_text("The planner will choose among cpu, cpu")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
     canvas.open("compare")
     canvas.enter(6, batch_size=2)
@@ -198,6 +207,7 @@ def small_demo(canvas, **more):
     canvas.enter(7, seed=seed(), steps=14, **more)
 
 
+@pytest.mark.slow
 def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they_are_true(canvas):
     small_demo(canvas, cfg=1)
     finish(canvas)
@@ -229,6 +239,7 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
     expect(canvas.panel(2)).to_have_class(re.compile("blockstride-stale"))
 
 
+@pytest.mark.slow(unless=["vue"])
 def test_accelerate_shows_outside_a_subgraph(canvas):
     small_demo(canvas)
     canvas.js(
@@ -240,6 +251,7 @@ def test_accelerate_shows_outside_a_subgraph(canvas):
     ).to_be_visible()
 
 
+@pytest.mark.slow(unless=["classic"])
 def test_two_samplers_on_one_node_show_both_runs(canvas):
     nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
     nodes["6"]["inputs"]["batch_size"], nodes["7"]["inputs"] = (
@@ -261,6 +273,7 @@ def test_two_samplers_on_one_node_show_both_runs(canvas):
     )
 
 
+@pytest.mark.slow
 def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_stand(canvas):
     canvas.open("cache_and_gpus")
     canvas.enter(3, devices="cpu,cpu", ulysses=2)
@@ -297,6 +310,7 @@ def test_the_panel_names_cards_and_other_machines_ranks(classic):
     classic.page.unroute("**/blockstride/layout*")
 
 
+@pytest.mark.slow(unless=["classic"])
 def test_markup_in_a_name_shows_as_text(canvas):
     nodes = json.loads((ROOT / "workflows" / "api" / "cache_and_gpus.json").read_text())
     nodes["7"]["inputs"] |= {"steps": 3, "seed": seed(), "model": ["11", 0]}

@@ -26,6 +26,7 @@ def test_every_template_is_listed_and_has_a_thumbnail(comfy):
         )
 
 
+@pytest.mark.slow
 def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
     for name in NAMES:
         canvas.open(name)
@@ -95,6 +96,7 @@ def test_a_workflow_saved_with_fewer_widgets_gets_the_defaults_for_the_rest(clas
     }
 
 
+@pytest.mark.slow
 def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_the_workflow(classic):
     classic.open("tune_cache")
     classic.enter(6, batch_size=1)
@@ -110,13 +112,16 @@ def test_tuning_shows_progress_and_its_curve_and_the_pasted_plan_travels_with_th
     classic.page.wait_for_function("() => app.graph.getNodeById(11).imgs?.length == 1")
     plan = classic.js("app.nodeOutputs['11'].blockstride[0].plan")
     classic.js(
-        "() => { const node = app.graph.getNodeById(2); node.disconnectInput(node.findInputSlot('plan')) }"
+        "() => { const node = app.graph.getNodeById(2); "
+        "node.disconnectInput(node.findInputSlot('plan')) }"
     )
     classic.enter(2, plan=plan)
     classic.open(classic.saved())
     assert classic.prompt()["2"]["inputs"]["plan"] == plan
 
 
+@pytest.mark.long(unless=["flux1_dev-flux", "pipefusion_flux1-flux", "wan21_text_to_video-wan"])
+@pytest.mark.slow(unless=["pipefusion_flux1-flux", "wan21_text_to_video-wan"])
 @pytest.mark.parametrize(
     ("name", "miniature"),
     [
@@ -152,6 +157,7 @@ def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
     assert bool(result.reports()["3"]["calls_in_bands"]) == ("fusion" in name)
 
 
+@pytest.mark.slow
 def test_the_headless_example_prints_the_reports_and_the_files(comfy):
     command = (
         sys.executable,

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from blockstride.core.attention import kitchen
-from blockstride.core.attention.sdpa import torchs
-from blockstride.core.attention.sparse import Shape, SparseSettings, sparse_attention
+from blockstride.core.attention.sdpa import make_torch_kernel
+from blockstride.core.attention.sparse import SparsePattern, SparseSettings, sparse_attention
 from blockstride.core.attention.window import Picture
 
 SCALE = 32**-0.5
 
 
 def dense(q, k, v, mask=None):
-    return torchs(SCALE, 0).attend(q, k, v, mask)
+    return make_torch_kernel(SCALE, 0).attend(q, k, v, mask)
 
 
 def sparse(q, k, v, keep, start=0, stop=None, bias=None):
@@ -62,13 +62,15 @@ def test_it_finds_like_tokens_wherever_they_lie_and_does_only_the_work_that_it_s
     errors = [error(sparse(q, k, v, keep), dense(q, k, v)) for keep in (0.2, 0.5)]
     assert errors[1] < errors[0] < error(dense(q, k[:, ::5], v[:, ::5]), dense(q, k, v)) / 5
     assert sum(pairs) / (6 * 4100**2) == pytest.approx(
-        sum(Shape.of(4100, 4100, x).keys for x in (0.2, 0.5)) / 4100, 0.01
+        sum(SparsePattern.of(4100, 4100, x).keys for x in (0.2, 0.5)) / 4100, 0.01
     )
-    assert 0.18 < Shape.of(4100, 4100, 0.2).work / 4100 <= 0.2
+    assert 0.18 < SparsePattern.of(4100, 4100, 0.2).work / 4100 <= 0.2
 
 
 def test_skipped_blocks_are_compensated():
-    """With no preference among the keys, the result is the mean of all values, which dropped blocks would miss."""
+    """With no preference among the keys, the result is the mean of all values, which dropped blocks
+    would miss.
+    """
     q, k, v = clustered(2050)
     assert error(sparse(0 * q, k, v, 0.15), v.mean(1, keepdim=True).expand_as(v)) < 1e-4
 

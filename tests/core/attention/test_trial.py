@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 
-from blockstride.core.attention.trial import FASTER, SLOWER, KernelTrial, case_of
+from blockstride.core.attention.trial import FASTER, SLOWER, KernelTrial, make_timing_key
 
 
 def kernel(value, seconds=0.0):
@@ -35,6 +35,6 @@ def test_a_rehearsal_compares_every_call_and_keeps_the_usual_results():
 
 def test_like_sizes_share_a_timing_and_unlike_ones_do_not():
     def case(queries, keys):
-        return case_of("a", torch.empty(1, queries, 8), torch.empty(1, keys, 8))
+        return make_timing_key("a", torch.empty(1, queries, 8), torch.empty(1, keys, 8))
 
     assert case(4096, 4096) == case(4200, 4200) != case(4096, 77)

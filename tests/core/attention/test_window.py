@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockstride.core.attention.window import Picture, Window, box_of
+from blockstride.core.attention.window import Picture, Window, window_box_sides
 
 CPU = torch.device("cpu")
 
@@ -17,7 +17,9 @@ def attend(q, k, v, mask):
 
 
 def visible(picture, share):
-    """With equal weights and a one-hot value for each key, a query's result shows which keys it saw."""
+    """With equal weights and a one-hot value for each key, a query's result shows which keys it
+    saw.
+    """
     size, eye = math.prod(picture.grid), torch.eye(picture.total)[None, :, None]
     return (
         Window(picture, share, (0, size), CPU)(0 * eye[:, :size], eye, eye, None, attend)[0, :, 0]
@@ -38,7 +40,7 @@ def drawn(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_query_sees_a_box_around_itself_and_all_that_is_no_picture(seed):
     _, picture, share = drawn(seed)
-    seen, box = visible(picture, share), box_of(picture.grid, share)
+    seen, box = visible(picture, share), window_box_sides(picture.grid, share)
     assert seen[:, : picture.start].all() and seen[:, picture.stop :].all()
     inside = seen[:, picture.start : picture.stop]
     assert inside.diagonal().all()

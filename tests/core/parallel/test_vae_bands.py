@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockstride.core.comm.group import Group, Meeting
-from blockstride.core.parallel.vae_bands import Bands
+from blockstride.core.comm.group import Group
+from blockstride.core.comm.rendezvous import Rendezvous
+from blockstride.core.parallel.vae_bands import RowBandMode
 
 COUNTS = 3, 2, 4
 
@@ -31,7 +32,9 @@ def test_a_convolution_in_uneven_bands_is_that_of_the_whole(tmp_path, width, str
         return F.conv2d(F.pad(x, (0, 0, 1, 1), padding), weight, None, stride, (0, 0))
 
     def band(rank):
-        with Bands(Group(Meeting([str(tmp_path)]), dict.fromkeys(range(3), "cpu"), rank), COUNTS):
+        with RowBandMode(
+            Group(Rendezvous([str(tmp_path)]), dict.fromkeys(range(3), "cpu"), rank), COUNTS
+        ):
             return layer(x.split([2 * count for count in COUNTS], 2)[rank])
 
     with ThreadPoolExecutor(3) as threads:
@@ -49,7 +52,9 @@ def test_a_group_norm_counts_the_spread_between_bands(tmp_path, batch, dtype, er
     x, (weight, bias) = x.to(dtype), torch.rand(2, 8, generator=generator).to(dtype)
 
     def band(rank):
-        with Bands(Group(Meeting([str(tmp_path)]), dict.fromkeys(range(3), "cpu"), rank), COUNTS):
+        with RowBandMode(
+            Group(Rendezvous([str(tmp_path)]), dict.fromkeys(range(3), "cpu"), rank), COUNTS
+        ):
             return torch.nn.GroupNorm.forward(norm, x.split(COUNTS, 2)[rank])
 
     norm = SimpleNamespace(num_groups=2, weight=weight, bias=bias, eps=1e-6)

@@ -7,8 +7,8 @@ from torch import nn
 from blockstride.core.base.shards import spans
 from blockstride.core.models.spec import Part, Stage
 from blockstride.core.parallel import batch
-from blockstride.core.parallel.pipeline import balanced, divided
-from blockstride.core.parallel.tensor import Slices, slice_block
+from blockstride.core.parallel.partition import assign_blocks, balance_shares
+from blockstride.core.parallel.tensor_slices import TensorSlices, slice_block
 
 
 def weights(rng):
@@ -21,7 +21,7 @@ def test_weights_follow_speed_until_a_device_is_full(seed):
     speeds = weights(rng)
     rooms = [rng.uniform(4, 24) for _ in speeds]
     total = rng.uniform(0.1, 0.99) * sum(rooms)
-    held = [share * total for share in balanced(total, speeds, rooms)]
+    held = [share * total for share in balance_shares(total, speeds, rooms)]
     assert sum(held) == pytest.approx(total, rel=1e-4)
     assert all(size <= room + 1e-3 for size, room in zip(held, rooms, strict=True))
     pace = max(size / speed for size, speed in zip(held, speeds, strict=True))
@@ -34,7 +34,7 @@ def test_each_stage_gets_a_run_of_blocks_within_one_block_of_its_share(seed):
     rng = random.Random(seed)
     parts = weights(rng)
     costs = [rng.choice([1, 2.4]) for _ in range(rng.choice([len(parts), 57]))]
-    owners = divided(costs, parts)
+    owners = assign_blocks(costs, parts)
     assert (len(owners), owners, set(owners)) == (
         len(costs),
         sorted(owners),
@@ -62,7 +62,7 @@ def test_the_ranks_slices_make_up_every_layer(seed):
     stage = Stage(
         "blocks", {}, "x", parts=[Part("", ["qkv"], ["out"], ["heads"]), Part("", ["up"], ["down"])]
     )
-    everyone = [Slices() for _ in parts]
+    everyone = [TensorSlices() for _ in parts]
     for rank, slices in enumerate(everyone):
         slice_block(slices, stage, "", block, parts, rank)
     for name in widths:
@@ -85,8 +85,10 @@ def test_a_batch_of_conditionings_is_put_back_in_order(seed):
     parts, chunks = weights(rng), rng.randint(1, 3)
     samples = rng.randint(len(parts), 9)
     whole = [torch.arange(chunks * samples), {"text": torch.rand(chunks * samples, 2, 3)}]
-    pieces = [batch.share(whole, samples, chunks, span) for span in spans(samples, parts)]
+    pieces = [
+        batch.take_batch_share(whole, samples, chunks, span) for span in spans(samples, parts)
+    ]
     assert all(
         len(set((piece[0] % samples).tolist())) * chunks == len(piece[0]) for piece in pieces
     )
-    torch.testing.assert_close(batch.joined(pieces, chunks), whole)
+    torch.testing.assert_close(batch.join_batch_shares(pieces, chunks), whole)

@@ -21,12 +21,14 @@ from blockstride.core.comm.devices import NO_P2P, SHARED
 from blockstride.core.workers.pool import Pool
 from blockstride.core.workers.worker import members
 
+pytestmark = pytest.mark.linux
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 PLAIN = "blockstride.core.comm.cards", None
 # Cards on which NCCL fails with P2P, or in any case. Where it works, gloo does its work.
 CARDS = """
 import os, torch.distributed as dist
-from blockstride.core.parallel import cards, group
+from blockstride.core.comm import cards, group
 from blockstride.core.workers import rank
 
 def set_up(device, works):
@@ -36,8 +38,9 @@ def set_up(device, works):
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         return dist.ProcessGroupGloo(store, number, size, options)
 
-    nccl.Options, dist.ProcessGroupNCCL, dist.is_nccl_available = dist.ProcessGroupGloo._Options, nccl, lambda: True
-    group.own_device = rank.own_device = lambda device: cards.own_device("cpu")
+    nccl.Options, dist.ProcessGroupNCCL = dist.ProcessGroupGloo._Options, nccl
+    dist.is_nccl_available = lambda: True
+    group.local_device = rank.local_device = lambda device: cards.local_device("cpu")
     group.Group._mark = lambda self: None
 """
 
@@ -65,6 +68,7 @@ def three(tmp_path_factory):
         )
 
 
+@pytest.mark.slow
 def test_parcels_of_any_size_arrive_whole_and_in_order_while_several_are_under_way(three):
     def parcel(sender, receiver, evaluation):
         generator = torch.Generator().manual_seed(100 * evaluation + 10 * sender + receiver)
@@ -106,8 +110,8 @@ def test_ulysses_gives_the_same_bits_in_waves_and_sends_the_next_before_it_atten
         own, sent, results = qkv.split(counts, 2)[group.rank], [], []
         for shards._QUERIES_A_WAVE in (1, 1 << 16):
             start = group.sent
-            noting = lambda *args: sent.append(group.sent - start) or attend(*args)  # noqa: B023, E731
-            results.append(ulysses(list(own), noting, group, counts, 3, None))
+            track_block_call = lambda *args: sent.append(group.sent - start) or attend(*args)  # noqa: B023, E731
+            results.append(ulysses(list(own), track_block_call, group, counts, 3, None))
         return (
             torch.equal(*results),
             (results[0] - attend(*qkv).split(counts, 1)[group.rank]).abs().max(),
@@ -122,7 +126,7 @@ def test_ulysses_gives_the_same_bits_in_waves_and_sends_the_next_before_it_atten
 
 def test_an_unchanged_tensor_is_sent_once_and_a_job_may_still_change_it(three):
     def use(rank, text, latent):
-        return text.sum().item(), latent.sum().item(), text.zero_().numel(), len(rank.recalled)
+        return text.sum().item(), latent.sum().item(), text.zero_().numel(), len(rank.tensor_cache)
 
     (pool, call, _), sizes, post = three, [], three[0]._outbox.post
     with pytest.MonkeyPatch.context() as patch:
@@ -138,9 +142,10 @@ def test_an_unchanged_tensor_is_sent_once_and_a_job_may_still_change_it(three):
             assert {one[:2] for one in replies} == {(text.sum().item(), latent.sum().item())}
     assert (sizes, replies[0][3]) == ([2, 2, 1, 1, 1, 1, 2, 1], 3)
     pool.rest()
-    assert call(lambda rank: len(rank.recalled)) == [0] * 3
+    assert call(lambda rank: len(rank.tensor_cache)) == [0] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"), [(signal.SIGKILL, "ended by signal 9"), (signal.SIGSTOP, "it froze")]
 )
@@ -159,6 +164,7 @@ def test_a_peer_that_dies_or_freezes_amid_an_exchange_gives_one_error_within_fiv
         assert time.monotonic() - start < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("works", "way"), [(True, NO_P2P), (False, SHARED)])
 def test_nccl_gets_a_second_try_without_p2p_and_then_shared_memory_takes_over(
     tmp_path, monkeypatch, works, way
@@ -203,6 +209,7 @@ def test_on_a_card_copies_wait_on_a_stream_of_their_own_for_the_kernels_before_t
         record_event=lambda: f"after the kernels on {device}"
     )
     monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     with socket.create_server(("127.0.0.1", 0)) as door:
         lines, ring = (
             (socket.create_connection(door.getsockname()), door.accept()[0]),

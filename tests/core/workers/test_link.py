@@ -9,7 +9,7 @@ import pytest
 
 from blockstride.core.workers import agent, settings
 from blockstride.core.workers.link import Link, Refused
-from blockstride.core.workers.remote_ranks import Lobby
+from blockstride.core.workers.remote_ranks import RemoteRankServer
 
 SECRET, VERSIONS = b"a secret that is long enough", {"ComfyUI": "1"}
 
@@ -25,10 +25,10 @@ class Touches:
 
 
 @pytest.fixture
-def lobby():
+def remote_server():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = settings.Address(*probe.getsockname())
-    return Lobby(address, SECRET, VERSIONS)
+    return RemoteRankServer(address, SECRET, VERSIONS)
 
 
 def connected():
@@ -51,14 +51,18 @@ def test_a_large_message_crosses_and_a_frame_from_anyone_else_is_not_read(tmp_pa
 
 
 @pytest.mark.parametrize("greets", [False, True])
-def test_the_lobby_unpickles_nothing_from_a_caller_without_the_secret(lobby, tmp_path, greets):
-    with socket.create_connection((lobby.address.host, lobby.address.port), 20) as stranger:
+def test_the_lobby_unpickles_nothing_from_a_caller_without_the_secret(
+    remote_server, tmp_path, greets
+):
+    with socket.create_connection(
+        (remote_server.address.host, remote_server.address.port), 20
+    ) as stranger:
         greeting = stranger.recv(46, socket.MSG_WAITALL)
         stranger.sendall(greeting * greets + pickle.dumps(Touches(tmp_path / "read")))
         with pytest.raises(ConnectionError):
             while stranger.sendall(b"more") is None:
                 time.sleep(0.02)
-    assert (lobby.seats, list(tmp_path.iterdir())) == ([], [])
+    assert (remote_server.joined_devices, list(tmp_path.iterdir())) == ([], [])
 
 
 def test_a_worker_unpickles_nothing_from_a_host_without_the_secret(tmp_path):
@@ -83,10 +87,10 @@ def test_a_worker_unpickles_nothing_from_a_host_without_the_secret(tmp_path):
         (SECRET, {"ComfyUI": "2"}, "its ComfyUI is 2, and the host's is 1"),
     ],
 )
-def test_a_worker_with_another_secret_or_version_is_told_so(lobby, secret, versions, why):
+def test_a_worker_with_another_secret_or_version_is_told_so(remote_server, secret, versions, why):
     with pytest.raises(Refused, match=why):
-        agent.requirements(lobby.address, secret, "box/cpu", versions, {})
-    assert not lobby.seats
+        agent.offer_device(remote_server.address, secret, "box/cpu", versions, {})
+    assert not remote_server.joined_devices
 
 
 def test_settings_read_the_same_as_people_type_them(monkeypatch):

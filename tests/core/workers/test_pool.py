@@ -23,6 +23,8 @@ from blockstride.core.workers.peers import Peers
 from blockstride.core.workers.pool import Pool
 from blockstride.core.workers.worker import members
 
+pytestmark = pytest.mark.linux
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 SET_UP = "def set_up(device, settings): pass"
 
@@ -57,6 +59,7 @@ def cancel():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_long_work_and_waiting_for_it_are_no_freeze_but_ranks_that_wait_for_each_other_are(pool):
     def slow(rank, model_group):
         deadline = time.monotonic() + 2.5
@@ -83,6 +86,7 @@ def test_long_work_and_waiting_for_it_are_no_freeze_but_ranks_that_wait_for_each
         )
 
 
+@pytest.mark.slow
 def test_the_calls_that_are_made_of_nccl_give_the_right_data_on_gloo_which_has_them_too(
     pool, monkeypatch
 ):
@@ -100,6 +104,7 @@ def test_the_calls_that_are_made_of_nccl_give_the_right_data_on_gloo_which_has_t
     assert on_all(pool, workers, as_nccl, members(workers)) == [(True, True, [[1, 2, 2]] * 2)] * 3
 
 
+@pytest.mark.slow
 def test_a_crash_is_named_and_its_stack_and_other_lines_are_logged_once(pool, caplog):
     def talk(rank):
         print("printed by both, in \x1b[31mred")
@@ -123,6 +128,7 @@ def test_a_crash_is_named_and_its_stack_and_other_lines_are_logged_once(pool, ca
     assert "Segmentation fault" in errors and "string_at" in errors and "printed" not in errors
 
 
+@pytest.mark.long
 def test_the_heartbeat_survives_collections_that_let_the_main_thread_run():
     script = """
 import gc, time
@@ -150,7 +156,7 @@ while len(beats) < 500:
 @pytest.mark.parametrize("in_a_cycle", [False, True])
 def test_a_freed_model_is_gone_at_once_and_only_a_cycle_costs_a_collection(in_a_cycle, monkeypatch):
     rank, model, collect, collections = (
-        Peers.alone(torch.device("cpu")).rank,
+        Peers(["cpu"]).rank,
         torch.nn.Linear(1, 1),
         gc.collect,
         [],
@@ -163,6 +169,7 @@ def test_a_freed_model_is_gone_at_once_and_only_a_cycle_costs_a_collection(in_a_
     assert (weight(), len(collections)) == (None, in_a_cycle)
 
 
+@pytest.mark.slow
 def test_a_cancel_unwinds_a_paused_job_and_a_failure_after_it_is_not_the_next_runs(pool):
     def pausing(rank, model_group):
         try:
@@ -173,7 +180,7 @@ def test_a_cancel_unwinds_a_paused_job_and_a_failure_after_it_is_not_the_next_ru
 
     workers = started(pool)
     with pytest.raises(KeyboardInterrupt):
-        pool.converse(
+        pool.call_with_pauses(
             dict.fromkeys(workers, (pausing, members(workers))),
             never,
             None,
@@ -198,11 +205,15 @@ def test_a_pools_files_are_private_and_it_never_exceeds_the_operators_limit(pool
 
 def host(tmp_path, script):
     (tmp_path / "plain_rank.py").write_text(SET_UP)
-    start = "import torch; from blockstride.core.workers.pool import Pool; pool = Pool(lambda: ('plain_rank', {}))"
+    start = (
+        "import torch; from blockstride.core.workers.pool import Pool; pool = Pool(lambda: "
+        "('plain_rank', {}))"
+    )
     start += "; ask = lambda *job: pool.call({pool.start(['cpu'])[0]: job}, lambda: None)[0]"
     return [sys.executable, "-c", f"{start}\n{script}"]
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_goes_when_its_host_is_killed(tmp_path):
     script = (
         "print(ask(lambda rank: __import__('os').getpid()), *pool._folders, flush=True); input()"
@@ -221,6 +232,7 @@ def test_a_stopped_rank_goes_when_its_host_is_killed(tmp_path):
     assert not any(map(os.path.exists, folders))
 
 
+@pytest.mark.slow
 def test_a_small_or_full_dev_shm_is_survived(tmp_path):
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         pytest.skip("needs mount namespaces")

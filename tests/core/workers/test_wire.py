@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from blockstride.core.base.errors import CannotSend
-from blockstride.core.workers.wire import Outbox, pack, unpack
+from blockstride.core.workers.pickling import pack
+from blockstride.core.workers.wire import Outbox, unpack
 
 CPU = torch.device("cpu")
 

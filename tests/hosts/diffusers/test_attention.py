@@ -29,6 +29,18 @@ def with_attention(**options):
     return pipe
 
 
+@pytest.mark.long(
+    unless=[
+        "None-{'is_causal': True}",
+        "None-{'enable_gqa': True}",
+        "ulysses-{'enable_gqa': True}",
+        "ring-{'is_causal': True}",
+        "ring-{'enable_gqa': True}",
+    ]
+)
+@pytest.mark.slow(
+    unless=["None-{'is_causal': True}", "ulysses-{'enable_gqa': True}", "ring-{'enable_gqa': True}"]
+)
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"enable_gqa": True}], ids=str)
 @pytest.mark.parametrize("axis", [None, "ulysses", "ring"])
 def test_causal_and_grouped_attention_stay_so_under_a_backend_and_on_ranks(options, axis):

@@ -1,4 +1,6 @@
-"""cache-dit is the oracle: on the same weights and with plain settings, the same blocks must run."""
+"""cache-dit is the oracle: on the same weights and with plain settings, the same
+blocks must run.
+"""
 
 import cache_dit
 import pytest
@@ -33,11 +35,18 @@ def blocks_run(name, enable):
     return pipelines.MINIATURES[name].run(pipe, **call, true_cfg_scale=1.0), steps[:-1]
 
 
+@pytest.mark.slow(unless=["demo-False-0.2-3-2", "flux1-False-0.6-1-0", "flux1-True-0.3-1-0"])
 @pytest.mark.parametrize(
     ("name", "prune", "threshold", "first", "last"),
-    [("demo", False, 0.08, 1, 0), ("demo", False, 0.2, 3, 2), ("demo", True, 0.05, 1, 0), ("demo", True, 0.12, 2, 1),
-     ("flux1", False, 0.6, 1, 0), ("flux1", True, 0.3, 1, 0)],
-)  # fmt: skip
+    [
+        ("demo", False, 0.08, 1, 0),
+        ("demo", False, 0.2, 3, 2),
+        ("demo", True, 0.05, 1, 0),
+        ("demo", True, 0.12, 2, 1),
+        ("flux1", False, 0.6, 1, 0),
+        ("flux1", True, 0.3, 1, 0),
+    ],
+)
 def test_we_skip_exactly_what_cache_dit_skips(name, prune, threshold, first, last):
     def theirs(pipe):
         config = (cache_dit.DBPruneConfig if prune else cache_dit.DBCacheConfig)(

@@ -89,6 +89,7 @@ def test_a_change_between_the_positive_and_the_negative_reaches_only_the_negativ
     assert_alike((plain, spread), WAN.run)
 
 
+@pytest.mark.slow(unless=["pipeline"])
 @pytest.mark.parametrize("axis", ["ulysses", "tensor", "pipeline"])
 def test_only_the_weights_that_have_changed_are_sent_also_during_a_call(axis, monkeypatch):
     def edit(pipe, step, timestep, given):
@@ -130,6 +131,7 @@ def test_a_hook_runs_on_the_ranks_and_what_it_stores_comes_back(axis):
     assert len(stores[0]) == 8 and torch.allclose(*map(torch.stack, stores), rtol=1e-4)
 
 
+@pytest.mark.slow(unless=["pag-2-data", "pag-1-cfg", "chunks-2-data"])
 @pytest.mark.parametrize(("prompts", "axis"), [(2, "data"), (1, "data"), (1, "cfg")])
 @pytest.mark.parametrize("how", ["pag", "chunks"])
 def test_a_batch_whose_rows_belong_together_is_not_cut(how, prompts, axis):
@@ -165,7 +167,7 @@ def test_a_record_that_no_longer_holds_for_a_block_gives_way():
     Late.forward.__signature__ = __import__("inspect").signature(WanTransformerBlock.forward)
     _, report = assert_alike(twins(build, ulysses=2), WAN.run)
     assert (
-        report["splits"] == {"record": 24, "lean": 8, "replicated": 0}
+        report["splits"] == {"record": 24, "lean": 0, "replicated": 8}
         and "does not hold for 25%" in report["notices"][0]
     )
 

@@ -9,6 +9,18 @@ from blockstride.hosts.diffusers.ranks import POOL
 from blockstride.testbed import every_diffusers
 
 
+@pytest.mark.long(
+    unless=[
+        "Cosmos3OmniTransformer",
+        "LatteTransformer3DModel",
+        "NucleusMoEImageTransformer2DModel",
+        "SanaTransformer2DModel",
+        "StableAudioDiTModel",
+    ]
+)
+@pytest.mark.slow(
+    unless=["Cosmos3OmniTransformer", "SanaTransformer2DModel", "StableAudioDiTModel"]
+)
 @pytest.mark.parametrize("name", every_diffusers.NAMES)
 def test_it_is_split_exactly_on_two_and_three_ranks(products, expected_splits, name):
     model, arguments = every_diffusers.miniature(name)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blockstride
-from blockstride.hosts.diffusers.stages import named
+from blockstride.hosts.diffusers.arguments import arguments_by_name
 from blockstride.testbed.pipelines import MINIATURES
 
 each_family = pytest.mark.parametrize("name", MINIATURES)
@@ -29,6 +29,10 @@ def error(one, other):
     return float((one - other).norm() / other.norm())
 
 
+@pytest.mark.long(
+    unless=["flux1", "flux2", "qwen", "z_image", "wan", "ltx", "pixart", "cogvideox", "latte"]
+)
+@pytest.mark.slow(unless=["flux1", "flux2", "qwen"])
 @each_family
 def test_with_nothing_to_skip_it_is_bit_identical(name, pipe):
     blockstride.enable_attention_backend(pipe, "sdpa")
@@ -41,6 +45,20 @@ def test_with_nothing_to_skip_it_is_bit_identical(name, pipe):
         assert torch.equal(MINIATURES[name].run(pipe), plain(name))
 
 
+@pytest.mark.long(
+    unless=[
+        "ulysses-flux2",
+        "ring-wan",
+        "tensor-sd3",
+        "pipeline-wan",
+        "pipeline-ltx",
+        "cfg-flux1",
+        "cfg-z_image",
+        "data-flux1",
+        "data-z_image",
+    ]
+)
+@pytest.mark.slow(unless=["pipeline-wan", "cfg-flux1", "data-z_image"])
 @each_family
 @pytest.mark.parametrize("axis", ["ulysses", "ring", "tensor", "pipeline", "cfg", "data"])
 def test_each_axis_splits_the_work_and_matches_the_plain_run(name, pipe, axis):
@@ -54,6 +72,22 @@ def test_each_axis_splits_the_work_and_matches_the_plain_run(name, pipe, axis):
     assert (max(report["weight_bytes"]) < 0.95 * whole) == (axis in ("tensor", "pipeline"))
 
 
+@pytest.mark.long(
+    unless=[
+        "enable_cache-ulysses-ltx",
+        "enable_cache-ulysses-sd3",
+        "enable_pruning-cfg-flux1",
+        "enable_pruning-cfg-flux2",
+        "enable_pruning-cfg-qwen",
+        "enable_pruning-cfg-wan",
+        "enable_pruning-cfg-ltx",
+        "enable_pruning-cfg-sd3",
+        "enable_pruning-cfg-latte",
+    ]
+)
+@pytest.mark.slow(
+    unless=["enable_cache-ulysses-ltx", "enable_pruning-cfg-wan", "enable_pruning-cfg-sd3"]
+)
 @each_family
 @pytest.mark.parametrize(
     ("enable", "axis"),
@@ -79,7 +113,7 @@ def test_a_skip_on_an_unchanged_input_gives_the_computed_output(name, pipe):
     ):
         MINIATURES[name].run(pipe, num_inference_steps=2)
     model, name = pipe.transformer, "t" if name == "z_image" else "timestep"
-    kwargs = named(model, *calls[0])
+    kwargs = arguments_by_name(model, *calls[0])
     blockstride.enable_cache(model, threshold=0.01, warmup_steps=0)
     first = model(**kwargs)[0][0]
     later = kwargs[name] + 1e-6 if name == "t" else kwargs[name].float() * (1 - 2e-7)
@@ -100,6 +134,7 @@ def test_auto_cache_makes_half_the_calls(name, pipe):
     assert len(calls) == every * 1.5 and blockstride.report(pipe)["cache"]["speedup"] == 2
 
 
+@pytest.mark.slow(unless=["flux2", "z_image", "wan"])
 @each_family
 def test_a_calibrated_plan_saves_attention_alike_here_and_on_ranks(name, pipe):
     spec = MINIATURES[name]

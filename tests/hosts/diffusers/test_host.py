@@ -26,6 +26,7 @@ def test_bands_that_have_no_room_are_refused_with_the_figures(monkeypatch):
         WAN.run(pipe)
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_exchange_still_share_the_conditionings(monkeypatch):
     monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "none")
     monkeypatch.setenv("BLOCKSTRIDE_EXCHANGE", "gloo")
@@ -76,7 +77,7 @@ def test_a_card_is_free_before_another_model_goes_there(monkeypatch):
     done, worker = [], type("Worker", (), {"notes": {}})()
     pool = SimpleNamespace(workers=[worker], tell=lambda *job: None)
     pool.call = lambda jobs, poll, **options: done.append(jobs[worker][0].__name__) or [0]
-    monkeypatch.setattr(send_model, "_empty_cache", lambda device: done.append(f"emptied {device}"))
+    monkeypatch.setattr(send_model, "empty_cache", lambda device: done.append(f"emptied {device}"))
     model, earlier = (
         torch.nn.Linear(1, 1),
         SimpleNamespace(offload=lambda: done.append("offloaded the encoder")),
@@ -86,12 +87,12 @@ def test_a_card_is_free_before_another_model_goes_there(monkeypatch):
     resident.send([worker])
     resident.rest()
     resident.home = torch.device("cpu")
-    resident.come_home()
+    resident.take_back()
     assert done == [
         "offloaded the encoder",
         "emptied cuda:0",
-        "_adopt",
-        "_load",
-        "_offload",
+        "adopt",
+        "load",
+        "offload",
         "drop",
     ]

@@ -102,6 +102,7 @@ def test_a_run_after_an_error_is_bit_identical_and_callbacks_change_the_latents(
     assert steps[-4:] == [0, 1, 2, 3] and (report["calls"], report["rounds"]) == (8, 4)
 
 
+@pytest.mark.slow(unless=["tensor"])
 @pytest.mark.parametrize("axis", ["ulysses", "tensor", "pipeline"])
 def test_loras_reach_the_ranks_when_added_scaled_fused_or_removed(axis):
     pipes, seen = (FLUX.build(), FLUX.build()), []
@@ -131,6 +132,7 @@ def test_loras_reach_the_ranks_when_added_scaled_fused_or_removed(axis):
     assert all(error(one, other) > 1e-3 for one, other in pairwise(seen[:5]))
 
 
+@pytest.mark.slow(unless=["model"])
 @pytest.mark.parametrize("offload", ["model", "sequential"])
 def test_cpu_offload_keeps_working(offload):
     pipe = WAN.build()
@@ -173,6 +175,7 @@ def test_layerwise_casting_keeps_the_model_here():
     assert "has a hook or another forward" in blockstride.report(pipe)["parallel"]["notices"][0]
 
 
+@pytest.mark.slow
 def test_a_bare_transformer_finds_its_runs_and_steps():
     pipe, whole = WAN.build(), WAN.build()
     for target in (pipe.transformer, whole):
@@ -212,6 +215,7 @@ def test_two_experts_each_get_their_cache_and_ranks():
     assert blockstride.report(spread)["cache of transformer_2"]["skipped_steps"] == [5, 7]
 
 
+@pytest.mark.slow
 def test_the_planner_bands_idle_ranks_and_missing_cards():
     pipe = WAN.build()
     plain = WAN.run(pipe, 2)
@@ -253,11 +257,17 @@ FROM_SPEC = {
 }
 
 
+@pytest.mark.slow(unless=["ltx-declared-degrees1", "qwen-given-degrees2", "wan-record-degrees3"])
 @pytest.mark.parametrize(
     ("name", "how", "degrees"),
-    [("wan", "declared", {"ulysses": 2}), ("ltx", "declared", {"ring": 2}), ("qwen", "given", {"ulysses": 2}),
-     ("wan", "record", {"pipeline": 2}), ("wan", "record", {"ring": 2})],
-)  # fmt: skip
+    [
+        ("wan", "declared", {"ulysses": 2}),
+        ("ltx", "declared", {"ring": 2}),
+        ("qwen", "given", {"ulysses": 2}),
+        ("wan", "record", {"pipeline": 2}),
+        ("wan", "record", {"ring": 2}),
+    ],
+)
 def test_an_unknown_model_is_cached_by_inspection_and_split_by_a_plan(name, how, degrees):
     spec = MINIATURES[name]
     pipe, known = spec.build(), spec.build()
@@ -317,6 +327,7 @@ def test_auto_cache_reads_each_kind_of_prediction(scheduler, predicts):
     assert error(sample(), plain) < 2e-3 and len(calls) == 12 + 6
 
 
+@pytest.mark.slow
 def test_compiled_blocks_a_backend_and_a_warm_up_work_here_and_on_ranks():
     pipe = FLUX.build()
     blockstride.enable_cache(pipe, threshold=100.0, max_skips=1)
@@ -433,6 +444,8 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
+@pytest.mark.linux
 def test_under_torchrun_the_same_calls_use_its_processes_and_need_no_comfyui(tmp_path):
     link(tmp_path / "blockstride", ROOT)
     (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
@@ -452,6 +465,7 @@ def test_under_torchrun_the_same_calls_use_its_processes_and_need_no_comfyui(tmp
     assert done.stdout.count("The processes have different latents") == 2
 
 
+@pytest.mark.slow(unless=["module"])
 @pytest.mark.parametrize("change", ["fused LoRA", "one number", "attribute", "module"])
 def test_what_a_program_does_between_calls_reaches_the_ranks_in_any_memory_format(change):
     def run(pipe):

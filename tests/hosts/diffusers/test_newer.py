@@ -1,4 +1,7 @@
-"""The families whose pipelines need their encoders. Their transformers are called as those pipelines call them."""
+"""The families whose pipelines need their encoders.
+
+Their transformers are called as those pipelines call them.
+"""
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch.utils._pytree import tree_leaves
 
 import blockstride
-from blockstride.core.base.plan_format import Setup, model_name
+from blockstride.core.base.plan_format import SamplingSetup, model_name
 from blockstride.core.optimizations.fast_attention.plan import AttentionPlan
 from blockstride.testbed import every_diffusers
 from blockstride.testbed.every_diffusers import FRAMES, HEIGHT, TEXT, WIDTH
@@ -84,6 +87,8 @@ def exact(one, other):
     return (one - other).abs().max() < 1e-4 * other.abs().max()
 
 
+@pytest.mark.long(unless=["minimax", "krea"])
+@pytest.mark.slow(unless=["minimax"])
 @each_family
 def test_each_axis_splits_it_exactly_by_its_record(subject, name):
     plain, whole = subject.run(), sum(weight.nbytes for weight in subject.model.parameters())
@@ -99,6 +104,17 @@ def test_each_axis_splits_it_exactly_by_its_record(subject, name):
             )
 
 
+@pytest.mark.long(
+    unless=[
+        "enable_cache-minimax",
+        "enable_cache-krea",
+        "enable_cache-ltx2",
+        "enable_cache-qwen21",
+        "enable_cache-animate2",
+        "enable_pruning-qwen21",
+    ]
+)
+@pytest.mark.slow(unless=["enable_cache-krea", "enable_pruning-qwen21"])
 @each_family
 @pytest.mark.parametrize("enable", ["enable_cache", "enable_pruning"])
 def test_a_cache_skips_the_same_here_and_on_ranks(subject, enable):
@@ -130,6 +146,8 @@ def test_a_store_that_ranks_filled_outlives_them(subject):
     assert exact(torch.cat([*parts, subject.call(0.8, **store, kv_cache_mode="cached")]), plain)
 
 
+@pytest.mark.long(unless=["minimax", "krea", "qwen21"])
+@pytest.mark.slow(unless=["krea"])
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "animate2"])
 def test_fast_attention_finds_the_picture_here_and_on_ranks(subject):
     scheduler = FlowMatchEulerDiscreteScheduler()
@@ -145,7 +163,7 @@ def test_fast_attention_finds_the_picture_here_and_on_ranks(subject):
 
     with torch.no_grad():
         plain = run()
-        setup = Setup(
+        setup = SamplingSetup(
             model_name(type(subject.model), subject.model), "euler", scheduler.sigmas.tolist()
         )
         plan = AttentionPlan(setup, (1, HEIGHT, WIDTH), 0.01, ["FF", "FF", "WW", "RR"])

@@ -10,7 +10,7 @@ import blockstride
 from blockstride.core.workers import survey
 from blockstride.core.workers.pool import Pool
 from blockstride.hosts.diffusers import ranks
-from blockstride.hosts.diffusers.attention import Choice
+from blockstride.hosts.diffusers.attention import BackendChoice
 from blockstride.hosts.diffusers.host import DiffusersHost
 from blockstride.testbed.pipelines import MINIATURES
 
@@ -22,7 +22,7 @@ def test_the_users_compile_stays(monkeypatch):
         return lambda *args: graph_calls.append(1) or graph(*args)
 
     graph_calls = []
-    monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e3, raising=False)
+    monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e3)
     pipe = WAN.build()
     pipe.transformer.compile_repeated_blocks(backend=backend)
     plain, plain_calls = WAN.run(pipe), len(graph_calls)
@@ -36,7 +36,7 @@ def test_the_users_compile_stays(monkeypatch):
 def test_ranks_start_only_if_they_may_pay_and_their_failure_fails_nothing(monkeypatch, pays):
     starts = []
     monkeypatch.setattr(ranks, "POOL", Pool(lambda: starts.append(1) or ("no_such_module", None)))
-    monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e3 if pays else 1e10, raising=False)
+    monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e3 if pays else 1e10)
     plain = WAN.run(pipe := WAN.build())
     blockstride.accelerate(pipe, quality="exact", devices="cpu,cpu")
     assert torch.equal(WAN.run(pipe), plain)
@@ -60,7 +60,9 @@ def test_a_faster_kernel_is_used_only_if_it_passes_its_trial(monkeypatch, factor
         _AttentionBackendRegistry._backends, AttentionBackendName._NATIVE_MATH, kernel
     )
     monkeypatch.setattr(
-        DiffusersHost, "faster_kernel", lambda self: Choice(AttentionBackendName._NATIVE_MATH)
+        DiffusersHost,
+        "faster_kernel",
+        lambda self: BackendChoice(AttentionBackendName._NATIVE_MATH),
     )
     plain = WAN.run(pipe := WAN.build())
     blockstride.accelerate(pipe, quality="fast")

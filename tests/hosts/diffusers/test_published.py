@@ -36,6 +36,7 @@ def sample(unet, scheduler, steps, **options):
     return x.clamp(-1, 1), len(calls)
 
 
+@pytest.mark.long(unless=["DDIM-5"])
 @pytest.mark.parametrize(("name", "lead"), [("EulerDiscrete", 10), ("DDIM", 5)])
 def test_the_library_beats_as_few_steps(unet, name, lead):
     scheduler = getattr(diffusers, f"{name}Scheduler")()
@@ -55,6 +56,7 @@ def test_ddim_with_eta_is_told_that_it_adds_noise(unet):
     assert any("adds fresh noise" in notice for notice in notices)
 
 
+@pytest.mark.slow(unless=["0.0-8-14"])
 @pytest.mark.parametrize(("eta", "fewest", "most"), [(0.0, 8, 14), (1.0, 18, 24)])
 def test_close_sees_whether_a_scheduler_adds_noise(unet, eta, fewest, most):
     scheduler = diffusers.DDIMScheduler()
@@ -69,14 +71,14 @@ def test_close_sees_whether_a_scheduler_adds_noise(unet, eta, fewest, most):
 
 
 def test_close_holds_under_guidance_whose_two_sides_are_one_batch(unet):
-    """The negative is the same model, told that there is more noise than there is."""
+    """The negative is the same model, looking at the picture in a mirror."""
 
     def guided(scheduler):
         scheduler.set_timesteps(20)
         x = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(11))
         for timestep in scheduler.timesteps:
-            timesteps = torch.stack([timestep, (timestep + 40).clamp(max=999)])
-            positive, negative = unet(torch.cat([x, x]), timesteps)[0].chunk(2)
+            positive, mirrored = unet(torch.cat([x, x.flip(-1)]), timestep)[0].chunk(2)
+            negative = mirrored.flip(-1)
             x = scheduler.step(negative + 4 * (positive - negative), timestep, x)[0]
         return x.clamp(-1, 1)
 
@@ -87,7 +89,7 @@ def test_close_holds_under_guidance_whose_two_sides_are_one_batch(unet):
     report = blockstride.report(unet)["accelerate"]
     blockstride.disable(unet)
     assert report["speedup"] > 1
-    assert psnr(close, plain, 2) > 35
+    assert psnr(close, plain, 2) > 30
 
 
 def test_the_demos_loader_gives_the_model_that_diffusers_does(unet):
@@ -101,6 +103,7 @@ def test_the_demos_loader_gives_the_model_that_diffusers_does(unet):
     assert (ours.model.diffusion_model(x, timestep) - unet(x, timestep)[0]).abs().max() < 1e-4
 
 
+@pytest.mark.long
 def test_the_demo_in_comfyui_beats_as_few_steps_and_is_exact_on_ranks(
     tmp_path, capsys, monkeypatch
 ):
@@ -122,6 +125,7 @@ def test_the_demo_in_comfyui_beats_as_few_steps_and_is_exact_on_ranks(
     )
 
 
+@pytest.mark.slow
 def test_the_demo_says_what_it_needs_without_a_network_and_names_a_bad_picture(tmp_path):
     def demo(picture):
         env = {

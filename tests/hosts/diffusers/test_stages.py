@@ -19,6 +19,7 @@ def on_two(pipe, part):
     return report if len(report["devices"]) == 2 else pytest.fail(str(report))
 
 
+@pytest.mark.slow
 def test_a_list_of_prompts_goes_through_the_real_t5_the_transformer_and_the_vae_on_ranks():
     spec = MINIATURES["pixart"]
     pipe = spec.build(
@@ -75,6 +76,22 @@ def test_other_text_encoders_are_sliced_also_outside_the_pipelines_call(kind):
     )
 
 
+@pytest.mark.long(
+    unless=[
+        "AutoencoderKL-exact",
+        "AutoencoderKL-tiled",
+        "AutoencoderKLFlux2-exact",
+        "AutoencoderKLFlux2-tiled",
+        "AutoencoderKLWan-exact",
+        "AutoencoderKLWan-tiled",
+        "AutoencoderKLQwenImage-exact",
+        "AutoencoderKLLTXVideo-tiled",
+        "AutoencoderKLCogVideoX-exact",
+    ]
+)
+@pytest.mark.slow(
+    unless=["AutoencoderKL-exact", "AutoencoderKLFlux2-tiled", "AutoencoderKLWan-exact"]
+)
 @pytest.mark.parametrize("mode", ["exact", "tiled"])
 @pytest.mark.parametrize("name", pipelines.VAES)
 @torch.no_grad()

@@ -1,4 +1,7 @@
-"""Gives an older ComfyUI the model classes of a newer one. `tests/newer` is last on the path, so real ones go first."""
+"""Gives an older ComfyUI the model classes of a newer one.
+
+`tests/newer` is last on the path, so real ones go first.
+"""
 
 from comfy import conds, latent_formats, model_base, supported_models, supported_models_base
 

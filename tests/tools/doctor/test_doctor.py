@@ -20,6 +20,7 @@ def doctor(*arguments, flags="-B", **env):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_it_tests_two_ranks_and_times_each_layout_of_a_model_and_names_no_folder(model_folder):
     model = model_folder / "diffusion_models" / "wan.safetensors"
     done = doctor(model, "--devices", "CPU cpu", "--size", "64 X 48 x 5", "--cfg", 3)
@@ -51,10 +52,11 @@ def test_a_wrong_exchange_fails_the_self_test(monkeypatch):
         group.exchange = lambda sent, *sizes: right(sent.roll(1), *sizes)
         return hardware._attention_errors(rank, model_group, dtype)
 
-    monkeypatch.setattr(hardware, "_errors", wrong)
+    monkeypatch.setattr(hardware, "_attention_errors", wrong)
     assert [line for line in hardware.tested(["cpu", "cpu"]) if line.startswith("FAILED")]
 
 
+@pytest.mark.slow(unless=["ltx", "wan_5b", "qwen"])
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_it_can_make_up_a_prompt_and_a_latent_for_every_family(name):
     from comfy import model_patcher, sample
@@ -99,6 +101,7 @@ def test_a_wrong_argument_is_named_before_anything_starts(arguments, cause):
     assert (done.returncode, done.stdout, cause in done.stderr) == (1, "", True)
 
 
+@pytest.mark.slow
 def test_without_comfyui_it_tests_what_needs_only_torch():
     done = doctor(COMFYUI_PATH="")
     assert (

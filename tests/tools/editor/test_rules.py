@@ -84,7 +84,9 @@ def nodes_of(workflow):
 
 
 def chains(workflow, kind="KSampler", name="model"):
-    """For each node of that kind, the kinds that one of its inputs comes through, the nearest first."""
+    """For each node of that kind, the kinds that one of its inputs comes through, the nearest
+    first.
+    """
 
     def chain(one):
         return (
@@ -240,9 +242,11 @@ def test_another_packs_kind_of_model_is_left_alone():
 
 def test_a_vae_that_the_model_waits_for_does_not_wait_for_the_models_config(form):
     nodes = usual(
-        encode=node("VAEEncode", vae=("vae",)), patch=node("Patch", model=("model",), latent=("encode",)),
-        config=node(CONFIG, model=("patch",)), sampler=node("KSampler", model=("config",), steps=20),
-    )  # fmt: skip
+        encode=node("VAEEncode", vae=("vae",)),
+        patch=node("Patch", model=("model",), latent=("encode",)),
+        config=node(CONFIG, model=("patch",)),
+        sampler=node("KSampler", model=("config",), steps=20),
+    )
     rules.accelerate(workflow := form(nodes))
     assert chains(workflow, VAE, "config") == [[]]
     del nodes["encode"], nodes["patch"]["inputs"]["latent"]
@@ -260,14 +264,18 @@ def test_a_subgraph_that_is_used_twice_is_changed_once():
 
 def test_only_what_was_added_is_removed(form):
     rules.accelerate(workflow := form(usual()))
-    workflow = json.loads(json.dumps(workflow).replace(rules.ACCELERATE.title + ADDED_SUFFIX, "Mine now"))
+    workflow = json.loads(
+        json.dumps(workflow).replace(rules.ACCELERATE.title + ADDED_SUFFIX, "Mine now")
+    )
     changes = rules.remove(workflow)
     assert chains(workflow) == [[OURS, "UNETLoader"]]
     assert (len(changes.changed), len(changes.left)) == (1, 1)
 
 
 def settled(value, key=""):
-    """Without the counters of ids, which only grow, and the order of a port's links, which means nothing."""
+    """Without the counters of ids, which only grow, and the order of a port's links, which means
+    nothing.
+    """
     if isinstance(value, dict):
         return {
             name: settled(one, name) for name, one in value.items() if not name.startswith("last")
@@ -281,6 +289,7 @@ def settled(value, key=""):
     return [settled(one) for one in value] if isinstance(value, list) else value
 
 
+@pytest.mark.slow
 def test_every_official_template_is_accelerated_once_tidily_and_can_be_put_back():
     assert len(OFFICIAL) == 210
     for name, original in OFFICIAL.items():

@@ -3,9 +3,11 @@ import sys
 
 import pytest
 
-from blockstride.core.comm.layout import ParallelConfig
+from blockstride.core.comm.parallel_config import ParallelConfig
 from blockstride.hosts.comfy.install import hidden_cards
 from blockstride.hosts.comfy.ranks import pool
+
+pytestmark = pytest.mark.linux
 
 
 @pytest.fixture
@@ -16,9 +18,9 @@ def two_cards(tmp_path, monkeypatch):
     )
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    hidden_cards.installed.cache_clear()
-    yield hidden_cards.installed()
-    hidden_cards.installed.cache_clear()
+    hidden_cards.count_installed.cache_clear()
+    yield hidden_cards.count_installed()
+    hidden_cards.count_installed.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def install(site, folder):
     )
 
 
+@pytest.mark.slow
 def test_the_package_holds_the_whole_pack_and_imports_without_torch(site):
     for folder in ("core", "hosts", "nodes", "demo", "tools", "web", "workflows"):
         files = [
@@ -71,6 +72,7 @@ def test_the_package_holds_the_whole_pack_and_imports_without_torch(site):
     )
 
 
+@pytest.mark.slow
 def test_the_loader_brings_nodes_web_files_and_templates_and_starts_no_process(
     site, tmp_path, driver
 ):

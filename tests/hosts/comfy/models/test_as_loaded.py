@@ -53,7 +53,9 @@ def files(model_folder):
 
 
 def assert_within_own_noise(comfy, make, noise):
-    """Rounding grows through coarse layers, so the yardstick is what a rounding-sized nudge does to the plain run."""
+    """Rounding grows through coarse layers, so the yardstick is what a rounding-sized nudge does to
+    the plain run.
+    """
     plain, nudged = comfy.run(make()), make(comfy.patch("nudge", size=noise))
     spread = comfy.run(make(comfy.parallel(2)))
     assert spread.report("ParallelConfig")["ulysses"] == 2
@@ -65,6 +67,8 @@ def assert_within_own_noise(comfy, make, noise):
     return plain
 
 
+@pytest.mark.long(unless=["bfloat16-bf16", "float8_e4m3fn-bf16", "float8_e5m2-fp32"])
+@pytest.mark.slow(unless=["bfloat16-bf16", "float8_e5m2-fp32"])
 @pytest.mark.parametrize(
     ("stored", "computed"),
     [("float16", "fp16"), ("bfloat16", "bf16"), ("float8_e4m3fn", "bf16"), ("float8_e5m2", "fp32")],
@@ -82,6 +86,8 @@ def test_half_and_plain_fp8_weights(comfy, stored, computed):
     assert plain.differs_by(comfy.sample("wan", comfy.lora())) > 10 * EXACT
 
 
+@pytest.mark.long(unless=["fp8", "fp8_e5m2", "w4a4"])
+@pytest.mark.slow(unless=["fp8"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantised_weights(comfy, files, name):
     def make(*steps):
@@ -91,6 +97,7 @@ def test_quantised_weights(comfy, files, name):
     assert plain.differs_by(comfy.sample("wide", comfy.lora("wide"))) > 10 * EXACT
 
 
+@pytest.mark.slow
 def test_nvfp4_layers_scale_their_input_by_all_ranks_rows(comfy, files, watch):
     def first_scales(*steps):
         seen = watch()
@@ -104,6 +111,7 @@ def test_nvfp4_layers_scale_their_input_by_all_ranks_rows(comfy, files, watch):
     assert first_scales(comfy.parallel(3)) == pytest.approx([plain] * 3, rel=1e-5)
 
 
+@pytest.mark.slow(unless=["wan", "fp8"])
 @pytest.mark.parametrize("name", ["wan", "fp8", "int8"])
 def test_a_model_with_no_recipe_reaches_the_ranks(comfy, files, name):
     steps = comfy.lora("wan_a" if name == "wan" else "wide"), comfy.parallel(2)
@@ -164,6 +172,7 @@ def test_an_all_in_one_checkpoint_samples_and_decodes_on_ranks(comfy, files):
     assert comfy.run(make(comfy.parallel(2))).report("VAEDecode")["devices"] == ["cpu", "cpu"]
 
 
+@pytest.mark.slow
 def test_stacked_and_bypass_loras_change_strength_without_the_file(comfy, model_folder):
     path = model_folder / "diffusion_models/wan.safetensors"
     comfy.on_ranks(lambda *steps: comfy.workflow("wan", *steps))
@@ -188,6 +197,7 @@ def test_stacked_and_bypass_loras_change_strength_without_the_file(comfy, model_
     assert min(plains[0].differs_by(plains[1]), plains[1].differs_by(plains[2])) > 100 * EXACT
 
 
+@pytest.mark.slow(unless=["True"])
 @pytest.mark.parametrize("scheduled", [False, True])
 def test_a_hook_lora_acts_on_its_own_conditioning_and_schedule(comfy, scheduled):
     def hooked(graph, positive, negative):
@@ -210,6 +220,7 @@ def test_a_hook_lora_acts_on_its_own_conditioning_and_schedule(comfy, scheduled)
     )
 
 
+@pytest.mark.slow(unless=["lokr"])
 @pytest.mark.parametrize("kind", ["lokr", "diff", "stretch"])
 def test_tensor_parallel_slices_weight_patches(comfy, kind):
     plain = comfy.on_ranks(
@@ -219,6 +230,13 @@ def test_tensor_parallel_slices_weight_patches(comfy, kind):
     assert plain.differs_by(comfy.sample("flux")) > 100 * EXACT
 
 
+@pytest.mark.slow(
+    unless=[
+        "steps0-float32-{'pipeline': 2}",
+        "steps1-float16-{'pipeline': 2}",
+        "steps2-float32-{'tensor': 2}",
+    ]
+)
 @pytest.mark.parametrize("degrees", SPLIT_WEIGHTS, ids=str)
 @pytest.mark.parametrize(
     ("steps", "dtype"), [((), "float32"), ((), "float16"), (("forget_the_recipe",), "float32")]
@@ -237,6 +255,7 @@ def test_a_rank_holds_only_its_share_of_the_weights(comfy, files, degrees, steps
     assert max(shares) < 0.75 * size
 
 
+@pytest.mark.slow(unless=["mxfp8", "nvfp4", "w4a4"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_pipeline_takes_any_format_and_tensor_says_which_it_cannot(comfy, files, name):
     steps = comfy.lora("wide"), comfy.patch("multiply_quantised")
@@ -270,13 +289,18 @@ def test_a_lora_on_sliced_fp8_weights_is_as_near_to_full_precision_as_on_whole_o
     assert sliced.error(true) < 1.2 * run().error(true) < comfy.sample("wide").error(true)
 
 
+@pytest.mark.long(unless=["int8-16", "int8_convrot-8"])
+@pytest.mark.slow(unless=["int8_convrot-8"])
 @pytest.mark.parametrize(
     ("name", "heads"), [("int8", 16), ("int8_convrot", 24), ("int8_convrot", 8)]
 )
 def test_tensor_slices_int8_with_a_lora_and_is_as_near_to_full_precision(
     comfy, model_folder, name, heads
 ):
-    """H3's MLP never calls its closing layer. 24 heads are three groups of ConvRot, and 8 only one."""
+    """H3's MLP never calls its closing layer.
+
+    24 heads are three groups of ConvRot, and 8 only one.
+    """
     wide = {"hidden_size": 256, "num_attention_heads": heads, "ffn_hidden_size": 1024}
     spec = replace(
         MINIATURES["minimax"], config=MINIATURES["minimax"].config | wide, layer="blocks.1.mlp.fc2"

@@ -1,4 +1,6 @@
-"""Most tests trace with the `aot_eager` backend, which does all that inductor does but write and build kernels."""
+"""Most tests trace with the `aot_eager` backend, which does all that inductor does but write and
+build kernels.
+"""
 
 import pytest
 
@@ -9,6 +11,8 @@ FAST = "FastAttention", {}
 RUN = {"steps": 8, "shape": (1, 16, 4, 12, 14)}
 
 
+@pytest.mark.slow
+@pytest.mark.linux
 def test_inductor_makes_one_graph_for_all_blocks_steps_and_skips(comfy):
     eager, compiled = (
         comfy.sample("wan", SKIPPING, FAST, *more, **RUN) for more in ((), [("Compile", {})])
@@ -29,6 +33,7 @@ def test_inductor_makes_one_graph_for_all_blocks_steps_and_skips(comfy):
     assert again.report("Compile")["new_graphs"] == 0 and again.differs_by(compiled) > 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["offloaded", "bypass"])
 def test_a_lora_that_is_applied_in_each_call_changes_strength_without_a_new_graph(comfy, kind):
     def run(strength, *more):
@@ -45,6 +50,8 @@ def test_a_lora_that_is_applied_in_each_call_changes_strength_without_a_new_grap
     assert second.differs_by(run(0.4)) < 1e-4 < second.differs_by(first)
 
 
+@pytest.mark.long(unless=["wan-degrees0-1", "flux-degrees1-2"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "degrees", "graphs"),
     [
@@ -66,6 +73,7 @@ def test_ranks_compile_too_and_exchange_outside_the_graphs(comfy, name, degrees,
     assert compiled.differs_by(comfy.sample(name, *steps, **run)) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_stock_node_works_before_and_after_ours(comfy):
     eager = comfy.sample("wan", SKIPPING, **RUN)
     for steps, node in (
@@ -76,10 +84,11 @@ def test_the_stock_node_works_before_and_after_ours(comfy):
         assert (
             compiled.differs_by(eager) < 1e-4 and compiled.report(node)["compiled"]["graphs"] == 1
         )
-        assert "TorchCompileModel was applied block by block" in compiled.notices(node)
+        assert "stock_compile_converted" in compiled.codes(node)
     assert len(compiled.report("ParallelConfig")["devices"]) == 2
 
 
+@pytest.mark.slow(unless=["ltx2-1", "auraflow-2"])
 @pytest.mark.parametrize(("name", "graphs"), [("minimax", 2), ("ltx2", 1), ("auraflow", 2)])
 def test_like_blocks_of_other_families_share_a_graph(comfy, name, graphs):
     compiled = comfy.scene(name, "", ("Compile", {"backend": " Eager "}))

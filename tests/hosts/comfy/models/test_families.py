@@ -1,10 +1,17 @@
-"""Each family once through the real server. Its axes and techniques are in sampling/test_conformance.py."""
+"""Each family once through the real server.
+
+Its axes and techniques are in sampling/test_conformance.py.
+"""
 
 import pytest
 
 from blockstride.testbed.miniatures import WITH_RECORD
 
 
+@pytest.mark.long(
+    unless=["ltx2", "ltx", "lumina", "wan_5b", "krea", "qwen", "mage", "flux1", "sd35"]
+)
+@pytest.mark.slow(unless=["ltx2", "ltx", "krea"])
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_a_cached_run_on_two_ranks_matches_that_in_one_process(comfy, name):
     cache = "DBCache", {"threshold": 9.0}

@@ -37,6 +37,7 @@ def documented_record():
     )
 
 
+@pytest.mark.slow
 def test_another_pack_can_add_a_record(comfy, watch):
     seen, plain = watch(), comfy.scene("kandinsky", None)
     steps = comfy.patch("change_the_class", record=documented_record()), comfy.parallel(3)
@@ -51,6 +52,7 @@ def test_another_pack_can_add_a_record(comfy, watch):
     assert sliced.differs_by(plain) < EXACT
 
 
+@pytest.mark.slow(unless=["change0-no longer fits", "change2-does not hold"])
 @pytest.mark.parametrize(
     ("change", "notice"),
     [
@@ -87,7 +89,7 @@ def test_a_wrong_record_costs_only_what_needs_the_blocks(comfy, ranks):
     run = comfy.scene("kandinsky", None, *steps, steps=6)
     assert run.differs_by(comfy.scene("kandinsky", None, auto, steps=6)) < EXACT
     assert run.report("AutoCache")["speedup"] == 2
-    assert "does not fit this model" in run.notices("FastAttention")
+    assert "spec_mismatch" in run.codes("FastAttention")
     assert len(run.report("ParallelConfig")["devices"]) == 2 * (ranks - 1)
 
 

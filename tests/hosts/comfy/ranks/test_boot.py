@@ -25,7 +25,7 @@ def test_this_comfyuis_flags_reach_the_real_librarys_functions(monkeypatch):
     flags.reserve_vram, flags.vram_headroom = 2.0, 1.0
     monkeypatch.setattr(control, "lib", Native())
     monkeypatch.setattr(control, "devctxs", [])
-    assert boot.start_dynamic_vram(flags) and boot.give_dynamic_vram(flags, 3)
+    assert boot.start_dynamic_vram(flags) and boot.enable_dynamic_vram_on(flags, 3)
     assert calls["set_simple_vram_headroom"] == (2**31,)
     assert [list(one) for one in calls["init"][:2]] == [[3], [2**30]]
 
@@ -39,7 +39,7 @@ def test_the_older_library_of_comfyui_0_24_gets_only_what_it_takes(monkeypatch, 
     )
     monkeypatch.setattr(control, "set_log_warning", lambda: None)
     older = argparse.Namespace(reserve_vram=1.0, **flags)
-    assert boot.start_dynamic_vram(older) and boot.give_dynamic_vram(older, 1)
+    assert boot.start_dynamic_vram(older) and boot.enable_dynamic_vram_on(older, 1)
     assert cards == [1]
 
 
@@ -48,7 +48,7 @@ def test_a_rank_pins_memory_only_if_comfyui_may(monkeypatch, disabled):
     pinned = []
     runtime = argparse.Namespace(cudaHostRegister=lambda *given: pinned.append(given) or 0)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    monkeypatch.setattr(cards, "_may_pin", True, raising=False)
+    monkeypatch.setattr(cards, "_may_pin", True)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("cpu", "fast_disk", "cuda_malloc", "disable_pinned_memory"):
         monkeypatch.setattr(args, name, getattr(args, name))

@@ -1,4 +1,6 @@
-"""ComfyUI's dynamic VRAM, which every NVIDIA user runs, with a card that holds about half of the model."""
+"""ComfyUI's dynamic VRAM, which every NVIDIA user runs, with a card that holds about half of the
+model.
+"""
 
 import json
 from collections import Counter
@@ -45,6 +47,7 @@ def total(events, kind):
     return sum(one["bytes"] for one in events if one["event"] == kind)
 
 
+@pytest.mark.long(unless=["{'tensor': 2}", "{'pipeline': 2}"])
 @pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"tensor": 2}, {"pipeline": 2}], ids=str)
 def test_ranks_stay_exact_and_a_second_prompt_reloads_and_pins_nothing(small, degrees):
     steps, room = (

@@ -15,6 +15,8 @@ import torch
 from blockstride.demo.server import Failed
 from blockstride.testbed.graph import Graph
 
+pytestmark = pytest.mark.linux
+
 
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -114,6 +116,8 @@ def test_unloading_models_reaches_the_ranks(comfy):
     )  # the host has let go of the models, so the ranks have too
 
 
+@pytest.mark.long(unless=["SIGINT"])
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
 def test_nothing_is_left_behind_when_comfyui_ends(start_comfyui, driver, tmp_path, ending):
     """From a folder with an awkward name, and with a cancel while the ranks start."""

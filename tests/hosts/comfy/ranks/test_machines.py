@@ -1,4 +1,7 @@
-"""A second machine: a network namespace behind a virtual cable, with its own model folder. Failing that, loopback."""
+"""A second machine: a network namespace behind a virtual cable, with its own model folder.
+
+Failing that, loopback.
+"""
 
 import json
 import os
@@ -16,6 +19,8 @@ import torch
 from blockstride.demo.server import Failed
 from blockstride.testbed import models
 from blockstride.testbed.graph import Graph
+
+pytestmark = pytest.mark.linux
 
 EXACT, SECRET = 1e-4, "a secret that is long enough"
 
@@ -128,6 +133,8 @@ def across(devices="cpu, box/cpu", **degrees):
     }
 
 
+@pytest.mark.long(unless=["pipeline", "cfg", "ulysses", "tensor"])
+@pytest.mark.slow(unless=["cfg", "ulysses", "tensor"])
 @pytest.mark.parametrize("axis", ["ring", "pipeline", "cfg", "ulysses", "tensor"])
 def test_two_machines_give_the_exact_result_and_share_the_work(two, watch, axis):
     seen = watch()
@@ -139,6 +146,7 @@ def test_two_machines_give_the_exact_result_and_share_the_work(two, watch, axis)
     assert sorted(pid in there for pid in seen.by_process()) == [False, True]
 
 
+@pytest.mark.slow
 def test_a_decode_and_a_model_with_no_file_go_there_too(two):
     shape = 1, 16, 3, 7, 5
     spread = two.decode("wan", shape, "cpu, BOX / cpu, box/cpu")
@@ -149,6 +157,7 @@ def test_a_decode_and_a_model_with_no_file_go_there_too(two):
     assert spread.differs_by(two.sample("SmallUNet")) < EXACT
 
 
+@pytest.mark.slow
 def test_the_planner_measures_them_and_unloading_reaches_them(two):
     def loaded():
         graph = Graph()
@@ -210,6 +219,7 @@ def test_a_different_model_file_is_refused(two):
         two.sample("flux", across())
 
 
+@pytest.mark.long
 def test_a_cut_link_is_an_error_and_the_machine_joins_again(two, watch):
     if not two.network.inside:
         pytest.skip("needs network namespaces")
@@ -233,6 +243,7 @@ def test_a_cut_link_is_an_error_and_the_machine_joins_again(two, watch):
     assert torch.equal(two.sample("wan", across()).value, before.value)
 
 
+@pytest.mark.slow
 def test_two_comfyuis_work_side_by_side_and_one_without_a_lobby_stays_on_loopback(two, comfy):
     servers = two.server, comfy.server
     prompts = [

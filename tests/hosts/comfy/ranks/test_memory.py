@@ -5,7 +5,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from blockstride.core.base.errors import CannotSend
-from blockstride.hosts.comfy.ranks.send_model import hand_over
+from blockstride.hosts.comfy.ranks.model_lifecycle import hand_over
 from blockstride.testbed.graph import Graph
 
 EXACT = 1e-4

@@ -1,4 +1,6 @@
-"""Where no transport works: only gloo is allowed, and it can't make a device, as in some Windows builds of torch."""
+"""Where no transport works: only gloo is allowed, and it can't make a device, as in some Windows
+builds of torch.
+"""
 
 import pytest
 
@@ -16,6 +18,7 @@ def mute(start_comfyui, driver):
         yield driver(server)
 
 
+@pytest.mark.long(unless=["degrees1-1.0-data", "degrees2-2.0-cfg"])
 @pytest.mark.parametrize(
     ("degrees", "cfg", "axis"),
     [({"ulysses": 2}, 2.0, "cfg"), ({"pipeline": 2}, 1.0, "data"), ({"cfg": 1}, 2.0, "cfg")],

@@ -11,6 +11,7 @@ EXACT = 1e-4
 EASY_CACHE = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
 
 
+@pytest.mark.slow(unless=["CFGZeroStar", "Patch", "LazyCache"])
 @pytest.mark.parametrize(
     "step",
     [
@@ -35,6 +36,7 @@ def test_a_wrapper_around_the_transformer_runs_on_the_host(comfy):
     assert plain.differs_by(comfy.sample("wan", steps=5)) > 100 * EXACT
 
 
+@pytest.mark.slow(unless=["DualCFGGuider", "BasicGuider"])
 @pytest.mark.parametrize(
     "guider", ["DualCFGGuider", "PerpNegGuider", "BasicGuider", "DualModelGuider"]
 )
@@ -86,6 +88,8 @@ def test_custom_samplers_and_guiders(comfy, guider):
     ]
 
 
+@pytest.mark.long(unless=["qwen-QwenImageDiffsynthControlnet-wan"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "node", "vae"),
     [
@@ -95,7 +99,9 @@ def test_custom_samplers_and_guiders(comfy, guider):
     ],
 )
 def test_model_patch_controlnets_run_on_the_ranks(comfy, name, node, vae):
-    """The picture is not the latent's size, so the patch encodes it again, with its VAE, in the middle of a call."""
+    """The picture is not the latent's size, so the patch encodes it again, with its VAE, in the
+    middle of a call.
+    """
 
     def control(graph):
         picture = graph.add("EmptyImage", width=64, height=64, batch_size=1, color=0x40A0F0)

@@ -14,6 +14,7 @@ def assert_matches(spread, plain, ranks):
     assert spread.differs_by(plain) < EXACT
 
 
+@pytest.mark.slow(unless=["flux-2", "wan-2"])
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("name", ["flux", "wan"])
 def test_ulysses_matches_the_plain_run_and_splits_the_heads(comfy, watch, name, ranks):
@@ -47,6 +48,8 @@ def test_fewer_heads_or_tokens_than_ranks_and_odd_sizes_stay_exact(comfy, name, 
     assert_matches(comfy.sample(name, comfy.parallel(3), **sizes), comfy.sample(name, **sizes), 3)
 
 
+@pytest.mark.long(unless=["flux-2", "wan-2", "wan-3"])
+@pytest.mark.slow(unless=["wan-2"])
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("name", ["flux", "wan"])
 def test_loras_before_and_after_the_node_reach_every_rank(comfy, name, ranks):
@@ -68,6 +71,16 @@ def test_loras_before_and_after_the_node_reach_every_rank(comfy, name, ranks):
     assert processes[0] == processes[-1]
 
 
+@pytest.mark.long(
+    unless=[
+        "flux-controlnet-2-degrees0",
+        "flux-controlnet-3-degrees1",
+        "flux-controlnet-2-degrees2",
+        "vace-vace-2-degrees0",
+        "vace-vace-2-degrees2",
+    ]
+)
+@pytest.mark.slow(unless=["flux-controlnet-2-degrees0", "vace-vace-2-degrees2"])
 @pytest.mark.parametrize(("ranks", "degrees"), [(2, {}), (3, {}), (2, {"cfg": 2})])
 @pytest.mark.parametrize(("name", "control"), [("flux", "controlnet"), ("vace", "vace")])
 def test_controlnet_and_vace_keep_their_effect(comfy, name, control, ranks, degrees):
@@ -139,6 +152,7 @@ WINDOWS |= {"cond_retain_index_list": "", "split_conds_to_windows": False}
 WINDOWS |= {"latent_retain_index_list": "", "causal_window_fix": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("degrees", [{"ulysses": 2}, {"cfg": 2}])
 @pytest.mark.parametrize(
     ("name", "step"),

@@ -1,4 +1,7 @@
-"""The planner, in a real ComfyUI. Its choices for real models are in tests/core/parallel/test_planner.py."""
+"""The planner, in a real ComfyUI.
+
+Its choices for real models are in tests/core/policy/test_cost_model.py.
+"""
 
 import json
 
@@ -13,8 +16,7 @@ AUTO = "ParallelConfig", {"devices": "cpu,cpu"}
 @pytest.fixture
 def stored(comfy):
     path = comfy.server.base / "user/blockstride/devices.json"
-    if not path.exists():
-        comfy.sample("wan", AUTO)
+    comfy.sample("wan", AUTO, steps=1)
     before = path.read_bytes()
 
     def change(**figures):
@@ -22,6 +24,9 @@ def stored(comfy):
         for entry in data.values():
             for part in (*entry["cards"], *entry["links"]):
                 part |= {name: value for name, value in figures.items() if name in part}
+            for rates in entry["models"].values():  # a busy machine times the kernels unevenly
+                for card in rates:
+                    card |= {"linear": 0.5, "attention": 0.5, "ring": 0.4}
         path.write_text(json.dumps(data))
 
     change.path = path
@@ -30,14 +35,16 @@ def stored(comfy):
 
 
 def test_a_tiny_model_stays_on_one_device_and_the_machine_is_measured_once(comfy, stored):
-    written, run = stored.path.stat().st_mtime_ns, comfy.sample("wan", AUTO)
+    (entry,) = json.loads(stored.path.read_text()).values()
+    assert all(1e8 < card["alone"] < 1e13 for card in entry["cards"])
+    assert 1e7 < entry["links"][0]["bandwidth"] < 1e12
+    stored(alone=1e11, together=1e11)
+    written = stored.path.stat().st_mtime_ns
+    run = comfy.sample("wan", AUTO)
     assert run.report("ParallelConfig")["devices"] == []
     assert "kept to one device" in run.report("ParallelConfig")["reason"]
     assert not run.notices("ParallelConfig")
     assert stored.path.stat().st_mtime_ns == written
-    (entry,) = json.loads(stored.path.read_text()).values()
-    assert all(1e8 < card["alone"] < 1e13 for card in entry["cards"])
-    assert 1e7 < entry["links"][0]["bandwidth"] < 1e12
 
 
 @pytest.mark.parametrize(

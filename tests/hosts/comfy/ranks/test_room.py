@@ -7,7 +7,7 @@ import torch
 from comfy import model_management
 
 from blockstride.core.workers.worker import Worker
-from blockstride.hosts.comfy.ranks import memory_proxy, room
+from blockstride.hosts.comfy.ranks import memory_accounting, memory_proxy
 
 GB, CARD = 1 << 30, torch.device("cuda:1")
 
@@ -26,7 +26,10 @@ def rank(monkeypatch):
     """It holds 20 GB of a card of 24, of which Windows says that 23 are free."""
     worker, calls = Worker.__new__(Worker), []
     vars(worker).update(
-        device="cuda:1", seat=None, usage={7: 20 * GB, room.PINNED: 5 * GB}, calls=calls
+        device="cuda:1",
+        remote_device=None,
+        usage={7: 20 * GB, memory_accounting.PINNED: 5 * GB},
+        calls=calls,
     )
 
     def unload(jobs, poll):
@@ -38,9 +41,9 @@ def rank(monkeypatch):
     pretended |= {"get_total_memory": lambda device: 24 * GB, "soft_empty_cache": lambda: None}
     for name, value in pretended.items():
         monkeypatch.setattr(model_management, name, value)
-    monkeypatch.setattr(room, "PINNED_BUDGET", 12 * GB)
+    monkeypatch.setattr(memory_accounting, "PINNED_BUDGET", 12 * GB)
     monkeypatch.setattr(memory_proxy, "POOL", SimpleNamespace(workers=[worker], call=unload))
-    room._cap_free_memory.cache_clear()
+    memory_accounting._cap_free_memory.cache_clear()
     worker.proxy = memory_proxy.Proxy(7, "cuda:1")
     worker.proxy.size = 20 * GB
     model_management.current_loaded_models.append(
@@ -61,7 +64,7 @@ def test_on_windows_ranks_give_way_although_the_driver_does_not_count_them(rank)
 def test_a_rank_is_told_what_others_hold_of_its_card(rank):
     encoder = SimpleNamespace(device=CARD, model=SimpleNamespace(loaded_size=lambda: 2 * GB))
     model_management.current_loaded_models.append(encoder)
-    assert memory_proxy.held_beside(rank) == 2.5 * GB
+    assert memory_proxy.memory_held_by_others(rank) == 2.5 * GB
 
 
 @pytest.mark.parametrize(("smallest_gb", "started"), [(2, 0), (0, 1)])

@@ -67,6 +67,7 @@ def on_ranks(comfy, model="wan", **options):
     return spread
 
 
+@pytest.mark.slow(unless=["hook"])
 @pytest.mark.parametrize("place", ["layer", "attention", "hook"])
 def test_a_patch_is_right_with_another_setting_than_it_was_first_seen_with(comfy, place):
     assert was_split(on_ranks(comfy, place=place, effect="scale"))
@@ -78,6 +79,20 @@ def test_a_patch_is_right_when_it_starts_to_act_halfway(comfy, told_by):
     assert was_split(on_ranks(comfy, place="layer", effect="mix", start=1, told_by=told_by))
 
 
+@pytest.mark.long(
+    unless=[
+        "dict-patch",
+        "dict-host",
+        "slots-host",
+        "numpy-host",
+        "uint8-host",
+        "array-host",
+        "order-host",
+        "file-patch",
+        "file-host",
+    ]
+)
+@pytest.mark.slow(unless=["dict-host", "slots-host", "file-patch"])
 @pytest.mark.parametrize("advanced_by", ["patch", "host"])
 @pytest.mark.parametrize("state", MIRRORED)
 def test_a_patch_is_right_whatever_holds_its_state(comfy, state, advanced_by):
@@ -86,6 +101,7 @@ def test_a_patch_is_right_whatever_holds_its_state(comfy, state, advanced_by):
     )
 
 
+@pytest.mark.slow(unless=["large-host", "views-patch", "iterator-host"])
 @pytest.mark.parametrize("advanced_by", ["patch", "host"])
 @pytest.mark.parametrize("state", BEYOND_RANKS)
 def test_state_that_cannot_be_compared_is_right_too_and_the_node_says_if_that_took_one_process(
@@ -107,6 +123,16 @@ def test_what_no_copy_could_follow_runs_in_one_process(comfy, name, options):
     assert run.differs_by(comfy.sample("wan", **SAMPLER)) > 10 * EXACT
 
 
+@pytest.mark.long(
+    unless=[
+        "one number-False",
+        "layer attribute-True",
+        "module-True",
+        "weight-False",
+        "weight-True",
+    ]
+)
+@pytest.mark.slow(unless=["module-True", "weight-False"])
 @pytest.mark.parametrize("ranks_had_it", [False, True])
 @pytest.mark.parametrize("what", EDITS)
 def test_an_edit_of_the_loaded_model_reaches_the_ranks(comfy, own_copy, what, ranks_had_it):
@@ -119,6 +145,8 @@ def test_an_edit_of_the_loaded_model_reaches_the_ranks(comfy, own_copy, what, ra
     assert spread.differs_by(before) > 10 * EXACT
 
 
+@pytest.mark.long(unless=["0", "6", "7"])
+@pytest.mark.slow(unless=["6"])
 @pytest.mark.parametrize("seed", range(10))
 def test_random_patches_and_edits_give_the_picture_of_one_process(comfy, own_copy, seed):
     rng, model = random.Random(seed), own_copy("wan")
@@ -185,6 +213,7 @@ def decoded(comfy, name, *edits, ranks=0, mode="exact"):
     return comfy.run(graph)
 
 
+@pytest.mark.slow(unless=["seamless-2", "eps-2"])
 @pytest.mark.parametrize(
     ("what", "ranks"), [("seamless", 2), ("seamless", 3), ("eps", 2), ("numbers", 2)]
 )

@@ -1,6 +1,8 @@
-"""The cross product of families, axes and techniques needs no server: ComfyUI's executor runs in this process.
+"""The cross product of families, axes and techniques needs no server: ComfyUI's executor runs in
+this process.
 
-Its nodes, loaders and samplers are the stock ones, and one pool of real ranks lasts for all these tests.
+Its nodes, loaders and samplers are the stock ones, and one pool of real ranks lasts for all these
+tests.
 """
 
 import asyncio
@@ -54,7 +56,10 @@ class Executor:
         self._plain = {}
 
     def run(self, workflow, patience=None):
-        """Many tests compare with the same plain run. It is made once, unless one test asks for it twice."""
+        """Many tests compare with the same plain run.
+
+        It is made once, unless one test asks for it twice.
+        """
         key, test = (
             re.sub(r'"nonce": "\w*"', "", json.dumps(workflow)),
             os.environ["PYTEST_CURRENT_TEST"],
@@ -93,7 +98,10 @@ def comfy(driver, model_folder, tmp_path_factory):
 
 @pytest.fixture
 def slow_cpus(comfy, monkeypatch):
-    """Shows the planner CPUs so slow that ranks pay even for a miniature. Gives the pool, which forgets failures."""
+    """Shows the planner CPUs so slow that ranks pay even for a miniature.
+
+    Gives the pool, which forgets failures.
+    """
     from blockstride.core.comm.hardware import Card, Link, Machine, Rates
     from blockstride.core.workers import survey
     from blockstride.hosts.comfy.ranks.pool import POOL
@@ -103,10 +111,10 @@ def slow_cpus(comfy, monkeypatch):
         cards = tuple(Card(device, 1e12, 1e6, 1e6 * len(devices), 1e10) for device in devices)
         return Machine(cards, (Link(1e9, 1e-4),) * (len(devices) - 1))
 
-    monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e6, raising=False)
+    monkeypatch.setattr(survey, "_FLOPS_OF_A_CPU", 1e6)
     monkeypatch.setattr(ComfyHost, "measured", staticmethod(measured))
     monkeypatch.setattr(
         ComfyHost, "rates", staticmethod(lambda devices, *rest: (Rates(),) * len(devices))
     )
-    monkeypatch.setattr(POOL, "_failures", {}, raising=False)
+    monkeypatch.setattr(POOL, "_failures", {})
     return POOL

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from blockstride.core.base.metrics import psnr
-from blockstride.core.session.gains import Stopwatch
+from blockstride.core.session.stopwatch import Stopwatch
 
 DEMO = "blockstride_demo_transformer"
 
@@ -86,6 +86,7 @@ def test_close_holds_under_other_packs_samplers_and_guiders(
     assert psnr(run.value, comfy.sample(DEMO, patch, **scene).value) > 40
 
 
+@pytest.mark.slow(unless=["False"])
 @pytest.mark.parametrize("first", [True, False])
 def test_another_node_overrules_it_on_its_own_subject(comfy, first):
     theirs, scene = [("AutoCache", {"speedup": 1}), comfy.parallel(2)], {"steps": 12, "cfg": 1.0}

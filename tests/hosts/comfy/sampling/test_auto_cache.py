@@ -11,6 +11,8 @@ def auto(speedup=2.0):
     return "AutoCache", {"speedup": speedup}
 
 
+@pytest.mark.long(unless=["2.0-rough", "3.0-trained_flux", "3.0-rough"])
+@pytest.mark.slow(unless=["3.0-rough"])
 @pytest.mark.parametrize("name", [DEMO, "trained_flux", "rough"])
 @pytest.mark.parametrize("speedup", [2.0, 3.0])
 def test_it_gives_the_speedup_and_beats_as_few_steps_where_the_model_can_be_forecast(
@@ -54,7 +56,7 @@ def test_a_request_that_cannot_be_met_skips_less_and_names_what_helps(
     seen = watch()
     run = comfy.sample(DEMO, auto(3.0), seen.model(), cfg=1.0, steps=steps)
     assert len(seen.calls()) == computed
-    assert "out of reach" in run.notices("AutoCache")
+    assert "speedup_out_of_reach" in run.codes("AutoCache")
     assert "Parallel Config" in run.notices("AutoCache")
     assert torch.equal(run.value, comfy.sample(DEMO, cfg=1.0, steps=steps).value) == (
         steps == computed
@@ -72,6 +74,10 @@ def test_it_works_on_a_unet(comfy, watch, scheduler):
     assert 0 < cached.error(plain) < 0.02
 
 
+@pytest.mark.long(
+    unless=["minimax", "ltx", "wan_t2v", "wan_5b", "qwen21", "mage", "sd35", "pixart", "ernie"]
+)
+@pytest.mark.slow(unless=["ltx", "mage", "sd35"])
 @pytest.mark.parametrize("name", MINIATURES)
 def test_it_works_on_every_family(comfy, watch, name):
     seen = watch()
@@ -111,7 +117,9 @@ def test_an_inpainting_mask_keeps_what_it_covers_and_the_rest_stays_close(comfy)
         start = graph.latent(1, 16, 1, 16, 16, scale=1.0)
         covered = graph.add("SolidMask", value=0.0, width=128, height=128)
         top_half = graph.add("SolidMask", value=1.0, width=128, height=64)
-        mask = graph.add("MaskComposite", destination=covered, source=top_half, x=0, y=0, operation="add")
+        mask = graph.add(
+            "MaskComposite", destination=covered, source=top_half, x=0, y=0, operation="add"
+        )
         masked = graph.add("SetLatentNoiseMask", samples=start, mask=mask)
         graph.nodes["KSampler"]["inputs"]["latent_image"] = masked
         return comfy.run(graph)

@@ -31,7 +31,10 @@ def assert_matches(spread, plain, **degrees):
 
 
 def assert_shared(comfy, watch, name, **degrees):
-    """With a LoRA and a control. Every rank must do some of the blocks' work, and together little more than all."""
+    """With a LoRA and a control.
+
+    Every rank must do some of the blocks' work, and together little more than all.
+    """
     whole, seen, control = watch(), watch(), {"flux": comfy.controlnet, "vace": comfy.vace}[name]
     lora, scene = (
         comfy.lora("flux_b" if name == "flux" else "wan_b"),
@@ -52,6 +55,18 @@ def assert_shared(comfy, watch, name, **degrees):
     )
 
 
+@pytest.mark.long(
+    unless=[
+        "data-2-vace",
+        "ring-2-flux",
+        "tensor-2-flux",
+        "pipeline-2-flux",
+        "pipeline-2-vace",
+        "pipeline-3-flux",
+        "pipeline-3-vace",
+    ]
+)
+@pytest.mark.slow(unless=["pipeline-2-flux", "pipeline-2-vace", "pipeline-3-vace"])
 @pytest.mark.parametrize("name", ["flux", "vace"])
 @pytest.mark.parametrize(
     ("axis", "ranks"),
@@ -61,6 +76,17 @@ def test_each_axis_shares_the_work_and_matches_the_plain_run(comfy, watch, name,
     assert_shared(comfy, watch, name, **{axis: ranks})
 
 
+@pytest.mark.long(
+    unless=[
+        "cfg-tensor",
+        "data-pipeline",
+        "data-tensor",
+        "pipeline-ring",
+        "pipeline-tensor",
+        "ulysses-tensor",
+    ]
+)
+@pytest.mark.slow(unless=["cfg-tensor", "data-pipeline"])
 @pytest.mark.parametrize("axes", list(combinations(AXES, 2)), ids="-".join)
 def test_each_pair_of_axes_does(comfy, watch, axes):
     assert_shared(
@@ -86,6 +112,13 @@ def test_a_ring_gathers_keys_for_an_attention_with_no_log_sum_exp(comfy):
     assert not torch.equal(gathered.value, merged.value)
 
 
+@pytest.mark.slow(
+    unless=[
+        "one_head-sizes0-{'ring': 3}",
+        "one_head-sizes0-{'data': 3}",
+        "flux-sizes1-{'tensor': 3}",
+    ]
+)
 @pytest.mark.parametrize("degrees", [{"ring": 3}, {"tensor": 3}, {"data": 3}], ids=str)
 @pytest.mark.parametrize(
     ("name", "sizes"), [("one_head", {}), ("flux", {"tokens": (2, 1), "shape": (2, 16, 2, 4)})]
@@ -96,6 +129,15 @@ def test_fewer_heads_tokens_or_samples_than_ranks_stay_exact(comfy, name, sizes,
     assert ("idled" in spread.notices("ParallelConfig")) == ("data" in degrees)
 
 
+@pytest.mark.long(
+    unless=[
+        "DBCache-flux-{'pipeline': 2, 'cfg': 2}",
+        "DBCache-vace-{'ring': 2}",
+        "DBCache-vace-{'data': 2}",
+        "DBPrune-vace-{'ring': 2}",
+    ]
+)
+@pytest.mark.slow(unless=["DBCache-vace-{'ring': 2}"])
 @pytest.mark.parametrize(
     "degrees",
     [{"ring": 2}, {"tensor": 2}, {"data": 2}, {"pipeline": 3}, {"pipeline": 2, "cfg": 2}],
@@ -130,6 +172,22 @@ def test_a_cache_decides_as_in_one_process(comfy, node, name, degrees):
     assert_matches(spread, alone, **degrees)
 
 
+@pytest.mark.long(
+    unless=[
+        "nag-{'pipeline': 4}",
+        "nag-{'data': 2}",
+        "skip-{'pipeline': 4}",
+        "skip-{'data': 2}",
+        "between-{'data': 2}",
+        "between-{'pipeline': 2, 'ulysses': 2}",
+        "inside-{'pipeline': 4}",
+        "inside-{'data': 2}",
+        "inside-{'pipeline': 2, 'ulysses': 2}",
+    ]
+)
+@pytest.mark.slow(
+    unless=["nag-{'data': 2}", "skip-{'pipeline': 4}", "inside-{'pipeline': 2, 'ulysses': 2}"]
+)
 @pytest.mark.parametrize(
     "degrees", [{"pipeline": 4}, {"data": 2}, {"pipeline": 2, "ulysses": 2}], ids=str
 )
@@ -199,6 +257,7 @@ def test_ranks_compute_in_a_dtype_that_all_devices_have(comfy):
     assert comfy.sample("wan", half, on(comfy, ulysses=2)).differs_by(spread) > 10 * EXACT
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "degrees",
     [{"pipeline": 2, "ring": 2, "tensor": 2}, {"cfg": 2, "data": 2, "ulysses": 2}],

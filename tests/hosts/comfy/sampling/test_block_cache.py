@@ -18,7 +18,7 @@ def test_threshold_zero_is_bit_identical(comfy, name, control):
     cached = comfy.sample(name, cache(threshold=0.0), **settings)
     assert torch.equal(cached.value, comfy.sample(name, **settings).value)
     assert cached.report("DBCache")["blocks"] > cached.report("DBCache")["skipped_blocks"] == 0
-    assert "smallest change" in cached.notices("DBCache")
+    assert "threshold_below_every_change" in cached.codes("DBCache")
 
 
 def test_the_blocks_reported_as_skipped_never_run(comfy, watch):
@@ -72,6 +72,8 @@ def test_control_counts_exactly_once_in_a_skipped_call(comfy, name, control, las
     assert cached.differs_by(comfy.sample(name, **settings)) < 1e-4
 
 
+@pytest.mark.long(unless=["flux-2-degrees0", "flux-2-degrees2"])
+@pytest.mark.slow(unless=["flux-2-degrees2"])
 @pytest.mark.parametrize(
     ("ranks", "degrees"), [(2, {}), (3, {}), (2, {"cfg": 2}), (4, {"cfg": 2, "ulysses": 2})]
 )
@@ -150,4 +152,4 @@ def test_a_run_too_short_to_cache_says_so(comfy):
 def test_no_blocks_left_in_the_middle_is_a_plain_run_with_a_notice(comfy):
     run = comfy.sample("wan", cache(threshold=9.0, first_blocks=3, last_blocks=3), steps=5)
     assert run.differs_by(comfy.sample("wan", steps=5)) < 1e-4
-    assert "first_blocks" in run.notices("DBCache")
+    assert "no_block_to_skip" in run.codes("DBCache")

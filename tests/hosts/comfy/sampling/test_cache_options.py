@@ -16,6 +16,22 @@ def eager(node="DBCache", **settings):
     return node, {"threshold": 9.0} | settings
 
 
+@pytest.mark.long(
+    unless=[
+        "euler-settings0-expected0",
+        "euler-settings1-expected1",
+        "euler-settings2-expected2",
+        "euler-settings3-expected3",
+        "euler-settings4-expected4",
+        "euler-settings5-expected5",
+        "euler-settings6-expected6",
+        "dpm_2-settings0-expected0",
+        "dpm_2-settings1-expected1",
+    ]
+)
+@pytest.mark.slow(
+    unless=["euler-settings0-expected0", "euler-settings2-expected2", "dpm_2-settings1-expected1"]
+)
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -85,6 +101,14 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.long(
+    unless=[
+        "{'cache': 'hidden'}-DBPrune",
+        "{'text_cache': 'hidden'}-DBCache",
+        "{'forecast': 'quadratic'}-DBPrune",
+    ]
+)
+@pytest.mark.slow(unless=["{'cache': 'hidden'}-DBPrune"])
 @block_caches
 @pytest.mark.parametrize("option", OPTIONS, ids=str)
 def test_each_stand_in_is_its_own_and_is_the_same_on_ranks(comfy, node, option):
@@ -109,6 +133,8 @@ def test_a_text_cache_on_a_model_with_no_text_stream_says_so(comfy):
     )
 
 
+@pytest.mark.long(unless=["{'probe': 'hidden'}", "{'subsample': 4}"])
+@pytest.mark.slow(unless=["{'subsample': 4}"])
 @pytest.mark.parametrize(
     "option", [{"probe": "hidden"}, {"subsample": 4}, {"important_tokens": 0.2}], ids=str
 )
@@ -122,6 +148,7 @@ def test_each_measure_is_its_own_and_is_the_same_on_ranks(comfy, option):
     assert changes(comfy.parallel(3), **option) == pytest.approx(changes(**option), rel=1e-3)
 
 
+@pytest.mark.slow(unless=["1-minimax-DBCache", "1-minimax-DBPrune", "2-ltx2-DBPrune"])
 @block_caches
 @pytest.mark.parametrize("name", ["minimax", "ltx2"])
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -157,6 +184,20 @@ def test_comfyui_keeps_room_for_the_store_unless_it_is_in_ram(comfy, watch, node
     assert torch.equal(in_ram.value, on_device.value)
 
 
+@pytest.mark.long(
+    unless=[
+        "minimax-DBCache",
+        "ltx2-DBCache",
+        "ltx2-DBPrune",
+        "z_image-DBCache",
+        "qwen21-DBCache",
+        "flux3-DBCache",
+        "flux3-DBPrune",
+        "flux1-DBCache",
+        "flux1-DBPrune",
+    ]
+)
+@pytest.mark.slow(unless=["ltx2-DBCache", "flux3-DBPrune", "flux1-DBCache"])
 @block_caches
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_the_planned_memory_is_near_what_is_held(comfy, node, name):
@@ -196,6 +237,8 @@ def test_dbprune_stays_under_its_memory_cap_and_says_so(comfy, watch, ranks):
     assert "memory_gb" in run.notices("DBPrune")
 
 
+@pytest.mark.long(unless=["2-degrees1", "4-degrees2"])
+@pytest.mark.slow(unless=["2-degrees1"])
 @pytest.mark.parametrize(
     ("ranks", "degrees"), [(3, {}), (2, {"cfg": 2}), (4, {"cfg": 2, "ulysses": 2})]
 )

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from blockstride.hosts.comfy.models.spec_lookup import spec_of
-from blockstride.hosts.comfy.models.specs import RECORDS
+from blockstride.hosts.comfy.models.specs import MODEL_SPECS
 from blockstride.testbed import models
 from blockstride.testbed.miniatures import MINIATURES, WITH_RECORD, WITHOUT_RECORD
 
 EXACT = 1e-4
 SCENES = [(name, scene) for name, spec in WITH_RECORD.items() for scene in (None, *spec.scenes)]
-# The face encoder works at 512 x 512 in every call, so that scene runs only where nothing else can stand in for it.
+# The face encoder works at 512 x 512 in every call, so that scene runs only where nothing else can
+# stand in for it.
 BUSIEST = {
     name: next((s for s in reversed(spec.scenes) if s != "face"), None)
     for name, spec in MINIATURES.items()
@@ -39,6 +40,20 @@ def assert_by_record(spread):
     return True
 
 
+@pytest.mark.long(
+    unless=[
+        "minimax-sound",
+        "ltx-frames",
+        "ltx-guide",
+        "wan_vace-control",
+        "qwen21-None",
+        "qwen21-edit",
+        "mage-edit",
+        "flux3-reference",
+        "pixart-None",
+    ]
+)
+@pytest.mark.slow(unless=["ltx-guide", "qwen21-None", "mage-edit"])
 @pytest.mark.parametrize(("name", "scene"), SCENES)
 def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, watch, name, scene):
     layer, whole, settings = (
@@ -65,6 +80,10 @@ def test_two_and_three_ranks_share_the_tokens_and_match_the_plain_run(comfy, wat
         assert max(rows(seen).values()) < 1.15 * rows(whole).total() / ranks
 
 
+@pytest.mark.long(
+    unless=["minimax", "wan_t2v", "wan_vace", "wan_animate2", "qwen21", "flux3", "flux1"]
+)
+@pytest.mark.slow(unless=["wan_animate2", "qwen21"])
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_ring_tensor_and_pipeline_share_the_work_and_match_the_plain_run(comfy, watch, name):
     lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
@@ -81,6 +100,20 @@ def test_ring_tensor_and_pipeline_share_the_work_and_match_the_plain_run(comfy, 
         assert max(seen.by_process().values()) < 0.85 * whole.by_process().total()
 
 
+@pytest.mark.long(
+    unless=[
+        "ltx2",
+        "z_image",
+        "wan_t2v",
+        "wan_vace",
+        "wan_animate2",
+        "qwen21",
+        "flux3",
+        "flux1",
+        "auraflow",
+    ]
+)
+@pytest.mark.slow(unless=["z_image", "qwen21", "flux3"])
 @pytest.mark.parametrize(
     "name", [name for name in MINIATURES if name != "minimax"]
 )  # it takes no batch
@@ -93,6 +126,20 @@ def test_data_parallel_gives_the_same_pictures(comfy, watch, name):
     assert max(rows(seen).values()) == 2 * min(rows(seen).values())
 
 
+@pytest.mark.long(
+    unless=[
+        "minimax",
+        "ltx2",
+        "z_image",
+        "wan_t2v",
+        "wan_vace",
+        "wan_animate2",
+        "qwen21",
+        "flux3",
+        "flux1",
+    ]
+)
+@pytest.mark.slow(unless=["minimax", "wan_t2v", "qwen21"])
 @pytest.mark.parametrize("name", WITH_RECORD)
 def test_bands_on_an_unchanged_input_give_the_exact_output(comfy, name):
     steps = comfy.patch("rehearse"), comfy.parallel(2, pipeline=2, bands=3, warmup_steps=1)
@@ -107,6 +154,20 @@ def test_bands_on_an_unchanged_input_give_the_exact_output(comfy, name):
     assert spread.differs_by(plain) < 10 * EXACT * max(1, plain.value.std())
 
 
+@pytest.mark.long(
+    unless=[
+        "minimax",
+        "ltx2",
+        "z_image",
+        "wan_t2v",
+        "wan_vace",
+        "wan_animate2",
+        "qwen21",
+        "flux3",
+        "auraflow",
+    ]
+)
+@pytest.mark.slow(unless=["wan_animate2", "qwen21", "auraflow"])
 @pytest.mark.parametrize("name", MINIATURES)
 def test_threshold_zero_is_bit_identical_and_nothing_is_left_behind(comfy, name):
     plain, cached = (
@@ -122,6 +183,20 @@ def test_threshold_zero_is_bit_identical_and_nothing_is_left_behind(comfy, name)
     assert torch.equal(comfy.scene(name, BUSIEST[name]).value, plain.value)
 
 
+@pytest.mark.long(
+    unless=[
+        "ltx-DBCache",
+        "lumina-DBCache",
+        "wan_5b-DBCache",
+        "qwen-DBCache",
+        "mage-DBCache",
+        "flux3-DBPrune",
+        "flux1-DBPrune",
+        "sd35-DBCache",
+        "ernie-DBCache",
+    ]
+)
+@pytest.mark.slow(unless=["ltx-DBCache", "qwen-DBCache", "flux3-DBPrune"])
 @pytest.mark.parametrize("node", ["DBCache", "DBPrune"])
 @pytest.mark.parametrize("name", MINIATURES)
 def test_a_skip_on_an_unchanged_input_gives_the_computed_output(comfy, name, node):
@@ -134,6 +209,8 @@ def test_a_skip_on_an_unchanged_input_gives_the_computed_output(comfy, name, nod
     assert cached.differs_by(plain) < EXACT * max(1, plain.value.std())
 
 
+@pytest.mark.long(unless=["minimax", "z_image", "wan_t2v", "qwen21", "flux3", "flux1"])
+@pytest.mark.slow(unless=["minimax", "wan_t2v", "qwen21"])
 @pytest.mark.parametrize("name", MINIATURES)
 def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
     def run(threshold, *steps):
@@ -161,6 +238,10 @@ def test_ranks_skip_the_same_steps_as_one_process(comfy, watch, name):
     assert rows(there).total() == rows(here).total()
 
 
+@pytest.mark.long(
+    unless=["minimax", "ltx2", "wan_t2v", "wan_vace", "wan_animate2", "qwen21", "flux3", "auraflow"]
+)
+@pytest.mark.slow(unless=["wan_t2v", "qwen21", "flux3"])
 @pytest.mark.parametrize("name", MINIATURES)
 def test_dbprune_is_bit_identical_at_threshold_zero_and_prunes_alike_on_ranks(comfy, name):
     def run(threshold, *steps):
@@ -179,6 +260,20 @@ def test_dbprune_is_bit_identical_at_threshold_zero_and_prunes_alike_on_ranks(co
     assert_matches(spread, alone, 2)
 
 
+@pytest.mark.long(
+    unless=[
+        "minimax",
+        "ltx2",
+        "z_image",
+        "wan_t2v",
+        "wan_vace",
+        "wan_animate2",
+        "qwen21",
+        "flux3",
+        "auraflow",
+    ]
+)
+@pytest.mark.slow(unless=["minimax", "wan_animate2", "qwen21"])
 @pytest.mark.parametrize("name", MINIATURES)
 def test_a_lora_is_effective_under_cfg_parallel_and_ulysses(comfy, name):
     lora = "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 2.0}
@@ -217,6 +312,6 @@ def test_every_record_has_a_miniature():
         for spec in present
     }
     lacking = (
-        {spec.name for spec in RECORDS.values()} - found - {"MiniMax H3 Image"}
+        {spec.name for spec in MODEL_SPECS.values()} - found - {"MiniMax H3 Image"}
     )  # no ComfyUI at hand has it
     assert len(lacking) == len(WITH_RECORD) - len(present)

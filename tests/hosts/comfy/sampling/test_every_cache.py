@@ -39,8 +39,12 @@ def assert_close_to_plain(sample, node, bound=0.06):
 
 
 def most_error(sampler):
-    """Return how far a cached run may stray, as a share of the distance to another seed's result."""
-    if sampler == "dpmpp_2s_ancestral_cfg_pp":  # on a flow model, its plain run is no picture either
+    """Return how far a cached run may stray, as a share of the distance to another
+    seed's result.
+    """
+    if (
+        sampler == "dpmpp_2s_ancestral_cfg_pp"
+    ):  # on a flow model, its plain run is no picture either
         return 2
     if re.search("cfg_pp|lcm", sampler):
         return 0.9
@@ -54,6 +58,8 @@ def grain(run):
     return run.value.diff(dim=-1).abs().median()
 
 
+@pytest.mark.long(unless=["euler", "res_multistep", "uni_pc"])
+@pytest.mark.slow(unless=["euler"])
 @pytest.mark.parametrize("sampler", KSampler.SAMPLERS)
 def test_every_sampler_gives_sound_output_with_each_node(comfy, watch, sampler):
     """Sound output is as clean as the plain run's, and closer to it than another seed's."""
@@ -76,6 +82,7 @@ def test_every_sampler_gives_sound_output_with_each_node(comfy, watch, sampler):
         assert auto.report("AutoCache")["speedup"] == calls / computed
 
 
+@pytest.mark.slow(unless=["False-DBPrune", "True-DBCache"])
 @each_cache
 @pytest.mark.parametrize("cancel", [False, True])
 def test_a_run_after_an_error_or_a_cancel_is_bit_identical_and_no_state_is_left(
@@ -112,6 +119,7 @@ def test_a_second_branch_on_the_unpatched_model_runs_plainly(comfy, node):
     assert torch.equal(second_sampler([(node, EAGER[node])]), second_sampler([]))
 
 
+@pytest.mark.slow(unless=["DBCache", "DBPrune"])
 @each_cache
 def test_two_samplers_on_split_sigmas_each_find_their_place(comfy, node):
     def sample(*steps):
@@ -138,6 +146,16 @@ def test_two_samplers_on_split_sigmas_each_find_their_place(comfy, node):
     assert all(report["skipped_steps"] and 0 not in report["skipped_steps"] for report in reports)
 
 
+@pytest.mark.long(
+    unless=[
+        "tiles-DBCache",
+        "tiles-DBPrune",
+        "shrink-AutoCache",
+        "shrink-DBCache",
+        "standard_static-AutoCache",
+    ]
+)
+@pytest.mark.slow(unless=["tiles-DBCache", "shrink-AutoCache"])
 @each_cache
 @pytest.mark.parametrize("how", ["tiles", "shrink", "standard_static", "standard_uniform"])
 def test_tiles_windows_and_a_change_of_size_never_get_a_stale_tensor(comfy, node, how):
@@ -196,6 +214,17 @@ def regions(graph, positive, negative):
     ), negative
 
 
+@pytest.mark.long(
+    unless=[
+        "negative_stops-DBCache",
+        "negative_stops-DBPrune",
+        "prompt_changes-DBCache",
+        "prompt_changes-DBPrune",
+        "regions-AutoCache",
+        "regions-DBCache",
+    ]
+)
+@pytest.mark.slow(unless=["negative_stops-DBCache", "prompt_changes-DBPrune"])
 @each_cache
 @pytest.mark.parametrize("conditioning", [negative_stops, prompt_changes, regions])
 def test_no_conditioning_reads_anothers_state(comfy, node, conditioning):
@@ -205,6 +234,10 @@ def test_no_conditioning_reads_anothers_state(comfy, node, conditioning):
     assert cached.error(plain) < 0.5 * comfy.sample(DEMO, steps=24).error(plain)
 
 
+@pytest.mark.long(
+    unless=["shuffle_sides-AutoCache", "shuffle_sides-DBCache", "keep_sides_batched-DBPrune"]
+)
+@pytest.mark.slow(unless=["shuffle_sides-AutoCache"])
 @each_cache
 @pytest.mark.parametrize("patch", ["shuffle_sides", "keep_sides_batched"])
 def test_conditionings_may_come_in_either_order_or_in_one_batch(comfy, watch, node, patch):
@@ -215,6 +248,7 @@ def test_conditionings_may_come_in_either_order_or_in_one_batch(comfy, watch, no
     assert patch == "shuffle_sides" or {call["branches"] for call in seen.calls()} == {2}
 
 
+@pytest.mark.slow(unless=["DBCache"])
 @each_cache
 def test_a_perturbed_third_pass_keeps_its_effect(comfy, node):
     layers = {"double_layers": "5", "single_layers": "", "scale": 2.0, "rescaling_scale": 0.0}
@@ -225,12 +259,15 @@ def test_a_perturbed_third_pass_keeps_its_effect(comfy, node):
     assert cached.error(plain) < 0.5 * comfy.sample(DEMO, steps=24).error(plain)
 
 
+@pytest.mark.slow(unless=["flux-controlnet-DBPrune", "vace-vace-AutoCache", "wan-None-DBCache"])
 @each_cache
 @pytest.mark.parametrize(
     ("name", "control"), [("flux", "controlnet"), ("vace", "vace"), ("wan", None)]
 )
 def test_controls_and_block_patches_count_once(comfy, node, name, control):
-    """On an unchanged input the stand-in is the true value, so any double count or loss would show."""
+    """On an unchanged input the stand-in is the true value, so any double count or
+    loss would show.
+    """
     settings = {
         "conditioning": control and getattr(comfy, control),
         "cfg": 1.0,
@@ -252,6 +289,26 @@ def test_controls_and_block_patches_count_once(comfy, node, name, control):
         assert cached.differs_by(plain) < 1e-4
 
 
+@pytest.mark.long(
+    unless=[
+        "4-blockstride_demo_transformer-DBCache",
+        "4-trained_flux-AutoCache",
+        "4-trained_flux-DBCache",
+        "4-trained_flux-DBPrune",
+        "10-blockstride_demo_transformer-DBCache",
+        "10-blockstride_demo_transformer-DBPrune",
+        "10-trained_flux-AutoCache",
+        "10-trained_flux-DBCache",
+        "10-trained_flux-DBPrune",
+    ]
+)
+@pytest.mark.slow(
+    unless=[
+        "4-trained_flux-AutoCache",
+        "4-trained_flux-DBCache",
+        "10-blockstride_demo_transformer-DBPrune",
+    ]
+)
 @each_cache
 @pytest.mark.parametrize("name", [DEMO, "trained_flux"])
 @pytest.mark.parametrize("steps", [4, 6, 10])
@@ -271,6 +328,7 @@ def test_of_two_of_our_caches_the_later_counts(comfy, node, earlier):
     assert f"the later counts: node Blockstride{node}" in run.notices(earlier)
 
 
+@pytest.mark.slow(unless=["EasyCache-AutoCache", "EasyCache-DBPrune", "LazyCache-DBCache"])
 @each_cache
 @pytest.mark.parametrize("stock", ["EasyCache", "LazyCache"])
 def test_the_same_rule_holds_with_comfyuis_own_caches(comfy, node, stock):

@@ -9,6 +9,8 @@ from blockstride.testbed import every_comfy, models
 from blockstride.testbed.miniatures import MINIATURES
 
 
+@pytest.mark.long(unless=["hunyuan15", "cosmos", "SeedVR2", "HiDreamO1"])
+@pytest.mark.slow(unless=["cosmos", "HiDreamO1"])
 @pytest.mark.parametrize("name", [*MINIATURES, *every_comfy.OTHERS])
 def test_it_is_split_exactly_on_two_and_three_ranks(
     comfy, model_folder, products, expected_splits, name

@@ -16,7 +16,10 @@ MIXED = "FSFF", "WBRS", "RWBW", "SRWB"
 
 
 def widened(name):
-    """A window pays only where the picture is much larger than the rest. SCAIL's reference fixes its sides."""
+    """A window pays only where the picture is much larger than the rest.
+
+    SCAIL's reference fixes its sides.
+    """
     spec = MINIATURES[name]
     (*first, height, width), *sound = spec.latent
     picture = (1, 16, 12, height, width) if name == "wan_scail" else (*first, 3 * height, 2 * width)
@@ -30,7 +33,9 @@ def widened(name):
 
 @pytest.fixture(scope="module")
 def fast(comfy):
-    """A step that applies `rows`, repeated over the blocks, as a plan for this model in four steps."""
+    """A step that applies `rows`, repeated over the blocks, as a plan for this model
+    in four steps.
+    """
 
     @cache
     def calibrated(name, wide):
@@ -79,6 +84,7 @@ def test_an_all_full_plan_is_bit_identical(comfy, fast, name):
     )
 
 
+@pytest.mark.slow(unless=["FRRR-reuse", "SSSS-share"])
 @pytest.mark.parametrize(
     ("rows", "choice"), [("FWWW", "window"), ("FRRR", "reuse"), ("SSSS", "share")]
 )
@@ -92,6 +98,17 @@ def test_each_choice_saves_the_work_that_it_reports(comfy, fast, watch, rows, ch
     assert report["saved"] > 0.35 and report[choice] >= report["saved"]
 
 
+@pytest.mark.long(
+    unless=[
+        "flux-2-degrees1",
+        "flux-2-degrees2",
+        "flux-4-degrees3",
+        "wan-4-degrees4",
+        "wan-4-degrees5",
+        "wan-2-degrees6",
+    ]
+)
+@pytest.mark.slow(unless=["flux-2-degrees1", "wan-4-degrees5", "wan-2-degrees6"])
 @pytest.mark.parametrize(
     ("name", "ranks", "degrees"),
     [
@@ -127,6 +144,7 @@ def test_a_plan_that_does_not_share_keeps_cfg_parallel(comfy, fast):
     )
 
 
+@pytest.mark.slow
 def test_bands_take_windows_of_their_own_rows(comfy, fast):
     def in_bands(stages, *steps):
         return sample(
@@ -141,6 +159,8 @@ def test_bands_take_windows_of_their_own_rows(comfy, fast):
     assert two.differs_by(three) < 1e-4 < two.differs_by(in_bands(2))
 
 
+@pytest.mark.long(unless=["minimax-sound", "qwen-edit", "sd35-", "qwen21-edit", "wan_scail-pose"])
+@pytest.mark.slow(unless=["minimax-sound", "qwen21-edit"])
 @pytest.mark.parametrize(
     ("name", "scene"),
     [
@@ -179,6 +199,10 @@ def test_other_families_match_on_ranks(comfy, fast, name, scene):
     )
 
 
+@pytest.mark.long(
+    unless=["minimax-keyframe-30", "z_image-omni-35", "hunyuan-reference-45", "flux1-kontext-35"]
+)
+@pytest.mark.slow(unless=["minimax-keyframe-30", "flux1-kontext-35"])
 @pytest.mark.parametrize(
     ("name", "scene", "size"),
     [
@@ -215,6 +239,7 @@ def test_the_picture_is_found_among_text_and_references(comfy, fast, watch, name
     assert spared == pytest.approx(plain[:start] + plain[start:][size:], abs=1e-3)
 
 
+@pytest.mark.slow(unless=["cached1", "cached2"])
 @pytest.mark.parametrize(
     "cached",
     [
@@ -236,7 +261,7 @@ def test_the_memory_cap_holds_and_gives_the_same_result_on_ranks(comfy, fast, al
     capped = sample(comfy, "wan", fast("wan", memory_gb=cap))
     assert 0 < capped.report("FastAttention")["held_bytes"] <= cap * 2**30
     assert 0 < capped.report("FastAttention")["saved"] < whole["saved"]
-    assert "memory_gb had room for only some blocks" in capped.notices("FastAttention")
+    assert "fast_attention_memory_limit" in capped.codes("FastAttention")
     assert (
         sample(comfy, "wan", fast("wan", memory_gb=cap, store="ram"), comfy.parallel(2)).differs_by(
             capped

@@ -1,4 +1,7 @@
-"""`fast` uses another attention kernel only where that is finite, close and faster. ComfyUI's own stand in for Sage."""
+"""`fast` uses another attention kernel only where that is finite, close and faster.
+
+ComfyUI's own stand in for Sage.
+"""
 
 import itertools
 import uuid
@@ -18,11 +21,13 @@ TIMER = "blockstride.core.attention.trial.seconds_of"
 
 @pytest.fixture
 def install(monkeypatch):
-    """Installs a kernel under a new name, and has the clock show it so many times as fast as the usual one."""
+    """Installs a kernel under a new name, and has the clock show it so many times as fast as the
+    usual one.
+    """
 
     def install(kernel, gain=2):
         choice = backends.Choice(uuid.uuid4().hex, kernel, None)
-        monkeypatch.setattr(backends, "faster", lambda device: choice)
+        monkeypatch.setattr(backends, "faster_backend", lambda device: choice)
         clock(gain)
         return choice.name
 
@@ -124,11 +129,12 @@ def test_a_checkpoints_own_kernel_is_left_alone(comfy, install):
     )
 
 
+@pytest.mark.slow(unless=["2-4"])
 @pytest.mark.parametrize(("gain", "frames"), [(2, 4), (0.5, 8)])
 def test_only_fast_takes_sparse_attention_and_only_where_it_is_faster(
     comfy, install, monkeypatch, gain, frames
 ):
-    monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
+    monkeypatch.setattr(adaptive, "_MIN_TOKENS", (500, 500))
     install.clock(gain)
     scene = CLIP | {"shape": (1, 16, frames, 32, 34)}
     close = comfy.sample("wan", ("Accelerate", {"quality": "close"}), **scene)

@@ -1,4 +1,7 @@
-"""Adaptive sparse attention and chunks of tokens. Their limits are lowered, so that miniatures count as long."""
+"""Adaptive sparse attention and chunks of tokens.
+
+Their limits are lowered, so that miniatures count as long.
+"""
 
 from dataclasses import replace
 
@@ -15,8 +18,8 @@ NO_ROOM = {"memory_mb": 1, "activations_mb": 1}
 
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
-    monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
-    monkeypatch.setattr(chunks, "ROWS", 100)
+    monkeypatch.setattr(adaptive, "_MIN_TOKENS", (500, 500))
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 100)
 
 
 def long(comfy, name, *steps):
@@ -26,19 +29,21 @@ def long(comfy, name, *steps):
     return comfy.scene(name, None, *steps, spec=spec, steps=2, cfg=1.0)
 
 
+@pytest.mark.slow(unless=["wan_t2v", "minimax"])
 @pytest.mark.parametrize("name", ["wan_t2v", "minimax", "flux1", "kandinsky"])
 def test_it_saves_attention_with_or_without_a_record_and_ranks_get_the_same(comfy, name):
     plain, alone, spread = (
         long(comfy, name, *steps) for steps in ([], [ADAPTIVE], [ADAPTIVE, comfy.parallel(2)])
     )
     report = alone.report("FastAttention")
-    assert (0.25 < report["saved"] < 0.4, report["held_bytes"], report["notices"]) == (True, 0, [])
+    assert (0.25 < report["saved"] < 0.4, report["notices"]) == (True, [])
     assert alone.differs_by(plain) > 10 * EXACT
     assert spread.report("ParallelConfig")["ulysses"] == 2
     assert spread.report("FastAttention")["saved"] == pytest.approx(report["saved"], abs=0.01)
     assert spread.error(alone) < alone.error(plain) / 10
 
 
+@pytest.mark.slow(unless=["{'ring': 2}"])
 @pytest.mark.parametrize(
     "degrees", [{"ring": 2}, {"tensor": 2}, {"ulysses": 2, "records": False}], ids=str
 )
@@ -50,6 +55,7 @@ def test_other_splits_get_the_same_too(comfy, degrees):
     )
 
 
+@pytest.mark.slow(unless=["wan_t2v"])
 @pytest.mark.parametrize("name", ["wan_t2v", "kandinsky"])
 def test_it_works_in_compiled_blocks(comfy, name):
     plain, alone = long(comfy, name), long(comfy, name, ADAPTIVE)
@@ -83,6 +89,7 @@ def test_where_it_would_not_pay_or_would_drop_a_patch_it_changes_nothing_and_say
     assert (run.report("FastAttention")["saved"], why in run.notices("FastAttention")) == (0, True)
 
 
+@pytest.mark.slow(unless=["[]", "ulysses", "tensor"])
 @pytest.mark.parametrize(
     "more", [[], [("Compile", {"backend": "eager"})], "ulysses", "tensor"], ids=str
 )

@@ -1,4 +1,7 @@
-"""What ComfyUI has changed since 0.30. Where the host lacks a model, `tests/newer` stands in for it."""
+"""What ComfyUI has changed since 0.30.
+
+Where the host lacks a model, `tests/newer` stands in for it.
+"""
 
 import sys
 import types
@@ -49,6 +52,7 @@ def test_a_new_argument_that_a_node_gives_from_the_second_step_on_keeps_its_effe
     assert "record" not in spread.notices("DBCache")
 
 
+@pytest.mark.slow(unless=["backend", "cache", "windows"])
 @pytest.mark.parametrize("way", [*OURS, *ON_RANKS], ids=str)
 def test_a_checkpoints_own_kernel_keeps_its_effect(comfy, way):
     step = OURS[way] if isinstance(way, str) else comfy.parallel(2, **way)
@@ -60,6 +64,7 @@ def test_a_checkpoints_own_kernel_keeps_its_effect(comfy, way):
     )
 
 
+@pytest.mark.slow(unless=["backend", "cache", "windows"])
 @pytest.mark.parametrize("way", [*OURS, *ON_RANKS], ids=str)
 def test_sparse_attention_keeps_its_effect_and_ranks_share_its_heads(comfy, watch, way):
     step, whole, seen = (
@@ -95,6 +100,7 @@ def test_the_comfy_compiler_is_off_where_blocks_are_skipped_or_split(comfy, watc
     )
 
 
+@pytest.mark.slow(unless=["True"])
 @pytest.mark.parametrize("flow_map", [False, True])
 def test_a_model_that_looks_up_its_sigma_is_called_only_at_the_schedules(
     comfy, model_folder, watch, flow_map
@@ -158,6 +164,7 @@ def test_without_a_stored_prefix_the_tokens_take_another_split(comfy, why):
     assert exact(spread, comfy.scene("qwen21", "edit")) and splits(spread) == {"lean"}
 
 
+@pytest.mark.slow(unless=["cfg", "pipeline"])
 @pytest.mark.parametrize("axis", ["ulysses", "cfg", "pipeline"])
 def test_ranks_keep_a_pose_cache_of_their_own(comfy, watch, axis):
     layer, whole, seen = "blocks.1.ffn.0", watch(), watch()
@@ -173,6 +180,8 @@ def test_ranks_keep_a_pose_cache_of_their_own(comfy, watch, axis):
     assert seen.by_process("rows").total() == 2 * whole.by_process("rows").total()
 
 
+@pytest.mark.long(unless=["2-qwen21", "2-flux3", "2-wan_animate2"])
+@pytest.mark.slow(unless=["2-flux3"])
 @pytest.mark.parametrize("name", ["qwen21", "flux3", "wan_animate2", "anima"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_compiled_blocks_give_the_plain_picture(comfy, name, ranks):
@@ -185,6 +194,7 @@ def test_compiled_blocks_give_the_plain_picture(comfy, name, ranks):
     )
 
 
+@pytest.mark.slow(unless=["qwen21", "wan_scail"])
 @pytest.mark.parametrize("name", ["qwen21", "flux3", "wan_animate2", "wan_scail"])
 def test_int8_weights_with_a_lora_are_split_by_the_record(comfy, model_folder, name):
     models.quantised(

@@ -32,8 +32,8 @@ def accelerate(quality="close", devices="auto"):
 
 @pytest.fixture
 def long_clips(monkeypatch):
-    monkeypatch.setattr(adaptive, "_SHORTEST", (500, 500))
-    monkeypatch.setattr(chunks, "ROWS", 100)
+    monkeypatch.setattr(adaptive, "_MIN_TOKENS", (500, 500))
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 100)
 
 
 class Touches(TorchFunctionMode):
@@ -56,9 +56,10 @@ def test_with_nothing_to_gain_it_installs_nothing_and_looks_at_no_block(
     seen, waits, looks = watch(), [], []
     logged = comfy.patch("log_wrappers", path=str(seen.path))
     plain = comfy.sample("wan", logged)
-    monkeypatch.setattr(runs, "wait_for", waits.append)
+    monkeypatch.setattr(runs, "synchronize", waits.append)
     monkeypatch.setattr(
-        "blockstride.core.patches.foreign.on", lambda module, *rest: looks.append(module) or ()
+        "blockstride.core.patches.foreign.patches_on",
+        lambda module, *rest: looks.append(module) or (),
     )
     run = comfy.sample("wan", logged, accelerate(quality))
     assert torch.equal(run.value, plain.value)
@@ -225,7 +226,7 @@ def test_a_fault_in_our_own_cache_costs_only_the_cache(comfy, monkeypatch):
 def test_a_run_that_it_cannot_describe_runs_as_usual(comfy):
     run = comfy.sample(DEMO, comfy.patch("hide_the_conditionings"), accelerate(), **CACHED)
     assert torch.equal(run.value, comfy.sample(DEMO, **CACHED).value)
-    assert "does not understand this run" in run.notices("Accelerate")
+    assert "run_not_understood" in run.codes("Accelerate")
 
 
 @pytest.mark.parametrize("devices", ["auto", "cpu,cpu"])
@@ -262,6 +263,7 @@ def test_a_pack_may_deep_copy_the_options(comfy, slow_cpus, devices):
     assert psnr(run.value, comfy.sample(DEMO, copying, **CACHED).value) > 40
 
 
+@pytest.mark.slow(unless=["memory-the planted shortage"])
 @pytest.mark.parametrize(
     ("how", "cause"), [("memory", "the planted shortage"), ("exit", "exited with code 3")]
 )
@@ -290,7 +292,7 @@ def test_a_worker_that_cannot_start_costs_only_time(comfy, slow_cpus, monkeypatc
 
 def test_no_process_starts_for_a_run_that_is_too_short_to_pay_for_it(comfy, slow_cpus, monkeypatch):
     starts, start = [], slow_cpus.start
-    monkeypatch.setattr("blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e8, raising=False)
+    monkeypatch.setattr("blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e8)
     monkeypatch.setattr(slow_cpus, "start", lambda *given: starts.append(given) or start(*given))
     short = comfy.sample("wan", accelerate("exact", "cpu,cpu"), steps=2).report("Accelerate")
     assert (short["devices"], starts, short["notices"]) == ([], [], [])
@@ -364,9 +366,7 @@ def test_the_editors_parallel_vae_starts_ranks_only_for_a_decode_that_pays(
     starts, start = [], slow_cpus.start
     monkeypatch.setattr(slow_cpus, "start", lambda *given: starts.append(given) or start(*given))
     monkeypatch.setattr("blockstride.hosts.comfy.ranks.pool.gpus", lambda: ["cpu", "cpu"])
-    monkeypatch.setattr(
-        "blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e6 if pays else 4e13, raising=False
-    )
+    monkeypatch.setattr("blockstride.core.workers.survey._FLOPS_OF_A_CPU", 1e6 if pays else 4e13)
     run = decode(ours=True)
     assert (bool(starts), len(run.report("VAE")["devices"]), run.notices("VAE")) == (
         pays,
@@ -382,6 +382,7 @@ def test_two_calls_that_only_an_option_tells_apart_are_not_forecast_from_each_ot
     assert torch.equal(run.value, comfy.sample(DEMO, editing, **CACHED).value)
 
 
+@pytest.mark.slow(unless=["('count_in_the_guider', 'work_only_on_the_host')"])
 @pytest.mark.parametrize(
     "habit", [("count_in_the_guider", "work_only_on_the_host"), ("refine_with_a_lora",)], ids=str
 )

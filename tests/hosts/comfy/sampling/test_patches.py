@@ -48,10 +48,16 @@ def assert_exact(spread, plain):
     assert spread.differs_by(plain) < EXACT * max(1, plain.value.std())
 
 
+@pytest.mark.long(
+    unless=["by_place", "skip_by_value", "draw", "count_in_blocks", "read_on_the_host"]
+)
+@pytest.mark.slow(unless=["draw", "read_on_the_host"])
 @pytest.mark.parametrize("name", KINDS)
 def test_a_patch_runs_on_ranks_and_a_rerun_gives_the_same_bits_without_a_proof(comfy, name):
     plain = comfy.sample("wan", comfy.patch(name), **SAMPLER)
     assert plain.differs_by(comfy.sample("wan", **SAMPLER)) > 100 * EXACT
+    # ComfyUI leaves a patch on the model until it loads it without, which would change the key.
+    comfy.sample("wan", ("Accelerate", {"quality": "exact"}), steps=1)
     first, again = (
         comfy.sample("wan", comfy.parallel(2), comfy.patch(name), **SAMPLER) for _ in range(2)
     )
@@ -64,6 +70,7 @@ def test_a_patch_runs_on_ranks_and_a_rerun_gives_the_same_bits_without_a_proof(c
     assert_exact(comfy.sample("wan", comfy.parallel(2), **SAMPLER), comfy.sample("wan", **SAMPLER))
 
 
+@pytest.mark.slow
 def test_comfyuis_cache_of_a_references_keys_runs_on_ranks(comfy):
     plain, spread = (
         comfy.scene("flux2", "reference", ("FluxKVCache", {}), *more)
@@ -73,6 +80,7 @@ def test_comfyuis_cache_of_a_references_keys_runs_on_ranks(comfy):
     assert splits(spread) and plain.differs_by(comfy.scene("flux2", "reference")) > 30 * EXACT
 
 
+@pytest.mark.slow(unless=["True"])
 @pytest.mark.parametrize("records", [True, False])
 def test_a_patch_that_keeps_the_input_of_a_block_that_works_in_place_sees_it_change(comfy, records):
     plain = comfy.sample("flux", comfy.patch("keep_the_input"))
@@ -86,6 +94,22 @@ def test_a_patch_that_keeps_the_input_of_a_block_that_works_in_place_sees_it_cha
         assert splits(spread) == ("record" if records else "lean")
 
 
+@pytest.mark.long(
+    unless=[
+        "by_the_batch-{'cfg': 2}",
+        "by_frames-{'cfg': 2}",
+        "by_frames-{'tensor': 2}",
+        "across_heads-{'tensor': 2}",
+        "count_in_blocks-{'cfg': 2}",
+        "count_in_blocks-{'tensor': 2}",
+        "count_in_blocks-{'ring': 3}",
+        "skip_by_value-{'cfg': 2}",
+        "skip_by_value-{'tensor': 2}",
+    ]
+)
+@pytest.mark.slow(
+    unless=["by_the_batch-{'cfg': 2}", "by_frames-{'tensor': 2}", "skip_by_value-{'cfg': 2}"]
+)
 @pytest.mark.parametrize("degrees", [{"cfg": 2}, {"tensor": 2}, {"ring": 3}], ids=str)
 @pytest.mark.parametrize(
     "name", ["by_the_batch", "by_frames", "across_heads", "count_in_blocks", "skip_by_value"]
@@ -101,6 +125,21 @@ def test_it_does_so_on_other_axes(comfy, name, degrees):
     assert ("replicated" in splits(spread)) or name != "across_heads" or "tensor" not in degrees
 
 
+@pytest.mark.long(
+    unless=[
+        "hold_a_socket-degrees0-can't be sent",
+        "remember_by_functools-degrees1-_remembered, whose functools cache",
+        ("go_by_the_process-degrees2-computed different numbers"),
+        "work_only_on_the_host-degrees3-KeyError",
+    ]
+)
+@pytest.mark.slow(
+    unless=[
+        "hold_a_socket-degrees0-can't be sent",
+        ("go_by_the_process-degrees2-computed different numbers"),
+        "work_only_on_the_host-degrees3-KeyError",
+    ]
+)
 @pytest.mark.parametrize(
     ("name", "degrees", "cause"),
     [
@@ -155,6 +194,17 @@ def test_a_technique_that_saves_nothing_changes_nothing_that_a_patch_sees(
     assert torch.equal(idle.value, plain.value)
 
 
+@pytest.mark.long(
+    unless=[
+        "DBCache-by_place_in_the_class",
+        "DBCache-mix_from_step_two",
+        "DBCache-None",
+        "DBPrune-mix_from_step_two",
+        "DBPrune-None",
+        "FastAttention-by_place_in_the_class",
+    ]
+)
+@pytest.mark.slow(unless=["DBCache-None", "DBPrune-mix_from_step_two"])
 @pytest.mark.parametrize("patch", ["by_place_in_the_class", "mix_from_step_two", None])
 @pytest.mark.parametrize(
     "step",

@@ -11,6 +11,8 @@ def fused(comfy, ranks=2, **settings):
     return comfy.parallel(ranks, **{"pipeline": 2, "bands": 3, "warmup_steps": 1} | settings)
 
 
+@pytest.mark.long(unless=["wan-2-{}", "flux-2-{'bands': 4}", "vace-2-{}", "wan-4-{'data': 2}"])
+@pytest.mark.slow(unless=["wan-2-{}"])
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [
@@ -46,6 +48,8 @@ def test_bands_match_the_same_loop_in_one_process(comfy, watch, name, ranks, set
     )  # the oracle does it all for each band
 
 
+@pytest.mark.long(unless=["{}-DBCache"])
+@pytest.mark.slow
 @pytest.mark.parametrize("node", ["DBCache", "DBPrune"])
 @pytest.mark.parametrize("settings", [{}, {"ranks": 4, "cfg": 2}], ids=str)
 def test_a_block_cache_skips_within_bands(comfy, node, settings):
@@ -69,7 +73,7 @@ def test_a_patch_that_may_look_at_any_token_keeps_its_calls_exact(comfy):
 def test_a_run_that_ends_within_the_warm_up_is_exact_and_says_so(comfy):
     spread = comfy.sample("wan", fused(comfy, warmup_steps=3))
     assert spread.differs_by(comfy.sample("wan")) < EXACT
-    assert "warmup_steps" in spread.notices("ParallelConfig")
+    assert "bands_need_warmup" in spread.codes("ParallelConfig")
 
 
 def test_keys_and_values_that_would_not_fit_are_refused_up_front(comfy):

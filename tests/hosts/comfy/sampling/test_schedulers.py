@@ -1,4 +1,6 @@
-"""Auto Cache under ComfyUI's schedulers and samplers, on a model whose answers are exact: a mixture of Gaussians."""
+"""Auto Cache under ComfyUI's schedulers and samplers, on a model whose answers are exact: a mixture
+of Gaussians.
+"""
 
 from types import SimpleNamespace
 
@@ -7,7 +9,7 @@ import torch
 from comfy import model_sampling, samplers
 from comfy.k_diffusion import sampling
 
-from blockstride.core.base.plan_format import Setup
+from blockstride.core.base.plan_format import SamplingSetup
 from blockstride.core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
 from blockstride.hosts.comfy.tuning.schedules import thinned
 
@@ -38,7 +40,7 @@ def denoised(x, sigma, flow):
 def sample(kind, sigmas, speedup=1.0, sampler="euler", moves=True):
     """Returns the result, the sigmas at which the model was called, and the notices."""
     flow, calls, generator = kind == "flow", [], torch.Generator().manual_seed(1)
-    setup = Setup("", sampler, sigmas.tolist())
+    setup = SamplingSetup("", sampler, sigmas.tolist())
     cache = AutoCache(
         AutoCacheSettings(speedup),
         SimpleNamespace(
@@ -67,6 +69,9 @@ def sample(kind, sigmas, speedup=1.0, sampler="euler", moves=True):
     return result, calls, " ".join(cache.summary(None, [])[1])
 
 
+@pytest.mark.slow(
+    unless=["noise-karras-first", "v from pure noise-normal-low denoise", "flow-beta-whole"]
+)
 @pytest.mark.parametrize(
     "part", [slice(None), slice(-13, None), slice(13)], ids=["whole", "low denoise", "first"]
 )

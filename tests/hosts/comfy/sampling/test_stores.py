@@ -25,6 +25,9 @@ def test_heun_runs_in_bands_from_the_end_of_the_warm_up(comfy):
     assert (report["calls"], report["calls_in_bands"]) == (5, 4)
 
 
+@pytest.mark.slow(
+    unless=["standard_static-DBCache", "standard_uniform-FastAttention", "looped_uniform-DBPrune"]
+)
 @each_node
 @pytest.mark.parametrize("schedule", ["standard_static", "standard_uniform", "looped_uniform"])
 def test_context_windows_are_planned_for_even_when_they_move(comfy, node, schedule):

@@ -1,4 +1,6 @@
-"""Accelerate's qualities on the trained models, scored as the benchmark does: by the worst of a batch's pictures."""
+"""Accelerate's qualities on the trained models, scored as the benchmark does: by the worst of a
+batch's pictures.
+"""
 
 import pytest
 import torch
@@ -16,6 +18,10 @@ def inference_mode():
         yield
 
 
+@pytest.mark.long(
+    unless=["flux-slg-20-euler-cfg4", "flux-windows-20-euler-cfg1", "flux-up-20-euler-cfg1"]
+)
+@pytest.mark.slow(unless=["flux-slg-20-euler-cfg4", "flux-windows-20-euler-cfg1"])
 @pytest.mark.parametrize(
     "scene",
     [
@@ -35,6 +41,14 @@ def test_close_keeps_the_worst_picture_of_a_run_that_is_hard_to_forecast(scene):
     assert score.worst > 38
 
 
+@pytest.mark.long(
+    unless=[
+        "flux-two-20-euler-cfg1-1.5",
+        "flux-second-40-euler-cfg1-2",
+        "flux-masked-20-euler-cfg1-1.5",
+    ]
+)
+@pytest.mark.slow(unless=["flux-two-20-euler-cfg1-1.5", "flux-second-40-euler-cfg1-2"])
 @pytest.mark.parametrize(
     ("scene", "work"),
     [
@@ -53,6 +67,7 @@ def test_close_gains_where_a_run_is_smooth_whatever_its_length_and_its_samplers_
     assert min(estimates) > 40
 
 
+@pytest.mark.long(unless=["flux-plain-28-euler-cfg1-3.2"])
 @pytest.mark.parametrize(
     ("scene", "work"),
     [

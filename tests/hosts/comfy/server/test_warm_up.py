@@ -21,6 +21,7 @@ def workflow(comfy, *steps, side=128, slow_text=False):
     return graph.nodes
 
 
+@pytest.mark.slow
 def test_a_server_warms_up_at_its_start_and_its_first_request_compiles_nothing(
     start_comfyui, driver, tmp_path
 ):

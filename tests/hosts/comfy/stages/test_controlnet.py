@@ -88,6 +88,8 @@ def stayed(run, ranks, node="ControlNet"):
     )
 
 
+@pytest.mark.long(unless=["qwen", "qwen_fun"])
+@pytest.mark.slow(unless=["qwen_fun"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_matches_the_plain_run_on_the_models_ranks(comfy, model_folder, kind):
     models.qwen_controlnet(model_folder / "controlnet/qwen_fun.safetensors", 3, 32)
@@ -104,6 +106,8 @@ def test_each_kind_matches_the_plain_run_on_the_models_ranks(comfy, model_folder
         assert spread.differs_by(plain) < EXACT
 
 
+@pytest.mark.long(unless=["ulysses", "tensor"])
+@pytest.mark.slow(unless=["ulysses"])
 @pytest.mark.parametrize("axis", ["ulysses", "ring", "tensor", "pipeline", "data", "cfg"])
 def test_under_every_axis_each_rank_does_half_of_the_controlnets_work(comfy, watch, axis):
     def sample(log, parallel, *steps):
@@ -126,6 +130,7 @@ def test_under_every_axis_each_rank_does_half_of_the_controlnets_work(comfy, wat
     ] == [True] * 2
 
 
+@pytest.mark.slow(unless=["parallel1"])
 @pytest.mark.parametrize("parallel", [(True, True), (False, True), (True, False)])
 def test_a_chain_keeps_its_strengths_and_spans(comfy, parallel):
     def chain(first, second):
@@ -140,6 +145,7 @@ def test_a_chain_keeps_its_strengths_and_spans(comfy, parallel):
     assert parallel[1] or "another node reads them" in spread.notices("ControlNet")
 
 
+@pytest.mark.slow
 def test_it_works_with_a_cache_and_with_bands(comfy):
     for steps in (
         [("DBCache", {"threshold": 9.0}), comfy.parallel(2)],

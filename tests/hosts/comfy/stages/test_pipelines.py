@@ -56,6 +56,7 @@ def workflow(comfy, name="makers/Tiny Wan", degrees=None, **inputs):
     return graph
 
 
+@pytest.mark.slow
 def test_it_gives_diffusers_own_frames_here_and_on_ranks_with_and_without_a_cache(comfy, folder):
     call = {
         "negative_prompt": "snow",
@@ -127,6 +128,7 @@ def test_code_that_comes_with_a_model_never_runs(comfy, folder, tmp_path, change
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_broken_diffusers_stops_only_these_nodes(start_comfyui, driver, folder, tmp_path):
     (tmp_path / "diffusers.py").write_text(
         f"open({str(tmp_path / 'asked')!r}, 'w'); raise SyntaxError('planted')"

@@ -120,6 +120,8 @@ def degrees(run):
     return run.report("TextEncoder").get("tensor"), run.report("TextEncoder").get("pipeline")
 
 
+@pytest.mark.long(unless=["umt5", "llama", "mistral", "qwen2.5", "qwen3"])
+@pytest.mark.slow(unless=["umt5", "llama"])
 @pytest.mark.parametrize("name", ENCODERS)
 def test_slices_match_the_plain_encoding_with_its_prompt_weights_and_pictures(comfy, name):
     plain = encode(comfy, name, picture=name == "minimax")
@@ -130,6 +132,8 @@ def test_slices_match_the_plain_encoding_with_its_prompt_weights_and_pictures(co
         assert spread.differs_by(plain) < EXACT
 
 
+@pytest.mark.long(unless=["t5", "umt5", "gemma3", "minimax"])
+@pytest.mark.slow(unless=["t5"])
 @pytest.mark.parametrize("name", ["t5", "umt5", "gemma3", "gemma4", "minimax"])
 def test_int8_is_sliced(comfy, name):
     options = {"format": "int8_tensorwise", "picture": name == "minimax"}
@@ -142,7 +146,7 @@ def test_int8_is_sliced(comfy, name):
 def test_packed_weights_are_split_by_layers(comfy, name):
     spread = encode(comfy, name, 3, format="nvfp4")
     assert degrees(spread) == (1, 3)
-    assert "split by layers" in spread.notices("TextEncoder")
+    assert "text_encoder_split_by_layers" in spread.codes("TextEncoder")
     assert spread.differs_by(encode(comfy, name, format="nvfp4")) < EXACT
 
 
@@ -229,6 +233,7 @@ def test_a_small_encoder_stays_where_it_is_and_no_rank_starts_for_it(comfy):
     assert torch.equal(ours.value, encode(comfy, "t5").value)
 
 
+@pytest.mark.slow
 def test_the_real_t5_small_matches_transformers(comfy, model_folder):
     name, text = "google-t5/t5-small", "A red house stands on green grass at noon."
     (model_folder / "text_encoders").mkdir(exist_ok=True)

@@ -65,6 +65,8 @@ def unclipped(result):
     ).float().mean() > 0.6  # clipping would hide errors
 
 
+@pytest.mark.long(unless=["flux", "sd", "flux2", "wan", "ltx"])
+@pytest.mark.slow(unless=["sd", "flux2"])
 @pytest.mark.parametrize("name", KINDS)
 def test_bands_match_the_untiled_decode(comfy, name):
     channels, _, video = KINDS[name]
@@ -79,6 +81,8 @@ def test_bands_match_the_untiled_decode(comfy, name):
         assert spread.differs_by(plain) < EXACT
 
 
+@pytest.mark.long(unless=["sd", "flux2", "wan", "wan22", "ltx"])
+@pytest.mark.slow(unless=["sd", "ltx"])
 @pytest.mark.parametrize("name", KINDS)
 def test_bands_match_the_untiled_encode_of_pixels_that_need_cropping(comfy, name):
     _, side, video = KINDS[name]
@@ -91,6 +95,7 @@ def test_bands_match_the_untiled_encode_of_pixels_that_need_cropping(comfy, name
         assert spread.differs_by(run(comfy, name, shape, "VAEEncode")) < EXACT
 
 
+@pytest.mark.slow(unless=["ltx"])
 @pytest.mark.parametrize("name", ["ltx", "ltx_noisy"])
 def test_uneven_bands_cut_time_at_the_same_frames_and_share_the_decoders_noise(comfy, name):
     def chunks(size):
@@ -106,6 +111,13 @@ def test_uneven_bands_cut_time_at_the_same_frames_and_share_the_decoders_noise(c
         chunks(2**27)
 
 
+@pytest.mark.slow(
+    unless=[
+        "sd-VAEDecode-shape0-inputs0",
+        "sd-VAEEncode-shape1-inputs1",
+        "minimax-VAEDecode-shape3-inputs3",
+    ]
+)
 @pytest.mark.parametrize(
     ("name", "kind", "shape", "inputs"),
     [
@@ -128,6 +140,8 @@ def test_the_ranks_share_the_work_and_the_host_does_none(comfy, watch, name, kin
     )  # tiles go to whoever is idle
 
 
+@pytest.mark.long(unless=["svd-shape1", "ltx-shape3"])
+@pytest.mark.slow(unless=["ltx-shape3"])
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
@@ -150,6 +164,7 @@ def test_tiles_on_ranks_are_the_stock_tiled_decode(comfy, name, shape):
     assert plain.differs_by(run(comfy, name, shape, "VAEDecode")) > 0.01
 
 
+@pytest.mark.slow(unless=["sd-shape0"])
 @pytest.mark.parametrize(("name", "shape"), [("sd", (2, 90, 72)), ("wan", (14, 90, 72))])
 def test_tiled_encodes_go_to_the_ranks_whether_the_caller_or_the_mode_asks(comfy, name, shape):
     plain = run(comfy, name, shape, "VAEEncodeTiled", **TILES)
@@ -202,6 +217,7 @@ def test_what_would_not_gain_gets_the_stock_decode_and_a_notice(
     assert notice in ours.notices("VAEDecode")
 
 
+@pytest.mark.long(unless=["change0-None", "change1-A band would need"])
 @pytest.mark.parametrize(
     ("change", "notice"),
     [
@@ -249,6 +265,7 @@ def test_exact_starts_no_band_that_would_not_fit(comfy):
     assert torch.equal(ours.value, run(comfy, "wan22", (1, 48, 1, 8, 4), "VAEDecode").value)
 
 
+@pytest.mark.slow(unless=["True"])
 @pytest.mark.parametrize("fits", [True, False])
 def test_an_unknown_vae_gets_tiles_from_auto_only_if_it_would_not_fit(comfy, fits):
     def unknown(graph, vae):
@@ -267,6 +284,7 @@ def test_an_unknown_vae_gets_tiles_from_auto_only_if_it_would_not_fit(comfy, fit
     assert ours.differs_by(stock) < EXACT
 
 
+@pytest.mark.slow
 def test_large_frames_return_in_pieces_while_a_progress_bar_runs(comfy):
     graph, shape = Graph(), (1, 48, 2, 48, 48)  # two of its frames make a piece
     inputs = {

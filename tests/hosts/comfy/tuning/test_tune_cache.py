@@ -41,6 +41,7 @@ def folder(comfy, tuned):
     return comfy.server.base / "user" / "blockstride" / "plans"
 
 
+@pytest.mark.slow
 def test_the_plan_does_what_the_node_reported_and_is_no_worse_than_auto_cache(comfy, watch, tuned):
     report, seen, whole = tuned.report("TuneCache"), watch(), watch()
     plain = comfy.sample(DEMO, whole.model(), **RUN)
@@ -67,6 +68,7 @@ def test_the_curve_is_drawn_with_both_lines(tuned):
     assert len(tuned.outputs["BlockstrideTuneCache"]["images"]) == 1
 
 
+@pytest.mark.slow
 def test_a_psnr_floor_gives_the_fastest_plan_that_keeps_it(comfy):
     low, high = (
         comfy.run(tuning(comfy, psnr_floor=floor, steps=16)).report("TuneCache")
@@ -76,7 +78,7 @@ def test_a_psnr_floor_gives_the_fastest_plan_that_keeps_it(comfy):
     assert min(low["psnr"] - 35, high["psnr"] - 55) >= 0
     none = comfy.run(tuning(comfy, name="wan", psnr_floor=99.0, steps=6))
     assert none.report("TuneCache")["speedup"] == 1
-    assert "Lower psnr_floor" in none.notices("TuneCache")
+    assert "psnr_floor_out_of_reach" in none.codes("TuneCache")
 
 
 def test_a_saved_plan_loads_by_its_name_as_typed_and_is_read_again_when_it_changes(
@@ -149,6 +151,8 @@ def test_on_another_run_a_plan_adapts_or_says_why_not(
     assert notice in run.notices("AutoCache")
 
 
+@pytest.mark.long(unless=["heun", "euler_ancestral"])
+@pytest.mark.slow(unless=["euler_ancestral"])
 @pytest.mark.parametrize("sampler", ["heun", "euler_ancestral", "euler_cfg_pp", "uni_pc"])
 def test_it_takes_a_custom_sampler_and_sigmas_and_sets_an_earlier_cache_aside(comfy, sampler):
     graph = tuning(comfy, ("DBCache", {"threshold": 9.0}))

@@ -1,4 +1,7 @@
-"""What the stand-ins share. They call their blocks as the real models do, and compute something simpler."""
+"""What the stand-ins share.
+
+They call their blocks as the real models do, and compute something simpler.
+"""
 
 import torch
 from comfy.ldm.modules import attention

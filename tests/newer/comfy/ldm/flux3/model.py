@@ -1,4 +1,6 @@
-"""A stand-in for FLUX 3: each kind of token has early blocks of its own, and the picture comes first."""
+"""A stand-in for FLUX 3: each kind of token has early blocks of its own, and the picture comes
+first.
+"""
 
 import torch
 from comfy.ldm.stand_in_parts import ComfyAttention, gated, normed, of_time, places, tokens_of
@@ -30,9 +32,17 @@ class Block(nn.Module):
 
 class Flux3(nn.Module):
     def __init__(
-        self, hidden_size=3072, num_heads=24, depth=5, depth_single_blocks=28, flow_map=False, dtype=None, device=None,
-        operations=None, **rest,
-    ):  # fmt: skip
+        self,
+        hidden_size=3072,
+        num_heads=24,
+        depth=5,
+        depth_single_blocks=28,
+        flow_map=False,
+        dtype=None,
+        device=None,
+        operations=None,
+        **rest,
+    ):
         super().__init__()
 
         def linear(*sizes):

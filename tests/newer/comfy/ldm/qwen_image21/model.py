@@ -1,4 +1,6 @@
-"""A stand-in for Qwen-Image 2.1: attention is a closure, and the prefix's keys are stored in a call of their own."""
+"""A stand-in for Qwen-Image 2.1: attention is a closure, and the prefix's keys are stored in a call
+of their own.
+"""
 
 import torch
 from comfy.ldm.stand_in_parts import ComfyAttention, gated, normed, of_time, places, tokens_of
@@ -49,9 +51,17 @@ def _storing(options, store):
 
 class QwenImage21Transformer2DModel(nn.Module):
     def __init__(
-        self, in_channels=64, num_layers=32, attention_head_dim=128, num_attention_heads=32, context_in_dim=4096,
-        dtype=None, device=None, operations=None, **rest,
-    ):  # fmt: skip
+        self,
+        in_channels=64,
+        num_layers=32,
+        attention_head_dim=128,
+        num_attention_heads=32,
+        context_in_dim=4096,
+        dtype=None,
+        device=None,
+        operations=None,
+        **rest,
+    ):
         super().__init__()
 
         def linear(*sizes):

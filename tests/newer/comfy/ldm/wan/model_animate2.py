@@ -1,4 +1,6 @@
-"""A stand-in for Wan Animate 2: blocks are called by other methods, and each frame also sees one frame of the pose."""
+"""A stand-in for Wan Animate 2: blocks are called by other methods, and each frame also sees one
+frame of the pose.
+"""
 
 import torch
 from comfy.ldm.stand_in_parts import attend as optimized_attention

@@ -53,12 +53,12 @@ def test_a_rank_sees_only_its_own_card_unless_nccl_needs_the_others(
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     pool = Pool(lambda: ("", None))
-    pool._first = first
-    environment = pool._launch("cuda:1")[0]["environment"]
+    pool._first_transport = first
+    environment = pool._start_message("cuda:1")["environment"]
     assert environment.get("CUDA_VISIBLE_DEVICES") == shown
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert cards.own_device("cuda:1").index == (0 if shown else 1)
+    assert cards.local_device("cuda:1").index == (0 if shown else 1)
 
 
 def test_the_sending_thread_starts_on_its_ranks_card(monkeypatch):

@@ -3,18 +3,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from blockstride.core.split.strategies import StrategyStore
 
 KILLED_WHILE_SAVING = """
 import os, pathlib, sys
-from blockstride.core.split.verdicts import Verdicts
+from blockstride.core.split.strategies import StrategyStore
 pathlib.Path.replace = lambda *paths: os._exit(9)
-verdicts = Verdicts(pathlib.Path(sys.argv[1]))
+verdicts = StrategyStore(pathlib.Path(sys.argv[1]))
 verdicts.add("key", {"block": "lean"})
 verdicts.save()
 """
 
 
+@pytest.mark.slow
 def test_the_draft_of_a_killed_writer_goes_and_other_files_stay(tmp_path):
     subprocess.run(
         [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "proofs.json"], cwd=tmp_path

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from blockstride.core.base.extrapolation import POINTS, Forecast, residual
+from blockstride.core.base.extrapolation import POINTS_KEPT, Forecast, residual
 from blockstride.core.optimizations.block_cache.settings import DBCacheSettings
 
 
@@ -39,7 +39,7 @@ def test_the_chebyshev_blend_keeps_a_trend_and_damps_jitter():
     assert abs(forecast_at(0.35, *jitter, kind="chebyshev")) < 0.7 * abs(forecast_at(0.35, *jitter))
 
 
-@pytest.mark.parametrize("kind", POINTS)
+@pytest.mark.parametrize("kind", POINTS_KEPT)
 def test_a_forecast_keeps_a_bounded_number_of_values_and_a_constant_exactly(kind):
     forecast, value = (
         Forecast(kind),
@@ -47,7 +47,7 @@ def test_a_forecast_keeps_a_bounded_number_of_values_and_a_constant_exactly(kind
     )
     for step in range(30):
         forecast.add(1 - step / 40, {"x": value.clone()})
-    assert len(forecast.tensors) == POINTS[kind]
+    assert len(forecast.tensors) == POINTS_KEPT[kind]
     assert torch.equal(forecast.advance("x", value, 0.2, add=False), value)
 
 

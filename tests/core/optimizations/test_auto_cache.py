@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from blockstride.core.base.plan_format import Setup
+from blockstride.core.base.plan_format import SamplingSetup
 from blockstride.core.base.schedule import Schedule
 from blockstride.core.optimizations.step_cache.auto_cache import AutoCache, AutoCacheSettings
-from blockstride.core.optimizations.step_cache.budget import fewest
-from blockstride.core.optimizations.step_cache.plan import Plan
-from blockstride.core.optimizations.step_cache.spacing import clock
-from blockstride.core.optimizations.step_cache.stepping import Stepping
+from blockstride.core.optimizations.step_cache.budget import min_computed_steps
+from blockstride.core.optimizations.step_cache.euler_check import EulerCheck
+from blockstride.core.optimizations.step_cache.plan import CachePlan
+from blockstride.core.optimizations.step_cache.spacing import forecast_clock
 from blockstride.core.optimizations.step_cache.velocity import flow_time
 
 LTX = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0]
@@ -29,9 +29,9 @@ def shifted(steps, shift=3.0):
 
 def euler(velocity, sigmas, speedup=2.0, plan=None, flow=True, streams=()):
     """Returns the last latent, the computed steps and the cache."""
-    setup = Setup("toy", "euler", sigmas)
+    setup = SamplingSetup("toy", "euler", sigmas)
     cache = AutoCache(
-        AutoCacheSettings(speedup, plan and Plan(setup, plan)),
+        AutoCacheSettings(speedup, plan and CachePlan(setup, plan)),
         SimpleNamespace(
             setup=setup,
             flow=flow,
@@ -55,14 +55,15 @@ def euler(velocity, sigmas, speedup=2.0, plan=None, flow=True, streams=()):
     return x, computed, cache
 
 
+@pytest.mark.slow(unless=["0", "1", "2"])
 @pytest.mark.parametrize("seed", range(150))
 def test_the_speedup_is_met_within_a_tenth_or_the_nearest_step_however_rough_the_model(seed):
     rng = random.Random(seed)
     steps, speedup, roughness = rng.randint(1, 70), rng.uniform(1, 6), rng.choice((0, 0.1, 3))
     sigmas = shifted(steps, rng.choice((1, 3, 12)))
     _, computed, cache = euler(lambda t: 1 + t * t + roughness * rng.random() ** 6, sigmas, speedup)
-    if round(steps / speedup) < fewest(steps):
-        assert len(computed) == fewest(steps)
+    if round(steps / speedup) < min_computed_steps(steps):
+        assert len(computed) == min_computed_steps(steps)
         assert "out of reach" in cache.summary(None, [])[1][0]
     else:
         assert (
@@ -86,7 +87,7 @@ def test_a_plan_is_kept_to_exactly(seed):
 def test_the_corrector_makes_a_linear_velocity_exact(sigmas, flow, monkeypatch):
     def sample(**options):
         return euler(
-            lambda t: 6 + np.interp(t, times[::-1], clock(times)[::-1]),
+            lambda t: 6 + np.interp(t, times[::-1], forecast_clock(times)[::-1]),
             sigmas,
             flow=flow,
             **options,
@@ -96,13 +97,13 @@ def test_the_corrector_makes_a_linear_velocity_exact(sigmas, flow, monkeypatch):
     plan = [0, len(sigmas) // 2, len(sigmas) - 2]
     times = [flow_time(sigma, flow) for sigma in sigmas]
     plain, corrected = sample(speedup=1), sample(plan=plan)
-    monkeypatch.setattr(Stepping, "takes_corrections", False)
+    monkeypatch.setattr(EulerCheck, "takes_corrections", False)
     assert (corrected - plain).abs().max() < 1e-9 < 1e-4 < (sample(plan=plan) - plain).abs().max()
 
 
 def test_a_line_through_two_close_points_is_not_followed_across_a_wide_gap(monkeypatch):
     """The first two sigmas are 0.006 apart, and the velocity jitters by 0.1: a slope of 16."""
-    monkeypatch.setattr(Stepping, "takes_corrections", False)
+    monkeypatch.setattr(EulerCheck, "takes_corrections", False)
     run = euler(lambda t: 1.1 if t == 1 else 1.0, LTX, plan=[0, 1, 7])[0]
     assert (run - euler(lambda t: 1.1 if t == 1 else 1.0, LTX, 1)[0]).abs().max() < 0.3 * 0.56
 
@@ -111,10 +112,10 @@ def test_a_model_that_cannot_be_forecast_gets_no_slope_and_a_notice():
     def velocity(t):
         return (-1.0) ** round(t * 12)
 
-    setup = Setup("toy", "euler", [1 - step / 12 for step in range(13)])
+    setup = SamplingSetup("toy", "euler", [1 - step / 12 for step in range(13)])
     cache, x = (
         AutoCache(
-            AutoCacheSettings(plan=Plan(setup, [0, 1, 2, 11])),
+            AutoCacheSettings(plan=CachePlan(setup, [0, 1, 2, 11])),
             SimpleNamespace(
                 setup=setup, flow=True, streams=(), moves_calls=True, mask=None, latent_rounding=0.0
             ),

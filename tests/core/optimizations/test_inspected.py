@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from blockstride.core.base.model_call import Label, Numbering
+from blockstride.core.base.model_call import CallLabel, CallNumbering
 from blockstride.core.models.block_hooks import hooked_blocks
 from blockstride.core.optimizations.block_cache.inspected import InspectedCache
 from blockstride.core.optimizations.block_cache.ledger import Ledger
@@ -42,14 +42,14 @@ def sample(model):
         Ledger(settings, sigmas),
         torch.randn(1, 23, 8).split(20, 1),
     )
-    numbering = Numbering(sigmas)
+    numbering = CallNumbering(sigmas)
     for sigma in sigmas[:-1]:
 
         def forward(layers, sigma=sigma):
             with hooked_blocks(model, cache.spec, layers), (cache.watching or nullcontext)():
                 return model(x * sigma, text)
 
-        output = cache.evaluate(ledger.issue(numbering.number(Label(sigma))), forward)
+        output = cache.evaluate(ledger.issue(numbering.number(CallLabel(sigma))), forward)
     return cache, ledger.summary(), torch.equal(output, model(x * sigma, text))
 
 

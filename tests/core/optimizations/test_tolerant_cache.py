@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blockstride.core.base.plan_format import Setup
+from blockstride.core.base.plan_format import SamplingSetup
 from blockstride.core.optimizations.step_cache.tolerant_cache import TolerantCache
 
 SIGMAS = torch.linspace(1, 0, 41).tolist()
@@ -22,9 +22,12 @@ def wavy(time):
 
 
 def sample(velocity, decibels=43.0, sampler="euler", sigmas=SIGMAS, streams=(), mask=None):
-    """Return the last latent and the steps that were computed. The velocity is a function of the time alone."""
+    """Return the last latent and the steps that were computed.
+
+    The velocity is a function of the time alone.
+    """
     workload = SimpleNamespace(
-        setup=Setup("toy", sampler, sigmas), flow=True, streams=streams, mask=mask
+        setup=SamplingSetup("toy", sampler, sigmas), flow=True, streams=streams, mask=mask
     )
     vars(workload).update(moves_calls=True, latent_rounding=0.0, windows_move=False)
     cache = TolerantCache(decibels, workload)

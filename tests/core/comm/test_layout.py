@@ -3,7 +3,8 @@ import random
 import pytest
 
 from blockstride.core.comm.devices import parse_devices, parse_speeds
-from blockstride.core.comm.layout import AXES, Layout, ParallelConfig
+from blockstride.core.comm.layout import AXES, Layout
+from blockstride.core.comm.parallel_config import ParallelConfig
 from blockstride.core.comm.rendezvous import transport
 
 GPUS = "cuda:0", "cuda:1", "cuda:2", "cuda:3"

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from blockstride.core.base.model_call import Label, Numbering
+from blockstride.core.base.model_call import CallLabel, CallNumbering
 
 SIGMAS = [1.0, 0.75, 0.5, 0.25, 0.0]
 HEUN = [1.0, 0.75, 0.75, 0.5, 0.5, 0.25, 0.25]
@@ -12,14 +12,14 @@ HEUN = [1.0, 0.75, 0.75, 0.5, 0.5, 0.25, 0.25]
 @pytest.mark.parametrize("tiles", [1, 3])
 def test_heuns_second_prediction_continues_the_first_and_tiles_stay_apart(tiles):
     numbering, latents = (
-        Numbering(SIGMAS),
+        CallNumbering(SIGMAS),
         torch.randn(tiles, 64, generator=torch.Generator().manual_seed(0)),
     )
     calls = []
     for sigma in HEUN:
         for latent in latents:
-            numbering.predicting(sigma, latent * sigma)  # late in a run, tiles may look alike
-            calls.append(numbering.number(Label(sigma)))
+            numbering.begin_prediction(sigma, latent * sigma)  # late in a run, tiles may look alike
+            calls.append(numbering.number(CallLabel(sigma)))
     keys = [call.key for call in calls]
     assert len(set(keys)) == tiles
     assert keys == keys[:tiles] * len(HEUN)
@@ -28,17 +28,17 @@ def test_heuns_second_prediction_continues_the_first_and_tiles_stay_apart(tiles)
 
 
 def test_a_prediction_that_calls_no_model_is_no_turn_so_nothing_is_dropped():
-    numbering = Numbering(SIGMAS)
-    first = numbering.number(Label(1.0, "positive"))
+    numbering = CallNumbering(SIGMAS)
+    first = numbering.number(CallLabel(1.0, "positive"))
     for sigma in SIGMAS[1:-1]:
-        numbering.predicting(sigma, torch.ones(1))
-    assert first.key in numbering.number(Label(0.25, "negative")).live
+        numbering.begin_prediction(sigma, torch.ones(1))
+    assert first.key in numbering.number(CallLabel(0.25, "negative")).live
 
 
 def test_what_has_idled_for_three_turns_is_dropped():
-    numbering = Numbering(SIGMAS)
-    gone = numbering.number(Label(1.0, "early")).key
-    assert [gone in numbering.number(Label(sigma, "late")).live for sigma in SIGMAS[1:4]] == [
+    numbering = CallNumbering(SIGMAS)
+    gone = numbering.number(CallLabel(1.0, "early")).key
+    assert [gone in numbering.number(CallLabel(sigma, "late")).live for sigma in SIGMAS[1:4]] == [
         True,
         True,
         False,
@@ -47,15 +47,20 @@ def test_what_has_idled_for_three_turns_is_dropped():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_device_never_holds_more_than_its_room_and_moving_windows_never_spill(seed):
-    rng, numbering, sizes, spilled = random.Random(seed), Numbering(SIGMAS, 2, room=6), {}, set()
+    rng, numbering, sizes, spilled = (
+        random.Random(seed),
+        CallNumbering(SIGMAS, 2, room=6),
+        {},
+        set(),
+    )
     extra = seed % 2
     for evaluation in range(12):
         windows = [
-            Label(1 - evaluation / 12, side, at, size=1, moves=True)
+            CallLabel(1 - evaluation / 12, side, at, size=1, moves=True)
             for at in rng.sample(range(8), 3)
             for side in "pn"
         ]
-        for label in [*windows, *[Label(1 - evaluation / 12, "perturbed", size=1)] * extra]:
+        for label in [*windows, *[CallLabel(1 - evaluation / 12, "perturbed", size=1)] * extra]:
             call = numbering.number(label)
             sizes[call.key] = label.size * (not call.spills)
             spilled |= {label.conditioning} if call.spills else set()

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from blockstride.core.base.errors import NotApplicable
-from blockstride.core.base.plan_format import MAX_CHARACTERS, Setup
-from blockstride.core.optimizations.step_cache.plan import Plan
+from blockstride.core.base.plan_format import MAX_CHARACTERS, SamplingSetup
+from blockstride.core.optimizations.step_cache.plan import CachePlan
 
 # Users keep files like this one, so it must always open.
 VERSION_1 = """{
@@ -16,22 +16,24 @@ VERSION_1 = """{
   "computed": [0, 2, 3]
 }
 """
-PLAN = Plan(Setup("Flux with 57 blocks", "euler", (1.0, 0.9, 0.7, 0.4, 0.2)), (0, 2, 3))
+PLAN = CachePlan(
+    SamplingSetup("Flux with 57 blocks", "euler", (1.0, 0.9, 0.7, 0.4, 0.2)), (0, 2, 3)
+)
 
 
 def changed(**fields):
     return json.dumps(json.loads(VERSION_1) | fields)
 
 
-def test_version_1_is_read_and_written():
-    assert Plan.from_json(VERSION_1) == PLAN
-    assert PLAN.to_json() == VERSION_1
+def test_version_1_is_read_and_version_2_is_written():
+    assert CachePlan.from_json(VERSION_1) == PLAN
+    assert PLAN.to_json() == VERSION_1.replace('"version": 1', '"version": 2')
 
 
-def test_only_a_plan_that_skips_the_last_step_needs_version_2():
-    plan = Plan(PLAN.setup, (0, 2))
+def test_a_plan_that_skips_the_last_step_reads_back():
+    plan = CachePlan(PLAN.setup, (0, 2))
     assert json.loads(plan.to_json()) == json.loads(changed(version=2, computed=[0, 2]))
-    assert Plan.from_json(plan.to_json()) == plan
+    assert CachePlan.from_json(plan.to_json()) == plan
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def test_only_a_plan_that_skips_the_last_step_needs_version_2():
     ],
 )
 def test_a_plan_reads_the_same_as_people_save_and_paste_it(text):
-    assert Plan.from_json(text) == PLAN
+    assert CachePlan.from_json(text) == PLAN
 
 
 @pytest.mark.parametrize(
@@ -71,10 +73,10 @@ def test_a_plan_reads_the_same_as_people_save_and_paste_it(text):
 )
 def test_a_bad_plan_is_refused_with_its_cause(text, message):
     with pytest.raises(ValueError, match=message):
-        Plan.from_json(text)
+        CachePlan.from_json(text)
 
 
 @pytest.mark.parametrize("sigmas", [[0.2, 0.1, 0.05, 0.0], [14.6, 7.0, 3.0, 0.2], [0.2, 0.5, 1.0]])
 def test_a_plan_says_nothing_about_sigmas_outside_its_own(sigmas):
     with pytest.raises(NotApplicable, match=r"fall from 1 to 0\.2"):
-        PLAN.pace(Setup("Flux with 57 blocks", "euler", sigmas))
+        PLAN.pace(SamplingSetup("Flux with 57 blocks", "euler", sigmas))

@@ -4,22 +4,22 @@ import pytest
 import torch
 from torch import nn
 
-from blockstride.core.base.model_call import Label, Numbering
+from blockstride.core.base.model_call import CallLabel, CallNumbering
 from blockstride.core.models.block_hooks import hooked_blocks
 from blockstride.core.models.spec import ModelSpec, Stage
 from blockstride.core.optimizations.block_cache import measure
-from blockstride.core.optimizations.block_cache.inspected import block_cache
+from blockstride.core.optimizations.block_cache.inspected import cache_from_spec
 from blockstride.core.optimizations.block_cache.ledger import Ledger
 from blockstride.core.optimizations.block_cache.settings import DBCacheSettings, DBPruneSettings
 
 
 def change(new, old, important=0.0):
-    return measure.relative(measure.sums(new, old, important))
+    return measure.relative_change(measure.change_sums(new, old, important))
 
 
 def test_the_change_is_the_mean_difference_over_the_mean_size_in_pieces_of_any_size(monkeypatch):
     new, old = torch.randn(2, 3, 11, 8, generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr(measure, "_PIECE", 50)
+    monkeypatch.setattr(measure, "_MAX_CHUNK_NUMEL", 50)
     assert change([new], [old]) == pytest.approx(
         ((new - old).abs().mean() / old.abs().mean()).item()
     )
@@ -53,8 +53,8 @@ def skips(settings, inputs):
     model = nn.ModuleDict({"blocks": nn.ModuleList(Block() for _ in range(9))})
     spec = ModelSpec("toy", ["img"], [Stage("blocks", {"x": ["img"]}, "x")])
     sigmas = [1 - step / len(inputs) for step in range(len(inputs) + 1)]
-    cache, ledger = block_cache(settings, spec, model), Ledger(settings, sigmas)
-    numbering = Numbering(sigmas)
+    cache, ledger = cache_from_spec(settings, spec, model), Ledger(settings, sigmas)
+    numbering = CallNumbering(sigmas)
     for sigma, given in zip(sigmas, inputs, strict=False):
 
         def forward(layers, given=given):
@@ -65,7 +65,7 @@ def skips(settings, inputs):
                     for block, v in zip(model.blocks, values, strict=True)
                 ]
 
-        cache.evaluate(ledger.issue(numbering.number(Label(sigma))), forward)
+        cache.evaluate(ledger.issue(numbering.number(CallLabel(sigma))), forward)
     return ledger.summary()[2]["skips_by_block"]
 
 
@@ -77,7 +77,7 @@ def test_a_measure_that_is_not_finite_means_compute(kind, inputs):
 
 
 @pytest.mark.parametrize(("first", "pruned"), [(1.125, [0] * 5 + [1, 1, 1]), (1.25, [])])
-def test_the_threshold_relaxes_to_a_quarter_above_the_first_five_changes_if_that_is_under_twice_itself(
+def test_the_threshold_relaxes_to_a_quarter_above_the_first_five_changes_up_to_twice_itself(
     first, pruned
 ):
     inputs = [1.0, [first] * 6 + [1.125, 1.15, 1.17]]

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 
 from blockstride.core.attention.window import Picture
 from blockstride.core.base.errors import NotApplicable
-from blockstride.core.base.model_call import Label, Numbering
-from blockstride.core.base.plan_format import Setup
-from blockstride.core.optimizations.fast_attention.cached_attention import CachedAttention, Question
-from blockstride.core.optimizations.fast_attention.calibration import Calibration, Recorder
-from blockstride.core.optimizations.fast_attention.plan import AttentionPlan, built_in
-from blockstride.core.optimizations.fast_attention.scheduling import Orders
-from blockstride.core.optimizations.step_cache.plan import Plan
+from blockstride.core.base.model_call import CallLabel, CallNumbering
+from blockstride.core.base.plan_format import SamplingSetup
+from blockstride.core.optimizations.fast_attention.cached_attention import CachedAttention
+from blockstride.core.optimizations.fast_attention.calibration import AttentionRecorder, Calibration
+from blockstride.core.optimizations.fast_attention.inputs import AttentionInputs
+from blockstride.core.optimizations.fast_attention.plan import AttentionPlan, built_in_policy
+from blockstride.core.optimizations.fast_attention.scheduling import AttentionScheduler
+from blockstride.core.optimizations.step_cache.plan import CachePlan
 
 GRID, TEXT = (8, 8), (4, 2)
 SIZE = 64 * 2 * 4 * 4
@@ -27,14 +28,17 @@ def attend(q, k, v, mask):
 
 
 def asked(step, side, block=0):
-    """Inputs that drift from step to step, faster in later blocks. The sides' texts differ in length."""
+    """Inputs that drift from step to step, faster in later blocks.
+
+    The sides' texts differ in length.
+    """
     base, drift, apart = torch.randn(
         3, 3, 1, 68, 2, 4, generator=torch.Generator().manual_seed(block)
     )
     q, k, v = (base + 0.03 * (1 + 3 * block) * step * drift + 0.02 * side * apart)[
         :, :, 4 - TEXT[side] :
     ]
-    return Question(
+    return AttentionInputs(
         block,
         Picture(GRID, TEXT[side], 64 + TEXT[side]),
         [(0, 64 + TEXT[side])],
@@ -52,12 +56,12 @@ def falling(steps):
 
 def play(rows, attention, skipped=(), room=1e9):
     sigmas, results = falling(len(rows)), {}
-    orders, numbering = Orders(rows, 1 / 8, room, 2, True), Numbering(sigmas, 2)
+    orders, numbering = AttentionScheduler(rows, 1 / 8, room, 2, True), CallNumbering(sigmas, 2)
     for step, side in (
         (step, side) for step in range(len(rows)) for side in (0, 1) if step not in skipped
     ):
         order = orders.issue(
-            numbering.number(Label(sigmas[step], side, None, (side,), GRID)), SIZE, False
+            numbering.number(CallLabel(sigmas[step], side, None, (side,), GRID)), SIZE, False
         )
         attention.begin(order, 1)
         for block in order.tasks:
@@ -102,9 +106,9 @@ def test_under_a_cap_the_blocks_that_save_most_are_kept():
 
 
 def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
-    recorder, attention = Recorder(), CachedAttention()
+    recorder, attention = AttentionRecorder(), CachedAttention()
     play(["RRR"] * 8, recorder)
-    recorder.rows(Setup("toy", "euler", falling(8)), 3)
+    recorder.rows(SamplingSetup("toy", "euler", falling(8)), 3)
     calibration = Calibration(recorder, 1.5, may_share=True)
     assert calibration.choose(0) == (["FFF"] * 8, 0)
     rows, saving = calibration.choose(0.1)
@@ -124,7 +128,10 @@ def test_a_calibration_keeps_its_threshold_and_knows_its_saving():
 
 
 PLAN = AttentionPlan(
-    Setup("Flux with 2 blocks", "euler", falling(4)), (8, 8), 0.125, ("FF", "RW", "WR", "SB")
+    SamplingSetup("Flux with 2 blocks", "euler", falling(4)),
+    (8, 8),
+    0.125,
+    ("FF", "RW", "WR", "SB"),
 )
 
 
@@ -156,14 +163,14 @@ def test_a_damaged_plan_is_refused_with_the_cause(change, message):
 
 def test_a_plan_of_the_other_kind_is_sent_to_its_node():
     with pytest.raises(ValueError, match="Give it to Apply Fast Attention"):
-        Plan.from_json(PLAN.to_json())
+        CachePlan.from_json(PLAN.to_json())
     with pytest.raises(ValueError, match="Give it to Apply Auto Cache"):
-        AttentionPlan.from_json(Plan(PLAN.setup, (0, 3)).to_json())
+        AttentionPlan.from_json(CachePlan(PLAN.setup, (0, 3)).to_json())
 
 
 def test_a_plan_is_fitted_to_other_steps_by_sigma_and_errs_towards_exactness():
     def fitted(sigmas, model="Flux with 2 blocks"):
-        return PLAN.fitted(Setup(model, "euler", sigmas))[0]
+        return PLAN.fitted(SamplingSetup(model, "euler", sigmas))[0]
 
     assert fitted(falling(4)) == list(PLAN.rows)
     assert fitted([1, 0.5, 0]) == ["FF", "WW"]
@@ -176,8 +183,8 @@ def test_a_plan_is_fitted_to_other_steps_by_sigma_and_errs_towards_exactness():
 
 
 def test_the_built_in_policy_carries_no_residual_over_a_wide_gap():
-    assert [row[1] for row in built_in([1, 0.99, 0.98, 0.97, 0.93, 0.7, 0.65, 0.6, 0], 3)] == list(
-        "FFWWFFWF"
-    )
-    assert built_in([1, 0.95, 0.9], 3) == ["FFF", "FWF"]
-    assert set(built_in(falling(4), 3)) == {"FFF"}
+    assert [
+        row[1] for row in built_in_policy([1, 0.99, 0.98, 0.97, 0.93, 0.7, 0.65, 0.6, 0], 3)
+    ] == list("FFWWFFWF")
+    assert built_in_policy([1, 0.95, 0.9], 3) == ["FFF", "FWF"]
+    assert set(built_in_policy(falling(4), 3)) == {"FFF"}

@@ -4,7 +4,9 @@ from blockstride.core.patches.tokenwise import is_tokenwise
 
 
 def test_a_layer_whose_first_call_rounds_otherwise_still_goes_by_rows():
-    """Under dynamic VRAM, an fp8 layer with a LoRA first uses the patched weight, and then that weight rounded."""
+    """Under dynamic VRAM, an fp8 layer with a LoRA first uses the patched weight, and then that
+    weight rounded.
+    """
     weight = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
     weights = [weight]
 

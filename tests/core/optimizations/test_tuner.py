@@ -7,17 +7,20 @@ import pytest
 import torch
 
 from blockstride.core.base.metrics import psnr
-from blockstride.core.base.plan_format import Setup
+from blockstride.core.base.plan_format import SamplingSetup
 from blockstride.core.optimizations.step_cache.search import Tracks
-from blockstride.core.optimizations.step_cache.spacing import clock
+from blockstride.core.optimizations.step_cache.spacing import forecast_clock
 from blockstride.core.optimizations.step_cache.tuner import Tuner
 
 SIGMAS = [1 - step / 24 for step in range(25)]
-PLACES = clock(SIGMAS)
+PLACES = forecast_clock(SIGMAS)
 
 
 class Sampling:
-    """The velocity is straight but for a kink at step 7. A plan scores by how close it computes to that."""
+    """The velocity is straight but for a kink at step 7.
+
+    A plan scores by how close it computes to that.
+    """
 
     def __init__(self, cancel_at=math.inf):
         self.reports, self.cancel_at = [], cancel_at
@@ -39,7 +42,7 @@ class Sampling:
 
 
 def tune(sampling, speedup=4.0, floor=0.0):
-    return Tuner(sampling, Setup("toy", "euler", SIGMAS), True, 2).tune(speedup, floor)
+    return Tuner(sampling, SamplingSetup("toy", "euler", SIGMAS), True, 2).tune(speedup, floor)
 
 
 def test_the_search_finds_the_step_that_matters_and_progress_only_rises():
