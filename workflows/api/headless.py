@@ -1,4 +1,5 @@
-"""Runs a workflow in the API's format on a running ComfyUI, and prints what Blockstride's nodes did.
+"""Runs a workflow in the API's format on a running ComfyUI, and prints what Blockstride's nodes
+did.
 
 python workflows/api/headless.py workflows/api/blockstride_demo.json [http://127.0.0.1:8188]
 """
