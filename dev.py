@@ -45,6 +45,8 @@ COMMANDS = {
     ),
     "test": "run ruff, mypy and the quick tests; or --slow, --all, --gpu, or arguments for pytest",
     "bench": "measure speed ratios; --gpu takes ten minutes on the cards; see --help",
+    "queue": "measure whole queues, beside one plain ComfyUI and beside two; see --help",
+    "published": "count the workflows in a folder whose samplers may run ahead in a queue",
     "bundle": (
         "pack ComfyUI for a GPU machine with no network, where test --gpu and bench --gpu take "
         "--bundle FILE"
@@ -65,6 +67,8 @@ MODULES = {
     "demo": "demo.run",
     "test": "testbed.gpu",
     "bench": "benchmarks.run",
+    "queue": "benchmarks.queued",
+    "published": "benchmarks.published",
     "bundle": "testbed.bundle",
     "quality": "benchmarks.quality",
     "rivals": "benchmarks.rivals",

@@ -11,6 +11,7 @@ shows or switches is guessed from its name. A workflow that can't be judged coun
 import argparse
 import asyncio
 import json
+import os
 import re
 import sys
 import tempfile
@@ -23,7 +24,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from .. import comfy_entrypoint
-from ..hosts.comfy.queue.graph import NUMBER_TYPES, Graph, may_hold_a_model
+from ..hosts.comfy.queue.graph import Graph, may_hold_a_model
 from ..hosts.comfy.queue.rules import Cached, Knowledge, Plan, plan_ahead
 from ..tools.editor import graph as canvas
 from ..tools.editor import rules as editor
@@ -267,7 +268,7 @@ def _changed_nodes(
 
     def number_sources(node_id: str) -> list[str]:
         links = graph.nodes[node_id].links
-        return [link.source for link in links if link.type in NUMBER_TYPES | {"*"}]
+        return [link.source for link in links if link.type in ("INT", "FLOAT", "BOOLEAN", "*")]
 
     seeded = [node.id for node in graph if _has_seed(running[node.id].node)]
     feeders = [
@@ -399,10 +400,11 @@ def print_survey(result: Survey, cause_count: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="dev.py published", description=__doc__)
     parser.add_argument("folder", type=Path, help="a folder of workflows, searched at any depth")
     parser.add_argument("--obstacles", type=int, default=20, help="how many obstacles to list")
     args = parser.parse_args()
+    args.folder = Path(os.environ.get("BLOCKSTRIDE_CALLED_IN", ""), args.folder)
     if not args.folder.is_dir():
         parser.error(f"{args.folder} is not a folder.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:

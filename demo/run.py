@@ -1,11 +1,11 @@
-"""Posts the demo workflow to a headless ComfyUI three ways: plain, and with Accelerate at close and
-at fast.
-"""
+"""Runs the demo workflow in a headless ComfyUI, plain and with Accelerate, alone and in a queue."""
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
+import time
 import webbrowser
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from .server import Failed, Result, Server, Workflow
 
 TEMPLATE = "blockstride_demo"
 OUTPUT = ROOT / "output"
+_QUEUE_LENGTH = 12
+_MOST_WARM_UP_QUEUES = 6
 
 
 def _template(name: str) -> Workflow:
@@ -85,6 +87,44 @@ def compare(server: Server) -> dict[str, np.ndarray]:
     return columns
 
 
+def compare_queue(base: Path, flags: list[str], devices: str) -> None:
+    """Print what a queue of short prompts gains from a second device."""
+    seeds = itertools.count()
+
+    def run_queue(server: Server, works_ahead: bool) -> tuple[float, int]:
+        """Return the queue's seconds, and how many of its prompts ran ahead."""
+        workflow = _template(TEMPLATE)
+        _inputs_of(workflow, "Accelerate").update(
+            quality="exact", devices=devices, work_ahead=works_ahead
+        )
+        start = time.perf_counter()
+        prompts = []
+        for seed in itertools.islice(seeds, _QUEUE_LENGTH):
+            _inputs_of(workflow, "KSampler").update(seed=seed, steps=4, cfg=1)
+            prompts.append(server.submit(workflow))
+        reports = [
+            report for prompt in prompts for report in server.wait(prompt).reports().values()
+        ]
+        ran_ahead = sum(report.get("queue", {}).get("ran_ahead", False) for report in reports)
+        return time.perf_counter() - start, ran_ahead
+
+    # Each of two processes on a CPU gets half of the cores, as if those were a device.
+    threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // 2, 1))}
+    print(f"\nQueuing {_QUEUE_LENGTH} prompts of 4 steps, for the devices {devices}.", flush=True)
+    with Server(base, flags, env=threads) as server:
+        for _ in range(_MOST_WARM_UP_QUEUES):  # the worker starts meanwhile
+            _, ran_ahead = run_queue(server, works_ahead=True)
+            if ran_ahead:
+                break
+        plain_seconds, _ = run_queue(server, works_ahead=False)
+        seconds, ran_ahead = run_queue(server, works_ahead=True)
+    print(f"one after another {plain_seconds:5.1f} s")
+    print(
+        f"working ahead     {seconds:5.1f} s {plain_seconds / seconds:4.1f}x  "
+        f"{ran_ahead} prompts ran on the second device"
+    )
+
+
 def _inputs_of(workflow: Workflow, kind: str) -> dict[str, Any]:
     """Return the inputs of the first node whose class name contains `kind`."""
     node = next(node for node in workflow.values() if kind in node["class_type"])
@@ -148,6 +188,8 @@ def main() -> None:
             print(f"\nComfyUI is open at {address}\nCtrl-C stops it.", flush=True)
             webbrowser.open(address)
             server.process.wait()
+        else:
+            compare_queue(Path(base, "queue"), flags, devices)
 
 
 if __name__ == "__main__":

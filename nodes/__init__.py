@@ -11,6 +11,7 @@ from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
 from ..hosts.comfy.install import paths
+from ..hosts.comfy.queue import service as queue_service
 from ..hosts.comfy.ranks import pool
 from ..hosts.comfy.server import input_order, routes
 from ..hosts.comfy.server.warm_up import install as install_warm_up
@@ -36,6 +37,7 @@ class Extension(ComfyExtension):  # type: ignore[misc]
             server.add_on_prompt_handler(input_order.model_first)
             routes.install(server)
             install_warm_up(server)
+            queue_service.install(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

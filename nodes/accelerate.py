@@ -32,6 +32,14 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
                     "in 0,1."
                 ),
             ),
+            io.Boolean.Input(
+                "work_ahead",
+                default=True,
+                optional=True,
+                advanced=True,
+                tooltip="While prompts wait in the queue, the other GPUs start on them, and their "
+                "texts are encoded together. Files and their order stay the same.",
+            ),
         ]
         description = (
             "Makes sampling faster. It chooses how when the sampler starts, and says what it "
@@ -55,8 +63,13 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(
-        cls, model: ModelPatcher, quality: str = "close", devices: str = "auto"
+        cls,
+        model: ModelPatcher,
+        quality: str = "close",
+        devices: str = "auto",
+        work_ahead: bool = True,
     ) -> io.NodeOutput:
+        """`work_ahead` is read from the queue, before this node runs."""
         from ..core.policy.presets import Preset
         from ..hosts.comfy.sampling.requests import with_preset
 

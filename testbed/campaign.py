@@ -24,7 +24,7 @@ import torch
 
 from ..demo.server import Failed, Server
 from ..dev import ROOT
-from . import models
+from . import models, queue_campaign
 from .graph import Graph
 
 FAULTS = ROOT / "testbed" / "faults"
@@ -330,13 +330,14 @@ def run(folder: Path, prompts: int, faults: int, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py faults", description=__doc__)
-    for name, default in (("prompts", 200), ("faults", 50), ("seed", 0)):
+    for name, default in (("prompts", 200), ("faults", 50), ("queue-faults", 15), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if not 0 <= options.faults <= options.prompts * 3 // 4 or options.prompts < 8:
         parser.error("it takes eight prompts or more, and faults in at most three quarters of them")
     with tempfile.TemporaryDirectory() as folder:
         figures = run(Path(folder), options.prompts, options.faults, options.seed)
+        figures |= queue_campaign.run(Path(folder), options.queue_faults, options.seed)
     grown = []
     for name, value in figures.items():
         if name in _ALLOWED_GROWTH:

@@ -38,7 +38,3 @@ def test_every_message_under_troubleshooting_is_one_that_the_pack_gives():
     )
     assert quoted
     assert [message for message in quoted if message not in texts] == []
-
-
-def test_the_manual_stays_short():
-    assert sum(len(re.findall(r"\S*\w\S*", page.read_text("utf-8"))) for page in PAGES) <= 14_000

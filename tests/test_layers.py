@@ -14,7 +14,7 @@ from blockstride.dev import ROOT
 CORE = (
     "base models patches comm attention parallel split workers runtime optimizations policy session"
 )
-COMFY = "loader compat report install models ranks stages sampling tuning server"
+COMFY = "loader compat report install models ranks stages queue sampling tuning server"
 ORDERS = {"core": CORE.split(), "hosts.comfy": COMFY.split()}
 """Each part of these packages may import only the parts before it."""
 

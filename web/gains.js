@@ -21,6 +21,7 @@ export function gains(body) {
       body,
       headline && el("p.headline", {}, headline),
       !entry.steps_done && el("p", {}, `${capital(entry.summary)}.`),
+      entry.queue && el("p", {}, entry.queue.summary),
       notices(entry.notices),
       entry.steps && charts(entry),
       besides && el("p.detail", {}, besides),

@@ -5,6 +5,7 @@ import { commands } from "./accelerate.js";
 import { comparison } from "./compare.js";
 import { before, el, fill, nextFrame } from "./dom.js";
 import { gains, words } from "./gains.js";
+import { cardsView, watchQueue } from "./queue.js";
 import { ranks } from "./ranks.js";
 import { listen, refresh, shows } from "./reports.js";
 import { timeline } from "./timeline.js";
@@ -63,13 +64,15 @@ app.registerExtension({
   setup() {
     document.head.append(el("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
     listen();
+    watchQueue();
   },
 
   nodeCreated(node) {
     const [height, build] = PANELS[node.comfyClass] ?? [];
     if (!build) return;
     const [head, body] = [el("div.head"), el("div.body")];
-    const panel = el("div.panel", { style: `min-height: ${height - 20}px` }, el("div.page", {}, head, body));
+    const cards = build === gains && cardsView(node);
+    const panel = el("div.panel", { style: `min-height: ${height - 20}px` }, el("div.page", {}, cards, head, body));
     // It comes last and is saved nowhere, since workflows hold widget values by position.
     const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
     node.addDOMWidget("blockstride", "blockstride", panel, options).serialize = false;

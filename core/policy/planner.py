@@ -22,7 +22,7 @@ from .cost_model import Cost, Work, step_cost
 from .layout_search import best_layout
 from .layouts import names_tensor_parts
 
-_RANK_START_SECONDS = 12.0
+RANK_START_SECONDS = 12.0
 """About how long a rank takes to import torch and the host.
 
 It counts even if the ranks run already, so that the same run always gets the same plan.
@@ -35,7 +35,7 @@ _VAE_FLOP_PER_PIXEL = 1e7  # about that of the decoders of Stable Diffusion and 
 
 def least_saving(weight_bytes: float) -> float:
     """Return the seconds that ranks must save in each prompt, for a model of this size."""
-    return (_RANK_START_SECONDS + weight_bytes / _LOADING_BYTES_PER_SECOND) / _PROMPTS_TO_PAY
+    return (RANK_START_SECONDS + weight_bytes / _LOADING_BYTES_PER_SECOND) / _PROMPTS_TO_PAY
 
 
 def vae_pays(pixels: int, weight_bytes: float, devices: Sequence[str], dtype: torch.dtype) -> bool:

@@ -121,7 +121,7 @@ def main() -> None:
         rank = importlib.import_module(f"{package}.core.workers.rank")
         gc.freeze()
         gc.enable()
-        rank.serve(start, requests.get, reply)
+        rank.serve(start, requests, reply)
     except BaseException as error:
         reply("failed", type(error).__name__, str(error), traceback.format_exc())
         threading.Event().wait()  # leaving now would make the peers fail too, and hide the cause

@@ -25,6 +25,8 @@ BEAT = "beat"
 """A heartbeat. Whether the rank makes progress, whether it is in a collective, and where follow."""
 LOG = "log"
 """A line for the host's log. Its level and its text follow."""
+PROGRESS = "progress"
+"""A job says how far it has come. Bytes follow, which only its caller can read."""
 ENDED = "ended"
 """The rank's process is gone, and the cause follows. Its owner makes this message, as the last."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Peers:
             "store": store,
             "first_transport": self._first_transport,
         }
-        self.rank = Rank(start, receive=lambda: None, reply=lambda: None)
+        self.rank = Rank(start, requests=SimpleQueue(), reply=lambda: None)
 
     def transport(self, devices: Sequence[str]) -> str:
         """Return the transport that a group on these devices uses."""

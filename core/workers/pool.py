@@ -3,6 +3,7 @@
 import atexit
 import logging
 import shutil
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from ..comm.rendezvous import transport
 from . import recent_failures, settings
 from .job_encoder import JobEncoder
 from .jobs import Groups, Job, Poll, form_groups, groups_containing, release_buffers, set_threads
+from .lease import Lease
 from .messages import PACKAGE, StartMessage
 from .pickling import KnownObjects, pack
 from .rank import Paused, abandon, resume
@@ -37,7 +39,7 @@ _DEALT_JOBS_PER_WORKER = 3  # counting those that run, and results that wait for
 class Pool:
     """Worker processes that run jobs. It grows on demand.
 
-    One thread at a time may use it, but any may `tell` or ask for `states`.
+    One thread at a time may use it, but any may `tell`, ask for `states` or take a `lease`.
     """
 
     def __init__(
@@ -56,6 +58,14 @@ class Pool:
         self.workers: list[Worker] = []
         self.remote_server: RemoteRankServer | None = None
         """Where other machines' devices join, if the host allows that."""
+        self.leases: list[Lease] = []
+        """The ranks that are lent out. They are not among the `workers` meanwhile."""
+        self.kept_devices: Sequence[str] | None = None
+        """If other devices are meant for leases, those that stay with the pool's own user."""
+        self._started_devices: Counter[str] = Counter()
+        """What `start` has been asked for since `end_use`."""
+        self._membership_lock = threading.RLock()
+        self._numbers = count()
 
         # `_open` sets these. The outboxes share the list of folders, so it changes only in place.
         self._folders: list[str] = []
@@ -69,7 +79,7 @@ class Pool:
         self._log = RankLog()
         self._collective_failures: recent_failures.Failures = {}
         self._failures: recent_failures.Failures = {}
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     # Starting and stopping
 
@@ -77,7 +87,7 @@ class Pool:
         """Return one worker for each entry. Those that are missing start in the background.
 
         With `poll`, it first waits for a cancelled run's jobs, so that their failure is not this
-        run's.
+        run's. Asking for more than the `kept_devices` recalls all leases.
         """
         if poll:
             try:
@@ -85,6 +95,14 @@ class Pool:
             except (RankError, CannotSend) as error:
                 logging.warning("After a cancel: %s", error)
 
+        with self._membership_lock:
+            self._started_devices |= Counter(devices)
+        if self._uses_lendable_devices():
+            self.recall_leases()
+        with self._membership_lock:
+            return self._assign_workers(devices)
+
+    def _assign_workers(self, devices: Sequence[str]) -> list[Worker]:
         all_ranks = Counter(devices) | self._running_ranks()
         local_count = sum(ranks for device, ranks in all_ranks.items() if not machine_of(device))
         if local_count > settings.max_ranks() or any(worker.failed for worker in self.workers):
@@ -94,7 +112,7 @@ class Pool:
         self.make_room(missing)
         self._open()
         for device in missing:
-            self._launch(Worker(device))
+            self.workers.append(self._launch(Worker(device)))
 
         unassigned = list(self.workers)
         assigned = []
@@ -121,7 +139,19 @@ class Pool:
             self._outbox.release()
 
     def close(self) -> None:
-        """Kill all ranks and remove their files. The pool can be started again."""
+        """Kill all ranks that are not lent out, and remove their files. It can start again."""
+        with self._membership_lock:
+            self._kill_workers()
+            if not self.leases:
+                self._remove_shared_parts()
+
+    def _close_at_exit(self) -> None:
+        leases, self.leases = self.leases, []
+        for lease in leases:
+            lease.kill()
+        self.close()
+
+    def _kill_workers(self) -> None:
         workers, self.workers = self.workers, []
         self._encoder.clear_caches()
         for worker in workers:
@@ -131,9 +161,12 @@ class Pool:
             worker.process.wait(deadline - time.monotonic())
             worker.outbox.release()
         self._outbox.release()
+        self._replies.reset()
+
+    def _remove_shared_parts(self) -> None:
         while self._folders:
             shutil.rmtree(self._folders.pop(), ignore_errors=True)
-        self._replies.reset()
+        self._numbers = count()
         self._log = RankLog()
         self._network_store = None
 
@@ -149,12 +182,12 @@ class Pool:
         self._first_transport = self._first_transport or settings.first_transport()
         self._folders.extend(shared_memory.private_folders())
 
-    def _launch(self, worker: Worker) -> None:
-        """Give a worker a new process, and add it to the pool as the next rank."""
+    def _launch(self, worker: Worker) -> Worker:
+        """Give a worker a new process as the next rank, and return it."""
         remote_device = self._find_remote_device(worker.device)
         start = self._start_message(worker.device)
         worker.launch(start, remote_device, self._replies.events, self._log)
-        self.workers.append(worker)
+        return worker
 
     def _find_remote_device(self, device: str) -> RemoteDevice | None:
         """Return a free remote device of this name, or None if the name is a local device's."""
@@ -169,7 +202,7 @@ class Pool:
             address = self.remote_server.address.host
             network = (address, self._network_store.port, address)
         return {
-            "number": len(self.workers),
+            "number": next(self._numbers),
             "device": device,
             "folders": self._folders,
             "set_up": self._set_up(),
@@ -180,6 +213,67 @@ class Pool:
             "first_transport": self._first_transport,
             "environment": _rank_environment(device, self._first_transport),
         }
+
+    # Lending ranks out
+
+    def lease(self, device: str) -> Lease | None:
+        """Lend out the rank on a device, starting it if need be. Return None if that must wait."""
+        with self._membership_lock:
+            if self.kept_devices is None or self._uses_lendable_devices():
+                return None
+            if self._replies.busy and not self._started_devices:  # a cancelled run's jobs
+                self.close()
+            on_device = [worker for worker in self.workers if worker.device == device]
+            spare = on_device[self.kept_devices.count(device) :]
+            if spare and not spare[-1].failed:
+                worker = spare[-1]
+                self.workers = [other for other in self.workers if other is not worker]
+                worker.notes.clear()
+                worker.usage = {}
+            elif len(self.workers) + len(self.leases) < settings.max_ranks():
+                self._open()
+                worker = self._launch(Worker(device))
+            else:
+                return None
+            lease = Lease(worker, self._freeze_seconds)
+            self.leases = [*self.leases, lease]
+            return lease
+
+    def take_back(self, lease: Lease) -> None:
+        """End a lease. Unless its rank was killed, that joins the `workers`."""
+        worker = lease.worker
+        with self._membership_lock:
+            self.leases = [other for other in self.leases if other is not lease]
+            if worker.failed:
+                worker.process.wait(_EXIT_SECONDS)
+                worker.outbox.release()
+            else:
+                worker.events = self._replies.events
+                self.workers = [*self.workers, worker]
+            if not self.workers and not self.leases:
+                self._remove_shared_parts()
+        lease.has_ended.set()
+
+    def recall_leases(self) -> None:
+        """Cancel the work of all leases, and wait until they have been taken back."""
+        leases = self.leases
+        for lease in leases:
+            lease.is_recalled = True
+        for lease in leases:
+            lease.has_ended.wait()
+
+    def end_use(self) -> None:
+        """Note that the ranks which `start` has returned so far may be lent out."""
+        with self._membership_lock:
+            self._started_devices = Counter()
+
+    def ranks_see_all_cards(self) -> bool:
+        """Return whether a rank can reach the other cards, and so start ranks of its own there."""
+        first_transport = self._first_transport or settings.first_transport()
+        return cards.SOLE_CARD not in _rank_environment("cuda:0", first_transport)
+
+    def _uses_lendable_devices(self) -> bool:
+        return not self._started_devices <= Counter(self.kept_devices or ())
 
     # Forming groups
 
@@ -279,7 +373,7 @@ class Pool:
         self._first_transport = next_transport
         self._open()
         for worker in workers:
-            self._launch(worker)
+            self.workers.append(self._launch(worker))
 
     # Running jobs
 

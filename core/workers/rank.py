@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
@@ -15,7 +16,7 @@ from ..comm.cards import local_device
 from ..comm.group import Group
 from ..comm.mesh import Members
 from ..comm.rendezvous import Network, Rendezvous
-from .messages import DONE, MISMATCH, Reply, StartMessage
+from .messages import DONE, MISMATCH, PROGRESS, Reply, StartMessage
 from .pickling import pack
 from .tensor_cache import CacheInstructions, RankTensorCache
 from .wire import Inbox, Outbox, unpack
@@ -42,9 +43,9 @@ class _Abandoned(BaseException):
 class Rank:
     """The state of a worker process, and the first argument of every job."""
 
-    def __init__(self, start: StartMessage, receive: Callable[[], Any], reply: Reply) -> None:
-        """`receive` waits for the host's next request, and `reply` sends the host a message."""
-        self._receive = receive
+    def __init__(self, start: StartMessage, requests: SimpleQueue[Any], reply: Reply) -> None:
+        """The host's `requests` arrive in a queue, and `reply` sends the host a message."""
+        self._requests = requests
         self._reply = reply
         self.number = start["number"]
         self.member = (self.number, start["device"])
@@ -119,9 +120,17 @@ class Rank:
         except _Resumed as resumed:
             return resumed.answer
 
+    def report_progress(self, progress: bytes) -> None:
+        """Tell the host how far the running job has come. See `Worker.progress`."""
+        self._reply(PROGRESS, progress)
+
+    def is_asked_to_stop(self) -> bool:
+        """Return whether a request waits. That is how a `Lease` cancels the running job."""
+        return not self._requests.empty()
+
     def run_next(self) -> None:
         """Wait for the next job, run it, and reply if the host wants that."""
-        wants_reply, is_lent, message, instructions = self._receive()
+        wants_reply, is_lent, message, instructions = self._requests.get()
         add_cached = None
         if instructions:
             add_cached = partial(self.tensor_cache.add_cached, CacheInstructions(*instructions))
@@ -152,9 +161,9 @@ def abandon(rank: Rank) -> NoReturn:
     raise _Abandoned
 
 
-def serve(start: StartMessage, receive: Callable[[], Any], reply: Reply) -> None:
+def serve(start: StartMessage, requests: SimpleQueue[Any], reply: Reply) -> None:
     """Run jobs until one fails. launcher.py calls this by name."""
-    rank = Rank(start, receive, reply)
+    rank = Rank(start, requests, reply)
     with torch.inference_mode():
         while True:
             with suppress(_Abandoned):

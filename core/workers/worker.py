@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..comm.mesh import Members
 from .heartbeat import BEAT_SECONDS
-from .messages import BEAT, DONE, ENDED, LOG, MISMATCH, StartMessage
+from .messages import BEAT, DONE, ENDED, LOG, MISMATCH, PROGRESS, StartMessage
 from .process import Process
 from .remote_ranks import RemoteDevice
 from .tensor_cache import CacheInstructions
@@ -85,13 +85,17 @@ class Worker:
     ) -> None:
         """Start the rank's process, whose replies and failures will go to `events`.
 
-        It may replace a process that was killed. `events` must then be another queue.
+        It may replace a process that was killed.
         """
         self.number = start["number"]
         self.remote_device = remote_device
         """The other machine's device that the rank runs on, or None on this machine."""
         self.failed = False
-        self._events = events
+        self.events = events
+        """Where the rank's replies and failures go. A lease puts its own queue here."""
+        self._launch = object()
+        self.progress = b""
+        """What the running job has last given to `Rank.report_progress`."""
         self._log = log
         self.inbox = Inbox()
         self.outbox = Outbox([] if remote_device else start["folders"])
@@ -110,7 +114,7 @@ class Worker:
         self.in_collective = False
         self.code_location = ""
 
-        deliver = partial(self._receive, events)
+        deliver = partial(self._receive, self._launch)
         self.process: Process | RemoteDevice
         if remote_device:
             remote_device.start(start, deliver)
@@ -148,9 +152,9 @@ class Worker:
         plain_instructions = None if cache_instructions is None else tuple(cache_instructions)
         self.process.send((wants_reply, is_lent, job, plain_instructions))
 
-    def _receive(self, events: queue.SimpleQueue[Event], message: tuple[Any, ...]) -> None:
+    def _receive(self, launch: object, message: tuple[Any, ...]) -> None:
         """Handle a message from the rank, on the thread that has read it."""
-        if events is not self._events:  # it is from a process that has been replaced
+        if launch is not self._launch:  # it is from a process that has been replaced
             return
         self.last_heard = time.monotonic()
         status, *fields = message
@@ -161,8 +165,10 @@ class Worker:
         elif status == LOG:
             level, text = fields
             self._log.write(self, level, text)
+        elif status == PROGRESS:
+            (self.progress,) = fields
         else:
-            events.put(self._record_reply(status, fields))
+            self.events.put(self._record_reply(status, fields))
 
     def _record_reply(self, status: str, fields: list[Any]) -> Event:
         """Update the worker's state for a reply or a failure, and return it as an event."""

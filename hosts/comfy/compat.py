@@ -173,3 +173,36 @@ MINIMAX_TILE_METHODS = {"encode": "_encode_moments", "decode": "_decode_pixels"}
 
 The VAE cuts and blends its tiles inside its own `encode` and `decode`, with no public hook between.
 """
+
+
+class PromptExecution(NamedTuple):
+    """The executor at work, and the very dict of nodes that it was given."""
+
+    executor: Any
+    """A `PromptExecutor`."""
+    prompt_id: str
+    prompt: dict[str, Any]
+    """ComfyUI writes each node's `is_changed` into this."""
+
+
+def prompt_execution() -> PromptExecution | None:
+    """Return what is being executed, on any thread. ComfyUI keeps its executor in a local."""
+    for variables in _variables_of_execute():
+        if "self" in variables:  # the method, and not the function of the same name
+            return PromptExecution(variables["self"], variables["prompt_id"], variables["prompt"])
+    return None
+
+
+def _variables_of_execute() -> list[Mapping[str, Any]]:
+    return [
+        frame.f_locals
+        for stack in thread_stacks().values()
+        for frame, _ in stack
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _EXECUTE
+    ]
+
+
+def forget_outputs(executor: Any, node_id: str) -> None:
+    """Take a node's outputs out of an executor's cache, which has no call for that."""
+    outputs = executor.caches.outputs
+    outputs.cache.pop(outputs.cache_key_set.get_data_key(node_id), None)

@@ -14,7 +14,7 @@ from .compat import executing
 
 OWN_PROCESS = "ComfyUI's own process"
 """What notices call the process that is no rank."""
-_KEY = "blockstride"
+REPORTS_KEY = "blockstride"
 """The name of our event on the websocket, and of our list in a node's history."""
 
 
@@ -48,7 +48,7 @@ class Reporter:
             "run": len(self._earlier_entries(executing().get("ui_outputs", {}))),
             "outside": outside,
         }
-        server.send_sync(_KEY, message, server.client_id)
+        server.send_sync(REPORTS_KEY, message, server.client_id)
 
     def say(
         self,
@@ -112,12 +112,12 @@ class Reporter:
             "real_node_id": prompt.get_real_node_id(self.node),
         }
         entries = [*self._earlier_entries(ui_outputs), entry]
-        ui_outputs[self.node] = {"meta": meta, "output": {_KEY: entries}}
+        ui_outputs[self.node] = {"meta": meta, "output": {REPORTS_KEY: entries}}
 
     def _earlier_entries(self, ui_outputs: Mapping[Any, Any]) -> Sequence[dict[str, Any]]:
         """Return what this node has reported so far in the running prompt."""
         node_output = ui_outputs.get(self.node, {}).get("output", {})
-        entries: Sequence[dict[str, Any]] = node_output.get(_KEY, ())
+        entries: Sequence[dict[str, Any]] = node_output.get(REPORTS_KEY, ())
         return entries
 
 

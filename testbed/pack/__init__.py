@@ -12,6 +12,7 @@ import folder_paths
 import torch
 
 from .encoders import RigEncoder
+from .queue_nodes import RigDetailer, RigSmallCard
 
 
 def _noise(seed: int, *shape: int) -> torch.Tensor:
@@ -252,5 +253,7 @@ NODE_CLASS_MAPPINGS = {
         RigStopwatch,
         RigSave,
         RigEncoder,
+        RigDetailer,
+        RigSmallCard,
     )
 }

@@ -22,7 +22,11 @@ VAE = (
 # Saved workflows hold widget values by position. Add to the end of these lists, and change nothing
 # in them.
 RELEASED = {
-    "BlockstrideAccelerate": (["model:MODEL"], ["quality:COMBO", "devices:STRING"], ["MODEL"]),
+    "BlockstrideAccelerate": (
+        ["model:MODEL"],
+        ["quality:COMBO", "devices:STRING", "work_ahead:BOOLEAN"],
+        ["MODEL"],
+    ),
     "BlockstrideDBCache": (
         ["model:MODEL"],
         f"{BLOCKS} probe:COMBO max_skips:INT max_skips_in_a_row:INT max_total_change:FLOAT "

@@ -19,7 +19,7 @@ ACCELERATE = NodeType(
     title="Accelerate",
     inputs={"model": "MODEL"},
     outputs={"MODEL": "MODEL"},
-    widgets={"quality": "close", "devices": "auto"},
+    widgets={"quality": "close", "devices": "auto", "work_ahead": True},
     size=(340, 300),
 )
 VAE = NodeType(

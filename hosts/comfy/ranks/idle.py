@@ -40,6 +40,7 @@ class IdleRanks(CacheProvider):  # type: ignore[misc]
     def on_prompt_end(self, prompt_id: str) -> None:
         pool = self._pool
         assert pool
+        pool.end_use()
         workers = pool.workers
         idle = [worker for worker in workers if worker.last_used < self._prompt_start]
         all_are_idle = len(idle) == len(workers)

@@ -3,6 +3,7 @@
 import logging
 import pickle
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +21,7 @@ from ..report import OWN_PROCESS
 from . import boot, memory_accounting
 from .idle import IdleRanks
 
-_ROOT = Path(model_management.__file__).parents[1]
-"""ComfyUI's folder."""
+COMFYUI_FOLDER = Path(model_management.__file__).parents[1]
 _IDLE_RANKS = IdleRanks()
 
 
@@ -29,7 +29,7 @@ def _rank_set_up() -> tuple[str, dict[str, Any]]:
     """Return the name of the module that sets a new rank up, and the settings for it."""
     _IDLE_RANKS.watch(POOL)
     boot_settings = {
-        "root": str(_ROOT),
+        "root": str(COMFYUI_FOLDER),
         "args": pickle.dumps(vars(args)),  # its enums can't be read before the rank has a path
         "dynamic_vram": memory_management.aimdo_enabled,
     }
@@ -49,7 +49,9 @@ def open_lobby() -> None:
     try:
         address = settings.listen()
         if address:
-            POOL.remote_server = RemoteRankServer(address, settings.secret(), paths.versions(_ROOT))
+            POOL.remote_server = RemoteRankServer(
+                address, settings.secret(), paths.versions(COMFYUI_FOLDER)
+            )
             logging.info("Blockstride: other machines may join at %s.", address)
     except (ValueError, OSError) as error:
         logging.error("Blockstride: no other machine can join. %s", error)
@@ -77,7 +79,16 @@ class FitResult(NamedTuple):
 
 
 def fit(config: ParallelConfig) -> FitResult:
-    """Return as much of a config as the devices that are present allow."""
+    """Return as much of a config as the devices that are present allow.
+
+    While the queue is spread over the cards, a config that leaves the choice open gets only those
+    of this process's group.
+    """
+    group = POOL.kept_devices
+    if group is not None and (config.optional or config.is_fully_automatic):
+        layout, _ = replace(config, devices=tuple(group)).fit(gpus(), limit=settings.max_ranks())
+        return FitResult(layout, [])
+
     visible = gpus()
     layout, config_notices = config.fit(
         visible, remote_devices(), settings.max_ranks(), OWN_PROCESS
@@ -86,7 +97,7 @@ def fit(config: ParallelConfig) -> FitResult:
     requested = max(len(config.devices or ()), config.size())
     # If the config asks for no more than there is, any hidden cards are hidden on purpose.
     if requested > 1 and len(layout.devices) < requested:
-        notices += hidden_cards.advice(_ROOT, len(visible))
+        notices += hidden_cards.advice(COMFYUI_FOLDER, len(visible))
     return FitResult(layout, notices)
 
 

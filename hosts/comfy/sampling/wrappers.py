@@ -22,6 +22,7 @@ from ....core.session.run import Run
 from ..models import patches
 from ..models.conditionings import evaluate_separately
 from ..models.weights import reserving_memory
+from ..queue.service import before_sampling
 from .forecasting import Forecasting
 from .host import ComfyHost
 from .node_reports import report_failed_plan, report_run, report_second_model
@@ -107,6 +108,8 @@ def _plan_run(
         workload = ComfyWorkload(guider, setup_of(resolved.patcher, sampler, sigmas), shapes)
         workload.mask = mask if isinstance(mask, Tensor) else None
         host = ComfyHost(workload, resolved.user_setup, resolved.decision)
+        if resolved.preset:
+            before_sampling(host)
         run = Run(
             host,
             resolved.optimizations.values(),

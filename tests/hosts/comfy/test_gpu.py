@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from blockstride.core.comm.layout import AXES
-from blockstride.testbed import models
+from blockstride.testbed import models, queues
 from blockstride.testbed.gpu import BOUND, excess
 from blockstride.testbed.graph import Graph
 from blockstride.testbed.miniatures import WITH_RECORD
@@ -255,3 +255,18 @@ def test_every_family_in_bf16_on_each_axis_and_with_a_cache(
             assert figure <= BOUND, axis
             assert len(seen.by_process()) == 2, spread.notices("ParallelConfig")
             assert cache not in steps or spread.report("DBCache")["skipped_steps"] == [2]
+
+
+def test_a_queue_that_two_cards_share_saves_the_plain_queues_pictures(gpu):
+    def run(seeds, **options):
+        graphs = [queues.picture_prompt(seed, DEVICES, steps=20, **options) for seed in seeds]
+        return queues.run_queue(gpu.server, [graph.nodes for graph in graphs])
+
+    for first_seed in range(0, 200, 20):  # the worker starts meanwhile
+        seeds = range(first_seed, first_seed + 20)
+        finished = run(seeds)
+        if any(prompt.ran_ahead for prompt in finished):
+            break
+    assert any(prompt.ran_ahead for prompt in finished)
+    for prompt, plain in zip(finished, run(seeds, work_ahead=False), strict=True):
+        assert max(abs(a - b) for a, b in zip(prompt.pixels(), plain.pixels(), strict=True)) <= 1

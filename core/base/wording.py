@@ -1,0 +1,19 @@
+"""Words for numbers and devices, as messages to the user need them."""
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a number with its noun, as in `1 step` and `2 steps`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def device_title(device: str) -> str:
+    """Return what a user calls a local device, such as `GPU 1`."""
+    _, _, index = device.partition(":")
+    return f"GPU {index}" if index else "the CPU"
+
+
+def duration(seconds: float) -> str:
+    """Return a time as exactly as it matters, as in `2.4 s`, `37 s` and `12 min`."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    return f"{seconds:.0f} s" if seconds < 600 else f"{seconds / 60:.0f} min"

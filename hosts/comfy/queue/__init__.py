@@ -1,0 +1,1 @@
+"""Works ahead on ComfyUI's queue. ComfyUI finds the results through a cache provider."""

@@ -1,0 +1,172 @@
+"""Decides which nodes of a waiting prompt may run ahead. It needs no ComfyUI.
+
+Another pack's node may count, write or call out without declaring so. It runs ahead only if
+ComfyUI would not run it again anyway, or if it works with a model or without pictures. Even then a
+worker watches it, and its results count only after a *trial*: a prompt that both processes ran.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .graph import PICTURE_TYPES, Graph, Kind, Node, NodeKey
+
+ACTS = "saves, shows or sends something"
+UNKNOWN = "is another pack's, and may do more than compute"
+DIFFERS = "gave another result in a second process"
+EDITS_MODEL = "has changed a loaded model"
+
+
+class Cached(NamedTuple):
+    """A node's outputs that ComfyUI will still have at a prompt's turn."""
+
+    version: int
+    """It changes whenever ComfyUI runs the node again."""
+    is_data: bool
+    """Whether they can be sent. A model can't, so a worker must make its own."""
+
+
+class Claim(NamedTuple):
+    """Something about another pack's node that a trial must show, before a worker is believed."""
+
+    node: NodeKey
+    version: Hashable = None
+    """For a node that ComfyUI does not run again, that of the outputs which it has."""
+    is_about_edits: bool = False
+    """If so, the node has left its models unchanged. Otherwise, it computes alike in a worker."""
+
+
+class Obstacle(NamedTuple):
+    """A node that holds a prompt back."""
+
+    node: Node
+    reason: str
+    """What follows the node's name in a sentence."""
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What earlier prompts have shown about nodes."""
+
+    unsafe: Mapping[NodeKey, str] = field(default_factory=dict)
+    """The nodes that must run in ComfyUI's process, each with the reason."""
+    refuted: frozenset[Claim] = frozenset()
+    model_users: Mapping[int, frozenset[Node]] = field(default_factory=dict)
+    """By a node's signature, the other packs' nodes that ComfyUI has handed its model to."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The part of a prompt that a worker may evaluate."""
+
+    wanted: tuple[str, ...]
+    """The last nodes of that part. With none, the prompt is left to ComfyUI."""
+    runs: frozenset[str]
+    """All nodes that the worker may run."""
+    cached: Mapping[str, Cached]
+    """The nodes of which the worker relies on ComfyUI's outputs: it is sent or remakes them."""
+    claims: frozenset[Claim]
+    obstacle: Obstacle | None
+    """What keeps the first sampler back, of those that must wait for their turn."""
+
+    @property
+    def given(self) -> list[str]:
+        """The nodes whose outputs the worker is sent."""
+        return [node_id for node_id, cached in self.cached.items() if cached.is_data]
+
+
+def plan_ahead(graph: Graph, cache: Mapping[int, Cached], knowledge: Knowledge) -> Plan:
+    """Return what may run ahead. `cache` is by signature."""
+    cached = {
+        node_id: cache[signature]
+        for node_id, signature in graph.signatures.items()
+        if signature in cache
+    }
+    given = {node_id for node_id, outputs in cached.items() if outputs.is_data}
+    obstacles: dict[str, Obstacle] = {}
+    for node in graph:
+        if node.id in given:
+            continue
+        inherited = (obstacles[link.source] for link in node.links if link.source in obstacles)
+        obstacle = next(inherited, None) or _obstacle(graph, node, cached.get(node.id), knowledge)
+        if obstacle:
+            obstacles[node.id] = obstacle
+
+    wanted = _wanted_nodes(graph, obstacles, given)
+    needed = graph.lineage(wanted, ends=given)
+    runs = needed - given
+    relied_on = {
+        node_id: outputs
+        for node_id, outputs in cached.items()
+        if node_id in needed and (outputs.is_data or graph.nodes[node_id].kind is Kind.FOREIGN)
+    }
+    claims = set()
+    for node_id in runs:
+        claims |= claims_about_edits(graph, node_id, knowledge)
+        if graph.nodes[node_id].kind is Kind.FOREIGN:
+            claims.add(_claim_about(graph, node_id, cached.get(node_id)))
+    held_back = (obstacles[node_id] for node_id in graph.samplers if node_id in obstacles)
+    return Plan(wanted, frozenset(runs), relied_on, frozenset(claims), next(held_back, None))
+
+
+def claims_about_edits(graph: Graph, node_id: str, knowledge: Knowledge) -> set[Claim]:
+    """Return a claim for each node that may have changed the model which this node put out."""
+    users = knowledge.model_users.get(graph.signatures[node_id], ())
+    return {Claim(user.key, is_about_edits=True) for user in users}
+
+
+def _claim_about(graph: Graph, node_id: str, cached: Cached | None) -> Claim:
+    version = (graph.signatures[node_id], cached.version) if cached else None
+    return Claim(graph.nodes[node_id].key, version)
+
+
+def _obstacle(
+    graph: Graph, node: Node, cached: Cached | None, knowledge: Knowledge
+) -> Obstacle | None:
+    """Return why this node can't run in a worker even if its inputs are there, or None."""
+    for user in knowledge.model_users.get(graph.signatures[node.id], ()):
+        if Claim(user.key, is_about_edits=True) in knowledge.refuted:
+            return Obstacle(user, EDITS_MODEL)
+    if node.key in knowledge.unsafe:
+        return Obstacle(node, knowledge.unsafe[node.key])
+    if node.kind is Kind.FUNCTION:
+        return None
+    if node.kind is Kind.ACTION:
+        return Obstacle(node, ACTS)
+    if _claim_about(graph, node.id, cached) in knowledge.refuted:
+        return Obstacle(node, DIFFERS)
+    if cached or _may_be_tried(graph, node):
+        return None
+    return Obstacle(node, UNKNOWN)
+
+
+def _may_be_tried(graph: Graph, node: Node) -> bool:
+    """Return whether it works with a model, as a detailer does, or touches no picture.
+
+    Any other node is too likely to load or save through a library that a worker can't watch.
+    """
+    if any(link.may_hold_a_model for link in node.links):
+        return True
+    input_types = {link.type for link in node.links}
+    output_types = {
+        output_type
+        for slot, output_type in enumerate(node.output_types)
+        if slot in graph.linked_slots[node.id]
+    }
+    return not (input_types | output_types) & (PICTURE_TYPES | {"MASK", "*"})
+
+
+def _wanted_nodes(
+    graph: Graph, obstacles: Mapping[str, Obstacle], given: set[str]
+) -> tuple[str, ...]:
+    """Return the last nodes after a sampler that may run ahead, of those that surely will run."""
+    wanted = []
+    reached = set(graph.outputs)
+    for node in reversed(list(graph)):
+        if node.id not in reached or node.id in given:
+            continue
+        if node.id in obstacles:
+            reached.update(link.source for link in node.links if not link.is_lazy)
+        elif node.id in graph.sampled:
+            wanted.append(node.id)
+    return tuple(reversed(wanted))

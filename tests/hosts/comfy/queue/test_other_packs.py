@@ -1,0 +1,215 @@
+"""Another pack's node runs ahead only where nobody could tell."""
+
+import socket
+import threading
+
+import numpy as np
+import pytest
+
+from blockstride.testbed import queues
+
+COUNT = 8
+PAUSE = 0.15  # so that a worker always finds a prompt to take
+
+
+def finishing(node, argument=""):
+    def add(graph, picture):
+        return graph.add(node, image=picture, model=[queues.ACCELERATE, 0], argument=str(argument))
+
+    return {"on_picture": add, "pause": PAUSE}
+
+
+def ahead(finished):
+    return sum(prompt.ran_ahead for prompt in finished)
+
+
+def brightening(queue, finished, workflows):
+    """Return what the finisher added to each picture, in hundredths."""
+    for workflow in workflows:
+        workflow["SaveImage"]["inputs"]["images"] = ["VAEDecode", 0]
+        workflow["Gate"]["inputs"] |= {"image": ["VAEDecode", 0], "seconds": 0.0}
+    levels = []
+    for prompt, plain in zip(finished, queue.plain(workflows), strict=True):
+        added = np.frombuffer(prompt.pixels(), np.uint8) - np.frombuffer(plain, np.uint8)
+        levels.append(round(float(np.median(added)) / 2.55))
+    return levels
+
+
+def test_a_detailer_a_patch_and_a_seed_node_run_ahead_after_a_trial(queue):
+    def patch(graph, model):
+        return graph.add("ScalePrediction", model=model, scale=0.98)
+
+    workflows = queue.prompts(COUNT, PAUSE, on_model=patch, on_picture=queues.detail)
+    for workflow in workflows:
+        sampler = workflow["KSampler"]["inputs"]
+        workflow["Seed"] = {"class_type": "Seed", "inputs": {"seed": sampler["seed"]}}
+        sampler["seed"] = ["Seed", 0]
+    finished = queue.run(workflows)
+    assert not finished[0].ran_ahead and ahead(finished) >= 2
+    assert not any(prompt.queue_report.get("held_back_by") for prompt in finished)
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+
+
+def test_a_node_that_takes_no_model_holds_its_prompt_back_and_is_named(queue):
+    workflows = queue.prompts(4, on_latent=lambda g, latent: g.add("CountingLatent", latent=latent))
+    for workflow in workflows:
+        workflow["CountingLatent"]["inputs"]["seed"] = workflow["KSampler"]["inputs"]["seed"]
+        workflow["CountingLatent"]["_meta"] = {"title": "Next picture"}
+    finished = queue.run(workflows)
+    assert ahead(finished) == 0
+    assert finished[-1].queue_report["held_back_by"] == "CountingLatent"
+    assert "Next picture (node CountingLatent)" in finished[-1].queue_report["summary"]
+
+
+def test_its_output_is_sent_along_while_comfyui_would_not_run_it_again(queue):
+    def count(graph, latent):
+        return graph.add("CountingLatent", latent=latent, seed=0)
+
+    workflows = queue.prompts(4, on_latent=count)
+    for workflow in workflows:
+        workflow["KSampler"]["inputs"]["denoise"] = 0.5
+    with queue.held(workflows) as prompt_ids:
+        queue.wait_for_results()
+    finished = queue.finish(prompt_ids)
+    assert ahead(finished) >= 2
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+
+
+@pytest.mark.slow
+def test_a_prompt_put_in_front_makes_that_node_run_again_and_the_results_void(queue):
+    def count(graph, latent):
+        return graph.add("CountingLatent", latent=latent, seed=1)
+
+    workflows = queue.prompts(4, on_latent=count)
+    for workflow in workflows:
+        workflow["KSampler"]["inputs"]["denoise"] = 0.5
+    with queue.held(workflows) as prompt_ids:
+        queue.wait_for_results()
+        queue.server.get("/prompt", {"prompt": queue.prompts(1)[0], "front": True})
+    finished = queue.finish(prompt_ids)
+    assert "had to run again" in " ".join(p.queue_report.get("summary", "") for p in finished)
+    assert [prompt.pixels() for prompt in finished[1:]] == queue.plain(workflows[1:])
+
+
+@pytest.mark.slow(unless=["counts_in_a_global"])
+@pytest.mark.parametrize("node", ["counts_on_itself", "counts_in_a_global"])
+def test_a_counter_that_passes_its_trial_still_counts_in_order(queue, node):
+    workflows = queue.prompts(COUNT, **finishing(node))
+    finished = queue.run(workflows)
+    assert brightening(queue, finished, workflows) == [run // 3 for run in range(1, COUNT + 1)]
+    assert "remembers something" in finished[-1].queue_report["summary"]
+
+
+def test_a_node_that_writes_does_so_once_in_comfyuis_process_and_the_rest_runs_ahead(
+    queue, tmp_path
+):
+    finished = queue.run(queue.prompts(COUNT, **finishing("appends_to_a_file", tmp_path / "log")))
+    assert (tmp_path / "log").read_text().split() == [str(queue.server.process.pid)] * COUNT
+    assert ahead(finished) >= 2
+    assert all(queues.ACCELERATE in prompt.entry["outputs"] for prompt in finished)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("node", ["saves_a_tensor", "starts_a_program"])
+def test_nor_does_a_library_or_a_program_write_for_it_in_a_worker(queue, tmp_path, node):
+    finished = queue.run(queue.prompts(COUNT, **finishing(node, tmp_path)))
+    assert [path.stem for path in tmp_path.iterdir()] == [str(queue.server.process.pid)]
+    assert ahead(finished) >= 2
+
+
+@pytest.mark.slow
+def test_a_service_is_called_once_for_each_prompt(queue):
+    calls = []
+    with socket.create_server(("127.0.0.1", 0)) as service:
+
+        def serve():
+            while calls.append(service.accept()[0].close()) or True:
+                pass
+
+        threading.Thread(target=serve, daemon=True).start()
+        port = service.getsockname()[1]
+        finished = queue.run(queue.prompts(COUNT, **finishing("calls_a_service", port)))
+        assert len(calls) == COUNT and ahead(finished) >= 2
+
+
+@pytest.mark.slow
+def test_a_node_sees_the_files_that_earlier_prompts_saved(queue):
+    before = len(list((queue.server.base / "output").iterdir()))
+    workflows = queue.prompts(COUNT, **finishing("counts_the_outputs"))
+    finished = queue.run(workflows)
+    assert brightening(queue, finished, workflows) == [(before + n) % 7 for n in range(COUNT)]
+
+
+@pytest.mark.slow
+def test_a_node_sees_what_another_node_wrote_in_the_prompt_before(queue, tmp_path):
+    path = tmp_path / "count"
+    path.touch()
+    workflows = queue.prompts(COUNT, **finishing("reads_a_file", path))
+    for workflow in workflows:
+        inputs = {"image": ["reads_a_file", 0], "path": str(path)}
+        workflow["write"] = {"class_type": "WriteAfterwards", "inputs": inputs}
+    finished = queue.run(workflows)
+    for workflow in workflows:
+        del workflow["write"]
+    assert brightening(queue, finished, workflows) == list(range(COUNT))
+
+
+@pytest.mark.slow
+def test_a_node_that_fails_its_trial_stays_in_comfyuis_process(queue):
+    workflows = queue.prompts(COUNT, **finishing("differs_by_process"))
+    finished = queue.run(workflows)
+    assert brightening(queue, finished, workflows) == [0] * COUNT and ahead(finished) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["memory", "exit"])
+def test_a_worker_that_runs_out_of_memory_or_dies_costs_only_time(start_queue, way):
+    with start_queue() as queue:
+        queue.warm_up()
+        workflows = queue.prompts(COUNT, **finishing("fails_in_a_worker", way))
+        finished = queue.run(workflows)
+        assert brightening(queue, finished, workflows) == [0] * COUNT and ahead(finished) == 0
+
+
+def test_a_model_that_an_earlier_prompt_has_edited_is_not_loaded_afresh(queue):
+    def own_loader(workflows):
+        for workflow in workflows:
+            workflow["edited"] = workflow.pop("UNETLoader")
+            workflow[queues.ACCELERATE]["inputs"]["model"] = ["edited", 0]
+        return workflows
+
+    edit, *workflows = own_loader(queue.prompts(1 + COUNT, PAUSE))
+    edit["edit"] = {"class_type": "EditInPlace", "inputs": {"model": ["edited", 0], "scale": 0.5}}
+    try:
+        finished = queue.run([edit, *workflows])[1:]
+        assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+    finally:
+        queue.server.get("/free", {"free_memory": True})
+    assert finished[-1].queue_report["held_back_by"] == "edit"
+
+
+@pytest.mark.slow
+def test_a_change_to_comfyuis_code_that_a_worker_lacks_keeps_prompts_here(queue):
+    def patch(on):
+        return {"patch": {"class_type": "PatchComfyUI", "inputs": {"on": on}}}
+
+    workflows = queue.prompts(COUNT, PAUSE)
+    try:
+        finished = queue.run([patch(True), *workflows])[1:]
+        assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+    finally:
+        queue.run([patch(False)])
+    assert "habits has changed comfy.sample.prepare_noise" in finished[-1].queue_report["summary"]
+
+
+@pytest.mark.slow
+def test_a_node_that_the_operator_calls_stateless_runs_ahead(start_queue):
+    with start_queue(env={"BLOCKSTRIDE_STATELESS": "Other, CountingLatent"}) as queue:
+        workflows = queue.prompts(16)
+        for seed, workflow in enumerate(workflows):
+            inputs = {"latent": ["EmptyHunyuanLatentVideo", 0], "seed": seed}
+            workflow["count"] = {"class_type": "CountingLatent", "inputs": inputs}
+            workflow["KSampler"]["inputs"]["latent_image"] = ["count", 0]
+        with queue.held(workflows) as prompt_ids:
+            queue.wait_for_results()
+        assert ahead(queue.finish(prompt_ids)) >= 10
