@@ -35,7 +35,7 @@ def test_the_node_gives_the_flags_that_this_comfyui_needs(
     two_cards, tmp_path, monkeypatch, system, main, advice
 ):
     (tmp_path / "main.py").write_text(main)
-    monkeypatch.setattr(pool, "_ROOT", tmp_path)
+    monkeypatch.setattr(pool, "COMFYUI_FOLDER", tmp_path)
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(pool, "gpus", lambda: ["cuda:0"])
     notice = pool.fit(ParallelConfig(cfg=2))[1][-1]
