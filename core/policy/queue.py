@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..comm.layout import Layout
 from ..comm.parallel_config import ParallelConfig
 from ..runtime.host import Host
 from ..runtime.optimization import PARALLEL
@@ -51,9 +52,9 @@ def sampling_costs(host: Host, devices: Sequence[str]) -> SamplingCosts:
     step_seconds = {}
     for size in range(2, len(devices) + 1):
         machine = survey.nominal_machine(devices[:size], workload.dtype, host.memory)
-        layout = best_layout(work, machine).layout
-        step_seconds[1] = step_cost(work, machine, layout.with_degrees()).total_seconds
-        step_seconds[size] = step_cost(work, machine, layout).total_seconds
+        step_seconds[1] = step_cost(work, machine, Layout((devices[0],))).total_seconds
+        best = best_layout(work, machine).layout
+        step_seconds[size] = step_cost(work, machine, best).total_seconds
 
     seconds = step_seconds[1] * workload.setup.steps
     if host.in_the_way(PARALLEL):

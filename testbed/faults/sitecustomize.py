@@ -18,6 +18,8 @@ from typing import Any
 def _strike_if_ordered(phase: str) -> None:
     """Cause the fault that is ordered for this phase, unless another rank has taken it."""
     folder = Path(os.environ["RIG_FAULTS"])
+    if not os.access(folder / phase, os.F_OK):  # a queue's worker would stop the mere attempt
+        return
     try:
         (folder / phase).rename(folder / "taken")
     except FileNotFoundError:

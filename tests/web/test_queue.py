@@ -10,10 +10,10 @@ SLOW = {"timeout": 90_000}
 def test_the_panel_shows_which_device_has_which_prompt_and_then_what_the_queue_gained(canvas):
     canvas.open("blockstride_demo")
     canvas.enter(2, devices="cpu,cpu", quality="exact")
-    canvas.enter(7, steps=12, cfg=1, control_after_generate="randomize")
+    canvas.enter(7, steps=100, cfg=1, control_after_generate="randomize")
     panel = canvas.panel(2)
     try:
-        canvas.js("app.queuePrompt(0, 40)")
+        canvas.js("app.queuePrompt(0, 20)")
         cards = panel.locator(".blockstride-card")
         expect(cards).to_have_count(2, **SLOW)
         ahead = re.compile(r"CPU.*prompt \d+ in the queue: KSampler")

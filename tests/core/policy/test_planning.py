@@ -9,6 +9,7 @@ import torch
 from blockstride.core.comm import cards
 from blockstride.core.comm.hardware import Card, Link, Machine, Rates
 from blockstride.core.policy.presets import Preset
+from blockstride.core.policy.queue import sampling_costs
 from blockstride.core.session.run import Run
 from blockstride.core.workers.pool import Pool
 from blockstride.testbed import plain
@@ -64,6 +65,7 @@ def plan(monkeypatch):
         case = plain.Case(BF16, grid=(21, 30, 52), steps=steps)
         host = Host(plain.PlainWorkload(case, torch.device("cuda:0")), Pool(lambda: ("", None)))
         host.dtypes = dtypes
+        plan.host = host
         with closing(Run(host, [], None, Preset(quality))) as run:
             return run.placement, measured
 
@@ -74,6 +76,12 @@ def plan(monkeypatch):
 
 def test_two_like_cards_share_it(plan):
     assert plan(RTX_3090, RTX_3090)[0].layout.devices == ("cuda:0", "cuda:1")
+
+
+def test_the_queue_is_told_what_each_size_of_group_gains_over_one_card(plan):
+    plan(*[RTX_3090] * 4)
+    speedups = sampling_costs(plan.host, [f"cuda:{index}" for index in range(4)]).speedups
+    assert speedups[1] == 1 and 1.4 < speedups[2] < 2 < speedups[4] < 4
 
 
 def test_one_step_does_not_pay_for_starting_them_and_nothing_is_measured(plan, monkeypatch):

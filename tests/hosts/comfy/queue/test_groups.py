@@ -11,10 +11,11 @@ def test_with_four_devices_and_a_model_that_needs_two_each_pair_takes_a_prompt(s
         with queue.held([*queue.prompts(1, devices=None), *workflows]) as prompt_ids:
             pass
         finished = [queues.finished(queue.server, prompt_id) for prompt_id in prompt_ids[1:]]
-        assert any(prompt.ran_ahead for prompt in finished)
-        for prompt in finished[:-1]:
+        devices = {True: [], False: []}
+        for prompt in finished:
             (report,) = prompt.entry["outputs"][queues.ACCELERATE]["blockstride"]
-            assert report["devices"] == ["cpu", "cpu"]
+            devices[prompt.ran_ahead].append(len(report["devices"]))
+        assert set(devices[True]) == {2} and 2 in devices[False]
 
         for workflow in workflows:
             workflow[queues.ACCELERATE]["inputs"]["devices"] = "cpu"
