@@ -9,10 +9,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import comfy.k_diffusion.sampling
 import comfy.sample
 import comfy.sampler_helpers
+import comfy.samplers
 import folder_paths
+import latent_preview
 import torch
+from comfy_api.latest import io
 
 IS_WORKER = sys.argv[0].endswith("launcher.py")
 RUNS = {"global": 0}
@@ -90,6 +94,26 @@ class PatchComfyUI:
             return -PatchComfyUI.stock(*args, **kwargs)
 
         comfy.sample.prepare_noise = prepare_noise if on else PatchComfyUI.stock
+        return ()
+
+
+PRESET = {"sampler": "euler"}
+
+
+def sample_preset(*args, **kwargs):
+    return getattr(comfy.k_diffusion.sampling, f"sample_{PRESET['sampler']}")(*args, **kwargs)
+
+
+comfy.k_diffusion.sampling.sample_preset = sample_preset
+comfy.samplers.KSampler.SAMPLERS.append("preset")
+
+
+@node((), sampler="STRING")
+class SetPreset:
+    OUTPUT_NODE = True
+
+    def run(self, sampler):
+        PRESET["sampler"] = sampler
         return ()
 
 
@@ -175,6 +199,80 @@ def fails_in_a_worker(self, argument):
         raise torch.OutOfMemoryError("planted")
     if IS_WORKER and argument == "exit":
         os._exit(9)
+
+
+@finisher
+def gives_nan(self, argument):
+    return float("nan")
+
+
+class Unwatchable:
+    @property
+    def __class__(self):
+        raise RuntimeError("planted")
+
+
+@finisher
+def holds_an_odd_object(self, argument):
+    self.last = Unwatchable()
+
+
+@finisher
+def counts_on_a_branch(self, argument):
+    self.runs += 1
+    return self.runs
+
+
+class WithSchema(io.ComfyNode):
+    @classmethod
+    def define_schema(cls):
+        inputs = [io.Image.Input("image"), io.Model.Input("model"), io.String.Input("argument")]
+        return io.Schema("WithSchema", inputs=inputs, outputs=[io.Image.Output()])
+
+    @classmethod
+    def execute(cls, image, model, argument):
+        return io.NodeOutput((image + 0.01).clamp(0, 1))
+
+
+NODE_CLASS_MAPPINGS["WithSchema"] = WithSchema
+
+
+class AnySwitch:
+    RETURN_TYPES = ("*",)
+    FUNCTION = "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        lazy = ("*", {"lazy": True})
+        return {"required": {"choice": ("STRING", {}), "first": lazy, "second": lazy}}
+
+    def check_lazy_status(self, choice, **branches):
+        return [choice]
+
+    def run(self, choice, **branches):
+        return (branches[choice],)
+
+
+NODE_CLASS_MAPPINGS["AnySwitch"] = AnySwitch
+
+
+class WrappedPicture:
+    """Passes for a picture, but can't be unpickled."""
+
+    def __init__(self, picture):
+        self.picture = picture
+
+    def __getattr__(self, name):
+        return getattr(self.picture, name)
+
+
+if os.environ.get("HABITS_WRAPPED_PREVIEWS"):
+    stock_decode = latent_preview.Latent2RGBPreviewer.decode_latent_to_preview
+
+    def decode_latent_to_preview(self, latent):
+        return WrappedPicture(stock_decode(self, latent))
+
+    latent_preview.Latent2RGBPreviewer.decode_latent_to_preview = decode_latent_to_preview
 
 
 if os.environ.get("HABITS_SMALL_CARDS"):

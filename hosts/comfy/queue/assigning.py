@@ -12,6 +12,7 @@ from ....core.policy import queue as policy
 from .board import Board, Prospect
 from .durations import Durations
 from .evaluation import Request
+from .graph import NodeKey
 from .jobs import Job
 from .prompts import QueuedPrompt
 from .rules import Claim, plan_ahead
@@ -28,6 +29,10 @@ class WorkerProfile:
     is_like_host: bool
     """Whether its cards are of the same kind as ComfyUI's own."""
     verified: frozenset[Claim] = frozenset()
+    tried_nodes: frozenset[NodeKey] = frozenset()
+    """Those that have really run in a trial which passed. A switch may have left others out."""
+    doubted_nodes: frozenset[NodeKey] = frozenset()
+    """Those that a prompt has needed although no trial had run them."""
     durations: Durations = field(default_factory=Durations)
     model_files: frozenset[str] = frozenset()
     """Those of its last prompt, which it still holds."""
@@ -45,6 +50,17 @@ class WorkerProfile:
             return "cpu" not in self.group
         listed = Counter(device.replace("xpu", "cuda") for device in self.group)
         return listed < Counter(settings.devices)
+
+    def note_passed_trial(self, claims: frozenset[Claim], nodes_run: frozenset[NodeKey]) -> None:
+        """Believe a trial's claims. One about a node that it left out holds until that runs."""
+        self.tried_nodes |= nodes_run
+        self.doubted_nodes -= nodes_run
+        self.verified |= {claim for claim in claims if claim.node not in self.doubted_nodes}
+
+    def doubt(self, nodes: frozenset[NodeKey]) -> None:
+        """Believe nothing of these nodes until a trial has run them."""
+        self.doubted_nodes |= nodes
+        self.verified = frozenset(claim for claim in self.verified if claim.node not in nodes)
 
     def bytes_to_load(self, prompt: QueuedPrompt) -> int:
         return sum(

@@ -24,7 +24,7 @@ from .evaluation import Evaluation, NodeResult
 from .graph import Graph, Kind, Node, may_hold_a_model
 from .host_cache import HostCache, new_version
 from .jobs import Job
-from .rules import Cached, Claim, Plan, claims_about_edits
+from .rules import Cached, Claim, Plan, claims_about_the_past
 
 
 class _MustWait(Exception):
@@ -132,7 +132,7 @@ async def _encode_prompt(
         knowledge = board.findings.knowledge()
     used = graph.lineage(evaluator.results)
     for node_id in used:
-        expected |= claims_about_edits(graph, node_id, knowledge)
+        expected |= claims_about_the_past(graph, node_id, knowledge)
     return evaluator.job(frozenset(expected))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .graph import Graph
+from .graph import Graph, NodeKey
 from .packs import Monkeypatch
 from .prompts import ApiPrompt
 from .rules import Plan
@@ -74,3 +74,5 @@ class Evaluation:
     events: list[Event] = field(default_factory=list)
     monkeypatches: frozenset[Monkeypatch] | None = None
     """What other packs had changed in the worker's ComfyUI."""
+    foreign_nodes: frozenset[NodeKey] = frozenset()
+    """The other packs' nodes that the worker has run for it."""

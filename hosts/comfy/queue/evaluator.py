@@ -7,7 +7,7 @@ import pickle
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import comfy.utils
@@ -19,6 +19,7 @@ from comfy_execution.cache_provider import (
     CacheValue,
     register_cache_provider,
 )
+from PIL import Image
 from server import PromptServer
 
 import nodes
@@ -30,8 +31,8 @@ from ..ranks.mapped_loading import loading_into_ram
 from ..ranks.pool import POOL
 from . import values
 from .evaluation import Evaluation, Event, Failure, NodeResult, Progress, Request
-from .graph import Graph, Kind, Node
-from .node_state import KEEPS_STATE, NodeStates
+from .graph import Graph, Kind, Node, NodeKey
+from .node_state import HIDES_STATE, KEEPS_STATE, NodeStates
 from .packs import Monkeypatch, Pack, find_monkeypatches
 from .side_effects import SideEffectGuard
 from .worker_setup import WorkerSettings, importing
@@ -125,6 +126,7 @@ class Evaluator:
         if failure:
             return failure
         results = self._results(request)
+        foreign_nodes = self._foreign_nodes_used(request)
         for node_id, result in results.items():
             if values.size_of(result.outputs) > _MAX_SPARE_BYTES:
                 compat.forget_outputs(self._executor, node_id)
@@ -142,6 +144,7 @@ class Evaluator:
             },
             events=self._events,
             monkeypatches=self._monkeypatches,
+            foreign_nodes=foreign_nodes,
         )
 
     def _prepare(self, request: Request) -> None:
@@ -204,9 +207,14 @@ class Evaluator:
             return Failure(f"{error['node_type']} failed there: {cause}")
 
         for node in request.graph:
-            may_have_run = node.kind is Kind.FOREIGN and node.id in request.plan.runs
-            if may_have_run and self._has_changed(node, node.id in request.plan.cached):
-                return Failure(KEEPS_STATE, node.id)
+            if node.kind is not Kind.FOREIGN or node.id not in request.plan.runs:
+                continue
+            try:
+                if self._has_changed(node, node.id in request.plan.cached):
+                    return Failure(KEEPS_STATE, node.id)
+            except Exception:  # looking at a pack's objects may run its code
+                logging.debug("Blockstride can't watch %s.", node, exc_info=True)
+                return Failure(HIDES_STATE, node.id)
 
         foreign_nodes = [
             node.id
@@ -227,6 +235,17 @@ class Evaluator:
         entry = caches.outputs.get_local(node.id) if outputs_last else None
         outputs = [value for slot in entry.outputs for value in slot] if entry else []
         return self._node_states.has_changed(node.key, instance, outputs)
+
+    def _foreign_nodes_used(self, request: Request) -> frozenset[NodeKey]:
+        """Return the plan's nodes of other packs, without those that a switch has left out."""
+        outputs = self._executor.caches.outputs
+        return frozenset(
+            node.key
+            for node in request.graph
+            if node.kind is Kind.FOREIGN
+            and node.id in request.plan.runs
+            and (node.id in self._executed or outputs.get_local(node.id) is not None)
+        )
 
     def _results(self, request: Request) -> dict[str, NodeResult]:
         """Return the wanted data. Where that is no data, ComfyUI makes it from what precedes it."""
@@ -277,8 +296,20 @@ class Evaluator:
 
     def _on_progress(self, value: float, total: float, preview: Any, **where: object) -> None:
         model_management.throw_exception_if_processing_interrupted()
-        progress = Progress(self._current_node, value, total, preview)
+        progress = Progress(self._current_node, value, total, _plain_preview(preview))
         self._rank.report_progress(pickle.dumps(progress))
+
+
+def _plain_preview(preview: Any) -> Any:
+    """Return a preview as a plain picture, or None. A pack's own class may not survive pickling."""
+    if preview is None or type(preview[1]) is Image.Image:
+        return preview
+    image_format, image, max_size = preview
+    with suppress(Exception):
+        still = image.copy()
+        if type(still) is Image.Image:
+            return image_format, still, max_size
+    return None
 
 
 def _is_passing(event_type: str | int, data: Any) -> bool:

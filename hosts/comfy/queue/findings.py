@@ -18,21 +18,23 @@ class Findings:
         self.refuted: set[Claim] = set()
         self._always_running: set[NodeKey] = set()
         self._model_users: dict[int, frozenset[Node]] = {}
+        self._pack_nodes: dict[str, dict[NodeKey, int]] = {}
         self._failures: dict[int, list[str]] = {}
         """By a prompt's shape, why the latest such prompts have failed in a worker."""
 
     def knowledge(self) -> Knowledge:
         unsafe = dict.fromkeys(self._always_running, _ALWAYS_RUNS) | self.unsafe
-        return Knowledge(unsafe, frozenset(self.refuted), self._model_users)
+        return Knowledge(unsafe, frozenset(self.refuted), self._model_users, self._pack_nodes)
 
     def note_always_running(self, nodes: Iterable[Node]) -> None:
         self._always_running.update(node.key for node in nodes)
 
-    def note_model_users(self, graph: Graph) -> None:
-        """Remember which models a prompt that has run gave to other packs' nodes."""
+    def note_prompt(self, graph: Graph) -> None:
+        """Remember the other packs' nodes of a prompt that has run, and which models they had."""
         for node in graph:
             if node.is_stock:
                 continue
+            self._pack_nodes.setdefault(node.pack, {})[node.key] = graph.signatures[node.id]
             for source in _models_behind(graph, node):
                 signature = graph.signatures[source]
                 users = self._model_users.pop(signature, frozenset())

@@ -62,6 +62,10 @@ class Node:
     widgets: str
     """The values of its other inputs, as text."""
     output_types: tuple[str, ...]
+    pack: str = ""
+    """The other pack that it belongs to, if any."""
+    sampler_pack: str = ""
+    """The other pack whose sampler it chooses by name, if any."""
 
     @property
     def key(self) -> NodeKey:

@@ -10,7 +10,7 @@ from .findings import Findings
 from .graph import Kind
 from .host_cache import HostCache
 from .prompts import QueuedPrompt
-from .rules import Cached, Claim, Plan, claims_about_edits
+from .rules import Cached, Claim, Plan, claims_about_the_past
 
 _READS_CHANGING_FILES = "reads a file that changes between prompts"
 
@@ -63,8 +63,8 @@ def why_premises_fail(job: Job, cache: Mapping[int, Cached], findings: Findings)
             return f"{graph.nodes[node_id]} had to run again"
     knowledge = findings.knowledge()
     for node_id in job.plan.runs:
-        if not claims_about_edits(graph, node_id, knowledge) <= job.verified:
-            return "another pack's node has had its model meanwhile"
+        if not claims_about_the_past(graph, node_id, knowledge) <= job.verified:
+            return "another pack's node may have changed its model or sampler meanwhile"
     return ""
 
 

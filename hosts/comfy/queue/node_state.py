@@ -12,6 +12,7 @@ from ....core.patches.state import Snapshot
 from .graph import NodeKey
 
 KEEPS_STATE = "remembers something from one prompt to the next"
+HIDES_STATE = "holds something that can't be watched"
 
 
 class NodeStates:
@@ -59,6 +60,8 @@ def _patches_in(outputs: Iterable[Any]) -> list[Any]:
 def _is_stock(value: object) -> bool:
     """Return whether it is a model, or another object of ComfyUI's, ours or a library's."""
     if isinstance(value, nn.Module | ModelPatcher):
+        return True
+    if foreign.defining_module(value).startswith("comfy_api."):  # the bases of a node with a schema
         return True
     package = type(value).__module__.partition(".")[0]
     is_container = package in ("builtins", "collections", "functools", "random", "torch", "numpy")

@@ -3,14 +3,18 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from inspect import getattr_static
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import folder_paths
+from comfy.k_diffusion import sampling
 
 import nodes
 
 from ....core.patches import foreign
+from ....core.patches.state import names_in
 
 _COMPUTING_MODULES = ("comfy.", "comfy_extras.", "nodes.", "node_helpers.", "torch.nn.")
 """With a dot added, the names of the modules whose code decides a node's results."""
@@ -49,6 +53,14 @@ def pack_name_of(node_class: type) -> str:
     return name if parent == "custom_nodes" else ""
 
 
+def pack_of_sampler(name: object) -> str:
+    """Return the name of the pack that has added a sampler to ComfyUI's list, or ""."""
+    function = getattr(sampling, f"sample_{name}", None)
+    if function is None or not foreign.is_foreign(function):
+        return ""
+    return PackFiles(installed_packs()).pack_of(_file_of(foreign.code_of(function)))
+
+
 class PackFiles:
     """Tells which pack a source file belongs to."""
 
@@ -74,10 +86,39 @@ def find_monkeypatches(packs: Iterable[Pack]) -> frozenset[Monkeypatch]:
     monkeypatches = set()
     for place, value in _members_of_comfyui():
         code = foreign.code_of(value.fget if isinstance(value, property) else value)
-        pack = files.pack_of(_file_of(code))
-        if pack:
-            monkeypatches.add(Monkeypatch(place, code.__qualname__, pack))
+        for pack, layer in _layers_of(code, files).items():
+            monkeypatches.add(Monkeypatch(place, layer.__qualname__, pack))
     return frozenset(monkeypatches)
+
+
+def _layers_of(code: FunctionType | type, files: PackFiles) -> dict[str, FunctionType | type]:
+    """Return each pack's outermost code in a monkeypatch. It may wrap another pack's."""
+    layers: dict[str, FunctionType | type] = {}
+    seen = set()
+    pending = [code]
+    for layer in pending:  # the list grows as further functions are found
+        pack = files.pack_of(_file_of(layer))
+        if not pack or layer in seen:
+            continue
+        seen.add(layer)
+        layers.setdefault(pack, layer)
+        if isinstance(layer, FunctionType):
+            pending += _functions_kept_by(layer)
+    return layers
+
+
+def _functions_kept_by(function: FunctionType) -> list[FunctionType]:
+    """Return those in its variables, and in the objects there. That is where originals are kept."""
+    names = names_in(function.__code__)
+    kept = [*(function.__defaults__ or ()), *vars(function).values()]
+    kept += [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the cell is empty
+            kept.append(cell.cell_contents)
+    for holder in list(kept):
+        if foreign.is_local_file(holder) or foreign.is_local(holder):
+            kept += [getattr_static(holder, name, None) for name in names]
+    return [code for code in map(foreign.code_of, kept) if isinstance(code, FunctionType)]
 
 
 def _members_of_comfyui() -> Iterator[tuple[str, Any]]:

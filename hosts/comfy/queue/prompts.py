@@ -22,6 +22,7 @@ from ....core.patches.foreign import PACKAGE
 from ....core.policy.presets import CLOSE, EXACT, QUALITIES
 from ....core.workers.settings import read_variable
 from .graph import ACCELERATE_NODE, Graph, Kind, Link, Node
+from .packs import pack_name_of, pack_of_sampler
 
 ApiPrompt = dict[str, dict[str, Any]]
 """Nodes by their ids, in the API's format."""
@@ -208,6 +209,8 @@ def _describe_node(prompt: ApiPrompt, node_id: str, stateless: set[str]) -> Node
         links=tuple(links),
         widgets=json.dumps(widgets, default=repr),
         output_types=_output_types(class_type),
+        pack="" if is_stock(class_type) else pack_name_of(node_class),
+        sampler_pack=pack_of_sampler(inputs.get("sampler_name")),
     )
 
 

@@ -104,7 +104,7 @@ class WorkAhead(CacheProvider):  # type: ignore[misc]
         finished = self.board.reader.finished(_HISTORY_PROMPTS)
         with self.board.changed:
             for prompt in finished:
-                self.board.findings.note_model_users(prompt.graph)
+                self.board.findings.note_prompt(prompt.graph)
 
     def _tick(self) -> bool:
         """Plan for the queue as it is now, and return whether to go on watching it."""
@@ -246,7 +246,7 @@ class WorkAhead(CacheProvider):  # type: ignore[misc]
         for node_id, result in collection.served.items():
             if result.is_partial:  # a later prompt might link what is missing
                 compat.forget_outputs(executor, node_id)
-        board.findings.note_model_users(turn.prompt.graph)
+        board.findings.note_prompt(turn.prompt.graph)
         board.note_change()
 
         totals = self._totals

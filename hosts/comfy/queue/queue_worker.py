@@ -159,6 +159,11 @@ class QueueWorker:
             self._leave_job()
 
     def _finish(self, job: Job, evaluation: Evaluation, had_models: bool) -> None:
+        untried = evaluation.foreign_nodes - self.profile.tried_nodes
+        if untried and not job.is_trial:  # a switch has chosen another branch than in the trial
+            self.profile.doubt(untried)
+            self._board.drop(job)
+            return
         job.evaluation = evaluation
         self.profile.result_bytes = job.size
         if had_models:
@@ -170,7 +175,8 @@ class QueueWorker:
             self._board.changed.wait(_IDLE_POLL_SECONDS)
         if job.host_outputs is not None and not job.is_dropped:
             outcome = judge_trial(job, self.profile.is_like_host)
-            self.profile.verified |= outcome.verified
+            if outcome.verified:
+                self.profile.note_passed_trial(outcome.verified, evaluation.foreign_nodes)
             self._board.findings.refuted |= outcome.refuted
             if not outcome.verified and not outcome.refuted:
                 self._board.findings.note_failure(job.prompt.shape, "it could not be compared")

@@ -1,8 +1,9 @@
 """Decides which nodes of a waiting prompt may run ahead. It needs no ComfyUI.
 
 Another pack's node may count, write or call out without declaring so. It runs ahead only if
-ComfyUI would not run it again anyway, or if it works with a model or without pictures. Even then a
-worker watches it, and its results count only after a *trial*: a prompt that both processes ran.
+ComfyUI would not run it again anyway, or if it is a switch, or works with a model or without
+pictures. Even then a worker watches it, and its results count only after a *trial*: a prompt that
+both processes ran.
 """
 
 from collections.abc import Hashable, Mapping
@@ -31,7 +32,8 @@ class Claim(NamedTuple):
 
     node: NodeKey
     version: Hashable = None
-    """For a node that ComfyUI does not run again, that of the outputs which it has."""
+    """For a node that ComfyUI does not run again, that of the outputs which it has. For one that
+    chooses a pack's sampler, that of the pack's nodes which ComfyUI has run."""
     is_about_edits: bool = False
     """If so, the node has left its models unchanged. Otherwise, it computes alike in a worker."""
 
@@ -53,6 +55,8 @@ class Knowledge:
     refuted: frozenset[Claim] = frozenset()
     model_users: Mapping[int, frozenset[Node]] = field(default_factory=dict)
     """By a node's signature, the other packs' nodes that ComfyUI has handed its model to."""
+    pack_nodes: Mapping[str, Mapping[NodeKey, int]] = field(default_factory=dict)
+    """By a pack's name, its nodes that ComfyUI has run, each with its latest signature."""
 
 
 @dataclass(frozen=True)
@@ -102,17 +106,31 @@ def plan_ahead(graph: Graph, cache: Mapping[int, Cached], knowledge: Knowledge) 
     }
     claims = set()
     for node_id in runs:
-        claims |= claims_about_edits(graph, node_id, knowledge)
+        claims |= claims_about_the_past(graph, node_id, knowledge)
         if graph.nodes[node_id].kind is Kind.FOREIGN:
             claims.add(_claim_about(graph, node_id, cached.get(node_id)))
     held_back = (obstacles[node_id] for node_id in graph.samplers if node_id in obstacles)
     return Plan(wanted, frozenset(runs), relied_on, frozenset(claims), next(held_back, None))
 
 
-def claims_about_edits(graph: Graph, node_id: str, knowledge: Knowledge) -> set[Claim]:
-    """Return a claim for each node that may have changed the model which this node put out."""
+def claims_about_the_past(graph: Graph, node_id: str, knowledge: Knowledge) -> set[Claim]:
+    """Return the claims that earlier prompts have changed neither its model nor its sampler."""
     users = knowledge.model_users.get(graph.signatures[node_id], ())
-    return {Claim(user.key, is_about_edits=True) for user in users}
+    claims = {Claim(user.key, is_about_edits=True) for user in users}
+    return claims | _claims_about_sampler(graph, graph.nodes[node_id], knowledge)
+
+
+def _claims_about_sampler(graph: Graph, node: Node, knowledge: Knowledge) -> set[Claim]:
+    """Return a claim if the node chooses a pack's sampler, which that pack's nodes may have set up.
+
+    The prompt's own nodes count only if they can't run in a worker.
+    """
+    if not node.sampler_pack:
+        return set()
+    watched = {other.key for other in graph} - knowledge.unsafe.keys()
+    pack_nodes = knowledge.pack_nodes.get(node.sampler_pack, {})
+    version = frozenset(item for item in pack_nodes.items() if item[0] not in watched)
+    return {Claim(node.key, version)} if version else set()
 
 
 def _claim_about(graph: Graph, node_id: str, cached: Cached | None) -> Claim:
@@ -129,6 +147,8 @@ def _obstacle(
             return Obstacle(user, EDITS_MODEL)
     if node.key in knowledge.unsafe:
         return Obstacle(node, knowledge.unsafe[node.key])
+    if _claims_about_sampler(graph, node, knowledge) & knowledge.refuted:
+        return Obstacle(node, DIFFERS)
     if node.kind is Kind.FUNCTION:
         return None
     if node.kind is Kind.ACTION:
@@ -141,11 +161,13 @@ def _obstacle(
 
 
 def _may_be_tried(graph: Graph, node: Node) -> bool:
-    """Return whether it works with a model, as a detailer does, or touches no picture.
+    """Return whether it works with a model, is a switch, or touches no picture.
 
     Any other node is too likely to load or save through a library that a worker can't watch.
     """
     if any(link.may_hold_a_model for link in node.links):
+        return True
+    if "*" in node.output_types and any(link.is_lazy for link in node.links):
         return True
     input_types = {link.type for link in node.links}
     output_types = {

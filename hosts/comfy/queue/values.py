@@ -66,6 +66,6 @@ def _are_alike_leaves(first: Any, second: Any, least_psnr: float) -> bool:
     if first.shape != second.shape:
         return False
     first, second = first.cpu(), second.cpu()
-    if torch.equal(first, second):
+    if bool(((first == second) | (first.isnan() & second.isnan())).all()):
         return True
     return psnr(first.reshape(1, -1), second.reshape(1, -1)) >= least_psnr

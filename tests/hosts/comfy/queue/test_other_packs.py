@@ -8,6 +8,8 @@ import pytest
 
 from blockstride.testbed import queues
 
+from .conftest import PACKS
+
 COUNT = 8
 PAUSE = 0.15  # so that a worker always finds a prompt to take
 
@@ -213,3 +215,99 @@ def test_a_node_that_the_operator_calls_stateless_runs_ahead(start_queue):
         with queue.held(workflows) as prompt_ids:
             queue.wait_for_results()
         assert ahead(queue.finish(prompt_ids)) >= 10
+
+
+@pytest.mark.slow
+def test_a_node_with_a_schema_runs_ahead(queue):
+    workflows = queue.prompts(COUNT, **finishing("WithSchema"))
+    finished = queue.run(workflows)
+    assert ahead(finished) >= 2
+    assert not any(prompt.queue_report.get("held_back_by") for prompt in finished)
+    assert brightening(queue, finished, workflows) == [1] * COUNT
+
+
+@pytest.mark.slow
+def test_a_node_that_cannot_be_watched_costs_no_worker(queue):
+    processes = queue.processes()
+    finished = queue.run(queue.prompts(COUNT, **finishing("holds_an_odd_object")))
+    assert "can't be watched" in finished[-1].queue_report["summary"]
+    assert queue.processes() == processes
+
+
+@pytest.mark.slow
+def test_a_sampler_behind_another_packs_switch_runs_ahead(queue):
+    def switch(graph, picture):
+        inverted = graph.add("ImageInvert", image=picture)
+        return graph.add("AnySwitch", choice="first", first=picture, second=inverted)
+
+    workflows = queue.prompts(COUNT, PAUSE, on_picture=switch)
+    for workflow in workflows[::2]:
+        workflow["AnySwitch"]["inputs"]["choice"] = "second"
+    finished = queue.run(workflows)
+    assert ahead(finished) >= 2
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+
+
+@pytest.mark.slow
+def test_a_trial_does_not_vouch_for_a_branch_that_it_left_out(queue):
+    def switch(graph, picture):
+        counted = finishing("counts_on_a_branch")["on_picture"](graph, picture)
+        return graph.add("ComfySwitchNode", switch=False, on_false=picture, on_true=counted)
+
+    workflows = queue.prompts(COUNT + 2, PAUSE, on_picture=switch)
+    for workflow in workflows[-3:]:
+        workflow["ComfySwitchNode"]["inputs"]["switch"] = True
+    finished = queue.run(workflows)
+    assert brightening(queue, finished, workflows) == [0] * (COUNT - 1) + [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_packs_own_kind_of_preview_is_shown_as_a_plain_picture(start_queue):
+    with start_queue(env={"HABITS_WRAPPED_PREVIEWS": "1"}) as queue:
+        queue.warm_up()
+        workflows = queue.prompts(4, steps=20)
+        with queue.held(workflows) as prompt_ids:
+            queue.wait_for_results()
+        assert ahead(queue.finish(prompt_ids)) >= 2
+
+
+WRAPS_THE_NOISE = """
+import comfy.sample
+
+NODE_CLASS_MAPPINGS = {}
+original = comfy.sample.prepare_noise
+comfy.sample.prepare_noise = lambda *args, **kwargs: 0.9 * original(*args, **kwargs)
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_imports_a_pack_whose_change_another_pack_has_wrapped(
+    start_queue, tmp_path, monkeypatch
+):
+    for name in ("one_wrapper", "another_wrapper"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text(WRAPS_THE_NOISE)
+        monkeypatch.setitem(PACKS, name, tmp_path / name)
+    with start_queue() as queue:
+        queue.warm_up()
+        workflows = queue.prompts(COUNT, PAUSE)
+        finished = queue.run(workflows)
+        assert ahead(finished) >= 2
+        assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+
+
+@pytest.mark.slow
+def test_a_packs_sampler_that_an_earlier_prompt_has_set_up_stays_in_comfyuis_process(queue):
+    set_up = {"preset": {"class_type": "SetPreset", "inputs": {"sampler": "heun"}}}
+    workflows = queue.prompts(COUNT, PAUSE)
+    for workflow in workflows:
+        workflow["KSampler"]["inputs"]["sampler_name"] = "preset"
+    finished = queue.run([set_up, *workflows])[1:]
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+    assert finished[-1].queue_report["held_back_by"] == "KSampler"
+
+
+@pytest.mark.slow
+def test_a_result_that_is_nan_in_both_processes_passes_its_trial(queue):
+    finished = queue.run(queue.prompts(COUNT, **finishing("gives_nan")))
+    assert not any(prompt.queue_report.get("held_back_by") for prompt in finished)
