@@ -289,5 +289,6 @@ if os.environ.get("HABITS_SMALL_CARDS"):
         return replace(machine, cards=tuple(apart if memory else cards))
 
     survey.nominal_machine = small_cards
-    survey.measure_machine = lambda pool, poll, devices, dtype, memory: small_cards(devices, dtype)
+    root = package.removesuffix(".core.workers")
+    importlib.import_module(f"{root}.hosts.comfy.ranks.machine").measured = small_cards
     comfy.sampler_helpers.estimate_memory = lambda *args: (0, 0)

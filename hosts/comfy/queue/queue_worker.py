@@ -23,6 +23,7 @@ from .evaluation import Evaluation, Failure, Progress, Request
 from .jobs import Job
 from .monkeypatches import HOST_MONKEYPATCHES
 from .packs import Pack, installed_packs, pack_name_of
+from .prompts import QueuedPrompt
 from .trials import judge_trial
 from .worker_setup import WorkerSettings
 
@@ -46,6 +47,7 @@ class QueueWorker:
         self._settings = settings
         self._is_paused = is_paused
         self._packs: list[Pack] = []
+        self._needed_pack_names: set[str] = set()
         self._unload_request: bool | None = None
         """If the models must go, whether their RAM must be freed too."""
         self.is_ready = False
@@ -120,10 +122,14 @@ class QueueWorker:
         names = {monkeypatch.pack for monkeypatch in HOST_MONKEYPATCHES.current()}
         for prompt, _, plan in self._board.prospects():
             if plan:
-                classes = (nodes.NODE_CLASS_MAPPINGS[node.class_type] for node in prompt.graph)
-                names.update(map(pack_name_of, classes))
+                self._note_packs_of(prompt)
+        names |= self._needed_pack_names
         names -= {pack.name for pack in self._packs}
         return [pack for pack in installed_packs() if pack.name in names]
+
+    def _note_packs_of(self, prompt: QueuedPrompt) -> None:
+        classes = (nodes.NODE_CLASS_MAPPINGS[node.class_type] for node in prompt.graph)
+        self._needed_pack_names.update(map(pack_name_of, classes))
 
     def _take_job(self) -> Request | None:
         """Return the request for the next job, or None after a short wait."""
@@ -132,7 +138,11 @@ class QueueWorker:
             job = None
             if not self._is_paused() and not self._missing_packs():
                 job = assigning.next_job(board, self.profile)
-            request = assigning.request_for(board, self.profile, job) if job else None
+            request = None
+            if job:  # it may be a trial of the running prompt, or have been queued just now
+                self._note_packs_of(job.prompt)
+                if not self._missing_packs():
+                    request = assigning.request_for(board, self.profile, job)
             self.job = job
             if request is None:
                 if job:

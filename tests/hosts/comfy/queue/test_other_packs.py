@@ -311,3 +311,16 @@ def test_a_packs_sampler_that_an_earlier_prompt_has_set_up_stays_in_comfyuis_pro
 def test_a_result_that_is_nan_in_both_processes_passes_its_trial(queue):
     finished = queue.run(queue.prompts(COUNT, **finishing("gives_nan")))
     assert not any(prompt.queue_report.get("held_back_by") for prompt in finished)
+
+
+@pytest.mark.slow
+def test_a_trial_may_need_a_pack_that_no_waiting_prompt_uses(start_queue):
+    def patch(graph, model):
+        return graph.add("ScalePrediction", model=model, scale=0.98)
+
+    with start_queue() as queue:
+        first = queue.prompts(1, on_model=patch, on_picture=queues.detail)
+        with queue.held([*first, *queue.prompts(COUNT, PAUSE, on_model=patch)]) as prompt_ids:
+            queues.wait_until(lambda: queue.states() == ["checking"])
+        assert ahead(queue.finish(prompt_ids)) >= 2
+        assert "has left the queue" not in queue.server.log.read_text("utf-8", "replace")
