@@ -32,6 +32,7 @@ AT_MOST = (
     "calls added",
     "plain copies",
     "times the error",
+    "times the result's growth",
 )
 """The figures for which less is better."""
 

@@ -19,23 +19,33 @@ from ..core.comm.cards import local_device
 from ..demo.server import Failed, Server
 from ..dev import ROOT, link
 from ..testbed import table
-from . import exchange, full_size, measures, sparse, stack, stages, steps
+from . import cheaper_steps, exchange, full_size, measures, sparse, stack, stages, steps
 from .cases import Case, cases
 
 PACKS = {"blockstride": ROOT, "testbed": ROOT / "testbed" / "pack"}
 _GPU_CASES = (
     *full_size.NAMES,
+    "bake-wan",
     "stack-wan",
     "wan",
     "idle-dbcache",
     "cfg-wan",
     "flux",
     "overhead-flux",
+    "upscale-clip",
     "sparse",
     "nothing-chosen",
 )
 # These give the same figures every time, so one round is enough.
-_REPEATABLE_MEASURES = ("weights", "peak", "mapped", "held", "sparse_error")
+_REPEATABLE_MEASURES = (
+    "weights",
+    "peak",
+    "mapped",
+    "held",
+    "sparse_error",
+    "upscale_memory",
+    "baking_cost",
+)
 _COLUMNS = ("Case", "Way", "Figure", "Median", "Range", "Target")
 _GPU_SECONDS = 480  # no case starts after this, so that the last ends within ten minutes
 
@@ -43,7 +53,7 @@ _GPU_SECONDS = 480  # no case starts after this, so that the last ends within te
 def _cases(devices: str) -> dict[str, Case]:
     """Return the cases of all modules, by name."""
     all_cases = cases(devices)
-    for module in (stack, stages, steps, sparse, exchange, full_size):
+    for module in (stack, stages, steps, cheaper_steps, sparse, exchange, full_size):
         all_cases |= module.cases(devices)
     return all_cases
 
@@ -121,7 +131,7 @@ def _rounds(
 ) -> Iterator[measures.Round]:
     """Yield at least one round, and start no further one that would end after the deadline."""
     start = time.monotonic()
-    modules = (measures, full_size, stack, steps, sparse, exchange)
+    modules = (measures, full_size, stack, steps, cheaper_steps, sparse, exchange)
     measure = next(
         getattr(module, case.measure) for module in modules if hasattr(module, case.measure)
     )

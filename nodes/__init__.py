@@ -16,6 +16,7 @@ from ..hosts.comfy.ranks import pool
 from ..hosts.comfy.server import input_order, routes
 from ..hosts.comfy.server.warm_up import install as install_warm_up
 from .accelerate import Accelerate
+from .bake import BakeModel
 from .cache import ApplyAutoCache, ApplyDBCache, ApplyDBPrune
 from .compare import Compare
 from .demo import DemoPrompt
@@ -24,6 +25,7 @@ from .pipelines import LoadPipeline, RunPipeline
 from .stages import ParallelControlNet, ParallelTextEncoder, ParallelVAE, ParallelVAEDecode
 from .steps import ApplyFastAttention, AttentionBackend, CompileBlocks
 from .tuning import CalibrateAttention, LoadCachePlan, TuneCache
+from .upscale import ParallelUpscale, ParallelUpscaleModel
 from .warm_up import WarmUpSteps
 
 
@@ -42,6 +44,7 @@ class Extension(ComfyExtension):  # type: ignore[misc]
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             Accelerate,
+            BakeModel,
             ApplyAutoCache,
             ApplyDBCache,
             ApplyDBPrune,
@@ -54,6 +57,8 @@ class Extension(ComfyExtension):  # type: ignore[misc]
             ParallelConfigNode,
             ParallelVAEDecode,
             ParallelVAE,
+            ParallelUpscale,
+            ParallelUpscaleModel,
             ParallelTextEncoder,
             ParallelControlNet,
             Compare,

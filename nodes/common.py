@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from comfy_api.latest import io
 
+from ..core.comm.parallel_config import ParallelConfig
 from ..core.optimizations.fast_attention.settings import FastAttentionSettings
 from ..core.optimizations.step_cache.auto_cache import AutoCacheSettings
 from ..hosts.comfy.tuning import plan_files
@@ -14,6 +15,13 @@ MODEL_OUTPUT_TOOLTIP = "Link it to the sampler or guider."
 MAX_SEED = 2**64 - 1
 Config = io.Custom("PARALLEL_CONFIG")
 """The type of link from Parallel Config to the other parallel nodes."""
+EVERY_GPU = ParallelConfig()
+
+
+def config_input(
+    tooltip: str = "Gives the devices. Without one, every GPU may be used.",
+) -> io.Input:
+    return Config.Input("config", optional=True, tooltip=tooltip)
 
 
 def memory_input() -> io.Input:
@@ -64,6 +72,7 @@ def model_node_schema(
     widgets: list[io.Input],
     aliases: Sequence[str] = (),
     menu: str = ADVANCED_MENU,
+    model_tooltip: str = "From any model loader. It may come before or after LoRAs.",
 ) -> io.Schema:
     """Return the schema of a node that takes a model and gives one.
 
@@ -76,9 +85,7 @@ def model_node_schema(
         search_aliases=list(aliases),
         description=description,
         inputs=[
-            io.Model.Input(
-                "model", tooltip="From any model loader. It may come before or after LoRAs."
-            ),
+            io.Model.Input("model", tooltip=model_tooltip),
             *widgets,
         ],
         outputs=[io.Model.Output(tooltip=MODEL_OUTPUT_TOOLTIP)],

@@ -9,15 +9,7 @@ from comfy_api.latest import io
 from ..core.comm.parallel_config import ParallelConfig
 from ..hosts.comfy.report import Reporter
 from ..hosts.comfy.stages.vae.settings import MODES, Settings
-from .common import ADVANCED_MENU, MAIN_MENU, Config
-
-_EVERY_GPU = ParallelConfig()
-
-
-def _config_input(
-    tooltip: str = "Gives the devices. Without one, every GPU may be used.",
-) -> io.Input:
-    return Config.Input("config", optional=True, tooltip=tooltip)
+from .common import ADVANCED_MENU, EVERY_GPU, MAIN_MENU, config_input
 
 
 def _vae_inputs() -> list[io.Input]:
@@ -37,7 +29,7 @@ def _vae_inputs() -> list[io.Input]:
                 "where that fits."
             ),
         ),
-        _config_input(),
+        config_input(),
         size("tile_size", 64, 32, "The side of a tile, in pixels."),
         size(
             "overlap",
@@ -68,7 +60,7 @@ class ParallelVAEDecode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(
-        cls, samples: Any, vae: VAE, config: ParallelConfig = _EVERY_GPU, **inputs: Any
+        cls, samples: Any, vae: VAE, config: ParallelConfig = EVERY_GPU, **inputs: Any
     ) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import parallel_vae
 
@@ -98,7 +90,7 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, vae: VAE, config: ParallelConfig = _EVERY_GPU, **inputs: Any) -> io.NodeOutput:
+    def execute(cls, vae: VAE, config: ParallelConfig = EVERY_GPU, **inputs: Any) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import parallel_vae
 
         reporter = Reporter("Parallel VAE", cls.hidden.unique_id, panel=True)
@@ -119,7 +111,7 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
             ),
             inputs=[
                 io.Clip.Input("clip", tooltip="The text encoder, with any LoRAs."),
-                _config_input(),
+                config_input(),
                 io.Float.Input(
                     "smallest_gb",
                     default=2.0,
@@ -141,7 +133,7 @@ class ParallelTextEncoder(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(
-        cls, clip: CLIP, config: ParallelConfig = _EVERY_GPU, smallest_gb: float = 2.0
+        cls, clip: CLIP, config: ParallelConfig = EVERY_GPU, smallest_gb: float = 2.0
     ) -> io.NodeOutput:
         from ..hosts.comfy.stages import text_encoder
 
@@ -162,7 +154,7 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
                 io.ControlNet.Input(
                     "control_net", tooltip="From the loader, before it is applied."
                 ),
-                _config_input(
+                config_input(
                     "Gives the devices if the model runs on one GPU. Without one, every GPU "
                     "is used."
                 ),
@@ -173,9 +165,7 @@ class ParallelControlNet(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(
-        cls, control_net: ControlBase, config: ParallelConfig = _EVERY_GPU
-    ) -> io.NodeOutput:
+    def execute(cls, control_net: ControlBase, config: ParallelConfig = EVERY_GPU) -> io.NodeOutput:
         from ..hosts.comfy.stages import controlnet
 
         reporter = Reporter("Parallel ControlNet", cls.hidden.unique_id)

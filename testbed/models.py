@@ -1,5 +1,6 @@
 """Writes model files with seeded random weights, which ComfyUI's stock loaders accept."""
 
+import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -209,3 +210,17 @@ def quantised(source: Path, path: Path, format: str, **options: Any) -> None:
         description_key = name.replace(".weight", ".comfy_quant")
         weights[description_key] = torch.tensor(list(description), dtype=torch.uint8)
     save_file({name: value.contiguous() for name, value in weights.items()}, path, metadata)
+
+
+def upscaler(path: Path, architecture: str, **config: Any) -> None:
+    """Write one of spandrel's upscale models, whose pictures mostly lie between 0 and 1."""
+    module = importlib.import_module(f"spandrel.architectures.{architecture}")
+    class_name = {"Compact": "SRVGGNetCompact"}.get(architecture, architecture)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = (getattr(module, class_name, None) or getattr(module, architecture))(**config)
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    last_bias = [name for name in weights if name.endswith("bias")][-1]
+    if architecture != "Compact":  # that one adds its input
+        weights[last_bias] += 0.5
+    save(path, weights)

@@ -45,6 +45,7 @@ PACKS = {
 FLAGS = ["--use-pytorch-cross-attention", "--deterministic", "--fp32-unet", "--fp32-vae"]
 OURS = (
     "Accelerate",
+    "Bake",
     "DBCache",
     "DBPrune",
     "AutoCache",

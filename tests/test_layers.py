@@ -11,16 +11,15 @@ import pytest
 
 from blockstride.dev import ROOT
 
-CORE = (
-    "base models patches comm attention parallel split workers runtime optimizations policy session"
-)
-COMFY = "loader compat report install models ranks stages queue sampling tuning server"
+CORE = "base models patches storage comm attention parallel split workers runtime optimizations"
+CORE += " policy session"
+COMFY = "loader compat report install models ranks baking stages queue sampling tuning server"
 ORDERS = {"core": CORE.split(), "hosts.comfy": COMFY.split()}
 """Each part of these packages may import only the parts before it."""
 
-TORCH = "torch numpy psutil cloudpickle PIL"
+TORCH = "torch numpy psutil cloudpickle filelock PIL"
 COMFYUI = "comfy comfy_aimdo comfy_api comfy_execution comfy_extras execution folder_paths nodes"
-COMFYUI += " server utils aiohttp"
+COMFYUI += " server utils aiohttp safetensors spandrel"
 MAY_IMPORT = {
     "tools/editor": "",
     "core": TORCH,
@@ -41,6 +40,7 @@ MAY_USE_PRIVATE_NAMES = (
 )
 PUBLIC_DESPITE_THEIR_NAMES = {
     "_replace",
+    "_make",
     "_asdict",
     "_fields",
     "_exit",

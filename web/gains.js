@@ -22,6 +22,7 @@ export function gains(body) {
       headline && el("p.headline", {}, headline),
       !entry.steps_done && el("p", {}, `${capital(entry.summary)}.`),
       entry.queue && el("p", {}, entry.queue.summary),
+      entry.next_step && el("p", {}, entry.next_step),
       notices(entry.notices),
       entry.steps && charts(entry),
       besides && el("p.detail", {}, besides),

@@ -46,3 +46,11 @@ class RanksDisagreed(CannotSend):
 
 class ReplanRequired(CannotSend):
     """A call has shown that the run must be placed anew. Users never see this error."""
+
+
+class CannotBake(Exception):
+    """A model must stay as it is. The message is a clause that says why."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code

@@ -202,3 +202,9 @@ AnyConvolution = _ConvNd
 """The base class of all convolutions, of any dimension and transposed or not."""
 LOAD_FROM_STATE_DICT = "_load_from_state_dict"
 """The method that loads one module's own weights. No public hook can make it assign, not copy."""
+
+
+def is_compiled(value: object) -> bool:
+    """Return whether `torch.compile` has made this module or function."""
+    attributes = getattr(value, "__dict__", {})
+    return DYNAMO_ORIGINAL in attributes or "_orig_mod" in attributes.get(SUBMODULES, ())

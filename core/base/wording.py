@@ -17,3 +17,8 @@ def duration(seconds: float) -> str:
     if seconds < 10:
         return f"{seconds:.1f} s"
     return f"{seconds:.0f} s" if seconds < 600 else f"{seconds / 60:.0f} min"
+
+
+def size(byte_count: float) -> str:
+    """Return an amount of memory, as in `310 MB` and `11.2 GB`."""
+    return f"{byte_count / 2**20:.0f} MB" if byte_count < 2**30 else f"{byte_count / 2**30:.1f} GB"

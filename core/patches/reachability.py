@@ -77,7 +77,7 @@ def _is_immutable_builtin(cls: Any) -> bool:
     return not is_pure_python(cls) or cls.__module__.partition(".")[0] in sys.stdlib_module_names
 
 
-def _referents_of_wrapper(value: object) -> Iterable[Any] | None:
+def referents_of_wrapper(value: object) -> Iterable[Any] | None:
     """Return what a wrapper refers to, or None if it is no wrapper."""
     if isinstance(value, tuple | frozenset):
         return value
@@ -122,7 +122,7 @@ def reachable(
             continue
         seen[id(value)] = value
 
-        referents = _referents_of_wrapper(value)
+        referents = referents_of_wrapper(value)
         if referents is not None:
             pending += referents
         elif is_stateless(value) or foreign.is_managed_layer(value):

@@ -30,7 +30,7 @@ It counts even if the ranks run already, so that the same run always gets the sa
 _PROMPTS_TO_PAY = 5
 """Ranks that nobody asked for must win back their start and loading within so many prompts."""
 _LOADING_BYTES_PER_SECOND = 5e9
-_VAE_FLOP_PER_PIXEL = 1e7  # about that of the decoders of Stable Diffusion and Wan
+VAE_FLOP_PER_PIXEL = 1e7  # about that of the decoders of Stable Diffusion and Wan
 
 
 def least_saving(weight_bytes: float) -> float:
@@ -38,9 +38,11 @@ def least_saving(weight_bytes: float) -> float:
     return (RANK_START_SECONDS + weight_bytes / _LOADING_BYTES_PER_SECOND) / _PROMPTS_TO_PAY
 
 
-def vae_pays(pixels: int, weight_bytes: float, devices: Sequence[str], dtype: torch.dtype) -> bool:
-    """Return whether ranks are worth starting to encode or decode so many pixels in each prompt."""
-    single_seconds = pixels * _VAE_FLOP_PER_PIXEL / survey.nominal_flops(devices[0], dtype)
+def stage_pays(
+    flops: float, weight_bytes: float, devices: Sequence[str], dtype: torch.dtype
+) -> bool:
+    """Return whether ranks are worth starting for so much work in each prompt, such as a VAE's."""
+    single_seconds = flops / survey.nominal_flops(devices[0], dtype)
     saved_seconds = single_seconds * (1 - 1 / len(devices))
     return saved_seconds >= least_saving(weight_bytes)
 

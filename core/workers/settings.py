@@ -8,6 +8,7 @@ from ..comm.devices import GLOO, MAX_RANKS, NCCL, SHARED
 
 _MIN_SECRET_LENGTH = 16
 _MAX_NUMBER_DIGITS = 9
+_MAX_BAKE_GB = 100_000
 _MAX_PORT = 65535
 _MAX_PORT_DIGITS = 5
 _SECONDS_IN_A_DAY = 86400
@@ -42,6 +43,11 @@ def freeze_seconds() -> int:
 def max_ranks() -> int:
     """Return how many ranks may run on this machine."""
     return _read_number("MAX_RANKS", default=16, minimum=0, maximum=MAX_RANKS)
+
+
+def bake_limit_gb() -> int:
+    """Return the most that all baked models together may take on the disk."""
+    return _read_number("BAKE_GB", default=64, minimum=0, maximum=_MAX_BAKE_GB)
 
 
 def first_transport() -> str:

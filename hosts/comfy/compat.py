@@ -1,5 +1,6 @@
 """The one place that reaches into ComfyUI's private parts."""
 
+import copy
 import inspect
 import re
 import sys
@@ -206,3 +207,26 @@ def forget_outputs(executor: Any, node_id: str) -> None:
     """Take a node's outputs out of an executor's cache, which has no call for that."""
     outputs = executor.caches.outputs
     outputs.cache.pop(outputs.cache_key_set.get_data_key(node_id), None)
+
+
+QUANTIZATION_ATTRIBUTES = frozenset(
+    {"quant_format", "layout_type", "tensor_class", "_orig_shape", "_full_precision_mm_config"}
+)
+"""What a layer notes about the format of its weight."""
+
+
+def insists_on_full_precision(layer: nn.Module) -> bool:
+    """Return whether a model's file has marked this layer as too delicate for quantised inputs."""
+    return bool(vars(layer).get("_full_precision_mm_config"))
+
+
+QUANTIZATION_METADATA = "_quantization_metadata"
+"""The older way in which a file gives its layers' formats. It overrules the layers' own entries."""
+
+
+def descriptor_with_model(descriptor: Any, model: nn.Module | None) -> Any:
+    """Return a copy of spandrel's descriptor of an upscale model, around other weights."""
+    duplicate = copy.copy(descriptor)
+    vars(duplicate).pop("patcher", None)
+    vars(duplicate)["_model"] = model
+    return duplicate

@@ -74,7 +74,7 @@ class Reporter:
         if self.node is None:
             return entry
 
-        sentences = [f"{summary}.", timing, entry.get("reason"), *notices]
+        sentences = [f"{summary}.", timing, entry.get("reason"), entry.get("next_step"), *notices]
         text = " ".join(filter(None, sentences))
         level = logging.WARNING if notices else logging.INFO
         logging.log(level, "Blockstride %s: %s", self.title, " ".join(text.split()))

@@ -104,6 +104,17 @@ RELEASED = {
         ["gain:FLOAT"],
         ["IMAGE", "FLOAT", "FLOAT"],
     ),
+    "BlockstrideBake": (["model:MODEL"], ["precision:COMBO"], ["MODEL"]),
+    "BlockstrideUpscale": (
+        ["upscale_model:UPSCALE_MODEL", "image:IMAGE"],
+        ["config:PARALLEL_CONFIG", "precision:COMBO"],
+        ["IMAGE"],
+    ),
+    "BlockstrideUpscaleModel": (
+        ["upscale_model:UPSCALE_MODEL"],
+        ["config:PARALLEL_CONFIG", "precision:COMBO"],
+        ["UPSCALE_MODEL"],
+    ),
     "BlockstrideDemoPrompt": (["text:STRING"], [], ["CONDITIONING"]),
 }
 
@@ -116,6 +127,12 @@ def test_a_nodes_inputs_and_outputs_keep_their_names_and_order(comfy, node):
         for kind in ("required", "optional")
     )
     assert (required, optional, info["output"]) == RELEASED[node]
-    is_first = node in ("BlockstrideAccelerate", "BlockstrideVAE", "BlockstrideCompare")
+    is_first = node.removeprefix("Blockstride") in (
+        "Accelerate",
+        "Bake",
+        "VAE",
+        "Upscale",
+        "Compare",
+    )
     assert info["category"] == ("Blockstride" if is_first else "Blockstride/advanced")
     assert len(list(filter(None, info["output_tooltips"]))) == len(info["output"])

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     cache_patches,
     composed,
     habits,
+    holders,
     kinds,
     newer,
     patches,
@@ -21,6 +22,7 @@ from . import (  # noqa: F401
     validation,
 )
 from .sources import ControlPatch, LoadAs, LoadNarrow, Scene, SmallUNet
+from .upscalers import AlterUpscale
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "newer"))
 gc.freeze()  # ComfyUI collects garbage every ten seconds, and the probes look through all objects
@@ -44,6 +46,7 @@ class Patch:
                 cache_patches,
                 composed,
                 habits,
+                holders,
                 step_patches,
                 kinds,
                 newer,
@@ -126,6 +129,7 @@ NODE_CLASS_MAPPINGS = {
         LoadNarrow,
         Scene,
         SmallUNet,
+        AlterUpscale,
         *stages.NODES,
     )
 }

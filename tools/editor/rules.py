@@ -1,4 +1,4 @@
-"""Puts Accelerate and Parallel VAE into a workflow, and takes them out again."""
+"""Puts Accelerate and the nodes for VAEs and upscale models into a workflow, and takes them out."""
 
 import re
 from collections import Counter
@@ -35,6 +35,14 @@ VAE = NodeType(
         "temporal_overlap": 8,
     },
     size=(340, 260),
+)
+UPSCALE_MODEL = NodeType(
+    id="BlockstrideUpscaleModel",
+    title="Parallel Upscale Model",
+    inputs={"upscale_model": "UPSCALE_MODEL", "config": "PARALLEL_CONFIG"},
+    outputs={"UPSCALE_MODEL": "UPSCALE_MODEL"},
+    widgets={"precision": "full"},
+    size=(340, 110),
 )
 CONFIG = "BlockstrideParallelConfig"
 _CONFIG_OUTPUT = 1
@@ -108,6 +116,11 @@ def accelerate(
     for vae_links in vae_groups:
         _insert_parallel_vae(workflow, vae_links, changes)
 
+    upscale_groups = _upscale_links(nodes, plain_branch)
+    _check_size(len(upscale_groups))
+    for upscale_links in upscale_groups:
+        _insert_parallel_upscale_model(workflow, upscale_links, changes)
+
     changes.left = list(dict.fromkeys([*changes.left, *workflow.notes()]))
     changes.advice = _advice(changes)
     return changes
@@ -117,7 +130,8 @@ def remove(data: Any, titles: Titles | None = None) -> Changes:
     """Take out of `data` what `accelerate` has added."""
     workflow = opened(data, titles)
     changes = Changes()
-    for node_type, passed_input in ((VAE, "vae"), (ACCELERATE, "model")):
+    for node_type in (UPSCALE_MODEL, VAE, ACCELERATE):
+        passed_input = next(iter(node_type.inputs))
         for node in _nodes_of(workflow.levels):
             if node.kind != node_type.id:
                 continue
@@ -299,6 +313,24 @@ def _config_for(parallel_vae: Node, served: Sequence[Link]) -> Node | None:
         if node in earlier_nodes and node.kind == CONFIG and not node.off:
             return node
     return None
+
+
+def _upscale_links(nodes: Iterable[Node], plain_branch: set[Node]) -> list[list[Link]]:
+    """Return the links from the stock loader of upscale models, grouped by their start."""
+    groups: dict[Hashable, list[Link]] = {}
+    for node in nodes:
+        if node.kind != "UpscaleModelLoader" or node.off or node in plain_branch:
+            continue
+        for link in node.readers:
+            if not link.target.off and not link.target.kind.startswith("BlockstrideUpscale"):
+                groups.setdefault(_start_of(link), []).append(link)
+    return list(groups.values())
+
+
+def _insert_parallel_upscale_model(workflow: Workflow, links: list[Link], changes: Changes) -> None:
+    node = workflow.insert(UPSCALE_MODEL, links)
+    workflow.place([node], links[0].target)
+    changes.changed.append(f"Put {UPSCALE_MODEL.title} before {_targets(links)}.")
 
 
 def _check_size(count: int) -> None:

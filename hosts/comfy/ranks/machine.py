@@ -96,15 +96,16 @@ def _describe_remote_device(rank: Rank, device: str) -> dict[str, Any]:
 
 def proofs_file() -> Path:
     """Return the file that keeps the results of validating splits."""
-    return _user_folder() / "proofs.json"
+    return user_folder() / "proofs.json"
 
 
-def _user_folder() -> Path:
+def user_folder() -> Path:
+    """Return the folder that keeps what has been measured on this machine."""
     return Path(folder_paths.get_user_directory(), "blockstride")
 
 
 def _measurements() -> JsonStore:
-    return JsonStore(_user_folder() / "devices.json", indent=1)
+    return JsonStore(user_folder() / "devices.json", indent=1)
 
 
 def _entry_key(devices: Sequence[str], dtype: torch.dtype) -> str:

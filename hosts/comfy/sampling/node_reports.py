@@ -9,9 +9,11 @@ from ....core.base.notices import Notice, Report
 from ....core.optimizations.backend import Backend
 from ....core.optimizations.step_cache.auto_cache import AutoCache
 from ....core.policy.precedence import CACHE, CHUNKS, COMPILE
+from ....core.policy.presets import ACCELERATE
 from ....core.runtime.optimization import PARALLEL
 from ....core.session import failures, gains
 from ....core.session.run import Run
+from ..baking.advice import bake_advice
 from .node_requests import NodeRequest, ResolvedRequests, later_counts, requests_of
 
 _MIN_SPEEDUP_TO_MENTION = 1.05
@@ -29,6 +31,8 @@ def report_run(resolved: ResolvedRequests, run: Run, seconds: float) -> None:
             if not resolved.preset:  # Accelerate's own report says what gave way.
                 summary = ", and ".join([report.summary, *gains.gave_way_clauses(run.gave_way)])
                 report = report._replace(summary=summary)
+        if name == ACCELERATE:
+            report.figures["next_step"] = bake_advice(resolved.patcher)
         timing = _timing_sentence(report.figures)
         request.reporter.say(report.summary, report.notices, report.figures, seconds, timing)
         _report_to_replaced_nodes(request)

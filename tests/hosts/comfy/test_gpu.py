@@ -17,6 +17,7 @@ from blockstride.testbed.graph import Graph
 from blockstride.testbed.miniatures import WITH_RECORD
 
 DEVICES = os.environ.get("BLOCKSTRIDE_TEST_DEVICES")
+STOCK_UPSCALE = "ImageUpscaleWithModel"
 pytestmark = pytest.mark.skipif(not DEVICES, reason="dev.py test --gpu runs these")
 
 
@@ -113,6 +114,39 @@ def test_int8_with_a_lora_is_as_near_to_full_precision_with_each_node(
         if node == "ranks"
         else report.get("graphs") or ours.differs_by(usual) > 1e-4
     )
+
+
+def test_a_model_baked_on_the_card_is_close_to_the_plain_one_also_on_ranks(halved, gpu, wide):
+    lora = gpu.lora("wide", 4.0)
+    exact, usual = gpu.sample("wide", lora), halved.sample("wide", lora)
+    same = halved.sample("wide", lora, ("Bake", {"precision": "same"}))
+    assert same.report("Bake")["file"] and same.error(exact) < BOUND * usual.error(exact)
+    for steps in ([], [ranks(ulysses=2)]):
+        baked = halved.sample("wide", lora, ("Bake", {"precision": "int8"}), *steps)
+        assert steps or baked.report("Bake")["int8_layers"] == 60
+        assert baked.error(exact) < 0.02 + usual.error(exact)
+    assert "times as fast" in halved.sample("wide", ("Bake", {})).report("Bake")["reason"]
+
+
+@pytest.mark.parametrize("precision", ["full", "half"])
+@pytest.mark.parametrize("node", ["Upscale", "UpscaleModel"])
+def test_an_upscale_on_cards_matches_the_stock_node(gpu, model_folder, node, precision):
+    models.upscaler(model_folder / "upscale_models/on_cards.safetensors", "Compact", num_feat=8)
+
+    def upscale(node=None):
+        graph = Graph()
+        model = graph.add("UpscaleModelLoader", model_name="on_cards.safetensors")
+        ours = {"config": gpu.config(graph, DEVICES), "precision": precision}
+        if node == "UpscaleModel":
+            model = graph.add("BlockstrideUpscaleModel", upscale_model=model, **ours)
+        kind, inputs = ("BlockstrideUpscale", ours) if node == "Upscale" else (STOCK_UPSCALE, {})
+        image = graph.pixels(9, 530, 24)
+        graph.add("RigSave", value=graph.add(kind, upscale_model=model, image=image, **inputs))
+        return gpu.run(graph)
+
+    spread = upscale(node)
+    assert (len(spread.report(node)["devices"]), spread.report(node)["precision"]) == (2, precision)
+    assert spread.differs_by(upscale()) < (1e-4 if precision == "full" else 2 / 255)
 
 
 def test_a_card_that_is_too_small_gives_the_same_with_each_node(gpu, start_comfyui, driver, wide):

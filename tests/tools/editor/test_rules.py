@@ -254,6 +254,24 @@ def test_a_vae_that_the_model_waits_for_does_not_wait_for_the_models_config(form
     assert chains(workflow, VAE, "config") == [[CONFIG]]
 
 
+def test_an_upscale_model_gets_its_node_once_for_all_who_use_it_and_can_lose_it_again(form):
+    nodes = usual(
+        loader=node("UpscaleModelLoader"),
+        stock=node("ImageUpscaleWithModel", upscale_model=("loader",)),
+        tiled=node("UltimateSDUpscale", upscale_model=("loader",), model=("model",)),
+        ours=node("BlockstrideUpscale", upscale_model=("loader",)),
+    )
+    rules.accelerate(workflow := form(nodes))
+    assert rules.accelerate(workflow).changed == []
+    wrapped = [[rules.UPSCALE_MODEL.id, "UpscaleModelLoader"]]
+    for kind in ("ImageUpscaleWithModel", "UltimateSDUpscale"):
+        assert chains(workflow, kind, "upscale_model") == wrapped
+    assert len(chains(workflow, rules.UPSCALE_MODEL.id)) == 1
+    assert chains(workflow, "BlockstrideUpscale", "upscale_model") == [["UpscaleModelLoader"]]
+    rules.remove(workflow)
+    assert chains(workflow, "UltimateSDUpscale", "upscale_model") == [["UpscaleModelLoader"]]
+
+
 def test_a_subgraph_that_is_used_twice_is_changed_once():
     workflow = copy.deepcopy(OFFICIAL["image_z_image_turbo"])
     use = next(one for one in nodes_of(workflow) if one.inner)

@@ -1,6 +1,5 @@
 """Chooses among bands, tiles and ComfyUI's own process, for each call of a VAE."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,10 +12,11 @@ from .....core.base.errors import CannotSend, RankError
 from .....core.base.notices import Notice
 from .....core.comm.layout import Layout
 from .....core.parallel.vae_bands import MIN_ROWS
-from .....core.policy.planner import restrict_to_devices, usable_devices, vae_pays
+from .....core.policy.planner import VAE_FLOP_PER_PIXEL
 from .....core.session import failures
 from ...ranks import machine, pool
 from ...report import OWN_PROCESS
+from ..optional_ranks import worthwhile_devices
 from .band_specs import supports_bands
 from .bands import BandedCall, BandTooLarge, decoded_frames
 from .settings import Settings
@@ -123,28 +123,13 @@ class Dispatch:
     def _worthwhile_layout(self, layout: Layout) -> Layout:
         """Return the layout with only the devices that are worth a rank, without starting any."""
         vae = self._vae
-        capable = [device for device in layout.devices if machine.has_dtype(device, vae.vae_dtype)]
         sample_count = 1 if self._encodes_video() else len(self._source)
-        pixels = sample_count * self._pixels_per_sample()
-        if len(capable) < 2:
-            return restrict_to_devices(layout, ())
-        if not vae_pays(pixels, vae.patcher.model_size(), capable, vae.vae_dtype):
-            return restrict_to_devices(layout, ())
-        cause = pool.POOL.recent_failure(capable)
-        if cause:
-            reason = f"the ranks failed a few minutes ago ({cause})"
-            self._note_fallback("vae_ranks_failed_recently", reason)
-            return restrict_to_devices(layout, ())
-
-        layout, notices = usable_devices(
-            restrict_to_devices(layout, capable),
-            math.inf,
-            pool.POOL,
-            vae.device,
-            machine.available_memory,
-        )
-        self._notices.extend(notices)
-        return layout
+        flops = sample_count * self._pixels_per_sample() * VAE_FLOP_PER_PIXEL
+        worthwhile = worthwhile_devices(layout, flops, vae.patcher, vae.vae_dtype)
+        self._notices.extend(worthwhile.notices)
+        if worthwhile.recent_failure:
+            self._note_fallback("vae_ranks_failed_recently", worthwhile.recent_failure)
+        return worthwhile.layout
 
     def _run_on_ranks(self, layout: Layout) -> _Outcome | None:
         """Try each way of splitting in turn. Return None if all of them lacked memory."""

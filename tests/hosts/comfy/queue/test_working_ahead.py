@@ -3,12 +3,14 @@
 import asyncio
 import json
 import time
+from pathlib import Path
 
 import aiohttp
 import numpy as np
 import pytest
 from PIL import Image
 
+from blockstride.hosts.comfy.baking import int8
 from blockstride.testbed import queues
 from blockstride.testbed.queues import ACCELERATE, wait_until
 
@@ -225,3 +227,20 @@ def test_without_comfyuis_cache_nothing_changes(start_queue):
             time.sleep(3)
             assert queue.processes() == []
         assert not any(prompt.queue_report for prompt in queue.finish(prompt_ids))
+
+
+@pytest.mark.linux
+@pytest.mark.skipif(not int8.is_supported(), reason="this ComfyUI has no int8")
+def test_a_worker_maps_the_file_that_bake_model_has_written(queue):
+    def bake(graph, model):
+        return graph.add("BlockstrideBake", model=model, precision="int8")
+
+    workflows = queue.prompts(4, on_model=bake)
+    with queue.held(workflows) as prompt_ids:
+        queue.wait_for_results()
+    finished = queue.finish(prompt_ids)
+    (file,) = (queue.server.base / "models" / "blockstride_baked").glob("*.safetensors")
+    (worker,) = queue.processes()
+    assert any(Path(mapping.path).name == file.name for mapping in worker.memory_maps())
+    assert any(prompt.ran_ahead for prompt in finished)
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)

@@ -119,3 +119,14 @@ def test_an_mlp_in_chunks_fetches_its_weights_once(small):
     )
     assert (run.report("Accelerate")["chunked_calls"], run.differs_by(plain) < EXACT) == (4, True)
     assert Counter(one.get("layer") for one in events)["diffusion_model.blocks.1.ffn.0"] == 1
+
+
+@pytest.mark.slow
+def test_a_model_that_has_streamed_is_baked_and_its_lora_is_no_longer_applied(small):
+    lora = small.lora("dynamic", 4.0)
+    plain, _ = small.watched(small.workflow("dynamic", lora), 14 * LAYER)
+    same, _ = small.watched(small.workflow("dynamic", lora, ("Bake", {"precision": "same"})))
+    assert same.report("Bake")["folded"] == 1 and same.differs_by(plain) < EXACT
+    assert "0 patches attached" in small.server.log.read_text("utf-8").rpartition("Staged")[2]
+    in_int8, _ = small.watched(small.workflow("dynamic", lora, ("Bake", {"precision": "int8"})))
+    assert in_int8.report("Bake")["int8_layers"] == 40 and 0 < in_int8.error(plain) < 0.02

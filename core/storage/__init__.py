@@ -1,0 +1,1 @@
+"""Large files that are written once and used many times."""

@@ -1,0 +1,1 @@
+"""Bake Model: folds LoRAs into a model's weights, and stores its blocks in int8."""

@@ -1,0 +1,1 @@
+"""Upscale models, on several devices and in half precision."""
