@@ -75,7 +75,7 @@ def on_ranks(descriptor: Descriptor, devices: Sequence[str]) -> Iterator[RunBatc
 
         def run_batches(batches: Iterable[tuple[Tensor, bool]]) -> Iterator[Tensor]:
             jobs: Iterator[Job] = (
-                (with_rng, {}, _upscale_on_rank, key, without_weights, batch, half)
+                (with_rng, {}, _upscale_on_rank, key, without_weights, batch, batch.stride(), half)
                 for batch, half in batches
             )
             answers = POOL.deal(workers, jobs, poll, model_management.intermediate_device())
@@ -85,10 +85,17 @@ def on_ranks(descriptor: Descriptor, devices: Sequence[str]) -> Iterator[RunBatc
 
 
 def _upscale_on_rank(
-    rank: Rank, key: int, without_weights: Descriptor, batch: Tensor, half: bool
+    rank: Rank,
+    key: int,
+    without_weights: Descriptor,
+    batch: Tensor,
+    strides: tuple[int, ...],
+    half: bool,
 ) -> Tensor:
+    """The batch gets its `strides` back, since they decide which kernels the model runs."""
     descriptor = descriptor_with_model(without_weights, rank.kept[key].patcher.model)
-    return _upscale(descriptor, batch.to(rank.device), half)
+    as_on_the_host = batch.new_empty_strided(batch.shape, strides, device=rank.device).copy_(batch)
+    return _upscale(descriptor, as_on_the_host, half)
 
 
 def _upscale(descriptor: Descriptor, batch: Tensor, half: bool) -> Tensor:
