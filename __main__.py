@@ -26,9 +26,9 @@ from .tools.editor.graph import NotAWorkflow
 
 
 def _accelerate(options: argparse.Namespace) -> None:
-    edit: Callable[..., rules.Changes] = rules.remove
+    edit: files.Edit = rules.remove
     if not options.remove:
-        edit = partial(rules.accelerate, cache=not options.no_cache, quality=options.quality)
+        edit = partial(rules.accelerate, quality="exact" if options.no_cache else options.quality)
     try:
         changes = files.edit_file(options.workflow, options.output, edit)
     except NotAWorkflow as error:
@@ -39,7 +39,7 @@ def _accelerate(options: argparse.Namespace) -> None:
             lines.append(title)
             lines.extend(f"  {item}" for item in items)
     if changes.advice and changes.cached:
-        lines.append(f"{changes.advice} --no-cache leaves the cache out.")
+        lines.append(f"{changes.advice} --quality exact keeps it as it is.")
     elif changes.advice:
         lines.append(changes.advice)
     # The workflow itself may have gone to the standard output.

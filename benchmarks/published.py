@@ -29,6 +29,7 @@ from ..hosts.comfy.queue.rules import Cached, Knowledge, Plan, plan_ahead
 from ..tools.editor import graph as canvas
 from ..tools.editor import rules as editor
 from ..tools.editor.canvas_reading import Saved, list_in, objects_in
+from ..tools.editor.node_types import ACCELERATE
 from ..tools.editor.samplers import samplers
 from ..tools.editor.tracing import traverse
 
@@ -359,7 +360,7 @@ def judge(workflow: canvas.Workflow) -> Verdict:
 
 def _accelerate_count(workflow: canvas.Workflow) -> int:
     nodes = [node for level in workflow.levels for node in level.nodes]
-    return sum(node.kind == editor.ACCELERATE.id for node in nodes)
+    return sum(node.kind == ACCELERATE.id for node in nodes)
 
 
 def survey(folder: Path) -> Survey:

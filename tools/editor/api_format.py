@@ -1,7 +1,7 @@
 """A workflow as Export (API) saves it."""
 
 import re
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from .graph import (
@@ -15,10 +15,11 @@ from .graph import (
     as_int,
     check_count,
 )
-from .tracing import producers
+from .tracing import ProducerSearch
 
 # Links have no types in this format, so the input's name suggests one.
 _INPUT_NAMES = {
+    "UPSCALE_MODEL": r"upscale_model",
     "MODEL": r"(\w+_)?model(\d|_\w+)?",
     "VAE": r"(video_)?vae",
     "SIGMAS": r"sigmas",
@@ -52,6 +53,9 @@ class ApiWorkflow(Workflow):
                     Link(nodes[source_id], as_int(slot), node, name, _type_of_input(name)).attach()
         level.nodes = list(nodes.values())
         self.levels = [level]
+        self._loader_searches = {
+            type: ProducerSearch(type, partial(_is_stock_loader, type)) for type in _STOCK_LOADERS
+        }
         numbers_in_ids = re.findall(r"[0-9]{1,15}", " ".join(data))  # an id may be `12:7`
         self._last_id = max(map(int, numbers_in_ids), default=0)
 
@@ -60,7 +64,7 @@ class ApiWorkflow(Workflow):
             return False
         if re.fullmatch(_STOCK_READERS, link.target.kind) and link.name in ("model", "vae"):
             return True
-        return any(re.search(_STOCK_LOADERS[type], node.kind) for node in producers(link))
+        return self._loader_searches[type].find(link) is not None
 
     def swap_value(self, node: Node, node_type: NodeType, name: str, value: Any) -> Any:
         if name in node.inputs:
@@ -70,8 +74,11 @@ class ApiWorkflow(Workflow):
         inputs[name] = value
         return old_value
 
-    def place(self, nodes: Sequence[Node], before: Node) -> None:
+    def place(self, node: Node, before: Node) -> None:
         """Do nothing, since this format has no positions."""
+
+    def finish(self) -> None:
+        """Do nothing, since each change is written at once."""
 
     def _add_node(self, level: Level, node_type: NodeType) -> Node:
         self._last_id += 1
@@ -101,6 +108,10 @@ def _read_node(level: Level, node_id: str, entry: object) -> Node:
     meta = entry.get("_meta")
     title = meta.get("title", "") if isinstance(meta, dict) else ""
     return Node(level, node_id, str(entry.get("class_type") or "unknown"), str(title), entry)
+
+
+def _is_stock_loader(type: str, node: Node) -> bool:
+    return bool(re.search(_STOCK_LOADERS[type], node.kind))
 
 
 def _is_link(value: object) -> bool:

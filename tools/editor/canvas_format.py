@@ -1,6 +1,7 @@
 """A workflow as the canvas saves it, in version 0.4 or 1, with its subgraphs."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import placing
@@ -34,6 +35,11 @@ class CanvasWorkflow(Workflow):
             read_level(level, levels_by_id)
         self._states = [graph["state"] for graph in graphs if isinstance(graph.get("state"), dict)]
         self._last_ids = self._find_last_ids()
+        self._spaces: dict[Level, placing.Space] = {}
+        self._changed_links: dict[Link, None] = {}
+        """Those that are new or start somewhere else, as an ordered set."""
+        self._dropped_links: set[Link] = set()
+        self._dropped_nodes: set[Node] = set()
 
     def _find_last_ids(self) -> dict[str, int]:
         """Return the highest id of a node and of a link. All levels count from one stock of ids."""
@@ -74,13 +80,34 @@ class CanvasWorkflow(Workflow):
             if node.kind.startswith(_GROUP_NODE_PREFIXES) and not self.takes(node, "MODEL")
         ]
 
-    def place(self, nodes: Sequence[Node], before: Node) -> None:
-        graph = before.level.data
-        others = [node.data for node in before.level.nodes if node not in nodes]
-        for key in ("inputNode", "outputNode"):
-            if isinstance(graph.get(key), dict):
-                others.append(graph[key])
-        placing.put([node.data for node in nodes], before.data, others, objects_in(graph, "groups"))
+    def place(self, node: Node, before: Node) -> None:
+        level = before.level
+        if level not in self._spaces:
+            others = [other.data for other in level.nodes if other is not node]
+            for key in ("inputNode", "outputNode"):
+                if isinstance(level.data.get(key), dict):
+                    others.append(level.data[key])
+            self._spaces[level] = placing.Space(others, objects_in(level.data, "groups"))
+        self._spaces[level].put(node.data, before.data)
+
+    def finish(self) -> None:
+        touched_by_level: dict[Level, list[Link]] = defaultdict(list)
+        for link in (*self._changed_links, *self._dropped_links):
+            touched_by_level[link.target.level].append(link)
+        for level, links in touched_by_level.items():
+            _unlist(level, links)
+            points = {id_key(point.get("id")): point for point in reroute_points(level.data)}
+            for link in links:
+                if link not in self._dropped_links:
+                    _write_origin(link)
+                    _list(link, points)
+
+        dropped = {id(link.data) for link in self._dropped_links}
+        dropped |= {id(node.data) for node in self._dropped_nodes}
+        for level in self.levels:
+            for key in ("nodes", "links"):
+                saved = list_in(level.data, key)
+                saved[:] = [item for item in saved if id(item) not in dropped]
 
     def _next_id(self, what: str) -> int:
         """Return a new id for a `Node` or a `Link`, and note it wherever the format counts them."""
@@ -114,15 +141,12 @@ class CanvasWorkflow(Workflow):
         return Node(level, data["id"], node_type.id, data["title"], data)
 
     def _drop_node(self, node: Node) -> None:
-        node.level.data["nodes"].remove(node.data)
+        self._dropped_nodes.add(node)
 
     def _save(self, link: Link) -> None:
         if link.data is None:
             self._add_link(link)
-        else:
-            _unlist(link)
-        _write_origin(link)
-        _list(link)
+        self._changed_links[link] = None
 
     def _add_link(self, link: Link) -> None:
         graph = link.target.level.data
@@ -137,8 +161,7 @@ class CanvasWorkflow(Workflow):
 
     def _drop_link(self, link: Link) -> None:
         link_id = link_fields(link.data)["id"]
-        _unlist(link)
-        link.target.level.data["links"].remove(link.data)
+        self._dropped_links.add(link)
         for socket in objects_in(link.target.data, "inputs"):
             if socket.get("link") == link_id:
                 socket["link"] = None
@@ -158,8 +181,8 @@ def _write_origin(link: Link) -> None:
         link.target.level.data["extra"]["linkExtensions"].append(extension)
 
 
-def _list(link: Link) -> None:
-    """Enter a link in the lists that its source and its reroute points keep."""
+def _list(link: Link, points: Mapping[str, Saved]) -> None:
+    """Enter a link in the lists that its source and its reroute `points` keep."""
     graph = link.target.level.data
     link_id = link_fields(link.data)["id"]
     if link.source.kind:
@@ -169,26 +192,32 @@ def _list(link: Link) -> None:
         ports = objects_in(graph, "inputs")
         key = "linkIds"
     for port in ports[link.slot : link.slot + 1]:  # a damaged file may lack it
-        port[key] = [*list_in(port, key), link_id]
-    unvisited = {id_key(point.get("id")): point for point in reroute_points(graph)}
-    bend = link.bend
-    while point := unvisited.pop(id_key(bend), None):
-        point["linkIds"] = [*list_in(point, "linkIds"), link_id]
-        bend = point.get("parentId")
+        _append(port, key, link_id)
+    visited = set()
+    bend = id_key(link.bend)
+    while bend in points and bend not in visited:
+        visited.add(bend)
+        _append(points[bend], "linkIds", link_id)
+        bend = id_key(points[bend].get("parentId"))
 
 
-def _unlist(link: Link) -> None:
-    """Take a link out of the lists that its saved source and its reroute points keep."""
-    level = link.target.level
-    fields = link_fields(link.data)
-    id_lists = []
-    for node in level.nodes:
-        if id_key(node.id) == id_key(fields["origin_id"]):
-            id_lists += [list_in(port, "links") for port in objects_in(node.data, "outputs")]
+def _append(holder: Saved, key: str, link_id: object) -> None:
+    holder[key] = list_in(holder, key)
+    holder[key].append(link_id)
+
+
+def _unlist(level: Level, links: Sequence[Link]) -> None:
+    """Take links out of the lists that their saved sources and their reroute points keep."""
+    all_fields = [link_fields(link.data) for link in links]
+    gone = {id_key(fields["id"]) for fields in all_fields}
+    id_lists = [
+        list_in(port, "links") for node in level.nodes for port in objects_in(node.data, "outputs")
+    ]
     for holder in (*objects_in(level.data, "inputs"), *reroute_points(level.data)):
         id_lists.append(list_in(holder, "linkIds"))
     for link_ids in id_lists:
-        link_ids[:] = [link_id for link_id in link_ids if link_id != fields["id"]]
+        link_ids[:] = [link_id for link_id in link_ids if id_key(link_id) not in gone]
     extensions = objects_in(level.data.get("extra"), "linkExtensions")
-    extensions[:] = [extension for extension in extensions if extension.get("id") != fields["id"]]
-    fields.pop("parentId", None)
+    extensions[:] = [entry for entry in extensions if id_key(entry.get("id")) not in gone]
+    for fields in all_fields:
+        fields.pop("parentId", None)

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import png
+from .changes import Changes
 from .graph import NotAWorkflow
-from .rules import Changes
 
 MAX_BYTES = 50_000_000
 MAX_PICTURE_BYTES = 500_000_000
 MAX_DEPTH = 100
+MAX_CONTAINERS = 1_000_000
+MAX_VALUES = 5_000_000
 _PNG_KEYWORDS = b"workflow", b"prompt"
 """ComfyUI saves the canvas's format and the API's in a picture. The first is preferred."""
 
@@ -31,6 +33,11 @@ def parsed(text: bytes) -> Any:
     too_deep = NotAWorkflow(f"it is nested more than {MAX_DEPTH} levels deep")
     if len(text) > MAX_BYTES:
         raise NotAWorkflow(f"it is larger than {MAX_BYTES:,} bytes")
+    # Counting is quick, while parsing would take thirty times the text's size in memory.
+    if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+        raise NotAWorkflow(f"it has more than {MAX_CONTAINERS:,} lists and objects")
+    if text.count(b",") > MAX_VALUES:
+        raise NotAWorkflow(f"it has more than {MAX_VALUES:,} values")
     try:
         data = json.loads(text)
     except RecursionError:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_NODES = 10_000
-ADDED_SUFFIX = " (accelerate)"
+ADDED_SUFFIX = " (added)"
 """This ends the title of an added node. Unlike a property, a title survives Export (API)."""
+_SUFFIXES_IN_SAVED_WORKFLOWS = ADDED_SUFFIX, " (accelerate)"
 
 
 class NotAWorkflow(ValueError):
@@ -48,13 +49,18 @@ class Node:
     inner: Level | None = None
     """The subgraph that it stands for."""
     inputs: dict[str, "Link"] = field(default_factory=dict)
-    readers: list["Link"] = field(default_factory=list)
-    """The links that leave it."""
+    readers: dict["Link", None] = field(default_factory=dict)
+    """The links that leave it, as an ordered set."""
     usual_title: str = ""
     """What the canvas shows for its kind.
 
     Where that is known, so is the node, and its id is left out.
     """
+
+    @property
+    def was_added(self) -> bool:
+        """Whether it has the title that the editor gives."""
+        return self.title.endswith(_SUFFIXES_IN_SAVED_WORKFLOWS)
 
     def __str__(self) -> str:
         name = self.title or self.usual_title or self.kind
@@ -80,14 +86,14 @@ class Link:
 
     def attach(self) -> "Link":
         self.target.inputs[self.name] = self
-        self.source.readers.append(self)
+        self.source.readers[self] = None
         return self
 
     def start_at(self, source: Node, slot: int) -> None:
-        self.source.readers.remove(self)
+        del self.source.readers[self]
         self.source = source
         self.slot = slot
-        source.readers.append(self)
+        source.readers[self] = None
 
 
 @dataclass(frozen=True)
@@ -125,8 +131,12 @@ class Workflow(ABC):
     def _drop_link(self, link: Link) -> None: ...
 
     @abstractmethod
-    def place(self, nodes: Sequence[Node], before: Node) -> None:
-        """Give new nodes their places on the canvas."""
+    def place(self, node: Node, before: Node) -> None:
+        """Give a new node its place on the canvas."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Write what is cheaper to write once, after all changes."""
 
     def carries(self, link: Link, type: str) -> bool:
         """Return whether the link carries a value of this type, such as `MODEL`."""
@@ -165,7 +175,10 @@ class Workflow(ABC):
         return node
 
     def remove(self, node: Node, through: Link | None) -> None:
-        """Remove a node. The readers of its first output get what came in by the link `through`."""
+        """Remove a node. The readers of its first output get what came in by the link `through`.
+
+        The node stays in its level's list, without links.
+        """
         for link in list(node.readers):
             if through and link.slot == 0:
                 link.start_at(through.source, through.slot)
@@ -175,11 +188,10 @@ class Workflow(ABC):
                 self._cut(link)
         for link in list(node.inputs.values()):
             self._cut(link)
-        node.level.nodes.remove(node)
         self._drop_node(node)
 
     def _cut(self, link: Link) -> None:
-        link.source.readers.remove(link)
+        del link.source.readers[link]
         del link.target.inputs[link.name]
         self._drop_link(link)
 

@@ -1,7 +1,9 @@
 """Finds room on the canvas for new nodes, without moving any other."""
 
+import heapq
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,7 +11,11 @@ _GAP = 30
 _TITLE_HEIGHT = 30
 _GROUP_TITLE_HEIGHT = 40
 _GRID = 10
-_BOXES_TRIED = 40  # the new nodes may line up with the edges of so many, the nearest first
+_BOXES_TRIED = 16  # a new node may line up with the edges of so many, the nearest first
+_CELL = 500
+_REACH = 1000
+"""A place is looked for up to so far from the ideal one."""
+_MAX_CELLS_OF_A_BOX = 64
 _MAX_COORDINATE = 1e9
 
 Item = dict[str, Any]
@@ -47,47 +53,87 @@ def box_of(item: Item) -> Box:
     return Box(left, top - _TITLE_HEIGHT, left + width, top + height)
 
 
-def put(new: Sequence[Item], before: Item, others: Sequence[Item], groups: Sequence[Item]) -> None:
-    """Put the new nodes in a row, as near to the left of `before` as there is room."""
-    widths, heights = zip(*(node["size"] for node in new), strict=True)
-    row_width = sum(widths) + _GAP * (len(new) - 1)
-    row_height = max(heights) + _TITLE_HEIGHT
-    node_boxes = list(map(box_of, others))
-    group_boxes = list(map(box_of, groups))
-    left, top = _free_corner(row_width, row_height, box_of(before), node_boxes, group_boxes)
-    for node, width in zip(new, widths, strict=True):
-        node["pos"] = [left, top + _TITLE_HEIGHT]
-        left += width + _GAP
+class _BoxIndex:
+    """Finds the boxes around a place without looking at all of them."""
+
+    def __init__(self, boxes: Iterable[Box]) -> None:
+        self._by_cell: dict[tuple[int, int], list[Box]] = defaultdict(list)
+        self._huge: list[Box] = []
+        for box in boxes:
+            self.add(box)
+
+    def add(self, box: Box) -> None:
+        columns, rows = _cell_ranges(box)
+        if len(columns) * len(rows) > _MAX_CELLS_OF_A_BOX:
+            self._huge.append(box)
+            return
+        for cell in product(columns, rows):
+            self._by_cell[cell].append(box)
+
+    def around(self, area: Box) -> Iterator[Box]:
+        """Yield every box that touches the area, and some others. One may come several times."""
+        yield from self._huge
+        for cell in product(*_cell_ranges(area)):
+            yield from self._by_cell.get(cell, ())
 
 
-def _free_corner(
-    width: float, height: float, anchor: Box, nodes: Sequence[Box], groups: Sequence[Box]
-) -> tuple[int, int]:
-    """Return the top left corner of the free box of this size that is nearest to the anchor's left.
+def _cell_ranges(box: Box) -> tuple[range, range]:
+    def span(low: float, high: float) -> range:
+        low, high = sorted((low, high))  # a damaged size may be negative
+        return range(int((low - _GAP) // _CELL), int((high + _GAP) // _CELL) + 1)
 
-    The box crosses no group's border, and lies in no group but the anchor's.
-    """
-    ideal_left = anchor.left - _GAP - width
-    ideal = ideal_left, anchor.top
+    return span(box.left, box.right), span(box.top, box.bottom)
 
-    def is_free(corner: tuple[int, int]) -> bool:
-        left, top = corner
-        box = Box(left, top, left + width, top + height)
-        touched_groups = [group for group in groups if group.touches(box)]
-        suits_groups = all(group.holds(box) and group.touches(anchor) for group in touched_groups)
-        return suits_groups and not any(map(box.touches, nodes))
 
-    boxes = [*nodes, *groups]
-    above_all = min(box.top for box in (anchor, *boxes)) - _GAP - height  # this is always free
-    lefts = [ideal_left]
-    tops = [anchor.top, above_all]
-    boxes.sort(key=lambda box: math.dist((box.left, box.top), ideal))
-    for box in boxes[:_BOXES_TRIED]:
-        lefts += [box.left, box.left - _GAP - width, box.right + _GAP]
-        tops += [box.top, box.top - _GAP - height, box.bottom + _GAP]
-    corners = product(set(map(_on_grid, lefts)), set(map(_on_grid, tops)))
-    nearest_first = sorted(corners, key=lambda corner: (math.dist(corner, ideal), corner))
-    return next(filter(is_free, nearest_first))
+class Space:
+    """What is taken on the canvas of one graph."""
+
+    def __init__(self, nodes: Sequence[Item], groups: Sequence[Item]) -> None:
+        node_boxes = list(map(box_of, nodes))
+        group_boxes = list(map(box_of, groups))
+        self._nodes = _BoxIndex(node_boxes)
+        self._groups = _BoxIndex(group_boxes)
+        self._top = min((box.top for box in (*node_boxes, *group_boxes)), default=0)
+
+    def put(self, new: Item, before: Item) -> None:
+        """Put a new node as near to the left of `before` as there is room."""
+        width, height = new["size"]
+        left, top = self._free_corner(width, height + _TITLE_HEIGHT, box_of(before))
+        new["pos"] = [left, top + _TITLE_HEIGHT]
+        self._nodes.add(box_of(new))
+        self._top = min(self._top, top)
+
+    def _free_corner(self, width: float, height: float, anchor: Box) -> tuple[int, int]:
+        """Return the top left corner of the nearest free box of this size.
+
+        The box crosses no group's border, and lies in no group but the anchor's.
+        """
+        ideal_left = anchor.left - _GAP - width
+        ideal = ideal_left, anchor.top
+
+        def is_free(corner: tuple[int, int]) -> bool:
+            left, top = corner
+            box = Box(left, top, left + width, top + height)
+            if any(map(box.touches, self._nodes.around(box))):
+                return False
+            groups = filter(box.touches, self._groups.around(box))
+            return all(group.holds(box) and group.touches(anchor) for group in groups)
+
+        area = Box(
+            ideal_left - _REACH, anchor.top - _REACH, anchor.left + _REACH, anchor.top + _REACH
+        )
+        boxes = {*self._nodes.around(area), *self._groups.around(area)}
+        lefts = [ideal_left]
+        tops = [anchor.top]
+        for box in heapq.nsmallest(
+            _BOXES_TRIED, boxes, key=lambda box: (math.dist(box[:2], ideal), box)
+        ):
+            lefts += [box.left, box.left - _GAP - width, box.right + _GAP]
+            tops += [box.top, box.top - _GAP - height, box.bottom + _GAP]
+        corners = product(set(map(_on_grid, lefts)), set(map(_on_grid, tops)))
+        nearest_first = sorted(corners, key=lambda corner: (math.dist(corner, ideal), corner))
+        above_all = _on_grid(ideal_left), _on_grid(min(self._top, anchor.top) - _GAP - height)
+        return next(filter(is_free, nearest_first), above_all)
 
 
 def _on_grid(coordinate: float) -> int:

@@ -25,6 +25,7 @@ class Sampler(NamedTuple):
 
 
 def samplers(workflow: Workflow, level: Level) -> Iterator[Sampler]:
+    broadcast_links = _broadcast_model_links(workflow, level)
     for node in level.nodes:
         if not _is_sampler(workflow, node):
             continue
@@ -32,7 +33,7 @@ def samplers(workflow: Workflow, level: Level) -> Iterator[Sampler]:
         is_linked = "model" in node.inputs
         links = _model_links_behind_bundles(workflow, node)
         if not links and takes_a_model and not is_linked:
-            links = _broadcast_model_links(workflow, level)
+            links = broadcast_links
         if links or takes_a_model or is_linked:
             yield Sampler(node, links)
 

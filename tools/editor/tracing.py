@@ -49,18 +49,44 @@ def upstream(link: Link, type: str) -> list[Link]:
     return [earlier for earlier in link.source.inputs.values() if earlier.type == type]
 
 
-def producers(link: Link) -> list[Node]:
-    """Return the nodes that make or change the model or VAE on a link, in any position of any
-    switch.
+class ProducerSearch:
+    """Looks for a certain node among those that make or change the model or VAE on a link.
+
+    It follows every position of every switch. All its searches together visit each link once.
     """
-    links = traverse([link], lambda earlier: upstream(earlier, link.type))
-    nodes = [earlier.source for earlier in links if passed_through(earlier) is None]
-    return list(dict.fromkeys(nodes))
+
+    def __init__(self, type: str, is_wanted: Callable[[Node], bool]) -> None:
+        self._type = type
+        self._is_wanted = is_wanted
+        self._found: dict[tuple[Node, int], Node | None] = {}
+        """By a node and one of its outputs, what was found behind that."""
+
+    def find(self, link: Link) -> Node | None:
+        path: list[tuple[Node, int]] = []
+        pending = [iter([link])]
+        while pending:
+            earlier = next(pending[-1], None)
+            if earlier is None:
+                pending.pop()
+                del path[-1:]
+                continue
+            output = earlier.source, earlier.slot
+            is_new = output not in self._found
+            if is_new:
+                self._found[output] = earlier.source if self._is_wanted(earlier.source) else None
+            found = self._found[output]
+            if found:
+                self._found.update(dict.fromkeys(path, found))
+                return found
+            if is_new:
+                path.append(output)
+                pending.append(iter(upstream(earlier, self._type)))
+        return None
 
 
-def ancestors(node: Node) -> set[Node]:
-    """Return the nodes of its own level that must run before it."""
-    return set(traverse([node], _sources)) - {node}
+def ancestors(*nodes: Node) -> set[Node]:
+    """Return the nodes of their own level that must run before any of these."""
+    return set(traverse([source for node in nodes for source in _sources(node)], _sources))
 
 
 def descendants(node: Node) -> set[Node]:

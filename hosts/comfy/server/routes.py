@@ -16,30 +16,26 @@ from ....core.comm.devices import parse_devices, parse_speeds
 from ....core.comm.layout import AXES
 from ....core.comm.parallel_config import ParallelConfig
 from ....tools.editor import files, rules
+from ....tools.editor.changes import Changes
 from ....tools.editor.graph import NotAWorkflow
 from ..ranks import pool
 from . import past_runs
 
-_EDITS: dict[str, Callable[..., rules.Changes]] = {
-    "accelerate": rules.accelerate,
-    "remove": rules.remove,
-    "exact": partial(rules.accelerate, cache=False),
-}
 _MAX_DIGITS = 9
 
 Answer = dict[str, Any]
 
 
 def install(server: PromptServer) -> None:
-    edits = "|".join(_EDITS)
-    server.routes.post(f"/blockstride/edit/{{how:{edits}}}")(_edit)
+    server.routes.post("/blockstride/edit/{how:accelerate|exact|remove}")(_edit)
     server.routes.get("/blockstride/layout")(_layout)
     server.routes.post("/blockstride/reports")(_reports)
 
 
 async def _edit(request: web.Request) -> web.Response:
     """Answer with the workflow in the body, once Accelerate has been put in or taken out."""
-    edit = _EDITS[request.match_info["how"]]
+    only = request.query.get("only")
+    edit = _edit_for(request.match_info["how"], None if only is None else set(only.split(",")))
 
     def answer(body: bytes) -> Answer:
         workflow = files.parsed(body)
@@ -47,6 +43,15 @@ async def _edit(request: web.Request) -> web.Response:
         return {"workflow": workflow, **asdict(changes)}
 
     return await _answer_in_thread(request, answer, "changed")
+
+
+def _edit_for(how: str, only: set[str] | None) -> Callable[..., Changes]:
+    """Return a command of the editor. With `only`, it acts on the added nodes of those ids."""
+    if how == "remove":
+        return partial(rules.remove, only=only)
+    if how == "exact" and only is not None:
+        return partial(rules.set_to_exact, only=only)
+    return partial(rules.accelerate, quality="exact" if how == "exact" else "close")
 
 
 async def _reports(request: web.Request) -> web.Response:
@@ -70,19 +75,24 @@ async def _answer_in_thread(
     `verb` says what failed, if it is unreadable.
     """
     try:
-        return web.json_response(await asyncio.to_thread(answer, await request.read()))
+        body = await request.read()
+        return await asyncio.to_thread(lambda: web.json_response(answer(body)))
     except NotAWorkflow as error:
         message = f"The workflow can't be {verb}, because {error}."
         return web.json_response({"error": message}, status=400)
 
 
 async def _layout(request: web.Request) -> web.Response:
-    """Answer with what Parallel Config would do with the inputs in the query. It starts nothing."""
+    return web.json_response(describe_layout(request.query))
+
+
+def describe_layout(query: Mapping[str, str]) -> Answer:
+    """Return what Parallel Config would do with the inputs in the query. It starts nothing."""
     machine = _describe_machine()
     try:
-        layout, notices = pool.fit(_config_in(request.query))
+        layout, notices = pool.fit(_config_in(query))
     except ValueError as error:
-        return web.json_response(machine | {"error": str(error)})
+        return machine | {"error": str(error)}
     summary = str(layout)
     devices = list(layout.devices)
     if layout.size() == 1 and len(devices) > 1:
@@ -90,7 +100,7 @@ async def _layout(request: web.Request) -> web.Response:
     elif layout.size() == 1:
         devices = []
     choice = {"summary": summary, "notices": notices, "devices": devices, **layout.degrees}
-    return web.json_response(machine | choice)
+    return machine | choice
 
 
 def _describe_machine() -> Answer:

@@ -9,7 +9,7 @@ from PIL import Image, PngImagePlugin
 
 from blockstride.dev import ROOT
 from blockstride.testbed.templates import official
-from blockstride.tools.editor import rules
+from blockstride.tools.editor import node_types, rules
 
 CANVAS = dict(official())["flux_schnell"] | {"unknown to us": {"名前": "é 🎨", "seed": 2**64 - 1}}
 API = {"1": {"class_type": "UNETLoader", "inputs": {"unet_name": "模型 é.safetensors"}}}
@@ -64,7 +64,7 @@ def test_the_module_runs_in_a_clone_and_a_file_can_be_changed_in_place_and_back(
     )
     subprocess.run(command, cwd=ROOT, check=True)
     assert [one["class_type"] for one in json.loads(path.read_bytes()).values()][2:] == [
-        rules.ACCELERATE.id
+        node_types.ACCELERATE.id
     ]
     assert "Removed Accelerate" in accelerate(path, path, "--remove").stdout
     assert json.loads(path.read_bytes()) == API
@@ -95,6 +95,8 @@ REFUSED = {
     "neither a PNG nor text": lambda path: path.write_bytes(b"\xff\xd8\xff\xe0\x10JFIF"),
     "more than 100 levels": lambda path: path.write_text("[" * 102 + "]" * 102),
     "levels deep": lambda path: path.write_text("[" * 10**6),
+    "1,000,000 lists and objects": lambda path: path.write_text("[" + "[]," * 16_000_000 + "0]"),
+    "5,000,000 values": lambda path: path.write_text("[" + "0," * 5_000_001 + "0]"),
     "larger than 50,000,000 bytes": oversized,
     "the picture holds none": picture,
     "cut off or damaged": lambda path: path.write_bytes(

@@ -1,23 +1,27 @@
 import copy
+import itertools
 import json
 import random
+import sys
 import uuid
 
 import pytest
 
 from blockstride.dev import ROOT
 from blockstride.testbed.templates import official
-from blockstride.tools.editor import placing, rules
+from blockstride.tools.editor import node_types, placing, rules
 from blockstride.tools.editor.graph import ADDED_SUFFIX, NotAWorkflow
 from blockstride.tools.editor.tracing import ancestors
 
 OFFICIAL = dict(official())
-OURS, CACHE, CONFIG, VAE = rules.ACCELERATE.id, "BlockstrideAutoCache", rules.CONFIG, rules.VAE.id
+OURS, CONFIG, VAE = node_types.ACCELERATE.id, node_types.CONFIG, node_types.VAE.id
+CACHE = "BlockstrideAutoCache"
 TYPES = {
     "model": "MODEL",
     "on_true": "MODEL",
     "on_false": "MODEL",
     "vae": "VAE",
+    "images": "IMAGE",
     "samples": "LATENT",
 }
 TYPES |= {
@@ -114,16 +118,91 @@ def test_accelerate_goes_before_the_sampler_whatever_its_steps_and_can_then_be_s
     assert (chains(workflow), qualities(workflow)) == ([[OURS, "UNETLoader"]], ["close"])
     assert chains(workflow, "VAEDecode", "vae") == [[VAE, "VAELoader"]]
     assert (changes.cached, "may skip steps" in changes.advice) == (True, True)
-    changes = rules.accelerate(workflow, cache=False)
+    changes = rules.set_to_exact(workflow, only=changes.added)
     assert (chains(workflow), qualities(workflow)) == ([[OURS, "UNETLoader"]], ["exact"])
-    assert (changes.cached, changes.advice.startswith("Nothing that was added alters")) == (
-        False,
-        True,
-    )
+    assert (changes.cached, changes.advice) == (False, "The picture stays as it is.")
+
+
+def test_setting_or_removing_the_new_nodes_leaves_those_of_an_earlier_time(form):
+    nodes = usual(other=node("UNETLoader"), second=node("KSampler", model=("other",), steps=20))
+    nodes["earlier"] = node(OURS, model=("other",), quality="fast")
+    nodes["second"]["inputs"]["model"] = ["earlier", 0]
+    title = "Accelerate (accelerate)"
+    nodes["earlier"]["_meta"] = {"title": title}
+    fields = {"title": title, "widgets_values": ["fast", "auto"]}
+    workflow = drawn(nodes, earlier=fields) if form is drawn else nodes
+    added = rules.accelerate(workflow, quality="exact").added
+    rules.set_to_exact(workflow, only=added)
+    assert qualities(workflow) == ["fast", "exact"]
+    rules.remove(workflow, only=added)
+    assert qualities(workflow) == ["fast"]
+    rules.remove(workflow)
+    assert qualities(workflow) == []
+
+
+def test_the_users_own_node_behind_a_switch_decides(form):
+    nodes = usual(mine=node(OURS, model=("model",)))
+    nodes["switch"] = node("ComfySwitchNode", on_true=("mine",), on_false=("model",))
+    nodes["sampler"] = node("KSampler", model=("switch",), steps=20)
+    changes = rules.accelerate(workflow := form(nodes))
+    assert chains(workflow) == [["ComfySwitchNode"]] and "there already" in changes.left[0]
+
+
+@pytest.mark.parametrize("kind", ["UltimateSDUpscale", "FaceDetailer"])
+def test_a_node_that_samples_and_decodes_gets_parallel_vae_but_a_patch_does_not(form, kind):
+    nodes = usual(patch=node("InpaintPatch", model=("model",), vae=("vae",)))
+    nodes["both"] = node(kind, model=("patch",), vae=("vae",))
+    nodes["save"] = node("SaveImage", images=("both",))
+    rules.accelerate(workflow := form(nodes))
+    assert chains(workflow, kind, "vae") == [[VAE, "VAELoader"]]
+    assert chains(workflow, "InpaintPatch", "vae") == [["VAELoader"]]
+
+
+def test_each_thing_is_said_once(form):
+    nodes = usual(low=node("UNETLoader"), second=node("KSampler", model=("low",), steps=20))
+    nodes["{encode}"] = node("VAEEncode", vae=("vae",))
+    first = rules.accelerate(workflow := form(nodes), titles={})
+    assert first.changed == [
+        "Put Accelerate, set to close, before KSampler (2 of them).",
+        "Put Parallel VAE before VAEDecode and VAEEncode.",
+    ]
+    assert rules.accelerate(workflow, titles={}).left == [
+        "KSampler (2 of them): Accelerate is there already.",
+        "VAEDecode and VAEEncode: Parallel VAE is there already.",
+    ]
+
+
+def calls_made(work):
+    counter = itertools.count()
+    sys.setprofile(lambda *event: next(counter))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return next(counter)
+
+
+@pytest.mark.parametrize("shape", ["copies", "one chain"])
+def test_the_work_grows_with_the_workflow_and_no_faster(form, shape):
+    def workflow_of(count):
+        nodes = {"model 0": node("UNETLoader")}
+        for at in range(1, count + 1):
+            earlier = {"model": (f"model {at - 1}",)} if shape == "one chain" else {}
+            nodes[f"model {at}"] = node("LoraLoader" if earlier else "UNETLoader", **earlier)
+            nodes[f"vae {at}"] = node("VAELoader")
+            nodes[f"sampler {at}"] = node("KSampler", model=(f"model {at}",), steps=20)
+            nodes[f"decode {at}"] = node(
+                "VAEDecode", samples=(f"sampler {at}",), vae=(f"vae {at}",)
+            )
+        return form(nodes)
+
+    small, large = workflow_of(25), workflow_of(250)
+    for command in (rules.accelerate, rules.remove):
+        assert calls_made(lambda: command(large)) < 12 * calls_made(lambda: command(small))  # noqa: B023
 
 
 def test_it_goes_after_the_last_switch_and_serves_every_sampler_of_that_model(form):
-    nodes = usual(lora=node("BlockstrideAccelerate", model=("model",)), other=node("UNETLoader"))
+    nodes = usual(lora=node("LoraLoader", model=("model",)), other=node("UNETLoader"))
     nodes["switch"] = node("ComfySwitchNode", on_true=("lora",), on_false=("model",))
     for key, model in (
         ("sampler", "switch"),
@@ -133,7 +212,11 @@ def test_it_goes_after_the_last_switch_and_serves_every_sampler_of_that_model(fo
     ):
         nodes[key] = node("KSampler", model=(model,), steps=20)
     rules.accelerate(workflow := form(nodes))
-    assert chains(workflow) == [[OURS, "ComfySwitchNode"]] * 2 + [[OURS, "UNETLoader"]] * 2
+    assert chains(workflow) == [
+        *[[OURS, "ComfySwitchNode"]] * 2,
+        [OURS, "UNETLoader"],
+        [OURS, "LoraLoader", "UNETLoader"],
+    ]
     assert len(chains(workflow, OURS)) == 3
 
 
@@ -146,7 +229,7 @@ def test_a_cache_of_ours_that_is_bypassed_stays_off_and_a_bypassed_sampler_is_le
         assert (chains(workflow), qualities(workflow)) == ([[OURS, kind, "UNETLoader"]], [quality])
     changes = rules.accelerate(workflow := drawn(usual(), sampler={"mode": 4}))
     assert chains(workflow) == [["UNETLoader"]]
-    assert "it is bypassed" in changes.left[0]
+    assert ": bypassed" in changes.left[0]
 
 
 def test_an_earlier_one_is_seen_through_reroutes_and_named_links():
@@ -193,9 +276,9 @@ def test_a_model_that_comes_by_a_pipe_or_by_anything_everywhere_gets_it_on_the_w
 @pytest.mark.parametrize("folder", ["workflows", "workflows/api"])
 def test_the_plain_branch_of_a_comparison_stays_plain(folder):
     changes = rules.accelerate(workflow := json.loads((ROOT / folder / "compare.json").read_text()))
-    assert chains(workflow) == [[OURS, CACHE, "UNETLoader"], ["UNETLoader"]]
+    assert chains(workflow) == [[OURS, "UNETLoader"], ["UNETLoader"]]
     assert sorted(chains(workflow, "VAEDecode", "vae")) == [[VAE, "VAELoader"], ["VAELoader"]]
-    assert "plain result for Compare" in changes.left[0]
+    assert "plain result for Compare" in " ".join(changes.left)
 
 
 def test_a_bypassed_subgraph_is_left_as_it_is():
@@ -263,10 +346,10 @@ def test_an_upscale_model_gets_its_node_once_for_all_who_use_it_and_can_lose_it_
     )
     rules.accelerate(workflow := form(nodes))
     assert rules.accelerate(workflow).changed == []
-    wrapped = [[rules.UPSCALE_MODEL.id, "UpscaleModelLoader"]]
+    wrapped = [[node_types.UPSCALE_MODEL.id, "UpscaleModelLoader"]]
     for kind in ("ImageUpscaleWithModel", "UltimateSDUpscale"):
         assert chains(workflow, kind, "upscale_model") == wrapped
-    assert len(chains(workflow, rules.UPSCALE_MODEL.id)) == 1
+    assert len(chains(workflow, node_types.UPSCALE_MODEL.id)) == 1
     assert chains(workflow, "BlockstrideUpscale", "upscale_model") == [["UpscaleModelLoader"]]
     rules.remove(workflow)
     assert chains(workflow, "UltimateSDUpscale", "upscale_model") == [["UpscaleModelLoader"]]
@@ -283,7 +366,7 @@ def test_a_subgraph_that_is_used_twice_is_changed_once():
 def test_only_what_was_added_is_removed(form):
     rules.accelerate(workflow := form(usual()))
     workflow = json.loads(
-        json.dumps(workflow).replace(rules.ACCELERATE.title + ADDED_SUFFIX, "Mine now")
+        json.dumps(workflow).replace(node_types.ACCELERATE.title + ADDED_SUFFIX, "Mine now")
     )
     changes = rules.remove(workflow)
     assert chains(workflow) == [[OURS, "UNETLoader"]]
@@ -313,7 +396,7 @@ def test_every_official_template_is_accelerated_once_tidily_and_can_be_put_back(
     for name, original in OFFICIAL.items():
         workflow = copy.deepcopy(original)
         changes = rules.accelerate(workflow)
-        assert changes.changed or "is bypassed" in changes.left[0], name
+        assert changes.changed or ": bypassed" in changes.left[0], name
         assert (rules.accelerate(again := copy.deepcopy(workflow)).changed, again) == (
             [],
             workflow,
