@@ -34,6 +34,9 @@ if __name__ == "__main__":
         sys.exit(failure["exception_message"])
     for node, output in result["outputs"].items():
         for report in output.get("blockstride", []):
-            print(f"{workflow[node]['class_type']}: {report['summary']}.", *report["notices"])
+            advice = [report[key] for key in ("reason", "next_step") if report.get(key)]
+            print(
+                f"{workflow[node]['class_type']}: {report['summary']}.", *advice, *report["notices"]
+            )
         for file in output.get("images", []):
             print(Path(file["type"], file["subfolder"], file["filename"]))
