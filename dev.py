@@ -325,16 +325,31 @@ def run_in_two_lanes(first: "list[Command]", second: "list[Command]") -> None:
         raise SystemExit(failures[0])
 
 
+def newest_frontend(python: Path, workspace: Workspace) -> Path:
+    """Fetch the newest release of ComfyUI's frontend, and return the folder of its pages."""
+    folder = workspace.folder / "frontend"
+    options = "--quiet", "--disable-pip-version-check", "--no-deps", "--target", folder
+    run(python, "-m", "pip", "install", *options, "comfyui-frontend-package")
+    print(f"Testing with {next(folder.glob('*.dist-info')).stem}", flush=True)
+    return folder / "comfyui_frontend_package" / "static"
+
+
 def run_tests(python: Path, comfyui: Path, workspace: Workspace, arguments: Sequence[str]) -> None:
     """Run one tier of the tests, or else whatever the arguments for pytest select."""
     parser = argparse.ArgumentParser(prog="dev.py test", add_help=False, allow_abbrev=False)
     parser.add_argument("--slow", dest="tier", action="store_const", const="slow", default="quick")
     parser.add_argument("--all", dest="tier", action="store_const", const="all")
+    parser.add_argument("--newest-frontend", action="store_true")
     options, pytest_arguments = parser.parse_known_args(arguments)
     pytest = python.with_name(f"pytest{python.suffix}")
     lints = [] if options.tier == "slow" else lint_commands(python, workspace)
     # The tests start ComfyUI and ranks many times.
     run(python, "-m", "compileall", "-q", "core", "hosts", "nodes", "tools", cwd=ROOT)
+    if options.newest_frontend:
+        frontend = {"BLOCKSTRIDE_TEST_FRONTEND": str(newest_frontend(python, workspace))}
+        selection = pytest_arguments or ["-m", "not long", "tests/web"]
+        Command([pytest, *selection], ROOT, workspace.environment(comfyui) | frontend).run()
+        return
     if pytest_arguments:
         for command in lints:
             command.run()

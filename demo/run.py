@@ -78,7 +78,7 @@ def compare(server: Server) -> dict[str, np.ndarray]:
         gain = plain_seconds / result.seconds
         likeness = likeness_of(columns[name], columns["plain"]) if quality else ""
         summary = "; ".join(
-            " ".join([report["summary"], *report["notices"]])
+            " ".join([f"{report['summary']}.", report.get("reason", ""), *report["notices"]])
             for report in result.reports().values()
         )
         print(

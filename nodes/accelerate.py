@@ -18,9 +18,8 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
                 options=["exact", "close", "fast"],
                 default="close",
                 optional=True,
-                tooltip="exact keeps the picture. close skips steps while the picture stays within "
-                "about 43 dB of "
-                "the plain one, and fast within about 29 dB.",
+                tooltip="exact keeps the picture. close skips steps while a difference is hard to "
+                "see. fast skips more, so details may differ.",
             ),
             io.String.Input(
                 "devices",
@@ -57,8 +56,9 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
             "easycache",
             "vram",
         )
+        # The search finds a node by its aliases, but ranks it by its name alone.
         return model_node_schema(
-            "Accelerate", "Accelerate", description, widgets, aliases, MAIN_MENU
+            "Accelerate", "Accelerate (speed up)", description, widgets, aliases, MAIN_MENU
         )
 
     @classmethod
@@ -69,10 +69,9 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
         devices: str = "auto",
         work_ahead: bool = True,
     ) -> io.NodeOutput:
-        """`work_ahead` is read from the queue, before this node runs."""
         from ..core.policy.presets import Preset
         from ..hosts.comfy.sampling.requests import with_preset
 
-        preset = Preset(quality, ParallelConfig(parse_devices(devices)))
+        preset = Preset(quality, ParallelConfig(parse_devices(devices)), work_ahead)
         reporter = Reporter("Accelerate", cls.hidden.unique_id, panel=True)
         return io.NodeOutput(with_preset(model, preset, reporter))

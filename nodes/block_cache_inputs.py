@@ -24,68 +24,87 @@ class _Widget:
 
 _WIDGETS = {
     "threshold": _Widget(
-        "The relative change below which blocks are skipped. Higher is faster; 0 skips nothing.",
+        "Raise it by 0.02 at a time for more speed, and lower it if details suffer. 0 skips "
+        "nothing.",
         minimum=0,
         maximum=10,
     ),
     "first_blocks": _Widget(
-        "Blocks at the start that always run. 0 chooses by the model's depth.",
+        "Raise it if the picture suffers at any threshold, since more blocks then judge each step. "
+        "0 suits most models.",
         minimum=0,
         maximum=1000,
     ),
-    "last_blocks": _Widget("Blocks at the end that always run.", minimum=0, maximum=1000),
+    "last_blocks": _Widget(
+        "Set it to 2 or more if skipped steps leave the picture blurred. Those blocks always run.",
+        minimum=0,
+        maximum=1000,
+    ),
     "warmup_steps": _Widget(
-        "Steps at the start that always run. -1 chooses by the run's number of steps.",
+        "Raise it if the composition changes, since the first steps decide that. -1 takes a sixth "
+        "of the steps.",
         minimum=-1,
         maximum=10000,
     ),
     "forecast": _Widget(
-        "How stored values are carried forward. They keep 2, 1, 3 and 8 computed steps."
+        "Keep linear. Choose none to save memory or with a sampler that adds noise, and quadratic "
+        "or chebyshev only with many steps."
     ),
-    "cache": _Widget(
-        "What is stored for picture and sound: what the skipped blocks add, or their whole output."
-    ),
+    "cache": _Widget("Keep residual. Choose hidden only to match settings from cache-dit."),
     "text_cache": _Widget(
-        "The same for the text, in models whose blocks carry it in a stream of its own."
+        "Keep residual. Choose hidden only to match settings from cache-dit, for the text's tokens."
     ),
     "start_percent": _Widget(
-        "Nothing is skipped before this share of the model's schedule.", minimum=0, maximum=1
+        "Raise it to protect the composition, whatever the number of steps.", minimum=0, maximum=1
     ),
     "end_percent": _Widget(
-        "Nothing is skipped after this share of the model's schedule.", minimum=0, maximum=1
+        "Lower it to about 0.9 if fine detail suffers, so that the last steps always run.",
+        minimum=0,
+        maximum=1,
     ),
     "important_tokens": _Widget(
-        "Above 0, only tokens whose own change is over this are measured, if there are any.",
+        "Set it near threshold if a small moving part of a video suffers. Only tokens that change "
+        "by more are then measured.",
         minimum=0,
         maximum=10,
     ),
-    "subsample": _Widget("Measures every so many channels.", minimum=1, maximum=1024),
-    "store": _Widget(
-        "Where stored values wait. ram saves VRAM, at the cost of copying them in each call."
+    "subsample": _Widget(
+        "Raise it to 4 or 8 to measure a long video with less time and memory.",
+        minimum=1,
+        maximum=1024,
     ),
-    "probe": _Widget("What is measured: what the first blocks add, or their whole output."),
-    "max_skips": _Widget("The most steps to skip in a run. 0 is no cap.", minimum=0, maximum=10000),
+    "store": _Widget("Choose ram if VRAM runs out. That costs a copy in each step."),
+    "probe": _Widget(
+        "Keep residual. With hidden, the measured changes are smaller, so lower threshold too."
+    ),
+    "max_skips": _Widget(
+        "Set it to limit the loss in any run to so many steps. 0 is no limit.",
+        minimum=0,
+        maximum=10000,
+    ),
     "max_skips_in_a_row": _Widget(
-        "The most steps to skip in a row. 0 is no cap.", minimum=0, maximum=10000
+        "Set it to 2 or 3 if a high threshold makes motion jerky. 0 is no limit.",
+        minimum=0,
+        maximum=10000,
     ),
     "max_total_change": _Widget(
-        "Skipping ends once the skipped steps' changes add up to this. 0 is no cap.",
+        "Set it to a few times threshold to stop skipping once that much has added up. 0 is no "
+        "limit.",
         minimum=0,
         maximum=1000,
     ),
     "step_mask": _Widget(
-        "A digit for each step, as in 1110 1010. 1 always computes, and 0 may skip."
+        "To choose the steps yourself, type a digit for each, as in 1110 1010. 1 always computes."
     ),
     "mask_mode": _Widget(
-        "Whether a 0 in the mask asks the threshold (dynamic) or skips outright (static)."
+        "Choose static to skip at every 0 of step_mask, which gives the same speed in every run."
     ),
-    "keep_blocks": _Widget("Blocks that are never pruned, counted from 0, as in 3, 10-12."),
-    "relax": _Widget(
-        "Lets the threshold rise, to under twice its value, in steps whose first blocks are "
-        "near it."
+    "keep_blocks": _Widget(
+        "If you know that some blocks must always run, list them from 0, as in 3, 10-12."
     ),
+    "relax": _Widget("Switch it on to skip more blocks in calm steps, at some cost in detail."),
     "memory_gb": _Widget(
-        "The most that is stored. Blocks for which there is no room always run.",
+        "Lower it if VRAM runs out, and raise it if the node says that blocks had no room.",
         minimum=0,
         maximum=4096,
     ),
@@ -149,5 +168,5 @@ def _input(name: str, default: object) -> io.Input:
     if isinstance(default, int):
         return io.Int.Input(name, min=widget.minimum, max=widget.maximum, **options)
     return io.Float.Input(
-        name, min=widget.minimum, max=widget.maximum, step=0.01, round=0.001, **options
+        name, min=widget.minimum, max=widget.maximum, step=0.005, round=0.001, **options
     )

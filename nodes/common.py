@@ -30,7 +30,7 @@ def memory_input() -> io.Input:
         default=FastAttentionSettings.memory_gb,
         min=0.0,
         max=4096.0,
-        step=0.5,
+        step=0.05,
         round=0.01,
         optional=True,
         tooltip=(
@@ -45,7 +45,7 @@ def speedup_input() -> io.Input:
         default=AutoCacheSettings().speedup,
         min=1.0,
         max=20.0,
-        step=0.1,
+        step=0.05,
         round=0.01,
         optional=True,
         tooltip=(

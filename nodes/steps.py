@@ -53,7 +53,7 @@ class ApplyFastAttention(io.ComfyNode):  # type: ignore[misc]
                 default=SparseSettings.keep,
                 min=0.02,
                 max=1.0,
-                step=0.01,
+                step=0.005,
                 round=0.001,
                 optional=True,
                 tooltip=(

@@ -47,7 +47,7 @@ def _sampler_inputs(*own_inputs: io.Input) -> list[io.Input]:
         *own_inputs,
         io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, **as_on_the_sampler),
         io.Float.Input(
-            "cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, **as_on_the_sampler
+            "cfg", default=1.0, min=0.0, max=100.0, step=0.05, round=0.01, **as_on_the_sampler
         ),
         io.Combo.Input(
             "sampler_name", options=samplers.KSampler.SAMPLERS, default="euler", **as_on_the_sampler
@@ -228,7 +228,7 @@ class CalibrateAttention(io.ComfyNode):  # type: ignore[misc]
                 default=0.1,
                 min=0.0,
                 max=2.0,
-                step=0.01,
+                step=0.005,
                 round=0.001,
                 optional=True,
                 tooltip="The relative error that a block's attention may have. Higher is faster.",

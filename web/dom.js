@@ -30,6 +30,7 @@ export function before(owner, name, action) {
 
 export const nextFrame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const seconds = (count) => `${count.toFixed(count < 10 ? 1 : 0)} s`;
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const gigabytes = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GB`;
 export const notices = (texts) => texts.filter(Boolean).map((text) => el("p.notice", {}, text));

@@ -3,16 +3,17 @@
 import { app } from "../../scripts/app.js";
 import { commands } from "./accelerate.js";
 import { comparison } from "./compare.js";
-import { before, el, fill, nextFrame } from "./dom.js";
+import { before, el, nextFrame } from "./dom.js";
 import { gains, words } from "./gains.js";
 import { cardsView, watchQueue } from "./queue.js";
 import { ranks } from "./ranks.js";
 import { listen, refresh, shows } from "./reports.js";
+import { showing } from "./runs.js";
 import { timeline } from "./timeline.js";
 
 // For each node: its panel's least height, and a function that fills an element and returns what shows a report.
 const PANELS = {
-  BlockstrideAccelerate: [210, gains],
+  BlockstrideAccelerate: [230, gains],
   BlockstrideAutoCache: [210, timeline],
   BlockstrideDBCache: [210, timeline],
   BlockstrideDBPrune: [210, timeline],
@@ -21,38 +22,11 @@ const PANELS = {
   BlockstrideTuneCache: [80, words],
   BlockstrideVAE: [80, words],
 };
-const FITS = {
-  seed: "From the last run, which had another seed.",
-  changed: "From an earlier run. The workflow has changed since.",
-};
 
 /** After an undo, the Vue renderer goes on showing the panel of the earlier node with this id. */
 function mount(node, panel) {
   const shown = document.querySelector(`.lg-node[data-node-id="${CSS.escape(node.id)}"] .blockstride-panel`);
   if (shown && shown !== panel && app.canvas.graph.getNodeById(node.id) === node) shown.replaceWith(panel);
-}
-
-/**
- * Shows the last of a node's runs, with a button for each if several samplers share the node. A stale report is dimmed,
- * unless the panel has something current to show in its place. A report is drawn only once, so that what the user has
- * picked in it stays when the note above it changes.
- */
-function showing(panel, head, show, keepsStale) {
-  let last, drawn, runs, chosen;
-  show();
-  return (entries, fit) => {
-    if (last === (last = JSON.stringify([entries, fit]))) return;
-    const pick = (run) => {
-      chosen = run;
-      const button = (_, at) =>
-        el("button", { type: "button", "aria-pressed": at === run, onclick: () => pick(at) }, `Run ${at + 1}`);
-      const note = entries.length && (keepsStale || fit !== "changed") && FITS[fit];
-      fill(head, entries.length > 1 && el("div.controls", {}, entries.map(button)), note && el("p.detail", {}, note));
-      if (drawn !== (drawn = JSON.stringify([entries[run], keepsStale || fit]))) show(entries[run], fit);
-    };
-    panel.classList.toggle("blockstride-stale", keepsStale && entries.length > 0 && fit === "changed");
-    pick(runs === (runs = entries.length) ? chosen : runs - 1);
-  };
 }
 
 app.registerExtension({
@@ -74,7 +48,8 @@ app.registerExtension({
     const cards = build === gains && cardsView(node);
     const panel = el("div.panel", { style: `min-height: ${height - 20}px` }, el("div.page", {}, cards, head, body));
     // It comes last and is saved nowhere, since workflows hold widget values by position.
-    const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
+    // The properties panel would draw it too, and leave it with that panel's width.
+    const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => height };
     node.addDOMWidget("blockstride", "blockstride", panel, options).serialize = false;
     node.setSize([Math.max(node.size[0], 340), node.computeSize()[1]]);
     shows.set(node, showing(panel, head, build(body, node), build !== ranks));

@@ -52,6 +52,9 @@ jobs:
         working-directory: blockstride
         env:
           COMFYUI_PATH: ${{ github.workspace }}/ComfyUI
+      - run: python dev.py test --newest-frontend
+        if: ${{ !cancelled() }}
+        working-directory: blockstride
       - run: python dev.py test --all
         if: ${{ !cancelled() }}
         working-directory: blockstride

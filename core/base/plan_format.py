@@ -13,6 +13,7 @@ from torch import nn
 from .errors import NotApplicable
 from .notices import Notice
 from .schedule import same_sigma
+from .wording import counted
 
 FORMAT = "blockstride-plan"
 VERSION = 2
@@ -76,9 +77,10 @@ class SamplingSetup:
 
         notices: list[Notice] = []
         if run.steps != self.steps or not all(map(same_sigma, run.sigmas, self.sigmas)):
-            text = f"The plan is for other sigmas ({self.steps} steps), and was fitted to these."
+            steps = counted(self.steps, "step")
+            text = f"The plan is for other sigmas ({steps}), and was fitted to these."
             notices.append(Notice("plan_for_other_sigmas", text))
-        if run.sampler != self.sampler:
+        if _algorithm(run.sampler) != _algorithm(self.sampler):
             text = f"The plan was tuned with {self.sampler}, and may suit {run.sampler} less."
             notices.append(Notice("plan_for_other_sampler", text))
         return notices
@@ -90,6 +92,11 @@ class ParsedPlan(NamedTuple):
     setup: SamplingSetup
     fields: dict[str, Any]
     """All fields, by their names in lower case. A reader passes over those it does not know."""
+
+
+def _algorithm(sampler: str) -> str:
+    """Return one name for all that mean the same sampler. A stored plan may have any of them."""
+    return {"ddim": "euler"}.get(sampler, sampler.replace("uni_pc", "unipc"))
 
 
 def model_name(model_class: type, network: nn.Module) -> str:

@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ..base.notices import THIS_PROCESS, Notice
+from ..base.wording import counted
 from .devices import MAX_RANKS, machine_of, without_machine
 from .layout import AXES, COMMUNICATION_HEAVY, Degrees, Layout
 
@@ -190,7 +191,8 @@ def _missing_devices_notice(code: str, devices: set[str], limit: int) -> Notice:
         return Notice(code, f"This machine has no {names}.")
     if code == _WORKER_NOT_JOINED:
         return Notice(code, f"No worker has joined for {names}.")
-    return Notice(code, f"This machine starts at most {limit} ranks (BLOCKSTRIDE_MAX_RANKS).")
+    ranks = counted(limit, "rank")
+    return Notice(code, f"This machine starts at most {ranks} (BLOCKSTRIDE_MAX_RANKS).")
 
 
 def _describe(degrees: Mapping[str, int]) -> str:

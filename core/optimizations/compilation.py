@@ -10,6 +10,7 @@ from torch import nn
 
 from ..base.errors import NotApplicable
 from ..base.notices import Notice, Report
+from ..base.wording import counted
 from ..comm.layout import Layout
 from ..models.block_lists import blocks_of
 from ..models.compiled import Compiler, CompileSettings, CompileStats
@@ -63,7 +64,9 @@ class Compilation(Optimization):
             notices.append(Notice("many_recompilations", text))
 
         noun = "graph" if graphs == 1 else "graphs"
-        line = f"{graphs} {noun} of {self._backend} for {blocks} blocks, {new_graphs} new"
+        line = (
+            f"{graphs} {noun} of {self._backend} for {counted(blocks, 'block')}, {new_graphs} new"
+        )
         return Report(line, notices, {"graphs": graphs, "blocks": blocks, "new_graphs": new_graphs})
 
 

@@ -72,9 +72,9 @@ def advice(candidate: Candidate) -> str:
     """Return a sentence that says what Bake Model would gain, or "" if it would gain little."""
     speedup = None if candidate.why_no_int8 else candidate.int8_speedup()
     if speedup and speedup >= _MIN_SPEEDUP_TO_ADVISE:
-        return f"Add Bake Model: in int8, this model's layers are {speedup:.1f} times as fast here."
+        return f"To gain more, add Bake Model: in int8, its layers run {speedup:.1f} times as fast."
     if speedup and candidate.fits_only_in_int8:
-        return "Add Bake Model: in int8, this model would fit in the card's memory."
+        return "To gain more, add Bake Model: in int8, the model would fit in the card's memory."
     if candidate.streams and candidate.has_loras:
-        return "Add Bake Model after the LoRAs, so that they are not applied again in every step."
+        return "To gain more, add Bake Model, so that the LoRAs are not applied in every step."
     return ""

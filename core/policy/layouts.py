@@ -10,6 +10,7 @@ from torch import nn
 
 from ..base.errors import InvalidLayout
 from ..base.notices import Notice
+from ..base.wording import counted
 from ..comm.layout import Layout
 from ..models.spec import ModelSpec
 from ..runtime.workload import Workload
@@ -53,7 +54,7 @@ def check_layout(
     depth = len(spec.blocks(model))
     if layout.pipeline > depth:
         raise InvalidLayout(
-            f"pipeline is {layout.pipeline}, but the model has {depth} blocks. "
+            f"pipeline is {layout.pipeline}, but the model has {counted(depth, 'block')}. "
             f"Set pipeline to {depth} or less, and use ulysses for the other ranks."
         )
     if layout.tensor == 1:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ..attention.sparse import SparseSettings
 from ..base.errors import NotApplicable
+from ..base.wording import counted
 from ..comm.parallel_config import ParallelConfig
 from ..optimizations.backend import BackendOnTrial
 from ..optimizations.fast_attention.adaptive import SparseAttention, min_sparse_tokens
@@ -32,6 +33,8 @@ class Preset:
 
     quality: str = CLOSE
     config: ParallelConfig = field(default_factory=ParallelConfig)
+    works_ahead: bool = False
+    """Whether the host may work ahead on its queue. That decides nothing within a run."""
 
     def __post_init__(self) -> None:
         if self.quality not in QUALITIES:
@@ -68,7 +71,7 @@ def choose_optimizations(
         if workload.setup.steps >= _MIN_CACHE_STEPS:
             configs.append(OptimizationConfig(TolerantCache, TOLERANCES[preset.quality]))
         else:
-            why[TolerantCache.name] = f"{_MIN_CACHE_STEPS} steps or more are needed for that"
+            why[TolerantCache.name] = too_few_steps(workload.setup.steps)
 
     if preset.quality == FAST:
         if SparseAttention.name not in taken and sparse_pays(workload):
@@ -76,6 +79,13 @@ def choose_optimizations(
         if BackendOnTrial.name not in taken and faster_kernel:
             configs.append(OptimizationConfig(BackendOnTrial, faster_kernel))
     return PresetChoice(configs, why)
+
+
+def too_few_steps(steps: int) -> str:
+    """Return a clause that says so if no quality could skip any of these steps, or else ""."""
+    if steps >= _MIN_CACHE_STEPS:
+        return ""
+    return f"{counted(steps, 'step')} {'is' if steps == 1 else 'are'} too few to skip any"
 
 
 def sparse_pays(workload: Workload) -> bool:

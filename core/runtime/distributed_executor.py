@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..base.model_call import ModelCall
 from ..base.notices import Notice, Report
 from ..base.shards import spans
+from ..base.wording import counted
 from ..comm.layout import MODEL_PARALLEL, Layout
 from ..comm.mesh import PIPELINE_AXES, ModelGroup, communication_groups, model_groups_of
 from ..parallel.pipefusion import PipeFusionCall
@@ -192,8 +193,8 @@ class DistributedExecutor:
         elif self._layout.data > call.samples:
             self._notify(
                 "batch_smaller_than_data",
-                f"Some ranks idled, since data is {self._layout.data} "
-                f"and the batch {call.samples}.",
+                f"Some ranks idled, since data is {self._layout.data} and the sampler's batch "
+                f"{call.samples}, as for the tiles of an upscaler. Use ulysses in place of data.",
             )
         return groups[: call.samples]
 
@@ -309,18 +310,25 @@ class DistributedExecutor:
         line = str(self._layout)
         if transports:
             line += f" over {' and '.join(sorted(transports))}"
-        calls = f"{self._rank_stats.calls} model calls"
+        calls = counted(self._rank_stats.calls, "model call")
         return ", ".join([line, *self._validator.fallback_strategies(), calls])
 
     def _summary_notices(self) -> list[Notice]:
         layout = self._layout
         notices: list[Notice] = [*self._notices, *self._validator.notices()]
+        conditionings = self._host.workload.at_once
         if layout.cfg > 1 and self._rank_stats.most_busy_groups <= layout.data:
             text = (
                 "Conditionings never ran side by side (the sampler's cfg is 1, or a patch needs "
                 "them in one batch), so some ranks idled. Use ulysses in place of cfg."
             )
             notices.append(Notice("cfg_ranks_idled", text))
+        elif self._rank_stats.has_always_idled and conditionings < layout.cfg:
+            text = (
+                f"Some ranks idled, since cfg is {layout.cfg} and the run has only "
+                f"{counted(conditionings, 'conditioning')} at once. Set cfg to {conditionings}."
+            )
+            notices.append(Notice("cfg_above_conditionings", text))
         if layout.bands > 1 and not self._rank_stats.calls_in_bands and not notices:
             text = "No call ran in bands, since the run ended within warmup_steps."
             notices.append(Notice("bands_need_warmup", text))

@@ -24,6 +24,11 @@ class RankStats:
         self._compute_seconds = dict.fromkeys(workers, 0.0)
         self._memory_bytes = dict.fromkeys(workers, 0)
 
+    @property
+    def has_always_idled(self) -> bool:
+        """Whether some rank had no work in each of the rounds."""
+        return self._idle_rounds == self._rounds > 0
+
     def add_call(self, in_bands: bool) -> None:
         self.calls += 1
         if in_bands:

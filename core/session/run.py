@@ -23,6 +23,7 @@ from ..policy.fallback import (
     choose_fallback,
     is_incompatibility,
 )
+from ..policy.next_step import HostAdvice
 from ..policy.presets import ACCELERATE, FAST, Preset, PresetChoice, choose_optimizations
 from ..runtime import rank_jobs
 from ..runtime.distributed_executor import DistributedExecutor, start_ranks
@@ -390,6 +391,11 @@ class Run:
         layout = self.placement.layout
         return self._optimizations.summary(name, layout, all_stats, self._spilled_calls)
 
+    def next_step(self, host_advice: HostAdvice | None = None) -> str:
+        """Return the sentence on what would gain more than the preset has. The run must be over."""
+        outcome = self._preset_outcome()
+        return gains.advice(outcome, host_advice or HostAdvice(), self.host.in_the_way)
+
     def _ranks_summary(self) -> Report:
         if isinstance(self._executor, DistributedExecutor) and self._executor.has_made_calls:
             report = self._executor.summary()
@@ -409,7 +415,7 @@ class Run:
         subjects = [name for name in (*self._chosen_names, PARALLEL) if name not in left_out]
         sparse = self.optimizations.get(SparseAttention.name)
         return gains.PresetOutcome(
-            quality=self.preset.quality,
+            preset=self.preset,
             workload=self.host.workload,
             placement=self.placement,
             stopwatch=self._stopwatch,

@@ -9,7 +9,10 @@ from typing import Any
 
 from server import PromptServer
 
+import nodes
+
 from ...core.base.notices import Notice, codes_of
+from ...core.base.wording import capitalized
 from .compat import executing
 
 OWN_PROCESS = "ComfyUI's own process"
@@ -33,20 +36,16 @@ class Reporter:
         """Whether a browser has queued the running prompt, and so can be sent reports."""
         return bool(self.node and getattr(_server(), "client_id", None))
 
-    def show(self, entry: Mapping[str, Any], outside: str = "") -> None:
-        """Show an entry on the node's panel, in the browser that queued the prompt.
-
-        `outside` is the text for a view that does not include the panel.
-        """
+    def show(self, entry: Mapping[str, Any]) -> None:
+        """Show an entry on the node's panel, in the browser that queued the prompt."""
         if not self.watched:
             return
         server = PromptServer.instance
         message = {
             "node": self.node,
             "workflow": _running_workflow_id(server),
-            "entry": entry,
+            "entry": {**entry, **_served_node()},
             "run": len(self._earlier_entries(executing().get("ui_outputs", {}))),
-            "outside": outside,
         }
         server.send_sync(REPORTS_KEY, message, server.client_id)
 
@@ -56,35 +55,31 @@ class Reporter:
         notices: Sequence[Notice],
         figures: Mapping[str, Any] | None = None,
         seconds: float | None = None,
-        timing: str = "",
+        mentions_seconds: bool = True,
     ) -> dict[str, Any]:
         """Log, show and record a report, and return its entry in the history.
 
-        A node that has a `ui` output of its own must put the entry there itself. `timing` is a
-        sentence that is shown in place of the bare seconds.
+        A node that has a `ui` output of its own must put the entry there itself.
         """
-        summary = line if seconds is None or timing else f"{line}, {seconds:.1f} s"
+        summary = f"{line}, {seconds:.1f} s" if mentions_seconds and seconds is not None else line
         entry: dict[str, Any] = {
             "summary": summary,
             "notices": list(map(str, notices)),
             "notice_codes": codes_of(notices),
             "seconds": seconds,
+            **_served_node(),
             **(figures or {}),
         }
         if self.node is None:
             return entry
 
-        sentences = [f"{summary}.", timing, entry.get("reason"), entry.get("next_step"), *notices]
+        sentences = [f"{summary}.", entry.get("reason"), entry.get("next_step"), *notices]
         text = " ".join(filter(None, sentences))
         level = logging.WARNING if notices else logging.INFO
         logging.log(level, "Blockstride %s: %s", self.title, " ".join(text.split()))
 
         if self.panel:
-            self.show(entry, text if timing else "")
-            # A panel can't be seen from outside its subgraph, so the subgraph's node gets the text.
-            outermost_node = self.node.partition(":")[0]
-            if timing and outermost_node != self.node:
-                _show_text(outermost_node, text)
+            self.show(entry)
         else:
             _show_text(self.node, text)
         self._record(entry)
@@ -121,6 +116,20 @@ class Reporter:
         return entries
 
 
+def _served_node() -> dict[str, str]:
+    """Return the id and title of the running node, such as the sampler that a report is about."""
+    execution = executing()
+    if "unique_id" not in execution:
+        return {}
+    prompt = execution["dynprompt"]
+    node_id = prompt.get_display_node_id(execution["unique_id"])
+    node = prompt.get_node(node_id)
+    meta = node.get("_meta")
+    title = meta.get("title") if isinstance(meta, dict) else None
+    usual_title = nodes.NODE_DISPLAY_NAME_MAPPINGS.get(node["class_type"], node["class_type"])
+    return {"for_node": node_id, "for_title": str(title or usual_title)}
+
+
 def _server() -> PromptServer | None:
     """Return ComfyUI's server, or None in a program that has started none."""
     return getattr(PromptServer, "instance", None)
@@ -130,8 +139,8 @@ def _show_text(node: str, text: str) -> None:
     """Show a report as a node's stock line of text, which the frontend reads as HTML."""
     server = _server()
     if node and server:
-        sentence = text[0].upper() + text[1:]
-        server.send_progress_text(html.escape(sentence, quote=False), node, server.client_id)
+        markup = html.escape(capitalized(text), quote=False)
+        server.send_progress_text(markup, node, server.client_id)
 
 
 def _running_workflow_id(server: PromptServer) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...core.base.notices import Report
 from ...core.base.torch_private import COMPILED_CALL_IMPL
+from ...core.policy.presets import ACCELERATE
 from .arguments import first_tensor
 from .clock import Clock
 from .denoiser import Denoiser
@@ -86,7 +87,10 @@ class SamplingLoop:
         for index, (model_name, denoiser) in enumerate(self.denoisers.items()):
             for name in self._report_names[model_name]:
                 full_name = name if index == 0 else f"{name} of {model_name}"
-                yield full_name, denoiser.run.summary(name)
+                report = denoiser.run.summary(name)
+                if name == ACCELERATE:
+                    report.figures["next_step"] = denoiser.run.next_step()
+                yield full_name, report
 
     def _compute(
         self,

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -136,3 +137,29 @@ def test_a_nodes_inputs_and_outputs_keep_their_names_and_order(comfy, node):
     )
     assert info["category"] == ("Blockstride" if is_first else "Blockstride/advanced")
     assert len(list(filter(None, info["output_tooltips"]))) == len(info["output"])
+
+
+def test_nodes_2_shows_every_decimal_that_a_number_keeps(comfy):
+    """That renderer takes the decimals from `step`, and rounds what is typed to them."""
+    nodes = json.loads(comfy.server.get("/object_info"))
+    numbers = {
+        (node, name): options
+        for node in RELEASED
+        for group in ("required", "optional")
+        for name, (kind, options) in nodes[node]["input"].get(group, {}).items()
+        if kind == "FLOAT" and "round" in options
+    }
+    assert len(numbers) > 10
+    assert [
+        key for key, options in numbers.items() if options["step"] >= 10 * options["round"]
+    ] == []
+
+
+@pytest.mark.parametrize("node", ["BlockstrideDBCache", "BlockstrideDBPrune"])
+def test_a_block_caches_tooltips_and_help_say_what_to_set_for_what(comfy, node):
+    inputs = json.loads(comfy.server.get(f"/object_info/{node}"))[node]["input"]["optional"]
+    advice = r"\b(raise|lower|set|choose|keep|switch|type|list)\b"
+    assert [n for n, (_, o) in inputs.items() if not re.search(advice, o["tooltip"], re.I)] == []
+    page = comfy.server.get(f"/extensions/blockstride/docs/{node}.md").decode()
+    remedies = " ".join(row.split("|")[2] for row in page.splitlines() if row.startswith("| "))
+    assert [name for name in inputs if f"`{name}`" not in remedies] == []

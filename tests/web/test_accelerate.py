@@ -8,11 +8,13 @@ from collections import Counter
 import pytest
 from playwright.sync_api import expect
 
+from blockstride.dev import ROOT
 from blockstride.testbed.templates import official
-from blockstride.tools.editor import rules
+from blockstride.tools.editor import node_types, rules
 
 OFFICIAL = dict(official())
-ADDED = "BlockstrideAccelerate", "BlockstrideVAE"
+ADDED = "BlockstrideAccelerate", "BlockstrideVAE", "BlockstrideUpscaleModel"
+KEEP_EXACT = "Keep the exact picture"
 SAMPLERS = r"KSampler(Advanced)?|SamplerCustom|\w+Guider"
 
 
@@ -63,7 +65,7 @@ def without_ours(prompt):
             return value
         kind, inputs = prompt[value[0]]["class_type"], prompt[value[0]]["inputs"]
         return (
-            source(inputs.get("model") or inputs.get("vae"))
+            source(inputs.get("model") or inputs.get("vae") or inputs["upscale_model"])
             if kind in ADDED
             else (digest(value[0]), value[1])
         )
@@ -100,12 +102,12 @@ def test_one_command_accelerates_one_undo_takes_it_back_and_another_command_remo
     canvas.open(OFFICIAL["video_wan2_2_14B_t2v"])
     plain, tabs = canvas.prompt(), canvas.js("app.extensionManager.workflow.openWorkflows.length")
     dialog = command(canvas, "Accelerate this workflow")
-    expect(dialog.get_by_role("listitem")).to_have_count(3)
+    expect(dialog.get_by_role("listitem")).to_have_count(2)
     expect(dialog).to_contain_text("before KSampler (Advanced)")
     expect(dialog).not_to_contain_text(re.compile("KSamplerAdvanced|#"))
     dialog.get_by_role("button", name="Close").click()
     fast = canvas.prompt()
-    assert added(fast) == sorted([*ADDED, ADDED[0]])
+    assert added(fast) == sorted([*ADDED[:2], ADDED[0]])
     assert without_ours(fast) == without_ours(plain)
     assert canvas.js("app.extensionManager.workflow.openWorkflows.length") == tabs
     assert canvas.js("app.extensionManager.workflow.activeWorkflow.isModified")
@@ -141,40 +143,66 @@ def qualities(prompt):
 @pytest.mark.parametrize(
     "name", ["video_wan2_2_14B_t2v", "video_ltx2_3_t2v", "image_qwen_image_edit_2509"]
 )
-def test_the_cache_can_be_left_out(canvas, name):
+def test_a_button_keeps_the_exact_picture(canvas, name):
     canvas.open(OFFICIAL[name])
     plain = canvas.prompt()
-    command(canvas, "Accelerate this workflow").get_by_role(
-        "button", name="Leave the cache out"
-    ).click()
-    expect(canvas.page.locator("dialog")).to_contain_text(
-        "Nothing that was added alters the picture"
-    )
+    command(canvas, "Accelerate this workflow").get_by_role("button", name=KEEP_EXACT).click()
+    expect(canvas.page.locator("dialog")).to_contain_text("The picture stays as it is")
     assert (qualities(canvas.prompt()), without_ours(canvas.prompt())) == (
         {"exact"},
         without_ours(plain),
     )
 
 
-@pytest.mark.slow(
-    unless=[
-        "classic-Leave the cache out-left0",
-        "classic-Undo-left1",
-        "vue-Leave the cache out-left0",
-    ]
-)
-@pytest.mark.parametrize(("button", "left"), [("Leave the cache out", {"exact"}), ("Undo", set())])
-def test_an_edit_behind_the_dialog_stays(canvas, button, left):
-    canvas.open("cache_and_gpus")
+@pytest.mark.slow(unless=[f"classic-{KEEP_EXACT}-left0", "classic-Undo-left1"])
+@pytest.mark.parametrize(("button", "left"), [(KEEP_EXACT, {"fast", "exact"}), ("Undo", {"fast"})])
+def test_the_dialogs_buttons_act_on_the_new_nodes_and_keep_an_edit_behind_it(canvas, button, left):
+    canvas.open("compare")
+    earlier = """() => {
+        app.graph.getNodeById(2).title = "Accelerate (added)";
+        app.graph.remove(app.graph.getNodeById(10));
+    }"""
+    canvas.js(earlier)
+    canvas.edit(2, quality="fast")
     dialog = command(canvas, "Accelerate this workflow")
-    canvas.js("app.extensionManager.command.execute('Comfy.Undo')")
-    until(canvas, 5)
     canvas.edit(7, steps=9)
     dialog.get_by_role("button", name=button).click()
-    expect(canvas.page.locator("dialog")).to_contain_text(
-        re.compile("Nothing that was added|no node to remove")
-    )
+    expect(canvas.page.locator("dialog")).to_contain_text(re.compile("to exact|Removed"))
     assert (canvas.prompt()["7"]["inputs"]["steps"], qualities(canvas.prompt())) == (9, left)
+
+
+@pytest.mark.slow(unless=["classic"])
+def test_without_a_server_the_command_says_what_is_wrong_and_what_to_do(canvas):
+    canvas.open("cache_and_gpus")
+    canvas.page.route("**/blockstride/edit/*", lambda route: route.abort("connectionrefused"))
+    try:
+        dialog = command(canvas, "Accelerate this workflow")
+    finally:
+        canvas.page.unroute("**/blockstride/edit/*")
+    expect(dialog).to_contain_text(re.compile("does not answer.*not changed.*Start ComfyUI again"))
+    canvas.errors = [error for error in canvas.errors if "ERR_CONNECTION_REFUSED" not in error]
+
+
+@pytest.mark.slow
+def test_my_own_accelerate_behind_a_switch_decides_and_a_detailers_vae_is_served(canvas):
+    nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
+    switch = {"switch": True, "on_true": ["2", 0], "on_false": ["1", 0]}
+    nodes["20"] = {"class_type": "ComfySwitchNode", "inputs": switch}
+    nodes["7"]["inputs"]["model"] = ["20", 0]
+    shared = {
+        name: nodes["7"]["inputs"][name] for name in ("model", "positive", "negative", "seed")
+    }
+    detailer = {"image": ["9", 0], "vae": ["8", 0], **shared}
+    nodes["21"] = {"class_type": "RigDetailer", "inputs": detailer}
+    nodes["10"]["inputs"]["images"] = ["21", 0]
+    canvas.open(nodes)
+    canvas.page.wait_for_timeout(1000)  # until the switch has taken its type
+    expect(command(canvas, "Accelerate this workflow")).to_contain_text(
+        "Accelerate is there already"
+    )
+    prompt = canvas.prompt()
+    assert added(prompt) == sorted(ADDED[:2])
+    assert prompt[prompt["21"]["inputs"]["vae"][0]]["class_type"] == "BlockstrideVAE"
 
 
 def test_the_dialogs_undo_takes_it_back(classic):
@@ -194,7 +222,9 @@ def test_an_added_parallel_vae_stands_beside_its_user_and_its_words_fit(canvas):
     )
     assert math.dist(vae["pos"], decode["pos"]) < 450
     canvas.run()
-    expect(canvas.panel(vae["id"])).to_contain_text("This machine has no GPU", timeout=60_000)
+    expect(canvas.panel(vae["id"])).to_contain_text("Decoded as usual", timeout=60_000)
+    expect(canvas.panel(vae["id"]).locator(".blockstride-notice")).to_have_count(0)
+    assert vae["title"] == "Parallel VAE (added)"
     assert (
         canvas.panel(vae["id"])
         .locator(".blockstride-page")
@@ -236,16 +266,18 @@ def test_an_accelerated_template_runs_in_both_positions_of_its_switch_and_decide
     assert [report.get("steps") for report in reports] == ([None, None] if turbo else [10, 10])
 
 
-def test_the_usual_words_find_accelerate(classic):
-    classic.open("blockstride_demo")
+@pytest.mark.slow(unless=["classic"])
+def test_the_usual_words_find_accelerate(canvas):
+    canvas.open("blockstride_demo")
     for word in ("speed", "faster", "gpu", "multi gpu", "teacache"):
-        classic.js("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
-        classic.page.get_by_role("combobox").last.fill(word)
-        expect(
-            classic.page.get_by_role("option").filter(has_text="Accelerate").first
-        ).to_be_visible()
-        classic.page.keyboard.press("Escape")
-        expect(classic.page.get_by_role("option")).to_have_count(0)
+        canvas.js("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
+        canvas.page.get_by_role("combobox").last.fill(word)
+        options = canvas.page.get_by_role("option")
+        expect(options.filter(has_text="Accelerate").first).to_be_visible()
+        if word == "speed":
+            expect(options.first).to_contain_text("Accelerate")
+        canvas.page.keyboard.press("Escape")
+        expect(canvas.page.get_by_role("option")).to_have_count(0)
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -270,7 +302,7 @@ def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(
     assert len(before) == 2
     command(classic, "Accelerate this workflow").get_by_role("button", name="Close").click()
     assert classic.js(points) == before
-    assert added(classic.prompt()) == sorted(ADDED)
+    assert added(classic.prompt()) == sorted(ADDED[:2])
     assert without_ours(classic.prompt()) == without_ours(plain)
     assert classic.refusals(classic.prompt()) == set()
     command(classic, "Remove the acceleration").get_by_role("button", name="Close").click()
@@ -278,7 +310,7 @@ def test_reroute_points_stay_and_the_accelerated_demo_gives_the_same_picture(
 
 
 def test_what_is_added_has_every_widget_of_its_node_in_order(comfy):
-    for kind in (rules.ACCELERATE, rules.VAE):
+    for kind in (node_types.ACCELERATE, node_types.VAE, node_types.UPSCALE_MODEL):
         info = json.loads(comfy.server.get(f"/object_info/{kind.id}"))[kind.id]
         specs = info["input"].get("required", {}) | info["input"]["optional"]
         defaults = [
@@ -287,13 +319,14 @@ def test_what_is_added_has_every_widget_of_its_node_in_order(comfy):
             if "default" in options
         ]
         assert (
-            list((kind.widgets | ({"mode": "auto"} if kind is rules.VAE else {})).items())
+            list((kind.widgets | ({"mode": "auto"} if kind is node_types.VAE else {})).items())
             == defaults
         )
         assert kind.inputs == {
             name: type for name, (type, options) in specs.items() if "default" not in options
         }
-        assert (kind.title, list(kind.outputs)) == (info["display_name"], info["output_name"])
+        assert info["display_name"].startswith(kind.title)
+        assert list(kind.outputs) == info["output_name"]
 
 
 def check(canvas, plain, fast):

@@ -1,11 +1,17 @@
 import json
 import re
 import uuid
+from types import SimpleNamespace
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
 from blockstride.dev import ROOT
+from blockstride.hosts.comfy.queue.reports import card_facts
+from blockstride.hosts.comfy.ranks import pool
+from blockstride.hosts.comfy.server import routes
 
 SLOW = {"timeout": 180_000}
 HOSTILE = "<img src=x onerror=window.hacked=1>"
@@ -178,7 +184,7 @@ def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
     finish(canvas)
     panel, report = canvas.panel(10), last_report(canvas, "10")
     expect(panel).to_contain_text(f"PSNR {report['psnr']:.1f} dB, SSIM {report['ssim']:.4f}")
-    expect(canvas.panel(2)).to_contain_text("of the work saved")
+    expect(canvas.panel(2)).to_contain_text("model calls, so sampling took")
     assert 15 < report["psnr"] < 70
     expect(panel.get_by_alt_text("plain")).to_have_js_property("naturalWidth", 128)
     wipe = panel.get_by_label("Wipe")
@@ -201,6 +207,10 @@ def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
     expect(canvas.panel(10)).to_contain_text(f"PSNR {report['psnr']:.1f} dB")
 
 
+def fits(panel):
+    return panel.locator(".blockstride-page").evaluate("e => e.scrollHeight <= e.clientHeight")
+
+
 def small_demo(canvas, **more):
     canvas.open("blockstride_demo")
     canvas.enter(6, batch_size=1)
@@ -212,13 +222,10 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
     small_demo(canvas, cfg=1)
     finish(canvas)
     report, first = last_report(canvas, "2"), canvas.saved()
-    expect(canvas.panel(2)).to_contain_text(
-        f"Sampled in {report['sampling_seconds']:.1f} s, against about "
-    )
     skipped = f"Skipped {len(report['skipped_steps'])} of 14"
-    expect(canvas.panel(2)).to_contain_text(
-        f"(an estimate){skipped} model calls: Compare should show about"
-    )
+    expect(canvas.panel(2)).to_contain_text(re.compile(f"{skipped} .* in place of about"))
+    expect(canvas.panel(2)).to_contain_text(f"{report['reason']} {report['next_step']}")
+    assert fits(canvas.panel(2))
     canvas.enter(10, filename_prefix=uuid.uuid4().hex)
     canvas.js("app.graph.getNodeById(9).title = 'So that only the title and the last node differ'")
     finish(canvas)  # ComfyUI has cached the sampler
@@ -231,7 +238,7 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
     canvas.edit(7, steps=4)
     expect(canvas.panel(2)).to_contain_text("The workflow has changed since")
     finish(canvas)
-    expect(canvas.panel(2)).to_contain_text("5 steps or more are needed")
+    expect(canvas.panel(2)).to_contain_text(re.compile("4 steps are too few.*Only a second GPU"))
     canvas.open(first)  # as from the first run's PNG
     expect(canvas.panel(2)).to_contain_text(skipped)
     canvas.js("app.graph.getNodeById(2).mode = 4")
@@ -246,31 +253,100 @@ def test_accelerate_shows_outside_a_subgraph(canvas):
         "() => { app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }"
     )
     finish(canvas)
-    expect(
-        canvas.page.get_by_text(re.compile("Skipped . of 14 model calls.*Sampling took"))
-    ).to_be_visible()
+    words = re.compile("Skipped . of 14 model calls.*sampling took.*GPU")
+    message = canvas.page.get_by_role("alert").get_by_text(words)
+    expect(message).to_be_visible()
+    assert message.evaluate("e => e.scrollHeight <= e.clientHeight + 1")
+    canvas.js("app.extensionManager.toast.removeAll()")
 
 
 @pytest.mark.slow(unless=["classic"])
-def test_two_samplers_on_one_node_show_both_runs(canvas):
+def test_two_samplers_show_their_total_and_each_its_own_run_while_it_is_in_the_workflow(canvas):
     nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
-    nodes["6"]["inputs"]["batch_size"], nodes["7"]["inputs"] = (
-        1,
-        nodes["7"]["inputs"] | {"steps": 2, "seed": seed()},
-    )
-    nodes["8000"] = nodes["7"] | {
-        "inputs": nodes["7"]["inputs"] | {"steps": 12, "latent_image": ["7", 0]}
-    }
+    nodes["6"]["inputs"]["batch_size"] = 1
+    nodes["7"]["inputs"] |= {"steps": 2, "seed": seed()}
+    second = nodes["7"]["inputs"] | {"steps": 12, "latent_image": ["7", 0]}
+    nodes["8000"] = {"class_type": "KSampler", "inputs": second, "_meta": {"title": "Refine"}}
     nodes["9"]["inputs"]["samples"] = ["8000", 0]
     canvas.open(nodes)
-    finish(canvas)
-    expect(canvas.panel(2)).to_contain_text("of 12 model calls")
-    canvas.panel(2).get_by_role("button", name="Run 1").dispatch_event("click")
-    expect(canvas.panel(2)).to_contain_text("5 steps or more are needed")
+    panel = canvas.panel(2)
+    for steps in (12, 13):  # the second time, ComfyUI has cached the first sampler
+        canvas.edit(8000, steps=steps, control_after_generate="fixed")
+        canvas.edit(7, control_after_generate="fixed")
+        finish(canvas)
+        canvas.page.wait_for_timeout(800)
+        expect(panel.get_by_role("button")).to_have_text(["KSampler", "Refine"])
+        panel.get_by_role("button", name="Refine").dispatch_event("click")
+        expect(panel).to_contain_text(re.compile(f"In all, sampling took.*of {steps} model calls"))
+        panel.get_by_role("button", name="KSampler").dispatch_event("click")
+        expect(panel).to_contain_text("2 steps are too few")
     canvas.edit(7, cfg=1.5)
-    expect(canvas.panel(2)).to_contain_text(
-        re.compile("The workflow has changed since.*5 steps or more are needed")
-    )
+    expect(panel).to_contain_text(re.compile("The workflow has changed since.*2 steps are too few"))
+
+    canvas.js("app.graph.getNodeById(8000).mode = 4")
+    canvas.edit(7, cfg=2)
+    finish(canvas)
+    expect(panel.get_by_role("button")).to_have_count(0)
+    expect(panel).to_contain_text("2 steps are too few")
+    expect(panel).not_to_contain_text(re.compile("In all|changed since"))
+
+
+@pytest.mark.slow(unless=["vue"])
+def test_after_a_cancel_the_last_finished_result_stands_and_says_so(canvas):
+    small_demo(canvas)
+    finish(canvas)
+    canvas.edit(7, steps=5000, sampler_name="lcm")
+    canvas.run()
+    expect(canvas.panel(2)).to_contain_text("At step")
+    canvas.server.get("/interrupt", {})
+    expect(canvas.panel(2)).to_contain_text(re.compile("did not finish.*of 14 model calls"))
+
+
+@pytest.mark.slow
+def test_tune_caches_words_and_curve_are_of_one_run(canvas):
+    canvas.open("tune_cache")
+    canvas.js("for (const id of [10, 9, 7]) app.graph.remove(app.graph.getNodeById(id))")
+    canvas.enter(6, batch_size=1)
+    runs = []
+    for steps in (5, 6):
+        canvas.edit(11, steps=steps, speedup=1.5, seeds=1, cfg=1, first_seed=seed())
+        finish(canvas)
+        (entry,) = json.loads(canvas.server.get("/history?max_items=1")).values()
+        runs.append((canvas.saved(), entry["outputs"]["11"]))
+    first_workflow, first_output = runs[0]
+    values = next(node for node in first_workflow["nodes"] if node["id"] == 11)["widgets_values"]
+    canvas.edit(11, steps=5, first_seed=values[9])
+    expect(canvas.panel(11)).to_contain_text(first_output["blockstride"][0]["summary"])
+    shown = "name => app.nodeOutputs['11'].images[0].filename === name"
+    canvas.page.wait_for_function(shown, arg=first_output["images"][0]["filename"])
+
+
+@pytest.mark.slow(unless=["classic"])
+def test_a_node_keeps_its_width_under_the_properties_panel(canvas):
+    small_demo(canvas)
+    panel = canvas.panel(2)
+    expect(panel).to_be_visible()
+    measure = "panel => [panel.offsetWidth, app.graph.getNodeById(2).size[0]]"
+    before = panel.evaluate(measure)
+    canvas.js("app.canvas.selectNode(app.graph.getNodeById(2))")
+    toggle = canvas.page.get_by_role("button", name="Toggle properties panel")
+    toggle.click()
+    try:
+        expect(canvas.page.get_by_test_id("properties-panel")).to_contain_text("quality")
+        canvas.page.wait_for_timeout(500)
+        assert panel.evaluate(measure) == before
+    finally:
+        toggle.last.click()
+
+
+def test_nodes_2_keeps_a_typed_threshold_to_three_decimals(classic):
+    classic.set("Comfy.VueNodes.Enabled", True)
+    classic.open("cache_and_gpus")
+    field = classic.page.locator('.lg-node[data-node-id="2"]').get_by_role("spinbutton").first
+    field.fill("0.085")
+    field.press("Enter")
+    expect(field).to_have_value("0.085")
+    assert classic.prompt()["2"]["inputs"]["threshold"] == 0.085
 
 
 @pytest.mark.slow
@@ -290,24 +366,62 @@ def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_s
     expect(canvas.panel(3)).not_to_contain_text("computing")
 
 
-def test_the_panel_names_cards_and_other_machines_ranks(classic):
-    """The server's answer is that of a machine with cards."""
-    found = [
-        {"device": "cuda:0", "name": "RTX <4090>", "memory": 24 << 30},
-        {"device": "box/cuda:0"},
-    ]
-    ranks = [{"device": "cuda:0", "state": "idle"}, {"device": "box/cuda:0", "state": "failed"}]
-    layout = {"summary": "CFG 2", "notices": [], "devices": ["cuda:0", "box/cuda:0"], "cfg": 2}
-    classic.page.route(
-        "**/blockstride/layout*",
-        lambda route: route.fulfill(json=layout | {"found": found, "ranks": ranks}),
+@pytest.fixture
+def real_cards(monkeypatch):
+    """What our own code says of two cards, as torch describes those."""
+    names = {"cuda:0": "NVIDIA GeForce RTX 4090", "cuda:1": "NVIDIA RTX PRO 6000 Blackwell <Max-Q>"}
+
+    def properties(device):
+        return SimpleNamespace(name=names[str(device)], total_memory=24 << 30)
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(pool, "gpus", lambda: list(names))
+    monkeypatch.setattr(pool, "remote_devices", lambda: ["box/cuda:0"])
+    return names
+
+
+@pytest.mark.slow(unless=["classic"])
+def test_parallel_configs_panel_names_real_cards_and_other_machines_ranks(canvas, real_cards):
+    def answer(route):
+        query = dict(parse_qsl(urlsplit(route.request.url).query))
+        ranks = [{"device": "cuda:0", "state": "idle"}, {"device": "box/cuda:0", "state": "failed"}]
+        route.fulfill(json=routes.describe_layout(query) | {"ranks": ranks})
+
+    canvas.page.route("**/blockstride/layout*", answer)
+    try:
+        canvas.open("cache_and_gpus")
+        canvas.enter(3, devices="0, box/0", cfg=2)
+        panel = canvas.panel(3)
+        expect(panel).to_contain_text(f"cuda:1 ({real_cards['cuda:1']}, 24.0 GB), box/cuda:0")
+        expect(panel.locator(".blockstride-rank")).to_have_text(["cuda:0idle", "box/cuda:0failed"])
+        assert panel.locator(".blockstride-page").evaluate("e => e.scrollWidth <= e.clientWidth")
+    finally:
+        canvas.page.unroute("**/blockstride/layout*")
+
+
+@pytest.mark.slow(unless=["vue"])
+def test_so_does_the_panel_of_the_queue(canvas, real_cards):
+    idle = [{"device": device, "state": "idle", **card_facts(device)} for device in real_cards]
+    working = {"state": "working", "prompt_id": "a", "position": 2, "node": "KSampler"}
+    answer = {"cards": [idle[0], idle[1] | working], "held_bytes": 0}
+    status = (
+        "count => app.api.dispatchCustomEvent('status', { exec_info: { queue_remaining: count } })"
     )
-    classic.open("cache_and_gpus")
-    expect(classic.panel(3)).to_contain_text("Found cuda:0 (RTX <4090>, 24.0 GB), box/cuda:0")
-    expect(classic.panel(3).locator(".blockstride-rank")).to_have_text(
-        ["cuda:0idle", "box/cuda:0failed"]
-    )
-    classic.page.unroute("**/blockstride/layout*")
+    canvas.page.route("**/blockstride/queue*", lambda route: route.fulfill(json=answer))
+    try:
+        canvas.open("blockstride_demo")
+        panel = canvas.panel(2)
+        canvas.js(status, 3)
+        expect(panel.locator(".blockstride-card")).to_have_text(
+            [
+                f"GPU 0 ({real_cards['cuda:0']})idle",
+                f"GPU 1 ({real_cards['cuda:1']})prompt 2 in the queue: KSampler",
+            ]
+        )
+        assert panel.locator(".blockstride-page").evaluate("e => e.scrollWidth <= e.clientWidth")
+    finally:
+        canvas.js(status, 0)
+        canvas.page.unroute("**/blockstride/queue*")
 
 
 @pytest.mark.slow(unless=["classic"])

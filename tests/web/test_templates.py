@@ -41,6 +41,12 @@ def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
         )
 
 
+def test_every_template_that_samples_has_accelerate_unless_it_shows_another_node():
+    kinds = {name: {node["class_type"] for node in api_form(name).values()} for name in NAMES}
+    without = {name for name in NAMES if "BlockstrideAccelerate" not in kinds[name]}
+    assert without == {"cache_and_gpus", "parallel_upscale", "pipefusion_flux1", "tune_cache"}
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_template_says_where_to_download_each_of_its_models(name):
     for node in json.loads((WORKFLOWS / f"{name}.json").read_text("utf-8"))["nodes"]:
@@ -140,9 +146,7 @@ def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
         "vae_name": f"{miniature}.safetensors",
         "devices": "cpu,cpu",
     }
-    small |= {"width": 64, "height": 64, "length": 5, "mode": "exact"} | (
-        {} if "fusion" in name else {"ulysses": 2}
-    )
+    small |= {"width": 64, "height": 64, "length": 5, "mode": "exact"}
     for key, node in nodes.items():
         node["inputs"] = {name: small.get(name, value) for name, value in node["inputs"].items()}
         node["inputs"] |= {"steps": 3} if node["class_type"] == "KSampler" else {}
@@ -153,8 +157,11 @@ def test_a_real_models_template_runs_on_its_miniature(comfy, name, miniature):
             }
     result = comfy.server.run(nodes)
     assert result.outputs["10"]["images"]
-    assert [result.reports()[key]["devices"] for key in "39"] == [["cpu", "cpu"]] * 2
-    assert bool(result.reports()["3"]["calls_in_bands"]) == ("fusion" in name)
+    if "fusion" in name:
+        assert [result.reports()[key]["devices"] for key in "39"] == [["cpu", "cpu"]] * 2
+        assert result.reports()["3"]["calls_in_bands"]
+    else:
+        assert result.reports()["2"]["quality"] == "close"
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...base.model_call import ModelCall
 from ...base.notices import Notice, Report
 from ...base.schedule import Schedule
+from ...base.wording import counted
 from .limits import SkipLimits
 from .settings import BlockSettings
 from .ticket import Outcome, Ticket
@@ -106,7 +107,8 @@ class Ledger:
         if not skipped_blocks and not notices:
             notices.append(self._explain_no_skips(calls))
         line = (
-            f"skipped {skipped_blocks} of {blocks} blocks, in {len(skipped_steps)} of {steps} steps"
+            f"skipped {skipped_blocks} of {counted(blocks, 'block')}, "
+            f"in {len(skipped_steps)} of {counted(steps, 'step')}"
         )
         return Report(line, [*self._limits.notices, *notices], figures)
 
@@ -131,7 +133,8 @@ class Ledger:
         forbidden_steps = {call.step for call in calls if not call.threshold}
         if len(forbidden_steps) > self._schedule.steps / 2:
             return (
-                f"Little was saved, since {len(forbidden_steps)} steps were ruled out by "
+                f"Little was saved, since skipping was ruled out "
+                f"in {counted(len(forbidden_steps), 'step')} by "
                 f"{' and '.join(self._reasons_to_compute)}. Loosen that."
             )
 

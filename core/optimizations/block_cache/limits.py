@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from ...base.notices import Notice
+from ...base.wording import counted
 from .settings import BlockSettings, DBCacheSettings
 
 
@@ -23,7 +24,7 @@ class SkipLimits:
 
         self.notices: list[Notice] = []
         if self._mask and len(self._mask) != steps:
-            text = f"step_mask has {len(self._mask)} steps and the run has {steps}."
+            text = f"step_mask has {counted(len(self._mask), 'step')} and the run has {steps}."
             if len(self._mask) < steps:
                 notice = Notice("step_mask_too_short", f"{text} The threshold decided the rest.")
             else:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, fields
 
 from ...base.extrapolation import POINTS_KEPT
+from ...base.wording import counted
 
 _RESIDUAL_OR_HIDDEN = ("residual", "hidden")
 CHOICES = {
@@ -101,7 +102,8 @@ class BlockSettings:
         if first_blocks + self.last_blocks > depth:
             raise ValueError(
                 f"first_blocks ({first_blocks}) plus last_blocks ({self.last_blocks}) is more than "
-                f"the model's {depth} blocks. Lower them until they add up to less than {depth}."
+                f"the model's {counted(depth, 'block')}. "
+                f"Lower them until they add up to less than {depth}."
             )
         return range(first_blocks, depth - self.last_blocks)
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...base.errors import NotApplicable
 from ...base.notices import Notice
 from ...base.plan_format import SamplingSetup, format_plan_json, parse_numbers, parse_plan_json
+from ...base.wording import counted
 
 FULL = "F"
 SHARE = "S"
@@ -78,7 +79,7 @@ class AttentionPlan:
             raise ValueError('The plan\'s "grid" must be one to three numbers above 0.')
         if len(self.rows) != self.setup.steps:
             raise ValueError(
-                f"The plan has attention for {len(self.rows)} steps, "
+                f"The plan has attention for {counted(len(self.rows), 'step')}, "
                 f"and sigmas for {self.setup.steps}."
             )
         for step, row in enumerate(self.rows):
@@ -90,7 +91,7 @@ class AttentionPlan:
                 )
             if len(row) != len(self.rows[0]):
                 raise ValueError(
-                    f"Step {step} of the plan has {len(row)} blocks, "
+                    f"Step {step} of the plan has {counted(len(row), 'block')}, "
                     f"and step 0 has {len(self.rows[0])}."
                 )
 
@@ -187,7 +188,7 @@ def _policy_from_plan(
     planned_depth = len(rows[0])
     if planned_depth != depth:
         raise NotApplicable(
-            f"it has choices for {planned_depth} blocks, and this model has {depth}"
+            f"it has choices for {counted(planned_depth, 'block')}, and this model has {depth}"
         )
     if tuple(plan.grid) != tuple(grid):
         text = (

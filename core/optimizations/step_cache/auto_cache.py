@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...base.errors import NotApplicable
 from ...base.notices import Notice, Report
+from ...base.wording import counted
 from ...comm.layout import Layout
 from ...runtime.optimization import Requirements
 from .budget import MIN_SHARE_OF_SPEEDUP, Budget, affordable_calls, min_computed_steps
@@ -112,7 +113,7 @@ class AutoCache(StepCache):
             fix = "Tune it for a higher speed-up" if self._is_planned else "Raise speedup"
             figures["advice"] = (
                 f"Little was saved, since {self._target_speedup:.3g}x was asked of "
-                f"{self._steps} steps. {fix}."
+                f"{counted(self._steps, 'step')}. {fix}."
             )
         return Report(line, notices, figures)
 
@@ -121,7 +122,8 @@ class AutoCache(StepCache):
         target = self._target_speedup
         if self._budget.is_out_of_reach and speedup < target:
             text = (
-                f"Of {self._steps} steps at least {min_computed_steps(self._steps)} must be "
+                f"Of {counted(self._steps, 'step')} at least "
+                f"{min_computed_steps(self._steps)} must be "
                 f"computed, so {target:.3g}x is out of reach. "
                 "Parallel Config speeds up every step, and Apply DBPrune skips parts of one."
             )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ...base.notices import Notice, Report
+from ...base.wording import counted
 from ...comm.layout import Layout
 from ...runtime.optimization import Optimization, Predict
 from .forecaster import Forecaster
@@ -55,4 +56,5 @@ class StepCache(Optimization):
         notices: list[Notice] = []
         if self._forecaster.has_unlike_calls:
             notices.append(_UNLIKE_CALLS)
-        return Report(f"computed {computed} of {calls} model calls", notices, figures)
+        summary = f"computed {computed} of {counted(calls, 'model call')}"
+        return Report(summary, notices, figures)

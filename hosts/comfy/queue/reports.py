@@ -91,6 +91,11 @@ def report_queue(turn: Turn, outcome: PromptOutcome, totals: QueueTotals) -> Non
                 entry["queue"] = figures
 
 
+def card_facts(device: str) -> dict[str, str]:
+    """Return the `name` of a GPU. A CPU has none."""
+    return {} if device == "cpu" else {"name": cards.properties(device).name}
+
+
 def describe_cards(board: Board, crew: Crew, client_id: str | None) -> list[dict[str, Any]]:
     """Return what each card is doing for the queue. Only the client's own prompts are named."""
     turn = board.turn
@@ -100,8 +105,7 @@ def describe_cards(board: Board, crew: Crew, client_id: str | None) -> list[dict
 
     def row(device: str, prompt: QueuedPrompt | None, progress: Progress | None) -> dict[str, Any]:
         facts: dict[str, Any] = {"device": device, "state": "working" if prompt else "idle"}
-        if device != "cpu":
-            facts["name"] = cards.properties(device).name
+        facts |= card_facts(device)
         if prompt is None or prompt.client_id not in (None, client_id):
             return facts
         facts["prompt_id"] = prompt.id

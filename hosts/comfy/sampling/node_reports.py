@@ -1,8 +1,5 @@
 """Tells each node, after a run, what came of its request."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from comfy.model_patcher import ModelPatcher
 
 from ....core.base.notices import Notice, Report
@@ -13,10 +10,9 @@ from ....core.policy.presets import ACCELERATE
 from ....core.runtime.optimization import PARALLEL
 from ....core.session import failures, gains
 from ....core.session.run import Run
-from ..baking.advice import bake_advice
+from .host_advice import host_advice
 from .node_requests import NodeRequest, ResolvedRequests, later_counts, requests_of
 
-_MIN_SPEEDUP_TO_MENTION = 1.05
 _NODE_KINDS = {CACHE: "cache", PARALLEL: "Parallel Config"}
 """What a notice calls two nodes of one subject, where that is not by the later one's title."""
 
@@ -31,10 +27,10 @@ def report_run(resolved: ResolvedRequests, run: Run, seconds: float) -> None:
             if not resolved.preset:  # Accelerate's own report says what gave way.
                 summary = ", and ".join([report.summary, *gains.gave_way_clauses(run.gave_way)])
                 report = report._replace(summary=summary)
-        if name == ACCELERATE:
-            report.figures["next_step"] = bake_advice(resolved.patcher)
-        timing = _timing_sentence(report.figures)
-        request.reporter.say(report.summary, report.notices, report.figures, seconds, timing)
+        if resolved.preset and name == ACCELERATE:
+            advice = host_advice(resolved.patcher, resolved.preset)
+            report.figures["next_step"] = run.next_step(advice)
+        request.reporter.say(*report, seconds, mentions_seconds=name != ACCELERATE)
         _report_to_replaced_nodes(request)
 
 
@@ -47,7 +43,7 @@ def report_failed_plan(patcher: ModelPatcher, error: Exception) -> None:
     )
     for request in requests_of(patcher).values():
         figures = {"quality": request.optimization_config.quality, "devices": []}
-        request.reporter.say("ran as usual", [notice], figures)
+        request.reporter.say("changed nothing", [notice], figures)
 
 
 def report_second_model(patcher: ModelPatcher) -> None:
@@ -89,18 +85,6 @@ def _with_chunks(report: Report, run: Run) -> Report:
         return report._replace(notices=notices)
     summary = f"{report.summary}, and {chunks.summary}"
     return Report(summary, notices, report.figures | chunks.figures)
-
-
-def _timing_sentence(figures: Mapping[str, Any]) -> str:
-    """Return Accelerate's sentence about the time, or an empty string for any other report."""
-    if "plain_seconds" not in figures:
-        return ""
-    seconds = figures["sampling_seconds"]
-    plain_seconds = figures["plain_seconds"]
-    sentence = f"Sampling took {seconds:.1f} s"
-    if plain_seconds > _MIN_SPEEDUP_TO_MENTION * seconds:
-        sentence += f", against an estimated {plain_seconds:.1f} s without Accelerate"
-    return f"{sentence}."
 
 
 def _report_to_replaced_nodes(request: NodeRequest) -> None:

@@ -34,14 +34,19 @@ _MAX_FLOW_SIGMA = 1.01
 
 def setup_of(patcher: ModelPatcher, sampler: Sampler, sigmas: Tensor) -> SamplingSetup:
     """Return the model, sampler and schedule of a run, as stored plans name them."""
-    sampler_function = getattr(sampler, "sampler_function", None)
-    sampler_name = getattr(sampler_function, "__name__", type(sampler).__name__)
-    sampler_name = sampler_name.removeprefix("sample_").removesuffix("_function").lower()
-    if getattr(sampler, "extra_options", {}).get("s_churn"):
-        sampler_name += " with churn"
     transformer = patcher.get_model_object("diffusion_model")
     model = model_name(type(patcher.model.model_config), transformer)
-    return SamplingSetup(model, sampler_name, sigmas.tolist())
+    return SamplingSetup(model, sampler_name(sampler), sigmas.tolist())
+
+
+def sampler_name(sampler: Sampler) -> str:
+    """Return the name by which the user has chosen a sampler. ComfyUI keeps only its function."""
+    function = getattr(sampler, "sampler_function", None)
+    name = getattr(function, "__name__", type(sampler).__name__)
+    name = name.removeprefix("sample_").removesuffix("_function").lower().replace("unipc", "uni_pc")
+    if name == "euler" and getattr(sampler, "inpaint_options", {}).get("random"):
+        return "ddim"
+    return f"{name} with churn" if getattr(sampler, "extra_options", {}).get("s_churn") else name
 
 
 def is_flow(patcher: ModelPatcher) -> bool:

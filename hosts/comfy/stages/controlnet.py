@@ -17,6 +17,7 @@ from torch import Tensor
 from ....core.base.errors import CannotSend
 from ....core.base.notices import Notice
 from ....core.base.torch_private import tree_leaves, tree_map_only
+from ....core.base.wording import counted
 from ....core.comm.mesh import ModelGroup
 from ....core.comm.parallel_config import ParallelConfig
 from ....core.patches.rng import RngState, results_with_noise, with_rng
@@ -325,6 +326,6 @@ class ParallelControl(controlnet.ControlNet):  # type: ignore[misc]
 
         devices = [worker.device for worker in self.workers]
         calls = self._call_count
-        summary = f"{calls} calls on {', '.join(devices)}" if devices else "one process"
+        summary = f"{counted(calls, 'call')} on {', '.join(devices)}" if devices else "one process"
         figures = {"devices": devices, "calls": calls, "returned_bytes": self._returned_bytes}
         self.reporter.say(summary, self._notices, figures)

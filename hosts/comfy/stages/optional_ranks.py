@@ -8,6 +8,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ....core.base.notices import Notice
 from ....core.comm.layout import Layout
+from ....core.comm.parallel_config import SINGLE_DEVICE, ParallelConfig
 from ....core.policy.planner import restrict_to_devices, stage_pays, usable_devices
 from ..ranks import machine, pool
 
@@ -18,6 +19,14 @@ class WorthwhileDevices(NamedTuple):
     notices: list[Notice]
     recent_failure: str = ""
     """A clause, if ranks would pay but have lately failed."""
+
+
+def fit_quietly(config: ParallelConfig) -> pool.FitResult:
+    """Fit a config to this machine. Having one card is no fault, unless more were asked for."""
+    layout, notices = pool.fit(config)
+    if config.is_fully_automatic:
+        notices = [notice for notice in notices if notice.code != SINGLE_DEVICE]
+    return pool.FitResult(layout, notices)
 
 
 def worthwhile_devices(

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from ....core.base.metrics import psnr, ssim
+from ....core.base.wording import counted
 from ..ranks.pool import poll
 
 MAX_SHOWN_FRAMES = 48
@@ -65,7 +66,7 @@ def compare(plain: Tensor, accelerated: Tensor, gain: float) -> Comparison:
 
 def _size(frames: Tensor) -> str:
     count, height, width, _ = frames.shape
-    return f"{count} frames of {width}x{height}"
+    return f"{counted(count, 'frame')} of {width}x{height}"
 
 
 def _save_for_panel(views: Mapping[str, Tensor], worst_frame: int) -> list[dict[str, int | str]]:

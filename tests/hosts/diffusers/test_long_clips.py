@@ -60,7 +60,8 @@ def test_accelerate_chooses_in_each_call_and_another_function_overrules_it():
     plain = {steps: WAN.run(pipe := WAN.build(), num_inference_steps=steps) for steps in (4, 24)}
     blockstride.accelerate(pipe, quality="Fast")
     assert torch.equal(WAN.run(pipe, num_inference_steps=4), plain[4])
-    assert "5 steps or more are needed" in blockstride.report(pipe)["accelerate"]["summary"]
+    report = blockstride.report(pipe)["accelerate"]
+    assert "too few to skip any" in report["reason"] and "Bake" not in report["next_step"]
     assert 0 < error(WAN.run(pipe, num_inference_steps=24), plain[24]) < 0.2
     assert list(blockstride.report(pipe)) == ["accelerate"]
     assert blockstride.report(pipe)["accelerate"]["speedup"] > 2

@@ -10,12 +10,11 @@ from torch import Tensor
 from .....core.base.errors import CannotSend
 from .....core.base.notices import Notice
 from .....core.base.wording import counted
-from .....core.comm.parallel_config import SINGLE_DEVICE
 from .....core.parallel.upscale_tiles import batches_of, estimated_flops, half_agrees
 from .....core.session import failures
 from ...ranks import pool
 from ...report import OWN_PROCESS
-from ..optional_ranks import worthwhile_devices
+from ..optional_ranks import fit_quietly, worthwhile_devices
 from .devices import Descriptor, RunBatches, in_this_process, on_ranks, patcher_of
 from .settings import FULL, HALF, Settings
 
@@ -94,11 +93,9 @@ class Upscaling:
 
     def _choose_devices(self, tiles: Sequence[Tensor]) -> Sequence[str]:
         config = self._settings.config
-        layout, notices = pool.fit(config)
-        # Having one card is no fault, unless the user has asked for more.
-        is_automatic = config.is_fully_automatic
-        self._notices += [n for n in notices if not (is_automatic and n.code == SINGLE_DEVICE)]
-        if is_automatic and len(layout.devices) > 1:
+        layout, notices = fit_quietly(config)
+        self._notices += notices
+        if config.is_fully_automatic and len(layout.devices) > 1:
             pixels = sum(tile.shape[-2:].numel() for tile in tiles)
             flops = estimated_flops(self._descriptor.model, pixels)
             patcher = patcher_of(self._descriptor)

@@ -16,7 +16,7 @@ from .....core.policy.planner import VAE_FLOP_PER_PIXEL
 from .....core.session import failures
 from ...ranks import machine, pool
 from ...report import OWN_PROCESS
-from ..optional_ranks import worthwhile_devices
+from ..optional_ranks import fit_quietly, worthwhile_devices
 from .band_specs import supports_bands
 from .bands import BandedCall, BandTooLarge, decoded_frames
 from .settings import Settings
@@ -45,7 +45,7 @@ class _Outcome(NamedTuple):
     """The result of a call, and what to report of it."""
 
     result: Tensor
-    summary: str = "one process"
+    summary: str
     devices: Sequence[str] = ()
     tile_count: int = 0
 
@@ -79,7 +79,8 @@ class Dispatch:
         """Make the call on ranks if that pays and works, and otherwise as the stock node does."""
         start = time.perf_counter()
         config = self._settings.config
-        layout, self._notices = pool.fit(config)
+        layout, self._notices = fit_quietly(config)
+        has_one_device = len(layout.devices) < 2
         if (
             config.is_fully_automatic
             and len(layout.devices) > 1
@@ -99,7 +100,7 @@ class Dispatch:
                 failure = failures.describe(error)
                 self._note_fallback("vae_ranks_failed", f"the ranks could not be used ({failure})")
         if outcome is None:
-            outcome = _Outcome(self._run_here())
+            outcome = _Outcome(self._run_here(), self._usual_summary(has_one_device))
         if failure:  # only now is it known that the ranks were to blame
             pool.POOL.note_failure(layout.devices, failure)
 
@@ -111,6 +112,13 @@ class Dispatch:
         seconds = time.perf_counter() - start
         self._settings.reporter.say(outcome.summary, self._notices, figures, seconds)
         return outcome.result
+
+    def _usual_summary(self, has_one_device: bool) -> str:
+        """Return the summary of a call in this process. Any notice gives the reason itself."""
+        if self._notices:
+            return "one process"
+        why = "it has no other GPU" if has_one_device else "other GPUs would not be faster"
+        return f"{self._method}d as usual, since {why}"
 
     def _note_fallback(self, code: str, reason: str) -> None:
         self._notices.append(Notice(code, f"The VAE ran in {OWN_PROCESS}, because {reason}."))

@@ -11,6 +11,7 @@ from nodes import VAEDecodeTiled, VAEEncodeTiled
 from .....core.base.notices import Notice
 from ...ranks import pool
 from ...report import OWN_PROCESS
+from ..optional_ranks import fit_quietly
 from .band_specs import VIDEO_NDIM
 from .dispatch import Dispatch, why_not_splittable
 from .settings import Settings
@@ -77,8 +78,12 @@ def on_ranks(vae: VAE, settings: Settings) -> VAE:
     """Return a copy of a VAE that runs on ranks, or the VAE itself if it can't."""
     reason = why_not_splittable(_stock(vae))
     if reason:
-        text = f"The VAE stays in {OWN_PROCESS}, because {reason}."
-        settings.reporter.stayed(Notice("vae_kind_unsupported", text))
+        layout, notices = fit_quietly(settings.config)
+        if len(layout.devices) < 2 and not notices:  # nothing is lost, so it is no warning
+            settings.reporter.say("works as usual, since it has no other GPU", [], {"devices": []})
+        else:
+            text = f"The VAE stays in {OWN_PROCESS}, because {reason}."
+            settings.reporter.stayed(Notice("vae_kind_unsupported", text))
         return vae
     # If the config leaves all open, only a call can show that ranks are worth starting.
     if not settings.config.is_fully_automatic:

@@ -265,3 +265,19 @@ def test_ranks_compute_in_a_dtype_that_all_devices_have(comfy):
 )
 def test_eight_ranks_do_too(comfy, watch, degrees):
     assert_shared(comfy, watch, "flux", **degrees)
+
+
+@pytest.mark.slow
+def test_more_cfg_ranks_than_conditionings_give_a_notice_that_says_what_to_set(comfy):
+    run = comfy.sample("wan", comfy.parallel(3, cfg=3))
+    assert run.codes("ParallelConfig") == ["cfg_above_conditionings"]
+    assert "Set cfg to 2" in run.notices("ParallelConfig")
+    assert comfy.sample("wan", comfy.parallel(2, cfg=2)).codes("ParallelConfig") == []
+
+
+@pytest.mark.parametrize("cfg", [1.0, 2.0])
+def test_so_does_data_when_a_node_samples_one_tile_at_a_time(comfy, cfg):
+    """Texts of unlike lengths, as real prompts have, keep the two branches out of one batch."""
+    run = comfy.sample("wan", comfy.parallel(2, data=2), cfg=cfg, tokens=(7, 37))
+    assert run.codes("ParallelConfig") == ["batch_smaller_than_data"]
+    assert "Use ulysses in place of data" in run.notices("ParallelConfig")

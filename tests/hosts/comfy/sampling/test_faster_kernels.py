@@ -115,7 +115,7 @@ def test_the_backend_that_comfyui_was_started_with_stays(comfy, install, monkeyp
     monkeypatch.setattr(args, "use_pytorch_cross_attention", True)
     run = comfy.sample("wan", FAST)
     assert torch.equal(run.value, comfy.sample("wan").value)
-    assert "to keep --use-pytorch-cross-attention as it is" in run.report("Accelerate")["summary"]
+    assert "to keep --use-pytorch-cross-attention as it is" in run.report("Accelerate")["reason"]
 
 
 def test_a_checkpoints_own_kernel_is_left_alone(comfy, install):
@@ -125,7 +125,7 @@ def test_a_checkpoints_own_kernel_is_left_alone(comfy, install):
     assert torch.equal(run.value, comfy.scene("flux3", None, named).value)
     assert (
         "to keep the checkpoint's own attention kernel as it is"
-        in run.report("Accelerate")["summary"]
+        in run.report("Accelerate")["reason"]
     )
 
 
@@ -139,7 +139,7 @@ def test_only_fast_takes_sparse_attention_and_only_where_it_is_faster(
     scene = CLIP | {"shape": (1, 16, frames, 32, 34)}
     close = comfy.sample("wan", ("Accelerate", {"quality": "close"}), **scene)
     assert list(close.report("Accelerate")["parts"]) == ["parallel"]
-    assert "fast would speed up its attention" in close.report("Accelerate")["summary"]
+    assert "speeds up this run's attention" in close.report("Accelerate")["next_step"]
     fast = comfy.sample("wan", FAST, **scene)
     assert (fast.report("Accelerate")["parts"]["fast_attention"]["saved"] > 0.4) == (gain > 1)
     assert (

@@ -143,7 +143,7 @@ def test_the_users_compile_stays_and_what_would_reach_into_it_gives_way(
     assert report["left_to_others"] == dict.fromkeys(
         ["fast_attention", "chunks", "parallel"], "torch.compile"
     )
-    assert "and the other GPUs to keep torch.compile as it is" in report["summary"]
+    assert "and the other GPUs to keep torch.compile as it is" in report["reason"]
 
 
 def test_another_workflows_compile_is_not_taken_for_this_ones(comfy, watch, slow_cpus):
@@ -179,7 +179,7 @@ def test_chunks_give_way_to_comfyuis_compiler_and_say_so(
     assert {call["off"] for call in seen.calls()} == {False}
     assert (
         "did without working in chunks to keep ComfyUI's compiler as it is"
-        in run.report(node[0])["summary"]
+        in run.report(node[0])["reason" if node[0] == "Accelerate" else "summary"]
     )
 
 
@@ -187,9 +187,9 @@ def test_beside_comfyuis_compiler_ranks_get_whole_calls_or_none(comfy, slow_cpus
     guided, unguided = (
         comfy.sample("wan", accelerate("exact", "cpu,cpu"), cfg=cfg) for cfg in (2.0, 1.0)
     )
-    assert "together (CFG 2)" in guided.report("Accelerate")["summary"]
+    assert "split the work over the CPU (CFG 2)" in guided.report("Accelerate")["summary"]
     assert unguided.report("Accelerate")["devices"] == []
-    assert "to keep ComfyUI's compiler as it is" in unguided.report("Accelerate")["summary"]
+    assert "to keep ComfyUI's compiler as it is" in unguided.report("Accelerate")["reason"]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_sparse_attention_gives_way_to_the_users_own(comfy, watch, monkeypatch, 
     assert run.differs_by(comfy.sample("wan", **CLIP)) < EXACT
     assert (
         f"did without sparse attention to keep {theirs} as it is"
-        in run.report("Accelerate")["summary"]
+        in run.report("Accelerate")["reason"]
     )
 
 
@@ -296,7 +296,7 @@ def test_no_process_starts_for_a_run_that_is_too_short_to_pay_for_it(comfy, slow
     monkeypatch.setattr(slow_cpus, "start", lambda *given: starts.append(given) or start(*given))
     short = comfy.sample("wan", accelerate("exact", "cpu,cpu"), steps=2).report("Accelerate")
     assert (short["devices"], starts, short["notices"]) == ([], [], [])
-    assert "a second GPU would not have been faster" in short["summary"]
+    assert "a second GPU would not make this run faster" in short["reason"]
     assert (
         comfy.sample("wan", accelerate("exact", "cpu,cpu"), steps=12).report("Accelerate")[
             "devices"

@@ -57,6 +57,6 @@ def test_equal_results_are_called_identical_and_unlike_sizes_are_named(comfy):
 
     assert run(2, 8, 4)["summary"] == "identical"
     with pytest.raises(
-        Failed, match="plain has 2 frames of 4x8, and accelerated has 1 frames of 4x8"
+        Failed, match="plain has 2 frames of 4x8, and accelerated has 1 frame of 4x8"
     ):
         run(1, 8, 4)
