@@ -116,12 +116,14 @@ def cases(devices: str) -> dict[str, Case]:
     small_frames = upscaler("Compact", 32, 64, 96, upscale=_SCALE)
     memory_ways = {"stock": Way({}), "node": Way(node, 1.1)}
     in_int8 = {"int8": Way({"precision": "int8"})}
-    short_wan = wan("wan", 4, 2, 64, 64) if cpu else wan("deep_wan", 30, 9, 60, 104)
+    short_wan = wan("wan", 4, 1, 16, 16) if cpu else wan("deep_wan", 30, 9, 60, 104)
     whole_wan = wan("whole_wan", 30, 1, 8, 8, half=True)
     return {
         "upscale-clip": UpscaleCase("paired", clip, ways),
         "upscale-picture": UpscaleCase("paired", picture, ways),
         "upscale-memory": UpscaleCase("upscale_memory", small_frames, memory_ways),
-        "bake-wan": Case("baked", short_wan, in_int8, steps=1 if cpu else 4, kind="Bake"),
+        "bake-wan": Case(
+            "baked", short_wan, in_int8, steps=1 if cpu else 4, kind="Bake", text=64 if cpu else 512
+        ),
         "bake-cost": Case("baking_cost", whole_wan, in_int8, kind="Bake"),
     }

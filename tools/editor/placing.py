@@ -16,6 +16,7 @@ _CELL = 500
 _REACH = 1000
 """A place is looked for up to so far from the ideal one."""
 _MAX_CELLS_OF_A_BOX = 64
+_MAX_BOXES_IN_A_CELL = 32
 _MAX_COORDINATE = 1e9
 
 Item = dict[str, Any]
@@ -65,16 +66,24 @@ class _BoxIndex:
     def add(self, box: Box) -> None:
         columns, rows = _cell_ranges(box)
         if len(columns) * len(rows) > _MAX_CELLS_OF_A_BOX:
-            self._huge.append(box)
+            _add_to_pile(self._huge, box)
             return
         for cell in product(columns, rows):
-            self._by_cell[cell].append(box)
+            _add_to_pile(self._by_cell[cell], box)
 
     def around(self, area: Box) -> Iterator[Box]:
         """Yield every box that touches the area, and some others. One may come several times."""
         yield from self._huge
         for cell in product(*_cell_ranges(area)):
             yield from self._by_cell.get(cell, ())
+
+
+def _add_to_pile(pile: list[Box], box: Box) -> None:
+    """Add a box. Too many in one place become the one box around them all."""
+    pile.append(box)
+    if len(pile) > _MAX_BOXES_IN_A_CELL:
+        lefts, tops, rights, bottoms = zip(*pile, strict=True)
+        pile[:] = [Box(min(lefts), min(tops), max(rights), max(bottoms))]
 
 
 def _cell_ranges(box: Box) -> tuple[range, range]:

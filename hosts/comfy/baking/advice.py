@@ -47,7 +47,5 @@ def _work_out(patcher: ModelPatcher) -> str:
 
 def _is_known_to_run_int8(device: torch.device) -> bool:
     """Return whether int8 may be tried unasked. On some other cards, its kernels hang."""
-    if device.type != "cuda":
-        return device.type == "cpu"
-    is_nvidia = torch.version.hip is None
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) >= _FIRST_CARD_WITH_INT8

@@ -17,8 +17,10 @@ from ..ranks import machine
 from . import int8
 
 _TOKENS_ON_A_GPU = 4096
-_TOKENS_ON_A_CPU = 512
+_TOKENS_ON_A_CPU = 64
 _ROUNDS = 7
+_MAX_SECONDS = 1.0
+"""No further round starts after this. Without its own kernel, int8 may be fifty times slower."""
 _MAX_STORED = 256
 _DOES_NOT_RUN = 0.0
 _WORKING_COPIES = 8
@@ -73,7 +75,10 @@ def _measure(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> floa
         logging.debug("Blockstride: int8 does not run on %s.", device, exc_info=True)
         return _DOES_NOT_RUN
 
-    rounds = [(_seconds(as_it_is, x), _seconds(in_int8, x)) for _ in range(_ROUNDS)]
+    as_it_is(x)  # the first call chooses a kernel
+    rounds: list[tuple[float, float]] = []
+    while len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _MAX_SECONDS:
+        rounds.append((_seconds(as_it_is, x), _seconds(in_int8, x)))
     plain_seconds, int8_seconds = map(min, zip(*rounds, strict=True))
     return round(float(plain_seconds / int8_seconds), 3)
 

@@ -182,7 +182,7 @@ def calls_made(work):
     return next(counter)
 
 
-@pytest.mark.parametrize("shape", ["copies", "one chain"])
+@pytest.mark.parametrize("shape", ["copies", "one chain", "one pile"])
 def test_the_work_grows_with_the_workflow_and_no_faster(form, shape):
     def workflow_of(count):
         nodes = {"model 0": node("UNETLoader")}
@@ -194,6 +194,8 @@ def test_the_work_grows_with_the_workflow_and_no_faster(form, shape):
             nodes[f"decode {at}"] = node(
                 "VAEDecode", samples=(f"sampler {at}",), vae=(f"vae {at}",)
             )
+        if shape == "one pile" and form is drawn:
+            return drawn(nodes, **{key: {"pos": [at % 7, 0]} for at, key in enumerate(nodes)})
         return form(nodes)
 
     small, large = workflow_of(25), workflow_of(250)

@@ -174,6 +174,7 @@ def test_accelerate_recommends_baking_where_it_pays_and_writes_nothing(
     comfy, bake, copy_of, folder, monkeypatch
 ):
     monkeypatch.setattr(advice, "MIN_MODEL_BYTES", 0)
+    monkeypatch.setattr(advice, "_is_known_to_run_int8", lambda device: True)
     accelerate = "Accelerate", {"quality": "exact"}
     for speedup in (1.0, 1.7):
         monkeypatch.setattr(timing, "int8_speedup", lambda *layer, speedup=speedup: speedup)
