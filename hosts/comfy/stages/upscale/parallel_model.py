@@ -40,15 +40,23 @@ class _Lookahead:
         self._wave: deque[_ComputedTile] = deque()
         self._upscaling: Upscaling | None = None
         self._tiles_left = 0
+        self._images_address = 0
 
     def upscale(self, tile: Tensor) -> Tensor:
-        if not self._wave or not torch.equal(self._wave[0].pixels, tile.cpu()):
+        if not self._was_expected(tile):
             self._start_wave(tile)
         result = self._wave.popleft().result.to(tile.device) if self._wave else self._call(tile)
         self._tiles_left -= 1
         if self._upscaling and self._tiles_left == 0:
             self._upscaling.report()
         return result
+
+    def _was_expected(self, tile: Tensor) -> bool:
+        """Return whether its result is ready, or it is one more of images that gain nothing."""
+        if self._wave:
+            return torch.equal(self._wave[0].pixels, tile.cpu())
+        goes_on = self._tiles_left > 0 and tile.untyped_storage().data_ptr() == self._images_address
+        return goes_on and self._upscaling is not None and self._upscaling.has_nothing_to_gain
 
     def _start_wave(self, tile: Tensor) -> None:
         """Compute this tile and the next ones, if they are known and that gains anything."""
@@ -61,6 +69,7 @@ class _Lookahead:
         if self._upscaling is None or not goes_on or len(tiles) != self._tiles_left:
             self._upscaling = Upscaling(self._descriptor, self._settings, tiles)
         self._tiles_left = len(tiles)
+        self._images_address = tile.untyped_storage().data_ptr()
         if self._upscaling.has_nothing_to_gain:
             return
 
