@@ -26,6 +26,7 @@ def clone(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_demo_runs_three_ways_shows_the_prompt_and_leaves_comfyui_alone(clone):
     def comfyui():
         walk = os.walk(os.environ["COMFYUI_PATH"])
@@ -40,6 +41,7 @@ def test_the_demo_runs_three_ways_shows_the_prompt_and_leaves_comfyui_alone(clon
     assert comfyui() == before
     assert float(re.search(r"close .* ([\d.]+) dB  skipped (1[6-9]|20) of 30", done.stdout)[1]) > 35
     assert float(re.search(r"fast .* ([\d.]+) dB  skipped 2[0-4] of 30", done.stdout)[1]) > 30
+    assert re.search(r"working ahead .* [1-9]\d* prompts ran on the second device", done.stdout)
     first = np.asarray(Image.open(clone / "output" / "demo.png"))[32:288, 8:264].astype(int)
     house, grass = (
         np.median(first[150:180, 115:140], axis=(0, 1)),

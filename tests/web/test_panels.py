@@ -56,6 +56,7 @@ def finish(canvas):
     canvas.page.wait_for_function("done", **SLOW)
 
 
+@pytest.mark.long(unless=["classic"])
 @pytest.mark.slow
 def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(canvas):
     canvas.open("cache_and_gpus")
@@ -175,6 +176,7 @@ def test_a_panel_lives_on_after_an_undo(canvas):
     expect(canvas.page.get_by_text("The planner will choose among cpu, cpu")).to_be_visible()
 
 
+@pytest.mark.long(unless=["vue"])
 @pytest.mark.slow
 def test_compare_wipes_between_the_results_and_shows_their_difference(canvas):
     canvas.open("compare")
@@ -302,6 +304,7 @@ def test_after_a_cancel_the_last_finished_result_stands_and_says_so(canvas):
     expect(canvas.panel(2)).to_contain_text(re.compile("did not finish.*of 14 model calls"))
 
 
+@pytest.mark.long(unless=["classic"])
 @pytest.mark.slow
 def test_tune_caches_words_and_curve_are_of_one_run(canvas):
     canvas.open("tune_cache")
@@ -349,6 +352,7 @@ def test_nodes_2_keeps_a_typed_threshold_to_three_decimals(classic):
     assert classic.prompt()["2"]["inputs"]["threshold"] == 0.085
 
 
+@pytest.mark.long(unless=["vue"])
 @pytest.mark.slow
 def test_after_a_cancel_the_ranks_are_idle_and_after_another_degree_no_figures_stand(canvas):
     canvas.open("cache_and_gpus")

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 SLOW = {"timeout": 90_000}
 
 
+@pytest.mark.long(unless=["vue"])
 @pytest.mark.slow
 def test_the_panel_shows_which_device_has_which_prompt_and_then_what_the_queue_gained(canvas):
     canvas.open("blockstride_demo")

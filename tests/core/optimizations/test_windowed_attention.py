@@ -147,8 +147,8 @@ def test_a_plan_reads_back_also_as_people_type_it():
     ("change", "message"),
     [
         ({"attention": ["FF", "RX", "FF", "FF"]}, "Step 1 of the plan has 'X'"),
-        ({"attention": ["FF", "R", "FF", "FF"]}, "Step 1 of the plan has 1 blocks"),
-        ({"attention": ["FF"]}, "attention for 1 steps, and sigmas for 4"),
+        ({"attention": ["FF", "R", "FF", "FF"]}, "Step 1 of the plan has 1 block,"),
+        ({"attention": ["FF"]}, "attention for 1 step, and sigmas for 4"),
         ({"attention": [["F"]] * 4}, "a text for each step"),
         ({"window": 0}, "window is 0"),
         ({"window": math.nan}, "not a number"),

@@ -25,6 +25,8 @@ class Queue:
     def __init__(self, server, folder):
         self.server = server
         self.gate = folder / "gate"
+        self.needs_trial = False
+        """Whether another pack's node may have had the model since the last warm-up."""
 
     def prompts(self, count, pause=0.0, **options):
         """`pause` holds ComfyUI's own process after each picture, as saving a large one would."""
@@ -49,6 +51,8 @@ class Queue:
     @contextmanager
     def held(self, workflows, clients=(None,)):
         """Queue the prompts, and keep ComfyUI at the end of the first. Yields their ids."""
+        if self.needs_trial:  # a trial could not end while its prompt is held
+            self.warm_up(again=True)
         self.gate.touch()
         try:
             pairs = zip(workflows, itertools.cycle(clients))
@@ -75,9 +79,10 @@ class Queue:
         children = psutil.Process(self.server.process.pid).children(recursive=True)
         return [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
 
-    def warm_up(self):
+    def warm_up(self, again=False):
         """See that a worker runs, and has passed any trial that the usual prompt needs."""
-        if self.states() != ["idle"]:
+        if again or self.states() != ["idle"]:
+            self.needs_trial = False
             for workflow in self.prompts(100, pause=0.2):
                 self.server.submit(workflow)
             wait_until(self.held_bytes)
@@ -105,9 +110,10 @@ def shared_queue(start_queue):
 
 
 @pytest.fixture
-def queue(shared_queue):
+def queue(shared_queue, request):
     shared_queue.warm_up()
     yield shared_queue
+    shared_queue.needs_trial |= request.path.stem == "test_other_packs"
     shared_queue.server.get("/queue", {"clear": True})
     log = shared_queue.server.log.read_text("utf-8", "replace")
     assert "Cache provider" not in log and "stopped working ahead" not in log, log[-3000:]

@@ -43,7 +43,7 @@ def test_nothing_is_encoded_ahead_if_both_models_fit_or_it_is_switched_off(share
     assert len(loads) == (6 if case == "off" else 0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_worker_is_sent_the_texts_that_were_encoded_ahead(start_queue):
     env = {"BLOCKSTRIDE_STATELESS": "RigEncoder"}
     with start_queue("--reserve-vram", "100000", env=env) as queue:

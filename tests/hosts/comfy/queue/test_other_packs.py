@@ -77,7 +77,7 @@ def test_its_output_is_sent_along_while_comfyui_would_not_run_it_again(queue):
     assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_prompt_put_in_front_makes_that_node_run_again_and_the_results_void(queue):
     def count(graph, latent):
         return graph.add("CountingLatent", latent=latent, seed=1)
@@ -93,7 +93,7 @@ def test_a_prompt_put_in_front_makes_that_node_run_again_and_the_results_void(qu
     assert [prompt.pixels() for prompt in finished[1:]] == queue.plain(workflows[1:])
 
 
-@pytest.mark.slow(unless=["counts_in_a_global"])
+@pytest.mark.long(unless=["counts_in_a_global"])
 @pytest.mark.parametrize("node", ["counts_on_itself", "counts_in_a_global"])
 def test_a_counter_that_passes_its_trial_still_counts_in_order(queue, node):
     workflows = queue.prompts(COUNT, **finishing(node))
@@ -111,7 +111,7 @@ def test_a_node_that_writes_does_so_once_in_comfyuis_process_and_the_rest_runs_a
     assert all(queues.ACCELERATE in prompt.entry["outputs"] for prompt in finished)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("node", ["saves_a_tensor", "starts_a_program"])
 def test_nor_does_a_library_or_a_program_write_for_it_in_a_worker(queue, tmp_path, node):
     finished = queue.run(queue.prompts(COUNT, **finishing(node, tmp_path)))
@@ -134,7 +134,7 @@ def test_a_service_is_called_once_for_each_prompt(queue):
         assert len(calls) == COUNT and ahead(finished) >= 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_sees_the_files_that_earlier_prompts_saved(queue):
     before = len(list((queue.server.base / "output").iterdir()))
     workflows = queue.prompts(COUNT, **finishing("counts_the_outputs"))
@@ -142,7 +142,7 @@ def test_a_node_sees_the_files_that_earlier_prompts_saved(queue):
     assert brightening(queue, finished, workflows) == [(before + n) % 7 for n in range(COUNT)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_sees_what_another_node_wrote_in_the_prompt_before(queue, tmp_path):
     path = tmp_path / "count"
     path.touch()
@@ -156,14 +156,14 @@ def test_a_node_sees_what_another_node_wrote_in_the_prompt_before(queue, tmp_pat
     assert brightening(queue, finished, workflows) == list(range(COUNT))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_that_fails_its_trial_stays_in_comfyuis_process(queue):
     workflows = queue.prompts(COUNT, **finishing("differs_by_process"))
     finished = queue.run(workflows)
     assert brightening(queue, finished, workflows) == [0] * COUNT and ahead(finished) >= 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["memory", "exit"])
 def test_a_worker_that_runs_out_of_memory_or_dies_costs_only_time(start_queue, way):
     with start_queue() as queue:
@@ -173,6 +173,7 @@ def test_a_worker_that_runs_out_of_memory_or_dies_costs_only_time(start_queue, w
         assert brightening(queue, finished, workflows) == [0] * COUNT and ahead(finished) == 0
 
 
+@pytest.mark.slow
 def test_a_model_that_an_earlier_prompt_has_edited_is_not_loaded_afresh(queue):
     def own_loader(workflows):
         for workflow in workflows:
@@ -190,7 +191,7 @@ def test_a_model_that_an_earlier_prompt_has_edited_is_not_loaded_afresh(queue):
     assert finished[-1].queue_report["held_back_by"] == "edit"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_change_to_comfyuis_code_that_a_worker_lacks_keeps_prompts_here(queue):
     def patch(on):
         return {"patch": {"class_type": "PatchComfyUI", "inputs": {"on": on}}}
@@ -204,7 +205,7 @@ def test_a_change_to_comfyuis_code_that_a_worker_lacks_keeps_prompts_here(queue)
     assert "habits has changed comfy.sample.prepare_noise" in finished[-1].queue_report["summary"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_that_the_operator_calls_stateless_runs_ahead(start_queue):
     with start_queue(env={"BLOCKSTRIDE_STATELESS": "Other, CountingLatent"}) as queue:
         workflows = queue.prompts(16)
@@ -226,7 +227,7 @@ def test_a_node_with_a_schema_runs_ahead(queue):
     assert brightening(queue, finished, workflows) == [1] * COUNT
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_that_cannot_be_watched_costs_no_worker(queue):
     processes = queue.processes()
     finished = queue.run(queue.prompts(COUNT, **finishing("holds_an_odd_object")))
@@ -234,7 +235,7 @@ def test_a_node_that_cannot_be_watched_costs_no_worker(queue):
     assert queue.processes() == processes
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sampler_behind_another_packs_switch_runs_ahead(queue):
     def switch(graph, picture):
         inverted = graph.add("ImageInvert", image=picture)
@@ -248,7 +249,7 @@ def test_a_sampler_behind_another_packs_switch_runs_ahead(queue):
     assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_trial_does_not_vouch_for_a_branch_that_it_left_out(queue):
     def switch(graph, picture):
         counted = finishing("counts_on_a_branch")["on_picture"](graph, picture)
@@ -261,7 +262,7 @@ def test_a_trial_does_not_vouch_for_a_branch_that_it_left_out(queue):
     assert brightening(queue, finished, workflows) == [0] * (COUNT - 1) + [1, 2, 3]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_packs_own_kind_of_preview_is_shown_as_a_plain_picture(start_queue):
     with start_queue(env={"HABITS_WRAPPED_PREVIEWS": "1"}) as queue:
         queue.warm_up()
@@ -280,7 +281,7 @@ comfy.sample.prepare_noise = lambda *args, **kwargs: 0.9 * original(*args, **kwa
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_worker_imports_a_pack_whose_change_another_pack_has_wrapped(
     start_queue, tmp_path, monkeypatch
 ):
@@ -296,7 +297,7 @@ def test_a_worker_imports_a_pack_whose_change_another_pack_has_wrapped(
         assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_packs_sampler_that_an_earlier_prompt_has_set_up_stays_in_comfyuis_process(queue):
     set_up = {"preset": {"class_type": "SetPreset", "inputs": {"sampler": "heun"}}}
     workflows = queue.prompts(COUNT, PAUSE)
@@ -307,13 +308,13 @@ def test_a_packs_sampler_that_an_earlier_prompt_has_set_up_stays_in_comfyuis_pro
     assert finished[-1].queue_report["held_back_by"] == "KSampler"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_result_that_is_nan_in_both_processes_passes_its_trial(queue):
     finished = queue.run(queue.prompts(COUNT, **finishing("gives_nan")))
     assert not any(prompt.queue_report.get("held_back_by") for prompt in finished)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_trial_may_need_a_pack_that_no_waiting_prompt_uses(start_queue):
     def patch(graph, model):
         return graph.add("ScalePrediction", model=model, scale=0.98)

@@ -155,7 +155,7 @@ def test_a_worker_that_is_killed_costs_only_time(queue):
     assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_long_queue_holds_no_more_results_than_a_short_one(queue):
     with queue.held(queue.prompts(21, steps=1)) as prompt_ids:
         queue.wait_for_results()
@@ -203,7 +203,7 @@ def test_two_clients_each_get_only_their_own_progress_and_reports(queue):
     assert types.count("blockstride") == 1 and "preview" in types
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_lone_prompt_is_split_on_the_rank_that_worked_ahead(start_queue):
     with start_queue() as queue:
         stock = [queues.picture_prompt(seed).nodes for seed in range(16)]
@@ -220,7 +220,7 @@ def test_a_lone_prompt_is_split_on_the_rank_that_worked_ahead(start_queue):
         assert worker in queue.processes() and len(queue.processes()) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_without_comfyuis_cache_nothing_changes(start_queue):
     with start_queue("--cache-none") as queue:
         with queue.held(queue.prompts(16)) as prompt_ids:
@@ -229,6 +229,7 @@ def test_without_comfyuis_cache_nothing_changes(start_queue):
         assert not any(prompt.queue_report for prompt in queue.finish(prompt_ids))
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 @pytest.mark.skipif(not int8.is_supported(), reason="this ComfyUI has no int8")
 def test_a_worker_maps_the_file_that_bake_model_has_written(queue):

@@ -271,7 +271,8 @@ def test_a_baked_model_can_be_merged_into_another(comfy, bake):
 
 
 @needs_int8
-@pytest.mark.slow(unless=["tensor"])
+@pytest.mark.long(unless=["tensor", "ulysses"])
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", ["ulysses", "ring", "cfg", "tensor", "pipeline", "data"])
 def test_ranks_read_the_baked_file_on_every_axis(comfy, bake, axis):
     steps = comfy.lora("flux_a"), *bake("int8")
@@ -285,6 +286,7 @@ def test_ranks_read_the_baked_file_on_every_axis(comfy, bake, axis):
     assert len(mapping) >= 2 or axis == "tensor"
 
 
+@pytest.mark.slow(unless=["Accelerate"])
 @pytest.mark.parametrize("node", ["Accelerate", "AutoCache", "DBCache"])
 def test_our_nodes_do_the_same_before_it_as_after_it(comfy, bake, node):
     before = comfy.sample(DEMO, (node, {}), *bake("int8"), steps=12, cfg=1.0)

@@ -57,7 +57,7 @@ def altered(name, argument=None):
     )
 
 
-@pytest.mark.slow(unless=["Compact-Upscale", "Compact-UpscaleModel"])
+@pytest.mark.long(unless=["Compact-Upscale", "Compact-UpscaleModel", "SPAN-Upscale"])
 @pytest.mark.parametrize("node", NODES)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_two_ranks_give_the_stock_nodes_picture(upscale, name, node):
@@ -106,6 +106,8 @@ def test_otherwise_it_stays_in_full_precision(upscale, name, change, code):
     assert run.differs_by(upscale(name, (2, 16, 24), **options)) == 0
 
 
+@pytest.mark.long(unless=["Upscale"])
+@pytest.mark.slow
 @pytest.mark.parametrize("node", NODES)
 def test_a_rank_that_fails_costs_only_time(comfy, upscale, node):
     failing = altered("fail_outside", comfy.server.process.pid)
@@ -114,6 +116,7 @@ def test_a_rank_that_fails_costs_only_time(comfy, upscale, node):
     assert run.differs_by(upscale("Compact", (4, 30, 44))) < EXACT
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("node", NODES)
 def test_without_memory_for_a_tile_the_stock_nodes_smaller_ones_run(upscale, node):
     short = altered("lack_memory_for_large_tiles")

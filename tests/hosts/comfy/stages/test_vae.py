@@ -204,7 +204,6 @@ def test_a_latent_with_too_few_rows_uses_fewer_ranks(comfy):
     ("name", "shape", "ranks", "mode", "notice"),
     [
         ("svd", (1, 4, 8, 8), 2, "exact", "can't split"),
-        ("flux", (1, 16, 8, 8), 0, "auto", "no GPU"),
         ("flux", (1, 16, 8, 8), 2, "auto", "too few to gain"),
         ("wan", (1, 16, 2, 8, 8), 2, "tiled", "only one tile"),
     ],
@@ -215,6 +214,12 @@ def test_what_would_not_gain_gets_the_stock_decode_and_a_notice(
     ours = run(comfy, name, shape, "BlockstrideVAEDecode", ranks, mode=mode)
     assert torch.equal(ours.value, run(comfy, name, shape, "VAEDecode").value)
     assert notice in ours.notices("VAEDecode")
+
+
+def test_without_a_second_gpu_it_is_the_stock_decode_and_nothing_to_worry_about(comfy):
+    ours = run(comfy, "flux", (1, 16, 8, 8), "BlockstrideVAEDecode", 0, mode="auto")
+    assert torch.equal(ours.value, run(comfy, "flux", (1, 16, 8, 8), "VAEDecode").value)
+    assert ours.codes("VAEDecode") == [] and "as usual" in ours.report("VAEDecode")["summary"]
 
 
 @pytest.mark.long(unless=["change0-None", "change1-A band would need"])
