@@ -95,8 +95,7 @@ def _bake(patcher: ModelPatcher, precision: str, cache: FileCache, reporter: Rep
     recipe = make_recipe(patcher, folding, tuple(layers) if in_int8 else ())
     expected_bytes = described.int8_bytes if in_int8 else described.model_bytes
     model, file = _load_baked(patcher, recipe, cache, int(expected_bytes))
-    if file.facts["int8_layers"]:
-        allow_hook_loras(model, str(file.path), _loader_options(patcher, file), reporter)
+    allow_hook_loras(model, str(file.path), _loader_options(patcher, file), reporter)
     figures |= file.facts
     figures |= {"file": str(file.path), "written": file.is_new, "folded": len(folding.folded)}
     return _Outcome(model, Report(_summary(recipe, file), _left_over(model), figures))

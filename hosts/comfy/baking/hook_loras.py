@@ -3,10 +3,12 @@
 from contextlib import ExitStack
 from typing import Any
 
+from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ....core.base.notices import Notice
+from ....core.base.quantization import quantization_format
 from ..report import Reporter
 from .loading import load_dequantized
 from .transplant import transplant
@@ -37,6 +39,8 @@ class _HookLoraWrapper:
         if not any(patcher.hook_patches.values()):
             return executor(*args, **kwargs)
 
+        # While it is loaded, its modules have the patches of whichever clone ran last.
+        model_management.unload_model_and_clones(patcher, False, all_devices=True)
         if self._dequantized is None:
             self._dequantized = load_dequantized(self._path, self._options, disable_dynamic=True)
         moved = transplant(patcher, self._dequantized, patcher.patches, guider.model_options)
@@ -52,8 +56,13 @@ class _HookLoraWrapper:
 def allow_hook_loras(
     patcher: ModelPatcher, path: str, options: dict[str, Any], reporter: Reporter
 ) -> None:
-    """Add the wrapper before all others, since those must see the model that really runs."""
+    """Give a quantised model the wrapper, in place of that of an earlier Bake Model.
+
+    It goes before all others, since those must see the model that really runs.
+    """
     patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, _KEY)
+    if not any(map(quantization_format, patcher.model.modules())):
+        return
     others = patcher.wrappers.get(WrappersMP.OUTER_SAMPLE, {})
     wrapper = _HookLoraWrapper(path, options, reporter)
     patcher.wrappers[WrappersMP.OUTER_SAMPLE] = {_KEY: [wrapper], **others}

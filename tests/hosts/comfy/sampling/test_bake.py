@@ -186,6 +186,12 @@ def test_accelerate_recommends_baking_where_it_pays_and_writes_nothing(
     assert "Bake Model" not in after.report("Accelerate")["next_step"]
 
 
+def hooked(graph, positive, negative):
+    hooks = graph.add("CreateHookLoraModelOnly", lora_name="wan_a.safetensors", strength_model=8.0)
+    settings = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
+    return graph.add("ConditioningSetProperties", cond_NEW=positive, **settings), negative
+
+
 SHIFT = "ModelSamplingSD3", {"shift": 2.0}
 
 
@@ -246,11 +252,6 @@ def test_a_lora_after_it_has_its_effect(comfy, bake, kind):
 @needs_int8
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_so_has_a_hook_lora_which_comfyui_cannot_apply_to_int8(comfy, bake, ranks):
-    def hooked(graph, positive, negative):
-        hooks = graph.add("CreateHookLoraModelOnly", **comfy.lora("wan_a", 8.0)[1])
-        settings = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
-        return graph.add("ConditioningSetProperties", cond_NEW=positive, **settings), negative
-
     before = [comfy.lora("wan_b", 4.0), comfy.patch("close_over_a_block")]
     plain = comfy.sample("wan", *before, SHIFT, conditioning=hooked)
     steps = *before, comfy.parallel(ranks), *bake("int8"), SHIFT
@@ -259,6 +260,14 @@ def test_so_has_a_hook_lora_which_comfyui_cannot_apply_to_int8(comfy, bake, rank
     assert baked.codes("Bake") == ["bake_hook_lora"]
     assert baked.error(plain) < unhooked.error(plain) / 4
     assert comfy.sample("wan", *steps).differs_by(unhooked) == 0
+
+
+@needs_int8
+def test_a_hook_lora_gets_the_last_bake_and_no_patch_of_an_earlier_run(comfy, bake):
+    steps = *bake("int8"), comfy.lora("wan_b", 8.0), ("Bake", {"precision": "same"})
+    comfy.sample("wan", *steps, comfy.patch("bind_to_a_layer"))
+    plain = comfy.sample("wan", steps[2], conditioning=hooked)
+    assert comfy.sample("wan", *steps, conditioning=hooked).error(plain) < 0.015
 
 
 @needs_int8
