@@ -81,7 +81,7 @@ class Queue:
 
     def warm_up(self, again=False):
         """See that a worker runs, and has passed any trial that the usual prompt needs."""
-        if again or self.states() != ["idle"]:
+        if again or self.states() != ["idle"] or not self.processes():
             self.needs_trial = False
             for workflow in self.prompts(100, pause=0.2):
                 self.server.submit(workflow)
