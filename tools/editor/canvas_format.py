@@ -62,6 +62,10 @@ class CanvasWorkflow(Workflow):
             return value
         old_value = values[index]
         values[index] = value
+        named_values = node.data.get("widgets_values_named")  # newer frontends read these first
+        if isinstance(named_values, dict) and name in named_values:
+            old_value = named_values[name]
+            named_values[name] = value
         return old_value
 
     def carries(self, link: Link, type: str) -> bool:

@@ -123,6 +123,16 @@ def test_accelerate_goes_before_the_sampler_whatever_its_steps_and_can_then_be_s
     assert (changes.cached, changes.advice) == (False, "The picture stays as it is.")
 
 
+def test_a_value_that_the_frontend_also_saves_by_name_is_set_in_both_places():
+    workflow = drawn(usual())
+    added = rules.accelerate(workflow).added
+    (ours,) = (saved for saved in workflow["nodes"] if saved["type"] == OURS)
+    ours["widgets_values_named"] = {"quality": "close", "devices": "auto"}
+    rules.set_to_exact(workflow, only=added)
+    assert qualities(workflow) == ["exact"]
+    assert ours["widgets_values_named"] == {"quality": "exact", "devices": "auto"}
+
+
 def test_setting_or_removing_the_new_nodes_leaves_those_of_an_earlier_time(form):
     nodes = usual(other=node("UNETLoader"), second=node("KSampler", model=("other",), steps=20))
     nodes["earlier"] = node(OURS, model=("other",), quality="fast")
