@@ -56,10 +56,9 @@ def upscale_memory(case: Case, servers: Servers) -> Round:
     for name, way in case.ways.items():
         last_node = "BlockstrideUpscale" if way.node else "ImageUpscaleWithModel"
         with servers.fresh("--cache-none") as server:
-            _, short_peak, long_peak = (
-                _peak_bytes(server, each.workflow(way.node), last_node)
-                for each in (case, case, longer)
-            )
+            _peak_bytes(server, case.workflow(way.node), last_node)  # it loads the model
+            short_peak = _peak_bytes(server, case.workflow(way.node), last_node)
+            long_peak = _peak_bytes(server, longer.workflow(way.node), last_node)
         figures[name] = {"times the result's growth": (long_peak - short_peak) / added_result_bytes}
     return figures
 

@@ -152,8 +152,7 @@ class Contest:
             model, job, lambda steps: thinned(sigmas, steps) if steps else sigmas, TUNING
         )
         tuner = Tuner(runs, setup_of(model, job.sampler, sigmas), is_flow(model), seeds=1)
-        _, points, _ = tuner.tune(3.0, 0.0)
-        for point in points:
+        for point in tuner.tune(speedup=3.0, floor=0.0).curve:
             label = str(list(point.plan.computed))
             yield self._cached("tuned plan", label, AutoCacheSettings(plan=point.plan))
 

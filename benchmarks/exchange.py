@@ -21,6 +21,7 @@ from .measures import Round
 
 _BYTES = 64 << 20
 _REPEATS = 40
+_WARM_UP_REPEATS = 2
 
 
 def cases(devices: str) -> dict[str, Case]:
@@ -51,19 +52,24 @@ def _timed(rank: Rank, model_group: Members, copying: bool) -> float:
 def exchange(case: Case, servers: Any) -> Round:
     """Time shared memory, gloo and a plain copy, taking turns."""
     with ExitStack() as stack:
-        ways = []
+        ways = {}
         for name in ("shared", "gloo"):
             with mock.patch.dict(os.environ, BLOCKSTRIDE_EXCHANGE=name):
                 pool = stack.enter_context(closing(Pool(lambda: (cards.__name__, None))))
                 workers = pool.start(case.ways["shared memory"].node["devices"].split(","))
             pool.join(workers, [workers], lambda: None)
-            ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), False)))]
-        ways += [(pool, dict.fromkeys(workers, (_timed, members(workers), True)))]
-        timings = [
-            [1000 * max(pool.call(jobs, lambda: None)) for pool, jobs in ways]
-            for _ in range(_REPEATS)
-        ]
-    shared, gloo, copy = map(statistics.median, zip(*timings[2:], strict=True))
+            ways[name] = pool, dict.fromkeys(workers, (_timed, members(workers), False))
+        ways["copy"] = pool, dict.fromkeys(workers, (_timed, members(workers), True))
+
+        milliseconds: dict[str, list[float]] = {name: [] for name in ways}
+        for _ in range(_REPEATS):
+            for name, (pool, jobs) in ways.items():
+                slowest_rank_seconds = max(pool.call(jobs, lambda: None))
+                milliseconds[name].append(1000 * slowest_rank_seconds)
+
+    shared = statistics.median(milliseconds["shared"][_WARM_UP_REPEATS:])
+    gloo = statistics.median(milliseconds["gloo"][_WARM_UP_REPEATS:])
+    copy = statistics.median(milliseconds["copy"][_WARM_UP_REPEATS:])
     figures = {
         "milliseconds": shared,
         "times as fast as gloo": gloo / shared,

@@ -37,8 +37,11 @@ def sparse_kernel(case: Case, servers: Servers) -> Round:
         sparse = partial(
             attend, q, k, v, KEEP, 128**-0.5, Picture((tokens // 1600, 40, 40), 0, tokens)
         )
-        before, dense, after = map(seconds_of, [sparse, partial(_DENSE, q, k, v, None), sparse])
-        return {"seconds dense": dense, "speed-up": 2 * dense / (before + after)}
+        sparse_before = seconds_of(sparse)
+        dense = seconds_of(partial(_DENSE, q, k, v, None))
+        sparse_after = seconds_of(sparse)
+        mean_sparse = (sparse_before + sparse_after) / 2
+        return {"seconds dense": dense, "speed-up": dense / mean_sparse}
 
     with torch.inference_mode():
         return {name: measure(**way.node) for name, way in case.ways.items()}

@@ -81,11 +81,12 @@ def stack(case: Case, servers: Servers) -> Round:
     The product of the three gains of the whole prompt is a lower bar, since each is diluted by the
     other stage.
     """
-    cached, sampling, on_ranks = (
-        _seconds(case, servers, sample=True, **{part: True}) for part in ("cache", "plain", "ranks")
-    )
+    cached = _seconds(case, servers, sample=True, cache=True)
+    sampling = _seconds(case, servers, sample=True, plain=True)
+    on_ranks = _seconds(case, servers, sample=True, ranks=True)
     together = _seconds(case, servers, **_ALL)
-    decoding, banded = (_seconds(case, servers, decode=how) for how in ("plain", "parallel"))
+    decoding = _seconds(case, servers, decode="plain")
+    banded = _seconds(case, servers, decode="parallel")
     whole = sampling + decoding
     diluted = whole**3 / (cached + decoding) / (on_ranks + decoding) / (sampling + banded)
     figures = {"cache": sampling / cached, "ranks": sampling / on_ranks, "VAE": decoding / banded}

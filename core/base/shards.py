@@ -67,7 +67,8 @@ def _segments(totals: Mapping[str, int], frame: int) -> Iterator[tuple[str, int]
     """Yield the kind and the length of each stretch of tokens that is split by itself."""
     for kind, total in totals.items():
         if frame:
-            yield from [(kind, frame)] * (total // frame)
+            for _ in range(total // frame):
+                yield kind, frame
         elif total:
             yield kind, total
 

@@ -169,6 +169,7 @@ _EXEMPT_MODULES = (
     "linecache",
     f"{PACKAGE}.core.base.",
     f"{PACKAGE}.core.comm.",
+    f"{PACKAGE}.core.workers.dispatcher",
     f"{PACKAGE}.core.workers.process",
     f"{PACKAGE}.core.workers.pool",
 )
