@@ -73,5 +73,5 @@ class Accelerate(io.ComfyNode):  # type: ignore[misc]
         from ..hosts.comfy.sampling.requests import with_preset
 
         preset = Preset(quality, ParallelConfig(parse_devices(devices)), work_ahead)
-        reporter = Reporter("Accelerate", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("Accelerate", cls.hidden.unique_id, live=True)
         return io.NodeOutput(with_preset(model, preset, reporter))

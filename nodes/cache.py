@@ -45,7 +45,7 @@ class ApplyAutoCache(io.ComfyNode):  # type: ignore[misc]
 
         parsed_plan = None if is_blank(plan) else CachePlan.from_json(plan_files.text_of(plan))
         settings = AutoCacheSettings(plan=parsed_plan, **inputs)
-        reporter = Reporter("Auto Cache", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("Auto Cache", cls.hidden.unique_id, live=True)
         return io.NodeOutput(with_optimization(model, AutoCache, settings, reporter))
 
 
@@ -68,7 +68,7 @@ class ApplyDBCache(io.ComfyNode):  # type: ignore[misc]
         from ..core.optimizations.block_cache.optimization import BlockCache
         from ..hosts.comfy.sampling.requests import with_optimization
 
-        reporter = Reporter("DBCache", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("DBCache", cls.hidden.unique_id, live=True)
         return io.NodeOutput(
             with_optimization(model, BlockCache, DBCacheSettings(**inputs), reporter)
         )
@@ -85,7 +85,7 @@ class ApplyDBPrune(io.ComfyNode):  # type: ignore[misc]
         from ..core.optimizations.block_cache.optimization import BlockCache
         from ..hosts.comfy.sampling.requests import with_optimization
 
-        reporter = Reporter("DBPrune", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("DBPrune", cls.hidden.unique_id, live=True)
         return io.NodeOutput(
             with_optimization(model, BlockCache, DBPruneSettings(**inputs), reporter)
         )

@@ -55,6 +55,6 @@ class Compare(io.ComfyNode):  # type: ignore[misc]
         summary = (
             f"PSNR {psnr:.1f} dB, SSIM {ssim:.4f}" if comparison.difference.any() else "identical"
         )
-        reporter = Reporter("Compare", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("Compare", cls.hidden.unique_id)
         entry = reporter.say(summary, [], comparison.figures)
         return io.NodeOutput(comparison.difference, psnr, ssim, ui={"blockstride": [entry]})

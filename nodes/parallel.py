@@ -164,5 +164,5 @@ class ParallelConfigNode(io.ComfyNode):  # type: ignore[misc]
             if users - {"BlockstrideTextEncoder"}:
                 pool.start_early(config)
             return io.NodeOutput(_NoModel(), config)
-        reporter = Reporter("Parallel Config", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("Parallel Config", cls.hidden.unique_id, live=True)
         return io.NodeOutput(with_ranks(model, config, reporter), config)

@@ -93,7 +93,7 @@ class ParallelVAE(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, vae: VAE, config: ParallelConfig = EVERY_GPU, **inputs: Any) -> io.NodeOutput:
         from ..hosts.comfy.stages.vae import parallel_vae
 
-        reporter = Reporter("Parallel VAE", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("Parallel VAE", cls.hidden.unique_id)
         settings = Settings(config, reporter, **inputs)
         return io.NodeOutput(parallel_vae.on_ranks(vae, settings))
 

@@ -211,7 +211,7 @@ class TuneCache(io.ComfyNode):  # type: ignore[misc]
             f"{chosen.fewer_steps:.1f} dB"
         )
         figures = {"speedup": plan.speedup, "psnr": chosen.psnr, "curve": lines}
-        reporter = Reporter("Tune Cache", cls.hidden.unique_id, panel=True)
+        reporter = Reporter("Tune Cache", cls.hidden.unique_id)
         entry = _save_and_report(
             plan, name, Report(summary, list(notices), figures), reporter, start
         )

@@ -11,6 +11,8 @@ import { listen, refresh, shows } from "./reports.js";
 import { showing } from "./runs.js";
 import { timeline } from "./timeline.js";
 
+// The frontend's own line of text would not do for these, since newer frontends remove it when the prompt ends.
+const WORDS = [120, words];
 // For each node: its panel's least height, and a function that fills an element and returns what shows a report.
 const PANELS = {
   BlockstrideAccelerate: [230, gains],
@@ -19,8 +21,19 @@ const PANELS = {
   BlockstrideDBPrune: [210, timeline],
   BlockstrideParallelConfig: [190, ranks],
   BlockstrideCompare: [320, comparison],
-  BlockstrideTuneCache: [80, words],
-  BlockstrideVAE: [80, words],
+  BlockstrideAttentionBackend: WORDS,
+  BlockstrideBake: WORDS,
+  BlockstrideCalibrateAttention: WORDS,
+  BlockstrideCompile: WORDS,
+  BlockstrideControlNet: WORDS,
+  BlockstrideFastAttention: WORDS,
+  BlockstrideRunPipeline: WORDS,
+  BlockstrideTextEncoder: WORDS,
+  BlockstrideTuneCache: WORDS,
+  BlockstrideUpscale: WORDS,
+  BlockstrideUpscaleModel: WORDS,
+  BlockstrideVAE: WORDS,
+  BlockstrideVAEDecode: WORDS,
 };
 
 /** After an undo, the Vue renderer goes on showing the panel of the earlier node with this id. */

@@ -27,6 +27,14 @@ function liveFor(path) {
 
 const isSame = (first, second) => JSON.stringify(first) === JSON.stringify(second);
 
+function restorePicture(path, node, output) {
+  if (isSame(output.images, app.nodeOutputs[path]?.images)) return;
+  api.dispatchCustomEvent("executed", { node: path, output });
+  // Newer frontends heed that event only for the running prompt, and watch this object instead.
+  if (!isSame(output.images, app.nodeOutputs[path]?.images)) app.nodeOutputs[path] = output;
+  node.setDirtyCanvas(true, true);
+}
+
 let asked = 0;
 async function recall() {
   const turn = asked;
@@ -44,10 +52,7 @@ async function recall() {
     if (now.length) found.set(node, [now, CURRENT]);
     else if (output || !found.has(node)) found.set(node, [output?.blockstride ?? [], state]);
     // Its picture must be of the same run as its words.
-    if (!now.length && output?.images && !isSame(output.images, app.nodeOutputs[path]?.images)) {
-      api.dispatchCustomEvent("executed", { node: path, output });
-      node.setDirtyCanvas(true, true);
-    }
+    if (!now.length && output?.images) restorePicture(path, node, output);
   }
   for (const [node, reports] of found) shows.get(node)(...reports);
 }
@@ -59,22 +64,32 @@ export function refresh() {
   timer = setTimeout(recall, PAUSE_MS);
 }
 
-let announcements = [];
-/** A panel can't be seen from outside its subgraph, so Accelerate's words come as a message, in place of the last one. */
-function announceHiddenPanels() {
+/** Shows a message for a while, and returns a function that takes it away earlier. */
+function announce(title, text) {
   const { toast } = app.extensionManager;
-  const hidden = [...panels()].filter(
-    ([path, node]) => node.comfyClass === "BlockstrideAccelerate" && node.graph !== app.canvas.graph && liveFor(path).length,
-  );
-  if (!hidden.length) return;
-  for (const message of announcements) toast.remove(message);
-  announcements = hidden.map(([path, node]) => ({
-    severity: "info",
-    summary: node.title,
-    detail: inBrief(liveFor(path)),
-    life: NOTE_MS,
-  }));
-  for (const message of announcements) toast.add(message);
+  if (toast.dismiss) {
+    const id = toast.info(title, { description: text, duration: NOTE_MS });
+    return () => toast.dismiss(id);
+  }
+  const message = { severity: "info", summary: title, detail: text, life: NOTE_MS };
+  toast.add(message);
+  return () => toast.remove(message);
+}
+
+/** Returns what must not stay hidden: all that Accelerate says, and the other nodes' notices. */
+function newsOf(node, entries) {
+  if (entries.length && node.comfyClass === "BlockstrideAccelerate") return inBrief(entries);
+  return [...new Set(entries.flatMap((entry) => entry.notices))].join(" ");
+}
+
+let dismissals = [];
+/** A panel can't be seen from outside its subgraph, so its news comes as a message, in place of the last prompt's. */
+function announceHiddenPanels() {
+  const hidden = [...panels()].filter(([, node]) => node.graph !== app.canvas.graph);
+  const news = hidden.map(([path, node]) => [node.title, newsOf(node, liveFor(path))]).filter(([, text]) => text);
+  if (!news.length) return;
+  for (const dismiss of dismissals) dismiss();
+  dismissals = news.map(([title, text]) => announce(title, text));
 }
 
 export function listen() {

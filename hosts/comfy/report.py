@@ -1,6 +1,5 @@
 """Says what a node did: on the node, in the log and in the API's history."""
 
-import html
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +11,6 @@ from server import PromptServer
 import nodes
 
 from ...core.base.notices import Notice, codes_of
-from ...core.base.wording import capitalized
 from .compat import executing
 
 OWN_PROCESS = "ComfyUI's own process"
@@ -28,8 +26,8 @@ class Reporter:
     title: str
     node: str | None
     """The node's id. With None, nothing is shown, logged or recorded."""
-    panel: bool = False
-    """Whether the node has a panel in web/, which replaces the stock line of text."""
+    live: bool = False
+    """Whether the node's panel follows a sampler step by step. Others show only the result."""
 
     @property
     def watched(self) -> bool:
@@ -78,10 +76,7 @@ class Reporter:
         level = logging.WARNING if notices else logging.INFO
         logging.log(level, "Blockstride %s: %s", self.title, " ".join(text.split()))
 
-        if self.panel:
-            self.show(entry)
-        else:
-            _show_text(self.node, text)
+        self.show(entry)
         self._record(entry)
         return entry
 
@@ -133,14 +128,6 @@ def _served_node() -> dict[str, str]:
 def _server() -> PromptServer | None:
     """Return ComfyUI's server, or None in a program that has started none."""
     return getattr(PromptServer, "instance", None)
-
-
-def _show_text(node: str, text: str) -> None:
-    """Show a report as a node's stock line of text, which the frontend reads as HTML."""
-    server = _server()
-    if node and server:
-        markup = html.escape(capitalized(text), quote=False)
-        server.send_progress_text(markup, node, server.client_id)
 
 
 def _running_workflow_id(server: PromptServer) -> Any:

@@ -17,6 +17,7 @@ ITS_OWN = (
     r"templates|Content Security Policy"
 )
 ITS_OWN += "|graph accessed before initialization"
+EMPTY = {"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0}
 expect.set_options(timeout=30_000)  # the other lane of tests may take both cores for a while
 
 
@@ -51,6 +52,7 @@ class Canvas:
         self.page.wait_for_function(
             "() => window.app?.vueAppReady && app.graph.nodes.length", timeout=60_000
         )
+        self.open(EMPTY)  # newer frontends would give a second open copy another id
         self.open(workflow)
 
     def saved(self):
@@ -84,6 +86,16 @@ class Canvas:
             "'blockstride').element.id = `of${id}`"
         )
         return self.page.locator(f"#{self.js(mark, node)}")
+
+    def leave_subgraphs(self):
+        """Otherwise the frontend may return to this workflow after the next one has been opened."""
+        if self.js("app.canvas.graph !== app.rootGraph"):
+            self.js("app.canvas.setGraph(app.rootGraph)")
+            self.page.wait_for_function("location.hash === `#${app.rootGraph.id}`")
+
+    def messages(self):
+        """The toasts, as older and as newer frontends draw them."""
+        return self.page.locator(".p-toast-message, [data-testid=toast]")
 
     def run(self):
         self.page.get_by_test_id("queue-button").click()
@@ -137,6 +149,8 @@ def classic(opened):
     opened.set("Comfy.VueNodes.Enabled", False)
     yield opened
     opened.js("document.querySelector('dialog')?.close()")
+    opened.js("(app.extensionManager.toast.dismissAll ?? app.extensionManager.toast.removeAll)()")
+    opened.leave_subgraphs()
     errors, opened.errors = opened.errors, []
     assert errors == []
 
@@ -145,4 +159,4 @@ def classic(opened):
 def canvas(classic, request):
     classic.set("Comfy.VueNodes.Enabled", request.param == "vue")
     yield classic
-    assert (classic.page.locator(".lg-node").count() > 0) == (request.param == "vue")
+    assert (classic.page.locator(".lg-node[data-node-id]").count() > 0) == (request.param == "vue")

@@ -211,6 +211,17 @@ def test_the_dialogs_undo_takes_it_back(classic):
     until(classic, 0)
 
 
+@pytest.mark.parametrize(
+    "node_type",
+    [node_types.ACCELERATE, node_types.VAE, node_types.UPSCALE_MODEL],
+    ids=lambda kind: kind.id,
+)
+def test_the_editor_keeps_enough_space_for_a_node_and_its_panel(classic, node_type):
+    width, height = classic.js("id => [...LiteGraph.createNode(id).size]", node_type.id)
+    assert width <= node_type.size[0]
+    assert height <= node_type.size[1]
+
+
 def test_an_added_parallel_vae_stands_beside_its_user_and_its_words_fit(canvas):
     canvas.open("blockstride_demo")
     canvas.enter(6, batch_size=1)

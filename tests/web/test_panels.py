@@ -56,6 +56,12 @@ def finish(canvas):
     canvas.page.wait_for_function("done", **SLOW)
 
 
+def into_a_subgraph(canvas):
+    """Move all nodes but the one that saves."""
+    inner = "new Set(app.graph.nodes.filter(node => node.id != 10))"
+    canvas.js(f"() => {{ window.made = app.graph.convertToSubgraph({inner}) }}")
+
+
 @pytest.mark.long(unless=["classic"])
 @pytest.mark.slow
 def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(canvas):
@@ -71,7 +77,7 @@ def test_the_demo_fills_the_timeline_as_it_runs_and_the_ranks_show_their_work(ca
     timeline.evaluate(WATCH)
     before = canvas.js(sizes)
     finish(canvas)
-    expect(canvas.page.get_by_text("2 exact bands")).to_be_visible()
+    expect(canvas.panel(9)).to_contain_text("2 exact bands")
     report, states = last_report(canvas, "2"), canvas.js("states")
     assert len({steps for steps, _ in states}) > 3
     assert states == sorted(states)
@@ -139,10 +145,7 @@ def test_a_cache_inside_a_subgraph_has_its_timeline_when_that_is_opened(canvas):
     canvas.open("cache_and_gpus")
     canvas.enter(6, batch_size=1)
     canvas.enter(7, seed=seed(), steps=12)
-    canvas.js(
-        "() => { window.made = app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n "
-        "=> n.id != 10))) }"
-    )
+    into_a_subgraph(canvas)
     finish(canvas)
     canvas.js("app.canvas.openSubgraph(made.subgraph, made.node)")
     cache, config = canvas.js(
@@ -249,17 +252,44 @@ def test_accelerate_shows_its_choice_and_its_gain_and_keeps_them_only_while_they
 
 
 @pytest.mark.slow(unless=["vue"])
-def test_accelerate_shows_outside_a_subgraph(canvas):
+def test_accelerate_shows_outside_a_subgraph_in_one_message_for_the_latest_prompt(canvas):
     small_demo(canvas)
-    canvas.js(
-        "() => { app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(n => n.id != 10))) }"
-    )
+    into_a_subgraph(canvas)
     finish(canvas)
-    words = re.compile("Skipped . of 14 model calls.*sampling took.*GPU")
-    message = canvas.page.get_by_role("alert").get_by_text(words)
-    expect(message).to_be_visible()
+    message = canvas.messages().get_by_text(re.compile("model calls.*sampling took.*GPU"))
+    expect(message).to_contain_text(re.compile("Skipped . of 14"))
     assert message.evaluate("e => e.scrollHeight <= e.clientHeight + 1")
-    canvas.js("app.extensionManager.toast.removeAll()")
+
+    canvas.js("made.subgraph.nodes.find(n => n.type == 'KSampler').widgets[2].value = 2")
+    finish(canvas)
+    expect(canvas.messages()).to_have_text([re.compile("2 steps are too few")], timeout=5_000)
+
+
+@pytest.mark.slow
+def test_another_node_in_a_subgraph_has_a_message_only_for_a_notice(classic):
+    nodes = json.loads((ROOT / "workflows" / "api" / "blockstride_demo.json").read_text())
+    backend = {"backend": "no such kernel", "model": ["1", 0]}
+    nodes["11"] = {"class_type": "BlockstrideAttentionBackend", "inputs": backend}
+    nodes["12"] = {"class_type": "BlockstrideVAE", "inputs": {"vae": nodes["9"]["inputs"]["vae"]}}
+    del nodes["2"]
+    nodes["6"]["inputs"]["batch_size"] = 1
+    nodes["7"]["inputs"] |= {"steps": 1, "seed": seed(), "model": ["11", 0]}
+    nodes["9"]["inputs"]["vae"] = ["12", 0]
+    classic.open(nodes)
+    into_a_subgraph(classic)
+    finish(classic)
+    expect(classic.messages()).to_have_text([re.compile("Attention Backend.*no such kernel")])
+    classic.js("app.canvas.openSubgraph(made.subgraph, made.node)")
+    expect(classic.panel(12)).to_contain_text("Decoded as usual")
+    assert fits(classic.panel(11))
+
+
+def test_every_node_that_reports_has_a_panel(classic):
+    without_panel = """() => Object.keys(LiteGraph.registered_node_types)
+        .filter(kind => kind.startsWith('Blockstride'))
+        .filter(kind => !LiteGraph.createNode(kind).widgets?.some(w => w.name == 'blockstride'))"""
+    silent = ["DemoPrompt", "LoadCachePlan", "LoadPipeline", "WarmUpSteps"]
+    assert sorted(classic.js(without_panel)) == [f"Blockstride{name}" for name in silent]
 
 
 @pytest.mark.slow(unless=["classic"])
@@ -442,7 +472,7 @@ def test_markup_in_a_name_shows_as_text(canvas):
     canvas.open(nodes)
     finish(canvas)
     expect(canvas.panel(12)).to_contain_text(HOSTILE)
-    expect(canvas.page.get_by_text(re.compile("Not used.*<img src=x"))).to_be_attached()
+    expect(canvas.panel(11)).to_contain_text(re.compile("Not used.*<img src=x"))
     canvas.enter(3, devices="<img/onerror=alert(1)>")
     expect(canvas.panel(3).get_by_role("alert")).to_contain_text("<img/onerror=alert(1)>")
     canvas.js("title => app.graph.getNodeById(7).title = title", HOSTILE)

@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 
 from blockstride.dev import ROOT
 
+from .conftest import EMPTY
+
 WORKFLOWS = ROOT / "workflows"
 NAMES = sorted(path.stem for path in WORKFLOWS.glob("*.json"))
 
@@ -39,6 +41,18 @@ def test_every_template_opens_as_its_api_twin_and_lacks_only_its_files(canvas):
         assert [one for one in refused if one[1] not in of_files or "Load" not in one[2]] == [], (
             name
         )
+
+
+def test_no_node_of_a_template_covers_another_once_it_has_its_panel(classic):
+    overlapping = """() => app.graph.nodes.flatMap((node, index, nodes) => nodes.slice(0, index)
+        .filter(other => LiteGraph.overlapBounding(node.getBounding(), other.getBounding()))
+        .map(other => [node.type, other.type]))"""
+    found = {}
+    for name in NAMES:
+        classic.open(name)
+        classic.js("app.graph.nodes.forEach(node => node.updateArea(app.canvas.ctx))")
+        found[name] = classic.js(overlapping)
+    assert {name: pairs for name, pairs in found.items() if pairs} == {}
 
 
 def test_every_template_that_samples_has_accelerate_unless_it_shows_another_node():
@@ -78,7 +92,7 @@ def test_saving_and_reloading_keeps_every_value_of_every_node(canvas):
             });
         }
     }"""
-    canvas.open({"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
+    canvas.open(EMPTY)
     canvas.js(fill)
     before, saved = canvas.prompt(), canvas.saved()
     assert len(before) >= 19

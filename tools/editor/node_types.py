@@ -8,7 +8,7 @@ ACCELERATE = NodeType(
     inputs={"model": "MODEL"},
     outputs={"MODEL": "MODEL"},
     widgets={"quality": "close", "devices": "auto", "work_ahead": True},
-    size=(340, 330),
+    size=(340, 340),
 )
 VAE = NodeType(
     id="BlockstrideVAE",
@@ -22,7 +22,7 @@ VAE = NodeType(
         "temporal_size": 64,
         "temporal_overlap": 8,
     },
-    size=(340, 260),
+    size=(340, 300),
 )
 UPSCALE_MODEL = NodeType(
     id="BlockstrideUpscaleModel",
@@ -30,7 +30,7 @@ UPSCALE_MODEL = NodeType(
     inputs={"upscale_model": "UPSCALE_MODEL", "config": "PARALLEL_CONFIG"},
     outputs={"UPSCALE_MODEL": "UPSCALE_MODEL"},
     widgets={"precision": "full"},
-    size=(340, 110),
+    size=(340, 210),
 )
 CONFIG = "BlockstrideParallelConfig"
 CONFIG_OUTPUT = 1

@@ -107,11 +107,11 @@ class ResolvedRequests:
             wrappers.pop(compiling.STOCK_KEY, None)
 
     def watched_reporters(self) -> dict[str, Reporter]:
-        """Return the reporters of the running nodes whose panels a browser shows."""
+        """Return the reporters of the running nodes whose panels a browser follows live."""
         return {
             name: request.reporter
             for name, request in self.requests.items()
-            if self.is_granted(name) and request.reporter.panel and request.reporter.watched
+            if self.is_granted(name) and request.reporter.live and request.reporter.watched
         }
 
     def _specialist_requests(self) -> dict[str, precedence.Request]:
