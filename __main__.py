@@ -78,8 +78,10 @@ def _worker(options: argparse.Namespace) -> None:
         if not path.exists():
             raise ValueError(f"{path} does not exist.")
     local_settings = {"root": str(root), "folders": list(map(str, model_paths))}
+    secret = settings.secret()
+    agent.check_device(device)
     try:
-        agent.offer_device(host, settings.secret(), device, versions(root), local_settings)
+        agent.offer_device(host, secret, device, versions(root), local_settings)
     except Refused as refusal:
         raise ValueError(f"{device} can't join {host}, because {refusal}.") from None
 

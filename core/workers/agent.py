@@ -5,11 +5,14 @@ The agent never imports torch. Its counterpart on the host is `remote_ranks.Remo
 
 import logging
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from ..base.wording import counted
 from .link import Link, Refused
 from .messages import FORWARD_REQUEST, START_RANK, StartMessage
 from .process import Process
@@ -18,6 +21,23 @@ from .settings import Address
 _CONNECT_SECONDS = 5
 _RETRY_SECONDS = 1
 _EXIT_SECONDS = 10
+_COUNT_GPUS = "import torch; print(torch.accelerator.device_count())"
+
+
+def check_device(device: str) -> None:
+    """Raise `ValueError` if this machine lacks the GPU, which would otherwise fail a prompt."""
+    _, _, index = device.partition(":")
+    if not index:
+        return
+    counting = subprocess.run([sys.executable, "-c", _COUNT_GPUS], stdout=subprocess.PIPE)
+    if counting.returncode:
+        raise ValueError("This Python can't use torch. Run the command with ComfyUI's Python.")
+    gpu_count = int(counting.stdout.split()[-1])
+    if int(index) >= gpu_count:
+        raise ValueError(
+            f"{device} can't be offered, since torch sees {counted(gpu_count, 'GPU')} here. "
+            "Start one process for each GPU, and no more."
+        )
 
 
 def offer_device(

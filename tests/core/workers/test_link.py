@@ -80,6 +80,12 @@ def test_a_worker_unpickles_nothing_from_a_host_without_the_secret(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_worker_does_not_offer_a_gpu_that_its_machine_lacks():
+    agent.check_device("box/cpu")
+    with pytest.raises(ValueError, match="box/cuda:99 can't be offered, since torch sees"):
+        agent.check_device("box/cuda:99")
+
+
 @pytest.mark.parametrize(
     ("secret", "versions", "why"),
     [

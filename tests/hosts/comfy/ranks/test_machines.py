@@ -196,6 +196,8 @@ def test_a_worker_with_a_wrong_secret_is_refused(two):
         two.listen,
         "--name",
         "other",
+        "--device",
+        "cpu",
     ]
     env = os.environ | {"BLOCKSTRIDE_SECRET": SECRET.upper()}
     done = subprocess.run(
