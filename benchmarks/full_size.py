@@ -12,7 +12,7 @@ import torch
 
 from ..demo.server import Result, Server
 from ..testbed import models
-from .cases import Case, Inputs, Way, wan
+from .cases import Case, Inputs, Subject, Way, wan
 from .measures import Round, Servers
 
 NAMES = (
@@ -97,25 +97,38 @@ def small_card(case: Case, servers: Servers) -> Round:
         return _beside_plain(server, case, case)
 
 
+def _int8_twin(subject: Subject) -> Subject:
+    """Return the model in int8, in a file beside its own. The plain run loads that one."""
+
+    def quantise(path: Path) -> None:
+        source = path.with_stem(path.stem.removesuffix("_int8"))
+        if not source.exists():
+            subject.write(source)
+        models.quantised(source, path, "int8_tensorwise")
+
+    return replace(subject, file=f"{subject.file}_int8", write=quantise)
+
+
 def cases(devices: str) -> dict[str, Case]:
     """A CPU only rehearses them, on a few blocks."""
     subject = wan("wan", 4, 1, 16, 16) if "cpu" in devices else wan("deep_wan", 30, 9, 60, 104)
-
-    def quantise(path: Path) -> None:
-        if not (source := path.with_stem(path.stem.removesuffix("_int8"))).exists():
-            subject.write(source)
-        models.quantised(source, path, "int8_tensorwise")
 
     def case(kind: str, **node: object) -> Case:
         return Case("full_size", subject, {kind: Way(node)}, steps=8, kind=kind)
 
     eager = {"threshold": 10.0, "warmup_steps": 2}  # random weights say nothing about when to skip
     dbcache = case("DBCache", **eager)
-    int8 = replace(subject, file=f"{subject.file}_int8", write=quantise)
-    in_order = [case("AutoCache", speedup=2.0), dbcache, case("DBPrune", **eager, memory_gb=8.0)]
-    in_order += [case("ParallelConfig", devices=devices, ulysses=2)]
-    in_order += [
-        replace(dbcache, subject=int8, ways={"int8": Way({}), "int8, DBCache": Way(eager)})
+    int8_ways = {"int8": Way({}), "int8, DBCache": Way(eager)}
+    int8 = replace(dbcache, subject=_int8_twin(subject), ways=int8_ways)
+    if "cpu" in devices:  # without an int8 kernel, a step takes about 60 times as long
+        int8 = replace(int8, subject=_int8_twin(wan("wan", 4, 1, 4, 4)), steps=4, text=8)
+    in_order = [
+        case("AutoCache", speedup=2.0),
+        dbcache,
+        case("DBPrune", **eager, memory_gb=8.0),
+        case("ParallelConfig", devices=devices, ulysses=2),
+        int8,
+        case("Compile", backend="inductor"),
+        replace(dbcache, measure="small_card"),
     ]
-    in_order += [case("Compile", backend="inductor"), replace(dbcache, measure="small_card")]
     return dict(zip(NAMES, in_order, strict=True))
