@@ -42,9 +42,10 @@ _ALLOWED_GROWTH = {
     "host MB": 40,
     "host handles": 2,
     "host threads": 2,
+    "host shared MB": 0.1,
     "rank MB": 40,
     "rank handles": 2,
-    "shared MB": 0.1,
+    "rank shared MB": 0.1,
 }
 
 
@@ -96,6 +97,12 @@ class Prompt:
         kind = "VAEDecode" if plain else "BlockstrideVAEDecode"
         graph.add("RigSave", value=graph.add(kind, samples=latent, vae=graph.vae("wan"), **decode))
         return graph.nodes
+
+
+def _mapped_bytes(process: psutil.Process) -> int:
+    """Return how much of our shared memory a process has mapped."""
+    mappings = process.memory_maps()
+    return sum(mapping.size for mapping in mappings if "shm/blockstride" in mapping.path)
 
 
 def _wait_until(holds: Callable[[], Any], what: str, seconds: float = 120) -> None:
@@ -205,23 +212,17 @@ class Campaign:
         """Measure the resources that must not keep growing."""
         time.sleep(0.1)  # ranks tidy up after the prompt
         ranks = self._host.children()[:2]
-        mapped = (
-            mapping
-            for process in (self._host, *ranks)
-            for mapping in process.memory_maps()
-            if "shm/blockstride" in mapping.path
-        )
         files = (path for folder in self._shared_folders() for path in folder.iterdir())
+        file_bytes = sum(path.stat().st_size for path in files)
         return {
             "host MB": self._host.memory_info().rss / 1e6,
             "host handles": self._host.num_fds() - 3 * len(self._host.children()),
             "host threads": self._host.num_threads() - 3 * len(self._host.children()),
+            "host shared MB": (file_bytes + _mapped_bytes(self._host)) / 1e6,
             "rank MB": max(rank.memory_info().rss for rank in ranks) / 1e6,
             "rank handles": max(rank.num_fds() for rank in ranks),
-            "shared MB": (
-                sum(path.stat().st_size for path in files) + sum(mapping.size for mapping in mapped)
-            )
-            / 1e6,
+            # Each group of ranks keeps its ring buffers for as long as their pool lives.
+            "rank shared MB": sum(map(_mapped_bytes, ranks)) / 1e6,
         }
 
     def _shared_folders(self) -> set[Path]:

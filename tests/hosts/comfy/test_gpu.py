@@ -208,9 +208,9 @@ def test_windows_and_compiled_blocks_on_cards_match_the_cpu(gpu, comfy, axis, st
 
 
 def test_the_planner_measures_the_cards(gpu):
-    assert re.search(
-        r"planner .* \d+\.\d\dx", gpu.sample("wan", ranks()).report("ParallelConfig")["reason"]
-    )
+    reason = gpu.sample("wan", ranks()).report("ParallelConfig")["reason"]
+    gain, seconds = r"\d+\.\d\dx", r"should take \d\S* s"  # so small a model may stay on one card
+    assert re.search(f"planner .* ({gain}|{seconds})", reason)
     (found,) = json.loads((gpu.server.base / "user/blockstride/devices.json").read_bytes()).values()
     assert [card["device"] for card in found["cards"]] == DEVICES.split(",")
     assert all(1e9 < card["together"] < 1.5 * card["alone"] < 1e16 for card in found["cards"])

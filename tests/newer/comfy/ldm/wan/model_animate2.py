@@ -106,7 +106,7 @@ class WanAnimate2Model(nn.Module):
             transformer_options,
         )
         e, text = (
-            self.time_embedding(of_time(timestep / 1000)),
+            self.time_embedding(of_time(timestep / 1000).to(x)),
             self.text_embedding(context).mean(1, keepdim=True),
         )
         freqs, keys, cache = places(stream.shape[1], x), (None, None), options.get("animate2_cache")
