@@ -115,6 +115,8 @@ class Stage:
     grid: bool = False
     """Whether the streams are `[batch, time, height, width, channels]`. A token shard is then one
     line of such a grid."""
+    scratch: Sequence[str] = ()
+    """The listed arguments that are only memory to write in, and may arrive with any contents."""
 
     def __post_init__(self) -> None:
         if self.role not in ROLES or not set(self.attention.values()) <= set(EXCHANGES):

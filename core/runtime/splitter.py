@@ -123,7 +123,7 @@ class Splitter:
         if strategy == FROM_SPEC:
             original_call = sharding.original_call(call) if sharding else call
             if original_call:
-                self._compare_inputs(block.module, original_call.args)
+                self._compare_inputs(block.module, _without_scratch(original_call))
             self._findings.counts[FROM_SPEC] += 1
             return run_by_spec()
 
@@ -139,7 +139,7 @@ class Splitter:
         block = block._replace(args=whole_call.args, run=run_whole)
         if strategy is None and has_nan([whole_call.args[name] for name in call.stage.streams]):
             self._findings.saw_nan = True
-        self._compare_inputs(block.module, block.args)
+        self._compare_inputs(block.module, _without_scratch(whole_call))
         spec_path = _SpecPath(run_by_spec, take_local)
         outcome = self._run(strategy, block, self._findings.counts, spec_path)
         if outcome.strategy == FROM_SPEC:
@@ -473,3 +473,8 @@ def _is_pure(block: Invocation, before: Snapshot, after: Snapshot, has_read_valu
     new_objects = [owner for key, (owner, _) in after.held.items() if key not in before.held]
     has_stored_tensors = any(isinstance(owner, Tensor) for owner in new_objects)
     return not has_stored_tensors and not has_read_values
+
+
+def _without_scratch(call: BlockCall) -> Arguments:
+    """Return the arguments whose contents count. Uninitialised memory differs among ranks."""
+    return {name: value for name, value in call.args.items() if name not in call.stage.scratch}

@@ -115,6 +115,7 @@ _ANIMATE_2 = Stage(
     method="forward_gen",
     asides=("forward_pose", "kv_from_input"),
     frame="hw",
+    scratch=("buffers",),
 )
 
 

@@ -2,6 +2,8 @@
 frame of the pose.
 """
 
+import os
+
 import torch
 from comfy.ldm.stand_in_parts import attend as optimized_attention
 from comfy.ldm.stand_in_parts import normed, of_time, places, tokens_of
@@ -111,7 +113,8 @@ class WanAnimate2Model(nn.Module):
         )
         freqs, keys, cache = places(stream.shape[1], x), (None, None), options.get("animate2_cache")
         shape = len(x), stream.shape[1] + hw, self.num_heads, stream.shape[2] // self.num_heads
-        buffers = x.new_empty(shape), x.new_empty(shape), x.new_empty(stream.shape)
+        garbage = 1e3 * (1 + os.getpid() % 97)  # as in memory that is not initialised
+        buffers = tuple(x.new_full(size, garbage) for size in (shape, shape, stream.shape))
         pose = None if pose_latents is None else tokens_of(self.patch_embedding(pose_latents))
         for options["block_index"], block in enumerate(self.blocks):
             if pose is not None and cache and len(cache.inputs) == len(self.blocks):
