@@ -39,6 +39,8 @@ class Canvas:
         """A template's name, or a workflow in either format. It takes the place of the open one."""
         if isinstance(workflow, str):
             workflow = json.loads((ROOT / "workflows" / f"{workflow}.json").read_text())
+        if workflow.get("id") == self.js("app.rootGraph.id"):
+            self.open(EMPTY)  # newer frontends would give a second open copy another id
         load = """async ([text, inCanvasFormat]) => {
             const tabs = app.extensionManager.workflow, earlier = tabs.activeWorkflow, data = JSON.parse(text);
             await (inCanvasFormat ? app.loadGraphData(data) : app.loadApiJson(data, crypto.randomUUID()));
@@ -52,7 +54,6 @@ class Canvas:
         self.page.wait_for_function(
             "() => window.app?.vueAppReady && app.graph.nodes.length", timeout=60_000
         )
-        self.open(EMPTY)  # newer frontends would give a second open copy another id
         self.open(workflow)
 
     def saved(self):
