@@ -359,6 +359,8 @@ def test_a_node_keeps_its_width_under_the_properties_panel(canvas):
     small_demo(canvas)
     panel = canvas.panel(2)
     expect(panel).to_be_visible()
+    is_laid_out = "panel => panel.offsetWidth <= app.graph.getNodeById(2).size[0]"
+    canvas.page.wait_for_function(is_laid_out, arg=panel.element_handle())
     measure = "panel => [panel.offsetWidth, app.graph.getNodeById(2).size[0]]"
     before = panel.evaluate(measure)
     canvas.js("app.canvas.selectNode(app.graph.getNodeById(2))")
