@@ -20,6 +20,8 @@ _SAME_LINE_FACTOR = 10
 """A busy thread may stay on one line for so many freeze limits. A hung GPU looks like that."""
 _BUSY_CORE_SHARE = 0.01
 _COLLECTIVES_FILE = os.path.join("comm", "group.py")
+_STDERR = 2
+"""The descriptor, since a job may replace `sys.stderr` by an object that has none."""
 
 
 class _Location(NamedTuple):
@@ -44,7 +46,7 @@ def start(send: Reply, freeze_seconds: float, compiler_folders: Sequence[str] = 
         while True:
             # If this thread can't run, nor can the one that ends the rank when its owner has gone.
             # This timer can, and each beat postpones it.
-            faulthandler.dump_traceback_later(same_line_limit, exit=True)
+            faulthandler.dump_traceback_later(same_line_limit, file=_STDERR, exit=True)
             stack = _stack_of(main_thread)
             now = time.monotonic()
             cpu_seconds = cpu_clock()

@@ -275,6 +275,10 @@ if os.environ.get("HABITS_WRAPPED_PREVIEWS"):
     latent_preview.Latent2RGBPreviewer.decode_latent_to_preview = decode_latent_to_preview
 
 
+if IS_WORKER and os.environ.get("HABITS_SLOW_IMPORT"):
+    time.sleep(1)
+
+
 if os.environ.get("HABITS_SMALL_CARDS"):
     # Each CPU rank stands for a slow card with room for most of the demo's model.
     package = next(name for name in sys.modules if name.endswith(".core.workers.pool"))[:-5]

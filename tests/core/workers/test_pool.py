@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import io
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 
 import cloudpickle
@@ -84,6 +86,18 @@ def test_long_work_and_waiting_for_it_are_no_freeze_but_ranks_that_wait_for_each
             ),
             members(workers),
         )
+
+
+def test_a_job_that_silences_its_errors_is_not_taken_for_frozen(pool):
+    def work_quietly(rank):
+        deadline = time.monotonic() + 2.5
+        with redirect_stderr(io.StringIO()):
+            while time.monotonic() < deadline:
+                torch.ones(500, 500) @ torch.ones(500, 500)
+        return "done"
+
+    workers = started(pool, count=1, freeze_seconds=1.5)
+    assert on_all(pool, workers, work_quietly) == ["done"]
 
 
 @pytest.mark.slow

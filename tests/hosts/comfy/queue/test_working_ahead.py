@@ -155,6 +155,21 @@ def test_a_worker_that_is_killed_costs_only_time(queue):
     assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
 
 
+@pytest.mark.slow
+def test_a_prompt_that_outlasts_the_limit_for_a_freeze_keeps_its_worker(start_queue):
+    limit = 4
+    env = {"BLOCKSTRIDE_FREEZE_SECONDS": str(limit), "HABITS_SLOW_IMPORT": "1"}
+    with start_queue(env=env) as queue:
+        queue.warm_up()
+        processes = queue.processes()
+        with queue.held([*queue.prompts(2, work_ahead=False), *queue.prompts(1, **LONG)]):
+            wait_until(lambda: queue.workers()[0].get("progress"))
+            time.sleep(limit + 1)
+            assert queue.states() == ["working"] and queue.processes() == processes
+            queue.server.get("/queue", {"clear": True})
+        assert "it froze" not in queue.server.log.read_text("utf-8", "replace")
+
+
 @pytest.mark.long
 def test_a_long_queue_holds_no_more_results_than_a_short_one(queue):
     with queue.held(queue.prompts(21, steps=1)) as prompt_ids:
