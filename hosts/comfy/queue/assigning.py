@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import psutil
@@ -31,8 +31,8 @@ class WorkerProfile:
     verified: frozenset[Claim] = frozenset()
     tried_nodes: frozenset[NodeKey] = frozenset()
     """Those that have really run in a trial which passed. A switch may have left others out."""
-    doubted_nodes: frozenset[NodeKey] = frozenset()
-    """Those that a prompt has needed although no trial had run them."""
+    doubted_nodes: dict[NodeKey, QueuedPrompt] = field(default_factory=dict)
+    """Those that no trial has run, each with a prompt in the queue that needs it."""
     durations: Durations = field(default_factory=Durations)
     model_files: frozenset[str] = frozenset()
     """Those of its last prompt, which it still holds."""
@@ -54,13 +54,19 @@ class WorkerProfile:
     def note_passed_trial(self, claims: frozenset[Claim], nodes_run: frozenset[NodeKey]) -> None:
         """Believe a trial's claims. One about a node that it left out holds until that runs."""
         self.tried_nodes |= nodes_run
-        self.doubted_nodes -= nodes_run
+        for node in nodes_run:
+            self.doubted_nodes.pop(node, None)
         self.verified |= {claim for claim in claims if claim.node not in self.doubted_nodes}
 
-    def doubt(self, nodes: frozenset[NodeKey]) -> None:
-        """Believe nothing of these nodes until a trial has run them."""
-        self.doubted_nodes |= nodes
+    def doubt(self, nodes: frozenset[NodeKey], needed_by: QueuedPrompt) -> None:
+        """Believe nothing of these nodes until a trial has run them, or that prompt has gone."""
+        self.doubted_nodes |= dict.fromkeys(nodes, needed_by)
         self.verified = frozenset(claim for claim in self.verified if claim.node not in nodes)
+
+    def lift_doubts(self, is_live: Callable[[QueuedPrompt], bool]) -> None:
+        """Let a trial leave out the nodes whose prompt has gone, since none may ever run them."""
+        doubted = self.doubted_nodes.items()
+        self.doubted_nodes = {node: prompt for node, prompt in doubted if is_live(prompt)}
 
     def bytes_to_load(self, prompt: QueuedPrompt) -> int:
         return sum(
@@ -71,6 +77,7 @@ class WorkerProfile:
 def next_job(board: Board, worker: WorkerProfile) -> Job | None:
     """Return the job that an idle worker should do now, after putting it on the board."""
     prospects = board.prospects()
+    worker.lift_doubts(board.reader.is_live)
     if board.held_bytes() and board.room_for_results() < worker.result_bytes:
         return None
     open_prospects = [prospect for prospect in prospects if _is_open(board, worker, prospect)]

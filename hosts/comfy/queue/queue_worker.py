@@ -171,7 +171,7 @@ class QueueWorker:
     def _finish(self, job: Job, evaluation: Evaluation, had_models: bool) -> None:
         untried = evaluation.foreign_nodes - self.profile.tried_nodes
         if untried and not job.is_trial:  # a switch has chosen another branch than in the trial
-            self.profile.doubt(untried)
+            self.profile.doubt(untried, needed_by=job.prompt)
             self._board.drop(job)
             return
         job.evaluation = evaluation

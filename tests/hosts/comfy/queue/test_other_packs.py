@@ -262,6 +262,23 @@ def test_a_trial_does_not_vouch_for_a_branch_that_it_left_out(queue):
     assert brightening(queue, finished, workflows) == [0] * (COUNT - 1) + [1, 2, 3]
 
 
+@pytest.mark.slow
+def test_a_branch_that_no_prompt_needs_any_more_holds_none_back(queue):
+    def switch(graph, picture):
+        finished = finishing("does_nothing_else")["on_picture"](graph, picture)
+        return graph.add("ComfySwitchNode", switch=False, on_false=picture, on_true=finished)
+
+    assert ahead(queue.run(queue.prompts(COUNT, PAUSE, on_picture=switch))) >= 2
+    queue.needs_trial = False
+    workflows = queue.prompts(4, on_picture=switch)
+    workflows[2]["ComfySwitchNode"]["inputs"]["switch"] = True
+    with queue.held(workflows) as prompt_ids:
+        queues.wait_until(lambda: queue.states() == ["checking"])
+        queue.server.get("/queue", {"clear": True})
+    queue.finish(prompt_ids[:1])
+    assert ahead(queue.run(queue.prompts(COUNT, PAUSE, on_picture=switch))) >= 2
+
+
 @pytest.mark.long
 def test_a_packs_own_kind_of_preview_is_shown_as_a_plain_picture(start_queue):
     with start_queue(env={"HABITS_WRAPPED_PREVIEWS": "1"}) as queue:
@@ -311,6 +328,7 @@ def test_a_packs_sampler_that_an_earlier_prompt_has_set_up_stays_in_comfyuis_pro
 @pytest.mark.long
 def test_a_result_that_is_nan_in_both_processes_passes_its_trial(queue):
     finished = queue.run(queue.prompts(COUNT, **finishing("gives_nan")))
+    assert ahead(finished) >= 2
     assert not any(prompt.queue_report.get("held_back_by") for prompt in finished)
 
 
