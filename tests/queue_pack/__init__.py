@@ -104,8 +104,9 @@ def sample_preset(*args, **kwargs):
     return getattr(comfy.k_diffusion.sampling, f"sample_{PRESET['sampler']}")(*args, **kwargs)
 
 
-comfy.k_diffusion.sampling.sample_preset = sample_preset
-comfy.samplers.KSampler.SAMPLERS.append("preset")
+if os.environ.get("HABITS_SAMPLER"):  # every worker imports a pack that changes ComfyUI
+    comfy.k_diffusion.sampling.sample_preset = sample_preset
+    comfy.samplers.KSampler.SAMPLERS.append("preset")
 
 
 @node((), sampler="STRING")

@@ -315,14 +315,16 @@ def test_a_worker_imports_a_pack_whose_change_another_pack_has_wrapped(
 
 
 @pytest.mark.long
-def test_a_packs_sampler_that_an_earlier_prompt_has_set_up_stays_in_comfyuis_process(queue):
+def test_a_packs_sampler_that_an_earlier_prompt_has_set_up_stays_in_comfyuis_process(start_queue):
     set_up = {"preset": {"class_type": "SetPreset", "inputs": {"sampler": "heun"}}}
-    workflows = queue.prompts(COUNT, PAUSE)
-    for workflow in workflows:
-        workflow["KSampler"]["inputs"]["sampler_name"] = "preset"
-    finished = queue.run([set_up, *workflows])[1:]
-    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
-    assert finished[-1].queue_report["held_back_by"] == "KSampler"
+    with start_queue(env={"HABITS_SAMPLER": "1"}) as queue:
+        queue.warm_up()
+        workflows = queue.prompts(COUNT, PAUSE)
+        for workflow in workflows:
+            workflow["KSampler"]["inputs"]["sampler_name"] = "preset"
+        finished = queue.run([set_up, *workflows])[1:]
+        assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+        assert finished[-1].queue_report["held_back_by"] == "KSampler"
 
 
 @pytest.mark.long
