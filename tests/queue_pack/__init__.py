@@ -84,6 +84,15 @@ class EditInPlace:
         return ()
 
 
+@node(("MODEL",), model="MODEL", scale="FLOAT", seed="INT")
+class PatchInPlace:
+    """Stands for a LoRA loader that merges into the loaded weights, and not into a clone."""
+
+    def run(self, model, scale, seed):
+        model.model.diffusion_model.head.head.weight.data.mul_(scale)
+        return (model,)
+
+
 @node((), on="BOOLEAN")
 class PatchComfyUI:
     OUTPUT_NODE = True

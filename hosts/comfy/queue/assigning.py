@@ -136,9 +136,19 @@ def _trial(board: Board, worker: WorkerProfile, prospects: Sequence[Prospect]) -
         if not untested:
             continue
         # With the waiting prompt's cache, the trial runs the same nodes as that would.
-        plan = plan_ahead(turn.prompt.graph, prospect.cache, board.findings.knowledge())
+        knowledge = board.findings.knowledge()
+        plan = plan_ahead(turn.prompt.graph, prospect.cache, knowledge)
         if plan.wanted and plan.claims & untested:
-            return Job(turn.prompt, plan, worker.verified, worker.group[0], is_trial=True)
+            # A node that ran in both processes has made the same edits in both.
+            edits = {knowledge.claim_about_edits(claim.node) for claim in plan.claims}
+            return Job(
+                turn.prompt,
+                plan,
+                worker.verified,
+                worker.group[0],
+                is_trial=True,
+                at_stake=plan.claims | edits,
+            )
     return None
 
 

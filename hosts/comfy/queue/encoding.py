@@ -126,10 +126,10 @@ async def _encode_prompt(
     if not evaluator.results.keys() & wanted:
         return None
 
-    # The running prompt's own nodes will have had the encoder by then, as in the plain queue.
-    expected = {Claim(node.key, is_about_edits=True) for node in host.prompt.graph}
     with board.changed:
         knowledge = board.findings.knowledge()
+    # The running prompt's own nodes will have had the encoder by then, as in the plain queue.
+    expected = {knowledge.claim_about_edits(node.key) for node in host.prompt.graph}
     used = graph.lineage(evaluator.results)
     for node_id in used:
         expected |= claims_about_the_past(graph, node_id, knowledge)

@@ -76,3 +76,5 @@ class Evaluation:
     """What other packs had changed in the worker's ComfyUI."""
     foreign_nodes: frozenset[NodeKey] = frozenset()
     """The other packs' nodes that the worker has run for it."""
+    editors: list[str] = field(default_factory=list)
+    """The nodes that have written to a model's weights, which ComfyUI must see to itself."""

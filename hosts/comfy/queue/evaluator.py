@@ -35,6 +35,7 @@ from .graph import Graph, Kind, Node, NodeKey
 from .node_state import HIDES_STATE, KEEPS_STATE, NodeStates
 from .packs import Monkeypatch, Pack, find_monkeypatches
 from .side_effects import SideEffectGuard
+from .weight_edits import WeightEdits
 from .worker_setup import WorkerSettings, importing
 
 _CANCEL_POLL_SECONDS = 0.05
@@ -70,6 +71,7 @@ class Evaluator:
         self._packs: list[Pack] = []
         self._monkeypatches: frozenset[Monkeypatch] = frozenset()
         self._node_states = NodeStates()
+        self._weight_edits = WeightEdits()
         self._guard = SideEffectGuard(lambda: self._current_node)
         self._given = _GivenOutputs()
         self._given_by_version: dict[int, values.Outputs] = {}
@@ -122,9 +124,15 @@ class Evaluator:
             wanted = list(request.plan.wanted)
             self._executor.execute(request.nodes, request.prompt_id, request.extra_data, wanted)
 
-        failure = self._find_failure(request, metadata)
-        if failure:
-            return failure
+        # A node that ComfyUI does not run again has made the same edit there.
+        editors = [
+            node for node in self._weight_edits.finish() if node.id not in request.plan.cached
+        ]
+        outcome = self._find_failure(request, metadata) or self._collect(request, start, editors)
+        self._forget_models_of(editors)
+        return outcome
+
+    def _collect(self, request: Request, start: float, editors: list[Node]) -> Evaluation | Failure:
         results = self._results(request)
         foreign_nodes = self._foreign_nodes_used(request)
         for node_id, result in results.items():
@@ -145,6 +153,7 @@ class Evaluator:
             events=self._events,
             monkeypatches=self._monkeypatches,
             foreign_nodes=foreign_nodes,
+            editors=[node.id for node in editors],
         )
 
     def _prepare(self, request: Request) -> None:
@@ -194,6 +203,13 @@ class Evaluator:
             compat.forget_outputs(self._executor, node_id)
         self._versions = versions
         self._last_graph = graph
+
+    def _forget_models_of(self, editors: list[Node]) -> None:
+        """Have the next prompt load the models afresh whose weights these nodes have written to."""
+        graph = self._last_graph
+        sources = {link.source for node in editors for link in graph.model_links_behind(node)}
+        for node_id in graph.with_descendants(sources):
+            compat.forget_outputs(self._executor, node_id)
 
     def _find_failure(self, request: Request, metadata: object) -> Failure | None:
         violation = self._guard.violation
@@ -287,6 +303,8 @@ class Evaluator:
         if event_type == "executing":
             self._current_node = data["display_node"]
             self._executed.append(self._current_node)
+            cache_entry = self._executor.caches.outputs.get_local
+            self._weight_edits.begin_node(self._last_graph, self._current_node, cache_entry)
             self._rank.report_progress(pickle.dumps(Progress(self._current_node)))
         is_of_the_turn = event_type in _EVENTS_OF_THE_TURN or str(event_type).startswith(
             "execution_"

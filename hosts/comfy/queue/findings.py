@@ -1,8 +1,9 @@
 """Collects what prompts have shown about other packs' nodes, and about failures."""
 
+from collections import Counter
 from collections.abc import Iterable
 
-from .graph import Graph, Node, NodeKey, may_hold_a_model
+from .graph import Graph, ModelKey, Node, NodeKey, may_hold_a_model
 from .rules import Claim, Knowledge
 
 _ALWAYS_RUNS = "asks to run anew in every prompt"
@@ -17,14 +18,21 @@ class Findings:
         self.unsafe: dict[NodeKey, str] = {}
         self.refuted: set[Claim] = set()
         self._always_running: set[NodeKey] = set()
-        self._model_users: dict[int, frozenset[Node]] = {}
+        self._model_users: dict[ModelKey, frozenset[Node]] = {}
+        self._edit_counts: Counter[NodeKey] = Counter()
         self._pack_nodes: dict[str, dict[NodeKey, int]] = {}
         self._failures: dict[int, list[str]] = {}
         """By a prompt's shape, why the latest such prompts have failed in a worker."""
 
     def knowledge(self) -> Knowledge:
         unsafe = dict.fromkeys(self._always_running, _ALWAYS_RUNS) | self.unsafe
-        return Knowledge(unsafe, frozenset(self.refuted), self._model_users, self._pack_nodes)
+        return Knowledge(
+            unsafe=unsafe,
+            refuted=frozenset(self.refuted),
+            model_users=self._model_users,
+            edit_counts=self._edit_counts,
+            pack_nodes=self._pack_nodes,
+        )
 
     def note_always_running(self, nodes: Iterable[Node]) -> None:
         self._always_running.update(node.key for node in nodes)
@@ -35,14 +43,17 @@ class Findings:
             if node.is_stock:
                 continue
             self._pack_nodes.setdefault(node.pack, {})[node.key] = graph.signatures[node.id]
-            for source in _models_behind(graph, node):
-                signature = graph.signatures[source]
-                users = self._model_users.pop(signature, frozenset())
+            for model in _models_behind(graph, node):
+                users = self._model_users.pop(model, frozenset())
                 if all(user.key != node.key for user in users):
                     users |= {node}
-                self._model_users[signature] = users
+                self._model_users[model] = users
         while len(self._model_users) > _REMEMBERED_MODELS:
             del self._model_users[next(iter(self._model_users))]
+
+    def note_edits(self, nodes: Iterable[Node]) -> None:
+        """Outdate what trials have shown of these nodes, since they have written to weights."""
+        self._edit_counts.update(node.key for node in nodes)
 
     def note_failure(self, shape: int, reason: str) -> None:
         self._failures.setdefault(shape, []).append(reason)
@@ -61,17 +72,10 @@ class Findings:
         self._failures.clear()
 
 
-def _models_behind(graph: Graph, node: Node) -> set[str]:
-    """Return the nodes whose models reach this one, as they are or as clones."""
-    sources = set()
-    pending = [node]
-    while pending:
-        for link in pending.pop().links:
-            is_known_data = not link.may_hold_a_model and link.type != "*"
-            if not is_known_data and link.source not in sources:
-                sources.add(link.source)
-                pending.append(graph.nodes[link.source])
-    return {source for source in sources if _is_loader(graph.nodes[source])}
+def _models_behind(graph: Graph, node: Node) -> set[ModelKey]:
+    """Return the loaded models that reach this node."""
+    sources = (graph.nodes[link.source] for link in graph.model_links_behind(node))
+    return {source.model_key for source in sources if _is_loader(source)}
 
 
 def _is_loader(node: Node) -> bool:

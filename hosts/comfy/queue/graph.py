@@ -50,6 +50,13 @@ class NodeKey(NamedTuple):
     class_type: str
 
 
+class ModelKey(NamedTuple):
+    """Names a loaded model. ComfyUI shares it between loaders of any id that have these inputs."""
+
+    class_type: str
+    widgets: str
+
+
 @dataclass(frozen=True)
 class Node:
     id: str
@@ -70,6 +77,10 @@ class Node:
     @property
     def key(self) -> NodeKey:
         return NodeKey(self.id, self.class_type)
+
+    @property
+    def model_key(self) -> ModelKey:
+        return ModelKey(self.class_type, self.widgets)
 
     def __str__(self) -> str:
         return f"{self.title} (node {self.id})"
@@ -112,6 +123,18 @@ class Graph:
             if any(link.source in reached for link in node.links):
                 reached.add(node.id)
         return reached
+
+    def model_links_behind(self, node: Node) -> set[Link]:
+        """Return the links by which models reach this node, as they are or as clones."""
+        links = set()
+        pending = [node]
+        while pending:
+            for link in pending.pop().links:
+                is_known_data = not link.may_hold_a_model and link.type != "*"
+                if not is_known_data and link not in links:
+                    links.add(link)
+                    pending.append(self.nodes[link.source])
+        return links
 
     @cached_property
     def signatures(self) -> dict[str, int]:

@@ -25,6 +25,8 @@ class Job:
     expected_seconds: float = 0
     is_trial: bool = False
     """Whether ComfyUI computes the same, only to be compared with it."""
+    at_stake: frozenset[Claim] = frozenset()
+    """For a trial, the claims that hold if it passes."""
     start: float = field(default_factory=time.monotonic)
     evaluation: Evaluation | None = None
     failure: str = ""

@@ -28,6 +28,7 @@ from .evaluation import Progress
 from .host_cache import HostCache
 from .jobs import Job
 from .monkeypatches import HOST_MONKEYPATCHES
+from .weight_edits import WeightEdits
 
 _TICK_SECONDS = 0.2
 _LINGER_SECONDS = 2
@@ -57,6 +58,7 @@ class WorkAhead(CacheProvider):  # type: ignore[misc]
         self._node_start = 0.0
         self._encoding_seconds: dict[str, float] = {}
         self._texts_encoded_for = 0
+        self._weight_edits = WeightEdits()
 
     # Called by the server
 
@@ -209,6 +211,7 @@ class WorkAhead(CacheProvider):  # type: ignore[misc]
 
     async def _before_node(self, turn: Turn, node_id: str) -> None:
         graph = turn.prompt.graph
+        self._weight_edits.begin_node(graph, node_id, turn.cache.entry)
         if node_id in graph.samplers and self._encoding_seconds and turn.prompt.settings:
             start = time.monotonic()
             seconds, self._encoding_seconds = self._encoding_seconds, {}
@@ -247,6 +250,7 @@ class WorkAhead(CacheProvider):  # type: ignore[misc]
             if result.is_partial:  # a later prompt might link what is missing
                 compat.forget_outputs(executor, node_id)
         board.findings.note_prompt(turn.prompt.graph)
+        board.findings.note_edits(self._weight_edits.finish())
         board.note_change()
 
         totals = self._totals

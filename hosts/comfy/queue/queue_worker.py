@@ -24,6 +24,7 @@ from .jobs import Job
 from .monkeypatches import HOST_MONKEYPATCHES
 from .packs import Pack, installed_packs, pack_name_of
 from .prompts import QueuedPrompt
+from .rules import EDITS_MODEL
 from .trials import judge_trial
 from .worker_setup import WorkerSettings
 
@@ -169,6 +170,9 @@ class QueueWorker:
             self._leave_job()
 
     def _finish(self, job: Job, evaluation: Evaluation, had_models: bool) -> None:
+        if evaluation.editors and not job.is_trial:
+            self._fail(job, Failure(EDITS_MODEL, evaluation.editors[0]))
+            return
         untried = evaluation.foreign_nodes - self.profile.tried_nodes
         if untried and not job.is_trial:  # a switch has chosen another branch than in the trial
             self.profile.doubt(untried, needed_by=job.prompt)

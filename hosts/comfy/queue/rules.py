@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .graph import PICTURE_TYPES, Graph, Kind, Node, NodeKey
+from .graph import PICTURE_TYPES, Graph, Kind, ModelKey, Node, NodeKey
 
 ACTS = "saves, shows or sends something"
 UNKNOWN = "is another pack's, and may do more than compute"
@@ -33,7 +33,8 @@ class Claim(NamedTuple):
     node: NodeKey
     version: Hashable = None
     """For a node that ComfyUI does not run again, that of the outputs which it has. For one that
-    chooses a pack's sampler, that of the pack's nodes which ComfyUI has run."""
+    chooses a pack's sampler, that of the pack's nodes which ComfyUI has run. For edits, how often
+    the node has written to weights in ComfyUI's process."""
     is_about_edits: bool = False
     """If so, the node has left its models unchanged. Otherwise, it computes alike in a worker."""
 
@@ -53,10 +54,16 @@ class Knowledge:
     unsafe: Mapping[NodeKey, str] = field(default_factory=dict)
     """The nodes that must run in ComfyUI's process, each with the reason."""
     refuted: frozenset[Claim] = frozenset()
-    model_users: Mapping[int, frozenset[Node]] = field(default_factory=dict)
-    """By a node's signature, the other packs' nodes that ComfyUI has handed its model to."""
+    model_users: Mapping[ModelKey, frozenset[Node]] = field(default_factory=dict)
+    """For each loaded model, the other packs' nodes that ComfyUI has handed it to."""
+    edit_counts: Mapping[NodeKey, int] = field(default_factory=dict)
+    """For each node, how often it has written to weights in ComfyUI's process."""
     pack_nodes: Mapping[str, Mapping[NodeKey, int]] = field(default_factory=dict)
     """By a pack's name, its nodes that ComfyUI has run, each with its latest signature."""
+
+    def claim_about_edits(self, node: NodeKey) -> Claim:
+        """Return the claim that nothing which this node has done so far sets a model apart."""
+        return Claim(node, self.edit_counts.get(node, 0), is_about_edits=True)
 
 
 @dataclass(frozen=True)
@@ -115,9 +122,10 @@ def plan_ahead(graph: Graph, cache: Mapping[int, Cached], knowledge: Knowledge) 
 
 def claims_about_the_past(graph: Graph, node_id: str, knowledge: Knowledge) -> set[Claim]:
     """Return the claims that earlier prompts have changed neither its model nor its sampler."""
-    users = knowledge.model_users.get(graph.signatures[node_id], ())
-    claims = {Claim(user.key, is_about_edits=True) for user in users}
-    return claims | _claims_about_sampler(graph, graph.nodes[node_id], knowledge)
+    node = graph.nodes[node_id]
+    users = knowledge.model_users.get(node.model_key, ())
+    claims = {knowledge.claim_about_edits(user.key) for user in users}
+    return claims | _claims_about_sampler(graph, node, knowledge)
 
 
 def _claims_about_sampler(graph: Graph, node: Node, knowledge: Knowledge) -> set[Claim]:
@@ -142,8 +150,8 @@ def _obstacle(
     graph: Graph, node: Node, cached: Cached | None, knowledge: Knowledge
 ) -> Obstacle | None:
     """Return why this node can't run in a worker even if its inputs are there, or None."""
-    for user in knowledge.model_users.get(graph.signatures[node.id], ()):
-        if Claim(user.key, is_about_edits=True) in knowledge.refuted:
+    for user in knowledge.model_users.get(node.model_key, ()):
+        if knowledge.claim_about_edits(user.key) in knowledge.refuted:
             return Obstacle(user, EDITS_MODEL)
     if node.key in knowledge.unsafe:
         return Obstacle(node, knowledge.unsafe[node.key])

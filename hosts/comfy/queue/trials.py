@@ -34,9 +34,7 @@ def judge_trial(job: Job, is_on_like_cards: bool) -> TrialOutcome:
 
     if not set(job.evaluation.results) <= graph.lineage(compared):
         return TrialOutcome()
-    # A node that ran in both processes has made the same edits in both.
-    edits = {Claim(claim.node, is_about_edits=True) for claim in job.plan.claims}
-    return TrialOutcome(verified=job.plan.claims | edits)
+    return TrialOutcome(verified=job.at_stake)
 
 
 def _suspects(job: Job, differing_node: str) -> frozenset[Claim]:

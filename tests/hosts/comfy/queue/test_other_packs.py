@@ -1,5 +1,6 @@
 """Another pack's node runs ahead only where nobody could tell."""
 
+import json
 import socket
 import threading
 
@@ -23,6 +24,20 @@ def finishing(node, argument=""):
 
 def ahead(finished):
     return sum(prompt.ran_ahead for prompt in finished)
+
+
+def with_own_model(workflows, name):
+    """Give the loader one more input, so that ComfyUI loads a model for these prompts alone."""
+    for workflow in workflows:
+        workflow["UNETLoader"]["inputs"]["unread"] = name
+    return workflows
+
+
+def patch_in_place(workflow, name, scale, seed=0):
+    inputs = workflow[queues.ACCELERATE]["inputs"]
+    patch = {"model": inputs["model"], "scale": scale, "seed": seed}
+    workflow[name] = {"class_type": "PatchInPlace", "inputs": patch}
+    inputs["model"] = [name, 0]
 
 
 def brightening(queue, finished, workflows):
@@ -175,20 +190,55 @@ def test_a_worker_that_runs_out_of_memory_or_dies_costs_only_time(start_queue, w
 
 @pytest.mark.slow
 def test_a_model_that_an_earlier_prompt_has_edited_is_not_loaded_afresh(queue):
-    def own_loader(workflows):
-        for workflow in workflows:
-            workflow["edited"] = workflow.pop("UNETLoader")
-            workflow[queues.ACCELERATE]["inputs"]["model"] = ["edited", 0]
-        return workflows
-
-    edit, *workflows = own_loader(queue.prompts(1 + COUNT, PAUSE))
-    edit["edit"] = {"class_type": "EditInPlace", "inputs": {"model": ["edited", 0], "scale": 0.5}}
-    try:
-        finished = queue.run([edit, *workflows])[1:]
-        assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
-    finally:
-        queue.server.get("/free", {"free_memory": True})
+    edit, *workflows = with_own_model(queue.prompts(1 + COUNT, PAUSE), "edited")
+    edit["same model"] = edit.pop("UNETLoader")
+    edit[queues.ACCELERATE]["inputs"]["model"] = ["same model", 0]
+    inputs = {"model": ["same model", 0], "scale": 0.5}
+    edit["edit"] = {"class_type": "EditInPlace", "inputs": inputs}
+    finished = queue.run([edit, *workflows])[1:]
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
     assert finished[-1].queue_report["held_back_by"] == "edit"
+
+
+@pytest.mark.slow
+def test_a_trial_does_not_vouch_for_a_later_edit_in_comfyuis_process(queue):
+    def edited(scale):
+        edit, *workflows = with_own_model(queue.prompts(1 + COUNT, PAUSE), "edited later")
+        inputs = {"model": ["UNETLoader", 0], "scale": scale}
+        edit["later edit"] = {"class_type": "EditInPlace", "inputs": inputs}
+        return [edit, *workflows]
+
+    assert ahead(queue.run(edited(1.0))) >= 2
+    workflows = edited(0.5)
+    finished = queue.run(workflows)[1:]
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows[1:])
+    assert finished[-1].queue_report["held_back_by"] == "later edit"
+
+
+@pytest.mark.slow
+def test_edits_that_add_up_from_prompt_to_prompt_all_happen_in_comfyuis_process(queue):
+    def sweep(loader, scales):
+        prompts = with_own_model(json.loads(json.dumps(workflows)), loader)
+        for seed, (prompt, scale) in enumerate(zip(prompts, scales, strict=True)):
+            patch_in_place(prompt, "sweep", scale, seed)
+        return prompts
+
+    workflows = queue.prompts(COUNT, PAUSE)
+    assert ahead(queue.run(sweep("swept", [1.0] * COUNT))) >= 2
+    scales = [1.0] + [0.9] * (COUNT - 1)
+    finished = queue.run(sweep("swept", scales))
+    assert [prompt.pixels() for prompt in finished] == queue.plain(sweep("swept plainly", scales))
+    assert "has changed a loaded model" in finished[-1].queue_report["summary"]
+
+
+@pytest.mark.long
+def test_an_edit_that_both_processes_make_once_holds_nothing_back(queue):
+    workflows = with_own_model(queue.prompts(2 * COUNT, PAUSE), "edited once")
+    for workflow in workflows:
+        patch_in_place(workflow, "one edit", 0.5)
+    finished = queue.run(workflows)
+    assert ahead(finished) >= 2
+    assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
 
 
 @pytest.mark.long
