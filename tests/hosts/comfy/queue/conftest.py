@@ -63,6 +63,13 @@ class Queue:
     def finish(self, prompt_ids):
         return [queues.finished(self.server, prompt_id, 60) for prompt_id in prompt_ids]
 
+    def wait_for_turn(self, prompt_id):
+        """Wait until ComfyUI has taken this prompt from its queue."""
+        wait_until(lambda: prompt_id in [item[1] for item in self.running()])
+
+    def running(self):
+        return json.loads(self.server.get("/queue"))["queue_running"]
+
     def workers(self, client=""):
         return queue_state(self.server, client)["cards"][1:]
 
@@ -87,7 +94,7 @@ class Queue:
                 self.server.submit(workflow)
             wait_until(self.held_bytes)
             self.server.get("/queue", {"clear": True})
-            wait_until(lambda: not json.loads(self.server.get("/queue"))["queue_running"])
+            wait_until(lambda: not self.running())
             wait_until(lambda: self.states() == ["idle"])
 
 

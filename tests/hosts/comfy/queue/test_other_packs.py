@@ -320,12 +320,14 @@ def test_a_branch_that_no_prompt_needs_any_more_holds_none_back(queue):
 
     assert ahead(queue.run(queue.prompts(COUNT, PAUSE, on_picture=switch))) >= 2
     queue.needs_trial = False
-    workflows = queue.prompts(4, on_picture=switch)
-    workflows[2]["ComfySwitchNode"]["inputs"]["switch"] = True
-    with queue.held(workflows) as prompt_ids:
+    with queue.held(queue.prompts(1, on_picture=switch)) as prompt_ids:
+        queue.wait_for_turn(prompt_ids[0])  # it can serve as a trial only if no worker has it
+        for workflow in queue.prompts(COUNT, on_picture=switch):
+            workflow["ComfySwitchNode"]["inputs"]["switch"] = True
+            queue.server.submit(workflow)
         queues.wait_until(lambda: queue.states() == ["checking"])
         queue.server.get("/queue", {"clear": True})
-    queue.finish(prompt_ids[:1])
+    queue.finish(prompt_ids)
     assert ahead(queue.run(queue.prompts(COUNT, PAUSE, on_picture=switch))) >= 2
 
 

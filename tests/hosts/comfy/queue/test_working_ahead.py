@@ -195,6 +195,12 @@ def test_two_clients_each_get_only_their_own_progress_and_reports(queue):
             with queue.held(workflows, clients="aab") as prompt_ids:
                 wait_until(lambda: queue.workers("b")[0].get("prompt_id") == prompt_ids[2])
                 assert queue.workers("a") == [{"device": "cpu", "state": "working"}]
+                (worker,) = queue.processes()
+                worker.suspend()  # a prompt that is finished before its turn shows no progress
+            try:
+                queue.wait_for_turn(prompt_ids[2])
+            finally:
+                worker.resume()
             assert queue.finish(prompt_ids)[-1].ran_ahead
             messages = []
             for socket in sockets:
