@@ -345,9 +345,7 @@ def driver():
 
 @pytest.fixture(scope="session")
 def comfy(start_comfyui):
-    frontend = os.environ.get("BLOCKSTRIDE_TEST_FRONTEND")
-    flags = ["--front-end-root", frontend] if frontend else []
-    with start_comfyui("--cpu", "--preview-method", "latent2rgb", *flags) as server:
+    with start_comfyui("--cpu", "--preview-method", "latent2rgb") as server:
         yield Comfy(server)
 
 

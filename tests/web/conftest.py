@@ -107,6 +107,15 @@ class Canvas:
 
 
 @pytest.fixture(scope="package")
+def comfy(start_comfyui, driver):
+    """A ComfyUI of its own. Other tests leave monkeypatches, and prompts that hold NaN."""
+    frontend = os.environ.get("BLOCKSTRIDE_TEST_FRONTEND")
+    flags = ["--front-end-root", frontend] if frontend else []
+    with start_comfyui("--cpu", "--preview-method", "latent2rgb", *flags) as server:
+        yield driver(server)
+
+
+@pytest.fixture(scope="package")
 def opened(comfy):
     names = (
         "chromium",
@@ -117,17 +126,13 @@ def opened(comfy):
     program = next(filter(None, map(shutil.which, names)), None)
     if program is None and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
-    comfy.server.get(
-        "/history", {"clear": True}
-    )  # other tests' prompts hold NaN, which the frontend can't read
     settings = {
         "Comfy.TutorialCompleted": True,
         "Comfy.VueNodes.Enabled": False,
         "Comfy.Minimap.Visible": False,
+        "LiteGraph.Canvas.MaximumFps": 5,  # it draws on the ranks' cores
     }
-    comfy.server.get(
-        "/settings", settings | {"LiteGraph.Canvas.MaximumFps": 5}
-    )  # it draws on the ranks' cores
+    comfy.server.get("/settings", settings)
     with sync_playwright() as playwright:
         only_the_server = (
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
