@@ -32,6 +32,7 @@ from ..ranks.pool import POOL
 from . import values
 from .evaluation import Evaluation, Event, Failure, NodeResult, Progress, Request
 from .graph import Graph, Kind, Node, NodeKey
+from .memory_fallbacks import noting_memory_fallbacks
 from .node_state import HIDES_STATE, KEEPS_STATE, NodeStates
 from .packs import Monkeypatch, Pack, find_monkeypatches
 from .side_effects import SideEffectGuard
@@ -121,6 +122,7 @@ class Evaluator:
             stack.enter_context(_without_error_logs())
             stack.enter_context(loading_into_ram(dtype_flag=None, casts=None))
             stack.enter_context(self._guard.watching(self._packs))
+            fallbacks = stack.enter_context(noting_memory_fallbacks(lambda: self._current_node))
             wanted = list(request.plan.wanted)
             self._executor.execute(request.nodes, request.prompt_id, request.extra_data, wanted)
 
@@ -128,7 +130,9 @@ class Evaluator:
         editors = [
             node for node in self._weight_edits.finish() if node.id not in request.plan.cached
         ]
-        outcome = self._find_failure(request, metadata) or self._collect(request, start, editors)
+        failure = self._find_failure(request, metadata)
+        fallback_failure = self._discard_fallbacks(request, fallbacks)
+        outcome = failure or fallback_failure or self._collect(request, start, editors)
         self._forget_models_of(editors)
         return outcome
 
@@ -203,6 +207,20 @@ class Evaluator:
             compat.forget_outputs(self._executor, node_id)
         self._versions = versions
         self._last_graph = graph
+
+    def _discard_fallbacks(self, request: Request, node_ids: set[str]) -> Failure | None:
+        """Leave to ComfyUI what these nodes made when short of memory, and all that follows it.
+
+        What precedes them is kept, unless a sampler or another pack's node is among the rest.
+        """
+        graph = request.graph
+        discarded = graph.with_descendants(node_ids) & request.plan.runs
+        for node_id in discarded:
+            compat.forget_outputs(self._executor, node_id)
+        has_foreign_node = any(graph.nodes[node_id].kind is Kind.FOREIGN for node_id in discarded)
+        if has_foreign_node or discarded.intersection(graph.samplers):
+            return Failure("its worker ran out of memory")
+        return None
 
     def _forget_models_of(self, editors: list[Node]) -> None:
         """Have the next prompt load the models afresh whose weights these nodes have written to."""

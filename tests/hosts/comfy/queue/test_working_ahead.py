@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from blockstride.dev import ROOT
 from blockstride.hosts.comfy.baking import int8
 from blockstride.testbed import queues
 from blockstride.testbed.queues import ACCELERATE, wait_until
@@ -168,6 +169,24 @@ def test_a_prompt_that_outlasts_the_limit_for_a_freeze_keeps_its_worker(start_qu
             assert queue.states() == ["working"] and queue.processes() == processes
             queue.server.get("/queue", {"clear": True})
         assert "it froze" not in queue.server.log.read_text("utf-8", "replace")
+
+
+@pytest.mark.long
+@pytest.mark.linux
+def test_a_picture_that_a_worker_could_decode_only_in_tiles_is_decoded_again(start_queue, tmp_path):
+    env = {"PYTHONPATH": str(ROOT / "testbed" / "faults"), "RIG_FAULTS": str(tmp_path)}
+    with start_queue(env=env) as queue:
+        queue.warm_up()
+        workflows = queue.prompts(4, steps=1)
+        for workflow in workflows:
+            workflow["EmptyHunyuanLatentVideo"]["inputs"]["width"] = 640  # several tiles
+        (tmp_path / "decode").write_text("memory")
+        with queue.held(workflows) as prompt_ids:
+            queue.wait_for_results()
+        finished = queue.finish(prompt_ids)
+        assert (tmp_path / "struck").exists()
+        assert [prompt.pixels() for prompt in finished] == queue.plain(workflows)
+        assert not any("made again" in p.queue_report.get("summary", "") for p in finished)
 
 
 @pytest.mark.long
