@@ -47,6 +47,7 @@ def test_nothing_is_encoded_ahead_if_both_models_fit_or_it_is_switched_off(share
 def test_a_worker_is_sent_the_texts_that_were_encoded_ahead(start_queue):
     env = {"BLOCKSTRIDE_STATELESS": "RigEncoder"}
     with start_queue("--reserve-vram", "100000", env=env) as queue:
+        queue.run(queue.prompts(2, devices="cpu"))  # the first wait imports the queue's code
         workflows = [
             queues.encoded_prompt(0, "first", "cpu,cpu").nodes,
             queues.encoded_prompt(1, "first", "cpu,cpu", work_ahead=False).nodes,
