@@ -141,14 +141,8 @@ def _trial(board: Board, worker: WorkerProfile, prospects: Sequence[Prospect]) -
         if plan.wanted and plan.claims & untested:
             # A node that ran in both processes has made the same edits in both.
             edits = {knowledge.claim_about_edits(claim.node) for claim in plan.claims}
-            return Job(
-                turn.prompt,
-                plan,
-                worker.verified,
-                worker.group[0],
-                is_trial=True,
-                at_stake=plan.claims | edits,
-            )
+            at_stake = plan.claims | edits
+            return Job(turn.prompt, plan, worker.verified, worker.group[0], at_stake=at_stake)
     return None
 
 

@@ -137,6 +137,7 @@ class Evaluator:
         return outcome
 
     def _collect(self, request: Request, start: float, editors: list[Node]) -> Evaluation | Failure:
+        """Return what ComfyUI's process needs of the prompt that has just run, if it fits."""
         results = self._results(request)
         foreign_nodes = self._foreign_nodes_used(request)
         for node_id, result in results.items():

@@ -23,8 +23,6 @@ class Job:
     """What trials had shown of the process that computes it."""
     device: str = ""
     expected_seconds: float = 0
-    is_trial: bool = False
-    """Whether ComfyUI computes the same, only to be compared with it."""
     at_stake: frozenset[Claim] = frozenset()
     """For a trial, the claims that hold if it passes."""
     start: float = field(default_factory=time.monotonic)
@@ -36,6 +34,11 @@ class Job:
     """For a trial, ComfyUI's own outputs, once its prompt has ended."""
     versions: Mapping[int, Cached] = field(default_factory=dict)
     """For texts that were encoded ahead, what they add to the cache, by signature."""
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether ComfyUI computes the same, only to be compared with it."""
+        return bool(self.at_stake)
 
     @property
     def is_running(self) -> bool:
